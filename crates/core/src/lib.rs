@@ -1,0 +1,1 @@
+//! Float formats, formulas, error budgets and verdicts.
