@@ -1,1 +1,27 @@
-//! Float formats, formulas, error budgets and verdicts.
+//! The numerics of lastbit: float formats, tensors, comparison, formulas and their error budgets,
+//! verdicts and explanations. No I/O and no Python.
+//!
+//! This crate serves the `lastbit` command and Python package; its Rust interface is not stable.
+
+mod arithmetic;
+pub mod compare;
+mod draw;
+mod dtype;
+mod error;
+mod eval;
+mod format;
+mod forms;
+pub mod formula;
+mod math;
+pub mod plan;
+pub mod random;
+pub mod rule;
+mod simd;
+pub mod tensor;
+pub mod verdict;
+
+pub use draw::Draw;
+pub use dtype::DType;
+pub use error::{Error, Result};
+pub use format::Format;
+pub use tensor::Tensor;

@@ -1,0 +1,189 @@
+//! How errors pass through a pointwise function, and what the function adds.
+
+use super::{Budget, FIRST_SAMPLE, REACH, Rounding, or_zero, too_close};
+use crate::arithmetic::{Scratch, values_of};
+use crate::eval::{Block, Span};
+use crate::formula::{Accuracy, Curve, Id, Map, Op};
+use crate::math;
+use crate::simd::vectorised;
+
+/// A flag with this variance has a z of 2 when it flips.
+const FLIP: f64 = 0.25;
+
+/// A tied maximum's share is unconstrained here; the shares' sum is checked on its own.
+const ANY_SHARE: f64 = 1e12;
+
+/// Runs a statement for each index of slices of one length.
+macro_rules! each {
+    (|$index:ident; mut $out:ident $(, $slice:ident)*| $body:expr) => {
+        vectorised!({
+            let $out = &mut *$out;
+            $(let $slice = &$slice[..$out.len()];)*
+            #[allow(clippy::needless_range_loop)]
+            for $index in 0..$out.len() {
+                $body
+            }
+        })
+    };
+}
+
+impl Budget<'_> {
+    pub(super) fn map_errors(&self, id: Id, map: Map, args: &[Span], out: &mut Block, scratch: &mut Scratch) {
+        let node = &self.formula.nodes[id];
+        let [slopes, own, moved, image] = scratch.take(out.len());
+        let [a, b, c] = values_of(args);
+        let mut planes = out.planes_mut();
+        let (Some(y), Some(variance)) = (planes.next(), planes.next()) else { return };
+        let y = &*y;
+        let mut samples: Vec<&mut [f64]> = planes.collect();
+        let mut with_result = [a, b, c, y];
+        with_result[args.len()] = y;
+
+        if node.rounds() {
+            self.own_error(map, &with_result, variance, slopes);
+        } else {
+            variance.fill(0.0);
+        }
+        if self.model.thorough {
+            own.copy_from_slice(variance);
+            samples.iter_mut().for_each(|plane| plane.fill(0.0));
+        }
+        // A reduction folds with this too, and then both arguments are as inexact as itself.
+        let inexact = |which: usize| !matches!(node.op, Op::Map(_)) || self.inexact[node.args[which]];
+        for (which, arg) in args.iter().enumerate().filter(|(which, _)| inexact(*which)) {
+            map.slopes(which, &with_result, slopes);
+            for (k, errors) in samples.iter_mut().enumerate() {
+                let (errors, incoming) = (&mut **errors, arg.plane(FIRST_SAMPLE + k));
+                each!(|i; mut errors, slopes, incoming| errors[i] += if incoming[i] == 0.0 { 0.0 } else { slopes[i] * incoming[i] });
+            }
+            let incoming = arg.plane(1);
+            if which == usize::from(matches!(map, Map::Div | Map::CopySign)) {
+                secants(map, which, &with_result, incoming, slopes, moved, image);
+            }
+            each!(|i; mut variance, slopes, incoming, y| {
+                let passed = or_zero(slopes[i] * slopes[i] * incoming[i]);
+                variance[i] += if y[i].is_finite() { passed } else { 0.0 }
+            });
+        }
+        if (0..args.len()).all(inexact) || !matches!(map, Map::Mul | Map::Square) {
+            self.beyond_derivatives(map, node.backward, args, variance);
+        }
+        if self.model.thorough {
+            self.add_samples(id, out, own, slopes);
+        }
+    }
+
+    /// The variance that computing the function adds. `args` ends with its values.
+    fn own_error(&self, map: Map, args: &[&[f64]; 4], variance: &mut [f64], slopes: &mut [f64]) {
+        let (x, y, wide) = (args[0], args[map.arity()], self.wide.relative);
+        let extra_roundings = match map.accuracy() {
+            Accuracy::Library => 16.0,
+            Accuracy::Fast => 3.0,
+            _ => 0.0,
+        };
+        let rounding = Rounding { relative: self.working.relative + extra_roundings * wide, ..self.working };
+        each!(|i; mut variance, y| variance[i] = if y[i].is_finite() { rounding.of(y[i]) } else { 0.0 });
+
+        let absolute = match map {
+            Map::Log1p | Map::Expm1 | Map::Tanh if self.model.naive_near_zero => 4.0 * self.working.relative + 16.0 * wide,
+            // These come from forms such as 1 - e^(..), whose error does not shrink with the result.
+            Map::Erf | Map::Tanh | Map::Lgamma => 12.0 * wide,
+            // A GPU's fast versions are only good in absolute terms.
+            Map::Log | Map::Sin | Map::Cos if self.model.loose => 48.0 * wide,
+            _ => 0.0,
+        };
+        if absolute > 0.0 {
+            each!(|i; mut variance| variance[i] += absolute);
+        }
+        match map {
+            // As exp2(x * log2(e)) does, these scale their argument first, which rounds it.
+            Map::Exp | Map::Expm1 | Map::Sinh | Map::Cosh | Map::Erfc | Map::Sin | Map::Cos | Map::Tan => {
+                map.slopes(0, args, slopes);
+                each!(|i; mut variance, slopes, x, y| {
+                    let moved = slopes[i] * x[i];
+                    variance[i] += if y[i].is_finite() { or_zero(2.0 * wide * moved * moved) } else { 0.0 }
+                });
+            }
+            Map::Pow => each!(|i; mut variance, y| {
+                let moved = y[i] * math::log(y[i].abs());
+                variance[i] += if y[i].is_finite() { or_zero(2.0 * wide * moved * moved) } else { 0.0 }
+            }),
+            _ => {}
+        }
+    }
+
+    /// What first derivatives miss: products of errors, and choices that may go the other way.
+    fn beyond_derivatives(&self, map: Map, backward: bool, args: &[Span], variance: &mut [f64]) {
+        let [a, b, _] = values_of(args);
+        let (va, vb) = (args[0].plane(1), args[1 % args.len()].plane(1));
+        match map {
+            // A product of errors has a long tail, hence the factors.
+            Map::Mul => each!(|i; mut variance, va, vb| variance[i] += 4.0 * or_zero(va[i] * vb[i])),
+            Map::Square => each!(|i; mut variance, va| variance[i] += 12.0 * va[i] * va[i]),
+            Map::Uncertain => {
+                let deviation = args[if self.model.loose { 2 } else { 1 }].values();
+                each!(|i; mut variance, deviation| variance[i] += deviation[i] * deviation[i]);
+            }
+            Map::Accumulated => {
+                let per_square = self.wide.relative * self.chain(b[0] as usize) as f64;
+                each!(|i; mut variance, a| variance[i] += if a[i].is_finite() { per_square * a[i] * a[i] } else { 0.0 });
+            }
+            Map::Sign if backward => each!(|i; mut variance, a| if a[i] == 0.0 { variance[i] = FLIP }),
+            Map::Max | Map::Min => each!(|i; mut variance, a, b, va, vb| {
+                variance[i] = if too_close(a[i], b[i], va[i], vb[i]) { va[i].max(vb[i]) } else { variance[i] }
+            }),
+            Map::Where => {
+                let (vc, other) = (args[2].plane(1), args[2].values());
+                each!(|i; mut variance, va, vb, vc, b, other| if va[i] > 0.0 {
+                    let gap = b[i] - other[i];
+                    variance[i] = vb[i].max(vc[i]) + or_zero(FLIP * gap * gap)
+                });
+            }
+            _ if map.curve() == Curve::Comparison => {
+                let on_a_tie = match map {
+                    _ if !backward => 0.0,
+                    Map::Equal => if self.model.free_ties { ANY_SHARE } else { 0.0 },
+                    _ => FLIP,
+                };
+                each!(|i; mut variance, a, b, va, vb| {
+                    let tie = if a[i] == b[i] { on_a_tie } else { 0.0 };
+                    variance[i] = if too_close(a[i], b[i], va[i], vb[i]) { tie.max(FLIP) } else { tie }
+                });
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Where the function bends within reach of an argument's error, replaces its derivative by the
+/// steeper secant to the ends of that reach.
+fn secants(map: Map, which: usize, args: &[&[f64]; 4], variance: &[f64], slopes: &mut [f64], moved: &mut [f64], image: &mut [f64]) {
+    const SMALL: f64 = 1.0 / (64.0 * 64.0);
+    let (x, y, curve) = (args[which], args[map.arity()], map.curve());
+    let (absolute, relative) = match curve {
+        Curve::Linear | Curve::Comparison | Curve::Choice => return,
+        Curve::Smooth => (SMALL, 0.0),
+        Curve::Root | Curve::Pole => (0.0, SMALL),
+        Curve::Edge | Curve::Step => (0.0, 0.0),
+    };
+    let bends = |x: f64, variance: f64| variance > absolute + relative * x * x;
+    if !vectorised!({ x.iter().zip(variance).fold(false, |any, (&x, &variance)| any | bends(x, variance)) }) {
+        return;
+    }
+    each!(|i; mut slopes, x, variance| if bends(x[i], variance[i]) { slopes[i] = 0.0 });
+    // A jump that does happen should score a z of 2; the far end of a curve, one of `REACH`.
+    let score = if curve == Curve::Step { 2.0 } else { REACH };
+    for direction in [REACH, -REACH] {
+        each!(|i; mut moved, x, variance| moved[i] = x[i] + direction * variance[i].sqrt());
+        let mut shifted = *args;
+        shifted[which] = moved;
+        map.values(&shifted, image);
+        for i in (0..x.len()).filter(|&i| bends(x[i], variance[i])) {
+            let has_pole = curve == Curve::Pole || (map == Map::Pow && args[1][i] < 0.0);
+            let crosses_pole = has_pole && moved[i] * x[i] <= 0.0 && (y[i] != 0.0 || map == Map::Log);
+            let unbounded = crosses_pole || (curve == Curve::Edge && image[i].is_nan()) || (variance[i].is_infinite() && y[i] != 0.0);
+            let secant = (image[i] - y[i]).abs() / (score * variance[i].sqrt());
+            slopes[i] = if unbounded { f64::INFINITY } else { slopes[i].max(secant) };
+        }
+    }
+}

@@ -1,0 +1,249 @@
+//! The budget: beside each true value, the variance of the error that rounding alone can cause.
+//!
+//! Variances treat errors as independent. A *thorough* budget also carries eight signed samples of the
+//! error, propagated by derivatives, which see what variances miss: one error broadcast and summed,
+//! and equal values rounding alike. It costs five times as much, so it runs only before an accusation.
+
+mod maps;
+mod products;
+mod sums;
+
+use super::{Arithmetic, Factors, MOST_PLANES, Scratch};
+use crate::Format;
+use crate::eval::{Block, Span};
+use crate::formula::{Formula, Id, Map, Op};
+use crate::random::Key;
+use crate::simd::vectorised;
+
+/// The planes after value and variance hold the signed samples.
+const FIRST_SAMPLE: usize = 2;
+
+/// How many deviations from its true value a right kernel's value is taken to reach.
+const REACH: f64 = 6.0;
+
+/// Which kernels a budget covers.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Model {
+    /// Every node's result is rounded to this.
+    pub working: Format,
+    /// The format of library functions and of arithmetic before that rounding.
+    pub wide: Format,
+    pub accumulator: Format,
+    /// Chains of additions may be as long as their sums.
+    pub any_order: bool,
+    /// Short sums may stay in the working format, and float32 factors may be TF32.
+    pub loose: bool,
+    /// Inputs wider than the working format are rounded to it.
+    pub narrows_inputs: bool,
+    pub thorough: bool,
+    /// Exactly tied maxima may share a gradient in any way.
+    pub free_ties: bool,
+    /// `log1p`, `expm1` and `tanh` go through a number near 1.
+    pub naive_near_zero: bool,
+}
+
+impl Model {
+    /// Wide intermediates and short chains of additions.
+    pub fn tight(storage: Format) -> Self {
+        let wide = storage.max(Format::Float32);
+        Self { working: wide, wide, accumulator: wide, any_order: false, loose: false, narrows_inputs: false, thorough: false, free_ties: false, naive_near_zero: false }
+    }
+
+    /// Intermediates in the storage format, wide accumulators.
+    pub fn loose(storage: Format) -> Self {
+        Self { working: storage, any_order: true, loose: true, narrows_inputs: true, ..Self::tight(storage) }
+    }
+}
+
+/// The variance of one rounding.
+#[derive(Debug, Clone, Copy)]
+struct Rounding {
+    /// Per unit of the value's square.
+    relative: f64,
+    floor: f64,
+}
+
+impl Rounding {
+    fn to(format: Format) -> Self {
+        let unit = format.unit_roundoff();
+        match format {
+            // The truth is no better than the kernel here, and a smaller floor would underflow.
+            Format::Float64 => Self { relative: 2.0 * unit * unit / 3.0, floor: 1e-300 },
+            // Results below float32's normal range may be flushed to zero.
+            _ => Self {
+                relative: unit * unit / 3.0,
+                floor: ((unit * format.smallest_normal()).powi(2) / 3.0).max(Format::Float32.smallest_normal().powi(2)),
+            },
+        }
+    }
+
+    #[inline(always)]
+    fn of(self, value: f64) -> f64 {
+        let variance = self.relative * value * value;
+        if value == 0.0 { 0.0 } else if variance > self.floor { variance } else { self.floor }
+    }
+}
+
+/// Zero in place of NaN: an exact zero times an unbounded error is still zero.
+#[inline(always)]
+fn or_zero(variance: f64) -> f64 {
+    if variance > 0.0 { variance } else { 0.0 }
+}
+
+/// Whether two inexact values may compare either way. Equal values with equal errors are one value.
+#[inline(always)]
+fn too_close(a: f64, b: f64, variance_a: f64, variance_b: f64) -> bool {
+    let gap = a - b;
+    gap * gap < REACH * REACH * (variance_a + variance_b) && !(gap == 0.0 && variance_a == variance_b)
+}
+
+pub(crate) struct Budget<'a> {
+    formula: &'a Formula,
+    model: Model,
+    working: Rounding,
+    wide: Rounding,
+    /// For each node, whether its variance can be other than zero.
+    inexact: Vec<bool>,
+    /// For each node, whether a backward pass routes a gradient by it.
+    routes_gradient: Vec<bool>,
+}
+
+impl<'a> Budget<'a> {
+    pub fn new(formula: &'a Formula, model: Model) -> Self {
+        let mut inexact: Vec<bool> = Vec::with_capacity(formula.nodes.len());
+        for node in &formula.nodes {
+            let own = match node.op {
+                Op::Input(input) => {
+                    let format = formula.inputs[input].dtype.format();
+                    model.narrows_inputs && format.is_some_and(|format| format > model.working)
+                }
+                Op::Constant(number) => !node.integer && !model.working.holds(number.0),
+                Op::Map(Map::Accumulated) => !node.integer,
+                Op::Map(Map::Uncertain) | Op::Scatter { .. } => true,
+                Op::Select { .. } => model.free_ties,
+                _ => node.rounds() || node.backward,
+            };
+            inexact.push(node.op != Op::Map(Map::Settled) && (own || node.args.iter().any(|&arg| inexact[arg])));
+        }
+        let gradients: Vec<Id> = formula.outputs.iter().filter(|o| o.gradient.is_some()).map(|o| o.node).collect();
+        let (working, wide) = (Rounding::to(model.working), Rounding::to(model.wide));
+        Self { formula, model, working, wide, inexact, routes_gradient: formula.needed(&gradients) }
+    }
+
+    /// Each element's variance, by whichever estimate is larger.
+    pub fn variances<'s>(span: Span<'s>, room: &'s mut [f64]) -> &'s [f64] {
+        if span.planes == FIRST_SAMPLE {
+            return span.plane(1);
+        }
+        let samples: [&[f64]; MOST_PLANES - FIRST_SAMPLE] = std::array::from_fn(|k| span.plane(FIRST_SAMPLE + k));
+        for (index, (widened, variance)) in room.iter_mut().zip(span.plane(1)).enumerate() {
+            *widened = variance.max(mean_square(samples.map(|plane| plane[index])));
+        }
+        room
+    }
+
+    /// Adds a node's own rounding to its signed samples. The signs depend on the significand alone,
+    /// as real rounding errors do.
+    fn add_samples(&self, id: Id, out: &mut Block, own: &[f64], signs: &mut [f64]) {
+        let (key, values) = (Key::new(id as u64), out.span().values());
+        let vanishes = self.model.working.ulp(0.0) / 2.0;
+        vectorised!({
+            for (signs, &value) in signs.iter_mut().zip(values) {
+                *signs = f64::from_bits(sample_signs(key, value, vanishes));
+            }
+        });
+        for (sample, plane) in out.planes_mut().skip(FIRST_SAMPLE).enumerate() {
+            vectorised!({
+                for ((error, variance), signs) in plane.iter_mut().zip(own).zip(&*signs) {
+                    let sum = *error + signed(variance.sqrt(), signs.to_bits(), sample);
+                    *error = if sum.is_finite() { sum } else { 0.0 };
+                }
+            });
+        }
+    }
+}
+
+/// One sign bit per sample. A value that underflows always errs towards zero.
+#[inline(always)]
+fn sample_signs(key: Key, value: f64, vanishes: f64) -> u64 {
+    let bits = if value.abs() < vanishes { key.bits(0) } else { key.bits(value.to_bits() << 12 >> 32) };
+    if value < 0.0 { !bits } else { bits }
+}
+
+#[inline(always)]
+fn signed(size: f64, signs: u64, sample: usize) -> f64 {
+    f64::from_bits(size.to_bits() ^ (signs >> sample << 63))
+}
+
+fn mean_square(samples: impl IntoIterator<Item = f64>) -> f64 {
+    or_zero(samples.into_iter().map(|error| error * error).sum::<f64>() / (MOST_PLANES - FIRST_SAMPLE) as f64)
+}
+
+impl Arithmetic for Budget<'_> {
+    type Sum = sums::Sum;
+
+    fn planes(&self) -> usize {
+        if self.model.thorough { MOST_PLANES } else { FIRST_SAMPLE }
+    }
+
+    fn leaf(&self, id: Id, block: &mut Block) {
+        if !self.inexact[id] {
+            return;
+        }
+        let own: Vec<f64> = block.span().values().iter().map(|&v| if v.is_finite() { self.working.of(v) } else { 0.0 }).collect();
+        block.plane_mut(1).copy_from_slice(&own);
+        if self.model.thorough {
+            block.planes_mut().skip(FIRST_SAMPLE).for_each(|plane| plane.fill(0.0));
+            self.add_samples(id, block, &own, &mut own.clone());
+        }
+    }
+
+    fn map(&self, id: Id, map: Map, args: &[Span], out: &mut Block, scratch: &mut Scratch) {
+        map.values(&super::values_of(args), out.plane_mut(0));
+        if self.inexact[id] {
+            self.map_errors(id, map, args, out, scratch);
+        }
+    }
+
+    fn start_sum(&self, id: Id, terms: usize) -> sums::Sum {
+        sums::Sum::new(self, id, terms)
+    }
+
+    fn add_terms(&self, sum: &mut sums::Sum, terms: Span) {
+        sum.add(terms);
+    }
+
+    fn merger(&self) -> Option<fn(&mut sums::Sum, &sums::Sum)> {
+        (!self.model.thorough).then_some(sums::Sum::merge)
+    }
+
+    fn finish_sum(&self, id: Id, sum: &sums::Sum, element: &mut [f64; MOST_PLANES]) {
+        sum.finish(self, id, element);
+    }
+
+    fn contract(&self, id: Id, factors: &mut dyn Factors, out: &mut Block) {
+        self.product(id, factors, out);
+    }
+
+    fn gathered(&self, id: Id, index: Span, out: &mut Block) {
+        let args = &self.formula.nodes[id].args;
+        let chooser = &self.formula.nodes[args[1]];
+        // Sorted keys hardly move when two near ones swap; anything else picked by them may.
+        let picks_own_keys = matches!(chooser.op, Op::Select { .. }) && chooser.args[0] == args[0];
+        if self.inexact[args[1]] && !picks_own_keys {
+            let doubted = out.plane_mut(1).iter_mut().zip(index.plane(1)).filter(|(_, doubt)| **doubt > 0.0);
+            doubted.for_each(|(variance, _)| *variance = f64::INFINITY);
+        }
+    }
+
+    fn misplaced(&self, index: Span, updates: Span) -> f64 {
+        let doubted = updates.values().iter().zip(index.plane(1)).filter(|(_, doubt)| **doubt > 0.0);
+        doubted.map(|(update, _)| or_zero(update * update / 4.0)).sum()
+    }
+
+    fn may_swap(&self, id: Id, keys: Span, first: usize, second: usize) -> bool {
+        let (values, variances) = (keys.values(), keys.plane(1));
+        let tied = self.model.free_ties && self.routes_gradient[id] && values[first] == values[second];
+        tied || too_close(values[first], values[second], variances[first], variances[second])
+    }
+}

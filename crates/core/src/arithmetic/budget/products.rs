@@ -1,0 +1,112 @@
+//! The error of a matrix product: a sum of products, with each total found by a GEMM.
+
+use super::{Budget, FIRST_SAMPLE, Rounding, or_zero};
+use crate::Format;
+use crate::arithmetic::gemm::add_product;
+use crate::arithmetic::{Factors, MOST_PLANES, pieces};
+use crate::eval::Block;
+use crate::formula::Id;
+use crate::simd::vectorised;
+
+/// How many of its real partial sums a thorough budget looks at.
+const CHECKPOINTS: usize = 16;
+
+fn transform(from: &[f64], to: &mut Vec<f64>, change: impl Fn(f64) -> f64) {
+    to.resize(from.len(), 0.0);
+    vectorised!({ to.iter_mut().zip(from).for_each(|(to, from)| *to = change(*from)) });
+}
+
+/// What a thorough budget learns about the terms' own order.
+#[derive(Default)]
+struct Trace {
+    partial_squares: Vec<f64>,
+    /// How often a row's or a column's factor equals the one before.
+    row_repeats: Vec<f64>,
+    column_repeats: Vec<f64>,
+}
+
+impl Trace {
+    fn follow(&mut self, a: &[f64], b: &[f64], depth: usize, partial: &[f64]) {
+        self.partial_squares.iter_mut().zip(partial).for_each(|(total, s)| *total += depth as f64 * s * s);
+        for (repeats, row) in self.row_repeats.iter_mut().zip(a.chunks(depth)) {
+            *repeats += row.windows(2).filter(|pair| pair[0] == pair[1] && pair[0] != 0.0).count() as f64;
+        }
+        let columns = self.column_repeats.len();
+        for (row, next) in b.chunks(columns).zip(b.chunks(columns).skip(1)) {
+            for ((repeats, x), y) in self.column_repeats.iter_mut().zip(row).zip(next) {
+                *repeats += f64::from(x == y && *x != 0.0);
+            }
+        }
+    }
+}
+
+impl Budget<'_> {
+    pub(super) fn product(&self, id: Id, factors: &mut dyn Factors, out: &mut Block) {
+        let ((rows, terms, columns), thorough) = (factors.sizes(), self.model.thorough);
+        let inexact = [0, 1].map(|which| self.inexact[self.formula.nodes[id].args[which]]);
+        let (mut squares, mut trace, mut depth) = (vec![0.0; out.len()], Trace::default(), factors.usual_depth());
+        if thorough {
+            trace = Trace { partial_squares: squares.clone(), row_repeats: vec![0.0; rows], column_repeats: vec![0.0; columns] };
+            depth = depth.min(terms.div_ceil(CHECKPOINTS).max(4));
+        }
+        let [mut a_squared, mut b_squared, mut bounded] = [const { Vec::new() }; 3];
+        for (first, depth) in pieces(terms, depth) {
+            let [a, b] = factors.piece(first, depth);
+            add_product(out.plane_mut(0), a.values(), b.values(), depth);
+            transform(a.values(), &mut a_squared, |x| x * x);
+            transform(b.values(), &mut b_squared, |x| x * x);
+            add_product(&mut squares, &a_squared, &b_squared, depth);
+            // An infinite variance times a zero factor must give zero.
+            let finite = |variance: f64| variance.min(1e200);
+            if inexact[0] {
+                transform(a.plane(1), &mut bounded, finite);
+                add_product(out.plane_mut(1), &bounded, &b_squared, depth);
+                (FIRST_SAMPLE..a.planes).for_each(|k| add_product(out.plane_mut(k), a.plane(k), b.values(), depth));
+            }
+            if inexact[1] {
+                transform(b.plane(1), &mut bounded, finite);
+                add_product(out.plane_mut(1), &a_squared, &bounded, depth);
+                (FIRST_SAMPLE..b.planes).for_each(|k| add_product(out.plane_mut(k), a.values(), b.plane(k), depth));
+            }
+            if thorough {
+                trace.follow(a.values(), b.values(), depth, out.span().values());
+            }
+        }
+        self.add_own_errors(id, terms, &squares, &trace, out);
+    }
+
+    fn add_own_errors(&self, id: Id, terms: usize, squares: &[f64], trace: &Trace, out: &mut Block) {
+        let (model, chain) = (self.model, self.chain(terms));
+        let accumulator = Rounding::to(self.accumulator(terms));
+        // TF32 rounds, or truncates, both factors; truncation also shrinks the whole sum.
+        let tf32 = if model.loose && model.working == Format::Float32 { Rounding::to(Format::Tf32).relative } else { 0.0 };
+        let per_term = self.working.relative + 4.0 * tf32;
+        let of_any_order = |total: f64, squares: f64| {
+            let underflow = if squares > 0.0 { terms as f64 * self.working.floor } else { 0.0 };
+            let products = per_term * squares + underflow + 2.0 * tf32 * total * total;
+            or_zero(Self::additions(accumulator, chain, total, squares) + products + self.working.of(total))
+        };
+        let mut planes: Vec<&mut [f64]> = out.planes_mut().collect();
+        if let [totals, variances] = &mut planes[..] {
+            let rounds = self.formula.nodes[id].rounds();
+            return vectorised!({
+                for ((variance, &total), &squares) in variances.iter_mut().zip(&**totals).zip(squares) {
+                    let own = if rounds { of_any_order(total, squares) } else { 0.0 };
+                    *variance = if total.is_finite() { *variance + own } else { 0.0 };
+                }
+            });
+        }
+        // A matrix unit truncates its accumulator, a bias that grows with the number of terms.
+        let in_matrix_unit = model.wide == Format::Float32 && (model.loose || self.formula.storage() < Format::Float32);
+        let columns = trace.column_repeats.len();
+        for at in 0..squares.len() {
+            let mut element: [f64; MOST_PLANES] = std::array::from_fn(|plane| planes[plane][at]);
+            let (partials, count) = (trace.partial_squares[at], terms.max(1) as f64);
+            let repeated = trace.row_repeats[at / columns] * trace.column_repeats[at % columns] / (count * count);
+            let in_order = accumulator.relative * partials * (chain as f64 / count) * (1.0 + repeated * chain as f64 / 9.0);
+            let truncation = if in_matrix_unit { self.wide.relative * partials * count / 100.0 } else { 0.0 };
+            self.settle(id, of_any_order(element[0], squares[at]).max(in_order) + or_zero(truncation), &mut element);
+            planes.iter_mut().zip(element).for_each(|(plane, number)| plane[at] = number);
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! The error of a sum.
+//!
+//! Each addition rounds a partial sum. For `n` terms in an unknown order with total `S`, the partial
+//! sums' squares add up to about `n (S^2 / 3 + sum(t^2) / 2)`: a steady climb plus a random walk.
+
+use super::{Budget, FIRST_SAMPLE, Rounding, mean_square, or_zero, sample_signs, signed};
+use crate::Format;
+use crate::arithmetic::MOST_PLANES;
+use crate::arithmetic::exact::{Compensated, LANES};
+use crate::eval::Span;
+use crate::formula::{Id, Op};
+use crate::random::Key;
+use crate::simd::vectorised;
+
+/// The longest chain of additions that a tight budget allows.
+const LONGEST_CHAIN: usize = 4096;
+
+/// A loose budget lets a sum of this many terms stay in the storage format.
+const SHORT_SUM: usize = 4;
+
+#[derive(Clone, Default)]
+pub(crate) struct Sum {
+    total: Compensated,
+    count: usize,
+    squares: f64,
+    variance: f64,
+    /// The number of terms that the whole sum has.
+    length: usize,
+    inexact_terms: bool,
+    trace: Option<Box<Trace>>,
+}
+
+/// What a thorough budget learns by following the terms in their own order.
+#[derive(Clone)]
+struct Trace {
+    accumulator: Format,
+    wide: Format,
+    chain: usize,
+    samples: [f64; MOST_PLANES - FIRST_SAMPLE],
+    /// The chain so far, as a kernel adds it up and exactly.
+    rounded: f64,
+    exact: Compensated,
+    /// The error of finished chains, and the largest that the whole error has been.
+    settled_error: f64,
+    worst_error: f64,
+    partial_squares: f64,
+    previous: f64,
+    repeats: usize,
+    sizes: f64,
+    largest: f64,
+}
+
+#[inline]
+fn total_of(numbers: &[f64], of: impl Fn(f64) -> f64) -> f64 {
+    let (rows, rest) = numbers.as_chunks::<LANES>();
+    let mut total = rest.iter().map(|&number| of(number)).sum::<f64>();
+    if !rows.is_empty() {
+        let mut lanes = [0.0; LANES];
+        vectorised!({ rows.iter().for_each(|row| (0..LANES).for_each(|lane| lanes[lane] += of(row[lane]))) });
+        total += lanes.iter().sum::<f64>();
+    }
+    total
+}
+
+impl Budget<'_> {
+    pub(super) fn accumulator(&self, terms: usize) -> Format {
+        if self.model.loose && terms <= SHORT_SUM { self.model.working.min(self.model.accumulator) } else { self.model.accumulator }
+    }
+
+    pub(super) fn chain(&self, terms: usize) -> usize {
+        if self.model.any_order { terms } else { terms.min(LONGEST_CHAIN) }
+    }
+
+    /// The variance that the additions cause, whatever their order.
+    #[inline(always)]
+    pub(super) fn additions(rounding: Rounding, chain: usize, total: f64, squares: f64) -> f64 {
+        let floor = if squares > 0.0 { rounding.floor } else { 0.0 };
+        chain as f64 * (rounding.relative * (total * total / 3.0 + squares / 2.0) + floor)
+    }
+
+    /// Completes a sum's element from its value, inherited variance and samples, given its own variance.
+    #[inline(always)]
+    pub(super) fn settle(&self, id: Id, own: f64, element: &mut [f64; MOST_PLANES]) {
+        let own = if self.formula.nodes[id].integer { 0.0 } else { own };
+        element[1] += own;
+        if self.model.thorough {
+            let signs = sample_signs(Key::new(id as u64), element[0], 0.0);
+            for (sample, error) in element[FIRST_SAMPLE..].iter_mut().enumerate() {
+                *error += signed(own.sqrt(), signs, sample);
+            }
+            element[1] = element[1].max(mean_square(element[FIRST_SAMPLE..].iter().copied()));
+        }
+        if !element[0].is_finite() {
+            element[1..].fill(0.0);
+        }
+    }
+}
+
+impl Sum {
+    pub(super) fn new(budget: &Budget, id: Id, length: usize) -> Self {
+        let node = &budget.formula.nodes[id];
+        let trace = budget.model.thorough.then(|| {
+            Box::new(Trace {
+                accumulator: budget.accumulator(length),
+                wide: budget.model.wide,
+                chain: budget.chain(length).max(1),
+                samples: Default::default(),
+                rounded: 0.0,
+                exact: Compensated::default(),
+                settled_error: 0.0,
+                worst_error: 0.0,
+                partial_squares: 0.0,
+                previous: f64::NAN,
+                repeats: 0,
+                sizes: 0.0,
+                largest: 0.0,
+            })
+        });
+        Self { length, trace, inexact_terms: node.args.iter().any(|&arg| budget.inexact[arg]), ..Self::default() }
+    }
+
+    #[inline]
+    pub(super) fn add(&mut self, terms: Span) {
+        self.total.add_all(terms.values());
+        self.squares += total_of(terms.values(), |term| term * term);
+        if self.inexact_terms {
+            self.variance += total_of(terms.plane(1), |variance| variance);
+        }
+        if let Some(trace) = &mut self.trace {
+            if self.inexact_terms {
+                for (k, sample) in trace.samples.iter_mut().enumerate() {
+                    *sample += total_of(terms.plane(FIRST_SAMPLE + k), |error| error);
+                }
+            }
+            trace.follow(terms.values(), self.count);
+        }
+        self.count += terms.len;
+    }
+
+    pub(super) fn merge(&mut self, next: &Self) {
+        self.total.merge(&next.total);
+        self.count += next.count;
+        self.squares += next.squares;
+        self.variance += next.variance;
+    }
+
+    #[inline]
+    pub(super) fn finish(&self, budget: &Budget, id: Id, element: &mut [f64; MOST_PLANES]) {
+        let total = self.total.value();
+        let (rounding, chain) = (Rounding::to(budget.accumulator(self.length)), budget.chain(self.count));
+        let mut own = Budget::additions(rounding, chain, total, self.squares);
+        if let Some(trace) = &self.trace {
+            element[FIRST_SAMPLE..].copy_from_slice(&trace.samples);
+            own = own.max(trace.variance(rounding, self.count));
+        }
+        let is_copy = self.count <= 1 && !matches!(budget.formula.nodes[id].op, Op::Reduce { .. });
+        (element[0], element[1]) = (total, self.variance);
+        budget.settle(id, if is_copy { 0.0 } else { or_zero(own + budget.working.of(total)) }, element);
+    }
+}
+
+impl Trace {
+    fn follow(&mut self, terms: &[f64], before: usize) {
+        let mut room = self.chain - before % self.chain;
+        for &term in terms {
+            let term = self.wide.round_quickly(term);
+            self.rounded = self.accumulator.round_quickly(self.rounded + term);
+            self.exact.add(term);
+            let partial = self.exact.value();
+            let error = self.settled_error + (self.rounded - partial);
+            if error.is_finite() {
+                self.worst_error = self.worst_error.max(error.abs());
+            }
+            self.partial_squares += partial * partial;
+            self.repeats += usize::from(term == self.previous && term != 0.0);
+            (self.previous, self.sizes, self.largest) = (term, self.sizes + term.abs(), self.largest.max(term.abs()));
+            room -= 1;
+            if room == 0 {
+                (self.settled_error, self.rounded, self.exact, room) = (error, 0.0, Compensated::default(), self.chain);
+            }
+        }
+    }
+
+    fn variance(&self, rounding: Rounding, count: usize) -> f64 {
+        let independent = rounding.relative * self.partial_squares;
+        // A repeated term is rounded the same way each time, so those errors add up linearly.
+        let repeated = if self.worst_error > 0.0 { self.repeats as f64 / count as f64 * self.chain as f64 / 9.0 } else { 0.0 };
+        // Terms far below the largest are lost whole, in any order that meets it early.
+        let rest = self.sizes - self.largest;
+        let lost = rest < 4.0 * self.accumulator.unit_roundoff() * self.largest * count as f64;
+        let absorbed = if lost { rest * self.chain.min(count) as f64 / count as f64 / 4.0 } else { 0.0 };
+        (independent * (1.0 + repeated)).max(self.worst_error.powi(2) / 2.0).max(absorbed * absorbed)
+    }
+}

@@ -1,0 +1,93 @@
+//! The arithmetics that a formula is evaluated in: exact, with an error budget, or under a plan.
+
+mod budget;
+mod exact;
+mod gemm;
+mod simulated;
+
+pub(crate) use budget::{Budget, Model};
+pub(crate) use exact::Exact;
+pub(crate) use simulated::Simulated;
+
+use crate::eval::{Block, Span};
+use crate::formula::{Id, Map};
+
+pub(crate) const MOST_PLANES: usize = 10;
+
+/// The two factors of one tile of a matrix product.
+pub(crate) trait Factors {
+    /// Rows, terms and columns.
+    fn sizes(&self) -> (usize, usize, usize);
+
+    /// How many terms at a time suit the cache.
+    fn usual_depth(&self) -> usize;
+
+    /// `depth` columns of the left factor and as many rows of the right one, both row-major.
+    fn piece(&mut self, first: usize, depth: usize) -> [Span<'_>; 2];
+}
+
+/// Room for an arithmetic's temporaries.
+pub(crate) struct Scratch([Vec<f64>; 4]);
+
+impl Scratch {
+    pub fn new(capacity: usize) -> Self {
+        Self(std::array::from_fn(|_| vec![0.0; capacity]))
+    }
+
+    fn take(&mut self, len: usize) -> [&mut [f64]; 4] {
+        self.0.each_mut().map(|buffer| &mut buffer[..len])
+    }
+}
+
+/// What the interpreter asks of an arithmetic. With more than one plane, plane 1 is a variance.
+/// A plane that a method leaves alone stays zero.
+pub(crate) trait Arithmetic: Sync {
+    /// A sum in progress.
+    type Sum: Clone + Send;
+
+    fn planes(&self) -> usize {
+        1
+    }
+
+    /// Completes an input or a constant whose values are in plane 0.
+    fn leaf(&self, _id: Id, _block: &mut Block) {}
+
+    fn map(&self, id: Id, map: Map, args: &[Span], out: &mut Block, scratch: &mut Scratch);
+
+    fn start_sum(&self, id: Id, terms: usize) -> Self::Sum;
+
+    fn add_terms(&self, sum: &mut Self::Sum, terms: Span);
+
+    /// Joins a sum with the one that follows it, if sums may be computed in pieces.
+    fn merger(&self) -> Option<fn(&mut Self::Sum, &Self::Sum)> {
+        None
+    }
+
+    fn finish_sum(&self, id: Id, sum: &Self::Sum, element: &mut [f64; MOST_PLANES]);
+
+    /// Fills a zeroed tile of a matrix product.
+    fn contract(&self, id: Id, factors: &mut dyn Factors, out: &mut Block);
+
+    /// Accounts for doubt about the indices that `out` was gathered by.
+    fn gathered(&self, _id: Id, _index: Span, _out: &mut Block) {}
+
+    /// The variance that doubtful indices add to every place that a line of updates could reach.
+    fn misplaced(&self, _index: Span, _updates: Span) -> f64 {
+        0.0
+    }
+
+    /// Whether a right kernel may order two keys the other way.
+    fn may_swap(&self, _id: Id, _keys: Span, _first: usize, _second: usize) -> bool {
+        false
+    }
+}
+
+/// The value planes of a map's arguments; short lists repeat.
+fn values_of<'a>(args: &[Span<'a>]) -> [&'a [f64]; 3] {
+    [0, 1, 2].map(|which| args[which % args.len()].values())
+}
+
+/// The pieces that cover `terms` terms, as first term and depth.
+fn pieces(terms: usize, depth: usize) -> impl Iterator<Item = (usize, usize)> {
+    (0..terms).step_by(depth.max(1)).map(move |first| (first, depth.max(1).min(terms - first)))
+}

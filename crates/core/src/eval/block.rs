@@ -1,0 +1,120 @@
+//! Blocks of elements. An arithmetic keeps several numbers per element, each in its own plane;
+//! plane 0 holds the values.
+
+use rayon::prelude::*;
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Block {
+    data: Vec<f64>,
+    capacity: usize,
+    planes: usize,
+    len: usize,
+}
+
+/// A stretch of a block.
+#[derive(Clone, Copy)]
+pub(crate) struct Span<'a> {
+    data: &'a [f64],
+    stride: usize,
+    pub planes: usize,
+    pub len: usize,
+}
+
+impl<'a> Span<'a> {
+    #[inline(always)]
+    pub fn plane(self, plane: usize) -> &'a [f64] {
+        &self.data[plane * self.stride..][..self.len]
+    }
+
+    #[inline(always)]
+    pub fn values(self) -> &'a [f64] {
+        self.plane(0)
+    }
+
+    #[inline(always)]
+    pub fn slice(self, start: usize, len: usize) -> Self {
+        Self { data: &self.data[start..], len, ..self }
+    }
+}
+
+impl Block {
+    /// All zeros, and full.
+    pub fn new(planes: usize, len: usize) -> Self {
+        Self { data: vec![0.0; planes * len], capacity: len, planes, len }
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Sets the length, within the capacity that the block was made with.
+    pub fn resize(&mut self, len: usize) {
+        assert!(len <= self.capacity);
+        self.len = len;
+    }
+
+    /// Sets the length, growing the block if need be; its contents are then unspecified.
+    pub fn reserve(&mut self, planes: usize, len: usize) {
+        if len > self.capacity {
+            *self = Self::new(planes, len);
+        }
+        self.len = len;
+    }
+
+    pub fn span(&self) -> Span<'_> {
+        Span { data: &self.data, stride: self.capacity, planes: self.planes, len: self.len }
+    }
+
+    #[inline(always)]
+    pub fn plane_mut(&mut self, plane: usize) -> &mut [f64] {
+        &mut self.data[plane * self.capacity..][..self.len]
+    }
+
+    pub fn planes_mut(&mut self) -> impl Iterator<Item = &mut [f64]> {
+        let len = self.len;
+        self.data.chunks_mut(self.capacity.max(1)).map(move |plane| &mut plane[..len])
+    }
+
+    pub fn write(&mut self, at: usize, source: Span) {
+        for plane in 0..self.planes {
+            self.plane_mut(plane)[at..][..source.len].copy_from_slice(source.plane(plane));
+        }
+    }
+
+    /// Becomes the transpose of a row-major matrix with `columns` columns.
+    pub fn transpose_from(&mut self, source: Span, columns: usize) {
+        self.resize(source.len);
+        let rows = source.len / columns;
+        for (plane, to) in self.planes_mut().enumerate() {
+            let from = source.plane(plane);
+            for (column, to) in to.chunks_exact_mut(rows).enumerate() {
+                to.iter_mut().zip(from[column..].iter().step_by(columns)).for_each(|(to, from)| *to = *from);
+            }
+        }
+    }
+
+    /// Fills a new block in parallel. `fill` gets a worker's state, the first index of a chunk, and
+    /// that chunk of each plane.
+    pub fn from_chunks<S>(
+        planes: usize,
+        len: usize,
+        chunk: usize,
+        start: impl Fn() -> S + Sync + Send,
+        fill: impl Fn(&mut S, usize, &mut [&mut [f64]]) + Sync + Send,
+    ) -> Self {
+        let (mut block, chunk) = (Self::new(planes, len), chunk.max(1));
+        let mut chunks: Vec<Vec<&mut [f64]>> = (0..len.div_ceil(chunk)).map(|_| Vec::with_capacity(planes)).collect();
+        for plane in block.planes_mut() {
+            chunks.iter_mut().zip(plane.chunks_mut(chunk)).for_each(|(planes, part)| planes.push(part));
+        }
+        chunks.par_iter_mut().enumerate().for_each_init(start, |state, (index, planes)| fill(state, index * chunk, planes));
+        block
+    }
+}
+
+/// Copies a span into a chunk of planes.
+pub(crate) fn write_chunk(chunk: &mut [&mut [f64]], at: usize, source: Span) {
+    for (plane, to) in chunk.iter_mut().enumerate() {
+        to[at..][..source.len].copy_from_slice(source.plane(plane));
+    }
+}

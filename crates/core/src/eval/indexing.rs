@@ -1,0 +1,126 @@
+//! Scatters and selections: the nodes whose addresses depend on data.
+
+use std::cmp::Ordering;
+
+use super::block::write_chunk;
+use super::tape::Tape;
+use super::{Block, Evaluation, Span};
+use crate::arithmetic::Arithmetic;
+use crate::formula::Id;
+use crate::tensor::TASK;
+use crate::tensor::layout::Run;
+
+/// An index along an axis, counted from the end if negative.
+#[inline]
+pub(super) fn wrapped(index: f64, size: usize) -> Option<usize> {
+    let index = if index < 0.0 { index + size as f64 } else { index };
+    (index >= 0.0 && index < size as f64).then_some(index as usize)
+}
+
+/// Orders floats as sorting does: zeros are equal, and NaN is the largest.
+fn ascending(a: f64, b: f64) -> Ordering {
+    a.partial_cmp(&b).unwrap_or_else(|| a.is_nan().cmp(&b.is_nan()))
+}
+
+impl<A: Arithmetic> Evaluation<'_, A> {
+    pub(super) fn scatter(&self, id: Id, axis: usize, add: bool) -> Block {
+        let (node, planes) = (&self.formula.nodes[id], self.arithmetic.planes());
+        let tapes = [0, 1, 2].map(|which| Tape::new(self, node.args[which]));
+        let (lines, updates) = (self.lines(id, axis), self.lines(node.args[1], axis));
+        let slab = lines.size * lines.inner;
+        let start = || (tapes.each_ref().map(Tape::machine), [updates.size, updates.size, 1].map(|len| Block::new(planes, len)));
+        Block::from_chunks(planes, node.count(), slab * (TASK / 4 / slab).max(1), start, |state, first, out| {
+            let ([bases, indices, values], [index, value, base]) = state;
+            let len = out[0].len();
+            bases.read_long(Run::range(first, len), |at, span| write_chunk(out, at, span));
+            let mut order: Vec<(usize, usize)> = Vec::new();
+            for line in first / lines.size..(first + len) / lines.size {
+                indices.read_into([updates.run(line, 0, updates.size)].into_iter(), index);
+                values.read_into([updates.run(line, 0, updates.size)].into_iter(), value);
+                let (places, value) = (lines.run(line - first / lines.size, 0, lines.size), value.span());
+                let targets = index.span().values().iter().enumerate();
+                order.clear();
+                order.extend(targets.filter_map(|(term, &index)| Some((wrapped(index, lines.size)?, term))));
+                order.sort_unstable();
+                for same in order.chunk_by(|a, b| a.0 == b.0) {
+                    let at = places.at(same[0].0);
+                    if add {
+                        base.planes_mut().zip(out.iter()).for_each(|(to, from)| to[0] = from[at]);
+                        self.add_up(id, base.span(), value, same, out, at);
+                    } else {
+                        self.write_last(value, same, out, at);
+                    }
+                }
+                let doubt = self.arithmetic.misplaced(index.span(), value);
+                if doubt > 0.0 {
+                    places.indices().for_each(|at| out[1][at] += doubt);
+                }
+            }
+        })
+    }
+
+    fn add_up(&self, id: Id, base: Span, value: Span, same: &[(usize, usize)], out: &mut [&mut [f64]], at: usize) {
+        // Exact zeros cost no rounding, and so do not lengthen the sum.
+        let counts = |term: &Span| (0..term.planes).any(|plane| term.plane(plane)[0] != 0.0);
+        let terms = || [base].into_iter().chain(same.iter().map(|&(_, term)| value.slice(term, 1))).filter(counts);
+        let mut sum = self.arithmetic.start_sum(id, terms().count());
+        terms().for_each(|term| self.arithmetic.add_terms(&mut sum, term));
+        self.write_sum(id, &sum, out, at);
+    }
+
+    /// Of several writes to one place any may win, so their spread joins the variance.
+    fn write_last(&self, value: Span, same: &[(usize, usize)], out: &mut [&mut [f64]], at: usize) {
+        let last = same[same.len() - 1].1;
+        write_chunk(out, at, value.slice(last, 1));
+        if let Some(variance) = out.get_mut(1) {
+            let distances = same.iter().map(|&(_, term)| (value.values()[term] - value.values()[last]).abs());
+            variance[at] += distances.fold(0.0, f64::max).powi(2) / 4.0;
+        }
+    }
+
+    pub(super) fn select(&self, id: Id, axis: usize, descending: bool) -> Block {
+        let (node, planes) = (&self.formula.nodes[id], self.arithmetic.planes());
+        let tape = Tape::new(self, node.args[0]);
+        let (lines, kept) = (self.lines(node.args[0], axis), self.lines(id, axis));
+        let slab = kept.size * kept.inner;
+        let chunk = slab * (TASK / 4 / (lines.size * lines.inner)).max(1);
+        // Short lines are read many at a time.
+        let together = (TASK / 16 / lines.size).max(1);
+        let start = || (tape.machine(), Block::new(planes, together * lines.size), Vec::new());
+        Block::from_chunks(planes, node.count(), chunk, start, |(machine, keys, order), first, out| {
+            let (first, count) = (first / kept.size, out[0].len() / kept.size);
+            for group in (0..count).step_by(together) {
+                let group = group..count.min(group + together);
+                keys.resize(group.len() * lines.size);
+                machine.read_into(group.clone().map(|line| lines.run(first + line, 0, lines.size)), keys);
+                for (nth, line) in group.enumerate() {
+                    let keys = keys.span().slice(nth * lines.size, lines.size);
+                    rank(keys.values(), kept.size, descending, order);
+                    for (rank, at) in kept.run(line, 0, kept.size).indices().enumerate() {
+                        out[0][at] = order[rank].1 as f64;
+                        let rivals = [rank.wrapping_sub(1), rank + 1].into_iter().filter_map(|rank| order.get(rank));
+                        if rivals.into_iter().any(|rival| self.arithmetic.may_swap(id, keys, order[rank].1, rival.1)) {
+                            out[1][at] = (lines.size as f64).powi(2);
+                        }
+                    }
+                }
+            }
+        })
+    }
+}
+
+/// Puts the first `count` keys and the runner-up in stable order, each with its position.
+fn rank(keys: &[f64], count: usize, descending: bool, order: &mut Vec<(f64, usize)>) {
+    // Like argmin, a search for the one least key finds NaN first.
+    let flipped = !descending && count == 1 && keys.len() > 1;
+    order.clear();
+    order.extend(keys.iter().map(|&key| if flipped { -key } else { key }).zip(0..));
+    let compare = |a: &(f64, usize), b: &(f64, usize)| {
+        if descending || flipped { ascending(b.0, a.0) } else { ascending(a.0, b.0) }.then(a.1.cmp(&b.1))
+    };
+    if count + 1 < order.len() {
+        order.select_nth_unstable_by(count, compare);
+        order.truncate(count + 1);
+    }
+    order.sort_unstable_by(compare);
+}

@@ -1,0 +1,125 @@
+//! The one interpreter. It evaluates a formula in any [`Arithmetic`], a block of elements at a time.
+//!
+//! Sums, contractions and selections are stored whole. Everything between them is fused and pulled on
+//! demand, so a pointwise chain never needs a full-size temporary.
+
+mod block;
+mod contract;
+mod indexing;
+mod reduce;
+mod schedule;
+mod tape;
+
+use std::sync::Mutex;
+
+use rayon::prelude::*;
+
+pub(crate) use block::{Block, Span};
+pub(crate) use schedule::Schedule;
+
+use crate::arithmetic::Arithmetic;
+use crate::formula::{Formula, Id, Op};
+use crate::tensor::layout::{Run, push_run};
+use crate::tensor::{BLOCK, TASK};
+use crate::{DType, Result, Tensor, ensure};
+use tape::{Machine, Tape};
+
+/// The most memory that stored nodes may take at once.
+const MEMORY_LIMIT: usize = 12 << 30;
+
+pub(crate) struct Evaluation<'a, A> {
+    formula: &'a Formula,
+    inputs: &'a [Tensor],
+    pub arithmetic: A,
+    stored: Vec<Option<Block>>,
+}
+
+impl<'a, A: Arithmetic> Evaluation<'a, A> {
+    /// Computes and stores what is needed to read the roots.
+    pub fn new(formula: &'a Formula, inputs: &'a [Tensor], arithmetic: A, roots: &[Id]) -> Result<Self> {
+        formula.check_inputs(inputs)?;
+        let schedule = Schedule::new(formula, roots);
+        let bytes = schedule.peak.saturating_mul(8 * arithmetic.planes());
+        ensure!(bytes <= MEMORY_LIMIT, "the truth needs {} GiB of intermediates; the limit is {}", bytes >> 30, MEMORY_LIMIT >> 30);
+        let mut evaluation = Self { formula, inputs, arithmetic, stored: vec![None; formula.nodes.len()] };
+        for stage in schedule.stages {
+            evaluation.stored[stage.node] = Some(evaluation.compute(stage.node));
+            stage.frees.iter().for_each(|&id| evaluation.stored[id] = None);
+        }
+        Ok(evaluation)
+    }
+
+    fn compute(&self, id: Id) -> Block {
+        match self.formula.nodes[id].op {
+            _ if self.formula.nodes[id].count() == 0 => Block::new(self.arithmetic.planes(), 0),
+            Op::Reduce { fold, axis } => self.reduce(id, fold, axis),
+            Op::Scan { fold, axis } => self.scan(id, fold, axis),
+            Op::Contract => self.contract(id),
+            Op::Scatter { axis, add } => self.scatter(id, axis, add),
+            Op::Select { axis, descending } => self.select(id, axis, descending),
+            _ => self.whole(id),
+        }
+    }
+
+    /// Every element of a node.
+    pub fn whole(&self, id: Id) -> Block {
+        let (tape, count) = (Tape::new(self, id), self.formula.nodes[id].count());
+        let fill = |machine: &mut Machine<A>, start: usize, chunk: &mut [&mut [f64]]| {
+            let len = chunk[0].len();
+            machine.read_long(Run::range(start, len), |at, span| block::write_chunk(chunk, at, span));
+        };
+        Block::from_chunks(self.arithmetic.planes(), count, TASK / 4, || tape.machine(), fill)
+    }
+
+    /// The listed elements of a node.
+    pub fn at(&self, id: Id, indices: &[usize]) -> Block {
+        let tape = Tape::new(self, id);
+        let fill = |machine: &mut Machine<A>, start: usize, chunk: &mut [&mut [f64]]| {
+            let mut runs = Vec::new();
+            for (block, indices) in indices[start..][..chunk[0].len()].chunks(BLOCK).enumerate() {
+                runs.clear();
+                indices.iter().for_each(|&index| push_run(&mut runs, Run::range(index, 1)));
+                block::write_chunk(chunk, block * BLOCK, machine.read(&runs));
+            }
+        };
+        Block::from_chunks(self.arithmetic.planes(), indices.len(), TASK / 4, || tape.machine(), fill)
+    }
+
+    /// Passes every block of a node to `visit`, with its first index and the state of its task.
+    /// Returns the tasks' states in order.
+    pub fn stream<T: Send + Default>(&self, id: Id, visit: impl Fn(&mut T, usize, Span) + Sync) -> Vec<T> {
+        let (tape, count) = (Tape::new(self, id), self.formula.nodes[id].count());
+        let task = |machine: &mut Machine<A>, task: usize| {
+            let (mut state, start) = (T::default(), task * TASK);
+            machine.read_long(Run::range(start, TASK.min(count - start)), |at, span| visit(&mut state, start + at, span));
+            state
+        };
+        (0..count.div_ceil(TASK)).into_par_iter().map_init(|| tape.machine(), task).collect()
+    }
+
+    /// A node's values, rounded to `dtype`.
+    pub fn tensor(&self, id: Id, dtype: DType) -> Tensor {
+        let (tape, idle) = (Tape::new(self, id), Mutex::new(Vec::new()));
+        Tensor::from_blocks(dtype, &self.formula.nodes[id].shape, |start, values| {
+            let reused = idle.lock().ok().and_then(|mut idle| idle.pop());
+            let mut machine = reused.unwrap_or_else(|| tape.machine());
+            values.copy_from_slice(machine.read(&[Run::range(start, values.len())]).values());
+            if let Ok(mut idle) = idle.lock() {
+                idle.push(machine);
+            }
+        })
+    }
+}
+
+impl Formula {
+    pub(crate) fn roots(&self) -> Vec<Id> {
+        self.outputs.iter().map(|output| output.node).collect()
+    }
+
+    /// The true outputs: float64 where they are floats.
+    pub fn truth(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let exact = Evaluation::new(self, inputs, crate::arithmetic::Exact, &self.roots())?;
+        let wide = |dtype: DType| if dtype.is_float() { DType::Float64 } else { dtype };
+        Ok(self.outputs.iter().map(|output| exact.tensor(output.node, wide(output.dtype))).collect())
+    }
+}

@@ -1,0 +1,74 @@
+//! Decides which nodes are stored whole, and when each can be dropped.
+
+use crate::formula::{Formula, Id, Op};
+
+pub(crate) struct Stage {
+    pub node: Id,
+    /// Stored nodes that nothing reads after this one.
+    pub frees: Vec<Id>,
+}
+
+pub(crate) struct Schedule {
+    pub stages: Vec<Stage>,
+    /// The most elements stored at once.
+    pub peak: usize,
+    /// Roughly the number of element operations.
+    pub work: usize,
+}
+
+/// A fused node is stored to save work only up to this many elements.
+const WORTH_STORING: usize = 1 << 24;
+
+/// Fused operations per element beyond which a shared node is stored, not recomputed.
+const LONG_CHAIN: usize = 48;
+
+impl Schedule {
+    pub fn new(formula: &Formula, roots: &[Id]) -> Self {
+        let nodes = &formula.nodes;
+        let (mut uses, mut reread) = (vec![0usize; nodes.len()], vec![false; nodes.len()]);
+        for (_, node) in formula.ancestry(roots) {
+            for &arg in &node.args {
+                uses[arg] += 1;
+                let source = formula.behind_views(arg);
+                reread[source] |= matches!(node.op, Op::View(_) | Op::Splice { .. }) && node.count() >= 2 * nodes[source].count();
+            }
+        }
+        let mut chain = vec![0usize; nodes.len()];
+        let mut stored = Vec::new();
+        let mut work = 0usize;
+        for (id, node) in formula.ancestry(roots) {
+            let fused = matches!(node.op, Op::Map(_) | Op::View(_) | Op::Splice { .. } | Op::Gather { .. });
+            let own = usize::from(matches!(node.op, Op::Map(_) | Op::Gather { .. }));
+            chain[id] = node.args.iter().fold(own, |total, &arg| total.saturating_add(chain[arg]));
+            let saves_work = (reread[id] && chain[id] > 0) || (uses[id] > 1 && chain[id] > LONG_CHAIN) || chain[id] > 8 * LONG_CHAIN;
+            if if fused { saves_work && node.count() <= WORTH_STORING } else { !node.args.is_empty() } {
+                stored.push(id);
+                chain[id] = 0;
+            }
+            let per_element = if node.op == Op::Contract { 1 + nodes[node.args[0]].shape[2] / 16 } else { own };
+            let read = if fused { 0 } else { node.args.iter().map(|&arg| nodes[arg].count()).sum() };
+            work = work.saturating_add(node.count().saturating_mul(per_element)).saturating_add(read);
+        }
+
+        // A fused node is read for as long as its last reader is.
+        let mut last_read = vec![0; nodes.len()];
+        roots.iter().for_each(|&root| last_read[root] = Id::MAX);
+        for id in (0..nodes.len()).rev().filter(|&id| uses[id] > 0 || roots.contains(&id)) {
+            let until = if stored.binary_search(&id).is_ok() { id } else { last_read[id] };
+            nodes[id].args.iter().for_each(|&arg| last_read[arg] = last_read[arg].max(until));
+        }
+        let mut stages: Vec<Stage> = stored.iter().map(|&node| Stage { node, frees: Vec::new() }).collect();
+        for &id in &stored {
+            if let Ok(stage) = stored.binary_search(&last_read[id]) {
+                stages[stage].frees.push(id);
+            }
+        }
+        let (mut live, mut peak) = (0usize, 0);
+        for stage in &stages {
+            live = live.saturating_add(nodes[stage.node].count());
+            peak = peak.max(live);
+            live = stage.frees.iter().fold(live, |live, &id| live.saturating_sub(nodes[id].count()));
+        }
+        Self { stages, peak, work }
+    }
+}

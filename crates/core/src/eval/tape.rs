@@ -1,0 +1,288 @@
+//! The fused part of a formula as a flat list of instructions.
+//!
+//! Indices flow from the result towards the inputs, as runs in *selections*; values flow back in
+//! *registers*. A node that is read under one selection is computed once.
+
+use std::collections::HashMap;
+
+use super::{Block, Evaluation, Span};
+use crate::arithmetic::{Arithmetic, Scratch};
+use crate::formula::{Id, Map, Node, Op, Segment};
+use crate::tensor::BLOCK;
+use crate::tensor::layout::{Layout, Run, push_run, steps_within};
+
+enum Instruction<'a> {
+    View { layout: &'a Layout, from: usize, to: usize },
+    /// Hands each index of a splice to its part; the parts' selections are consecutive from `to`.
+    Split { node: &'a Node, axis: usize, segments: &'a [Segment], from: usize, to: usize },
+    Pick { node: &'a Node, axis: usize, index: usize, from: usize, to: usize },
+    Compute { id: Id, how: Computation, at: usize, to: usize },
+}
+
+enum Computation {
+    Load,
+    Map(Map, Vec<usize>),
+    /// Of the parts' registers, and the selection that records their order.
+    Join(Vec<usize>, usize),
+    Gathered { value: usize, index: usize },
+}
+
+pub(super) struct Tape<'a, A> {
+    evaluation: &'a Evaluation<'a, A>,
+    instructions: Vec<Instruction<'a>>,
+    selections: usize,
+    registers: usize,
+    result: usize,
+    capacity: usize,
+    computed: HashMap<(Id, usize), usize>,
+    viewed: HashMap<(&'a Layout, usize), usize>,
+}
+
+#[derive(Default, Clone)]
+struct Selection {
+    runs: Vec<Run>,
+    len: usize,
+    /// For the first part of a splice: which part gives each stretch, and its length.
+    order: Vec<(usize, usize)>,
+}
+
+impl Selection {
+    fn clear(&mut self) {
+        self.runs.clear();
+        self.order.clear();
+        self.len = 0;
+    }
+
+    #[inline]
+    fn push(&mut self, run: Run) {
+        push_run(&mut self.runs, run);
+        self.len += run.len;
+    }
+}
+
+impl<'a, A: Arithmetic> Tape<'a, A> {
+    pub fn new(evaluation: &'a Evaluation<'a, A>, root: Id) -> Self {
+        let capacity = evaluation.formula.nodes[root].count().min(BLOCK);
+        let (computed, viewed) = Default::default();
+        let mut tape = Self { evaluation, instructions: Vec::new(), selections: 1, registers: 0, result: 0, capacity, computed, viewed };
+        tape.result = tape.compile(root, 0);
+        tape
+    }
+
+    fn new_selections(&mut self, count: usize) -> usize {
+        self.selections += count;
+        self.selections - count
+    }
+
+    /// The register that holds node `id` under selection `at`.
+    fn compile(&mut self, id: Id, at: usize) -> usize {
+        if let Some(&register) = self.computed.get(&(id, at)) {
+            return register;
+        }
+        let node = &self.evaluation.formula.nodes[id];
+        let how = match &node.op {
+            _ if self.evaluation.stored[id].is_some() => Computation::Load,
+            Op::View(layout) if layout.is_identity() => return self.compile(node.args[0], at),
+            Op::View(layout) => {
+                let to = self.viewed.get(&(layout, at)).copied().unwrap_or_else(|| {
+                    let to = self.new_selections(1);
+                    self.instructions.push(Instruction::View { layout, from: at, to });
+                    to
+                });
+                self.viewed.insert((layout, at), to);
+                return self.compile(node.args[0], to);
+            }
+            Op::Map(map) => Computation::Map(*map, node.args.iter().map(|&arg| self.compile(arg, at)).collect()),
+            Op::Splice { axis, segments } => {
+                let to = self.new_selections(node.args.len());
+                self.instructions.push(Instruction::Split { node, axis: *axis, segments, from: at, to });
+                Computation::Join(node.args.iter().zip(to..).map(|(&part, at)| self.compile(part, at)).collect(), to)
+            }
+            Op::Gather { axis } => {
+                let (index, to) = (self.compile(node.args[1], at), self.new_selections(1));
+                self.instructions.push(Instruction::Pick { node, axis: *axis, index, from: at, to });
+                Computation::Gathered { value: self.compile(node.args[0], to), index }
+            }
+            _ => Computation::Load,
+        };
+        self.instructions.push(Instruction::Compute { id, how, at, to: self.registers });
+        self.computed.insert((id, at), self.registers);
+        self.registers += 1;
+        self.registers - 1
+    }
+
+    pub fn machine(&self) -> Machine<'_, A> {
+        Machine {
+            tape: self,
+            selections: vec![Selection::default(); self.selections],
+            registers: vec![Block::new(self.evaluation.arithmetic.planes(), self.capacity); self.registers],
+            scratch: Scratch::new(self.capacity),
+            constants_loaded: false,
+        }
+    }
+}
+
+/// One thread's working memory for a tape.
+pub(super) struct Machine<'a, A> {
+    tape: &'a Tape<'a, A>,
+    selections: Vec<Selection>,
+    registers: Vec<Block>,
+    scratch: Scratch,
+    constants_loaded: bool,
+}
+
+impl<A: Arithmetic> Machine<'_, A> {
+    /// Evaluates at most a block of elements.
+    pub fn read(&mut self, runs: &[Run]) -> Span<'_> {
+        self.selections[0].clear();
+        runs.iter().filter(|run| run.len > 0).for_each(|&run| self.selections[0].push(run));
+        for instruction in &self.tape.instructions {
+            self.execute(instruction);
+        }
+        self.constants_loaded = true;
+        self.registers[self.tape.result].span()
+    }
+
+    /// Evaluates a run of any length; `visit` gets each block with its position in the run.
+    pub fn read_long(&mut self, run: Run, mut visit: impl FnMut(usize, Span)) {
+        for at in (0..run.len).step_by(BLOCK) {
+            visit(at, self.read(&[Run { len: BLOCK.min(run.len - at), ..run.skip(at) }]));
+        }
+    }
+
+    /// Evaluates runs of any length into `out`, end to end.
+    pub fn read_into(&mut self, runs: impl Iterator<Item = Run>, out: &mut Block) {
+        let (mut batch, mut batched, mut done) = (Vec::new(), 0, 0);
+        for mut run in runs {
+            while run.len > 0 {
+                let len = run.len.min(BLOCK - batched);
+                batch.push(Run { len, ..run });
+                (batched, run) = (batched + len, run.skip(len));
+                if batched == BLOCK || done + batched == out.len() {
+                    out.write(done, self.read(&batch));
+                    (done, batched) = (done + batched, 0);
+                    batch.clear();
+                }
+            }
+        }
+    }
+
+    /// Selection `from`, and `count` cleared later ones from `to`.
+    fn derive(selections: &mut [Selection], from: usize, to: usize, count: usize) -> (&[Run], &mut [Selection]) {
+        let (earlier, later) = selections.split_at_mut(to);
+        later[..count].iter_mut().for_each(Selection::clear);
+        (&earlier[from].runs, &mut later[..count])
+    }
+
+    fn execute(&mut self, instruction: &Instruction) {
+        let nodes = &self.tape.evaluation.formula.nodes;
+        match *instruction {
+            Instruction::View { layout, from, to } => {
+                let (runs, out) = Self::derive(&mut self.selections, from, to, 1);
+                runs.iter().for_each(|&run| layout.carry(run, |run| out[0].push(run)));
+            }
+            Instruction::Split { node, axis, segments, from, to } => {
+                let (runs, parts) = Self::derive(&mut self.selections, from, to, node.args.len());
+                let size_of = |part: usize| nodes[node.args[part]].shape[axis];
+                runs.iter().for_each(|&run| split(run, node.around(axis), segments, size_of, parts));
+            }
+            Instruction::Pick { node, axis, index, from, to } => {
+                let (runs, out) = Self::derive(&mut self.selections, from, to, 1);
+                let ((_, picked, inner), size) = (node.around(axis), nodes[node.args[0]].shape[axis]);
+                let positions = runs.iter().flat_map(|run| run.indices());
+                for (position, &index) in positions.zip(self.registers[index].span().values()) {
+                    let along = super::indexing::wrapped(index, size).unwrap_or(0);
+                    out[0].push(Run::range((position / (picked * inner) * size + along) * inner + position % inner, 1));
+                }
+            }
+            Instruction::Compute { id, ref how, at, to } => self.compute(id, how, at, to),
+        }
+    }
+
+    fn compute(&mut self, id: Id, how: &Computation, at: usize, to: usize) {
+        let evaluation = self.tape.evaluation;
+        let (earlier, later) = self.registers.split_at_mut(to);
+        let (out, selection) = (&mut later[0], &self.selections[at]);
+        if let Some(value) = evaluation.formula.nodes[id].constant().filter(|_| !self.constants_loaded) {
+            out.plane_mut(0).fill(value);
+            evaluation.arithmetic.leaf(id, out);
+        }
+        out.resize(selection.len);
+        match how {
+            _ if selection.len == 0 => {}
+            Computation::Load => load(evaluation, id, &selection.runs, out),
+            Computation::Map(map, args) => {
+                let spans = [0, 1, 2].map(|which| earlier[args[which % args.len()]].span());
+                evaluation.arithmetic.map(id, *map, &spans[..args.len()], out, &mut self.scratch);
+            }
+            Computation::Join(parts, order) => {
+                let (mut taken, mut done) = (vec![0; parts.len()], 0);
+                for &(part, len) in &self.selections[*order].order {
+                    out.write(done, earlier[parts[part]].span().slice(taken[part], len));
+                    taken[part] += len;
+                    done += len;
+                }
+            }
+            Computation::Gathered { value, index } => {
+                out.write(0, earlier[*value].span());
+                evaluation.arithmetic.gathered(id, earlier[*index].span(), out);
+            }
+        }
+    }
+}
+
+fn load<A: Arithmetic>(evaluation: &Evaluation<A>, id: Id, runs: &[Run], out: &mut Block) {
+    #[inline(always)]
+    fn by_runs(runs: &[Run], mut out: &mut [f64], fill: impl Fn(Run, &mut [f64])) {
+        for &run in runs {
+            let (now, later) = out.split_at_mut(run.len);
+            fill(run, now);
+            out = later;
+        }
+    }
+    if let Some(stored) = &evaluation.stored[id] {
+        for (plane, out) in out.planes_mut().enumerate() {
+            let from = stored.span().plane(plane);
+            by_runs(runs, out, |run, out| match run.step {
+                0 => out.fill(from[run.start]),
+                1 => out.copy_from_slice(&from[run.start..][..run.len]),
+                _ => out.iter_mut().zip(run.indices()).for_each(|(to, index)| *to = from[index]),
+            });
+        }
+    } else if let Op::Input(input) = evaluation.formula.nodes[id].op {
+        by_runs(runs, out.plane_mut(0), |run, out| evaluation.inputs[input].read_run(run, out));
+        evaluation.arithmetic.leaf(id, out);
+    } else if evaluation.formula.nodes[id].op == Op::Position {
+        by_runs(runs, out.plane_mut(0), |run, out| out.iter_mut().zip(run.indices()).for_each(|(to, at)| *to = at as f64));
+    }
+}
+
+/// Cuts a run over a spliced node wherever its part or its stride changes.
+fn split(
+    mut run: Run,
+    (_, size, inner): (usize, usize, usize),
+    segments: &[Segment],
+    size_of: impl Fn(usize) -> usize,
+    parts: &mut [Selection],
+) {
+    while run.len > 0 {
+        let (line, within) = (run.start / inner, run.start % inner);
+        let along = line % size;
+        let segment = &segments[segments.partition_point(|segment| segment.at <= along) - 1];
+        let start = (line / size * size_of(segment.part) + segment.run.at(along - segment.at)) * inner + within;
+        let (step, len) = if segment.run.step == 1 || segment.run.len == 1 {
+            (run.step, steps_within((along - segment.at) * inner + within, run.step, segment.run.len * inner))
+        } else if run.step % inner as isize == 0 {
+            (run.step * segment.run.step, steps_within(along - segment.at, run.step / inner as isize, segment.run.len))
+        } else {
+            (run.step, steps_within(within, run.step, inner))
+        };
+        let len = len.min(run.len);
+        parts[segment.part].push(Run { start, step, len });
+        match parts[0].order.last_mut() {
+            Some(last) if last.0 == segment.part => last.1 += len,
+            _ => parts[0].order.push((segment.part, len)),
+        }
+        run = run.skip(len);
+    }
+}

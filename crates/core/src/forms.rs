@@ -1,0 +1,63 @@
+//! Other ways to write the same mathematics, which kernels use and which round differently.
+
+use crate::Result;
+use crate::formula::{Builder, Fold, Formula, Id, Map, Node, Op};
+
+/// A sum of squared differences: the sum's node, and the two sides of the difference.
+pub(crate) fn squared_distance(formula: &Formula, id: Id) -> Option<(Id, [Id; 2])> {
+    let node = &formula.nodes[id];
+    if !matches!(node.op, Op::Reduce { fold: Fold::Sum, .. }) {
+        return None;
+    }
+    let square = formula.behind_views(node.args[0]);
+    let sides = formula.args_of(formula.args_of(square, Map::Square)?[0], Map::Sub)?;
+    Some((square, [sides[0], sides[1]]))
+}
+
+/// The sum `id` over `terms` in place of the node `original`, through the same views.
+fn sum_of_other_terms(f: &Builder, formula: &Formula, id: Id, original: Id, terms: Id) -> Result<Id> {
+    if id == original {
+        return f.reshape(terms, &formula.nodes[id].shape);
+    }
+    let node = &formula.nodes[id];
+    f.push(Node { args: vec![sum_of_other_terms(f, formula, node.args[0], original, terms)?], ..node.clone() })
+}
+
+/// `E[x^2] - E[x]^2` in place of node `id`, if that is a variance about a mean.
+pub(crate) fn one_pass_variance(f: &Builder, formula: &Formula, id: Id, moved: &[Id]) -> Result<Option<Id>> {
+    let Node { op: Op::Map(Map::Div), args, shape, .. } = &formula.nodes[id] else { return Ok(None) };
+    let sum = formula.behind_reshapes(args[0]);
+    let (Some((square, [x, centre])), Some(divisor)) = (squared_distance(formula, sum), formula.nodes[args[1]].constant()) else {
+        return Ok(None);
+    };
+    let mean = formula.behind_views(centre);
+    let is_mean = formula.args_of(mean, Map::Div).is_some_and(|args| formula.nodes[formula.behind_views(args[0])].is_sum());
+    if !is_mean || formula.nodes[mean].count() != formula.nodes[id].count() {
+        return Ok(None);
+    }
+    let count = (formula.nodes[square].count() / formula.nodes[id].count().max(1)) as f64;
+    let squares = sum_of_other_terms(f, formula, sum, square, f.unary(Map::Square, moved[x])?)?;
+    let mean_square = f.label(f.div(f.reshape(squares, shape)?, count)?, "mean square");
+    let variance = f.sub(mean_square, f.unary(Map::Square, f.reshape(moved[mean], shape)?)?)?;
+    Ok(Some(if divisor == count { variance } else { f.mul(variance, count / divisor)? }))
+}
+
+/// `sum(a^2) - 2 sum(a b) + sum(b^2)` in place of node `id`, if that is a sum of `(a - b)^2`.
+fn expanded_square(f: &Builder, formula: &Formula, id: Id, moved: &[Id]) -> Result<Option<Id>> {
+    let Some((square, sides)) = squared_distance(formula, id) else { return Ok(None) };
+    let [a, b] = sides.map(|side| moved[side]);
+    let total = |x, y| sum_of_other_terms(f, formula, id, square, f.mul(x, y)?);
+    Ok(Some(f.add(f.sub(total(a, a)?, f.mul(total(a, b)?, 2.0)?)?, total(b, b)?)?))
+}
+
+/// The formula with every variance and squared distance computed in one pass, if it has any.
+pub(crate) fn one_pass(formula: &Formula) -> Result<Option<Formula>> {
+    if !(0..formula.nodes.len()).any(|id| squared_distance(formula, id).is_some()) {
+        return Ok(None);
+    }
+    let replace = |f: &Builder, id, moved: &[Id]| match one_pass_variance(f, formula, id, moved)? {
+        None => expanded_square(f, formula, id, moved),
+        variance => Ok(variance),
+    };
+    Ok(Some(formula.rewrite(replace)?.0))
+}

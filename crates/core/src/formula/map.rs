@@ -1,0 +1,218 @@
+//! The pointwise functions. One row gives a function's value, derivatives and allowed error.
+
+use std::f64::consts::{FRAC_2_SQRT_PI, LN_2};
+
+use serde::{Deserialize, Serialize};
+
+use crate::simd::vectorised;
+use crate::{Format, math};
+
+/// How closely a right kernel computes a function.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd)]
+pub(crate) enum Accuracy {
+    /// Signs, comparisons and selections.
+    Exact,
+    /// Correctly rounded.
+    Rounded,
+    /// Correctly rounded on a CPU; within two ulps on a GPU's fast path.
+    Fast,
+    /// A library function, good to a few ulps.
+    Library,
+}
+
+/// Where a derivative stops telling how an error passes through a function.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Curve {
+    /// Nowhere, but for a product of two errors.
+    Linear,
+    /// Where the error is not small beside 1.
+    Smooth,
+    /// Where it is not small beside the argument.
+    Root,
+    /// Likewise, and the function is unbounded at zero.
+    Pole,
+    /// At an edge of the domain, away from zero.
+    Edge,
+    /// It jumps.
+    Step,
+    Comparison,
+    /// It returns one of its arguments.
+    Choice,
+}
+
+macro_rules! functions {
+    ($($(#[$doc:meta])* $variant:ident $name:literal ($($arg:ident),+) -> $y:ident = $value:expr,
+        [$($slope:expr),+], $accuracy:ident, $curve:ident;)*) => {
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        pub enum Map { $($(#[$doc])* #[serde(rename = $name)] $variant,)* }
+
+        impl Map {
+            pub const ALL: &[Map] = &[$(Map::$variant),*];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Map::$variant => $name,)* }
+            }
+
+            pub(crate) fn arity(self) -> usize {
+                match self { $(Map::$variant => [$(stringify!($arg)),+].len(),)* }
+            }
+
+            pub(crate) fn accuracy(self) -> Accuracy {
+                match self { $(Map::$variant => Accuracy::$accuracy,)* }
+            }
+
+            pub(crate) fn curve(self) -> Curve {
+                match self { $(Map::$variant => Curve::$curve,)* }
+            }
+
+            /// The function on each element.
+            pub(crate) fn values(self, args: &[&[f64]], out: &mut [f64]) {
+                match self { $(Map::$variant => each!(out, args, ($($arg),+) => $value),)* }
+            }
+
+            /// The derivative by argument `which`. `args` ends with the function's values.
+            #[allow(unused_variables)]
+            pub(crate) fn slopes(self, which: usize, args: &[&[f64]], out: &mut [f64]) {
+                match self { $(Map::$variant => slope!(which, out, args, ($($arg,)+ $y) => $($slope),+),)* }
+            }
+        }
+    };
+}
+
+macro_rules! each {
+    ($out:ident, $args:ident, ($($arg:ident),+) => $value:expr) => {{
+        let mut args = $args.iter();
+        $(let $arg = &args.next().expect("a node has as many arguments as its function")[..$out.len()];)+
+        vectorised!({
+            let out = &mut *$out;
+            $(let $arg = &$arg[..out.len()];)+
+            for index in 0..out.len() {
+                $(let $arg = $arg[index];)+
+                out[index] = $value;
+            }
+        })
+    }};
+}
+
+macro_rules! slope {
+    ($which:expr, $out:ident, $args:ident, $names:tt => $first:expr) => { each!($out, $args, $names => $first) };
+    ($which:expr, $out:ident, $args:ident, $names:tt => $first:expr, $($rest:expr),+) => {
+        if $which == 0 { each!($out, $args, $names => $first) } else { slope!($which - 1, $out, $args, $names => $($rest),+) }
+    };
+}
+
+#[inline(always)]
+fn flag(holds: bool) -> f64 {
+    if holds { 1.0 } else { 0.0 }
+}
+
+fn lgamma_slope(x: f64) -> f64 {
+    let step = 1e-6 * x.abs().max(1e-6);
+    (libm::lgamma(x + step) - libm::lgamma(x - step)) / (2.0 * step)
+}
+
+functions! {
+    Add "add" (a, b) -> y = a + b, [1.0, 1.0], Rounded, Linear;
+    Sub "sub" (a, b) -> y = a - b, [1.0, -1.0], Rounded, Linear;
+    Mul "mul" (a, b) -> y = a * b, [b, a], Rounded, Linear;
+    Div "div" (a, b) -> y = a / b, [1.0 / b, -y / b], Fast, Pole;
+    Pow "pow" (a, b) -> y = math::pow(a, b), [b * y / a, y * math::log(a.abs())], Library, Root;
+    Fmod "fmod" (a, b) -> y = a % b, [1.0, -(a / b).trunc()], Rounded, Step;
+    Atan2 "atan2" (a, b) -> y = libm::atan2(a, b), [b / (a * a + b * b), -a / (a * a + b * b)], Library, Root;
+    Max "max" (a, b) -> y = if a >= b || a.is_nan() { a } else { b }, [flag(a >= b), flag(a < b)], Exact, Choice;
+    Min "min" (a, b) -> y = if a <= b || a.is_nan() { a } else { b }, [flag(a <= b), flag(a > b)], Exact, Choice;
+    Where "where" (c, a, b) -> y = if c != 0.0 { a } else { b }, [a - b, flag(c != 0.0), flag(c == 0.0)], Exact, Linear;
+    Less "lt" (a, b) -> y = flag(a < b), [0.0, 0.0], Exact, Comparison;
+    LessEqual "le" (a, b) -> y = flag(a <= b), [0.0, 0.0], Exact, Comparison;
+    Equal "eq" (a, b) -> y = flag(a == b), [0.0, 0.0], Exact, Comparison;
+    IsNan "isnan" (x) -> y = flag(x.is_nan()), [0.0], Exact, Linear;
+    CopySign "copysign" (a, b) -> y = a.copysign(b), [(1.0f64).copysign(a * b), 0.0], Exact, Step;
+    Neg "neg" (x) -> y = -x, [-1.0], Exact, Linear;
+    Abs "abs" (x) -> y = x.abs(), [(1.0f64).copysign(x)], Exact, Linear;
+    Sign "sign" (x) -> y = flag(x > 0.0) - flag(x < 0.0), [0.0], Exact, Step;
+    Floor "floor" (x) -> y = x.floor(), [0.0], Exact, Step;
+    Ceil "ceil" (x) -> y = x.ceil(), [0.0], Exact, Step;
+    Trunc "trunc" (x) -> y = x.trunc(), [0.0], Exact, Step;
+    Round "round" (x) -> y = x.round_ties_even(), [0.0], Exact, Step;
+    /// Rounding to `Format::ALL[format]` that is part of the mathematics.
+    Quantize "quantize" (x, format) -> y = Format::ALL[format as usize % Format::ALL.len()].round(x), [0.0, 0.0], Exact, Step;
+    /// A place where a kernel may round.
+    Cast "cast" (x) -> y = x, [1.0], Rounded, Linear;
+    /// A bias that an accumulator may start from, and so round `terms` times.
+    Accumulated "accumulated" (x, _terms) -> y = x, [1.0, 0.0], Exact, Linear;
+    /// The value, taken as free of error.
+    Settled "settled" (x) -> y = x, [0.0], Exact, Linear;
+    /// A value with the deviation of its error in a tight and in a loose budget.
+    Uncertain "uncertain" (x, _tight, _loose) -> y = x, [1.0, 0.0, 0.0], Exact, Linear;
+    Square "square" (x) -> y = x * x, [2.0 * x], Rounded, Linear;
+    Sqrt "sqrt" (x) -> y = x.sqrt(), [0.5 / y], Fast, Root;
+    Rsqrt "rsqrt" (x) -> y = 1.0 / x.sqrt(), [-0.5 * y / x], Library, Pole;
+    Reciprocal "reciprocal" (x) -> y = 1.0 / x, [-y * y], Fast, Pole;
+    Exp "exp" (x) -> y = math::exp(x), [y], Library, Smooth;
+    Exp2 "exp2" (x) -> y = libm::exp2(x), [y * LN_2], Library, Smooth;
+    Expm1 "expm1" (x) -> y = math::expm1(x), [y + 1.0], Library, Smooth;
+    Log "log" (x) -> y = math::log(x), [1.0 / x], Library, Pole;
+    Log1p "log1p" (x) -> y = math::log1p(x), [1.0 / (1.0 + x)], Library, Edge;
+    Tanh "tanh" (x) -> y = math::tanh(x), [1.0 - y * y], Library, Smooth;
+    Erf "erf" (x) -> y = math::erf(x), [FRAC_2_SQRT_PI * math::exp(-(x * x).min(300.0))], Library, Smooth;
+    Erfc "erfc" (x) -> y = math::erfc(x), [-FRAC_2_SQRT_PI * math::exp(-x * x)], Library, Smooth;
+    Sin "sin" (x) -> y = libm::sin(x), [libm::cos(x)], Library, Smooth;
+    Cos "cos" (x) -> y = libm::cos(x), [-libm::sin(x)], Library, Smooth;
+    Tan "tan" (x) -> y = libm::tan(x), [1.0 + y * y], Library, Edge;
+    Asin "asin" (x) -> y = libm::asin(x), [1.0 / (1.0 - x * x).sqrt()], Library, Edge;
+    Acos "acos" (x) -> y = libm::acos(x), [-1.0 / (1.0 - x * x).sqrt()], Library, Edge;
+    Atan "atan" (x) -> y = libm::atan(x), [1.0 / (1.0 + x * x)], Library, Smooth;
+    Sinh "sinh" (x) -> y = libm::sinh(x), [libm::hypot(1.0, y)], Library, Smooth;
+    Cosh "cosh" (x) -> y = libm::cosh(x), [libm::sinh(x)], Library, Smooth;
+    Asinh "asinh" (x) -> y = libm::asinh(x), [1.0 / libm::hypot(1.0, x)], Library, Smooth;
+    Acosh "acosh" (x) -> y = libm::acosh(x), [1.0 / (x * x - 1.0).sqrt()], Library, Edge;
+    Atanh "atanh" (x) -> y = libm::atanh(x), [1.0 / (1.0 - x * x)], Library, Edge;
+    Lgamma "lgamma" (x) -> y = libm::lgamma(x), [lgamma_slope(x)], Library, Root;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::simd::on_every_level;
+
+    fn at(map: Map, args: &[f64]) -> f64 {
+        let mut out = [0.0];
+        map.values(&args.iter().map(std::slice::from_ref).collect::<Vec<_>>(), &mut out);
+        out[0]
+    }
+
+    #[test]
+    fn slopes_are_the_derivatives() {
+        for &map in Map::ALL.iter().filter(|map| ![Map::Settled, Map::Where, Map::Quantize].contains(map)) {
+            let point = &[if map == Map::Acosh { 1.3 } else { 0.7 }, 0.3, 0.2][..map.arity()];
+            for which in 0..map.arity() {
+                let moved = |by: f64| {
+                    let mut args = point.to_vec();
+                    args[which] += by;
+                    at(map, &args)
+                };
+                let (value, mut slope) = ([moved(0.0)], [0.0]);
+                let args: Vec<&[f64]> = point.iter().map(std::slice::from_ref).chain([&value[..]]).collect();
+                map.slopes(which, &args, &mut slope);
+                assert!((slope[0] - (moved(1e-6) - moved(-1e-6)) / 2e-6).abs() < 1e-6, "{map:?} by {which}");
+            }
+        }
+    }
+
+    #[test]
+    fn every_instruction_set_gives_the_bits_of_one_element_at_a_time() {
+        let key = crate::random::Key::new(1);
+        let mut columns = [0, 1, 2].map(|part| (0..203).map(|i| 3.0 * key.part(part).normal(i)).collect::<Vec<_>>());
+        columns[0][..5].copy_from_slice(&[0.0, -0.0, f64::INFINITY, f64::NEG_INFINITY, f64::NAN]);
+        on_every_level(|| {
+            for &map in Map::ALL {
+                let mut out = vec![0.0; 203];
+                map.values(&columns.each_ref().map(|column| &column[..]), &mut out);
+                for (index, y) in out.iter().enumerate() {
+                    let single = at(map, &columns.each_ref().map(|column| column[index]));
+                    assert!(y.to_bits() == single.to_bits() || (y.is_nan() && single.is_nan()), "{map:?} at {index}");
+                }
+            }
+        });
+    }
+}

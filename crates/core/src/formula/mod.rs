@@ -1,0 +1,316 @@
+//! An operator as a small graph of primitive nodes. It states the mathematics and no rounding.
+
+mod builder;
+pub mod builtin;
+mod map;
+mod movement;
+mod operators;
+mod validate;
+
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+pub use builder::{Builder, Operand};
+pub use map::Map;
+pub(crate) use map::{Accuracy, Curve};
+pub use operators::{Convolution, Pooling, Resampling, Windows};
+
+use crate::tensor::layout::{Layout, Run};
+use crate::{DType, Format, Result, Tensor, ensure};
+
+/// A node's place in its formula. Arguments come before their users.
+pub type Id = usize;
+
+/// A constant that compares by its bits and survives JSON when it is not finite.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Number(pub f64);
+
+impl PartialEq for Number {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.to_bits() == other.0.to_bits()
+    }
+}
+
+impl Eq for Number {}
+
+impl Hash for Number {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.to_bits().hash(state);
+    }
+}
+
+impl From<Number> for String {
+    fn from(number: Number) -> Self {
+        format!("{:?}", number.0)
+    }
+}
+
+impl TryFrom<String> for Number {
+    type Error = std::num::ParseFloatError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse().map(Number)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fold {
+    Sum,
+    Product,
+    Max,
+    Min,
+}
+
+impl Fold {
+    /// The pointwise function that folds two terms, and its neutral element.
+    pub(crate) fn step(self) -> (Map, f64) {
+        match self {
+            Fold::Sum => (Map::Add, 0.0),
+            Fold::Product => (Map::Mul, 1.0),
+            Fold::Max => (Map::Max, f64::NEG_INFINITY),
+            Fold::Min => (Map::Min, f64::INFINITY),
+        }
+    }
+}
+
+/// A stretch of a spliced axis: from position `at` on, the positions `run` of argument `part`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Segment {
+    pub(crate) at: usize,
+    pub(crate) part: usize,
+    pub(crate) run: Run,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Op {
+    Input(usize),
+    Constant(Number),
+    /// Each element's own row-major index.
+    Position,
+    Map(Map),
+    /// Reads the argument's row-major elements through a layout.
+    View(Layout),
+    /// Assembles an axis from fixed positions of its arguments: concatenation, padding, windows.
+    Splice { axis: usize, segments: Arc<[Segment]> },
+    /// Keeps the axis, with size 1.
+    Reduce { fold: Fold, axis: usize },
+    Scan { fold: Fold, axis: usize },
+    /// `[batch, m, k] x [batch, k, n]`.
+    Contract,
+    /// Of source and index.
+    Gather { axis: usize },
+    /// Of base, index and updates; adds them or writes them.
+    Scatter { axis: usize, add: bool },
+    /// The first positions along an axis in sorted order: argmax, top-k, argsort.
+    Select { axis: usize, descending: bool },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Node {
+    pub op: Op,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub args: Vec<Id>,
+    pub shape: Vec<usize>,
+    /// Holds integers or booleans, so it is never rounded.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub integer: bool,
+    /// Part of a backward pass, where a comparison of equal values may go either way.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub backward: bool,
+}
+
+impl Node {
+    pub fn count(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The sizes before, along and after an axis.
+    pub(crate) fn around(&self, axis: usize) -> (usize, usize, usize) {
+        (self.shape[..axis].iter().product(), self.shape[axis], self.shape[axis + 1..].iter().product())
+    }
+
+    pub(crate) fn constant(&self) -> Option<f64> {
+        if let Op::Constant(Number(value)) = self.op { Some(value) } else { None }
+    }
+
+    pub(crate) fn is_sum(&self) -> bool {
+        use Fold::Sum;
+        matches!(self.op, Op::Reduce { fold: Sum, .. } | Op::Scan { fold: Sum, .. } | Op::Scatter { add: true, .. } | Op::Contract)
+    }
+
+    /// Whether a kernel has to round this node's result.
+    pub(crate) fn rounds(&self) -> bool {
+        !self.integer
+            && match self.op {
+                Op::Map(map) => map.accuracy() != Accuracy::Exact,
+                Op::Reduce { fold: Fold::Product, .. } | Op::Scan { fold: Fold::Product, .. } => true,
+                _ => self.is_sum(),
+            }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Input {
+    pub name: String,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    /// A weight or constant that an implementation may hold a copy of, so reruns keep its values.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub fixed: bool,
+}
+
+/// An output of indices that is right wherever it points at an equal key.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Choice {
+    pub keys: Id,
+    /// Shaped like the keys, except along `axis`.
+    pub indices: Id,
+    pub axis: usize,
+    /// No index may come twice along the axis.
+    pub distinct: bool,
+}
+
+/// Says that an output is the gradient of `input`, for the one forward `output`.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Gradient {
+    pub input: usize,
+    pub output: Option<usize>,
+    /// The input that holds the upstream gradient; without one it is all ones.
+    pub upstream: Option<usize>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Output {
+    pub name: String,
+    pub node: Id,
+    pub dtype: DType,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub choice: Option<Choice>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gradient: Option<Gradient>,
+}
+
+impl Output {
+    pub fn new(name: impl Into<String>, node: Id, dtype: DType) -> Self {
+        Self { name: name.into(), node, dtype, choice: None, gradient: None }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Formula {
+    pub(crate) inputs: Vec<Input>,
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) outputs: Vec<Output>,
+    /// Names that a person recognises, such as "mean".
+    #[serde(default)]
+    pub(crate) labels: std::collections::BTreeMap<Id, String>,
+    /// The narrowest format that the reference itself casts to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) narrowest_cast: Option<Format>,
+}
+
+impl Formula {
+    pub fn inputs(&self) -> &[Input] {
+        &self.inputs
+    }
+
+    pub fn outputs(&self) -> &[Output] {
+        &self.outputs
+    }
+
+    pub fn output_shape(&self, output: usize) -> &[usize] {
+        &self.nodes[self.outputs[output].node].shape
+    }
+
+    /// The narrowest float format of 16 bits or more among inputs, outputs and casts.
+    pub fn storage(&self) -> Format {
+        let filled = self.inputs.iter().filter(|input| !input.shape.contains(&0));
+        let dtypes = filled.map(|input| input.dtype).chain(self.outputs.iter().map(|output| output.dtype));
+        let formats = dtypes.filter_map(DType::format).chain(self.narrowest_cast);
+        formats.filter(|format| *format >= Format::BFloat16).min().unwrap_or(Format::Float32)
+    }
+
+    pub fn check_inputs(&self, tensors: &[Tensor]) -> Result<()> {
+        ensure!(tensors.len() == self.inputs.len(), "got {} inputs, not {}", tensors.len(), self.inputs.len());
+        for (tensor, input) in tensors.iter().zip(&self.inputs) {
+            ensure!(tensor.shape() == input.shape, "{} has shape {:?}, not {:?}", input.name, tensor.shape(), input.shape);
+        }
+        Ok(())
+    }
+
+    /// Which nodes the roots depend on.
+    pub(crate) fn needed(&self, roots: &[Id]) -> Vec<bool> {
+        let mut needed = vec![false; self.nodes.len()];
+        roots.iter().for_each(|&root| needed[root] = true);
+        for id in (0..self.nodes.len()).rev() {
+            if needed[id] {
+                self.nodes[id].args.iter().for_each(|&arg| needed[arg] = true);
+            }
+        }
+        needed
+    }
+
+    /// The nodes that the roots depend on, in order.
+    pub(crate) fn ancestry(&self, roots: &[Id]) -> impl Iterator<Item = (Id, &Node)> + use<'_> {
+        let needed = self.needed(roots);
+        self.nodes.iter().enumerate().filter(move |(id, _)| needed[*id])
+    }
+
+    /// The node behind any number of views.
+    pub(crate) fn behind_views(&self, mut id: Id) -> Id {
+        while let Op::View(_) = self.nodes[id].op {
+            id = self.nodes[id].args[0];
+        }
+        id
+    }
+
+    /// The node behind any number of reshapes.
+    pub(crate) fn behind_reshapes(&self, mut id: Id) -> Id {
+        while let Node { op: Op::View(layout), args, .. } = &self.nodes[id]
+            && layout.is_identity()
+            && self.nodes[args[0]].count() == self.nodes[id].count()
+        {
+            id = args[0];
+        }
+        id
+    }
+
+    /// The arguments of `id` if, reshapes aside, it applies `map`.
+    pub(crate) fn args_of(&self, id: Id, map: Map) -> Option<&[Id]> {
+        let node = &self.nodes[self.behind_reshapes(id)];
+        (node.op == Op::Map(map)).then_some(&node.args)
+    }
+
+    /// A copy in which `replace` may give a node another definition. It is called in order with each
+    /// node and the new ids of the earlier ones. Returns the new id of each node that was needed.
+    pub(crate) fn rewrite(
+        &self,
+        mut replace: impl FnMut(&Builder, Id, &[Id]) -> Result<Option<Id>>,
+    ) -> Result<(Formula, Vec<Id>)> {
+        let builder = Builder::from(Formula { inputs: self.inputs.clone(), narrowest_cast: self.narrowest_cast, ..Formula::default() });
+        let choices = self.outputs.iter().filter_map(|output| output.choice).flat_map(|c| [c.keys, c.indices]);
+        let roots: Vec<Id> = self.outputs.iter().map(|output| output.node).chain(choices).collect();
+        let mut moved = vec![Id::MAX; self.nodes.len()];
+        for (id, node) in self.ancestry(&roots) {
+            builder.set_backward(node.backward);
+            moved[id] = match replace(&builder, id, &moved)? {
+                Some(replacement) => builder.reshape(replacement, &node.shape)?,
+                None => builder.push(Node { args: node.args.iter().map(|&arg| moved[arg]).collect(), ..node.clone() })?,
+            };
+            if let Some(label) = self.labels.get(&id) {
+                builder.label(moved[id], label);
+            }
+        }
+        let outputs = self.outputs.iter().map(|output| Output {
+            node: moved[output.node],
+            choice: output.choice.map(|c| Choice { keys: moved[c.keys], indices: moved[c.indices], ..c }),
+            ..output.clone()
+        });
+        Ok((builder.finish(outputs.collect())?, moved))
+    }
+}

@@ -1,0 +1,190 @@
+//! A rounding plan: a formula, and for each node how a kernel rounds it. Plain data, saved as JSON.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::arithmetic::Simulated;
+use crate::eval::Evaluation;
+use crate::formula::{Builder, Formula, Id, Map, Op};
+use crate::{DType, Error, Format, Result, Tensor, ensure};
+
+/// Plans are stored by users. A change to their JSON needs a new version and a migration.
+const VERSION: u64 = 1;
+
+/// How partial sums are added up at the end.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Finish {
+    Sequential,
+    /// The upper half onto the lower half, as a warp's shuffles do.
+    Halving,
+    /// Neighbours first.
+    Pairwise,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Order {
+    /// Without error, then rounded once: the stand-in for an order that does not show in the bits.
+    Exact,
+    Sequential,
+    Pairwise,
+    /// Term `i` goes to lane `i % count`.
+    Lanes { count: usize, finish: Finish },
+    /// Term `i` goes to block `i / size`.
+    Blocks { size: usize, finish: Finish },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Summation {
+    pub accumulator: Format,
+    pub order: Order,
+}
+
+/// What a matrix unit does to the factors of a product.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Narrowing {
+    Round(Format),
+    Truncate(Format),
+}
+
+impl Narrowing {
+    pub(crate) fn apply(self, x: f64) -> f64 {
+        match self {
+            Self::Truncate(format) if x.is_finite() => (x / format.ulp(x)).trunc() * format.ulp(x),
+            Self::Round(format) | Self::Truncate(format) => format.round(x),
+        }
+    }
+}
+
+/// How one node departs from plain arithmetic in the plan's working format.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Step {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub round: Option<Format>,
+    /// A product that goes into its addition unrounded.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub fused: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sum: Option<Summation>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub factors: Option<Narrowing>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    version: u64,
+    /// The format of arithmetic between the rounding points.
+    pub(crate) working: Format,
+    pub(crate) steps: BTreeMap<Id, Step>,
+    /// The alternative forms that were applied to the reference's formula, in words.
+    #[serde(default)]
+    pub(crate) forms: Vec<String>,
+    pub(crate) formula: Formula,
+}
+
+impl Plan {
+    /// The names that [`Plan::named`] knows.
+    pub const NAMES: [&str; 4] = ["accurate", "eager", "one-pass", "narrow-accumulator"];
+
+    /// Float32 arithmetic (float64 for a float64 formula), exact sums, and one final rounding.
+    pub fn accurate(formula: Formula) -> Self {
+        let working = formula.storage().max(Format::Float32);
+        Self { version: VERSION, working, steps: BTreeMap::new(), forms: Vec::new(), formula }
+    }
+
+    /// A typical kernel for a formula.
+    pub fn named(name: &str, formula: Formula) -> Result<Self> {
+        let storage = formula.storage();
+        let accurate = Self::accurate(formula);
+        let lanes = Summation { accumulator: accurate.working, order: Order::Lanes { count: 64, finish: Finish::Halving } };
+        Ok(match name {
+            "accurate" => accurate,
+            "eager" => accurate.rounding_results(storage),
+            "one-pass" => Self::accurate(crate::forms::one_pass(&accurate.formula)?.unwrap_or(accurate.formula)).summing(lanes),
+            "narrow-accumulator" => accurate.summing(Summation { accumulator: storage, order: Order::Sequential }),
+            _ => crate::bail!("unknown plan {name:?}: use {}", Self::NAMES.join(", ")),
+        })
+    }
+
+    pub(crate) fn step(&self, id: Id) -> Step {
+        self.steps.get(&id).copied().unwrap_or_default()
+    }
+
+    pub(crate) fn with(mut self, id: Id, change: impl FnOnce(&mut Step)) -> Self {
+        let mut step = self.step(id);
+        change(&mut step);
+        if step == Step::default() {
+            self.steps.remove(&id);
+        } else {
+            self.steps.insert(id, step);
+        }
+        self
+    }
+
+    /// Changes the step of each node that `chosen` picks.
+    pub(crate) fn with_each(self, chosen: impl Fn(&Formula, Id) -> bool, change: impl Fn(&mut Step)) -> Self {
+        let ids: Vec<Id> = (0..self.formula.nodes.len()).filter(|&id| chosen(&self.formula, id)).collect();
+        ids.into_iter().fold(self, |plan, id| plan.with(id, &change))
+    }
+
+    /// Rounds every result, as eager PyTorch does. A mean is one operation there, so its sum stays wide.
+    pub(crate) fn rounding_results(self, format: Format) -> Self {
+        let formula = &self.formula;
+        let means = formula.nodes.iter().filter(|node| node.op == Op::Map(Map::Div)).filter(|node| {
+            let divisor = &formula.nodes[node.args[1]];
+            divisor.integer || divisor.constant().is_some()
+        });
+        let inside_a_mean: Vec<Id> = means.map(|node| formula.behind_views(node.args[0])).filter(|&id| formula.nodes[id].is_sum()).collect();
+        self.with_each(|formula, id| formula.nodes[id].rounds() && !inside_a_mean.contains(&id), |step| step.round = Some(format))
+    }
+
+    pub(crate) fn summing(self, how: Summation) -> Self {
+        self.with_each(|formula, id| formula.nodes[id].is_sum() && formula.nodes[id].rounds(), |step| step.sum = Some(how))
+    }
+
+    /// See [`Formula::rewrite`]. Steps stay with their nodes.
+    pub(crate) fn rewrite(&self, replace: impl FnMut(&Builder, Id, &[Id]) -> Result<Option<Id>>) -> Result<Self> {
+        let (formula, moved) = self.formula.rewrite(replace)?;
+        let kept = self.steps.iter().filter(|(id, _)| moved[**id] != Id::MAX);
+        let steps = kept.map(|(&id, &step)| (formula.behind_reshapes(moved[id]), step)).collect();
+        Ok(Self { formula, steps, forms: self.forms.clone(), ..*self })
+    }
+
+    pub fn formula(&self) -> &Formula {
+        &self.formula
+    }
+
+    /// The formula's outputs under this plan.
+    pub fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        self.run_as(inputs, |dtype| dtype)
+    }
+
+    /// Like [`Plan::run`], with each output stored as `stored(its dtype)`.
+    pub fn run_as(&self, inputs: &[Tensor], stored: impl Fn(DType) -> DType) -> Result<Vec<Tensor>> {
+        let evaluation = Evaluation::new(&self.formula, inputs, Simulated(self), &self.formula.roots())?;
+        Ok(self.formula.outputs.iter().map(|output| evaluation.tensor(output.node, stored(output.dtype))).collect())
+    }
+
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(self).expect("a plan holds nothing that JSON cannot")
+    }
+
+    pub fn from_json(text: &str) -> Result<Self> {
+        let refuse = |cause: serde_json::Error| Error(format!("not a rounding plan: {cause}"));
+        let value: serde_json::Value = serde_json::from_str(text).map_err(refuse)?;
+        let version = &value["version"];
+        ensure!(*version == VERSION, "this release reads plans of version {VERSION}, not {version}");
+        let plan: Self = serde_json::from_value(value).map_err(refuse)?;
+        plan.formula.validate()?;
+        for (&id, step) in &plan.steps {
+            ensure!(id < plan.formula.nodes.len(), "the plan has a step for node {id}, which its formula lacks");
+            let empty = matches!(step.sum.map(|sum| sum.order), Some(Order::Lanes { count: 0, .. } | Order::Blocks { size: 0, .. }));
+            ensure!(!empty, "the plan sums node {id} in zero lanes or empty blocks");
+        }
+        Ok(plan)
+    }
+}

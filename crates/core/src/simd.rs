@@ -1,0 +1,75 @@
+//! Chooses the instruction set at run time.
+//!
+//! Loops are plain Rust that the compiler vectorises once per level. None fuses a multiply with an
+//! add, so every level gives the same bits.
+
+use fearless_simd::Level;
+
+/// Compiles a block once per instruction set and runs the best one that this processor has.
+/// Whatever the block calls must be `#[inline(always)]` to benefit.
+macro_rules! vectorised {
+    ($body:block) => {
+        fearless_simd::dispatch!($crate::simd::level(), _simd => $body)
+    };
+}
+pub(crate) use vectorised;
+
+#[cfg(test)]
+thread_local!(static FORCED: std::cell::Cell<Option<Level>> = const { std::cell::Cell::new(None) });
+
+#[inline]
+pub(crate) fn level() -> Level {
+    #[cfg(test)]
+    if let Some(level) = FORCED.get() {
+        return level;
+    }
+    Level::new()
+}
+
+/// Runs `test` on this thread once for each instruction set that the processor has.
+#[cfg(test)]
+pub(crate) fn on_every_level(mut test: impl FnMut()) {
+    let best = Level::new();
+    let mut levels = vec![best, Level::baseline()];
+    #[cfg(target_arch = "x86_64")]
+    levels.extend(best.as_avx2().map(Level::Avx2).into_iter().chain(best.as_sse4_2().map(Level::Sse4_2)));
+    for level in levels {
+        FORCED.set(Some(level));
+        test();
+    }
+    FORCED.set(None);
+}
+
+#[cfg(target_arch = "x86_64")]
+fearless_simd::kernel!(
+    fn widen_with_f16c(_avx2: Avx2, halves: &[[u8; 16]], floats: &mut [[f32; 8]]) {
+        for (from, to) in halves.iter().zip(floats) {
+            *to = bytemuck::cast(std::arch::x86_64::_mm256_cvtph_ps(bytemuck::cast(*from)));
+        }
+    }
+);
+
+#[inline(always)]
+pub(crate) fn widen_half(bits: u16) -> f32 {
+    let size = u32::from(bits & 0x7fff) << 13;
+    let wide = match bits & 0x7c00 {
+        0x7c00 => f32::from_bits(size | 0x7f80_0000),
+        0 => f32::from_bits(size + (113 << 23)) - f32::from_bits(113 << 23),
+        _ => f32::from_bits(size + (112 << 23)),
+    };
+    f32::from_bits(wide.to_bits() | u32::from(bits & 0x8000) << 16)
+}
+
+/// Converts packed float16 values to float32.
+pub(crate) fn widen_halves(bytes: &[u8], floats: &mut [f32]) {
+    #[cfg(target_arch = "x86_64")]
+    let done = level().as_avx2().map_or(0, |avx2| {
+        widen_with_f16c(avx2, bytes.as_chunks().0, floats.as_chunks_mut().0);
+        floats.len() / 8 * 8
+    });
+    #[cfg(not(target_arch = "x86_64"))]
+    let done = 0;
+    for (from, to) in bytes[2 * done..].as_chunks().0.iter().zip(&mut floats[done..]) {
+        *to = widen_half(u16::from_ne_bytes(*from));
+    }
+}

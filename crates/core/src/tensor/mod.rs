@@ -1,0 +1,199 @@
+//! Tensors: a dtype, a shape and a strided view of bytes that someone else may own.
+
+mod convert;
+pub(crate) mod layout;
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+
+use rayon::prelude::*;
+
+pub use layout::{checked_count, coordinates, row_major_strides};
+
+use crate::{DType, Error, Result, ensure};
+use layout::{Layout, Run};
+
+/// Bytes in the machine's order: a vector, a mapped file, or a framework's memory.
+pub type Storage = Arc<dyn AsRef<[u8]> + Send + Sync>;
+
+/// Elements per unit of parallel work. Fixed, so that results do not depend on the thread count.
+pub(crate) const TASK: usize = 1 << 16;
+
+/// Elements handled at once; a few blocks fit in the fastest cache.
+pub(crate) const BLOCK: usize = 1024;
+
+#[derive(Clone)]
+pub struct Tensor {
+    dtype: DType,
+    shape: Vec<usize>,
+    strides: Vec<isize>,
+    offset: usize,
+    layout: Layout,
+    storage: Storage,
+}
+
+impl Tensor {
+    /// A view of `storage`. Strides and offset count elements.
+    pub fn strided(dtype: DType, shape: &[usize], strides: &[isize], offset: usize, storage: Storage) -> Result<Self> {
+        let count = checked_count(shape).ok_or_else(|| Error(format!("shape {shape:?} overflows")))?;
+        ensure!(shape.len() == strides.len(), "shape {shape:?} does not go with strides {strides:?}");
+        let layout = Layout::new(shape, strides, offset);
+        let available = (*storage).as_ref().len();
+        ensure!(
+            layout.fits(count, available / dtype.size()),
+            "{dtype} {shape:?} with strides {strides:?} and offset {offset} reaches outside its {available} bytes"
+        );
+        Ok(Self { dtype, shape: shape.to_vec(), strides: strides.to_vec(), offset, layout, storage })
+    }
+
+    /// A row-major view of `storage`.
+    pub fn contiguous(dtype: DType, shape: &[usize], storage: Storage) -> Result<Self> {
+        Self::strided(dtype, shape, &row_major_strides(shape), 0, storage)
+    }
+
+    /// Builds a tensor in parallel. `fill` gets the index of a block's first element and the block.
+    pub fn from_blocks(dtype: DType, shape: &[usize], fill: impl Fn(usize, &mut [f64]) + Sync) -> Self {
+        let mut bytes = vec![0u8; shape.iter().product::<usize>() * dtype.size()];
+        bytes.par_chunks_mut(TASK * dtype.size()).enumerate().for_each(|(task, bytes)| {
+            let mut values = [0.0; BLOCK];
+            for (block, bytes) in bytes.chunks_mut(BLOCK * dtype.size()).enumerate() {
+                let values = &mut values[..bytes.len() / dtype.size()];
+                fill(task * TASK + block * BLOCK, values);
+                convert::store(dtype, values, bytes);
+            }
+        });
+        Self::contiguous(dtype, shape, Arc::new(bytes)).expect("the bytes were sized for the shape")
+    }
+
+    /// Rounds row-major `values` to `dtype`.
+    pub fn from_values(dtype: DType, shape: &[usize], values: &[f64]) -> Result<Self> {
+        ensure!(checked_count(shape) == Some(values.len()), "{} values do not fill shape {shape:?}", values.len());
+        Ok(Self::from_blocks(dtype, shape, |start, block| block.copy_from_slice(&values[start..][..block.len()])))
+    }
+
+    /// A tensor of `dtype` whose elements are `change(index, value)`, laid out in this one's order.
+    pub fn map(&self, dtype: DType, change: impl Fn(usize, f64) -> f64 + Sync) -> Self {
+        // A kernel may take another path for another memory order, so a changed input keeps it.
+        let mut order: Vec<usize> = (0..self.shape.len()).collect();
+        if !self.layout.is_identity() && !self.strides.contains(&0) {
+            order.sort_by_key(|&axis| std::cmp::Reverse(self.strides[axis].abs()));
+        }
+        let (source, spans) = (self.permuted(&order), row_major_strides(&self.shape));
+        let logical = Layout::new(&source.shape, &order.iter().map(|&axis| spans[axis]).collect::<Vec<_>>(), 0);
+        let changed = Self::from_blocks(dtype, &source.shape, |start, block| {
+            source.read(start, block);
+            let mut values = block.iter_mut();
+            logical.carry(Run::range(start, values.len()), |run| {
+                run.indices().zip(&mut values).for_each(|(index, value)| *value = change(index, *value));
+            });
+        });
+        let mut back: Vec<usize> = (0..order.len()).collect();
+        back.sort_by_key(|&axis| order[axis]);
+        changed.permuted(&back)
+    }
+
+    pub fn cast(&self, dtype: DType) -> Self {
+        if dtype == self.dtype { self.clone() } else { self.map(dtype, |_, value| value) }
+    }
+
+    /// The same memory with its axes in another order, which must be a permutation.
+    pub fn permuted(&self, order: &[usize]) -> Self {
+        let (shape, strides): (Vec<_>, Vec<_>) = order.iter().map(|&a| (self.shape[a], self.strides[a])).unzip();
+        let layout = Layout::new(&shape, &strides, self.offset);
+        Self { shape, strides, layout, ..self.clone() }
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    pub fn strides(&self) -> &[isize] {
+        &self.strides
+    }
+
+    pub fn count(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The storage, and the position in it of the first element in bytes.
+    pub fn memory(&self) -> (&[u8], usize) {
+        ((*self.storage).as_ref(), if self.count() == 0 { 0 } else { self.offset * self.dtype.size() })
+    }
+
+    /// The bytes of the elements `start..start + len` in row-major order, copied only if they must be.
+    pub fn bytes(&self, start: usize, len: usize) -> Cow<'_, [u8]> {
+        let (memory, size) = (self.memory().0, self.dtype.size());
+        if len == 0 {
+            return Cow::Borrowed(&[]);
+        }
+        if let [(_, 1)] = self.layout.axes() {
+            return Cow::Borrowed(&memory[self.layout.position(start) * size..][..len * size]);
+        }
+        let mut bytes = Vec::with_capacity(len * size);
+        self.layout.carry(Run::range(start, len), |run| {
+            run.indices().for_each(|position| bytes.extend_from_slice(&memory[position * size..][..size]));
+        });
+        Cow::Owned(bytes)
+    }
+
+    /// Reads consecutive elements in row-major order.
+    pub fn read(&self, start: usize, values: &mut [f64]) {
+        self.read_run(Run::range(start, values.len()), values);
+    }
+
+    pub(crate) fn read_run<T: convert::Real>(&self, run: Run, values: &mut [T]) {
+        let (memory, mut done) = (self.memory().0, 0);
+        if run.len > 0 {
+            self.layout.carry(run, |run| {
+                convert::load(self.dtype, memory, run, &mut values[done..][..run.len]);
+                done += run.len;
+            });
+        }
+    }
+
+    pub fn get(&self, index: usize) -> f64 {
+        let mut value = [0.0];
+        self.read(index, &mut value);
+        value[0]
+    }
+
+    pub fn to_vec(&self) -> Vec<f64> {
+        let mut values = vec![0.0; self.count()];
+        self.read(0, &mut values);
+        values
+    }
+
+    /// Maps each block of values, given the index of its first, and adds the results up in a fixed order.
+    pub(crate) fn fold<T: Send + Default>(
+        &self,
+        of_block: impl Fn(usize, &[f64]) -> T + Sync,
+        merge: impl Fn(T, T) -> T + Sync,
+    ) -> T {
+        let count = self.count();
+        let of_task = |task: usize| {
+            let mut values = [0.0; BLOCK];
+            (task * TASK..count.min((task + 1) * TASK)).step_by(BLOCK).fold(T::default(), |total, start| {
+                let values = &mut values[..BLOCK.min(count - start)];
+                self.read(start, values);
+                merge(total, of_block(start, values))
+            })
+        };
+        let parts: Vec<T> = (0..count.div_ceil(TASK)).into_par_iter().map(of_task).collect();
+        parts.into_iter().fold(T::default(), &merge)
+    }
+
+    pub(crate) fn any(&self, test: impl Fn(f64) -> bool + Sync) -> bool {
+        self.fold(|_, values| values.iter().any(|value| test(*value)), |a, b| a || b)
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {:?}", self.dtype, self.shape)
+    }
+}

@@ -1,0 +1,268 @@
+//! Tells rounding from bugs: whether an error survives a nudge, and whether a known form explains it.
+
+use super::bench::{Bench, Measure, Recipe, Trial};
+use super::score::{Allowance, Sample, z_limit};
+use super::variations::{Variation, variable};
+use super::{Finding, Kind, Short};
+use crate::arithmetic::{Exact, Model, Simulated};
+use crate::formula::{Formula, Map, Op};
+use crate::plan::{Finish, Narrowing, Order, Plan, Summation};
+use crate::{Format, Result, forms};
+
+/// An error persists if its mean over the nudges holds this share of its energy.
+const PERSISTENT: f64 = 0.8;
+
+/// Errors are capped at this many deviations, so that none outweighs all the others.
+const CAP: f64 = 50.0;
+
+/// The error of one output of one trial, at the elements that matter, in units of the loose budget.
+pub(super) struct Symptom<'a, 'b> {
+    bench: &'a Bench<'b>,
+    trial: &'a Trial,
+    output: usize,
+    allowance: Allowance,
+    samples: Vec<Sample>,
+    units: Vec<f64>,
+}
+
+impl<'a, 'b> Symptom<'a, 'b> {
+    /// `measure` is a budget that the trial broke.
+    pub fn new(bench: &'a Bench<'b>, trial: &'a Trial, output: usize, measure: &Measure) -> Result<Self> {
+        let (suspects, allowance) = (measure.suspects().to_vec(), measure.allowance);
+        let indices: Vec<usize> = suspects.iter().map(|sample| sample.index).collect();
+        let loose = if measure.loose {
+            suspects.clone()
+        } else {
+            bench.samples(bench.formula, (trial, output), Model::loose(bench.storage), allowance, &indices)?
+        };
+        let units = loose.iter().map(|s| (s.deviation + allowance.half_ulp(s.truth, s.truth)).max(1e-300)).collect();
+        Ok(Self { bench, trial, output, allowance, samples: suspects, units })
+    }
+
+    /// How far `actual` is from `expected`, rounded as the output is, at each sample.
+    fn errors(&self, actual: impl Fn(&Sample) -> f64, expected: &[f64]) -> Vec<f64> {
+        let error = |((sample, &expected), unit): ((&Sample, &f64), &f64)| {
+            let (actual, expected) = (actual(sample), self.allowance.format.map_or(expected, |format| format.round(expected)));
+            let error = if actual == expected || (actual.is_nan() && expected.is_nan()) { 0.0 } else { (actual - expected) / unit };
+            if error.is_nan() { CAP } else { error.clamp(-CAP, CAP) }
+        };
+        self.samples.iter().zip(expected).zip(&self.units).map(error).collect()
+    }
+
+    fn own_errors(&self) -> Vec<f64> {
+        self.errors(|sample| sample.actual, &self.samples.iter().map(|sample| sample.truth).collect::<Vec<_>>())
+    }
+
+    /// Whether the error stays when the inputs are nudged; None if they cannot be. Rounding error
+    /// changes completely, but where one rounded statistic is all of it, it can recur by chance: hence
+    /// so many nudges.
+    pub fn nudged(&self) -> Option<Nudged> {
+        let Self { bench, trial, output, .. } = *self;
+        if variable(&bench.base.inputs, &bench.fixed).is_empty() || bench.formula.outputs[output].choice.is_some() {
+            return None;
+        }
+        let mut sums = self.own_errors();
+        let (first, mut later) = (energy(&sums), 0.0);
+        let rounds = if bench.schedule(output).work + bench.bytes() < 1 << 24 { 12 } else { 5 };
+        for round in 1..=rounds {
+            let nudged = bench.rerun(Recipe { nudge: Some(round), ..trial.recipe }).ok()?;
+            bench.note_step("nudge");
+            let truth = Bench::values(bench.formula, Exact, &nudged, output, &self.samples).ok()?;
+            let errors = self.errors(|sample| nudged.outputs[output].get(sample.index), &truth);
+            later += energy(&errors);
+            sums.iter_mut().zip(errors).for_each(|(sum, error)| *sum += error);
+            let shared = energy(&sums) / (round + 1) as f64 / (first + later);
+            if !(shared >= if round < rounds { 0.65 } else { PERSISTENT }) {
+                return Some(if later < 1e-3 * first * round as f64 { Nudged::Vanishes } else { Nudged::Changes });
+            }
+        }
+        Some(Nudged::Persists)
+    }
+
+    /// Whether some other computation's values account for most of the error.
+    fn is_reproduced_by(&self, values: &[f64]) -> bool {
+        // Scaled by the error itself, since near misses of a large error would hit the cap too.
+        let left = self.samples.iter().zip(values).zip(self.own_errors()).map(|((sample, &value), own)| {
+            let value = self.allowance.format.map_or(value, |format| format.round(value));
+            let both_lost = !value.is_finite() && !sample.actual.is_finite();
+            let share = if value == sample.actual || both_lost { 0.0 } else { ((sample.actual - value) / sample.error()).powi(2) };
+            own * own * if share < 4.0 && sample.error().is_finite() || share == 0.0 { share } else { 4.0 }
+        });
+        left.sum::<f64>() < 0.4 * energy(&self.own_errors())
+    }
+
+    fn is_simulated_by(&self, plan: &Plan) -> bool {
+        Bench::values(&plan.formula, Simulated(plan), self.trial, self.output, &self.samples).is_ok_and(|values| self.is_reproduced_by(&values))
+    }
+
+    pub fn is_shared_by_reference(&self) -> bool {
+        let values = |theirs: crate::Tensor| self.samples.iter().map(|sample| theirs.get(sample.index)).collect::<Vec<_>>();
+        self.bench.reference_output(self.trial, self.output).is_some_and(|theirs| self.is_reproduced_by(&values(theirs)))
+    }
+
+    fn has(&self, test: impl Fn(&crate::formula::Node) -> bool) -> bool {
+        self.bench.formula.ancestry(&[self.bench.formula.outputs[self.output].node]).any(|(_, node)| test(node))
+    }
+
+    fn accurate_plan(&self) -> Plan {
+        self.bench.note_step("forms");
+        Plan::accurate(self.bench.formula.clone())
+    }
+
+    /// Rounding that no nudge changes: of constants and weights, of addends that vanish, and truncation.
+    pub fn biased_rounding(&self) -> Option<Finding> {
+        let (storage, accurate) = (self.bench.storage, self.accurate_plan());
+        let formula = self.bench.formula;
+        let found = |evidence: String| Some(Finding::new(Kind::RoundedIntermediate, evidence));
+        let is_narrowed = |formula: &Formula, id: usize| match formula.nodes[id].op {
+            Op::Constant(number) => number.0.fract() != 0.0 && !storage.holds(number.0),
+            Op::Input(input) => formula.inputs[input].dtype.format().is_some_and(|format| format > storage),
+            _ => false,
+        };
+        let round = |step: &mut crate::plan::Step| step.round = Some(storage);
+        let constants = formula.ancestry(&[formula.outputs[self.output].node]).filter(|(id, _)| is_narrowed(formula, *id));
+        for (id, value) in constants.filter_map(|(id, node)| Some((id, node.constant()?))).take(6) {
+            if self.is_simulated_by(&accurate.clone().with(id, round)) {
+                return found(format!("rounding the constant {} to {storage} reproduces the error", Short(value, 6)));
+            }
+        }
+        let narrowed = accurate.clone().with_each(is_narrowed, round);
+        let plans = [(narrowed.clone(), "constants and weights"), (accurate.clone().rounding_results(storage), "every step"), (narrowed.rounding_results(storage), "every step and constant")];
+        if let Some((_, what)) = plans.iter().find(|(plan, _)| !plan.steps.is_empty() && self.is_simulated_by(plan)) {
+            return found(format!("rounding {what} to {storage} reproduces the error"));
+        }
+        let is_product = |formula: &Formula, id: usize| formula.nodes[id].op == Op::Contract;
+        [Narrowing::Truncate(Format::Tf32), Narrowing::Round(Format::Tf32)].into_iter().find_map(|narrowing| {
+            let plan = accurate.clone().with_each(is_product, |step| step.factors = Some(narrowing));
+            (!plan.steps.is_empty() && self.is_simulated_by(&plan)).then(|| found("TF32 factors reproduce the error".into()))?
+        })
+    }
+
+    /// Whether a form's budget covers the error, is much wider than the one that was broken, and is used
+    /// all over: a huge budget must not swallow a bug in a few elements.
+    fn fits(&self, formula: &Formula, model: Model) -> Option<Measure> {
+        self.bench.note_step("forms");
+        let model = Model { thorough: true, any_order: true, ..model };
+        let form = self.bench.measure_with(formula, self.trial, self.output, model, self.allowance).ok()?;
+        let indices: Vec<usize> = self.samples.iter().map(|sample| sample.index).collect();
+        let widened = self.bench.samples(formula, (self.trial, self.output), model, self.allowance, &indices).ok()?;
+        let much_wider = widened.iter().zip(&self.samples).filter(|(form, base)| form.deviation > 1.5 * base.deviation).count();
+        // Of the elements that the form would hurt as much as the suspects, a fair share must be hurt.
+        let mut deviations: Vec<f64> = widened.iter().map(|sample| sample.deviation).collect();
+        deviations.sort_by(f64::total_cmp);
+        let typical = *deviations.get(deviations.len() / 2)?;
+        let exposed = form.spread.iter().filter(|sample| sample.deviation >= typical).count() as f64 / form.spread.len() as f64;
+        let concentrated = form.score.max_z > 3.0 * z_limit(form.score.count) * form.score.rms_z() / exposed.max(1e-9).sqrt();
+        (form.is_mild() && 2 * much_wider >= widened.len() && !concentrated).then_some(form)
+    }
+
+    /// A form that loses digits to cancellation. `model` is the budget that was broken.
+    pub fn unstable_form(&self, model: Model) -> Option<Finding> {
+        let bench = self.bench;
+        let near_zero = [Map::Log1p, Map::Expm1, Map::Tanh].into_iter().find(|&map| self.has(|node| node.op == Op::Map(map)));
+        if let Some(map) = near_zero.filter(|_| self.fits(bench.formula, Model { naive_near_zero: true, ..model }).is_some()) {
+            let form = match map {
+                Map::Log1p => "log(1 + x) in place of log1p(x)",
+                Map::Expm1 => "exp(x) - 1 in place of expm1(x)",
+                _ => "tanh computed from exp",
+            };
+            return Some(Finding::new(Kind::UnstableForm, format!("the error fits {form}, which loses small results")));
+        }
+        let one_pass = forms::one_pass(bench.formula).ok()??;
+        self.fits(&one_pass, model)?;
+        // Its budget is wide at a large mean. Without the mean the form is harmless, and a bug is not.
+        let first = variable(&bench.base.inputs, &bench.fixed).first().copied();
+        let recipe = |input| Recipe { probe: Some(Variation::Shifted { input, deviations: 0 }), ..self.trial.recipe };
+        if let Some(centred) = first.and_then(|input| bench.rerun(recipe(input)).ok()) {
+            let model = Model { thorough: true, any_order: true, ..model };
+            bench.measure_with(&one_pass, &centred, self.output, model, self.allowance).ok().filter(Measure::is_mild)?;
+        }
+        let evidence = "the error fits a one-pass variance, E[x^2] - E[x]^2, which cancels when the mean is far from zero";
+        Some(Finding::new(Kind::UnstableForm, evidence))
+    }
+
+    /// Whether the error fits wide additions in one long chain.
+    pub fn long_chain(&self) -> Option<Finding> {
+        let model = Model::tight(self.bench.storage);
+        let evidence = format!("the error fits a sum kept in one long chain of {} additions; a tree or blocks would be closer", model.wide);
+        let is_long = |node: &crate::formula::Node| node.is_sum() && self.bench.formula.nodes[node.args[0]].count() > 4096 * node.count();
+        self.has(is_long).then(|| self.fits(self.bench.formula, model))?.map(|_| Finding::new(Kind::NarrowAccumulator, evidence))
+    }
+
+    /// The formats narrower than a right accumulator that a kernel might use.
+    fn narrow_formats(&self) -> Vec<Format> {
+        match self.bench.storage {
+            Format::Float64 => vec![Format::Float32],
+            Format::Float32 | Format::Tf32 => vec![Format::Float16, Format::BFloat16],
+            storage => vec![storage],
+        }
+    }
+
+    /// `is_noise` says that the error is known to be, or may be, rounding noise; if it is not, only a
+    /// sum that has visibly stalled is blamed on the accumulator.
+    pub fn narrow_accumulator(&self, is_noise: bool, collapses: bool) -> Option<Finding> {
+        if !self.has(|node| node.is_sum()) {
+            return None;
+        }
+        let lanes = [2, 4, 8, 16, 32].map(|count| Order::Lanes { count, finish: Finish::Sequential });
+        let affordable = self.bench.schedule(self.output).work < 1 << 22;
+        let orders = [Order::Sequential].into_iter().chain(lanes).filter(|_| affordable);
+        self.narrow_formats().into_iter().find_map(|accumulator| {
+            let found = |how: &str| Some(Finding::new(Kind::NarrowAccumulator, format!("a running total kept in {accumulator} {how} the error")));
+            if orders.clone().any(|order| self.is_simulated_by(&self.accurate_plan().summing(Summation { accumulator, order }))) {
+                return found("reproduces");
+            }
+            let stalled = self.samples.iter().all(|sample| (1e-9..0.9).contains(&(sample.actual / sample.truth)));
+            let model = Model { accumulator, ..Model::loose(self.bench.storage) };
+            let plausible = accumulator == self.bench.storage && (is_noise || (stalled && collapses));
+            plausible.then(|| self.fits(self.bench.formula, model))?.and_then(|_| found("fits"))
+        })
+    }
+
+    /// Intermediates narrower than the storage format.
+    pub fn narrow_intermediates(&self) -> Option<Finding> {
+        let narrower = self.narrow_formats().into_iter().filter(|&format| format < self.bench.storage);
+        let format = narrower.into_iter().find(|&format| self.fits(self.bench.formula, Model::loose(format)).is_some())?;
+        let evidence = format!("the error fits intermediates rounded to {format}, although the data is {}", self.bench.storage);
+        Some(Finding::new(Kind::RoundedIntermediate, evidence))
+    }
+
+    /// An intermediate that leaves its format's range although the result is inside it.
+    pub fn overflow(&self, collapses: bool) -> Option<Finding> {
+        let (bench, count) = (self.bench, self.samples.len());
+        let non_finite = self.samples.iter().filter(|s| s.truth.is_finite() && !s.actual.is_finite()).count();
+        let zeros = self.samples.iter().filter(|sample| sample.actual == 0.0).count();
+        let eager = self.accurate_plan().rounding_results(bench.storage);
+        if non_finite == 0 && (2 * zeros < count || !self.is_simulated_by(&eager)) {
+            return None;
+        }
+        // It must go away with more range or smaller inputs; where neither can be tried, be simulated.
+        let first = variable(&bench.base.inputs, &bench.fixed).first().copied();
+        let recipe = |input| Recipe { probe: Some(Variation::Scaled { input, exponent: -2 }), ..Recipe::default() };
+        let smaller = || first.and_then(|input| bench.rerun(recipe(input)).ok());
+        let holds = |trial: &Trial| bench.leniently(trial, self.output, Model::loose(bench.storage)).is_ok_and(|m| m.is_mild());
+        let confirmed = collapses || smaller().map_or_else(|| self.is_simulated_by(&eager), |trial| holds(&trial));
+        let symptom = if non_finite > 0 { "NaN or infinite" } else { "zero" };
+        let evidence = format!("elements are {symptom} where the truth is not: an intermediate leaves the range of its format");
+        confirmed.then(|| Finding::new(Kind::Overflow, evidence))
+    }
+
+    /// Whether the error is small beside the values, as lost digits are.
+    pub fn is_small(&self, measure: &Measure) -> bool {
+        let size = measure.spread.iter().map(|sample| sample.truth.powi(2)).filter(|square| square.is_finite()).sum::<f64>();
+        measure.spread.iter().chain(&self.samples).all(|s| s.z == 0.0 || s.error().powi(2) < 0.25 * size / measure.spread.len() as f64)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Nudged {
+    Persists,
+    /// It is as large and different, as rounding error is.
+    Changes,
+    /// It needed the very values that it had.
+    Vanishes,
+}
+
+fn energy(errors: &[f64]) -> f64 {
+    errors.iter().map(|error| error * error).sum()
+}

@@ -1,0 +1,113 @@
+//! Patterns in the wrong elements: where they lie, and how they relate to the truth.
+
+use super::bench::Measure;
+use super::score::Sample;
+use super::{Finding, Kind, Short};
+use crate::tensor::row_major_strides;
+
+/// A region is named only if chance would put all offenders in it less often than this.
+const CHANCE: f64 = 1e-3;
+
+/// For each axis, the distinct coordinates that some index has, in order.
+fn coordinates_by_axis(indices: &[usize], shape: &[usize]) -> Vec<Vec<usize>> {
+    let along = |(&size, span): (&usize, isize)| {
+        let mut seen: Vec<usize> = indices.iter().map(|index| index / span as usize % size).collect();
+        seen.sort_unstable();
+        seen.dedup();
+        seen
+    };
+    shape.iter().zip(row_major_strides(shape)).map(along).collect()
+}
+
+/// The bounding box of some indices, such as `[0, 3583, :, 2:4]`.
+pub(super) fn place(indices: &[usize], shape: &[usize]) -> String {
+    let side = |(seen, &size): (Vec<usize>, &usize)| match seen[..] {
+        [only] => only.to_string(),
+        [first, .., last] if last - first + 1 < size => format!("{first}:{}", last + 1),
+        _ => ":".into(),
+    };
+    format!("[{}]", coordinates_by_axis(indices, shape).into_iter().zip(shape).map(side).collect::<Vec<_>>().join(", "))
+}
+
+fn gcd(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { gcd(b, a % b) }
+}
+
+/// Regions of one axis that hold all of `seen`: each one's share of the axis, how many such regions
+/// there are to choose from, and its name.
+fn regions_along(seen: &[usize], size: usize, axis: &str) -> Vec<(f64, usize, String)> {
+    let (first, last, share) = (seen[0], seen[seen.len() - 1], |count: usize| count as f64 / size as f64);
+    let stretch = |end: &str, count: usize| if count == 1 { format!("the {end} index of {axis}") } else { format!("the {end} {count} of {axis}") };
+    let (head, tail) = (last + 1, size - first);
+    let mut regions = vec![(share(tail), tail, stretch("last", tail)), (share(head), head, stretch("first", head))];
+    match seen.iter().fold(0, |step, at| gcd(step, at - first)) {
+        0 => regions.push((share(1), size, format!("index {first} of {axis}"))),
+        1 => {}
+        step => regions.push((1.0 / step as f64, step * step, format!("indices {} modulo {step} of {axis}", first % step))),
+    }
+    regions
+}
+
+/// The border of the last two axes, if every index is near it.
+fn border(indices: &[usize], shape: &[usize]) -> Option<(f64, usize, String)> {
+    let &[.., height, width] = shape else { return None };
+    let sides = |index: &usize| [(index / width % height, height), (index % width, width)];
+    let depth = |distance: fn((usize, usize)) -> usize| indices.iter().map(|index| sides(index).map(distance).into_iter().min()).max()?;
+    let share = |lost: usize| 1.0 - (height.saturating_sub(lost) * width.saturating_sub(lost)) as f64 / (height * width) as f64;
+    let (leading, trailing) = (depth(|(at, _)| at)? + 1, depth(|(at, size)| size - 1 - at)? + 1);
+    let around = depth(|(at, size)| at.min(size - 1 - at))? + 1;
+    let borders = [(share(leading), leading, "top and left "), (share(trailing), trailing, "bottom and right "), (share(2 * around), around, "")];
+    let (share, deep, which) = borders.into_iter().min_by(|a, b| a.0.total_cmp(&b.0))?;
+    Some((share, 3 * deep, format!("the {which}border of the last two axes, {deep} deep")))
+}
+
+pub(super) fn region(measure: &Measure, shape: &[usize]) -> Option<Finding> {
+    let (score, indices) = (&measure.score, &measure.score.offenders);
+    if indices.is_empty() || indices.len() < score.outside {
+        return None;
+    }
+    let by_axis = coordinates_by_axis(indices, shape).into_iter().zip(shape).enumerate();
+    let mut regions: Vec<_> = by_axis.flat_map(|(axis, (seen, &size))| regions_along(&seen, size, &format!("axis {axis}"))).collect();
+    regions.extend(regions_along(indices, score.count, "the flattened tensor"));
+    regions.extend(border(indices, shape));
+    regions.retain(|(share, choices, _)| *share <= 0.5 && *choices as f64 * share.powf(indices.len() as f64) < CHANCE);
+    let (share, _, name) = regions.into_iter().reduce(|best, next| if next.0 < best.0 { next } else { best })?;
+    let evidence = format!("all {} wrong elements lie in {name}, {}% of the output", score.outside, Short(100.0 * share, 2));
+    Some(Finding::new(Kind::Region, evidence))
+}
+
+/// Whether `predicted` leaves at most a hundredth of the samples' squared error.
+fn explains(samples: &[&Sample], measure: &Measure, predicted: impl Fn(f64) -> f64) -> bool {
+    let beyond_budget = |s: &Sample, expected| (measure.allowance.excess(s.actual, expected) - 2.0 * s.deviation).max(0.0).powi(2);
+    let (before, after) = samples.iter().fold((0.0, 0.0), |sums, s| (sums.0 + beyond_budget(s, s.truth), sums.1 + beyond_budget(s, predicted(s.truth))));
+    after < 0.01 * before
+}
+
+/// A simple function that turns the truth into the wrong elements.
+pub(super) fn relation(measure: &Measure) -> Option<Finding> {
+    let (suspects, count) = (measure.suspects(), measure.score.outside);
+    let first = suspects.first()?.actual;
+    let all_same = suspects.iter().all(|sample| sample.actual.to_bits() == first.to_bits() || sample.actual == first);
+    if all_same && count > 0 && (first == 0.0 || first.is_nan()) {
+        return Some(Finding::new(Kind::Unwritten, format!("all {count} wrong elements are {first}, as if never written")));
+    }
+    let finite: Vec<&Sample> = suspects.iter().filter(|sample| sample.error().is_finite()).collect();
+    // Any one value is a multiple of another, and any few nearly so.
+    if finite.len() < 4 || finite.len() < suspects.len() {
+        return None;
+    }
+    if explains(&finite, measure, |truth| -truth) {
+        return Some(Finding::new(Kind::Sign, format!("the {count} wrong elements have the right size and the opposite sign")));
+    }
+    let total = |of: &dyn Fn(&Sample) -> f64| finite.iter().map(|sample| of(sample)).sum::<f64>();
+    let factor = total(&|s| s.actual * s.truth) / total(&|s| s.truth * s.truth);
+    let offset = total(&Sample::error) / finite.len() as f64;
+    match (explains(&finite, measure, |truth| factor * truth), explains(&finite, measure, |truth| truth + offset)) {
+        (true, false) => {
+            let digits = 3 + (-(factor - 1.0).abs().log10()).clamp(0.0, 12.0) as usize;
+            Some(Finding::new(Kind::Scale, format!("the wrong elements are {} times the truth", Short(factor, digits))))
+        }
+        (false, true) => Some(Finding::new(Kind::Offset, format!("the wrong elements are the truth plus {}", Short(offset, 3)))),
+        _ => None,
+    }
+}

@@ -1,0 +1,261 @@
+//! The order of the steps, and the verdict that their results add up to.
+
+use std::rc::Rc;
+
+use super::bench::{Bench, Measure, Recipe, Trial, unchanged};
+use super::causes::{Nudged, Symptom};
+use super::score::{Allowance, score, z_limit};
+use super::variations::probes;
+use super::{Excess, Finding, Judgement, Kind, OutputJudgement, Verdict, conservation, patterns, picture, quick_budget};
+use crate::arithmetic::Model;
+use crate::compare::{Limits, compare};
+use crate::tensor::coordinates;
+use crate::{Format, Result};
+
+/// A sound case is run a second time, to see whether its bits repeat, only up to this many bytes.
+const ALWAYS_REPEATED: usize = 16 << 20;
+
+/// Element operations that one output's probes may cost, though two always run.
+const PROBE_WORK: usize = 1 << 27;
+
+const SOUND: &str = "as accurate as wide intermediates with one final rounding";
+
+pub(super) fn judge(bench: Bench) -> Judgement {
+    let (formula, base) = (bench.formula, &bench.base);
+    let scores = quick_budget(formula, &base.operands, bench.storage).map(|budget| {
+        let outputs = formula.outputs.iter().zip(&base.outputs);
+        outputs.map(|(expected, y)| score(&budget, expected.node, y, Allowance::of(y), unchanged(&base.inputs, y))).collect::<Vec<_>>()
+    });
+    let scores = match scores {
+        Ok(scores) => scores,
+        Err(cause) => return Judgement::undecided(cause.0),
+    };
+    let mut outputs = Vec::new();
+    for (output, (expected, score)) in formula.outputs.iter().zip(scores).enumerate() {
+        let sound = OutputJudgement::plain(&expected.name, Verdict::Sound, SOUND);
+        let report = OutputJudgement { elements: score.count, rms_error: score.rms_error(), weak: score.weak(), ..sound };
+        let mut inquiry = Inquiry { bench: &bench, output, report };
+        if score.outside > 0 && let Err(cause) = inquiry.run() {
+            inquiry.conclude(Verdict::Undecided, cause.0);
+        }
+        outputs.push(inquiry.report);
+    }
+    if bench.bytes() <= ALWAYS_REPEATED || outputs.iter().any(|output| output.verdict != Verdict::Sound) {
+        report_nondeterminism(&bench, &mut outputs);
+    }
+    Judgement { outputs, steps: bench.steps.take(), malformed: false }
+}
+
+fn report_nondeterminism(bench: &Bench, outputs: &mut [OutputJudgement]) {
+    let Ok(again) = bench.rerun(Recipe::default()) else { return };
+    bench.note_step("repeat");
+    for ((first, second), report) in bench.base.outputs.iter().zip(&again.outputs).zip(outputs) {
+        let differing = compare(second, first, Limits::EXACT).map_or(0, |m| m.total_elements - m.bit_equal_count);
+        if differing > 0 {
+            let evidence = format!("{differing} of {} elements differ between two identical runs", first.count());
+            report.findings.push(Finding::new(Kind::Nondeterministic, evidence));
+        }
+    }
+}
+
+/// The run in a wider dtype, against the tight budget.
+struct Wider {
+    trial: Rc<Trial>,
+    measure: Measure,
+    /// Its output still holds only values of the storage format.
+    pinned: bool,
+}
+
+/// The examination of one output that failed the quick, tight budget.
+struct Inquiry<'a, 'b> {
+    bench: &'a Bench<'b>,
+    output: usize,
+    report: OutputJudgement,
+}
+
+impl<'a> Inquiry<'a, '_> {
+    fn conclude(&mut self, verdict: Verdict, reason: impl Into<String>) {
+        (self.report.verdict, self.report.reason) = (verdict, reason.into());
+    }
+
+    fn shape(&self) -> &'a [usize] {
+        self.bench.formula.output_shape(self.output)
+    }
+
+    fn tight(&self) -> Model {
+        Model::tight(self.bench.storage)
+    }
+
+    fn loose(&self) -> Model {
+        Model::loose(self.bench.storage)
+    }
+
+    fn show(&mut self, measure: &Measure, budget: impl Into<String>) {
+        let (score, shape) = (&measure.score, self.shape());
+        self.report.picture = Some(picture::picture(measure, shape));
+        self.report.excess = measure.offenders.first().map(|worst| Excess {
+            budget: budget.into(),
+            count: score.outside,
+            place: patterns::place(&score.offenders, shape),
+            worst_index: coordinates(worst.index, shape),
+            worst_actual: worst.actual,
+            worst_truth: worst.truth,
+            worst_allowed: measure.allowance.half_ulp(worst.actual, worst.truth) + z_limit(score.count) * worst.deviation,
+        });
+    }
+
+    fn run(&mut self) -> Result<()> {
+        let (bench, base) = (self.bench, &*self.bench.base);
+        let tight = bench.leniently(base, self.output, self.tight())?;
+        self.report.weak = tight.score.weak();
+        if tight.holds() {
+            return Ok(());
+        }
+        let loose = bench.leniently(base, self.output, self.loose())?;
+        self.report.weak = loose.score.weak();
+        let wider = self.run_wider()?;
+        if !loose.holds() {
+            // Another right form may overstep a little, here and there. A bug stays in its place.
+            let symptom = Symptom::new(bench, base, self.output, &loose)?;
+            let nudged = symptom.nudged();
+            if !(loose.is_mild() && nudged == Some(Nudged::Changes)) {
+                return self.outside_loose_budget(&loose, &symptom, nudged, wider.as_ref());
+            }
+        }
+        self.show(&tight, format!("the budget for {} intermediates", self.tight().wide));
+        self.report.picture = Some(picture::picture(&loose, self.shape()));
+        self.inside_loose_budget(&tight, wider.as_ref())
+    }
+
+    fn run_wider(&mut self) -> Result<Option<Wider>> {
+        let (bench, storage) = (self.bench, self.bench.storage);
+        let trial = match bench.rerun(Recipe { wider: true, ..Recipe::default() }) {
+            Ok(trial) => trial,
+            Err(cause) => {
+                self.report.wider = Some(format!("not run wider: {cause}"));
+                return Ok(None);
+            }
+        };
+        bench.note_step("wider");
+        let output = &trial.outputs[self.output];
+        let pinned = !output.any(|value| !storage.holds(value));
+        let format = output.dtype().format().map(|own| if pinned { own.min(storage) } else { own });
+        let measure = bench.leniently_with(&trial, self.output, self.tight(), Allowance { format, floor: 0.0 })?;
+        let dtype = if storage < Format::Float32 { Format::Float32 } else { Format::Float64 };
+        self.report.wider = Some(if measure.holds() {
+            format!("run in {dtype}, the error collapses")
+        } else {
+            let (outside, count, error) = (measure.score.outside, measure.score.count, super::Short(measure.score.rms_error(), 2));
+            format!("run in {dtype}, {outside} of {count} elements are still off (rms error {error}, from {})", super::Short(self.report.rms_error, 2))
+        });
+        Ok(Some(Wider { trial, measure, pinned }))
+    }
+
+    /// Rounding could explain the error, but a small bug hides under it as well.
+    fn inside_loose_budget(&mut self, tight: &Measure, wider: Option<&Wider>) -> Result<()> {
+        let (bench, storage) = (self.bench, self.bench.storage);
+        let own = Symptom::new(bench, &bench.base, self.output, tight)?;
+        let mut cause = own.long_chain();
+        let (trial, measure) = wider.map_or((&*bench.base, tight), |wider| (&*wider.trial, &wider.measure));
+        if !measure.holds() && cause.is_none() {
+            let symptom = Symptom::new(bench, trial, self.output, measure)?;
+            cause = symptom.unstable_form(self.tight());
+            if cause.is_none() && symptom.nudged() == Some(Nudged::Persists) {
+                cause = symptom.biased_rounding();
+                if cause.is_none() && !symptom.is_shared_by_reference() {
+                    let run = if wider.is_some() { ", when run wider" } else { "" };
+                    self.show(measure, format!("the budget for {} intermediates{run}", self.tight().wide));
+                    return self.accuse(measure, "its error is small, but it stays when the inputs are nudged, and no rounding explains it");
+                }
+            }
+        }
+        if self.probe()? {
+            return Ok(());
+        }
+        let format = if storage == Format::Float32 { "TF32, or a less careful float32 form".into() } else { storage.to_string() };
+        let evidence = format!("{} elements are beyond the tight budget, and the error fits intermediates rounded to {format}", tight.score.outside);
+        self.report.findings.push(cause.unwrap_or(Finding::new(Kind::RoundedIntermediate, evidence)));
+        self.conclude(Verdict::Rounded, format!("right mathematics, with no more error than rounding each step to {storage} gives"));
+        Ok(())
+    }
+
+    /// Whether a probe exposes a bug. Lost digits on inputs that nobody asked about are not held against it.
+    fn probe(&mut self) -> Result<bool> {
+        let bench = self.bench;
+        let affordable = (PROBE_WORK / (bench.schedule(self.output).work + bench.bytes()).max(1)).clamp(2, 32);
+        let formula_probes = probes(&bench.base.inputs, &bench.fixed).into_iter().filter(|_| bench.sampler.is_none());
+        for probe in formula_probes.take(affordable) {
+            let Ok(trial) = bench.rerun(Recipe { probe: Some(probe), ..Recipe::default() }) else { continue };
+            bench.note_step("probe");
+            let output = &trial.outputs[self.output];
+            if output.any(|value| !value.is_finite()) {
+                continue;
+            }
+            // An error far below the output's own size may be a tail that underflowed.
+            let size = super::statistics(output);
+            let floor = (bench.storage.unit_roundoff() * size.mean.hypot(size.deviation) / 4.0).powi(2);
+            let measure = bench.leniently_with(&trial, self.output, self.loose(), Allowance { floor, ..Allowance::of(output) })?;
+            if measure.holds() || measure.offenders.iter().any(|sample| !sample.truth.is_finite()) {
+                continue;
+            }
+            let symptom = Symptom::new(bench, &trial, self.output, &measure)?;
+            let is_rounding = symptom.nudged() != Some(Nudged::Persists)
+                || symptom.biased_rounding().is_some()
+                || symptom.narrow_accumulator(false, false).is_some()
+                || symptom.unstable_form(self.loose()).is_some()
+                || symptom.is_shared_by_reference();
+            if !is_rounding {
+                let inputs = probe.describe(|input| bench.formula.inputs[input].name.clone());
+                self.show(&measure, format!("the rounding budget, with {inputs}"));
+                self.accuse(&measure, format!("rounding hides its error on these inputs, but not with {inputs}"))?;
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// It fails; the question is whether digits were lost or something else was computed.
+    fn outside_loose_budget(&mut self, loose: &Measure, symptom: &Symptom, nudged: Option<Nudged>, wider: Option<&Wider>) -> Result<()> {
+        let bench = self.bench;
+        self.show(loose, "the rounding budget");
+        let collapses = match wider {
+            Some(wider) if !wider.measure.holds() && !wider.pinned => bench.leniently(&wider.trial, self.output, self.loose())?.holds(),
+            _ => wider.is_some_and(|wider| wider.measure.holds()),
+        };
+        let (is_noise, may_be_noise) = (nudged == Some(Nudged::Changes), nudged.is_none_or(|nudged| nudged == Nudged::Changes));
+        let cause = (symptom.unstable_form(self.loose()))
+            .or_else(|| symptom.overflow(collapses))
+            .or_else(|| symptom.narrow_accumulator(may_be_noise, collapses))
+            .or_else(|| may_be_noise.then(|| symptom.narrow_intermediates())?);
+        let has_pattern = patterns::region(loose, self.shape()).is_some() && !is_noise;
+        if let Some(cause) = cause.filter(|_| collapses || !has_pattern) {
+            self.report.findings.push(cause);
+            self.conclude(Verdict::Lossy, "right mathematics, but more digits are lost than rounding each step would cost");
+            return Ok(());
+        }
+        // An unstable form is unstable in every format; a bug in one dtype's code leaves the wider run clean.
+        let wider_model = Model::tight(if bench.storage < Format::Float32 { Format::Float32 } else { Format::Float64 });
+        let unstable_when_wider = match wider.filter(|_| collapses && bench.sampler.is_none()) {
+            Some(wider) => !wider.pinned && !bench.leniently(&wider.trial, self.output, wider_model)?.holds(),
+            None => false,
+        };
+        let repeats = || bench.rerun(Recipe::default()).is_ok_and(|again| {
+            compare(&again.outputs[self.output], &bench.base.outputs[self.output], Limits::EXACT).is_ok_and(|m| m.rmse <= 0.1 * self.report.rms_error)
+        });
+        if !has_pattern && (unstable_when_wider || (is_noise && (collapses || symptom.is_small(loose)) && repeats())) {
+            let evidence = if collapses { "the error collapses in a wider dtype" } else { "the error changes completely when the inputs are nudged" };
+            self.report.findings.push(Finding::new(Kind::UnstableForm, format!("{evidence} and has no pattern in position; no known form fits")));
+            self.conclude(Verdict::Lossy, "its error behaves like rounding, but is far more than rounding each step would cost");
+            return Ok(());
+        }
+        let only_here = if collapses { ", although its wider code path is right" } else { "" };
+        self.accuse(loose, format!("it computes something else: no rounding explains the error{only_here}"))
+    }
+
+    fn accuse(&mut self, measure: &Measure, reason: impl Into<String>) -> Result<()> {
+        self.conclude(Verdict::Wrong, reason);
+        let patterns = patterns::region(measure, self.shape()).into_iter().chain(patterns::relation(measure));
+        self.report.findings.extend(conservation::findings(self.bench, self.output)?.into_iter().chain(patterns));
+        Ok(())
+    }
+}

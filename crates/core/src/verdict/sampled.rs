@@ -1,0 +1,149 @@
+//! A truth and a budget for a reference that has no formula.
+//!
+//! The truth is the reference run in float64. The budget comes from the reference's own errors over
+//! nudged inputs, so it cannot see a fault that the reference shares.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use super::bench::{Bench, Trial};
+use super::score::beyond_f64;
+use super::{Case, Implementation, Judgement, OutputJudgement, Variation, Verdict, malformed, procedure};
+use crate::compare::{Limits, compare};
+use crate::formula::{Builder, Formula, Map, Output};
+use crate::{DType, Error, Format, Result, Tensor, ensure};
+
+/// Inputs and outputs of more elements than this get one nudge, not four.
+const MANY: usize = 1 << 22;
+
+fn cast_floats(inputs: &[Tensor], dtype: DType) -> Vec<Tensor> {
+    inputs.iter().map(|input| if input.dtype().is_float() { input.cast(dtype) } else { input.clone() }).collect()
+}
+
+fn same_shapes(a: &[Tensor], b: &[Tensor]) -> bool {
+    a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a.shape() == b.shape())
+}
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<f64> = values.filter(|value| value.is_finite()).collect();
+    let middle = values.len() / 2;
+    if values.is_empty() { 0.0 } else { *values.select_nth_unstable_by(middle, f64::total_cmp).1 }
+}
+
+/// The root mean square error of each element of each output, when the reference runs on `narrow(inputs)`.
+fn own_errors(
+    reference: &mut dyn Implementation,
+    variants: &[Vec<Tensor>],
+    truth: &[Tensor],
+    narrow: impl Fn(&[Tensor]) -> Vec<Tensor>,
+) -> Option<Vec<Vec<f64>>> {
+    let (mut squares, mut runs): (Vec<Vec<f64>>, f64) = (truth.iter().map(|t| vec![0.0; t.count()]).collect(), 0.0);
+    for inputs in variants.iter().map(|inputs| narrow(inputs)) {
+        let (Ok(actual), Ok(exact)) = (reference.run(&inputs), reference.run(&cast_floats(&inputs, DType::Float64))) else { continue };
+        if same_shapes(&actual, truth) && same_shapes(&exact, truth) {
+            runs += 1.0;
+            for ((squares, actual), exact) in squares.iter_mut().zip(actual).zip(exact) {
+                let errors = actual.to_vec().into_iter().zip(exact.to_vec()).map(|(a, b)| a - b);
+                squares.iter_mut().zip(errors).filter(|(_, e)| e.is_finite()).for_each(|(total, e)| *total += e * e);
+            }
+        }
+    }
+    squares.iter_mut().flatten().for_each(|total| *total = (*total / runs).sqrt());
+    (runs > 0.0).then_some(squares)
+}
+
+/// A few runs estimate one element's error poorly, so the output's typical errors join it.
+fn deviations(errors: &[f64], truth: &[f64], unit: f64) -> Vec<f64> {
+    if errors.iter().all(|&error| error == 0.0) {
+        return errors.to_vec();
+    }
+    let (typical, relative) = (median(errors.iter().copied()), median(errors.iter().zip(truth).map(|(e, t)| e / t.abs())));
+    let of = |(error, t): (&f64, &f64)| if t.is_finite() { 3.0 * error + 2.0 * typical + (2.0 * relative + 2.0 * unit) * t.abs() } else { 0.0 };
+    errors.iter().zip(truth).map(of).collect()
+}
+
+/// For each output: its truth, and the deviations of a tight and a loose budget.
+fn operands(reference: &mut dyn Implementation, inputs: &[Tensor], fixed: &[bool], truth: &[Tensor], storage: Format) -> Result<Vec<Tensor>> {
+    let nudges = if inputs.iter().chain(truth).map(Tensor::count).sum::<usize>() > MANY { 1 } else { 4 };
+    let nudged = (0..nudges).map(|round| Variation::Nudge(100 + round).apply(inputs, fixed));
+    let variants: Vec<Vec<Tensor>> = [inputs.to_vec()].into_iter().chain(nudged).collect();
+    let single = own_errors(reference, &variants, truth, |inputs| cast_floats(inputs, DType::Float32));
+    let own = (storage < Format::Float32).then(|| own_errors(reference, &variants, truth, <[Tensor]>::to_vec)).flatten();
+    let (base, measured_in) = match (&single, &own) {
+        (Some(single), _) => (single, Format::Float32),
+        (None, Some(own)) => (own, storage),
+        (None, None) => crate::bail!("the reference runs in float64 only, so its rounding error cannot be sampled"),
+    };
+    let mut operands = Vec::new();
+    for (output, truth) in truth.iter().enumerate() {
+        let values = truth.to_vec();
+        let sampled = deviations(&base[output], &values, measured_in.unit_roundoff());
+        let scaled = |format: Format, factor: f64| {
+            let ratio = if truth.dtype().is_float() { factor * format.unit_roundoff() / measured_in.unit_roundoff() } else { 1.0 };
+            sampled.iter().map(move |deviation| deviation * ratio)
+        };
+        let tight: Vec<f64> = scaled(storage.max(Format::Float32), if storage == Format::Float64 { 2.0 } else { 1.0 }).collect();
+        let loose: Vec<f64> = match &own {
+            Some(own) => scaled(storage, 0.25).zip(&own[output]).map(|(scaled, own)| scaled.max(*own)).collect(),
+            None => scaled(storage, if storage < Format::Float32 { 0.25 } else { 4.0 }).collect(),
+        };
+        let tensor = |values| Tensor::from_values(DType::Float64, truth.shape(), values);
+        operands.extend([truth.clone(), tensor(&tight)?, tensor(&loose)?]);
+    }
+    Ok(operands)
+}
+
+fn uncertain_formula(names: &[String], truth: &[Tensor], dtypes: impl Iterator<Item = DType>) -> Result<Formula> {
+    let (f, mut outputs) = (Builder::default(), Vec::new());
+    for ((name, truth), dtype) in names.iter().zip(truth).zip(dtypes) {
+        let part = || f.input(name, DType::Float64, truth.shape(), true).map(Into::into);
+        outputs.push(Output::new(name, f.map(Map::Uncertain, &[part()?, part()?, part()?])?, dtype));
+    }
+    f.finish(outputs)
+}
+
+/// The reference's outputs in float64.
+pub(super) fn truth(reference: &mut dyn Implementation, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    let refused = |cause: Error| Error(format!("the reference does not run in float64: {:.200}", cause.0));
+    reference.run(&cast_floats(inputs, DType::Float64)).map_err(refused)
+}
+
+/// `names` are the outputs' names, and `fixed` says which inputs reruns must keep.
+pub(super) fn judge(reference: &mut dyn Implementation, case: Case, fixed: &[bool], names: &[String]) -> Result<Judgement> {
+    let (truth, again) = (truth(reference, case.inputs)?, truth(reference, case.inputs)?);
+    let repeats = |(a, b)| compare(a, b, Limits { rtol: 1e-9, atol: 1e-12, ..Limits::EXACT }).is_ok_and(|metrics| metrics.allclose());
+    ensure!(same_shapes(&truth, &again) && truth.iter().zip(&again).all(repeats), "the reference is random: two runs of it differ");
+    let numbered: Vec<String> = (0..truth.len()).map(|nth| format!("output_{nth}")).collect();
+    let names = if names.len() == truth.len() { names } else { &numbered };
+
+    let own = reference.run(case.inputs).unwrap_or_else(|_| case.outputs.to_vec());
+    let formula = uncertain_formula(names, &truth, own.iter().map(Tensor::dtype))?;
+    if let Some(judgement) = malformed(&formula, case.outputs) {
+        ensure!(same_shapes(&own, &truth), "the shape of the reference's output depends on its dtype");
+        return Ok(judgement);
+    }
+    let formats = case.inputs.iter().chain(&own).filter_map(|tensor| tensor.dtype().format());
+    let storage = case.precision.or(formats.filter(|format| *format >= Format::BFloat16).min()).unwrap_or(Format::Float32);
+    let base_operands = operands(reference, case.inputs, fixed, &truth, storage)?;
+
+    let (inputs, outputs) = (case.inputs.to_vec(), case.outputs.to_vec());
+    let implementation = case.implementation.map(|implementation| implementation as &mut dyn Implementation);
+    let mut bench = Bench::new(&formula, Case { implementation, precision: Some(storage), ..case }, None);
+    bench.fixed = fixed.to_vec();
+    bench.base = Rc::new(Trial { recipe: Default::default(), inputs, operands: base_operands.clone(), outputs });
+    // Nudged inputs get their own truth, and keep the budget.
+    bench.sampler = Some(RefCell::new(Box::new(|inputs: &[Tensor]| {
+        let (mut operands, nudged) = (base_operands.clone(), reference.run(&cast_floats(inputs, DType::Float64))?);
+        ensure!(same_shapes(&nudged, &truth), "the reference's outputs then have other shapes");
+        operands.iter_mut().step_by(3).zip(nudged).for_each(|(operand, truth)| *operand = truth);
+        Ok(operands)
+    })));
+    let mut judgement = procedure::judge(bench);
+    for ((report, actual), truth) in judgement.outputs.iter_mut().zip(case.outputs).zip(&truth) {
+        let is_long = !truth.dtype().is_float() && truth.any(beyond_f64);
+        if is_long && report.verdict == Verdict::Sound && compare(actual, truth, Limits::EXACT)?.max_abs_diff > 0.0 {
+            *report = OutputJudgement::plain(&report.name, Verdict::Wrong, "its integers differ in their last digits");
+        }
+    }
+    Ok(judgement)
+}

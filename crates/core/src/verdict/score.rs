@@ -1,0 +1,211 @@
+//! Scores an output against a budget: `z = max(0, |y - truth| - ulp / 2) / sigma` for each element.
+
+use crate::Format;
+use crate::Tensor;
+use crate::arithmetic::Budget;
+use crate::eval::{Evaluation, Span};
+use crate::formula::Id;
+use crate::random::Key;
+use crate::simd::vectorised;
+use crate::tensor::{BLOCK, TASK};
+
+/// The most that the root mean square of z may be under a loose budget.
+const RMS_LIMIT: f64 = 2.0;
+
+/// Elements that the analysis of a failure looks at, of each kind.
+const SAMPLES: usize = 1 << 14;
+
+/// The largest z allowed among `count` elements. It grows as the largest of so many normal values does.
+pub(super) fn z_limit(count: usize) -> f64 {
+    6.0 * ((count as f64).ln() / 1e4f64.ln()).max(1.0).sqrt()
+}
+
+/// Whether an integer may have lost digits on its way into f64.
+pub(super) fn beyond_f64(value: f64) -> bool {
+    value.abs() >= (1u64 << 53) as f64
+}
+
+/// What is forgiven before the budget is charged.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Allowance {
+    /// One rounding to this; none for integers.
+    pub format: Option<Format>,
+    /// Added to every variance.
+    pub floor: f64,
+}
+
+impl Allowance {
+    pub fn of(output: &Tensor) -> Self {
+        Self { format: output.dtype().format(), floor: 0.0 }
+    }
+
+    pub fn half_ulp(self, actual: f64, truth: f64) -> f64 {
+        self.format.map_or(0.0, |format| format.ulp(actual.abs().min(truth.abs())) / 2.0)
+    }
+
+    /// The error beyond one rounding. NaN and infinity are right where the rounded truth has them.
+    pub fn excess(self, actual: f64, truth: f64) -> f64 {
+        if actual == truth || (actual.is_nan() && truth.is_nan()) {
+            return 0.0;
+        }
+        if let Some(format) = self.format.filter(|_| truth.is_finite() && !actual.is_finite()) {
+            let overflow = format.round(f64::INFINITY.copysign(truth));
+            let threshold = format.largest() + format.ulp(format.largest()) / 2.0;
+            let overflowed = actual == overflow || (actual.is_nan() && overflow.is_nan());
+            return if overflowed { (threshold - truth.abs()).max(0.0) } else { f64::INFINITY };
+        }
+        let error = (actual - truth).abs();
+        if error.is_finite() { (error - self.half_ulp(actual, truth)).max(0.0) } else { f64::INFINITY }
+    }
+
+    pub fn z(self, actual: f64, truth: f64, variance: f64) -> f64 {
+        let excess = self.excess(actual, truth);
+        if excess == 0.0 || variance == f64::INFINITY { 0.0 } else { excess / (variance + self.floor).sqrt() }
+    }
+}
+
+#[derive(Debug, Clone, Default)]
+pub(super) struct Score {
+    pub count: usize,
+    pub outside: usize,
+    /// Indices of elements outside, in order; thinned in very large tensors.
+    pub offenders: Vec<usize>,
+    pub max_z: f64,
+    pub worst: usize,
+    z_squares: f64,
+    error_squares: f64,
+    zeros_fail: bool,
+    unchanged_fails: bool,
+}
+
+impl Score {
+    pub fn rms_z(&self) -> f64 {
+        (self.z_squares / self.count.max(1) as f64).sqrt()
+    }
+
+    pub fn rms_error(&self) -> f64 {
+        (self.error_squares / self.count.max(1) as f64).sqrt()
+    }
+
+    pub fn weak(&self) -> bool {
+        !(self.zeros_fail && self.unchanged_fails)
+    }
+
+    /// Whether the root mean square is as small as rounding leaves it. A few elements are no average.
+    pub fn spread_holds(&self, slack: f64) -> bool {
+        self.rms_z() <= slack * RMS_LIMIT.max(z_limit(1) / (self.count as f64).sqrt())
+    }
+
+    fn merge(mut self, next: Self) -> Self {
+        if next.max_z > self.max_z {
+            (self.max_z, self.worst) = (next.max_z, next.worst);
+        }
+        self.count += next.count;
+        self.outside += next.outside;
+        self.offenders.extend(next.offenders);
+        self.z_squares += next.z_squares;
+        self.error_squares += next.error_squares;
+        self.zeros_fail |= next.zeros_fail;
+        self.unchanged_fails |= next.unchanged_fails;
+        self
+    }
+}
+
+/// The largest and the summed z squared, and the summed error squared. Not finite unless all is plain.
+fn plain_block(allowance: Allowance, actual: &[f64], truth: &[f64], variance: &[f64]) -> (f64, f64, f64) {
+    const LANES: usize = 8;
+    let (smallest, unit) = allowance.format.map_or((0.0, 0.0), |format| (format.smallest_normal(), format.unit_roundoff()));
+    let (mut squares, mut errors) = ([0.0; BLOCK], [0.0; BLOCK]);
+    let [mut largest, mut total, mut error_total] = [[0.0; LANES]; 3];
+    vectorised!({
+        for ((((square, error), &y), &t), &variance) in squares.iter_mut().zip(&mut errors).zip(actual).zip(truth).zip(variance) {
+            let size = crate::format::binade(if y.abs() < t.abs() { y } else { t });
+            let excess = (y - t).abs() - unit * if size > smallest { size } else { smallest };
+            *square = if excess > 0.0 { excess * excess / (variance + allowance.floor) } else { 0.0 };
+            *error = (y - t) * (y - t);
+        }
+        for (squares, errors) in squares.as_chunks::<LANES>().0.iter().zip(errors.as_chunks::<LANES>().0) {
+            for lane in 0..LANES {
+                largest[lane] = if squares[lane] > largest[lane] { squares[lane] } else { largest[lane] };
+                total[lane] += squares[lane];
+                error_total[lane] += errors[lane];
+            }
+        }
+    });
+    (largest.into_iter().fold(0.0, f64::max), total.iter().sum(), error_total.iter().sum())
+}
+
+/// `unchanged` is an input that a kernel which did nothing might return.
+pub(super) fn score(budget: &Evaluation<Budget>, node: Id, output: &Tensor, allowance: Allowance, unchanged: Option<&Tensor>) -> Score {
+    let limit = z_limit(output.count());
+    let kept_per_task = TASK / output.count().div_ceil(1 << 22).clamp(1, TASK / 4);
+    let visit = |score: &mut Score, start: usize, span: Span| {
+        let (mut actual, mut widened) = ([0.0; BLOCK], [0.0; BLOCK]);
+        let (actual, truth) = (&mut actual[..span.len], span.values());
+        let variance = Budget::variances(span, &mut widened[..span.len]);
+        let fails = |values: &[f64]| (0..span.len).any(|at| allowance.z(values[at], truth[at], variance[at]) > limit);
+        score.zeros_fail = score.zeros_fail || fails(actual);
+        score.unchanged_fails = score.unchanged_fails
+            || unchanged.is_none_or(|input| {
+                input.read(start, actual);
+                fails(actual)
+            });
+        output.read(start, actual);
+        score.count += span.len;
+
+        let (largest, z_squares, error_squares) = plain_block(allowance, actual, truth, variance);
+        if (z_squares + error_squares).is_finite() && largest.sqrt() <= score.max_z.min(limit) {
+            score.z_squares += z_squares;
+            score.error_squares += error_squares;
+            return;
+        }
+        for at in 0..span.len {
+            let (z, error) = (allowance.z(actual[at], truth[at], variance[at]), actual[at] - truth[at]);
+            score.z_squares += z * z;
+            score.error_squares += if error.is_finite() { error * error } else { 0.0 };
+            if z > score.max_z {
+                (score.max_z, score.worst) = (z, start + at);
+            }
+            if z > limit {
+                score.outside += 1;
+                if score.offenders.len() < kept_per_task {
+                    score.offenders.push(start + at);
+                }
+            }
+        }
+    };
+    budget.stream(node, visit).into_iter().fold(Score::default(), Score::merge)
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Sample {
+    pub index: usize,
+    pub actual: f64,
+    pub truth: f64,
+    pub deviation: f64,
+    pub z: f64,
+}
+
+impl Sample {
+    pub fn error(&self) -> f64 {
+        self.actual - self.truth
+    }
+}
+
+pub(super) fn samples(budget: &Evaluation<Budget>, node: Id, output: &Tensor, allowance: Allowance, indices: &[usize]) -> Vec<Sample> {
+    let block = budget.at(node, indices);
+    let mut widened = vec![0.0; indices.len()];
+    let variances = Budget::variances(block.span(), &mut widened);
+    let sample = |(at, &index): (usize, &usize)| {
+        let (actual, truth, variance) = (output.get(index), block.span().values()[at], variances[at]);
+        Sample { index, actual, truth, deviation: (variance + allowance.floor).sqrt(), z: allowance.z(actual, truth, variance) }
+    };
+    indices.iter().enumerate().map(sample).collect()
+}
+
+/// All of `0..count` if that is few, else one at random from each of many equal stretches.
+pub(super) fn spread_over(count: usize) -> impl Iterator<Item = usize> {
+    let taken = count.min(SAMPLES);
+    let edge = move |nth: usize| (nth as u128 * count as u128 / taken as u128) as usize;
+    (0..taken).map(move |nth| edge(nth) + Key::new(0).below(nth as u64, edge(nth + 1) - edge(nth)))
+}

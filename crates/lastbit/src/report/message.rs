@@ -1,0 +1,58 @@
+//! One implementation's result in a few lines, for a failed test and for every report.
+
+use lastbit_core::verdict::Short;
+
+use crate::record::{Excess, Outcomes, Status};
+
+const MOST_FINDINGS: usize = 3;
+
+fn worst_element(excess: &Excess) -> String {
+    let (actual, truth, allowed) = (excess.worst_actual.0, excess.worst_truth.0, excess.worst_allowed.0);
+    let error = (actual - truth).abs();
+    // Enough digits to show where the two part.
+    let digits = (3.0 + (truth.abs() / error).log10().ceil()).clamp(4.0, 17.0) as usize;
+    let (actual, truth) = (Short(actual, digits.max(4)), Short(truth, digits.max(4)));
+    let (index, error, allowed) = (&excess.worst_index, Short(error, 3), Short(allowed, 3));
+    format!("worst at {index:?}: {actual}, but the truth is {truth}; off by {error} where the budget is {allowed}")
+}
+
+/// The lines that follow the verdict and its reason.
+pub fn details(outcomes: &Outcomes) -> Vec<String> {
+    let mut lines = Vec::new();
+    let Some(worst) = outcomes.worst().filter(|_| outcomes.status == Status::Done) else { return lines };
+    if let Some(excess) = &worst.excess {
+        let (name, count, elements) = (&worst.name, excess.count, worst.elements);
+        lines.push(match count {
+            0 => format!("{name}: taken together, the errors of its {elements} elements exceed {}", excess.budget),
+            _ => format!("{name}: {count} of {elements} elements, in {}, exceed {}", excess.place, excess.budget),
+        });
+        lines.push(worst_element(excess));
+    }
+    lines.extend(worst.wider.clone());
+    let mut kinds = Vec::new();
+    for finding in &outcomes.findings {
+        if !kinds.contains(&&finding.kind) && kinds.len() < MOST_FINDINGS {
+            kinds.push(&finding.kind);
+            let place = if finding.output == worst.name { String::new() } else { format!(" in {}", finding.output) };
+            lines.push(format!("{}{place}: {}", finding.kind, finding.evidence));
+        }
+    }
+    let others = outcomes.outputs.iter().filter(|output| output.name != worst.name && output.verdict > crate::record::Verdict::Rounded);
+    let others: Vec<&str> = others.map(|output| output.name.as_str()).collect();
+    if !others.is_empty() {
+        lines.push(format!("also failing: {}", others.join(", ")));
+    }
+    if let Some(obstacle) = &outcomes.obstacle {
+        lines.push(format!("judged on a sampled basis: {obstacle}"));
+    }
+    if outcomes.weak && outcomes.passes(false) {
+        lines.push("weak: zeros, or an unchanged input, would pass too".into());
+    }
+    lines
+}
+
+/// At most ten lines, the verdict first.
+pub fn message(outcomes: &Outcomes) -> String {
+    let lines: Vec<String> = [format!("{}: {}", outcomes.label(), outcomes.reason)].into_iter().chain(details(outcomes)).collect();
+    lines.join("\n  ")
+}

@@ -1,0 +1,32 @@
+//! `lastbit._native`. It passes dtypes, shapes, strides and bytes, and knows no framework.
+
+mod judge;
+mod tensor;
+mod term;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+
+/// Raises the core's errors as `ValueError`.
+trait OrRaise<T> {
+    fn or_raise(self) -> PyResult<T>;
+}
+
+impl<T, E: std::fmt::Display> OrRaise<T> for Result<T, E> {
+    fn or_raise(self) -> PyResult<T> {
+        self.map_err(|cause| PyValueError::new_err(cause.to_string()))
+    }
+}
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::judge::{Problem, builtin_formula, builtin_parameters, compare};
+    #[pymodule_export]
+    use crate::tensor::{Tensor, draw};
+    #[pymodule_export]
+    use crate::term::{Builder, Formula, Term};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

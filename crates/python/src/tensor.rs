@@ -1,0 +1,116 @@
+//! Tensors across the boundary, as NumPy arrays of bytes. Neither direction copies.
+
+use std::sync::Arc;
+
+use lastbit_core::random::Key;
+use lastbit_core::{DType, Draw};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+
+use crate::OrRaise;
+
+mod foreign {
+    //! Borrows the memory of a Python array. Unsafe because only Python knows that it is there.
+    #![allow(unsafe_code)]
+
+    use pyo3::exceptions::PyValueError;
+    use pyo3::prelude::*;
+
+    pub struct Bytes {
+        address: usize,
+        len: usize,
+        _owner: Py<PyAny>,
+    }
+
+    impl Bytes {
+        pub fn of(array: &Bound<PyAny>) -> PyResult<Self> {
+            let interface = array.getattr("__array_interface__")?;
+            let ((address, _), (len,)): ((usize, bool), (usize,)) =
+                (interface.get_item("data")?.extract()?, interface.get_item("shape")?.extract()?);
+            if !interface.get_item("typestr")?.eq("|u1")? || !interface.get_item("strides")?.is_none() {
+                return Err(PyValueError::new_err("expected a contiguous array of bytes"));
+            }
+            Ok(Self { address, len, _owner: array.clone().unbind() })
+        }
+    }
+
+    impl AsRef<[u8]> for Bytes {
+        fn as_ref(&self) -> &[u8] {
+            // SAFETY: the array said that it has `len` bytes there, and `_owner` keeps it alive. Code
+            // under test gets copies, so it cannot write to them.
+            if self.len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(self.address as *const u8, self.len) } }
+        }
+    }
+}
+
+#[pyclass(frozen, from_py_object, module = "lastbit._native")]
+#[derive(Clone)]
+pub struct Tensor(pub lastbit_core::Tensor);
+
+pub fn unwrap_all(tensors: Vec<Tensor>) -> Vec<lastbit_core::Tensor> {
+    tensors.into_iter().map(|tensor| tensor.0).collect()
+}
+
+pub fn wrap_all(tensors: &[lastbit_core::Tensor]) -> Vec<Tensor> {
+    tensors.iter().cloned().map(Tensor).collect()
+}
+
+#[pymethods]
+impl Tensor {
+    /// `memory` begins at the first element. Strides count elements.
+    #[new]
+    fn new(memory: &Bound<PyAny>, dtype: &str, shape: Vec<usize>, strides: Vec<isize>) -> PyResult<Self> {
+        let storage = Arc::new(foreign::Bytes::of(memory)?);
+        lastbit_core::Tensor::strided(DType::parse(dtype).or_raise()?, &shape, &strides, 0, storage).map(Self).or_raise()
+    }
+
+    #[getter]
+    fn dtype(&self) -> &'static str {
+        self.0.dtype().name()
+    }
+
+    #[getter]
+    fn is_float(&self) -> bool {
+        self.0.dtype().is_float()
+    }
+
+    #[getter]
+    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, self.0.shape())
+    }
+
+    #[getter]
+    fn strides<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, self.0.strides())
+    }
+
+    /// The bytes from the first element to the last, read-only.
+    #[getter]
+    fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let (memory, first) = self.0.memory();
+        let reach = self.0.shape().iter().zip(self.0.strides()).map(|(&size, &stride)| size.saturating_sub(1) * stride.max(0) as usize);
+        let len = if self.0.count() == 0 { 0 } else { (reach.sum::<usize>() + 1) * self.0.dtype().size() };
+        let interface = PyDict::new(py);
+        interface.set_item("data", (memory[first..][..len].as_ptr() as usize, true))?;
+        interface.set_item("shape", (len,))?;
+        interface.set_item("typestr", "|u1")?;
+        interface.set_item("version", 3)?;
+        Ok(interface)
+    }
+
+    fn cast(&self, py: Python, dtype: &str) -> PyResult<Self> {
+        let dtype = DType::parse(dtype).or_raise()?;
+        Ok(Self(py.detach(|| self.0.cast(dtype))))
+    }
+
+    fn __repr__(&self) -> String {
+        format!("{:?}", self.0)
+    }
+}
+
+/// A seeded tensor. `name` tells apart the tensors of one seed.
+#[pyfunction]
+pub fn draw(py: Python, draw: &str, seed: u64, name: &str, dtype: &str, shape: Vec<usize>) -> PyResult<Tensor> {
+    let (draw, dtype) = (Draw::parse(draw).or_raise()?[0], DType::parse(dtype).or_raise()?);
+    Ok(Tensor(py.detach(|| draw.tensor(Key::new(seed).named(name), dtype, &shape))))
+}

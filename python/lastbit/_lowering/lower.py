@@ -1,0 +1,186 @@
+"""Replays a trace on terms of a formula."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+
+from lastbit._adapters.torch_adapter import dtype_name
+from lastbit._lowering.table import RULES
+from lastbit._lowering.trace import Call, Trace, Unsupported, View, each, is_dense, record, tensors_in
+from lastbit._native import Builder, Term
+
+DEEPEST_DECOMPOSITION = 12
+
+
+class Memory:
+    """What each storage of a trace holds: a view that covers it, and that view's term."""
+
+    def __init__(self) -> None:
+        self.contents: dict[int, tuple[View, Term]] = {}
+
+    def flat(self, view: View) -> tuple[Term, int]:
+        """The view's storage in memory order, and the view's offset into that."""
+        if view.storage not in self.contents:
+            raise Unsupported("a result that has no formula is used")
+        cover, term = self.contents[view.storage]
+        if cover.dtype != view.dtype:
+            raise Unsupported("a view of a tensor's bits as another dtype")
+        order = sorted(range(len(cover.shape)), key=lambda axis: -cover.strides[axis])
+        return term.permute(order).reshape([math.prod(cover.shape)]), view.offset - cover.offset
+
+    def read(self, view: View) -> Term:
+        cover, term = self.contents.get(view.storage, (None, None))
+        if cover == view and term is not None:
+            return term
+        flat, offset = self.flat(view)
+        return flat.strided(view.shape, view.strides, offset)
+
+    def write(self, view: View, term: Term) -> None:
+        cover = self.contents.get(view.storage, (view,))[0]
+        if is_dense(view.shape, view.strides) and math.prod(view.shape) >= math.prod(cover.shape):
+            self.contents[view.storage] = (view, term)
+            return
+        flat, offset = self.flat(view)
+        count = [math.prod(view.shape)]
+        places = term.builder.positions(flat.shape).strided(view.shape, view.strides, offset)
+        updated = flat.scatter(0, places.reshape(count), term.reshape(count), False)
+        self.contents[view.storage] = (cover._replace(shape=flat.shape, strides=(1,)), updated)
+
+
+@functools.cache
+def functional(op: Any) -> Any:
+    """The operator that returns what `op` writes in place or to `out`."""
+    name, overload = op.overloadpacket.__name__, op._overloadname
+    packet = getattr(torch.ops.aten, name.removesuffix("_"), None) if op.namespace == "aten" else None
+    if packet is None or not op._schema.is_mutable:
+        return op
+    wanted = [(a.name, str(a.type)) for a in op._schema.arguments if not a.is_out]
+    twins = (getattr(packet, other) for other in (overload, *packet.overloads()) if hasattr(packet, other))
+    return next((twin for twin in twins if [(a.name, str(a.type)) for a in twin._schema.arguments] == wanted), op)
+
+
+def decomposition_of(op: Any) -> Callable[..., Any] | None:
+    if op.namespace == "prims":
+        return getattr(op, "impl_aten", None)
+    composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    return decomposition_table.get(op) or (op.decompose if composite else None)
+
+
+def views_in(value: Any) -> list[View | None]:
+    if value is None or isinstance(value, View):
+        return [value]
+    return [view for item in value for view in views_in(item)] if isinstance(value, tuple) else []
+
+
+class Lowering:
+    def __init__(self) -> None:
+        self.builder = Builder()
+        self.constants: list[torch.Tensor] = []
+        self.active: list[Any] = []
+
+    def input(self, name: str, view: View, fixed: bool) -> Term:
+        return self.builder.input(name, dtype_name(view.dtype), view.shape, fixed)
+
+    def inline(self, trace: Trace, terms: Sequence[Term], outermost: bool = False) -> list[Term]:
+        """The terms of a trace's outputs, given those of its inputs and captured tensors."""
+        memory = Memory()
+        for view, term in zip((*trace.inputs, *trace.captured), terms, strict=True):
+            memory.write(view, term)
+        for call in needed_calls(trace):
+            if outermost:
+                self.builder.set_backward(call.backward)
+                call = kept_quantization(call, trace)
+            results = self.apply(call, memory)
+            for view, term in zip(views_in(call.results), results, strict=False):
+                if view is not None and term is not None:
+                    memory.write(view, fitted(term, view))
+        return [memory.read(view) for view in trace.outputs]
+
+    def apply(self, call: Call, memory: Memory) -> Sequence[Term | None]:
+        op, views = functional(call.op), views_in(call.results)
+        names = [argument.name for argument in op._schema.arguments]
+        kwargs = {name: value for name, value in call.kwargs if name in names or name == "quantize"}
+        name = op.overloadpacket.__name__
+        rule = RULES.get(f"{name}.{op._overloadname}", RULES.get(name)) if op.namespace == "aten" else None
+        if rule is not None:
+            given = {a.name: a.default_value for a in op._schema.arguments} | dict(zip(names, call.args, strict=False)) | kwargs
+            first = given.pop(names[0])
+            bound = {name: each(View, lazily(memory), value) for name, value in {**given, "x": first}.items()}
+            dtypes = {name: each(View, lambda view: view.dtype, value) for name, value in {**given, "x": first}.items()}
+            result = rule(**{**bound, "f": self.builder, "out": next(filter(None, views)), "dtypes": dtypes})
+            if result is not NotImplemented:
+                return [result] if isinstance(result, Term) else list(result)
+        return self.decompose(op, call.args, kwargs, memory, views)
+
+    def decompose(self, op: Any, args: Any, kwargs: dict[str, Any], memory: Memory, views: list[View | None]) -> list[Term | None]:
+        decomposition = decomposition_of(op)
+        if decomposition is None or len(self.active) >= DEEPEST_DECOMPOSITION:
+            raise Unsupported(f"{self.active[0] if self.active else op} has no formula")
+        tensors: list[torch.Tensor] = []
+        terms: list[Term] = []
+        present: list[bool] = []
+
+        def stand_in(view: View) -> torch.Tensor:
+            terms.append(memory.read(view))
+            tensors.append(torch.empty(view.shape, dtype=view.dtype))
+            return tensors[-1]
+
+        def as_lists(value: Any) -> Any:
+            return stand_in(value) if isinstance(value, View) else [as_lists(v) for v in value] if isinstance(value, tuple) else value
+
+        def run() -> list[torch.Tensor]:
+            result = decomposition(*arguments, **keywords)
+            present.extend(item is not None for item in (result if isinstance(result, (tuple, list)) else [result]))
+            return list(tensors_in(result))
+
+        arguments = as_lists(args)
+        keywords = {name: torch.device("cpu") if name == "device" else as_lists(value) for name, value in kwargs.items()}
+        try:
+            with torch.no_grad():
+                trace = record(run, tensors, hollow=True)
+        except (RuntimeError, AssertionError, TypeError, IndexError, Unsupported) as error:
+            raise Unsupported(f"{self.active[0] if self.active else op} has no formula: {error}") from error
+        self.constants += trace.captured_values
+        terms += [self.input("constant", view, True) for view in trace.captured]
+        self.active.append(op)
+        results = iter(self.inline(trace, terms))
+        self.active.pop()
+        return [next(results) if is_present else None for is_present in present]
+
+
+def lazily(memory: Memory) -> Callable[[View], Term | None]:
+    """Reads a view, or gives None for a by-product that no rule defined and the next rule may not need."""
+    return lambda view: memory.read(view) if view.storage in memory.contents else None
+
+
+def needed_calls(trace: Trace) -> list[Call]:
+    """The calls that the outputs depend on; updates of running statistics and the like drop out."""
+    needed, calls = {view.storage for view in trace.outputs}, []
+    for call in reversed(trace.calls):
+        if any(view is not None and view.storage in needed for view in views_in(call.results)):
+            calls.append(call)
+            needed |= {view.storage for view in views_in((call.args, call.kwargs)) if view is not None}
+    return calls[::-1]
+
+
+def kept_quantization(call: Call, trace: Trace) -> Call:
+    """Marks the narrowing in `return x.half().float()`: rounding is all that such a function does."""
+    if call.op is not torch.ops.aten._to_copy.default or call.args[0] not in trace.inputs:
+        return call
+    widenings = (later for later in trace.calls if later.op is call.op and later.args[0] == call.results)
+    is_returned = any(later.results in trace.outputs for later in widenings)
+    return call._replace(kwargs=(*call.kwargs, ("quantize", True))) if is_returned else call
+
+
+def fitted(term: Term, view: View) -> Term:
+    """A rule's term in the shape and the kind of dtype that PyTorch gave the result."""
+    term = term.reshape(view.shape) if math.prod(term.shape) == math.prod(view.shape) else term.expand(view.shape)
+    if term.is_integer == view.dtype.is_floating_point:
+        term = term.convert("int64" if term.is_integer else "float64", dtype_name(view.dtype))
+    return term

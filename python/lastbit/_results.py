@@ -1,0 +1,114 @@
+"""What `check` and `compare` return."""
+
+from __future__ import annotations
+
+import html
+import json
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+
+def notebook_text(text: str) -> str:
+    first, _, rest = html.escape(text).partition("\n")
+    return f'<pre style="white-space: pre-wrap"><b>{first}</b>\n{rest}</pre>'
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A cause or a pattern, with its evidence."""
+
+    kind: str
+    output: str
+    evidence: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} in {self.output}: {self.evidence}"
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """A verdict on one candidate. It is true if it passed, and prints as a short report."""
+
+    verdict: str
+    passed: bool
+    # Zeros, or an unchanged input, would have passed too.
+    weak: bool
+    findings: tuple[Finding, ...]
+    # "formula", or "sampled" from the reference's own runs.
+    basis: str
+    reason: str
+    # The verdict on each output and gradient, by name.
+    outputs: dict[str, str]
+    # The steps of the method that ran.
+    steps: tuple[str, ...]
+    _message: str
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return self._message
+
+    def _repr_html_(self) -> str:
+        return notebook_text(self._message)
+
+
+def result_of(record: dict[str, Any], message: str, strict: bool) -> Result:
+    verdict = record["verdict"]
+    refused = strict and verdict == "rounded"
+    return Result(
+        verdict=verdict,
+        passed=verdict in ("sound", "rounded") and not refused,
+        weak=record.get("weak", False),
+        findings=tuple(Finding(**finding) for finding in record["findings"]),
+        basis=record["basis"],
+        reason=record["reason"],
+        outputs={output["name"]: output["verdict"] for output in record.get("outputs", ())},
+        steps=tuple(record.get("steps", ())),
+        _message=message.replace("rounded:", "rounded, which strict mode fails:", 1) if refused else message,
+    )
+
+
+@dataclass(frozen=True, repr=False)
+class Metrics:
+    """How two tensors differ. Errors are over the elements that are finite on both sides."""
+
+    passed: bool
+    max_abs_diff: float
+    mean_abs_diff: float
+    matched_ratio: float
+    mere: float
+    allclose: bool
+    finite_count: int
+    total_elements: int
+    bit_equal_ratio: float
+    max_rel_diff: float
+    max_ulp_diff: float
+    rmse: float
+    cosine: float
+    nan_mismatches: int
+    inf_mismatches: int
+    # The first NaN or infinity mismatch, or else the largest error. None if there is neither.
+    worst_index: tuple[int, ...] | None
+    worst_actual: float | None
+    worst_expected: float | None
+    rule: str
+    failures: tuple[str, ...] = field(default=())
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        outcome = f"passes {self.rule}" if self.passed else f"fails {self.rule}: {'; '.join(self.failures)}"
+        figures = [(f.name, getattr(self, f.name)) for f in fields(self)[1:-2]]
+        return "\n  ".join([outcome, *(f"{name:16} {f'{x:.6g}' if isinstance(x, float) else x}" for name, x in figures)])
+
+    def _repr_html_(self) -> str:
+        return notebook_text(repr(self))
+
+
+def metrics_of(pair: str) -> Metrics:
+    def value(name: str, item: Any) -> Any:
+        return tuple(item) if isinstance(item, list) else float(item) if isinstance(item, str) and name != "rule" else item
+
+    return Metrics(**{name.lower(): value(name, item) for name, item in json.loads(pair).items()})

@@ -1,0 +1,92 @@
+"""A function as the verdict procedure sees it: a list of tensors in, a list of tensors out."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lastbit import _adapters
+from lastbit._arguments import Arguments, outputs_of
+from lastbit._native import Tensor
+
+# Larger outputs are never rerun, so nothing can overwrite them.
+LARGEST_COPIED = 1 << 30
+
+
+def is_module(function: object) -> bool:
+    return any(kind.__module__ == "torch.nn.modules.module" for kind in type(function).__mro__)
+
+
+def state_of(function: Any) -> dict[str, Any]:
+    """A PyTorch module's parameters and buffers; nothing for any other function."""
+    return dict((*function.named_parameters(), *function.named_buffers())) if is_module(function) else {}
+
+
+def kept(output: Any) -> Tensor:
+    """An output that the next run cannot overwrite, as a kernel that reuses its buffer would."""
+    tensor = _adapters.to_native(output)
+    memory = np.asarray(tensor)
+    return tensor if memory.size > LARGEST_COPIED else Tensor(memory.copy(), tensor.dtype, tensor.shape, tensor.strides)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where things are in a problem's inputs: arguments, then module state, then upstream gradients."""
+
+    arguments: Arguments
+    argument_count: int
+    # The inputs whose gradients are judged; None without gradients.
+    leaves: list[int] | None = None
+    upstream: range = range(0)
+
+
+@dataclass(frozen=True)
+class Runner:
+    function: Callable[..., Any]
+    layout: Layout
+    framework: str
+    # One per argument tensor; the last also serves the rest.
+    devices: Sequence[str]
+    # The input that stands in for each of the module's parameters and buffers.
+    state: dict[str, int] = field(default_factory=dict)
+
+    def device(self, index: int) -> str:
+        return self.devices[min(index, len(self.devices) - 1)]
+
+    def call(self, tensors: Sequence[Any]) -> list[tuple[str, Any]]:
+        """The forward pass on the framework's own tensors."""
+        adapter, count = _adapters.named(self.framework), self.layout.argument_count
+        call = self.layout.arguments.with_tensors([adapter.tracked(tensor) for tensor in tensors[:count]])
+        if not self.state:
+            return outputs_of(self.function(*call.args, **call.kwargs))
+        state = {name: tensors[index] for name, index in self.state.items()}
+        functional_call = importlib.import_module("torch.func").functional_call
+        return outputs_of(functional_call(self.function, state, call.args, dict(call.kwargs)))
+
+    def passes(self, fresh: Callable[[], Sequence[Any]]) -> list[Any]:
+        """The outputs, then the gradients under the random upstream, then under all ones."""
+        adapter, layout = _adapters.named(self.framework), self.layout
+
+        def forward() -> list[Any]:
+            return [value for _, value in self.call(tensors)]
+
+        tensors = fresh()
+        if layout.leaves is None:
+            return adapter.run(forward)
+        upstream = [tensors[index] for index in layout.upstream]
+        outputs, gradients = adapter.differentiate(forward, [tensors[index] for index in layout.leaves], upstream)
+        tensors = fresh()
+        return outputs + gradients + adapter.differentiate(forward, [tensors[index] for index in layout.leaves], None)[1]
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        adapter, layout = _adapters.named(self.framework), self.layout
+        used = {*range(layout.argument_count), *self.state.values(), *(layout.leaves or ()), *layout.upstream}
+
+        def copies() -> list[Any]:
+            return [adapter.from_native(x, self.device(index)) if index in used else None for index, x in enumerate(inputs)]
+
+        return [kept(output) for output in self.passes(copies)]
