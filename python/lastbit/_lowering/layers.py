@@ -134,3 +134,5 @@ def log_sigmoid(f: Builder, x: Term, **_: Any) -> Term:
 
 
 RULES["log_sigmoid_backward"] = lambda f, x, self, **_: x / (1 + f.map("exp", self))
+RULES["hardshrink_backward"] = lambda f, x, self, lambd, **_: f.map("le", f.map("abs", self), lambd).choose(0, x)
+RULES["softshrink_backward"] = RULES["hardshrink_backward"]

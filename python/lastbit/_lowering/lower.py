@@ -11,6 +11,7 @@ import torch
 from torch._decomp import decomposition_table
 
 from lastbit._adapters.torch_adapter import dtype_name
+from lastbit._lowering.no_dynamo import without_dynamo
 from lastbit._lowering.table import RULES
 from lastbit._lowering.trace import Call, Trace, Unsupported, View, each, is_dense, record, tensors_in
 from lastbit._native import Builder, Term
@@ -142,7 +143,7 @@ class Lowering:
         arguments = as_lists(args)
         keywords = {name: torch.device("cpu") if name == "device" else as_lists(value) for name, value in kwargs.items()}
         try:
-            with torch.no_grad():
+            with torch.no_grad(), without_dynamo():
                 trace = record(run, tensors, hollow=True)
         except (RuntimeError, AssertionError, TypeError, IndexError, Unsupported) as error:
             raise Unsupported(f"{self.active[0] if self.active else op} has no formula: {error}") from error

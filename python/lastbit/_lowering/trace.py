@@ -16,6 +16,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lastbit._lowering.no_dynamo import without_dynamo
+
 # Shaping a call on the meta device costs as much as computing about this many elements.
 LARGEST_COMPUTED = 1 << 18
 
@@ -114,7 +116,8 @@ def shaped(op: Any, args: Sequence[Any], kwargs: dict[str, Any], device: torch.d
 
     meta_kwargs = {name: "meta" if name == "device" else each(torch.Tensor, on_meta, v) for name, v in kwargs.items()}
     try:
-        result = op(*each(torch.Tensor, on_meta, args), **meta_kwargs)
+        with without_dynamo():
+            result = op(*each(torch.Tensor, on_meta, args), **meta_kwargs)
     except Exception as error:
         raise Unsupported(f"{op} cannot be traced without its values") from error
     results = each(torch.Tensor, hollow, result)

@@ -23,7 +23,7 @@ const THOROUGH_LIMIT: usize = 6 << 30;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) struct Recipe {
     pub probe: Option<Variation>,
-    pub nudge: Option<u64>,
+    pub nudge: Option<Variation>,
     pub wider: bool,
 }
 
@@ -136,7 +136,7 @@ impl<'a> Bench<'a> {
     fn run(&self, recipe: Recipe) -> Result<Trial> {
         let implementation = self.implementation.as_ref().ok_or_else(|| Error("only its outputs are at hand".into()))?;
         ensure!(self.bytes() << usize::from(recipe.wider) <= RERUN_LIMIT, "that would need over 1 GiB");
-        let variations = recipe.probe.into_iter().chain(recipe.nudge.map(Variation::Nudge));
+        let variations = recipe.probe.into_iter().chain(recipe.nudge);
         let mut inputs = variations.fold(self.base.inputs.clone(), |inputs, variation| variation.apply(&inputs, &self.fixed));
         let operands = match &self.sampler {
             Some(_) if recipe.probe.is_none() && recipe.nudge.is_none() => self.base.operands.clone(),

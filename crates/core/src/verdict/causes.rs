@@ -57,6 +57,10 @@ impl<'a, 'b> Symptom<'a, 'b> {
     /// changes completely, but where one rounded statistic is all of it, it can recur by chance: hence
     /// so many nudges.
     pub fn nudged(&self) -> Option<Nudged> {
+        self.varied(Variation::Nudge)
+    }
+
+    fn varied(&self, variation: fn(u64) -> Variation) -> Option<Nudged> {
         let Self { bench, trial, output, .. } = *self;
         if variable(&bench.base.inputs, &bench.fixed).is_empty() || bench.formula.outputs[output].choice.is_some() {
             return None;
@@ -65,7 +69,7 @@ impl<'a, 'b> Symptom<'a, 'b> {
         let (first, mut later) = (energy(&sums), 0.0);
         let rounds = if bench.schedule(output).work + bench.bytes() < 1 << 24 { 12 } else { 5 };
         for round in 1..=rounds {
-            let nudged = bench.rerun(Recipe { nudge: Some(round), ..trial.recipe }).ok()?;
+            let nudged = bench.rerun(Recipe { nudge: Some(variation(round)), ..trial.recipe }).ok()?;
             bench.note_step("nudge");
             let truth = Bench::values(bench.formula, Exact, &nudged, output, &self.samples).ok()?;
             let errors = self.errors(|sample| nudged.outputs[output].get(sample.index), &truth);
@@ -214,7 +218,9 @@ impl<'a, 'b> Symptom<'a, 'b> {
             }
             let stalled = self.samples.iter().all(|sample| (1e-9..0.9).contains(&(sample.actual / sample.truth)));
             let model = Model { accumulator, ..Model::loose(self.bench.storage) };
-            let plausible = accumulator == self.bench.storage && (is_noise || (stalled && collapses));
+            // Where the total's ulp dwarfs the terms, a nudge is too small to change how they round.
+            let shaken_away = || self.varied(Variation::Shake) == Some(Nudged::Changes);
+            let plausible = accumulator == self.bench.storage && (is_noise || (collapses && (stalled || shaken_away())));
             plausible.then(|| self.fits(self.bench.formula, model))?.and_then(|_| found("fits"))
         })
     }

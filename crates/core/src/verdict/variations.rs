@@ -8,6 +8,8 @@ use crate::{DType, Format, Tensor};
 pub(crate) enum Variation {
     /// Every value a few percent nearer zero. Equal values stay equal and zeros stay zero.
     Nudge(u64),
+    /// A nudge that also moves each value by up to a quarter.
+    Shake(u64),
     /// Large values at the ends of one axis of one input, where dropped tails and padded lanes hide.
     Ends { input: usize, axis: usize, deviations: u8 },
     /// One input scaled to a size near 2^exponent, where a wrong epsilon shows.
@@ -87,7 +89,7 @@ pub(super) fn probes(inputs: &[Tensor], fixed: &[bool]) -> Vec<Variation> {
 impl Variation {
     pub fn apply(self, inputs: &[Tensor], fixed: &[bool]) -> Vec<Tensor> {
         let changed = match self {
-            Self::Nudge(_) => variable(inputs, fixed),
+            Self::Nudge(_) | Self::Shake(_) => variable(inputs, fixed),
             Self::Ends { input, .. } | Self::Scaled { input, .. } | Self::Shifted { input, .. } => vec![input],
         };
         let mut varied = inputs.to_vec();
@@ -98,12 +100,12 @@ impl Variation {
     fn change(self, tensor: &Tensor) -> Tensor {
         let (stats, dtype) = (statistics(tensor), tensor.dtype());
         match self {
-            Self::Nudge(round) => {
+            Self::Nudge(round) | Self::Shake(round) => {
                 // The common factor moves every mean, which a jitter alone would leave in place.
                 let (key, spread) = (Key::new(round), stats.spread());
-                let factor = 0.99 - 0.03 * key.uniform(0);
+                let (factor, width) = (0.99 - 0.03 * key.uniform(0), if self == Self::Shake(round) { 0.5 } else { 0.02 });
                 tensor.map(dtype, |_, value| {
-                    let jitter = 0.02 * (key.uniform(value.abs().to_bits() >> 20) - 0.5) * value.abs().min(spread);
+                    let jitter = width * (key.uniform(value.abs().to_bits() >> 20) - 0.5) * value.abs().min(spread);
                     if value == 0.0 { value } else { value * factor + jitter * value.signum() }
                 })
             }
@@ -134,7 +136,7 @@ impl Variation {
 
     pub(super) fn describe(self, name: impl Fn(usize) -> String) -> String {
         match self {
-            Self::Nudge(_) => "the inputs nudged".into(),
+            Self::Nudge(_) | Self::Shake(_) => "the inputs nudged".into(),
             Self::Ends { input, axis, deviations } => {
                 format!("values of {deviations} deviations at the ends of axis {axis} of {}", name(input))
             }

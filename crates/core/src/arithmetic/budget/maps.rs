@@ -104,6 +104,11 @@ impl Budget<'_> {
                     variance[i] += if y[i].is_finite() { or_zero(2.0 * wide * moved * moved) } else { 0.0 }
                 });
             }
+            // As a product with a reciprocal, which may have been flushed to zero.
+            Map::Div => {
+                let floor = self.wide.floor;
+                each!(|i; mut variance, x, y| variance[i] += if y[i].is_finite() { or_zero(floor * x[i] * x[i]) } else { 0.0 });
+            }
             Map::Pow => each!(|i; mut variance, y| {
                 let moved = y[i] * math::log(y[i].abs());
                 variance[i] += if y[i].is_finite() { or_zero(2.0 * wide * moved * moved) } else { 0.0 }
