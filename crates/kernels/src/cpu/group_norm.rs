@@ -1,0 +1,361 @@
+//! GroupNorm on the CPU.
+//!
+//! The moments of a group are summed around a pivot, in one pass. The pivot starts at zero, and moves to the
+//! mean for another pass only if the mean is large enough to cancel digits of the variance. The backward pass
+//! gets its own sums from the same pass, so recomputing the statistics costs it no extra read.
+
+use std::iter::repeat_n;
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use fearless_simd::Simd;
+
+use super::format::{Format, with_format};
+use super::lanes::{Lanes, Real, two_to};
+use super::staging;
+use super::sweep::{Block, Join, Parameters, Term, for_each_chunk, units_per_task};
+use crate::layout::image_order;
+use crate::{GroupNorm, GroupNormGradients, Layout, Result, Tensor, TensorMut};
+
+pub(crate) fn forward(
+    op: &GroupNorm,
+    x: &Tensor,
+    weight: Option<&Tensor>,
+    bias: Option<&Tensor>,
+    out: &mut TensorMut,
+) -> Result<()> {
+    with_format!(x.layout.dtype(), forward_as(op, x, weight, bias, out))
+}
+
+pub(crate) fn backward(
+    op: &GroupNorm,
+    grad: &Tensor,
+    x: &Tensor,
+    weight: Option<&Tensor>,
+    out: &mut GroupNormGradients,
+) -> Result<()> {
+    with_format!(x.layout.dtype(), backward_as(op, grad, x, weight, out))
+}
+
+fn forward_as<F: Format>(
+    op: &GroupNorm,
+    x: &Tensor,
+    weight: Option<&Tensor>,
+    bias: Option<&Tensor>,
+    out: &mut TensorMut,
+) -> Result<()> {
+    let geometry = Geometry::new::<F>(op, &x.layout);
+    let (weight, bias) = (geometry.parameter::<F>(weight, 1.0)?, geometry.parameter::<F>(bias, 0.0)?);
+    let x = staging::read::<F::Stored>(x, &geometry.order)?;
+    staging::write(out, &geometry.order, |out| {
+        for_each_chunk(out, geometry.elements_per_slab(), &|index, out| {
+            let slab = geometry.slab(index);
+            slab.normalise::<F>(&x[slab.elements.clone()], &weight, &bias, out);
+        })
+    })
+}
+
+fn backward_as<F: Format>(
+    op: &GroupNorm,
+    grad: &Tensor,
+    x: &Tensor,
+    weight: Option<&Tensor>,
+    out: &mut GroupNormGradients,
+) -> Result<()> {
+    let (samples, channels) = (x.layout.shape()[0], x.layout.shape()[1]);
+    let mut by_channel = vec![[0.0; 2]; channels];
+    if x.layout.element_count() > 0 {
+        let geometry = Geometry::new::<F>(op, &x.layout);
+        let weight = geometry.parameter::<F>(weight, 1.0)?;
+        let (grad, x) =
+            (staging::read::<F::Stored>(grad, &geometry.order)?, staging::read::<F::Stored>(x, &geometry.order)?);
+        let by_slab = vec![OnceLock::new(); x.len().div_ceil(geometry.elements_per_slab())];
+        staging::write(&mut out.x, &geometry.order, |out| {
+            for_each_chunk(out, geometry.elements_per_slab(), &|index, out| {
+                let slab = geometry.slab(index);
+                let (grad, x) = (&grad[slab.elements.clone()], &x[slab.elements.clone()]);
+                by_slab[index].get_or_init(|| slab.differentiate::<F>(grad, x, &weight, out));
+            })
+        })?;
+        let by_cell: Vec<_> = by_slab.into_iter().filter_map(OnceLock::into_inner).collect();
+        by_channel = Join::Sum.collapse(Block { outer: 1, len: samples, inner: channels }, &by_cell.concat());
+    }
+    for (kind, out) in [&mut out.weight, &mut out.bias].into_iter().enumerate() {
+        if let Some(out) = out {
+            staging::write(out, &[0], |out| {
+                out.iter_mut().zip(&by_channel).for_each(|(out, sums)| *out = F::encode(sums[kind]))
+            })?;
+        }
+    }
+    Ok(())
+}
+
+/// A tensor that is not empty, cut into slabs of whole groups. A cell is one channel of one sample.
+struct Geometry {
+    order: Vec<usize>,
+    channels_last: bool,
+    channels: usize,
+    channels_per_group: usize,
+    pixels: usize,
+    cells: usize,
+    cells_per_slab: usize,
+    eps: f64,
+}
+
+struct Slab<'a> {
+    geometry: &'a Geometry,
+    block: Block,
+    elements: Range<usize>,
+    first_channel: usize,
+}
+
+impl Geometry {
+    fn new<F: Format>(op: &GroupNorm, x: &Layout) -> Self {
+        let (shape, channels) = (x.shape(), x.shape()[1]);
+        let (channels_per_group, pixels) = (channels / op.groups, shape[2..].iter().product());
+        // With one pixel the layouts coincide, and only this one fills the vectors.
+        let channels_last = x.is_channels_last() || pixels == 1;
+        let unit = if channels_last { channels } else { channels_per_group };
+        Self {
+            order: image_order(shape.len(), channels_last),
+            channels_last,
+            channels,
+            channels_per_group,
+            pixels,
+            cells: shape[0] * channels,
+            cells_per_slab: unit * units_per_task::<F>(unit * pixels),
+            eps: op.eps,
+        }
+    }
+
+    fn parameter<F: Format>(&self, given: Option<&Tensor>, default: f64) -> Result<Vec<f64>> {
+        given.map_or_else(|| Ok(vec![default; self.channels]), staging::read_vector::<F>)
+    }
+
+    fn elements_per_slab(&self) -> usize {
+        self.cells_per_slab * self.pixels
+    }
+
+    fn slab(&self, index: usize) -> Slab<'_> {
+        let first = index * self.cells_per_slab;
+        let cells = self.cells_per_slab.min(self.cells - first);
+        let inner = if self.channels_last { self.channels } else { 1 };
+        Slab {
+            geometry: self,
+            block: Block { outer: cells / inner, len: self.pixels, inner },
+            elements: first * self.pixels..(first + cells) * self.pixels,
+            first_channel: first % self.channels,
+        }
+    }
+}
+
+/// How a group's values are brought into range: the kernels work on `d = x * scale - pivot`.
+#[derive(Clone, Copy)]
+struct Frame {
+    scale: f64,
+    pivot: f64,
+}
+
+/// A group's normalised value is `(d - offset) * rstd`.
+#[derive(Clone, Copy)]
+struct Statistics {
+    frame: Frame,
+    offset: f64,
+    rstd: f64,
+}
+
+impl Statistics {
+    /// The same, with the pivot as near to the mean as the wide type allows.
+    fn centred<F: Format>(self) -> Self {
+        let pivot: f64 = F::Wide::from_f64(self.frame.pivot + self.offset).into();
+        Self { frame: Frame { pivot, ..self.frame }, offset: (self.frame.pivot - pivot) + self.offset, ..self }
+    }
+}
+
+/// A power of two that brings the largest and the smallest values to where their squares are normal.
+fn rescaling<F: Format>() -> f64 {
+    two_to(F::Wide::MAX_EXPONENT * 5 / 8)
+}
+
+impl Slab<'_> {
+    fn groups(&self) -> usize {
+        self.block.cells() / self.geometry.channels_per_group
+    }
+
+    fn group_size(&self) -> f64 {
+        (self.geometry.channels_per_group * self.geometry.pixels) as f64
+    }
+
+    /// For each cell, its channel and the item of its group.
+    fn cells<T: Copy>(&self, by_group: &[T]) -> impl Iterator<Item = (usize, T)> {
+        let (&Geometry { channels, channels_per_group, .. }, mut channel) = (self.geometry, self.first_channel);
+        by_group.iter().flat_map(move |&item| repeat_n(item, channels_per_group)).map(move |item| {
+            let current = channel;
+            channel = if channel + 1 == channels { 0 } else { channel + 1 };
+            (current, item)
+        })
+    }
+
+    fn sum_by_group<const K: usize>(&self, by_cell: &[[f64; K]]) -> Vec<[f64; K]> {
+        Join::Sum.collapse(Block { outer: self.groups(), len: by_cell.len() / self.groups(), inner: 1 }, by_cell)
+    }
+
+    /// Adjusts each group's frame until the sums of `d` and `d^2` that `measure` returns can be trusted.
+    fn statistics<F: Format>(&self, measure: &mut dyn FnMut(&[Frame]) -> Vec<[f64; 2]>) -> Vec<Statistics> {
+        // One to rescale, one to find the mean, one to refine it, and one to use it.
+        const PASSES: usize = 4;
+        let (eps, rescaling) = (self.geometry.eps, rescaling::<F>());
+        let tolerated_cancellation = if F::SPARE_DIGITS { two_to(16) } else { 1.0 };
+        let mut frames = vec![Frame { scale: 1.0, pivot: 0.0 }; self.groups()];
+        let mut statistics = Vec::with_capacity(frames.len());
+        for pass in 0..PASSES {
+            let mut settled = true;
+            statistics.clear();
+            for (sums, frame) in measure(&frames).into_iter().zip(&mut frames) {
+                let [offset, mean_square] = sums.map(|sum| sum / self.group_size());
+                let variance = (mean_square - offset * offset).clamp(0.0, f64::INFINITY);
+                let deviation = match frame.scale {
+                    1.0 => (variance + eps).sqrt(),
+                    scale => variance.sqrt().hypot(eps.sqrt() * scale),
+                };
+                let group = Statistics { frame: *frame, offset, rstd: deviation.recip() };
+                statistics.push(group);
+                if pass == 0 && (mean_square > rescaling || mean_square + eps < rescaling.recip()) {
+                    frame.scale = if mean_square > 1.0 { rescaling.recip() } else { rescaling };
+                } else if offset * offset > tolerated_cancellation * variance {
+                    *frame = group.centred::<F>().frame;
+                }
+                settled &= frame.scale == group.frame.scale && frame.pivot == group.frame.pivot;
+            }
+            if settled {
+                break;
+            }
+        }
+        statistics
+    }
+
+    fn normalise<F: Format>(&self, x: &[F::Stored], weight: &[f64], bias: &[f64], out: &mut [F::Stored]) {
+        // With channels first a group is one run, which is cheaper to sum than its channels one by one.
+        let summed = match self.block {
+            Block { inner: 1, .. } => Block { outer: self.groups(), len: x.len() / self.groups(), inner: 1 },
+            columns => columns,
+        };
+        let statistics = self.statistics::<F>(&mut |frames| {
+            let cells =
+                frames.iter().flat_map(|frame| repeat_n([frame.scale, frame.pivot], summed.cells() / frames.len()));
+            self.sum_by_group(&summed.reduce::<F, _, 1, 2, 2>(Moments, [x], &Parameters::new(summed.cells(), cells)))
+        });
+        let centred: Vec<_> = statistics.into_iter().map(Statistics::centred::<F>).collect();
+        let cells = self.cells(&centred).map(|(channel, Statistics { frame, offset, rstd })| {
+            [frame.scale, frame.pivot, rstd, weight[channel], bias[channel] - offset * rstd * weight[channel]]
+        });
+        self.block.map::<F, _, 1, 5>(Normalise, [x], &Parameters::new(self.block.cells(), cells), out);
+    }
+
+    /// Writes the gradient of `x`, and returns each cell's part of the gradients of the weight and the bias.
+    fn differentiate<F: Format>(
+        &self,
+        grad: &[F::Stored],
+        x: &[F::Stored],
+        weight: &[f64],
+        out: &mut [F::Stored],
+    ) -> Vec<[f64; 2]> {
+        let measure = |frames: &mut dyn Iterator<Item = Frame>, grad_scales: &[f64]| {
+            let groups: Vec<_> =
+                frames.zip(grad_scales).map(|(frame, &scale)| [frame.scale, frame.pivot, scale]).collect();
+            let parameters = Parameters::new(self.block.cells(), self.cells(&groups).map(|(_, group)| group));
+            self.block.reduce::<F, _, 2, 3, 4>(GradientMoments, [x, grad], &parameters)
+        };
+        let (mut grad_scales, mut sums) = (vec![1.0; self.groups()], Vec::new());
+        let statistics = self.statistics::<F>(&mut |frames| {
+            sums = measure(&mut frames.iter().copied(), &grad_scales);
+            self.sum_by_group(&sums).into_iter().map(|[d, square, ..]| [d, square]).collect()
+        });
+        let limit = two_to(F::Wide::MAX_EXPONENT * 3 / 4);
+        for (cells, scale) in sums.chunks(self.geometry.channels_per_group).zip(&mut grad_scales) {
+            if !cells.iter().all(|&[.., g, product]| g.abs() < limit && product.abs() < limit) {
+                *scale = rescaling::<F>().recip();
+            }
+        }
+        if grad_scales.iter().any(|&scale| scale != 1.0) {
+            sums = measure(&mut statistics.iter().map(|group| group.frame), &grad_scales);
+        }
+
+        let groups: Vec<_> = statistics.into_iter().zip(grad_scales).collect();
+        let (mut by_cell, mut weighted) = (Vec::with_capacity(sums.len()), Vec::with_capacity(sums.len()));
+        for ((channel, (group, grad_scale)), [.., g, product]) in self.cells(&groups).zip(sums) {
+            let along_x = (product - group.offset * g) * group.rstd;
+            by_cell.push([along_x / grad_scale, g / grad_scale]);
+            weighted.push([along_x * weight[channel], g * weight[channel]]);
+        }
+        let coefficients = groups.iter().zip(self.sum_by_group(&weighted)).map(|(&(group, grad_scale), sums)| {
+            let Statistics { frame, offset, rstd } = group.centred::<F>();
+            let [along_x, mean] = sums.map(|sum| sum / self.group_size());
+            [
+                frame.scale,
+                frame.pivot,
+                rstd,
+                along_x,
+                mean - offset * rstd * along_x,
+                frame.scale / grad_scale,
+                grad_scale,
+            ]
+        });
+        let coefficients: Vec<_> = coefficients.collect();
+        let cells = self.cells(&coefficients).map(|(channel, mut parameters)| {
+            parameters[6] *= weight[channel];
+            parameters
+        });
+        self.block.map::<F, _, 2, 7>(InputGradient, [x, grad], &Parameters::new(self.block.cells(), cells), out);
+        by_cell
+    }
+}
+
+/// `d` and `d^2`.
+#[derive(Clone, Copy)]
+struct Moments;
+
+impl Term<1, 2, 2> for Moments {
+    #[inline(always)]
+    fn apply<S: Simd, F: Format>(self, [x]: [Lanes<S, F>; 1], [scale, pivot]: [Lanes<S, F>; 2]) -> [Lanes<S, F>; 2] {
+        let d = x.mul_add(scale, -pivot);
+        [d, d * d]
+    }
+}
+
+/// `d`, `d^2`, the scaled gradient `g`, and `g * d`.
+#[derive(Clone, Copy)]
+struct GradientMoments;
+
+impl Term<2, 3, 4> for GradientMoments {
+    #[inline(always)]
+    fn apply<S: Simd, F: Format>(self, [x, grad]: [Lanes<S, F>; 2], parameters: [Lanes<S, F>; 3]) -> [Lanes<S, F>; 4] {
+        let [scale, pivot, grad_scale] = parameters;
+        let (d, g) = (x.mul_add(scale, -pivot), grad * grad_scale);
+        [d, d * d, g, g * d]
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Normalise;
+
+impl Term<1, 5, 1> for Normalise {
+    #[inline(always)]
+    fn apply<S: Simd, F: Format>(self, [x]: [Lanes<S, F>; 1], parameters: [Lanes<S, F>; 5]) -> [Lanes<S, F>; 1] {
+        let [scale, pivot, rstd, weight, bias] = parameters;
+        [(x.mul_add(scale, -pivot) * rstd).mul_add(weight, bias)]
+    }
+}
+
+/// The weighted gradient, less its mean and its projection on the normalised input, over the deviation.
+#[derive(Clone, Copy)]
+struct InputGradient;
+
+impl Term<2, 7, 1> for InputGradient {
+    #[inline(always)]
+    fn apply<S: Simd, F: Format>(self, [x, grad]: [Lanes<S, F>; 2], parameters: [Lanes<S, F>; 7]) -> [Lanes<S, F>; 1] {
+        let [scale, pivot, rstd, along_x, mean, unscale, weight] = parameters;
+        let normalised = x.mul_add(scale, -pivot) * rstd;
+        [normalised.mul_add(-along_x, grad.mul_add(weight, -mean)) * rstd * unscale]
+    }
+}

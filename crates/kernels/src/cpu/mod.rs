@@ -1,0 +1,18 @@
+//! The CPU kernels.
+//!
+//! 16-bit tensors are computed in float32, and wider ones in float64. Where that leaves no spare range
+//! (bfloat16 and float64), a kernel first tries the values as they are, and rescales only if it must.
+
+mod format;
+pub(crate) mod group_norm;
+mod lanes;
+pub(crate) mod p_norm;
+mod pages;
+pub(crate) mod pool;
+mod power;
+mod simd;
+mod staging;
+mod sweep;
+
+/// The bytes of input that one task works on: it stays in the L2 cache between passes.
+const TASK_BYTES: usize = 128 << 10;

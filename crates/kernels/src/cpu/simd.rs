@@ -1,0 +1,50 @@
+//! Chooses the instruction set at run time.
+
+/// Evaluates `$body` with `$simd` bound to the best instruction set, compiled once for each.
+///
+/// Whatever the body calls with vectors must be `#[inline(always)]`, and no vector may enter a closure:
+/// code that is not inlined loses the target features.
+macro_rules! with_simd {
+    ($simd:ident => $body:expr) => {{
+        #[cfg(target_arch = "x86_64")]
+        {
+            use fearless_simd::Simd as _;
+            // Three levels, where `dispatch!` has four: SSE4.2 would add a third to the build for little use.
+            let level = $crate::cpu::simd::x86_level();
+            if let Some($simd) = level.as_avx512() {
+                $simd.vectorize(
+                    #[inline(always)]
+                    || $body,
+                )
+            } else if let Some($simd) = level.as_avx2() {
+                $simd.vectorize(
+                    #[inline(always)]
+                    || $body,
+                )
+            } else {
+                let $simd = level.as_sse2().expect("x86-64 has SSE2");
+                $body
+            }
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        {
+            fearless_simd::dispatch!(fearless_simd::Level::new(), $simd => $body)
+        }
+    }};
+}
+pub(super) use with_simd;
+
+/// The best level of this processor, unless `LASTBIT_SIMD` (`avx2` or `sse2`) holds it lower.
+#[cfg(target_arch = "x86_64")]
+pub(super) fn x86_level() -> fearless_simd::Level {
+    use fearless_simd::Level;
+    static LEVEL: std::sync::LazyLock<Level> = std::sync::LazyLock::new(|| {
+        let best = Level::new();
+        match std::env::var("LASTBIT_SIMD").as_deref() {
+            Ok("avx2") => best.as_avx2().map_or(best, Level::Avx2),
+            Ok("sse2") => best.as_sse2().map_or(best, Level::Sse2),
+            _ => best,
+        }
+    });
+    *LEVEL
+}
