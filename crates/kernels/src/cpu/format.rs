@@ -1,10 +1,10 @@
 //! The four storage formats, and how each converts to the type that it is computed in.
 
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable};
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, f64x8, u16x16, u32x16};
 
-use super::lanes::{Real, Registers};
+use super::lanes::{MAX_LANES, Real, Registers};
 
 pub(super) trait Format: Copy + Send + Sync + 'static {
     type Stored: Pod + Send + Sync;
@@ -22,6 +22,14 @@ pub(super) trait Format: Copy + Send + Sync + 'static {
     /// Converts exactly `LANES` elements.
     fn widen<S: Simd>(simd: S, stored: &[Self::Stored]) -> Registers<S, Self::Wide>;
     fn narrow<S: Simd>(simd: S, wide: Registers<S, Self::Wide>, stored: &mut [Self::Stored]);
+
+    /// Narrows and widens again.
+    #[inline(always)]
+    fn round<S: Simd>(simd: S, wide: Registers<S, Self::Wide>) -> Registers<S, Self::Wide> {
+        let stored = &mut [Self::Stored::zeroed(); MAX_LANES][..Self::LANES];
+        Self::narrow(simd, wide, stored);
+        Self::widen(simd, stored)
+    }
 }
 
 /// Calls a function that is generic over `Format` with the one for a dtype.
@@ -94,6 +102,11 @@ impl Format for BF16 {
     #[inline(always)]
     fn narrow<S: Simd>(simd: S, wide: [f32x16<S>; 2], stored: &mut [u16]) {
         simd.narrow_u32x16(round_bf16(simd, wide[0]), round_bf16(simd, wide[1])).store_slice(stored);
+    }
+
+    #[inline(always)]
+    fn round<S: Simd>(simd: S, wide: [f32x16<S>; 2]) -> [f32x16<S>; 2] {
+        [(round_bf16(simd, wide[0]) << 16).bitcast(), (round_bf16(simd, wide[1]) << 16).bitcast()]
     }
 }
 

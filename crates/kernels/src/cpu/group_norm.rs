@@ -4,7 +4,6 @@
 //! mean for another pass only if the mean is large enough to cancel digits of the variance. The backward pass
 //! gets its own sums from the same pass, so recomputing the statistics costs it no extra read.
 
-use std::iter::repeat_n;
 use std::ops::Range;
 use std::sync::OnceLock;
 
@@ -13,7 +12,9 @@ use fearless_simd::Simd;
 use super::format::{Format, with_format};
 use super::lanes::{Lanes, Real, two_to};
 use super::staging;
-use super::sweep::{Block, Join, Parameters, Term, for_each_chunk, units_per_task};
+use super::sweep::{Parameters, Term};
+use super::threads::for_each_chunk;
+use super::tiles::{Block, Join, units_per_task};
 use crate::layout::image_order;
 use crate::{GroupNorm, GroupNormGradients, Layout, Result, Tensor, TensorMut};
 
@@ -62,7 +63,7 @@ fn backward_as<F: Format>(
     weight: Option<&Tensor>,
     out: &mut GroupNormGradients,
 ) -> Result<()> {
-    let (samples, channels) = (x.layout.shape()[0], x.layout.shape()[1]);
+    let channels = x.layout.shape()[1];
     let mut by_channel = vec![[0.0; 2]; channels];
     if x.layout.element_count() > 0 {
         let geometry = Geometry::new::<F>(op, &x.layout);
@@ -77,8 +78,8 @@ fn backward_as<F: Format>(
                 by_slab[index].get_or_init(|| slab.differentiate::<F>(grad, x, &weight, out));
             })
         })?;
-        let by_cell: Vec<_> = by_slab.into_iter().filter_map(OnceLock::into_inner).collect();
-        by_channel = Join::Sum.collapse(Block { outer: 1, len: samples, inner: channels }, &by_cell.concat());
+        let rows = by_slab.into_iter().filter_map(OnceLock::into_inner).collect::<Vec<_>>().concat();
+        by_channel = Join::Sum.collapse(Block { outer: 1, len: rows.len() / channels, inner: channels }, &rows);
     }
     for (kind, out) in [&mut out.weight, &mut out.bias].into_iter().enumerate() {
         if let Some(out) = out {
@@ -115,7 +116,8 @@ impl Geometry {
         let (channels_per_group, pixels) = (channels / op.groups, shape[2..].iter().product());
         // With one pixel the layouts coincide, and only this one fills the vectors.
         let channels_last = x.is_channels_last() || pixels == 1;
-        let unit = if channels_last { channels } else { channels_per_group };
+        let whole_samples = channels_last || units_per_task::<F>(channels * pixels) > 1;
+        let unit = if whole_samples { channels } else { channels_per_group };
         Self {
             order: image_order(shape.len(), channels_last),
             channels_last,
@@ -186,14 +188,10 @@ impl Slab<'_> {
         (self.geometry.channels_per_group * self.geometry.pixels) as f64
     }
 
-    /// For each cell, its channel and the item of its group.
-    fn cells<T: Copy>(&self, by_group: &[T]) -> impl Iterator<Item = (usize, T)> {
-        let (&Geometry { channels, channels_per_group, .. }, mut channel) = (self.geometry, self.first_channel);
-        by_group.iter().flat_map(move |&item| repeat_n(item, channels_per_group)).map(move |item| {
-            let current = channel;
-            channel = if channel + 1 == channels { 0 } else { channel + 1 };
-            (current, item)
-        })
+    /// The values of a parameter for the channels of each group.
+    fn by_group<'a>(&self, by_channel: &'a [f64]) -> impl Iterator<Item = &'a [f64]> {
+        let size = self.geometry.channels_per_group;
+        by_channel.chunks(size).cycle().skip(self.first_channel / size)
     }
 
     fn sum_by_group<const K: usize>(&self, by_cell: &[[f64; K]]) -> Vec<[f64; K]> {
@@ -220,7 +218,7 @@ impl Slab<'_> {
                 };
                 let group = Statistics { frame: *frame, offset, rstd: deviation.recip() };
                 statistics.push(group);
-                if pass == 0 && (mean_square > rescaling || mean_square + eps < rescaling.recip()) {
+                if !F::SPARE_RANGE && pass == 0 && (mean_square > rescaling || mean_square + eps < rescaling.recip()) {
                     frame.scale = if mean_square > 1.0 { rescaling.recip() } else { rescaling };
                 } else if offset * offset > tolerated_cancellation * variance {
                     *frame = group.centred::<F>().frame;
@@ -241,18 +239,30 @@ impl Slab<'_> {
             columns => columns,
         };
         let statistics = self.statistics::<F>(&mut |frames| {
-            let cells =
-                frames.iter().flat_map(|frame| repeat_n([frame.scale, frame.pivot], summed.cells() / frames.len()));
-            self.sum_by_group(&summed.reduce::<F, _, 1, 2, 2>(Moments, [x], &Parameters::new(summed.cells(), cells)))
+            let frames = frames.iter().map(|frame| [frame.scale, frame.pivot]);
+            let parameters = Parameters::new(frames, summed.cells() / self.groups());
+            self.sum_by_group(&summed.reduce::<F, _, 1, 2, 2>(Moments, [x], &parameters))
         });
-        let centred: Vec<_> = statistics.into_iter().map(Statistics::centred::<F>).collect();
-        let cells = self.cells(&centred).map(|(channel, Statistics { frame, offset, rstd })| {
-            [frame.scale, frame.pivot, rstd, weight[channel], bias[channel] - offset * rstd * weight[channel]]
-        });
-        self.block.map::<F, _, 1, 5>(Normalise, [x], &Parameters::new(self.block.cells(), cells), out);
+        let centred = statistics.into_iter().map(Statistics::centred::<F>);
+        let groups = centred
+            .map(|Statistics { frame, offset, rstd }| [frame.scale, frame.pivot, rstd, -offset * rstd, 1.0, 1.0]);
+        let mut parameters = Parameters::new(groups, self.geometry.channels_per_group);
+        self.multiply_by_channel(parameters.kind_mut(4), weight);
+        self.multiply_by_channel(parameters.kind_mut(5), bias);
+        self.block.map::<F, _, 1, 6>(Normalise, [x], &parameters, out);
     }
 
-    /// Writes the gradient of `x`, and returns each cell's part of the gradients of the weight and the bias.
+    fn multiply_by_channel<R: Real>(&self, mut cells: &mut [R], by_channel: &[f64]) {
+        let mut factors = &by_channel[self.first_channel..];
+        while !cells.is_empty() {
+            let sample = cells.split_off_mut(..cells.len().min(factors.len())).expect("no longer than the cells");
+            sample.iter_mut().zip(factors).for_each(|(cell, &factor)| *cell *= R::from_f64(factor));
+            factors = by_channel;
+        }
+    }
+
+    /// Writes the gradient of `x`, and returns the slab's part of the gradients of the weight and the bias:
+    /// a pair for each cell or, if the slab is whole samples, for each channel.
     fn differentiate<F: Format>(
         &self,
         grad: &[F::Stored],
@@ -260,36 +270,36 @@ impl Slab<'_> {
         weight: &[f64],
         out: &mut [F::Stored],
     ) -> Vec<[f64; 2]> {
-        let measure = |frames: &mut dyn Iterator<Item = Frame>, grad_scales: &[f64]| {
-            let groups: Vec<_> =
-                frames.zip(grad_scales).map(|(frame, &scale)| [frame.scale, frame.pivot, scale]).collect();
-            let parameters = Parameters::new(self.block.cells(), self.cells(&groups).map(|(_, group)| group));
-            self.block.reduce::<F, _, 2, 3, 4>(GradientMoments, [x, grad], &parameters)
+        let Geometry { channels, channels_per_group, .. } = *self.geometry;
+        let measure = |frames: &[Frame], grad_scales: &[f64]| {
+            let groups = frames.iter().zip(grad_scales).map(|(frame, &scale)| [frame.scale, frame.pivot, scale]);
+            self.block.reduce::<F, _, 2, 3, 4>(GradientMoments, [x, grad], &Parameters::new(groups, channels_per_group))
         };
         let (mut grad_scales, mut sums) = (vec![1.0; self.groups()], Vec::new());
         let statistics = self.statistics::<F>(&mut |frames| {
-            sums = measure(&mut frames.iter().copied(), &grad_scales);
+            sums = measure(frames, &grad_scales);
             self.sum_by_group(&sums).into_iter().map(|[d, square, ..]| [d, square]).collect()
         });
         let limit = two_to(F::Wide::MAX_EXPONENT * 3 / 4);
-        for (cells, scale) in sums.chunks(self.geometry.channels_per_group).zip(&mut grad_scales) {
-            if !cells.iter().all(|&[.., g, product]| g.abs() < limit && product.abs() < limit) {
+        for (cells, scale) in sums.chunks(channels_per_group).zip(&mut grad_scales) {
+            if !F::SPARE_RANGE && !cells.iter().all(|&[.., g, product]| g.abs() + product.abs() < limit) {
                 *scale = rescaling::<F>().recip();
             }
         }
         if grad_scales.iter().any(|&scale| scale != 1.0) {
-            sums = measure(&mut statistics.iter().map(|group| group.frame), &grad_scales);
+            sums = measure(&statistics.iter().map(|group| group.frame).collect::<Vec<_>>(), &grad_scales);
         }
 
-        let groups: Vec<_> = statistics.into_iter().zip(grad_scales).collect();
         let (mut by_cell, mut weighted) = (Vec::with_capacity(sums.len()), Vec::with_capacity(sums.len()));
-        for ((channel, (group, grad_scale)), [.., g, product]) in self.cells(&groups).zip(sums) {
-            let along_x = (product - group.offset * g) * group.rstd;
-            by_cell.push([along_x / grad_scale, g / grad_scale]);
-            weighted.push([along_x * weight[channel], g * weight[channel]]);
+        for (index, (cells, weights)) in sums.chunks(channels_per_group).zip(self.by_group(weight)).enumerate() {
+            let (Statistics { offset, rstd, .. }, unscale) = (statistics[index], grad_scales[index].recip());
+            let projections = cells.iter().map(|&[.., g, product]| [(product - offset * g) * rstd, g]);
+            by_cell.extend(projections.clone().map(|sums| sums.map(|sum| sum * unscale)));
+            weighted.extend(projections.zip(weights).map(|(sums, weight)| sums.map(|sum| sum * weight)));
         }
-        let coefficients = groups.iter().zip(self.sum_by_group(&weighted)).map(|(&(group, grad_scale), sums)| {
-            let Statistics { frame, offset, rstd } = group.centred::<F>();
+        let groups = self.sum_by_group(&weighted).into_iter().enumerate().map(|(index, sums)| {
+            let (Statistics { frame, offset, rstd }, grad_scale) =
+                (statistics[index].centred::<F>(), grad_scales[index]);
             let [along_x, mean] = sums.map(|sum| sum / self.group_size());
             [
                 frame.scale,
@@ -301,14 +311,26 @@ impl Slab<'_> {
                 grad_scale,
             ]
         });
-        let coefficients: Vec<_> = coefficients.collect();
-        let cells = self.cells(&coefficients).map(|(channel, mut parameters)| {
-            parameters[6] *= weight[channel];
-            parameters
-        });
-        self.block.map::<F, _, 2, 7>(InputGradient, [x, grad], &Parameters::new(self.block.cells(), cells), out);
+        let mut parameters = Parameters::new(groups, channels_per_group);
+        self.multiply_by_channel(parameters.kind_mut(6), weight);
+        self.block.map::<F, _, 2, 7>(InputGradient, [x, grad], &parameters, out);
+
+        if self.first_channel == 0 && by_cell.len().is_multiple_of(channels) {
+            return Join::Sum.collapse(Block { outer: 1, len: by_cell.len() / channels, inner: channels }, &by_cell);
+        }
         by_cell
     }
+}
+
+/// A format with spare range is never rescaled, and skips the multiplication.
+#[inline(always)]
+fn scaled<S: Simd, F: Format>(value: Lanes<S, F>, scale: Lanes<S, F>) -> Lanes<S, F> {
+    if F::SPARE_RANGE { value } else { value * scale }
+}
+
+#[inline(always)]
+fn framed<S: Simd, F: Format>(x: Lanes<S, F>, scale: Lanes<S, F>, pivot: Lanes<S, F>) -> Lanes<S, F> {
+    if F::SPARE_RANGE { x - pivot } else { x.mul_add(scale, -pivot) }
 }
 
 /// `d` and `d^2`.
@@ -318,7 +340,7 @@ struct Moments;
 impl Term<1, 2, 2> for Moments {
     #[inline(always)]
     fn apply<S: Simd, F: Format>(self, [x]: [Lanes<S, F>; 1], [scale, pivot]: [Lanes<S, F>; 2]) -> [Lanes<S, F>; 2] {
-        let d = x.mul_add(scale, -pivot);
+        let d = framed(x, scale, pivot);
         [d, d * d]
     }
 }
@@ -331,7 +353,7 @@ impl Term<2, 3, 4> for GradientMoments {
     #[inline(always)]
     fn apply<S: Simd, F: Format>(self, [x, grad]: [Lanes<S, F>; 2], parameters: [Lanes<S, F>; 3]) -> [Lanes<S, F>; 4] {
         let [scale, pivot, grad_scale] = parameters;
-        let (d, g) = (x.mul_add(scale, -pivot), grad * grad_scale);
+        let (d, g) = (framed(x, scale, pivot), scaled(grad, grad_scale));
         [d, d * d, g, g * d]
     }
 }
@@ -339,11 +361,11 @@ impl Term<2, 3, 4> for GradientMoments {
 #[derive(Clone, Copy)]
 struct Normalise;
 
-impl Term<1, 5, 1> for Normalise {
+impl Term<1, 6, 1> for Normalise {
     #[inline(always)]
-    fn apply<S: Simd, F: Format>(self, [x]: [Lanes<S, F>; 1], parameters: [Lanes<S, F>; 5]) -> [Lanes<S, F>; 1] {
-        let [scale, pivot, rstd, weight, bias] = parameters;
-        [(x.mul_add(scale, -pivot) * rstd).mul_add(weight, bias)]
+    fn apply<S: Simd, F: Format>(self, [x]: [Lanes<S, F>; 1], parameters: [Lanes<S, F>; 6]) -> [Lanes<S, F>; 1] {
+        let [scale, pivot, rstd, shift, weight, bias] = parameters;
+        [framed(x, scale, pivot).mul_add(rstd, shift).mul_add(weight, bias)]
     }
 }
 
@@ -355,7 +377,7 @@ impl Term<2, 7, 1> for InputGradient {
     #[inline(always)]
     fn apply<S: Simd, F: Format>(self, [x, grad]: [Lanes<S, F>; 2], parameters: [Lanes<S, F>; 7]) -> [Lanes<S, F>; 1] {
         let [scale, pivot, rstd, along_x, mean, unscale, weight] = parameters;
-        let normalised = x.mul_add(scale, -pivot) * rstd;
-        [normalised.mul_add(-along_x, grad.mul_add(weight, -mean)) * rstd * unscale]
+        let normalised = framed(x, scale, pivot) * rstd;
+        [scaled(normalised.mul_add(-along_x, grad.mul_add(weight, -mean)) * rstd, unscale)]
     }
 }

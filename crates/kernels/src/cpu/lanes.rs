@@ -64,6 +64,15 @@ pub(super) const fn two_to(exponent: i32) -> f64 {
 /// The most lanes that any format has.
 pub(super) const MAX_LANES: usize = 32;
 
+/// The first channel of each vector of a pixel, for a loop that stores each vector into several pixels.
+///
+/// The last one comes first, since it may spill into the next pixel (see [`Lanes::store`]).
+#[inline(always)]
+pub(super) fn spill_order<F: Format>(channels: usize) -> impl Iterator<Item = usize> {
+    let vectors = channels.div_ceil(F::LANES);
+    (0..vectors).map(move |step| (if step == 0 { vectors } else { step } - 1) * F::LANES)
+}
+
 type Register<S, F> = <<F as Format>::Wide as Real>::Register<S>;
 pub(super) type Registers<S, R> = [<R as Real>::Register<S>; 2];
 
@@ -158,7 +167,7 @@ impl<S: Simd, F: Format> Lanes<S, F> {
     /// Rounds to the storage format, staying wide.
     #[inline(always)]
     pub fn rounded(self) -> Self {
-        Self(F::widen(self.simd(), &self.to_stored()[..F::LANES]))
+        Self(F::round(self.simd(), self.0))
     }
 
     #[inline(always)]

@@ -3,6 +3,7 @@
 //! 16-bit tensors are computed in float32, and wider ones in float64. Where that leaves no spare range
 //! (bfloat16 and float64), a kernel first tries the values as they are, and rescales only if it must.
 
+mod aligned;
 mod format;
 pub(crate) mod group_norm;
 mod lanes;
@@ -13,6 +14,5 @@ mod power;
 mod simd;
 mod staging;
 mod sweep;
-
-/// The bytes of input that one task works on: it stays in the L2 cache between passes.
-const TASK_BYTES: usize = 128 << 10;
+mod threads;
+mod tiles;

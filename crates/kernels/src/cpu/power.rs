@@ -143,11 +143,20 @@ fn exact_exp2<S: Simd, F: Format>(whole: Lanes<S, F>) -> Lanes<S, F> {
     (whole + whole.constant(bias)).low_bits_to_exponent_field()
 }
 
+/// Horner's rule in `x^2` over pairs of terms, which halves the chain of dependent operations.
 #[inline(always)]
 fn polynomial<S: Simd, F: Format>(x: Lanes<S, F>, coefficients: &[f64]) -> Lanes<S, F> {
-    let mut value = x.constant(coefficients[coefficients.len() - 1]);
-    for degree in (0..coefficients.len() - 1).rev() {
-        value = value.mul_add(x, x.constant(coefficients[degree]));
+    let (square, (pairs, odd)) = (x * x, coefficients.as_chunks::<2>());
+    let mut value = None;
+    if let [highest] = odd {
+        value = Some(x.constant(*highest));
     }
-    value
+    for &[low, high] in pairs.iter().rev() {
+        let pair = x.mul_add(x.constant(high), x.constant(low));
+        value = Some(match value {
+            Some(higher) => higher.mul_add(square, pair),
+            None => pair,
+        });
+    }
+    value.expect("a polynomial has terms")
 }

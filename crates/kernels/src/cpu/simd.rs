@@ -48,3 +48,19 @@ pub(super) fn x86_level() -> fearless_simd::Level {
     });
     *LEVEL
 }
+
+/// Hints that `count` elements from `at` on will be read soon. They need not exist.
+#[inline(always)]
+pub(super) fn prefetch<T>(elements: &[T], at: usize, count: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for offset in (0..count * size_of::<T>()).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        #[expect(unsafe_code, reason = "the intrinsic needs SSE, which x86-64 always has")]
+        // SAFETY: a prefetch never faults, whatever the address.
+        unsafe {
+            _mm_prefetch::<_MM_HINT_T0>(elements.as_ptr().wrapping_add(at).cast::<i8>().wrapping_add(offset))
+        };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (elements, at, count);
+}

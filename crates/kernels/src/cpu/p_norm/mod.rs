@@ -6,13 +6,13 @@ mod terms;
 
 use self::reduction::{Slab, Slabs};
 use self::terms::{
-    Extreme, Magnitude, NonZero, PowerGradient, RelativePower, SignTimes, Square, Tie, TieGradient, Times,
+    Extreme, NonZero, PowerGradient, RelativePower, SignTimes, Tie, TieGradient, WholePower, WholePowerGradient,
 };
 use super::format::{Format, with_format};
 use super::lanes::{Real, two_to};
 use super::power::{Power, split};
 use super::staging;
-use super::sweep::for_each_chunk;
+use super::threads::for_each_chunk;
 use crate::p_norm::Plan;
 use crate::{Layout, Result, Tensor, TensorMut};
 
@@ -92,7 +92,7 @@ fn backward_as<F: Format>(
 fn norms<F: Format>(slab: &Slab, x: &[F::Stored], p: f64) -> Vec<f64> {
     match p {
         0.0 => slab.reduce::<F, _, 0>(NonZero, x, |_| []),
-        1.0 => slab.reduce::<F, _, 0>(Magnitude, x, |_| []),
+        1.0 => slab.reduce::<F, _, 0>(WholePower(1), x, |_| []),
         _ if p.is_infinite() => extremes::<F>(slab, x, p),
         _ => power_sums::<F>(slab, x, p).into_iter().map(|sum| sum.norm(p)).collect(),
     }
@@ -114,14 +114,23 @@ fn gradient<F: Format>(slab: &Slab, grad: &[F::Stored], x: &[F::Stored], p: f64,
     let sums = power_sums::<F>(slab, x, p);
     let factors: Vec<_> = sums.iter().enumerate().map(|(output, sum)| sum.gradient_factor(p, grad(output))).collect();
     let fits = |&[_, exponent]: &[f64; 2]| exponent.abs() < f64::from(F::Wide::MAX_EXPONENT - 1);
-    if p == 2.0 && sums.iter().all(|sum| sum.pivot == 1.0) && factors.iter().all(fits) {
-        return slab.map::<F, _, 1>(Times, x, |output| [factors[output][0] * two_to(factors[output][1] as i32)], out);
+    if let Some(whole) = small_whole(p)
+        && sums.iter().all(|sum| sum.pivot == 1.0)
+        && factors.iter().all(fits)
+    {
+        let factor = |output: usize| [factors[output][0] * two_to(factors[output][1] as i32)];
+        return slab.map::<F, _, 1>(WholePowerGradient(whole), x, factor, out);
     }
     let parameters = |output: usize| {
         let (pivot, factor) = (split(sums[output].pivot), factors[output]);
         [pivot[0], pivot[1], factor[0], factor[1]]
     };
     slab.map::<F, _, 4>(PowerGradient(Power::new::<F>(p - 1.0).masking_zero()), x, parameters, out);
+}
+
+/// `p`, if multiplying is quicker than `pow`.
+fn small_whole(p: f64) -> Option<u32> {
+    (p.fract() == 0.0 && (2.0..=8.0).contains(&p)).then_some(p as u32)
 }
 
 /// The magnitude that dominates each norm: the largest for a positive `p`, and the smallest for a negative one.
@@ -139,9 +148,9 @@ struct PowerSum {
 /// Tries a pivot of 1. Outputs whose sum leaves the safe range are done again around their extreme magnitude.
 fn power_sums<F: Format>(slab: &Slab, x: &[F::Stored], p: f64) -> Vec<PowerSum> {
     let powers = RelativePower(Power::new::<F>(p));
-    let totals = match p {
-        2.0 => slab.reduce::<F, _, 0>(Square, x, |_| []),
-        _ => slab.reduce::<F, _, 2>(powers, x, |_| split(1.0)),
+    let totals = match small_whole(p) {
+        Some(whole) => slab.reduce::<F, _, 0>(WholePower(whole), x, |_| []),
+        None => slab.reduce::<F, _, 2>(powers, x, |_| split(1.0)),
     };
     let mut sums: Vec<_> = totals.into_iter().map(|total| PowerSum { pivot: 1.0, total }).collect();
     // In this range no term that matters has underflowed, and the root is far from the limits of `f64`.

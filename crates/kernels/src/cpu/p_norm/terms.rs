@@ -5,7 +5,8 @@ use fearless_simd::Simd;
 use crate::cpu::format::Format;
 use crate::cpu::lanes::Lanes;
 use crate::cpu::power::Power;
-use crate::cpu::sweep::{Join, Term};
+use crate::cpu::sweep::Term;
+use crate::cpu::tiles::Join;
 
 /// 1 for each element that is not zero.
 #[derive(Clone, Copy)]
@@ -18,24 +19,25 @@ impl Term<1, 0, 1> for NonZero {
     }
 }
 
+/// `|x|^p` for a small whole `p`.
 #[derive(Clone, Copy)]
-pub(super) struct Magnitude;
+pub(super) struct WholePower(pub u32);
 
-impl Term<1, 0, 1> for Magnitude {
+impl Term<1, 0, 1> for WholePower {
     #[inline(always)]
     fn apply<S: Simd, F: Format>(self, [x]: [Lanes<S, F>; 1], []: [Lanes<S, F>; 0]) -> [Lanes<S, F>; 1] {
-        [x.abs()]
+        [times_power(x.abs(), x.abs(), self.0 - 1)]
     }
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Square;
-
-impl Term<1, 0, 1> for Square {
-    #[inline(always)]
-    fn apply<S: Simd, F: Format>(self, [x]: [Lanes<S, F>; 1], []: [Lanes<S, F>; 0]) -> [Lanes<S, F>; 1] {
-        [x * x]
+/// Every intermediate lies between `start` and the result, so none overflows or underflows early.
+#[inline(always)]
+fn times_power<S: Simd, F: Format>(start: Lanes<S, F>, base: Lanes<S, F>, mut exponent: u32) -> Lanes<S, F> {
+    let mut product = start;
+    while exponent > 0 {
+        (product, exponent) = (product * base, exponent - 1);
     }
+    product
 }
 
 /// `|x / pivot|^p`, given the split pivot.
@@ -97,13 +99,14 @@ impl Term<1, 1, 1> for SignTimes {
     }
 }
 
+/// `sgn(x) * |x|^(p - 1) * factor` for a small whole `p` of 2 or more.
 #[derive(Clone, Copy)]
-pub(super) struct Times;
+pub(super) struct WholePowerGradient(pub u32);
 
-impl Term<1, 1, 1> for Times {
+impl Term<1, 1, 1> for WholePowerGradient {
     #[inline(always)]
     fn apply<S: Simd, F: Format>(self, [x]: [Lanes<S, F>; 1], [factor]: [Lanes<S, F>; 1]) -> [Lanes<S, F>; 1] {
-        [x * factor]
+        [times_power(x * factor, x.abs(), self.0 - 2)]
     }
 }
 

@@ -9,12 +9,17 @@ mod windows;
 use std::ops::Range;
 
 use bytemuck::Zeroable;
+use fearless_simd::Simd;
 
 use self::transpose::{Band, SIDE};
 use self::windows::{Pass, Strip};
+use super::aligned::Aligned;
 use super::format::{Format, with_format};
+use super::lanes::{Lanes, Real};
 use super::staging;
-use super::sweep::{for_each_chunk, units_per_task};
+use super::sweep::{Parameters, Term};
+use super::threads::for_each_chunk;
+use super::tiles::{Block, units_per_task};
 use crate::layout::image_order;
 use crate::pool::{Plan, image_size};
 use crate::{Result, Tensor, TensorMut};
@@ -22,7 +27,7 @@ use crate::{Result, Tensor, TensorMut};
 /// A transposed band fits the L1 cache.
 const BAND_BYTES: usize = 16 << 10;
 /// The most rows that are read side by side: more streams would defeat the prefetcher.
-const STRIP_ROWS: usize = 8;
+const STRIP_ROWS: usize = 4;
 
 pub(crate) fn run(plan: Plan, source: &Tensor, out: &mut TensorMut) -> Result<()> {
     with_format!(source.layout.dtype(), run_as(plan, source, out))
@@ -34,12 +39,52 @@ fn run_as<F: Format>(plan: Plan, source: &Tensor, out: &mut TensorMut) -> Result
         return staging::write(out, &order, |out| out.fill(F::encode(f64::NAN)));
     }
     let pass = Pass::new::<F>(plan, image_size(&source.layout), image_size(&out.layout));
-    let channels = source.layout.shape()[1];
+    let channels = if plan.channels_last { source.layout.shape()[1] } else { 1 };
+    let is_mean = image_size(if plan.backward { &source.layout } else { &out.layout }) == [1, 1];
     let source = staging::read::<F::Stored>(source, &order)?;
     staging::write(out, &order, |out| match plan.channels_last {
+        _ if is_mean && !plan.backward => means::<F>(&pass, channels, &source, out),
         true => channels_last::<F>(&pass, channels, &source, out),
+        false if is_mean => spread_over_planes::<F>(&source, out),
         false => channels_first::<F>(&pass, &source, out),
     })
+}
+
+/// An output of 1x1 is a plain reduction, which needs no transposing and shares even one image between threads.
+fn means<F: Format>(pass: &Pass, channels: usize, source: &[F::Stored], out: &mut [F::Stored]) {
+    #[derive(Clone, Copy)]
+    struct Itself;
+    impl Term<1, 0, 1> for Itself {
+        #[inline(always)]
+        fn apply<S: Simd, F: Format>(self, x: [Lanes<S, F>; 1], []: [Lanes<S, F>; 0]) -> [Lanes<S, F>; 1] {
+            x
+        }
+    }
+    let pixels = pass.rows.sources * pass.columns.sources;
+    let images_per_task = units_per_task::<F>(pixels * channels);
+    for_each_chunk(out, images_per_task * channels, &|task, out| {
+        let block = Block { outer: out.len() / channels, len: pixels, inner: channels };
+        let images = &source[task * images_per_task * pixels * channels..];
+        let sums = block.reduce::<F, _, 1, 0, 1>(Itself, [images], &Parameters::new(std::iter::empty(), 0));
+        out.iter_mut().zip(&sums).for_each(|(mean, [sum])| *mean = F::encode(sum / pixels as f64));
+        if sums.iter().any(|[sum]| !sum.is_finite()) {
+            for (image, out) in images.chunks(pixels * channels).zip(out.chunks_mut(channels)) {
+                repair::<F>(pass, image, channels, 0, out);
+            }
+        }
+    });
+}
+
+/// The gradient of a mean, with channels first.
+fn spread_over_planes<F: Format>(grad: &[F::Stored], out: &mut [F::Stored]) {
+    let pixels = out.len() / grad.len();
+    let planes_per_task = units_per_task::<F>(pixels);
+    for_each_chunk(out, planes_per_task * pixels, &|task, out| {
+        for (plane, &grad) in out.chunks_mut(pixels).zip(&grad[task * planes_per_task..]) {
+            // The quotient is a wide one, as PyTorch's is.
+            plane.fill(F::encode(F::Wide::from_f64(F::decode(grad) / pixels as f64).into()));
+        }
+    });
 }
 
 fn channels_last<F: Format>(pass: &Pass, channels: usize, source: &[F::Stored], out: &mut [F::Stored]) {
@@ -66,8 +111,9 @@ fn channels_first<F: Format>(pass: &Pass, source: &[F::Stored], out: &mut [F::St
     let (height, width) = (pass.rows.windows.len(), pass.columns.windows.len());
     let (source_pixels, target_pixels) = (pass.rows.sources * pass.columns.sources, height * width);
     let band_pixels = BAND_BYTES / size_of::<F::Stored>() / F::LANES;
-    let scratch =
-        |rows: usize, width: usize| vec![F::Stored::zeroed(); (rows * width).next_multiple_of(SIDE) * F::LANES];
+    let scratch = |rows: usize, width: usize| {
+        Aligned::filled(F::Stored::zeroed(), (rows * width).next_multiple_of(SIDE) * F::LANES)
+    };
     let planes_per_task = F::LANES * units_per_task::<F>(F::LANES * source_pixels.max(target_pixels));
     for_each_chunk(out, planes_per_task * target_pixels, &|task, out| {
         let source_rows = (band_pixels / pass.columns.sources).clamp(1, pass.rows.sources);
@@ -83,10 +129,9 @@ fn channels_first<F: Format>(pass: &Pass, source: &[F::Stored], out: &mut [F::St
             let mut suspect = false;
             for first in (0..height).step_by(target_rows) {
                 let rows = first..height.min(first + target_rows);
-                let band =
-                    Band { planes, pixels: rows.len() * width, plane_pitch: target_pixels, pixel_pitch: F::LANES };
+                let band = Band { planes, pixels: rows.len() * width, plane_pitch: target_pixels };
                 suspect |= fill::<F>(pass, &mut source, F::LANES, rows, &mut partial, &mut target_band);
-                band.scatter(&target_band, &mut out[first * width..]);
+                band.scatter::<F>(&target_band, &mut out[first * width..]);
             }
             if suspect {
                 for (plane, out) in out.chunks_mut(target_pixels).enumerate() {
@@ -98,39 +143,39 @@ fn channels_first<F: Format>(pass: &Pass, source: &[F::Stored], out: &mut [F::St
 }
 
 /// One image, served with channels last.
-enum Source<'a, T> {
-    InPlace(&'a [T]),
-    Planes { elements: &'a [T], planes: usize, band: &'a mut [T], capacity: usize, held: Range<usize> },
+enum Source<'a, F: Format> {
+    InPlace(&'a [F::Stored]),
+    Planes { elements: &'a [F::Stored], planes: usize, band: &'a mut [F::Stored], capacity: usize, held: Range<usize> },
 }
 
-impl<T: bytemuck::Pod> Source<'_, T> {
+impl<F: Format> Source<'_, F> {
     /// The rows of `window` from `first` on, or as many of them as are at hand.
-    fn strip(&mut self, pass: &Pass, channels: usize, window: &Range<usize>, first: usize) -> Strip<'_, T> {
+    fn strip(&mut self, pass: &Pass, channels: usize, window: &Range<usize>, first: usize) -> Strip<'_, F::Stored> {
         let (height, width) = (pass.rows.sources, pass.columns.sources);
-        let (elements, end) = match self {
-            Self::InPlace(elements) => (&elements[first * width * channels..], first + STRIP_ROWS),
+        let (elements, end, ahead) = match self {
+            Self::InPlace(elements) => {
+                let rows = STRIP_ROWS.min(window.end - first);
+                (&elements[first * width * channels..], first + rows, rows * width * channels)
+            }
             Self::Planes { elements, planes, band, capacity, held } => {
                 if !held.contains(&first) {
                     *held = first..height.min(first + *capacity);
-                    Band {
-                        planes: *planes,
-                        pixels: held.len() * width,
-                        plane_pitch: height * width,
-                        pixel_pitch: channels,
-                    }
-                    .gather(&elements[first * width..], band);
+                    let (pixels, plane_pitch) = (held.len() * width, height * width);
+                    // After the last rows of these planes come the first rows of the next ones.
+                    let next = if held.end < height { pixels } else { *planes * plane_pitch - first * width };
+                    Band { planes: *planes, pixels, plane_pitch }.gather::<F>(&elements[first * width..], next, band);
                 }
-                (&band[(first - held.start) * width * channels..], held.end)
+                (&band[(first - held.start) * width * channels..], held.end, 0)
             }
         };
-        Strip { elements, rows: first..end.min(window.end), window: window.clone(), channels }
+        Strip { elements, rows: first..end.min(window.end), window: window.clone(), channels, ahead }
     }
 }
 
 /// Writes these target rows, with channels last. Returns whether they need [`repair`].
 fn fill<F: Format>(
     pass: &Pass,
-    source: &mut Source<F::Stored>,
+    source: &mut Source<F>,
     channels: usize,
     rows: Range<usize>,
     partial: &mut Vec<F::Wide>,

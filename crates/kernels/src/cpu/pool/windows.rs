@@ -6,8 +6,8 @@ use bytemuck::Zeroable;
 use fearless_simd::Simd;
 
 use crate::cpu::format::Format;
-use crate::cpu::lanes::{Lanes, Real, two_to};
-use crate::cpu::simd::with_simd;
+use crate::cpu::lanes::{Lanes, Real, spill_order, two_to};
+use crate::cpu::simd::{prefetch, with_simd};
 use crate::pool::Plan;
 
 /// Windows with more elements than this are summed with compensation.
@@ -56,6 +56,8 @@ pub(super) struct Strip<'a, T> {
     pub rows: Range<usize>,
     pub window: Range<usize>,
     pub channels: usize,
+    /// How far ahead of each element lies one that the next strip reads from memory.
+    pub ahead: usize,
 }
 
 impl Pass {
@@ -105,7 +107,7 @@ impl Pass {
         partial: &mut [F::Wide],
         out: &mut [F::Stored],
     ) -> bool {
-        let Strip { elements, channels, .. } = *strip;
+        let Strip { elements, channels, ahead, .. } = *strip;
         let (rule, compensated) = (if F::IS_16_BIT { self.rule } else { Rule::Accurate }, self.compensated);
         let (vectors, row_pitch) = (channels.div_ceil(F::LANES), self.columns.sources * channels);
         let zero = Lanes::<S, F>::splat(simd, F::Wide::zeroed());
@@ -114,10 +116,8 @@ impl Pass {
         let mut poison = zero;
         for (run_index, run) in self.runs.iter().enumerate() {
             let columns = self.columns.windows[run.start].clone();
-            for step in 0..vectors {
-                // The last vector goes first, since it may spill into channels of the next pixel.
-                let vector = if step == 0 { vectors - 1 } else { step - 1 };
-                let (channel, slot) = (vector * F::LANES, 2 * (run_index * vectors + vector) * F::LANES);
+            for channel in spill_order::<F>(channels) {
+                let slot = 2 * (run_index * vectors * F::LANES + channel);
                 let (mut sum, mut excess) = (empty_sum, zero);
                 if strip.rows.start > strip.window.start {
                     sum = Lanes::load_wide(simd, &partial[slot..]);
@@ -126,9 +126,12 @@ impl Pass {
                 for row in strip.rows.clone() {
                     let start = (row - strip.rows.start) * row_pitch + channel;
                     for column in columns.clone() {
-                        let mut value = Lanes::load(simd, &elements[start + column * channels..]);
+                        let at = start + column * channels;
+                        let mut value = Lanes::load(simd, &elements[at..]);
                         if BACKWARD {
                             value = share(rule, value, self.rows.extents[row], self.columns.extents[column]);
+                        } else {
+                            prefetch(elements, at + ahead, F::LANES);
                         }
                         if compensated {
                             let (before, corrected) = (sum, value - excess);
