@@ -1,6 +1,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, final
 
+from lastbit import _native_ops
+
+ops = _native_ops
+
 VERSION: str
 
 _Shape: TypeAlias = Sequence[int]

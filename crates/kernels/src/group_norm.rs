@@ -22,10 +22,16 @@ pub struct GroupNormGradients<'a> {
 }
 
 impl GroupNorm {
-    /// The layout of the result and of the gradient of `x`: channels last if `x` is, and otherwise contiguous.
+    /// The layout of the result: channels last if `x` is, and otherwise contiguous.
     pub fn output_layout(&self, x: &Layout) -> Result<Layout> {
         self.channels(FORWARD, x)?;
-        Layout::dense(x.dtype(), x.shape(), &image_order(x.shape().len(), x.is_channels_last()))
+        image_layout(x)
+    }
+
+    /// The layout in which the gradient of `x` is fastest to write, and that of a parameter's gradient.
+    pub fn gradient_layouts(&self, x: &Layout) -> Result<(Layout, Layout)> {
+        let channels = self.channels(BACKWARD, x)?;
+        Ok((image_layout(x)?, Layout::contiguous(x.dtype(), &[channels])?))
     }
 
     pub fn forward(
@@ -87,4 +93,8 @@ impl GroupNorm {
         require!(operator, (0.0..f64::INFINITY).contains(&eps), "eps must be finite and not negative, but is {eps}");
         Ok(shape[1])
     }
+}
+
+fn image_layout(x: &Layout) -> Result<Layout> {
+    Layout::dense(x.dtype(), x.shape(), &image_order(x.shape().len(), x.is_channels_last()))
 }

@@ -1,6 +1,7 @@
 //! `lastbit._native`. It passes dtypes, shapes, strides and bytes, and knows no framework.
 
 mod judge;
+mod ops;
 mod tensor;
 mod term;
 
@@ -22,6 +23,8 @@ impl<T, E: std::fmt::Display> OrRaise<T> for Result<T, E> {
 mod _native {
     #[pymodule_export]
     use crate::judge::{Problem, builtin_formula, builtin_parameters, compare};
+    #[pymodule_export]
+    use crate::ops::module;
     #[pymodule_export]
     use crate::tensor::{Tensor, draw};
     #[pymodule_export]
