@@ -3,7 +3,7 @@
 use crate::formula::{Builder, Fold, Id, Map};
 use crate::{Result, ensure};
 
-/// Above this, powers may overflow even f64, and are taken of ratios.
+/// Above this, and below zero, powers may overflow even f64, and are taken of ratios.
 const LARGEST_PLAIN_POWER: f64 = 8.0;
 
 impl Builder {
@@ -108,7 +108,7 @@ impl Builder {
             0.0 => self.unary(Map::Abs, self.sum(self.sub(1.0, self.equal(x, 0.0)?)?, axes)?)?,
             2.0 => root_of_powers(x)?,
             _ if p.is_infinite() => extreme()?,
-            _ if p.abs() <= LARGEST_PLAIN_POWER => root_of_powers(size)?,
+            _ if (0.0..=LARGEST_PLAIN_POWER).contains(&p) => root_of_powers(size)?,
             _ => {
                 let usable = self.mul(self.less(0.0, extreme()?)?, self.less(extreme()?, f64::INFINITY)?)?;
                 let scale = self.choose(usable, extreme()?, 1.0)?;
@@ -129,12 +129,13 @@ impl Builder {
                 let tied = self.map(Map::Max, &[self.equal(size, norm)?.into(), self.unary(Map::IsNan, x)?.into()])?;
                 self.mul(sign, self.mul(self.div(grad, self.sum(tied, axes)?)?, tied)?)
             }
-            _ if p.abs() > LARGEST_PLAIN_POWER => {
-                unless_zero(x, self.mul(self.mul(sign, self.power(self.div(size, norm)?, p - 1.0)?)?, grad)?)
-            }
+            // As in PyTorch, a zero is masked before the product, so a norm of NaN reaches its gradient too.
             _ => {
-                let scale = self.div(grad, self.power(norm, p - 1.0)?)?;
-                unless_zero(x, self.mul(self.mul(sign, self.power(size, p - 1.0)?)?, scale)?)
+                let (base, scale) = match (0.0..=LARGEST_PLAIN_POWER).contains(&p) {
+                    true => (size, self.div(grad, self.power(norm, p - 1.0)?)?),
+                    false => (self.div(size, norm)?, self.choose(self.unary(Map::IsNan, norm)?, norm, grad)?),
+                };
+                unless_zero(norm, self.mul(self.mul(sign, unless_zero(x, self.power(base, p - 1.0)?)?)?, scale)?)
             }
         }
     }

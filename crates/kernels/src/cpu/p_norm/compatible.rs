@@ -23,20 +23,23 @@ pub(super) struct Backward<F> {
 
 impl<F: Format> Backward<F> {
     pub fn new(p: f64, x: &[F::Stored], outputs: usize) -> Self {
-        let table = (p != 2.0 && p.is_finite()).then(|| tabulate::<F>(p, bytemuck::cast_slice(x)));
+        let table = (![2.0, 3.0, 4.0].contains(&p) && p.is_finite()).then(|| tabulate::<F>(p, bytemuck::cast_slice(x)));
         Self { p, table, single_output: outputs == 1, format: std::marker::PhantomData }
     }
 
     pub fn run(&self, slab: &Slab, grad: &[F::Stored], x: &[F::Stored], norm: &[F::Stored], out: &mut [F::Stored]) {
         let p = self.p;
         let (grad, norm) = (|output| value::<F>(grad[output]), |output| value::<F>(norm[output]));
+        let scale = |output| match norm(output) {
+            0.0 => 0.0,
+            norm => round::<F>(grad(output) / pow::<F>(norm, p - 1.0)),
+        };
         if let Some(table) = &self.table {
-            let factors = |output| match (grad(output), norm(output)) {
-                (grad, norm) if p < 1.0 => [grad, pow::<F>(norm, 1.0 - p)],
-                (_, 0.0) => [0.0, 1.0],
-                (grad, norm) => [round::<F>(grad / pow::<F>(norm, p - 1.0)), 1.0],
-            };
+            let factors =
+                |output| if p < 1.0 { [grad(output), pow::<F>(norm(output), 1.0 - p)] } else { [scale(output), 1.0] };
             slab.map::<F, _, 2>(LookUp(table), x, |output| factors(output).map(f64::from), out);
+        } else if p == 3.0 || p == 4.0 {
+            slab.map::<F, _, 1>(Product { squared: p == 4.0 }, x, |output| [scale(output).into()], out);
         } else if p == 2.0 {
             slab.map::<F, _, 2>(Quotient, x, |output| [norm(output).into(), grad(output).into()], out);
         } else {
@@ -113,6 +116,20 @@ impl Term<1, 2, 1> for LookUp<'_> {
             *bits = self.0[usize::from(*bits)];
         }
         [(Lanes::load(x.simd(), &stored) * first).rounded() * second]
+    }
+}
+
+/// `R(R(x * R(|x|^(p - 2))) * scale)` at p = 3 and 4, where multiplying is quicker than looking up.
+#[derive(Clone, Copy)]
+struct Product {
+    squared: bool,
+}
+
+impl Term<1, 1, 1> for Product {
+    #[inline(always)]
+    fn apply<S: Simd, F: Format>(self, [x]: [Lanes<S, F>; 1], [scale]: [Lanes<S, F>; 1]) -> [Lanes<S, F>; 1] {
+        let power = if self.squared { (x * x).rounded() } else { x.abs() };
+        [(x * power).rounded() * scale]
     }
 }
 

@@ -158,7 +158,12 @@ impl Pass {
                 }
                 poison = sum.mul_add(zero, poison);
                 for column in run.clone() {
-                    sum.store(&mut out[column * channels + channel..]);
+                    let at = column * channels + channel;
+                    if BACKWARD {
+                        // The next row is cold, and stores wait for their cache lines.
+                        prefetch(out, at + self.columns.windows.len() * channels, F::LANES);
+                    }
+                    sum.store(&mut out[at..]);
                 }
             }
         }
@@ -187,6 +192,7 @@ impl Pass {
 fn share<S: Simd, F: Format>(rule: Rule, grad: Lanes<S, F>, height: f64, width: f64) -> Lanes<S, F> {
     let area = Lanes::splat(grad.simd(), F::Wide::from_f64(height * width));
     match rule {
+        Rule::Accurate if F::SPARE_DIGITS => grad * grad.constant((height * width).recip()),
         Rule::Accurate => grad / area,
         Rule::RoundedShares => (grad / area.rounded()).rounded(),
         Rule::HeightThenWidth => {

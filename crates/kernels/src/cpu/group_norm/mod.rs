@@ -4,15 +4,16 @@
 //! mean for another pass only if the mean is large enough to cancel digits of the variance. The backward pass
 //! gets its own sums from the same pass, so recomputing the statistics costs it no extra read.
 
+mod terms;
+
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use fearless_simd::Simd;
-
+use self::terms::{FoldedInputGradient, GradientMoments, InputGradient, Moments, Normalise};
 use super::format::{Format, with_format};
-use super::lanes::{Lanes, Real, two_to};
+use super::lanes::{Real, two_to};
 use super::staging;
-use super::sweep::{Parameters, Term};
+use super::sweep::Parameters;
 use super::threads::for_each_chunk;
 use super::tiles::{Block, Join, units_per_task};
 use crate::layout::image_order;
@@ -174,6 +175,15 @@ impl Statistics {
     }
 }
 
+/// What the gradient of `x` lacks of the weighted, scaled gradient: `mean + along_x * d * rstd`.
+#[derive(Clone, Copy)]
+struct Projection {
+    statistics: Statistics,
+    grad_scale: f64,
+    along_x: f64,
+    mean: f64,
+}
+
 /// A power of two that brings the largest and the smallest values to where their squares are normal.
 fn rescaling<F: Format>() -> f64 {
     two_to(F::Wide::MAX_EXPONENT * 5 / 8)
@@ -297,87 +307,54 @@ impl Slab<'_> {
             by_cell.extend(projections.clone().map(|sums| sums.map(|sum| sum * unscale)));
             weighted.extend(projections.zip(weights).map(|(sums, weight)| sums.map(|sum| sum * weight)));
         }
-        let groups = self.sum_by_group(&weighted).into_iter().enumerate().map(|(index, sums)| {
-            let (Statistics { frame, offset, rstd }, grad_scale) =
-                (statistics[index].centred::<F>(), grad_scales[index]);
-            let [along_x, mean] = sums.map(|sum| sum / self.group_size());
-            [
-                frame.scale,
-                frame.pivot,
-                rstd,
-                along_x,
-                mean - offset * rstd * along_x,
-                frame.scale / grad_scale,
-                grad_scale,
-            ]
+        let projections = self.sum_by_group(&weighted).into_iter().enumerate().map(|(index, sums)| {
+            let (statistics, [along_x, mean]) =
+                (statistics[index].centred::<F>(), sums.map(|sum| sum / self.group_size()));
+            let mean = mean - statistics.offset * statistics.rstd * along_x;
+            Projection { statistics, grad_scale: grad_scales[index], along_x, mean }
         });
-        let mut parameters = Parameters::new(groups, channels_per_group);
-        self.multiply_by_channel(parameters.kind_mut(6), weight);
-        self.block.map::<F, _, 2, 7>(InputGradient, [x, grad], &parameters, out);
+        self.project::<F>(&projections.collect::<Vec<_>>(), [x, grad], weight, out);
 
         if self.first_channel == 0 && by_cell.len().is_multiple_of(channels) {
             return Join::Sum.collapse(Block { outer: 1, len: by_cell.len() / channels, inner: channels }, &by_cell);
         }
         by_cell
     }
-}
 
-/// A format with spare range is never rescaled, and skips the multiplication.
-#[inline(always)]
-fn scaled<S: Simd, F: Format>(value: Lanes<S, F>, scale: Lanes<S, F>) -> Lanes<S, F> {
-    if F::SPARE_RANGE { value } else { value * scale }
-}
-
-#[inline(always)]
-fn framed<S: Simd, F: Format>(x: Lanes<S, F>, scale: Lanes<S, F>, pivot: Lanes<S, F>) -> Lanes<S, F> {
-    if F::SPARE_RANGE { x - pivot } else { x.mul_add(scale, -pivot) }
-}
-
-/// `d` and `d^2`.
-#[derive(Clone, Copy)]
-struct Moments;
-
-impl Term<1, 2, 2> for Moments {
-    #[inline(always)]
-    fn apply<S: Simd, F: Format>(self, [x]: [Lanes<S, F>; 1], [scale, pivot]: [Lanes<S, F>; 2]) -> [Lanes<S, F>; 2] {
-        let d = framed(x, scale, pivot);
-        [d, d * d]
-    }
-}
-
-/// `d`, `d^2`, the scaled gradient `g`, and `g * d`.
-#[derive(Clone, Copy)]
-struct GradientMoments;
-
-impl Term<2, 3, 4> for GradientMoments {
-    #[inline(always)]
-    fn apply<S: Simd, F: Format>(self, [x, grad]: [Lanes<S, F>; 2], parameters: [Lanes<S, F>; 3]) -> [Lanes<S, F>; 4] {
-        let [scale, pivot, grad_scale] = parameters;
-        let (d, g) = (framed(x, scale, pivot), scaled(grad, grad_scale));
-        [d, d * d, g, g * d]
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Normalise;
-
-impl Term<1, 6, 1> for Normalise {
-    #[inline(always)]
-    fn apply<S: Simd, F: Format>(self, [x]: [Lanes<S, F>; 1], parameters: [Lanes<S, F>; 6]) -> [Lanes<S, F>; 1] {
-        let [scale, pivot, rstd, shift, weight, bias] = parameters;
-        [framed(x, scale, pivot).mul_add(rstd, shift).mul_add(weight, bias)]
-    }
-}
-
-/// The weighted gradient, less its mean and its projection on the normalised input, over the deviation.
-#[derive(Clone, Copy)]
-struct InputGradient;
-
-impl Term<2, 7, 1> for InputGradient {
-    #[inline(always)]
-    fn apply<S: Simd, F: Format>(self, [x, grad]: [Lanes<S, F>; 2], parameters: [Lanes<S, F>; 7]) -> [Lanes<S, F>; 1] {
-        let [scale, pivot, rstd, along_x, mean, unscale, weight] = parameters;
-        let normalised = framed(x, scale, pivot) * rstd;
-        [scaled(normalised.mul_add(-along_x, grad.mul_add(weight, -mean)) * rstd, unscale)]
+    fn project<F: Format>(
+        &self,
+        groups: &[Projection],
+        inputs: [&[F::Stored]; 2],
+        weight: &[f64],
+        out: &mut [F::Stored],
+    ) {
+        let cells_per_group = self.geometry.channels_per_group;
+        let folded =
+            groups.iter().map(|&Projection { statistics: Statistics { frame, rstd, .. }, along_x, mean, .. }| {
+                [frame.pivot, -along_x * rstd * rstd, -mean * rstd, rstd]
+            });
+        // Within these limits the product of any two factors is normal.
+        let limit = two_to(F::Wide::MAX_EXPONENT / 2);
+        let is_moderate = |value: &f64| (*value == 0.0) | (value.abs() > limit.recip()) & (value.abs() < limit);
+        let can_fold = || {
+            let weights = self.by_group(weight).take(groups.len().min(weight.len() / cells_per_group));
+            groups.iter().all(|group| group.statistics.frame.scale == 1.0 && group.grad_scale == 1.0)
+                && folded.clone().all(|[_, factors @ ..]| factors.iter().all(is_moderate))
+                && weights.flatten().all(is_moderate)
+        };
+        if F::SPARE_RANGE || can_fold() {
+            let mut parameters = Parameters::new(folded, cells_per_group);
+            self.multiply_by_channel(parameters.kind_mut(3), weight);
+            self.block.map::<F, _, 2, 4>(FoldedInputGradient, inputs, &parameters, out);
+        } else {
+            let factors = groups.iter().map(
+                |&Projection { statistics: Statistics { frame, rstd, .. }, grad_scale, along_x, mean }| {
+                    [frame.scale, frame.pivot, rstd, along_x, mean, frame.scale / grad_scale, grad_scale]
+                },
+            );
+            let mut parameters = Parameters::new(factors, cells_per_group);
+            self.multiply_by_channel(parameters.kind_mut(6), weight);
+            self.block.map::<F, _, 2, 7>(InputGradient, inputs, &parameters, out);
+        }
     }
 }
