@@ -48,20 +48,17 @@ M, IMAGE, VOLUME, HEADS = (12, 38), (2, 4, 9, 11), (2, 4, 5, 6, 7), (2, 4, 12, 1
 ZOO = {
     **{
         name: (getattr(F, name), M)
-        for name in "relu relu6 elu selu celu leaky_relu gelu silu mish softplus softsign hardswish hardsigmoid "
-        "hardtanh hardshrink softshrink tanhshrink logsigmoid glu normalize".split()
+        for name in ["relu", "relu6", "elu", "selu", "celu", "leaky_relu", "gelu", "silu", "mish", "softplus", "softsign", "hardswish", "hardsigmoid", "hardtanh", "hardshrink", "softshrink", "tanhshrink", "logsigmoid", "glu", "normalize"]
     },
     **{
         name: (getattr(torch, name), M)
-        for name in "abs neg sign floor ceil round trunc frac exp exp2 expm1 sigmoid tanh erf erfc sin cos tan atan "
-        "sinh cosh asinh square reciprocal sum mean var std amax amin argmax argmin tril triu trace isfinite "
-        "nan_to_num nansum count_nonzero sinc sort".split()
+        for name in ["abs", "neg", "sign", "floor", "ceil", "round", "trunc", "frac", "exp", "exp2", "expm1", "sigmoid", "tanh", "erf", "erfc", "sin", "cos", "tan", "atan", "sinh", "cosh", "asinh", "square", "reciprocal", "sum", "mean", "var", "std", "amax", "amin", "argmax", "argmin", "tril", "triu", "trace", "isfinite", "nan_to_num", "nansum", "count_nonzero", "sinc", "sort"]
     },
-    **{name: (getattr(torch, name), positive(*M)) for name in "sqrt rsqrt log log2 log10 log1p".split()},
-    **{name: (getattr(torch, name), unit(*M)) for name in "asin acos atanh logit".split()},
+    **{name: (getattr(torch, name), positive(*M)) for name in ["sqrt", "rsqrt", "log", "log2", "log10", "log1p"]},
+    **{name: (getattr(torch, name), unit(*M)) for name in ["asin", "acos", "atanh", "logit"]},
     **{
         name: (getattr(torch, name), M, M)
-        for name in "add sub mul div maximum minimum atan2 hypot logaddexp copysign fmod remainder gt eq".split()
+        for name in ["add", "sub", "mul", "div", "maximum", "minimum", "atan2", "hypot", "logaddexp", "copysign", "fmod", "remainder", "gt", "eq"]
     },
     "gelu tanh": (lambda x: F.gelu(x, approximate="tanh"), M),
     "prelu": (F.prelu, IMAGE, (4,)),
@@ -120,7 +117,7 @@ ZOO = {
     "batch_norm": (lambda x, w, b: F.batch_norm(x, None, None, w, b, True), IMAGE, (4,), (4,)),
     "batch_norm eval": (lambda x, m, v: F.batch_norm(x, m.detach(), v.detach()), IMAGE, (4,), positive(4)),
     "cosine_similarity": (F.cosine_similarity, M, M),
-    **{name: (getattr(F, name), M, M) for name in "mse_loss l1_loss smooth_l1_loss huber_loss".split()},
+    **{name: (getattr(F, name), M, M) for name in ["mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"]},
     "cross_entropy": (lambda x, t: F.cross_entropy(x, t, ignore_index=2, label_smoothing=0.1), M, below(38, 12)),
     "nll_loss 2d": (lambda x, t: F.nll_loss(x, t, reduction="none"), IMAGE, below(4, 2, 9, 11)),
     "binary_cross_entropy": (F.binary_cross_entropy, unit(*M), unit(*M)),

@@ -70,7 +70,9 @@ class Arguments:
     def tensors(self, names: Sequence[str] = ()) -> list[tuple[str, Any]]:
         """Each tensor with its name; `names` are those of the positional arguments."""
         named = [(names[nth] if nth < len(names) else f"input_{nth}", value) for nth, value in enumerate(self.args)]
-        return [leaf for name, value in (*named, *self.kwargs.items()) for leaf in leaves(value, name) if is_tensor(leaf[1])]
+        return [
+            leaf for name, value in (*named, *self.kwargs.items()) for leaf in leaves(value, name) if is_tensor(leaf[1])
+        ]
 
     def with_tensors(self, tensors: Sequence[Any]) -> Arguments:
         return Arguments(*replaced((self.args, self.kwargs), iter(tensors)))

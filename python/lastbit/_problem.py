@@ -38,7 +38,11 @@ class Problem:
 
     def runner(self, candidate: Callable[..., Any], framework: str, devices: Sequence[str]) -> Runner:
         shared = self.shared_state(candidate)
-        missing = [name for name, index in self.state.items() if index in (self.layout.leaves or ()) and index not in shared.values()]
+        missing = [
+            name
+            for name, index in self.state.items()
+            if index in (self.layout.leaves or ()) and index not in shared.values()
+        ]
         if missing:
             raise ValueError(
                 f"the candidate has no parameter equal to the reference's {missing[0]!r}, so their gradients cannot be "
@@ -90,6 +94,7 @@ class Reference:
     devices: Sequence[str] = ("cpu",)
     # Why it gets no formula, where that is known beforehand.
     obstacle: str | None = None
+    order: dict[str, Any] | None = None
 
 
 def of_reference(reference: Reference, arguments: Arguments, grad: bool, precision: str | None, seed: int) -> Problem:
@@ -98,7 +103,7 @@ def of_reference(reference: Reference, arguments: Arguments, grad: bool, precisi
     places = {name: len(named) + nth for nth, name in enumerate(state)}
     named += state.items()
     names, inputs = [name for name, _ in named], [native(value) for _, value in named]
-    runner = Runner(reference.function, layout, reference.framework, reference.devices, places)
+    runner = Runner(reference.function, layout, reference.framework, reference.devices, places, reference.order)
     lowering = None if reference.obstacle else importlib.import_module("lastbit._lowering")
     # Weights keep their values in reruns: a candidate may hold a transformed copy of them.
     fixed = [index >= layout.argument_count for index in range(len(inputs))]
@@ -114,7 +119,9 @@ def of_reference(reference: Reference, arguments: Arguments, grad: bool, precisi
         inputs, fixed = inputs + upstream, fixed + [False] * len(upstream)
         names += ["upstream"] if len(upstream) == 1 else [f"upstream_{nth}" for nth in range(len(upstream))]
     if lowering is None:
-        return Problem(_native.Problem(inputs, fixed, output_names, str(reference.obstacle), runner, precision), layout, places)
+        return Problem(
+            _native.Problem(inputs, fixed, output_names, str(reference.obstacle), runner, precision), layout, places
+        )
     return Problem(lowering.problem(runner, inputs, names, fixed, output_names, precision), layout, places)
 
 

@@ -101,7 +101,9 @@ class Metrics:
     def __repr__(self) -> str:
         outcome = f"passes {self.rule}" if self.passed else f"fails {self.rule}: {'; '.join(self.failures)}"
         figures = [(f.name, getattr(self, f.name)) for f in fields(self)[1:-2]]
-        return "\n  ".join([outcome, *(f"{name:16} {f'{x:.6g}' if isinstance(x, float) else x}" for name, x in figures)])
+        return "\n  ".join(
+            [outcome, *(f"{name:16} {f'{x:.6g}' if isinstance(x, float) else x}" for name, x in figures)]
+        )
 
     def _repr_html_(self) -> str:
         return notebook_text(repr(self))
@@ -109,6 +111,8 @@ class Metrics:
 
 def metrics_of(pair: str) -> Metrics:
     def value(name: str, item: Any) -> Any:
-        return tuple(item) if isinstance(item, list) else float(item) if isinstance(item, str) and name != "rule" else item
+        return (
+            tuple(item) if isinstance(item, list) else float(item) if isinstance(item, str) and name != "rule" else item
+        )
 
     return Metrics(**{name.lower(): value(name, item) for name, item in json.loads(pair).items()})

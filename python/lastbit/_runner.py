@@ -53,6 +53,8 @@ class Runner:
     devices: Sequence[str]
     # The input that stands in for each of the module's parameters and buffers.
     state: dict[str, int] = field(default_factory=dict)
+    # For a function that has other names for the keyword arguments: their order, and defaults for gaps.
+    order: dict[str, Any] | None = None
 
     def device(self, index: int) -> str:
         return self.devices[min(index, len(self.devices) - 1)]
@@ -61,6 +63,8 @@ class Runner:
         """The forward pass on the framework's own tensors."""
         adapter, count = _adapters.named(self.framework), self.layout.argument_count
         call = self.layout.arguments.with_tensors([adapter.tracked(tensor) for tensor in tensors[:count]])
+        if self.order is not None:
+            call = Arguments(tuple(call.kwargs.get(name, default) for name, default in self.order.items()), {})
         if not self.state:
             return outputs_of(self.function(*call.args, **call.kwargs))
         state = {name: tensors[index] for name, index in self.state.items()}
@@ -80,13 +84,17 @@ class Runner:
         upstream = [tensors[index] for index in layout.upstream]
         outputs, gradients = adapter.differentiate(forward, [tensors[index] for index in layout.leaves], upstream)
         tensors = fresh()
-        return outputs + gradients + adapter.differentiate(forward, [tensors[index] for index in layout.leaves], None)[1]
+        return (
+            outputs + gradients + adapter.differentiate(forward, [tensors[index] for index in layout.leaves], None)[1]
+        )
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         adapter, layout = _adapters.named(self.framework), self.layout
         used = {*range(layout.argument_count), *self.state.values(), *(layout.leaves or ()), *layout.upstream}
 
         def copies() -> list[Any]:
-            return [adapter.from_native(x, self.device(index)) if index in used else None for index, x in enumerate(inputs)]
+            return [
+                adapter.from_native(x, self.device(index)) if index in used else None for index, x in enumerate(inputs)
+            ]
 
         return [kept(output) for output in self.passes(copies)]

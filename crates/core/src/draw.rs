@@ -8,10 +8,19 @@ use crate::{DType, Result, Tensor, bail, ensure};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Draw {
-    Normal { mean: f64, deviation: f64 },
-    Uniform { low: f64, high: f64 },
+    Normal {
+        mean: f64,
+        deviation: f64,
+    },
+    Uniform {
+        low: f64,
+        high: f64,
+    },
     /// Whole numbers from `low` to `high`, both included.
-    Integers { low: f64, high: f64 },
+    Integers {
+        low: f64,
+        high: f64,
+    },
     Ones,
     /// A few distinct values, zero among them.
     Ties,
@@ -40,7 +49,12 @@ impl Draw {
         let text: String = text.to_lowercase().split_whitespace().collect();
         let unit = Draw::Uniform { low: 0.0, high: 1.0 };
         if text == "all" {
-            return Ok(NAMED.iter().map(|row| row.1).filter(|draw| *draw != Draw::NpuBenchmark).chain([unit]).collect());
+            return Ok(NAMED
+                .iter()
+                .map(|row| row.1)
+                .filter(|draw| *draw != Draw::NpuBenchmark)
+                .chain([unit])
+                .collect());
         }
         if let Some((_, draw)) = NAMED.iter().chain(&[("uniform", unit)]).find(|row| row.0 == text) {
             return Ok(vec![*draw]);
@@ -85,7 +99,9 @@ impl Draw {
         match self {
             Draw::Normal { mean, deviation } => each!(|index| mean + deviation * key.normal(index)),
             Draw::Uniform { low, high } => each!(|index| low + (high - low) * key.uniform(index)),
-            Draw::Integers { low, high } => each!(|index| (low + (high - low + 1.0) * key.uniform(index)).floor().min(high)),
+            Draw::Integers { low, high } => {
+                each!(|index| (low + (high - low + 1.0) * key.uniform(index)).floor().min(high))
+            }
             Draw::Ones => values.fill(1.0),
             Draw::Ties => Draw::Integers { low: -2.0, high: 2.0 }.fill(key, dtype, start, values),
             Draw::NpuBenchmark => {

@@ -27,11 +27,14 @@ fn sum_of_other_terms(f: &Builder, formula: &Formula, id: Id, original: Id, term
 pub(crate) fn one_pass_variance(f: &Builder, formula: &Formula, id: Id, moved: &[Id]) -> Result<Option<Id>> {
     let Node { op: Op::Map(Map::Div), args, shape, .. } = &formula.nodes[id] else { return Ok(None) };
     let sum = formula.behind_reshapes(args[0]);
-    let (Some((square, [x, centre])), Some(divisor)) = (squared_distance(formula, sum), formula.nodes[args[1]].constant()) else {
+    let (Some((square, [x, centre])), Some(divisor)) =
+        (squared_distance(formula, sum), formula.nodes[args[1]].constant())
+    else {
         return Ok(None);
     };
     let mean = formula.behind_views(centre);
-    let is_mean = formula.args_of(mean, Map::Div).is_some_and(|args| formula.nodes[formula.behind_views(args[0])].is_sum());
+    let is_mean =
+        formula.args_of(mean, Map::Div).is_some_and(|args| formula.nodes[formula.behind_views(args[0])].is_sum());
     if !is_mean || formula.nodes[mean].count() != formula.nodes[id].count() {
         return Ok(None);
     }

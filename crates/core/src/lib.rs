@@ -4,11 +4,13 @@
 //! This crate serves the `lastbit` command and Python package; its Rust interface is not stable.
 
 mod arithmetic;
+pub mod audit;
 pub mod compare;
 mod draw;
 mod dtype;
 mod error;
 mod eval;
+pub mod explain;
 mod format;
 mod forms;
 pub mod formula;

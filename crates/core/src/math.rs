@@ -86,7 +86,13 @@ pub fn log(x: f64) -> f64 {
     let f = f64::from_bits((biased & ((1 << 52) - 1)) + FRAC_1_SQRT_2.to_bits()) - 1.0;
     let s = f / (2.0 + f);
     let value = k * LN_2_HIGH + (f - (s * (f - s * s * polynomial(&LOG_SERIES, s * s)) - k * LN_2_LOW));
-    let special = if x == 0.0 { f64::NEG_INFINITY } else if x < 0.0 { f64::NAN } else { x };
+    let special = if x == 0.0 {
+        f64::NEG_INFINITY
+    } else if x < 0.0 {
+        f64::NAN
+    } else {
+        x
+    };
     if x > 0.0 && x < f64::INFINITY { value } else { special }
 }
 
@@ -104,10 +110,44 @@ pub fn tanh(x: f64) -> f64 {
 }
 
 /// Chebyshev fit of erf(x) / x in x^2, for |x| up to 1/2.
-const ERF_NEAR_ZERO: [f64; 10] = [-1.462091340945175e-07, 1.637123442577e-06, -1.4923003368152099e-05, 0.00012055286202005714, -0.0008548326510724796, 0.0052239776220169365, -0.02686617064499972, 0.1128379167095487, -0.3761263890318375, 1.1283791670955126];
+const ERF_NEAR_ZERO: [f64; 10] = [
+    -1.462091340945175e-07,
+    1.637123442577e-06,
+    -1.4923003368152099e-05,
+    0.00012055286202005714,
+    -0.0008548326510724796,
+    0.0052239776220169365,
+    -0.02686617064499972,
+    0.1128379167095487,
+    -0.3761263890318375,
+    1.1283791670955126,
+];
 
 /// Chebyshev fit of erfc(x) e^(x^2) (x + 3) in (x - 3) / (x + 3), for x from 1/2 to 28.
-const ERFC_TAIL: [f64; 22] = [-6.510960009692507e-09, -2.776346214410588e-09, 4.890567107401972e-08, 4.756155737758757e-08, -2.3290737313166647e-07, -4.085173587568932e-07, 9.989851670020434e-07, 2.765383852968009e-06, -4.7494012485165386e-06, -1.747048604527422e-05, 3.0398236165235784e-05, 0.00010756145711510314, -0.0002767778616708319, -0.0005483096867629285, 0.0030340620029560457, -0.0012124166276355043, -0.026827234624582055, 0.11952776128730747, -0.3104672619005649, 0.5902283571041016, -0.8833944531698836, 1.0740069070883398];
+const ERFC_TAIL: [f64; 22] = [
+    -6.510960009692507e-09,
+    -2.776346214410588e-09,
+    4.890567107401972e-08,
+    4.756155737758757e-08,
+    -2.3290737313166647e-07,
+    -4.085173587568932e-07,
+    9.989851670020434e-07,
+    2.765383852968009e-06,
+    -4.7494012485165386e-06,
+    -1.747048604527422e-05,
+    3.0398236165235784e-05,
+    0.00010756145711510314,
+    -0.0002767778616708319,
+    -0.0005483096867629285,
+    0.0030340620029560457,
+    -0.0012124166276355043,
+    -0.026827234624582055,
+    0.11952776128730747,
+    -0.3104672619005649,
+    0.5902283571041016,
+    -0.8833944531698836,
+    1.0740069070883398,
+];
 
 #[inline(always)]
 fn erfc_tail(x: f64) -> f64 {
@@ -129,7 +169,13 @@ pub fn erf(x: f64) -> f64 {
 #[inline(always)]
 pub fn erfc(x: f64) -> f64 {
     let (near, tail) = (1.0 - x * polynomial(&ERF_NEAR_ZERO, x * x), erfc_tail(x.abs()));
-    if x.abs() < 0.5 { near } else if x > 0.0 { tail } else { 2.0 - tail }
+    if x.abs() < 0.5 {
+        near
+    } else if x > 0.0 {
+        tail
+    } else {
+        2.0 - tail
+    }
 }
 
 /// x^y as e^(y ln x): its relative error grows with |y ln x|, as the budget of a power does.
@@ -137,7 +183,13 @@ pub fn erfc(x: f64) -> f64 {
 pub fn pow(x: f64, y: f64) -> f64 {
     let size = if y == 0.0 || x.abs() == 1.0 { 1.0 } else { exp(y * log(x.abs())) };
     let (whole, odd) = (y.trunc() == y, (y * 0.5).trunc() * 2.0 != y);
-    let of_negative = if whole { if odd { -size } else { size } } else if x < 0.0 && x.is_finite() { f64::NAN } else { size };
+    let of_negative = if whole {
+        if odd { -size } else { size }
+    } else if x < 0.0 && x.is_finite() {
+        f64::NAN
+    } else {
+        size
+    };
     if x.is_sign_negative() { of_negative } else { size }
 }
 
@@ -159,9 +211,11 @@ mod tests {
             ("erf", erf, pxfm::f_erf, 4.0),
             ("erfc", erfc, pxfm::f_erfc, 8.0),
         ];
-        let specials = [0.0, -0.0, 1.0, -1.0, f64::INFINITY, f64::NEG_INFINITY, f64::NAN, 5e-324, f64::MAX, 709.7, -745.0];
+        let specials =
+            [0.0, -0.0, 1.0, -1.0, f64::INFINITY, f64::NEG_INFINITY, f64::NAN, 5e-324, f64::MAX, 709.7, -745.0];
         let key = Key::new(0);
-        let drawn = (0..200_000).map(|i| (2.0 * key.uniform(2 * i) - 1.0) * (30.0 * key.uniform(2 * i + 1) - 19.0).exp2());
+        let drawn =
+            (0..200_000).map(|i| (2.0 * key.uniform(2 * i) - 1.0) * (30.0 * key.uniform(2 * i + 1) - 19.0).exp2());
         for x in drawn.chain(specials) {
             for (name, ours, oracle, ulps) in functions {
                 let (y, truth) = (ours(x), oracle(x));
@@ -178,7 +232,10 @@ mod tests {
         for (x, y) in signed().flat_map(|x| signed().map(move |y| (x, y))) {
             let (ours, truth) = (pow(x, y), pxfm::f_pow(x, y));
             let close = (ours / truth - 1.0).abs() <= 4e-16 * (1.0 + (y * x.abs().ln()).abs());
-            assert!(close || ours.to_bits() == truth.to_bits() || (ours.is_nan() && truth.is_nan()), "{x}^{y} = {ours}");
+            assert!(
+                close || ours.to_bits() == truth.to_bits() || (ours.is_nan() && truth.is_nan()),
+                "{x}^{y} = {ours}"
+            );
         }
     }
 }

@@ -31,9 +31,15 @@ pub enum Order {
     Sequential,
     Pairwise,
     /// Term `i` goes to lane `i % count`.
-    Lanes { count: usize, finish: Finish },
+    Lanes {
+        count: usize,
+        finish: Finish,
+    },
     /// Term `i` goes to block `i / size`.
-    Blocks { size: usize, finish: Finish },
+    Blocks {
+        size: usize,
+        finish: Finish,
+    },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -100,11 +106,14 @@ impl Plan {
     pub fn named(name: &str, formula: Formula) -> Result<Self> {
         let storage = formula.storage();
         let accurate = Self::accurate(formula);
-        let lanes = Summation { accumulator: accurate.working, order: Order::Lanes { count: 64, finish: Finish::Halving } };
+        let lanes =
+            Summation { accumulator: accurate.working, order: Order::Lanes { count: 64, finish: Finish::Halving } };
         Ok(match name {
             "accurate" => accurate,
             "eager" => accurate.rounding_results(storage),
-            "one-pass" => Self::accurate(crate::forms::one_pass(&accurate.formula)?.unwrap_or(accurate.formula)).summing(lanes),
+            "one-pass" => {
+                Self::accurate(crate::forms::one_pass(&accurate.formula)?.unwrap_or(accurate.formula)).summing(lanes)
+            }
             "narrow-accumulator" => accurate.summing(Summation { accumulator: storage, order: Order::Sequential }),
             _ => crate::bail!("unknown plan {name:?}: use {}", Self::NAMES.join(", ")),
         })
@@ -138,12 +147,19 @@ impl Plan {
             let divisor = &formula.nodes[node.args[1]];
             divisor.integer || divisor.constant().is_some()
         });
-        let inside_a_mean: Vec<Id> = means.map(|node| formula.behind_views(node.args[0])).filter(|&id| formula.nodes[id].is_sum()).collect();
-        self.with_each(|formula, id| formula.nodes[id].rounds() && !inside_a_mean.contains(&id), |step| step.round = Some(format))
+        let inside_a_mean: Vec<Id> =
+            means.map(|node| formula.behind_views(node.args[0])).filter(|&id| formula.nodes[id].is_sum()).collect();
+        self.with_each(
+            |formula, id| formula.nodes[id].rounds() && !inside_a_mean.contains(&id),
+            |step| step.round = Some(format),
+        )
     }
 
     pub(crate) fn summing(self, how: Summation) -> Self {
-        self.with_each(|formula, id| formula.nodes[id].is_sum() && formula.nodes[id].rounds(), |step| step.sum = Some(how))
+        self.with_each(
+            |formula, id| formula.nodes[id].is_sum() && formula.nodes[id].rounds(),
+            |step| step.sum = Some(how),
+        )
     }
 
     /// See [`Formula::rewrite`]. Steps stay with their nodes.
@@ -182,7 +198,10 @@ impl Plan {
         plan.formula.validate()?;
         for (&id, step) in &plan.steps {
             ensure!(id < plan.formula.nodes.len(), "the plan has a step for node {id}, which its formula lacks");
-            let empty = matches!(step.sum.map(|sum| sum.order), Some(Order::Lanes { count: 0, .. } | Order::Blocks { size: 0, .. }));
+            let empty = matches!(
+                step.sum.map(|sum| sum.order),
+                Some(Order::Lanes { count: 0, .. } | Order::Blocks { size: 0, .. })
+            );
             ensure!(!empty, "the plan sums node {id} in zero lanes or empty blocks");
         }
         Ok(plan)

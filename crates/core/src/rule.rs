@@ -72,7 +72,9 @@ fn count_where(actual: &Tensor, golden: &Tensor, test: impl Fn(f64, f64) -> bool
 
 impl Gates {
     pub fn needs_baseline(&self) -> bool {
-        [self.largest_error_ratio, self.mare_ratio, self.mere_ratio, self.rmse_ratio, self.small_error_ratio].iter().any(Option::is_some)
+        [self.largest_error_ratio, self.mare_ratio, self.mere_ratio, self.rmse_ratio, self.small_error_ratio]
+            .iter()
+            .any(Option::is_some)
     }
 
     fn limits(&self) -> Limits {
@@ -90,7 +92,8 @@ impl Gates {
             let wide = |x: f64| own.map_or(x, |own| own.max(crate::Format::Float32).round(x));
             let (atol, rtol) = (round(limits.atol), wide(limits.rtol));
             let allowed = |scale: f64| round(atol + round(rtol * scale.abs()));
-            let close = |a: f64, g: f64| round((a - g).abs()) <= allowed(if self.rtol_scales_candidate { a } else { g });
+            let close =
+                |a: f64, g: f64| round((a - g).abs()) <= allowed(if self.rtol_scales_candidate { a } else { g });
             metrics.close_count = count_where(actual, golden, close);
         }
         if self.matched_share.is_none() {
@@ -103,13 +106,19 @@ impl Gates {
         let Sides { candidate, other, truth, from_floats } = sides;
         if !candidate.dtype().is_float() && !other.dtype().is_float() {
             let slack = if from_floats && other.dtype() != crate::DType::Bool { self.integer_slack } else { 0.0 };
-            let metrics = compare(candidate, other, Limits { atol: slack, small: f64::INFINITY, small_error: slack, ..Limits::EXACT })?;
+            let metrics = compare(
+                candidate,
+                other,
+                Limits { atol: slack, small: f64::INFINITY, small_error: slack, ..Limits::EXACT },
+            )?;
             let failures = (!metrics.allclose()).then(|| format!("integers differ by up to {}", metrics.max_abs_diff));
             return Ok(Outcome { metrics, failures: failures.into_iter().collect() });
         }
         let metrics = self.measure(candidate, other)?;
         let failures = match truth.filter(|_| self.against_truth) {
-            None if self.needs_baseline() => return Err(Error("this rule needs the truth as well as a baseline".into())),
+            None if self.needs_baseline() => {
+                return Err(Error("this rule needs the truth as well as a baseline".into()));
+            }
             None => self.failures(&metrics, candidate, other, None),
             Some(truth) => {
                 let baseline = self.needs_baseline().then(|| self.measure(other, truth)).transpose()?;
@@ -130,12 +139,20 @@ impl Gates {
         gate(!self.equal_bits || differing == 0, format!("{differing} elements differ in their bits"));
         if self.atol.or(self.rtol).is_some() {
             let far = metrics.finite_count - metrics.close_count;
-            gate(self.close_share.map_or(far == 0, |share| metrics.close_ratio() >= share), format!("{far} elements are not close"));
+            gate(
+                self.close_share.map_or(far == 0, |share| metrics.close_ratio() >= share),
+                format!("{far} elements are not close"),
+            );
         }
         if let Some(share) = self.matched_share {
-            gate(metrics.matched_ratio() >= share, format!("matched_ratio {} < {share}", short(metrics.matched_ratio())));
+            gate(
+                metrics.matched_ratio() >= share,
+                format!("matched_ratio {} < {share}", short(metrics.matched_ratio())),
+            );
         }
-        for (name, value, limit) in [("MERE", metrics.mere, self.mere_below), ("MARE", metrics.max_rel_diff, self.mare_below)] {
+        for (name, value, limit) in
+            [("MERE", metrics.mere, self.mere_below), ("MARE", metrics.max_rel_diff, self.mare_below)]
+        {
             if let Some(limit) = limit {
                 gate(value < limit, format!("{name} {} >= {}", short(value), short(limit)));
             }
@@ -151,10 +168,18 @@ impl Gates {
             ("MARE", metrics.max_rel_diff, baseline.max_rel_diff, self.mare_ratio),
             ("MERE", metrics.mere, baseline.mere, self.mere_ratio),
             ("RMSE", metrics.rmse, baseline.rmse, self.rmse_ratio),
-            ("the count of errors on small values", metrics.small_error_count as f64, baseline.small_error_count.max(1) as f64, self.small_error_ratio),
+            (
+                "the count of errors on small values",
+                metrics.small_error_count as f64,
+                baseline.small_error_count.max(1) as f64,
+                self.small_error_ratio,
+            ),
         ] {
             if let Some(limit) = limit {
-                gate(ours <= limit * theirs, format!("{name} is {} times the baseline's, over {limit}", short(ours / theirs)));
+                gate(
+                    ours <= limit * theirs,
+                    format!("{name} is {} times the baseline's, over {limit}", short(ours / theirs)),
+                );
             }
         }
         failures

@@ -1,6 +1,14 @@
 //! Case formats, tensor files, the sweep, reports and the command line.
+//!
+//! This library serves the `lastbit` command and the Python package; its Rust interface is not stable.
 
+pub mod cases;
+pub mod cli;
+pub mod files;
+pub mod implementations;
+pub mod job;
 pub mod record;
 pub mod report;
 pub mod rules;
-mod text;
+pub mod sweep;
+pub mod text;

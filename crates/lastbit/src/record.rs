@@ -76,12 +76,14 @@ pub struct Record {
     pub run: Run,
 }
 
+pub type Versions = IndexMap<String, String>;
+
 /// How a record came about.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Run {
     /// Of lastbit and of the frameworks.
-    pub versions: IndexMap<String, String>,
+    pub versions: Versions,
     pub threads: usize,
     pub flags: Vec<String>,
     pub strict: bool,
@@ -352,7 +354,11 @@ impl Outcomes {
         let mut by_verdict: Vec<&OutputJudgement> = judgement.outputs.iter().collect();
         by_verdict.sort_by_key(|output| std::cmp::Reverse(output.verdict));
         let findings = by_verdict.into_iter().flat_map(|output| {
-            output.findings.iter().map(|f| Finding { kind: f.kind.name().into(), output: output.name.clone(), evidence: f.evidence.clone() })
+            output.findings.iter().map(|f| Finding {
+                kind: f.kind.name().into(),
+                output: output.name.clone(),
+                evidence: f.evidence.clone(),
+            })
         });
         let (basis, obstacle) = match basis {
             Basis::Formula(_) => ("formula", None),
@@ -412,7 +418,9 @@ impl Record {
     }
 
     pub fn needs_a_look(&self) -> bool {
-        let unremarkable = |o: &Outcomes| o.label() == "sound" && o.findings.is_empty() && o.rule.as_ref().is_none_or(|rule| rule.passed);
+        let unremarkable = |o: &Outcomes| {
+            o.label() == "sound" && o.findings.is_empty() && o.rule.as_ref().is_none_or(|rule| rule.passed)
+        };
         self.invalid.is_some() || !self.impls.values().all(unremarkable) || self.pairs.values().any(|pair| !pair.passed)
     }
 }

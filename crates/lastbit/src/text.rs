@@ -37,7 +37,9 @@ pub fn decoded(mut file: impl Read + Seek) -> std::io::Result<impl BufRead> {
         _ => UTF_8,
     };
     file.rewind()?;
-    Ok(BufReader::new(DecodeReaderBytesBuilder::new().encoding(Some(encoding)).bom_override(true).strip_bom(true).build(file)))
+    Ok(BufReader::new(
+        DecodeReaderBytesBuilder::new().encoding(Some(encoding)).bom_override(true).strip_bom(true).build(file),
+    ))
 }
 
 pub fn open(path: &Path) -> Result<impl BufRead + use<>> {

@@ -30,7 +30,9 @@ impl Implementation for Runner {
             let outputs = self.0.bind(py).call1((wrap_all(inputs),)).and_then(|outputs| outputs.extract());
             outputs.map(unwrap_all).map_err(|cause: PyErr| {
                 let message = Error(cause.to_string());
-                if let Ok(mut interrupt) = self.1.lock() && !cause.is_instance_of::<PyException>(py) {
+                if let Ok(mut interrupt) = self.1.lock()
+                    && !cause.is_instance_of::<PyException>(py)
+                {
                     *interrupt = Some(cause);
                 }
                 message
@@ -53,12 +55,24 @@ impl Problem {
     /// The core's view of this.
     pub fn open(&self, py: Python, interrupt: &Interrupt) -> impl FnOnce() -> verdict::Problem<'static> + Send + use<> {
         let reference = self.reference.as_ref().map(|reference| Runner(reference.clone_ref(py), interrupt.clone()));
-        let (inputs, fixed, names, basis, precision) = (self.inputs.clone(), self.fixed.clone(), self.names.clone(), self.basis.clone(), self.precision);
-        move || verdict::Problem { inputs, fixed, names, basis, reference: reference.map(|runner| Box::new(runner) as _), precision }
+        let (inputs, fixed, names, basis, precision) =
+            (self.inputs.clone(), self.fixed.clone(), self.names.clone(), self.basis.clone(), self.precision);
+        move || verdict::Problem {
+            inputs,
+            fixed,
+            names,
+            basis,
+            reference: reference.map(|runner| Box::new(runner) as _),
+            precision,
+        }
     }
 
     /// Works on the problem while other Python threads run.
-    pub fn solve<T: Send>(&mut self, py: Python, work: impl FnOnce(&mut verdict::Problem, &Interrupt) -> T + Send) -> PyResult<T> {
+    pub fn solve<T: Send>(
+        &mut self,
+        py: Python,
+        work: impl FnOnce(&mut verdict::Problem, &Interrupt) -> T + Send,
+    ) -> PyResult<T> {
         let interrupt = Interrupt::default();
         let open = self.open(py, &interrupt);
         let (result, basis) = py.detach(|| {
@@ -89,9 +103,12 @@ impl Problem {
     ) -> PyResult<Self> {
         let (inputs, precision) = (unwrap_all(inputs), precision.map(Format::parse).transpose().or_raise()?);
         Ok(match basis {
-            FormulaOrObstacle::Obstacle(obstacle) => Self { inputs, fixed, names, basis: Basis::Sampled(obstacle), reference, precision },
+            FormulaOrObstacle::Obstacle(obstacle) => {
+                Self { inputs, fixed, names, basis: Basis::Sampled(obstacle), reference, precision }
+            }
             FormulaOrObstacle::Formula(formula) => {
-                let verdict::Problem { inputs, fixed, names, basis, .. } = verdict::Problem::new(formula.0, inputs).or_raise()?;
+                let verdict::Problem { inputs, fixed, names, basis, .. } =
+                    verdict::Problem::new(formula.0, inputs).or_raise()?;
                 Self { inputs, fixed, names, basis, reference, precision }
             }
         })
@@ -129,9 +146,15 @@ pub fn builtin_parameters(operator: &str) -> PyResult<Vec<&'static str>> {
 
 /// The formula, and the shape of its forward output.
 #[pyfunction]
-pub fn builtin_formula(operator: &str, attributes: &str, tensors: Vec<(String, Tensor)>, grad: bool) -> PyResult<(Formula, Vec<usize>)> {
+pub fn builtin_formula(
+    operator: &str,
+    attributes: &str,
+    tensors: Vec<(String, Tensor)>,
+    grad: bool,
+) -> PyResult<(Formula, Vec<usize>)> {
     let builtin = Builtin::parse(operator, &serde_json::from_str(attributes).or_raise()?).or_raise()?;
-    let arguments: Vec<(&str, DType, &[usize])> = tensors.iter().map(|(name, tensor)| (&name[..], tensor.0.dtype(), tensor.0.shape())).collect();
+    let arguments: Vec<(&str, DType, &[usize])> =
+        tensors.iter().map(|(name, tensor)| (&name[..], tensor.0.dtype(), tensor.0.shape())).collect();
     let formula = builtin.formula(&arguments, grad).or_raise()?;
     let shape = formula.output_shape(0).to_vec();
     Ok((Formula(Arc::new(formula)), shape))
@@ -139,6 +162,11 @@ pub fn builtin_formula(operator: &str, attributes: &str, tensors: Vec<(String, T
 
 #[pyfunction]
 pub fn compare(py: Python, actual: Tensor, expected: Tensor, truth: Option<Tensor>, rule: &str) -> PyResult<String> {
-    let sides = Sides { candidate: &actual.0, other: &expected.0, truth: truth.as_ref().map(|truth| &truth.0), from_floats: false };
+    let sides = Sides {
+        candidate: &actual.0,
+        other: &expected.0,
+        truth: truth.as_ref().map(|truth| &truth.0),
+        from_floats: false,
+    };
     serde_json::to_string(&py.detach(|| Rule::parse(rule)?.apply(sides)).or_raise()?).or_raise()
 }

@@ -1,5 +1,6 @@
 //! `lastbit._native`. It passes dtypes, shapes, strides and bytes, and knows no framework.
 
+mod command;
 mod judge;
 mod ops;
 mod tensor;
@@ -21,6 +22,8 @@ impl<T, E: std::fmt::Display> OrRaise<T> for Result<T, E> {
 
 #[pymodule]
 mod _native {
+    #[pymodule_export]
+    use crate::command::{main, serve, write_report};
     #[pymodule_export]
     use crate::judge::{Problem, builtin_formula, builtin_parameters, compare};
     #[pymodule_export]

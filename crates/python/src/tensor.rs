@@ -61,7 +61,9 @@ impl Tensor {
     #[new]
     fn new(memory: &Bound<PyAny>, dtype: &str, shape: Vec<usize>, strides: Vec<isize>) -> PyResult<Self> {
         let storage = Arc::new(foreign::Bytes::of(memory)?);
-        lastbit_core::Tensor::strided(DType::parse(dtype).or_raise()?, &shape, &strides, 0, storage).map(Self).or_raise()
+        lastbit_core::Tensor::strided(DType::parse(dtype).or_raise()?, &shape, &strides, 0, storage)
+            .map(Self)
+            .or_raise()
     }
 
     #[getter]
@@ -88,7 +90,12 @@ impl Tensor {
     #[getter]
     fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let (memory, first) = self.0.memory();
-        let reach = self.0.shape().iter().zip(self.0.strides()).map(|(&size, &stride)| size.saturating_sub(1) * stride.max(0) as usize);
+        let reach = self
+            .0
+            .shape()
+            .iter()
+            .zip(self.0.strides())
+            .map(|(&size, &stride)| size.saturating_sub(1) * stride.max(0) as usize);
         let len = if self.0.count() == 0 { 0 } else { (reach.sum::<usize>() + 1) * self.0.dtype().size() };
         let interface = PyDict::new(py);
         interface.set_item("data", (memory[first..][..len].as_ptr() as usize, true))?;

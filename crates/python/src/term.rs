@@ -1,8 +1,13 @@
 //! The formula builder, for the lowering of a PyTorch reference.
 
+// What PyO3 generates for operators trips this lint when it comes from inside a macro.
+#![allow(unsafe_op_in_unsafe_fn)]
+
 use std::sync::{Arc, Mutex};
 
-use lastbit_core::formula::{self, Choice, Convolution, Fold, Gradient, Id, Map, Operand, Output, Pooling, Resampling, Windows};
+use lastbit_core::formula::{
+    self, Choice, Convolution, Fold, Gradient, Id, Map, Operand, Output, Pooling, Resampling, Windows,
+};
 use lastbit_core::{DType, Error, Result};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -110,7 +115,8 @@ impl Builder {
 
     #[pyo3(signature = (name, *operands))]
     fn map(&self, name: &str, operands: Vec<Value>) -> PyResult<Term> {
-        let map = Map::ALL.iter().find(|map| map.name() == name).ok_or_else(|| Error(format!("unknown function {name}")));
+        let map =
+            Map::ALL.iter().find(|map| map.name() == name).ok_or_else(|| Error(format!("unknown function {name}")));
         self.term(|f| f.map(*map?, &operands.into_iter().map(Operand::from).collect::<Vec<_>>()))
     }
 

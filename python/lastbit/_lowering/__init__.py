@@ -96,7 +96,12 @@ def lower(trace: Trace, runner: Runner, names: list[str], fixed: list[bool], out
 
 
 def problem(
-    runner: Runner, inputs: list[Tensor], names: list[str], fixed: list[bool], output_names: list[str], precision: str | None
+    runner: Runner,
+    inputs: list[Tensor],
+    names: list[str],
+    fixed: list[bool],
+    output_names: list[str],
+    precision: str | None,
 ) -> _native.Problem:
     try:
         trace, forward_names = trace_of(runner, inputs)

@@ -79,7 +79,9 @@ def placed(f: Builder, base: Term, part: Term, axis: int, places: range) -> Term
 
 
 @rule("slice_scatter")
-def slice_scatter(f: Builder, x: Term, src: Term, dim: int, start: int | None, end: int | None, step: int, **_: Any) -> Term:
+def slice_scatter(
+    f: Builder, x: Term, src: Term, dim: int, start: int | None, end: int | None, step: int, **_: Any
+) -> Term:
     axis = axis_of(x, dim)
     return placed(f, x, src, axis, range(x.shape[axis])[start:end:step])
 
@@ -144,7 +146,9 @@ RULES["scatter_add"] = lambda **arguments: scatter(reduce="add", **arguments)
 class Indexed:
     """Advanced indexing as one gather: the indexed axes are brought together and flattened."""
 
-    def __init__(self, f: Builder, x: Term, indices: Sequence[Term | None], dtypes: Sequence[torch.dtype | None]) -> None:
+    def __init__(
+        self, f: Builder, x: Term, indices: Sequence[Term | None], dtypes: Sequence[torch.dtype | None]
+    ) -> None:
         if any(dtype in (torch.bool, torch.uint8) for dtype in dtypes):
             raise Unsupported("indexing by a mask has no formula")
         used = [axis for axis, index in enumerate(indices) if index is not None]
@@ -170,14 +174,18 @@ def index(f: Builder, x: Term, indices: Sequence[Term | None], dtypes: dict[str,
 
 
 @rule("index_put", "_unsafe_index_put", "_index_put_impl", "_index_put_impl_")
-def index_put(f: Builder, x: Term, indices: Sequence[Any], values: Term, accumulate: bool, dtypes: dict[str, Any], **_: Any) -> Term:
+def index_put(
+    f: Builder, x: Term, indices: Sequence[Any], values: Term, accumulate: bool, dtypes: dict[str, Any], **_: Any
+) -> Term:
     if dtypes["indices"] == (torch.bool,) and math.prod(values.shape) == 1:
         mask = indices[0].reshape([*indices[0].shape, *[1] * (len(x.shape) - len(indices[0].shape))])
         result: Term = mask.choose(x + values.reshape([]) if accumulate else values.reshape([]), x)
         return result
     indexed = Indexed(f, x, indices, dtypes["indices"])
     values = values.reshape(values.shape[max(len(values.shape) - len(indexed.shape), 0) :])
-    updated = indexed.source.scatter(1, indexed.index, values.expand(indexed.shape).reshape(indexed.index.shape), accumulate)
+    updated = indexed.source.scatter(
+        1, indexed.index, values.expand(indexed.shape).reshape(indexed.index.shape), accumulate
+    )
     return updated.reshape(indexed.arranged).permute([indexed.order.index(axis) for axis in range(len(x.shape))])
 
 

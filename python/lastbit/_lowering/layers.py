@@ -20,7 +20,9 @@ def group_norm(x: Term, weight: Term | None, bias: Term | None, group: int, eps:
 
 
 @rule("native_group_norm_backward")
-def group_norm_backward(x: Term, input: Term, mean: Term, rstd: Term, weight: Term | None, group: int, **_: Any) -> list[Term]:
+def group_norm_backward(
+    x: Term, input: Term, mean: Term, rstd: Term, weight: Term | None, group: int, **_: Any
+) -> list[Term]:
     return x.group_norm_backward([input, mean, rstd], group, weight)
 
 
@@ -29,13 +31,17 @@ def last_axes(x: Term, shape: Sequence[int]) -> list[int]:
 
 
 @rule("native_layer_norm")
-def layer_norm(x: Term, normalized_shape: Sequence[int], weight: Term | None, bias: Term | None, eps: float, **_: Any) -> list[Term]:
+def layer_norm(
+    x: Term, normalized_shape: Sequence[int], weight: Term | None, bias: Term | None, eps: float, **_: Any
+) -> list[Term]:
     mean, variance = x.moments(last_axes(x, normalized_shape), 0)
     return [x.normalize(mean, variance.rstd(eps), weight, bias), mean, variance.rstd(eps)]
 
 
 @rule("native_layer_norm_backward")
-def layer_norm_backward(x: Term, input: Term, normalized_shape: Sequence[int], mean: Term, rstd: Term, weight: Term | None, **_: Any) -> list[Term]:
+def layer_norm_backward(
+    x: Term, input: Term, normalized_shape: Sequence[int], mean: Term, rstd: Term, weight: Term | None, **_: Any
+) -> list[Term]:
     axes = last_axes(x, normalized_shape)
     return x.normalize_backward([input, mean, rstd], weight, axes, list(range(len(x.shape) - len(axes))))
 
@@ -61,7 +67,9 @@ def batch_norm(x: Term, weight: Term | None, bias: Term | None, training: bool =
 
 @rule("native_batch_norm_backward")
 def batch_norm_backward(x: Term, input: Term, weight: Term | None, train: bool, eps: float, **given: Any) -> list[Term]:
-    mean, rstd = (given["save_mean"], given["save_invstd"]) if train else (given["running_mean"], given["running_var"].rstd(eps))
+    mean, rstd = (
+        (given["save_mean"], given["save_invstd"]) if train else (given["running_mean"], given["running_var"].rstd(eps))
+    )
     saved, axes = [input, per_channel(x, mean), per_channel(x, rstd)], across_channels(x)
     return x.normalize_backward(saved, weight and per_channel(x, weight), axes if train else [], axes)
 
@@ -84,7 +92,9 @@ class Attention:
         mask = given.get("attn_mask") or given.get("attn_bias")
         scores = scores if mask is None else scores + mask
         if given.get("is_causal"):
-            scores = f.map("le", f.positions([key.shape[2]]), f.positions([query.shape[2], 1])).choose(scores, -math.inf)
+            scores = f.map("le", f.positions([key.shape[2]]), f.positions([query.shape[2], 1])).choose(
+                scores, -math.inf
+            )
         self.weights = scores.softmax(3, False)
         if mask is not None:
             self.weights = scores.reduce("max", [3]).equal(-math.inf).choose(0, self.weights)
@@ -99,7 +109,10 @@ class Attention:
         return x.reshape([batch, self.heads, heads // self.heads, *rest]).reduce("sum", [2])
 
 
-ATTENTION = [f"_scaled_dot_product_{kind}" for kind in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")]
+ATTENTION = [
+    f"_scaled_dot_product_{kind}"
+    for kind in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+]
 
 
 @rule(*ATTENTION)
@@ -114,11 +127,17 @@ def attention_backward(f: Builder, x: Term, query: Term, key: Term, value: Term,
     # Fused kernels take the row sums from the saved output, whose rounding is then part of the budget.
     row_sums = (x * (layer.weights @ layer.value)).reduce("sum", [3])
     scores = layer.weights * (x @ layer.value.swap_axes(2, 3) - row_sums) * layer.scale
-    return [scores @ layer.key, layer.per_group(scores.swap_axes(2, 3) @ query), layer.per_group(layer.weights.swap_axes(2, 3) @ x)]
+    return [
+        scores @ layer.key,
+        layer.per_group(scores.swap_axes(2, 3) @ query),
+        layer.per_group(layer.weights.swap_axes(2, 3) @ x),
+    ]
 
 
 @rule("embedding_dense_backward")
-def embedding_backward(f: Builder, x: Term, indices: Term, num_weights: int, padding_idx: int, scale_grad_by_freq: bool, **_: Any) -> Term:
+def embedding_backward(
+    f: Builder, x: Term, indices: Term, num_weights: int, padding_idx: int, scale_grad_by_freq: bool, **_: Any
+) -> Term:
     count, width = math.prod(indices.shape), x.shape[-1]
     rows, x = indices.reshape([count, 1]), x.reshape([count, width])
     if scale_grad_by_freq:

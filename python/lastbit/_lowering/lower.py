@@ -110,7 +110,11 @@ class Lowering:
         name = op.overloadpacket.__name__
         rule = RULES.get(f"{name}.{op._overloadname}", RULES.get(name)) if op.namespace == "aten" else None
         if rule is not None:
-            given = {a.name: a.default_value for a in op._schema.arguments} | dict(zip(names, call.args, strict=False)) | kwargs
+            given = (
+                {a.name: a.default_value for a in op._schema.arguments}
+                | dict(zip(names, call.args, strict=False))
+                | kwargs
+            )
             first = given.pop(names[0])
             bound = {name: each(View, lazily(memory), value) for name, value in {**given, "x": first}.items()}
             dtypes = {name: each(View, lambda view: view.dtype, value) for name, value in {**given, "x": first}.items()}
@@ -119,7 +123,9 @@ class Lowering:
                 return [result] if isinstance(result, Term) else list(result)
         return self.decompose(op, call.args, kwargs, memory, views)
 
-    def decompose(self, op: Any, args: Any, kwargs: dict[str, Any], memory: Memory, views: list[View | None]) -> list[Term | None]:
+    def decompose(
+        self, op: Any, args: Any, kwargs: dict[str, Any], memory: Memory, views: list[View | None]
+    ) -> list[Term | None]:
         decomposition = decomposition_of(op)
         if decomposition is None or len(self.active) >= DEEPEST_DECOMPOSITION:
             raise Unsupported(f"{self.active[0] if self.active else op} has no formula")
@@ -133,7 +139,13 @@ class Lowering:
             return tensors[-1]
 
         def as_lists(value: Any) -> Any:
-            return stand_in(value) if isinstance(value, View) else [as_lists(v) for v in value] if isinstance(value, tuple) else value
+            return (
+                stand_in(value)
+                if isinstance(value, View)
+                else [as_lists(v) for v in value]
+                if isinstance(value, tuple)
+                else value
+            )
 
         def run() -> list[torch.Tensor]:
             result = decomposition(*arguments, **keywords)
@@ -141,7 +153,9 @@ class Lowering:
             return list(tensors_in(result))
 
         arguments = as_lists(args)
-        keywords = {name: torch.device("cpu") if name == "device" else as_lists(value) for name, value in kwargs.items()}
+        keywords = {
+            name: torch.device("cpu") if name == "device" else as_lists(value) for name, value in kwargs.items()
+        }
         try:
             with torch.no_grad(), without_dynamo():
                 trace = record(run, tensors, hollow=True)

@@ -48,35 +48,37 @@ def on_booleans(function: Rule) -> Rule:
 
 
 RULES.update({operator: primitive(name) for operator, name in PRIMITIVES.items()})
-RULES.update({
-    "sub": lambda f, x, other, alpha, **_: f.map("sub", x, scaled(other, alpha)),
-    "rsub": lambda x, other, alpha, **_: other - scaled(x, alpha),
-    "gt": lambda f, x, other, **_: f.map("lt", other, x),
-    "ge": lambda f, x, other, **_: f.map("le", other, x),
-    "ne": lambda x, other, **_: 1 - x.equal(other),
-    "where": lambda x, self, other, **_: x.choose(self, other),
-    "masked_fill": lambda x, mask, value, **_: mask.choose(value, x),
-    "relu": lambda f, x, **_: f.map("max", x, 0),
-    "sigmoid": lambda f, x, **_: sigmoid(f, x),
-    "silu": lambda f, x, **_: x / (1 + f.map("exp", -x)),
-    "log2": lambda f, x, **_: f.map("log", x) * (1 / math.log(2)),
-    "log10": lambda f, x, **_: f.map("log", x) * (1 / math.log(10)),
-    "hypot": lambda f, x, other, **_: f.map("sqrt", x * x + other * other),
-    "isinf": lambda f, x, **_: f.map("abs", x).equal(math.inf),
-    "signbit": lambda f, x, **_: f.map("lt", f.map("copysign", 1, x), 0),
-    "logical_not": lambda x, **_: x.equal(0),
-    "logical_and": lambda x, other, **_: nonzero(x) * nonzero(other),
-    "logical_or": lambda x, other, **_: 1 - x.equal(0) * other.equal(0),
-    "logical_xor": lambda x, other, **_: 1 - x.equal(0).equal(other.equal(0)),
-    "bitwise_not": on_booleans(lambda x, **_: 1 - x),
-    "bitwise_and": on_booleans(lambda x, other, **_: x * other),
-    "bitwise_or": on_booleans(lambda x, other, **_: 1 - (1 - x) * (1 - other)),
-    "bitwise_xor": on_booleans(lambda x, other, **_: 1 - x.equal(other)),
-    "clone": lambda x, **_: x,
-    "lift_fresh_copy": lambda x, **_: x,
-    "clamp_min": lambda f, x, min, **_: f.map("max", x, min),
-    "clamp_max": lambda f, x, max, **_: f.map("min", x, max),
-})
+RULES.update(
+    {
+        "sub": lambda f, x, other, alpha, **_: f.map("sub", x, scaled(other, alpha)),
+        "rsub": lambda x, other, alpha, **_: other - scaled(x, alpha),
+        "gt": lambda f, x, other, **_: f.map("lt", other, x),
+        "ge": lambda f, x, other, **_: f.map("le", other, x),
+        "ne": lambda x, other, **_: 1 - x.equal(other),
+        "where": lambda x, self, other, **_: x.choose(self, other),
+        "masked_fill": lambda x, mask, value, **_: mask.choose(value, x),
+        "relu": lambda f, x, **_: f.map("max", x, 0),
+        "sigmoid": lambda f, x, **_: sigmoid(f, x),
+        "silu": lambda f, x, **_: x / (1 + f.map("exp", -x)),
+        "log2": lambda f, x, **_: f.map("log", x) * (1 / math.log(2)),
+        "log10": lambda f, x, **_: f.map("log", x) * (1 / math.log(10)),
+        "hypot": lambda f, x, other, **_: f.map("sqrt", x * x + other * other),
+        "isinf": lambda f, x, **_: f.map("abs", x).equal(math.inf),
+        "signbit": lambda f, x, **_: f.map("lt", f.map("copysign", 1, x), 0),
+        "logical_not": lambda x, **_: x.equal(0),
+        "logical_and": lambda x, other, **_: nonzero(x) * nonzero(other),
+        "logical_or": lambda x, other, **_: 1 - x.equal(0) * other.equal(0),
+        "logical_xor": lambda x, other, **_: 1 - x.equal(0).equal(other.equal(0)),
+        "bitwise_not": on_booleans(lambda x, **_: 1 - x),
+        "bitwise_and": on_booleans(lambda x, other, **_: x * other),
+        "bitwise_or": on_booleans(lambda x, other, **_: 1 - (1 - x) * (1 - other)),
+        "bitwise_xor": on_booleans(lambda x, other, **_: 1 - x.equal(other)),
+        "clone": lambda x, **_: x,
+        "lift_fresh_copy": lambda x, **_: x,
+        "clamp_min": lambda f, x, min, **_: f.map("max", x, min),
+        "clamp_max": lambda f, x, max, **_: f.map("min", x, max),
+    }
+)
 
 
 @rule("add")
@@ -120,7 +122,11 @@ def clamp(f: Builder, x: Term, **given: Any) -> Term:
 @rule("_to_copy")
 def cast(x: Term, out: View, dtypes: dict[str, torch.dtype], quantize: bool = False, **_: Any) -> Term:
     narrows = out.dtype.is_floating_point and out.dtype.itemsize < dtypes["x"].itemsize
-    return x.quantize(dtype_name(out.dtype)) if quantize and narrows else x.convert(dtype_name(dtypes["x"]), dtype_name(out.dtype))
+    return (
+        x.quantize(dtype_name(out.dtype))
+        if quantize and narrows
+        else x.convert(dtype_name(dtypes["x"]), dtype_name(out.dtype))
+    )
 
 
 @rule("copy")
@@ -132,7 +138,9 @@ def filled(value: Value, f: Builder, out: View) -> Term:
     if isinstance(value, Term):
         return value.expand(out.shape)
     is_float = out.dtype.is_floating_point
-    return f.constant(value if is_float else bool(value) if out.dtype == torch.bool else int(value), out.shape, not is_float)
+    return f.constant(
+        value if is_float else bool(value) if out.dtype == torch.bool else int(value), out.shape, not is_float
+    )
 
 
 def always(value: float) -> Rule:
@@ -144,7 +152,9 @@ RULES.update(dict.fromkeys(("ones", "ones_like", "new_ones"), always(1)))
 # Reading what was never written must not pass for a number.
 EMPTY = ("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "empty_permuted")
 RULES.update(dict.fromkeys(EMPTY, always(math.nan)))
-RULES.update(dict.fromkeys(("full", "full_like", "new_full"), lambda f, out, fill_value, **_: filled(fill_value, f, out)))
+RULES.update(
+    dict.fromkeys(("full", "full_like", "new_full"), lambda f, out, fill_value, **_: filled(fill_value, f, out))
+)
 RULES["fill"] = lambda f, out, value, **_: filled(value, f, out)
 RULES["scalar_tensor"] = lambda f, out, x, **_: filled(x, f, out)
 

@@ -45,35 +45,37 @@ def position_of_extreme(descending: bool) -> Rule:
     return lower
 
 
-RULES.update({
-    "sum": reduction("sum"),
-    "prod": reduction("product"),
-    "amax": reduction("max"),
-    "amin": reduction("min"),
-    "max.default": reduction("max"),
-    "min.default": reduction("min"),
-    "max.dim": extreme("max"),
-    "min.dim": extreme("min"),
-    "argmax": position_of_extreme(True),
-    "argmin": position_of_extreme(False),
-    "cumsum": scan("sum"),
-    "cumprod": scan("product"),
-    "mean": lambda x, dim=None, **_: x.mean(axes_of(x, dim)),
-    "any": lambda x, dim=None, **_: nonzero(nonzero(x).reduce("sum", axes_of(x, dim))),
-    "all": lambda x, dim=None, **_: x.equal(0).reduce("sum", axes_of(x, dim)).equal(0),
-    "linalg_vector_norm": lambda x, ord, dim, **_: x.p_norm(ord, axes_of(x, dim)),
-    "_softmax": lambda x, dim, **_: with_an_axis(x).softmax(axis_of(x, dim), False),
-    "_log_softmax": lambda x, dim, **_: with_an_axis(x).softmax(axis_of(x, dim), True),
-    "mm": lambda x, mat2, **_: x @ mat2,
-    "bmm": lambda x, mat2, **_: x @ mat2,
-    "mv": lambda x, vec, **_: x @ vec.reshape([*vec.shape, 1]),
-    "dot": lambda x, tensor, **_: (x * tensor).reduce("sum", [0]),
-    "addmm": lambda x, mat1, mat2, beta, alpha, **_: product_plus(x, mat1, mat2, beta, alpha),
-    "baddbmm": lambda x, batch1, batch2, beta, alpha, **_: product_plus(x, batch1, batch2, beta, alpha),
-    "var.correction": lambda x, dim, correction, **_: moments(x, dim, correction)[1],
-    "var_mean.correction": lambda x, dim, correction, **_: moments(x, dim, correction)[::-1],
-    "std.correction": lambda f, x, dim, correction, **_: f.map("sqrt", moments(x, dim, correction)[1]),
-})
+RULES.update(
+    {
+        "sum": reduction("sum"),
+        "prod": reduction("product"),
+        "amax": reduction("max"),
+        "amin": reduction("min"),
+        "max.default": reduction("max"),
+        "min.default": reduction("min"),
+        "max.dim": extreme("max"),
+        "min.dim": extreme("min"),
+        "argmax": position_of_extreme(True),
+        "argmin": position_of_extreme(False),
+        "cumsum": scan("sum"),
+        "cumprod": scan("product"),
+        "mean": lambda x, dim=None, **_: x.mean(axes_of(x, dim)),
+        "any": lambda x, dim=None, **_: nonzero(nonzero(x).reduce("sum", axes_of(x, dim))),
+        "all": lambda x, dim=None, **_: x.equal(0).reduce("sum", axes_of(x, dim)).equal(0),
+        "linalg_vector_norm": lambda x, ord, dim, **_: x.p_norm(ord, axes_of(x, dim)),
+        "_softmax": lambda x, dim, **_: with_an_axis(x).softmax(axis_of(x, dim), False),
+        "_log_softmax": lambda x, dim, **_: with_an_axis(x).softmax(axis_of(x, dim), True),
+        "mm": lambda x, mat2, **_: x @ mat2,
+        "bmm": lambda x, mat2, **_: x @ mat2,
+        "mv": lambda x, vec, **_: x @ vec.reshape([*vec.shape, 1]),
+        "dot": lambda x, tensor, **_: (x * tensor).reduce("sum", [0]),
+        "addmm": lambda x, mat1, mat2, beta, alpha, **_: product_plus(x, mat1, mat2, beta, alpha),
+        "baddbmm": lambda x, batch1, batch2, beta, alpha, **_: product_plus(x, batch1, batch2, beta, alpha),
+        "var.correction": lambda x, dim, correction, **_: moments(x, dim, correction)[1],
+        "var_mean.correction": lambda x, dim, correction, **_: moments(x, dim, correction)[::-1],
+        "std.correction": lambda f, x, dim, correction, **_: f.map("sqrt", moments(x, dim, correction)[1]),
+    }
+)
 
 
 def moments(x: Term, dim: Dims, correction: float | None) -> list[Term]:

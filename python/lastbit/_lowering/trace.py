@@ -163,7 +163,9 @@ class Recorder(TorchDispatchMode):
         whole = tensor.detach().as_strided((size,), (1,), 0)
         self.foreign.add(number)
         self.captured.append(View(number, (size,), (1,), 0, tensor.dtype))
-        self.captured_values.append(whole.clone() if size <= LARGEST_COMPUTED or not whole.is_floating_point() else whole)
+        self.captured_values.append(
+            whole.clone() if size <= LARGEST_COMPUTED or not whole.is_floating_point() else whole
+        )
 
     def is_unknown(self, tensor: torch.Tensor) -> bool:
         """Whether a formula could not treat the tensor's values as constants."""
@@ -187,7 +189,11 @@ class Recorder(TorchDispatchMode):
         is_real = not (
             any(self.number(tensor) in self.hollow for tensor in read)
             or (dependent and (kind.writes_secretly or any(tensor.numel() > LARGEST_COMPUTED for tensor in read)))
-            or any(self.number(x) in self.foreign or self.number(x) is None for x in written if dependent or x.is_floating_point())
+            or any(
+                self.number(x) in self.foreign or self.number(x) is None
+                for x in written
+                if dependent or x.is_floating_point()
+            )
         )
         result, is_real = self.compute(op, args, kwargs, read, is_real)
         results = list(tensors_in(result))
@@ -206,7 +212,9 @@ class Recorder(TorchDispatchMode):
         self.hollow |= set() if is_real else numbers
         return result
 
-    def compute(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], read: list[torch.Tensor], real: bool) -> tuple[Any, bool]:
+    def compute(
+        self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], read: list[torch.Tensor], real: bool
+    ) -> tuple[Any, bool]:
         if real:
             try:
                 return op(*args, **kwargs), True

@@ -6,8 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-
-
 from lastbit._lowering.reductions import with_bias
 from lastbit._lowering.table import RULES, Rule, along, rule
 from lastbit._lowering.trace import View
@@ -46,7 +44,12 @@ def convolution_backward(x: Term, input: Term, weight: Term, transposed: bool, *
 def axes_of(source: Sequence[int], pooled: Sequence[int], rank: int, given: dict[str, Any]) -> list[Axis]:
     sliding: list[Any] = [None] * rank
     if "kernel_size" in given:
-        parts = (given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"], given.get("dilation", 1))
+        parts = (
+            given["kernel_size"],
+            given["stride"] or given["kernel_size"],
+            given["padding"],
+            given.get("dilation", 1),
+        )
         sliding = list(zip(*(per_axis(part, rank) for part in parts), strict=True))
     return list(zip(source[-rank:], pooled[-rank:], sliding, strict=True))
 
@@ -67,9 +70,16 @@ def pooling_rules(rank: int) -> dict[str, Rule]:
     def maximum_backward(x: Term, self: Term, **given: Any) -> Term:
         return x.max_pool_backward(self, axes_of(self.shape, x.shape, rank, given))
 
-    averages, maxima = (f"avg_pool{rank}d", f"_adaptive_avg_pool{rank}d"), (f"max_pool{rank}d_with_indices", f"adaptive_max_pool{rank}d")
-    pairs = [(name, average, average_backward) for name in averages] + [(name, maximum, maximum_backward) for name in maxima]
-    return {name + suffix: lower for name, *both in pairs for suffix, lower in zip(("", "_backward"), both, strict=True)}
+    averages, maxima = (
+        (f"avg_pool{rank}d", f"_adaptive_avg_pool{rank}d"),
+        (f"max_pool{rank}d_with_indices", f"adaptive_max_pool{rank}d"),
+    )
+    pairs = [(name, average, average_backward) for name in averages] + [
+        (name, maximum, maximum_backward) for name in maxima
+    ]
+    return {
+        name + suffix: lower for name, *both in pairs for suffix, lower in zip(("", "_backward"), both, strict=True)
+    }
 
 
 RULES.update(pooling_rules(2) | pooling_rules(3))

@@ -9,8 +9,25 @@ pub(super) fn add_product(out: &mut [f64], a: &[f64], b: &[f64], depth: usize) {
     // SAFETY: the three slices hold whole matrices of these sizes, and `out` is borrowed exclusively.
     unsafe {
         gemm::gemm(
-            rows, columns, depth, out.as_mut_ptr(), 1, wide, true, a.as_ptr(), 1, deep, b.as_ptr(), 1, wide,
-            1.0, 1.0, false, false, false, gemm::Parallelism::None,
+            rows,
+            columns,
+            depth,
+            out.as_mut_ptr(),
+            1,
+            wide,
+            true,
+            a.as_ptr(),
+            1,
+            deep,
+            b.as_ptr(),
+            1,
+            wide,
+            1.0,
+            1.0,
+            false,
+            false,
+            false,
+            gemm::Parallelism::None,
         );
     }
 }

@@ -66,7 +66,13 @@ impl Sum {
         level.resize(level.len().next_power_of_two(), 0.0);
         while level.len() > 1 {
             let half = level.len() / 2;
-            let pair = |i: usize| if finish == Finish::Halving { plus(level[i], level[i + half]) } else { plus(level[2 * i], level[2 * i + 1]) };
+            let pair = |i: usize| {
+                if finish == Finish::Halving {
+                    plus(level[i], level[i + half])
+                } else {
+                    plus(level[2 * i], level[2 * i + 1])
+                }
+            };
             level = (0..half).map(pair).collect();
         }
         level[0]

@@ -193,7 +193,13 @@ pub fn compare(actual: &Tensor, expected: &Tensor, limits: Limits) -> Result<Met
         mere: tally.sum_relative / finite,
         max_ulp_diff: tally.max_ulps,
         rmse: (tally.sum_squared / finite).sqrt(),
-        cosine: if tally.max_absolute == 0.0 { 1.0 } else if lengths > 0.0 { (tally.dot / lengths).clamp(-1.0, 1.0) } else { 0.0 },
+        cosine: if tally.max_absolute == 0.0 {
+            1.0
+        } else if lengths > 0.0 {
+            (tally.dot / lengths).clamp(-1.0, 1.0)
+        } else {
+            0.0
+        },
         worst,
     })
 }

@@ -29,7 +29,8 @@ pub(super) fn tally(actual: &Tensor, expected: &Tensor, run: Run, setting: Setti
         let error = integers.as_ref().map_or_else(|| (a - g).abs(), |(a, g)| (a[at] - g[at]).abs() as f64);
         let both_nan = a.is_nan() && g.is_nan();
         tally.shared_nans += usize::from(both_nan);
-        tally.equal_bits += usize::from(both_nan || (a.to_bits() == g.to_bits() && (integers.is_none() || error == 0.0)));
+        tally.equal_bits +=
+            usize::from(both_nan || (a.to_bits() == g.to_bits() && (integers.is_none() || error == 0.0)));
         if !a.is_finite() || !g.is_finite() {
             if !both_nan && a != g {
                 worst = if tally.mismatches() == 0 { at } else { worst };

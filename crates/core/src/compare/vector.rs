@@ -10,7 +10,9 @@ pub(super) fn tally(actual: &[f32; CHUNK], expected: &[f32; CHUNK], setting: Set
         let plain = lanes::<_, false>(simd, actual, expected, setting);
         if plain.sum_absolute.is_finite() { plain } else { lanes::<_, true>(simd, actual, expected, setting) }
     });
-    let overflows = !(tally.sum_squared + tally.actual_squared + tally.expected_squared + tally.sum_relative + tally.max_ulps).is_finite();
+    let overflows =
+        !(tally.sum_squared + tally.actual_squared + tally.expected_squared + tally.sum_relative + tally.max_ulps)
+            .is_finite();
     let faint = |sum: f64, values: &[f32]| sum < 1e-25 && values.iter().any(|value| value.is_finite() && *value != 0.0);
     let underflows = (tally.max_absolute > 0.0 && tally.sum_squared < 1e-25)
         || faint(tally.actual_squared, actual)
@@ -25,7 +27,8 @@ fn lanes<S: Simd, const MASKED: bool>(simd: S, actual: &[f32], expected: &[f32],
     let count = |bits: u64| bits.count_ones() as usize;
     let (limits, format) = (setting.limits, setting.ulp.unwrap_or(crate::Format::Float32));
     let (zero, infinity) = (splat(0.0), splat(f64::INFINITY));
-    let [atol, rtol, small, small_error, relative] = [limits.atol, limits.rtol, limits.small, limits.small_error, limits.relative].map(splat);
+    let [atol, rtol, small, small_error, relative] =
+        [limits.atol, limits.rtol, limits.small, limits.small_error, limits.relative].map(splat);
     let (guard, smallest_normal) = (splat(GUARD), splat(format.smallest_normal()));
     let [mut absolute, mut relatives, mut squared, mut actual_squared, mut expected_squared, mut dot] = [zero; 6];
     let [mut max_absolute, mut max_relative, mut max_binades] = [zero; 3];
@@ -37,7 +40,8 @@ fn lanes<S: Simd, const MASKED: bool>(simd: S, actual: &[f32], expected: &[f32],
             let same_bits = a.to_bits().simd_eq(g.to_bits()).to_bitmask();
             if MASKED {
                 let finite = a.abs().simd_lt(infinity) & g.abs().simd_lt(infinity);
-                let (a_nan, g_nan, special) = (a.is_nan().to_bitmask(), g.is_nan().to_bitmask(), (!finite).to_bitmask());
+                let (a_nan, g_nan, special) =
+                    (a.is_nan().to_bitmask(), g.is_nan().to_bitmask(), (!finite).to_bitmask());
                 let equal = same_bits | (a_nan & g_nan);
                 tally.equal_bits += count(equal);
                 tally.shared_nans += count(a_nan & g_nan);

@@ -107,7 +107,10 @@ impl Block {
         for plane in block.planes_mut() {
             chunks.iter_mut().zip(plane.chunks_mut(chunk)).for_each(|(planes, part)| planes.push(part));
         }
-        chunks.par_iter_mut().enumerate().for_each_init(start, |state, (index, planes)| fill(state, index * chunk, planes));
+        chunks
+            .par_iter_mut()
+            .enumerate()
+            .for_each_init(start, |state, (index, planes)| fill(state, index * chunk, planes));
         block
     }
 }

@@ -43,7 +43,8 @@ impl<A: Arithmetic> Factors for Tile<'_, '_, A> {
         }
         let left = (0..self.rows.1).map(|row| Run::range((self.batch * m + self.rows.0 + row) * k + first, depth));
         self.machines[0].read_into(left, &mut self.pieces[0]);
-        let right = (first..first + depth).map(|term| Run::range((self.batch * k + term) * n + self.columns.0, self.columns.1));
+        let right =
+            (first..first + depth).map(|term| Run::range((self.batch * k + term) * n + self.columns.0, self.columns.1));
         self.machines[1].read_into(right, &mut self.pieces[1]);
         [self.pieces[0].span(), self.pieces[1].span()]
     }
@@ -63,7 +64,11 @@ impl<A: Arithmetic> Evaluation<'_, A> {
             let (batch, row, column) = (tile / (down * across), tile / across % down * height, tile % across * width);
             let (rows, columns) = ((row, height.min(m - row)), (column, width.min(n - column)));
             let mut out = Block::new(planes, rows.1 * columns.1);
-            self.arithmetic.contract(id, &mut Tile { machines, pieces, planes, sizes: [m, k, n], batch, rows, columns }, &mut out);
+            self.arithmetic.contract(
+                id,
+                &mut Tile { machines, pieces, planes, sizes: [m, k, n], batch, rows, columns },
+                &mut out,
+            );
             let mut result = result.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
             for line in 0..rows.1 {
                 result.write((batch * m + row + line) * n + column, out.span().slice(line * columns.1, columns.1));

@@ -28,7 +28,9 @@ impl<A: Arithmetic> Evaluation<'_, A> {
         let tapes = [0, 1, 2].map(|which| Tape::new(self, node.args[which]));
         let (lines, updates) = (self.lines(id, axis), self.lines(node.args[1], axis));
         let slab = lines.size * lines.inner;
-        let start = || (tapes.each_ref().map(Tape::machine), [updates.size, updates.size, 1].map(|len| Block::new(planes, len)));
+        let start = || {
+            (tapes.each_ref().map(Tape::machine), [updates.size, updates.size, 1].map(|len| Block::new(planes, len)))
+        };
         Block::from_chunks(planes, node.count(), slab * (TASK / 4 / slab).max(1), start, |state, first, out| {
             let ([bases, indices, values], [index, value, base]) = state;
             let len = out[0].len();

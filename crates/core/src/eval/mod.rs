@@ -40,7 +40,12 @@ impl<'a, A: Arithmetic> Evaluation<'a, A> {
         formula.check_inputs(inputs)?;
         let schedule = Schedule::new(formula, roots);
         let bytes = schedule.peak.saturating_mul(8 * arithmetic.planes());
-        ensure!(bytes <= MEMORY_LIMIT, "the truth needs {} GiB of intermediates; the limit is {}", bytes >> 30, MEMORY_LIMIT >> 30);
+        ensure!(
+            bytes <= MEMORY_LIMIT,
+            "the truth needs {} GiB of intermediates; the limit is {}",
+            bytes >> 30,
+            MEMORY_LIMIT >> 30
+        );
         let mut evaluation = Self { formula, inputs, arithmetic, stored: vec![None; formula.nodes.len()] };
         for stage in schedule.stages {
             evaluation.stored[stage.node] = Some(evaluation.compute(stage.node));
@@ -91,7 +96,8 @@ impl<'a, A: Arithmetic> Evaluation<'a, A> {
         let (tape, count) = (Tape::new(self, id), self.formula.nodes[id].count());
         let task = |machine: &mut Machine<A>, task: usize| {
             let (mut state, start) = (T::default(), task * TASK);
-            machine.read_long(Run::range(start, TASK.min(count - start)), |at, span| visit(&mut state, start + at, span));
+            machine
+                .read_long(Run::range(start, TASK.min(count - start)), |at, span| visit(&mut state, start + at, span));
             state
         };
         (0..count.div_ceil(TASK)).into_par_iter().map_init(|| tape.machine(), task).collect()

@@ -20,7 +20,11 @@ pub(super) struct Lines {
 impl Lines {
     /// `len` terms of a line from term `first` on.
     pub fn run(self, line: usize, first: usize, len: usize) -> Run {
-        Run { start: (line / self.inner * self.size + first) * self.inner + line % self.inner, step: self.inner as isize, len }
+        Run {
+            start: (line / self.inner * self.size + first) * self.inner + line % self.inner,
+            step: self.inner as isize,
+            len,
+        }
     }
 
     /// Whether neighbouring lines are nearer in memory than neighbouring terms.
@@ -145,30 +149,38 @@ impl<A: Arithmetic> Evaluation<'_, A> {
         let (tape, lines) = (Tape::new(self, node.args[0]), self.lines(id, axis));
         let slab = lines.size * lines.inner;
         let start = || (tape.machine(), Folder::new(planes, fold));
-        Block::from_chunks(planes, node.count(), slab * (TASK / 4 / slab).max(1), start, |(machine, folder), first, out| {
-            let len = out[0].len();
-            if fold == Fold::Sum {
-                let mut sums = vec![self.arithmetic.start_sum(id, lines.size); lines.inner];
-                return machine.read_long(Run::range(first, len), |start, span| {
-                    for at in start..start + span.len {
-                        let sum = &mut sums[at % lines.inner];
-                        if at % slab < lines.inner {
-                            *sum = self.arithmetic.start_sum(id, lines.size);
+        Block::from_chunks(
+            planes,
+            node.count(),
+            slab * (TASK / 4 / slab).max(1),
+            start,
+            |(machine, folder), first, out| {
+                let len = out[0].len();
+                if fold == Fold::Sum {
+                    let mut sums = vec![self.arithmetic.start_sum(id, lines.size); lines.inner];
+                    return machine.read_long(Run::range(first, len), |start, span| {
+                        for at in start..start + span.len {
+                            let sum = &mut sums[at % lines.inner];
+                            if at % slab < lines.inner {
+                                *sum = self.arithmetic.start_sum(id, lines.size);
+                            }
+                            self.arithmetic.add_terms(sum, span.slice(at - start, 1));
+                            self.write_sum(id, sum, out, at);
                         }
-                        self.arithmetic.add_terms(sum, span.slice(at - start, 1));
-                        self.write_sum(id, sum, out, at);
-                    }
-                });
-            }
-            for (line, within) in (0..len).step_by(slab).flat_map(|line| (0..lines.inner).step_by(BLOCK).map(move |i| (line, i))) {
-                folder.lanes = 0;
-                for at in (line + within..line + slab).step_by(lines.inner) {
-                    let terms = machine.read(&[Run::range(first + at, BLOCK.min(lines.inner - within))]);
-                    folder.take(&self.arithmetic, id, fold, terms);
-                    write_chunk(out, at, folder.total.span().slice(0, terms.len));
+                    });
                 }
-            }
-        })
+                for (line, within) in
+                    (0..len).step_by(slab).flat_map(|line| (0..lines.inner).step_by(BLOCK).map(move |i| (line, i)))
+                {
+                    folder.lanes = 0;
+                    for at in (line + within..line + slab).step_by(lines.inner) {
+                        let terms = machine.read(&[Run::range(first + at, BLOCK.min(lines.inner - within))]);
+                        folder.take(&self.arithmetic, id, fold, terms);
+                        write_chunk(out, at, folder.total.span().slice(0, terms.len));
+                    }
+                }
+            },
+        )
     }
 }
 
@@ -194,7 +206,13 @@ impl Folder {
             return self.total.write(0, terms);
         }
         self.next.resize(terms.len);
-        arithmetic.map(id, fold.step().0, &[self.total.span().slice(0, terms.len), terms], &mut self.next, &mut self.scratch);
+        arithmetic.map(
+            id,
+            fold.step().0,
+            &[self.total.span().slice(0, terms.len), terms],
+            &mut self.next,
+            &mut self.scratch,
+        );
         self.total.write(0, self.next.span());
     }
 
@@ -207,7 +225,13 @@ impl Folder {
             let (total, half) = (self.total.span(), self.lanes / lines / 2 * lines);
             self.lanes -= half;
             self.next.resize(half);
-            arithmetic.map(id, fold.step().0, &[total.slice(0, half), total.slice(self.lanes, half)], &mut self.next, &mut self.scratch);
+            arithmetic.map(
+                id,
+                fold.step().0,
+                &[total.slice(0, half), total.slice(self.lanes, half)],
+                &mut self.next,
+                &mut self.scratch,
+            );
             self.total.write(0, self.next.span());
         }
         self.total.span().slice(0, lines)

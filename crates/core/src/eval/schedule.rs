@@ -30,7 +30,8 @@ impl Schedule {
             for &arg in &node.args {
                 uses[arg] += 1;
                 let source = formula.behind_views(arg);
-                reread[source] |= matches!(node.op, Op::View(_) | Op::Splice { .. }) && node.count() >= 2 * nodes[source].count();
+                reread[source] |=
+                    matches!(node.op, Op::View(_) | Op::Splice { .. }) && node.count() >= 2 * nodes[source].count();
             }
         }
         let mut chain = vec![0usize; nodes.len()];
@@ -40,7 +41,8 @@ impl Schedule {
             let fused = matches!(node.op, Op::Map(_) | Op::View(_) | Op::Splice { .. } | Op::Gather { .. });
             let own = usize::from(matches!(node.op, Op::Map(_) | Op::Gather { .. }));
             chain[id] = node.args.iter().fold(own, |total, &arg| total.saturating_add(chain[arg]));
-            let saves_work = (reread[id] && chain[id] > 0) || (uses[id] > 1 && chain[id] > LONG_CHAIN) || chain[id] > 8 * LONG_CHAIN;
+            let saves_work =
+                (reread[id] && chain[id] > 0) || (uses[id] > 1 && chain[id] > LONG_CHAIN) || chain[id] > 8 * LONG_CHAIN;
             if if fused { saves_work && node.count() <= WORTH_STORING } else { !node.args.is_empty() } {
                 stored.push(id);
                 chain[id] = 0;

@@ -12,11 +12,32 @@ use crate::tensor::BLOCK;
 use crate::tensor::layout::{Layout, Run, push_run, steps_within};
 
 enum Instruction<'a> {
-    View { layout: &'a Layout, from: usize, to: usize },
+    View {
+        layout: &'a Layout,
+        from: usize,
+        to: usize,
+    },
     /// Hands each index of a splice to its part; the parts' selections are consecutive from `to`.
-    Split { node: &'a Node, axis: usize, segments: &'a [Segment], from: usize, to: usize },
-    Pick { node: &'a Node, axis: usize, index: usize, from: usize, to: usize },
-    Compute { id: Id, how: Computation, at: usize, to: usize },
+    Split {
+        node: &'a Node,
+        axis: usize,
+        segments: &'a [Segment],
+        from: usize,
+        to: usize,
+    },
+    Pick {
+        node: &'a Node,
+        axis: usize,
+        index: usize,
+        from: usize,
+        to: usize,
+    },
+    Compute {
+        id: Id,
+        how: Computation,
+        at: usize,
+        to: usize,
+    },
 }
 
 enum Computation {
@@ -24,7 +45,10 @@ enum Computation {
     Map(Map, Vec<usize>),
     /// Of the parts' registers, and the selection that records their order.
     Join(Vec<usize>, usize),
-    Gathered { value: usize, index: usize },
+    Gathered {
+        value: usize,
+        index: usize,
+    },
 }
 
 pub(super) struct Tape<'a, A> {
@@ -64,7 +88,16 @@ impl<'a, A: Arithmetic> Tape<'a, A> {
     pub fn new(evaluation: &'a Evaluation<'a, A>, root: Id) -> Self {
         let capacity = evaluation.formula.nodes[root].count().min(BLOCK);
         let (computed, viewed) = Default::default();
-        let mut tape = Self { evaluation, instructions: Vec::new(), selections: 1, registers: 0, result: 0, capacity, computed, viewed };
+        let mut tape = Self {
+            evaluation,
+            instructions: Vec::new(),
+            selections: 1,
+            registers: 0,
+            result: 0,
+            capacity,
+            computed,
+            viewed,
+        };
         tape.result = tape.compile(root, 0);
         tape
     }
@@ -253,7 +286,9 @@ fn load<A: Arithmetic>(evaluation: &Evaluation<A>, id: Id, runs: &[Run], out: &m
         by_runs(runs, out.plane_mut(0), |run, out| evaluation.inputs[input].read_run(run, out));
         evaluation.arithmetic.leaf(id, out);
     } else if evaluation.formula.nodes[id].op == Op::Position {
-        by_runs(runs, out.plane_mut(0), |run, out| out.iter_mut().zip(run.indices()).for_each(|(to, at)| *to = at as f64));
+        by_runs(runs, out.plane_mut(0), |run, out| {
+            out.iter_mut().zip(run.indices()).for_each(|(to, at)| *to = at as f64)
+        });
     }
 }
 

@@ -228,7 +228,8 @@ impl Builder {
         let shape = self.shape_with_axes(x, axes)?;
         let (folded, kept): (Vec<usize>, Vec<usize>) = (0..shape.len()).partition(|axis| axes.contains(axis));
         let count = |axes: &[usize]| axes.iter().map(|&axis| shape[axis]).product::<usize>();
-        let result: Vec<usize> = (0..shape.len()).map(|axis| if axes.contains(&axis) { 1 } else { shape[axis] }).collect();
+        let result: Vec<usize> =
+            (0..shape.len()).map(|axis| if axes.contains(&axis) { 1 } else { shape[axis] }).collect();
         if count(&folded) == 1 {
             return self.reshape(x, &result);
         }
@@ -259,7 +260,9 @@ impl Builder {
         let (left, right) = (left.split_at(left.len() - 2), right.split_at(right.len() - 2));
         let batch = broadcast_shapes(left.0, right.0)?;
         let count = batch.iter().product();
-        let stacked = |x, matrix: &[usize]| self.reshape(self.expand(x, &[&batch, matrix].concat())?, &[count, matrix[0], matrix[1]]);
+        let stacked = |x, matrix: &[usize]| {
+            self.reshape(self.expand(x, &[&batch, matrix].concat())?, &[count, matrix[0], matrix[1]])
+        };
         let args = [stacked(a, left.1)?, stacked(b, right.1)?];
         let product = self.derive(Op::Contract, &args, &[count, left.1[0], right.1[1]], &args)?;
         self.reshape(product, &[&batch[..], &[left.1[0], right.1[1]]].concat())

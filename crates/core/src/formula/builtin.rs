@@ -8,10 +8,19 @@ use crate::{DType, Error, Result, bail, ensure};
 #[derive(Debug, Clone, PartialEq)]
 pub enum Builtin {
     /// Without `dim`, over all axes.
-    PNorm { p: f64, dim: Option<Vec<i64>>, keepdim: bool },
+    PNorm {
+        p: f64,
+        dim: Option<Vec<i64>>,
+        keepdim: bool,
+    },
     /// A missing size keeps the input's.
-    AdaptiveAvgPool2d { output_size: [Option<usize>; 2] },
-    GroupNorm { num_groups: usize, eps: f64 },
+    AdaptiveAvgPool2d {
+        output_size: [Option<usize>; 2],
+    },
+    GroupNorm {
+        num_groups: usize,
+        eps: f64,
+    },
 }
 
 /// Each operator's parameters, in the order of its Python signature.
@@ -85,14 +94,19 @@ impl Builtin {
         let known = parameters(operator)?;
         for (name, value) in attributes {
             let is_tensor = ["x", "weight", "bias"].contains(&canonical(name));
-            ensure!(known.contains(&canonical(name)), "{operator} has no parameter {name:?}: it takes {}", known.join(", "));
+            ensure!(
+                known.contains(&canonical(name)),
+                "{operator} has no parameter {name:?}: it takes {}",
+                known.join(", ")
+            );
             ensure!(!is_tensor || value.is_null(), "{operator}: {name} must be a tensor, not {value}");
         }
         let attributes = Attributes(operator, attributes);
         Ok(match operator {
             "p_norm" => Self::PNorm {
                 p: attributes.read("p", "a number", number)?.unwrap_or(2.0),
-                dim: attributes.read("dim", "an axis or a list of axes", |v| listed(v).iter().map(Value::as_i64).collect())?,
+                dim: attributes
+                    .read("dim", "an axis or a list of axes", |v| listed(v).iter().map(Value::as_i64).collect())?,
                 keepdim: attributes.read("keepdim", "true or false", Value::as_bool)?.unwrap_or(false),
             },
             "adaptive_avg_pool2d" => {
@@ -102,7 +116,9 @@ impl Builtin {
                     [height, width] => Some([side(height)?, side(width)?]),
                     _ => None,
                 };
-                Self::AdaptiveAvgPool2d { output_size: attributes.require("output_size", "one or two positive sizes", sides)? }
+                Self::AdaptiveAvgPool2d {
+                    output_size: attributes.require("output_size", "one or two positive sizes", sides)?,
+                }
             }
             _ => Self::GroupNorm {
                 num_groups: attributes.require("num_groups", "a positive integer", positive)?,
@@ -164,18 +180,24 @@ impl Builtin {
             Self::PNorm { p, dim, keepdim } => {
                 let axes = axes_of(dim.as_deref(), shape.len())?;
                 let has_identity = *p >= 0.0 && p.is_finite();
-                ensure!(has_identity || axes.iter().all(|&axis| shape[axis] > 0), "p = {p} is undefined on an empty axis");
+                ensure!(
+                    has_identity || axes.iter().all(|&axis| shape[axis] > 0),
+                    "p = {p} is undefined on an empty axis"
+                );
                 let norm = f.p_norm(x, *p, &axes)?;
-                let left: Vec<usize> = (0..shape.len()).filter(|axis| !axes.contains(axis)).map(|axis| shape[axis]).collect();
+                let left: Vec<usize> =
+                    (0..shape.len()).filter(|axis| !axes.contains(axis)).map(|axis| shape[axis]).collect();
                 let y = if *keepdim { norm } else { f.reshape(norm, &left)? };
-                let backward = move |g| Ok(vec![("x", f.p_norm_backward(f.reshape(g, &f.shape(norm))?, x, norm, *p, &axes)?)]);
+                let backward =
+                    move |g| Ok(vec![("x", f.p_norm_backward(f.reshape(g, &f.shape(norm))?, x, norm, *p, &axes)?)]);
                 Ok((y, Box::new(backward)))
             }
             Self::AdaptiveAvgPool2d { output_size } => {
                 ensure!(matches!(shape.len(), 3 | 4), "x has shape {shape:?}, not 3 or 4 axes");
                 let sides = &shape[shape.len() - 2..];
                 ensure!(!sides.contains(&0), "x has shape {shape:?}: there is nothing to average");
-                let windows = sides.iter().zip(output_size).map(|(&size, count)| Windows::adaptive(size, count.unwrap_or(size)));
+                let windows =
+                    sides.iter().zip(output_size).map(|(&size, count)| Windows::adaptive(size, count.unwrap_or(size)));
                 let pooling = Pooling(windows.collect());
                 let y = f.average_pool(x, &pooling, None)?;
                 Ok((y, Box::new(move |g| Ok(vec![("x", f.average_pool_backward(g, &pooling, None)?)]))))
@@ -183,7 +205,11 @@ impl Builtin {
             Self::GroupNorm { num_groups, eps } => {
                 let [weight, bias] = ["weight", "bias"].map(|name| tensors.iter().find(|t| t.0 == name).map(|t| t.1));
                 for (name, id) in tensors.iter().filter(|tensor| tensor.0 != "x") {
-                    ensure!(shape.get(1..2) == Some(&f.shape(*id)), "{name} has shape {:?}, but x has {shape:?}", f.shape(*id));
+                    ensure!(
+                        shape.get(1..2) == Some(&f.shape(*id)),
+                        "{name} has shape {:?}, but x has {shape:?}",
+                        f.shape(*id)
+                    );
                 }
                 let [y, mean, rstd] = f.group_norm(x, *num_groups, weight, bias, *eps)?;
                 let backward = move |g| {

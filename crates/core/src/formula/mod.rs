@@ -96,18 +96,35 @@ pub enum Op {
     /// Reads the argument's row-major elements through a layout.
     View(Layout),
     /// Assembles an axis from fixed positions of its arguments: concatenation, padding, windows.
-    Splice { axis: usize, segments: Arc<[Segment]> },
+    Splice {
+        axis: usize,
+        segments: Arc<[Segment]>,
+    },
     /// Keeps the axis, with size 1.
-    Reduce { fold: Fold, axis: usize },
-    Scan { fold: Fold, axis: usize },
+    Reduce {
+        fold: Fold,
+        axis: usize,
+    },
+    Scan {
+        fold: Fold,
+        axis: usize,
+    },
     /// `[batch, m, k] x [batch, k, n]`.
     Contract,
     /// Of source and index.
-    Gather { axis: usize },
+    Gather {
+        axis: usize,
+    },
     /// Of base, index and updates; adds them or writes them.
-    Scatter { axis: usize, add: bool },
+    Scatter {
+        axis: usize,
+        add: bool,
+    },
     /// The first positions along an axis in sorted order: argmax, top-k, argsort.
-    Select { axis: usize, descending: bool },
+    Select {
+        axis: usize,
+        descending: bool,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -140,7 +157,10 @@ impl Node {
 
     pub(crate) fn is_sum(&self) -> bool {
         use Fold::Sum;
-        matches!(self.op, Op::Reduce { fold: Sum, .. } | Op::Scan { fold: Sum, .. } | Op::Scatter { add: true, .. } | Op::Contract)
+        matches!(
+            self.op,
+            Op::Reduce { fold: Sum, .. } | Op::Scan { fold: Sum, .. } | Op::Scatter { add: true, .. } | Op::Contract
+        )
     }
 
     /// Whether a kernel has to round this node's result.
@@ -238,9 +258,35 @@ impl Formula {
     pub fn check_inputs(&self, tensors: &[Tensor]) -> Result<()> {
         ensure!(tensors.len() == self.inputs.len(), "got {} inputs, not {}", tensors.len(), self.inputs.len());
         for (tensor, input) in tensors.iter().zip(&self.inputs) {
-            ensure!(tensor.shape() == input.shape, "{} has shape {:?}, not {:?}", input.name, tensor.shape(), input.shape);
+            ensure!(
+                tensor.shape() == input.shape,
+                "{} has shape {:?}, not {:?}",
+                input.name,
+                tensor.shape(),
+                input.shape
+            );
         }
         Ok(())
+    }
+
+    /// The same formula for inputs of other dtypes; outputs follow the inputs that shared their dtype.
+    pub fn retyped(&self, tensors: &[Tensor]) -> Self {
+        let mut formula = self.clone();
+        for output in &mut formula.outputs {
+            let like = self.inputs.iter().zip(tensors).find(|(input, _)| input.dtype == output.dtype);
+            output.dtype = like.map_or(output.dtype, |(_, tensor)| tensor.dtype());
+        }
+        formula.inputs.iter_mut().zip(tensors).for_each(|(input, tensor)| input.dtype = tensor.dtype());
+        formula
+    }
+
+    /// The formula with only some of its outputs.
+    pub fn keeping(&self, kept: &[usize]) -> Self {
+        let renumbered =
+            |gradient: Gradient| Gradient { output: kept.iter().position(|&k| Some(k) == gradient.output), ..gradient };
+        let output =
+            |&nth: &usize| Output { gradient: self.outputs[nth].gradient.map(renumbered), ..self.outputs[nth].clone() };
+        Self { outputs: kept.iter().map(output).collect(), ..self.clone() }
     }
 
     /// Which nodes the roots depend on.
@@ -292,7 +338,11 @@ impl Formula {
         &self,
         mut replace: impl FnMut(&Builder, Id, &[Id]) -> Result<Option<Id>>,
     ) -> Result<(Formula, Vec<Id>)> {
-        let builder = Builder::from(Formula { inputs: self.inputs.clone(), narrowest_cast: self.narrowest_cast, ..Formula::default() });
+        let builder = Builder::from(Formula {
+            inputs: self.inputs.clone(),
+            narrowest_cast: self.narrowest_cast,
+            ..Formula::default()
+        });
         let choices = self.outputs.iter().filter_map(|output| output.choice).flat_map(|c| [c.keys, c.indices]);
         let roots: Vec<Id> = self.outputs.iter().map(|output| output.node).chain(choices).collect();
         let mut moved = vec![Id::MAX; self.nodes.len()];
@@ -300,7 +350,9 @@ impl Formula {
             builder.set_backward(node.backward);
             moved[id] = match replace(&builder, id, &moved)? {
                 Some(replacement) => builder.reshape(replacement, &node.shape)?,
-                None => builder.push(Node { args: node.args.iter().map(|&arg| moved[arg]).collect(), ..node.clone() })?,
+                None => {
+                    builder.push(Node { args: node.args.iter().map(|&arg| moved[arg]).collect(), ..node.clone() })?
+                }
             };
             if let Some(label) = self.labels.get(&id) {
                 builder.label(moved[id], label);

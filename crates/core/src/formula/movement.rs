@@ -70,7 +70,13 @@ impl Builder {
     }
 
     /// Fixed positions along an axis, with `fill` where there is none.
-    pub fn take(&self, x: Id, axis: usize, positions: impl IntoIterator<Item = Option<usize>>, fill: f64) -> Result<Id> {
+    pub fn take(
+        &self,
+        x: Id,
+        axis: usize,
+        positions: impl IntoIterator<Item = Option<usize>>,
+        fill: f64,
+    ) -> Result<Id> {
         let filler = self.constant(fill, &self.resized(x, axis, 1)?, self.is_integer(x))?;
         let piece = |position: Option<usize>| (usize::from(position.is_none()), Run::range(position.unwrap_or(0), 1));
         self.splice(&[x, filler], axis, positions.into_iter().map(piece))

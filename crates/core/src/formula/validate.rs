@@ -28,7 +28,9 @@ impl Formula {
                     let inside = run.len > 0 && run.start < size && (0..size as i128).contains(&last);
                     at.checked_add(run.len).filter(|_| segment.at == at && inside)
                 });
-                parts.iter().all(|part| agree_off_axis(part, shape, *axis)) && end.is_some() && end == shape.get(*axis).copied()
+                parts.iter().all(|part| agree_off_axis(part, shape, *axis))
+                    && end.is_some()
+                    && end == shape.get(*axis).copied()
             }
             (Op::Reduce { axis, .. }, [arg]) => agree_off_axis(arg, shape, *axis) && shape[*axis] == 1,
             (Op::Scan { axis, .. }, [arg]) => *arg == shape && *axis < shape.len(),

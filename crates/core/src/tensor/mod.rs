@@ -104,6 +104,15 @@ impl Tensor {
         Self { shape, strides, layout, ..self.clone() }
     }
 
+    /// The same memory in another shape, if it is in row-major order.
+    pub fn reshaped(&self, shape: &[usize]) -> Result<Self> {
+        ensure!(
+            self.layout.is_identity() && checked_count(shape) == Some(self.count()),
+            "cannot view {self:?} as {shape:?}"
+        );
+        Self::contiguous(self.dtype, shape, self.storage.clone())
+    }
+
     pub fn dtype(&self) -> DType {
         self.dtype
     }

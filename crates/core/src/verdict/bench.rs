@@ -8,7 +8,7 @@ use std::rc::Rc;
 use super::score::{Allowance, Sample, Score, samples, score, spread_over, z_limit};
 use super::variations::{Variation, widened};
 use super::{Case, Implementation, choices, conservation};
-use crate::arithmetic::{Arithmetic, Budget, Model, MOST_PLANES};
+use crate::arithmetic::{Arithmetic, Budget, MOST_PLANES, Model};
 use crate::eval::{Evaluation, Schedule};
 use crate::formula::{Formula, Op};
 use crate::{Error, Format, Result, Tensor, ensure};
@@ -58,7 +58,10 @@ impl Measure {
 
     /// The elements that make the budget fail.
     pub fn suspects(&self) -> &[Sample] {
-        if self.score.spread_holds(1.0) || self.offenders.len() * 8 > self.spread.len() || self.score.max_z > 3.0 * z_limit(self.score.count) {
+        if self.score.spread_holds(1.0)
+            || self.offenders.len() * 8 > self.spread.len()
+            || self.score.max_z > 3.0 * z_limit(self.score.count)
+        {
             &self.offenders
         } else {
             &self.spread
@@ -125,7 +128,8 @@ impl<'a> Bench<'a> {
             return known.clone();
         }
         let trial = self.run(recipe).map(Rc::new);
-        let bytes = self.remembered_bytes.get() + trial.as_ref().map_or(0, |t| bytes_of(t.inputs.iter().chain(&t.outputs)));
+        let bytes =
+            self.remembered_bytes.get() + trial.as_ref().map_or(0, |t| bytes_of(t.inputs.iter().chain(&t.outputs)));
         if bytes <= RERUN_LIMIT {
             self.remembered_bytes.set(bytes);
             self.trials.borrow_mut().insert(recipe, trial.clone());
@@ -134,10 +138,12 @@ impl<'a> Bench<'a> {
     }
 
     fn run(&self, recipe: Recipe) -> Result<Trial> {
-        let implementation = self.implementation.as_ref().ok_or_else(|| Error("only its outputs are at hand".into()))?;
+        let implementation =
+            self.implementation.as_ref().ok_or_else(|| Error("only its outputs are at hand".into()))?;
         ensure!(self.bytes() << usize::from(recipe.wider) <= RERUN_LIMIT, "that would need over 1 GiB");
         let variations = recipe.probe.into_iter().chain(recipe.nudge);
-        let mut inputs = variations.fold(self.base.inputs.clone(), |inputs, variation| variation.apply(&inputs, &self.fixed));
+        let mut inputs =
+            variations.fold(self.base.inputs.clone(), |inputs, variation| variation.apply(&inputs, &self.fixed));
         let operands = match &self.sampler {
             Some(_) if recipe.probe.is_none() && recipe.nudge.is_none() => self.base.operands.clone(),
             Some(sampler) => sampler.borrow_mut()(&inputs)?,
@@ -146,15 +152,17 @@ impl<'a> Bench<'a> {
         if recipe.wider {
             inputs = widened(&inputs, self.storage).ok_or_else(|| Error("its inputs have no wider dtype".into()))?;
         }
-        let outputs = implementation.borrow_mut().run(&inputs).map_err(|cause| {
-            Error(format!("it refuses: {:.120}", cause.0.lines().next().unwrap_or_default()))
-        })?;
+        let outputs = implementation
+            .borrow_mut()
+            .run(&inputs)
+            .map_err(|cause| Error(format!("it refuses: {:.120}", cause.0.lines().next().unwrap_or_default())))?;
         ensure!(self.fits(&outputs), "its outputs then have other shapes");
         Ok(Trial { recipe, inputs, operands, outputs })
     }
 
     fn fits(&self, outputs: &[Tensor]) -> bool {
-        outputs.len() == self.base.outputs.len() && outputs.iter().zip(&self.base.outputs).all(|(a, b)| a.shape() == b.shape())
+        outputs.len() == self.base.outputs.len()
+            && outputs.iter().zip(&self.base.outputs).all(|(a, b)| a.shape() == b.shape())
     }
 
     /// The reference's own output for a trial's inputs.
@@ -164,7 +172,13 @@ impl<'a> Bench<'a> {
     }
 
     /// Some values of an output of `formula`, in any arithmetic.
-    pub fn values(formula: &Formula, arithmetic: impl Arithmetic, trial: &Trial, output: usize, at: &[Sample]) -> Result<Vec<f64>> {
+    pub fn values(
+        formula: &Formula,
+        arithmetic: impl Arithmetic,
+        trial: &Trial,
+        output: usize,
+        at: &[Sample],
+    ) -> Result<Vec<f64>> {
         let (node, indices) = (formula.outputs[output].node, at.iter().map(|sample| sample.index).collect::<Vec<_>>());
         Ok(Evaluation::new(formula, &trial.operands, arithmetic, &[node])?.at(node, &indices).span().values().to_vec())
     }
@@ -189,18 +203,37 @@ impl<'a> Bench<'a> {
         Ok(inspect(&Evaluation::new(&formula, &operands, Budget::new(&formula, model), &[node])?, node))
     }
 
-    pub fn samples(&self, formula: &Formula, of: (&Trial, usize), model: Model, allowance: Allowance, indices: &[usize]) -> Result<Vec<Sample>> {
-        self.with_budget(formula, of, model, |budget, node| samples(budget, node, &of.0.outputs[of.1], allowance, indices))
+    pub fn samples(
+        &self,
+        formula: &Formula,
+        of: (&Trial, usize),
+        model: Model,
+        allowance: Allowance,
+        indices: &[usize],
+    ) -> Result<Vec<Sample>> {
+        self.with_budget(formula, of, model, |budget, node| {
+            samples(budget, node, &of.0.outputs[of.1], allowance, indices)
+        })
     }
 
-    pub fn measure_with(&self, formula: &Formula, trial: &Trial, output: usize, model: Model, allowance: Allowance) -> Result<Measure> {
+    pub fn measure_with(
+        &self,
+        formula: &Formula,
+        trial: &Trial,
+        output: usize,
+        model: Model,
+        allowance: Allowance,
+    ) -> Result<Measure> {
         let actual = &trial.outputs[output];
         self.with_budget(formula, (trial, output), model, |budget, node| {
             let score = score(budget, node, actual, allowance, unchanged(&trial.inputs, actual));
-            let others = spread_over(score.offenders.len()).map(|nth| score.offenders[nth]).filter(|&index| index != score.worst);
+            let others = spread_over(score.offenders.len())
+                .map(|nth| score.offenders[nth])
+                .filter(|&index| index != score.worst);
             let offenders: Vec<usize> = (score.max_z > 0.0).then_some(score.worst).into_iter().chain(others).collect();
             let spread: Vec<usize> = spread_over(actual.count()).collect();
-            let [spread, offenders] = [spread, offenders].map(|indices| samples(budget, node, actual, allowance, &indices));
+            let [spread, offenders] =
+                [spread, offenders].map(|indices| samples(budget, node, actual, allowance, &indices));
             Measure { score, allowance, loose: model.loose, spread, offenders }
         })
     }
@@ -213,15 +246,20 @@ impl<'a> Bench<'a> {
     pub fn leniently_with(&self, trial: &Trial, output: usize, model: Model, allowance: Allowance) -> Result<Measure> {
         let quick = self.measure_with(self.formula, trial, output, model, allowance)?;
         // No correlation of errors makes up for so much, and a large case would pay dearly to learn it.
-        let hopeless = self.schedule(output).work > 1 << 20 && quick.spread.iter().filter(|s| s.z > 200.0).count() * 16 > quick.spread.len();
+        let hopeless = self.schedule(output).work > 1 << 20
+            && quick.spread.iter().filter(|s| s.z > 200.0).count() * 16 > quick.spread.len();
         let (model, mut measure) = (Model { thorough: !hopeless, ..model }, quick);
         if !measure.holds() && model.thorough {
             measure = self.measure_with(self.formula, trial, output, model, allowance)?;
         }
         let routes = |node: &crate::formula::Node| node.backward || matches!(node.op, Op::Select { .. });
         let expected = &self.formula.outputs[output];
-        if let Some(gradient) = expected.gradient.filter(|_| !measure.holds() && self.formula.ancestry(&[expected.node]).any(|(_, n)| routes(n))) {
-            let shared = self.measure_with(self.formula, trial, output, Model { free_ties: true, ..model }, allowance)?;
+        if let Some(gradient) = expected
+            .gradient
+            .filter(|_| !measure.holds() && self.formula.ancestry(&[expected.node]).any(|(_, n)| routes(n)))
+        {
+            let shared =
+                self.measure_with(self.formula, trial, output, Model { free_ties: true, ..model }, allowance)?;
             if shared.holds() && conservation::tied_shares_add_up(self, trial, gradient, model)? {
                 return Ok(shared);
             }

@@ -42,8 +42,13 @@ impl<'a, 'b> Symptom<'a, 'b> {
     /// How far `actual` is from `expected`, rounded as the output is, at each sample.
     fn errors(&self, actual: impl Fn(&Sample) -> f64, expected: &[f64]) -> Vec<f64> {
         let error = |((sample, &expected), unit): ((&Sample, &f64), &f64)| {
-            let (actual, expected) = (actual(sample), self.allowance.format.map_or(expected, |format| format.round(expected)));
-            let error = if actual == expected || (actual.is_nan() && expected.is_nan()) { 0.0 } else { (actual - expected) / unit };
+            let (actual, expected) =
+                (actual(sample), self.allowance.format.map_or(expected, |format| format.round(expected)));
+            let error = if actual == expected || (actual.is_nan() && expected.is_nan()) {
+                0.0
+            } else {
+                (actual - expected) / unit
+            };
             if error.is_nan() { CAP } else { error.clamp(-CAP, CAP) }
         };
         self.samples.iter().zip(expected).zip(&self.units).map(error).collect()
@@ -89,19 +94,27 @@ impl<'a, 'b> Symptom<'a, 'b> {
         let left = self.samples.iter().zip(values).zip(self.own_errors()).map(|((sample, &value), own)| {
             let value = self.allowance.format.map_or(value, |format| format.round(value));
             let both_lost = !value.is_finite() && !sample.actual.is_finite();
-            let share = if value == sample.actual || both_lost { 0.0 } else { ((sample.actual - value) / sample.error()).powi(2) };
+            let share = if value == sample.actual || both_lost {
+                0.0
+            } else {
+                ((sample.actual - value) / sample.error()).powi(2)
+            };
             own * own * if share < 4.0 && sample.error().is_finite() || share == 0.0 { share } else { 4.0 }
         });
         left.sum::<f64>() < 0.4 * energy(&self.own_errors())
     }
 
     fn is_simulated_by(&self, plan: &Plan) -> bool {
-        Bench::values(&plan.formula, Simulated(plan), self.trial, self.output, &self.samples).is_ok_and(|values| self.is_reproduced_by(&values))
+        Bench::values(&plan.formula, Simulated(plan), self.trial, self.output, &self.samples)
+            .is_ok_and(|values| self.is_reproduced_by(&values))
     }
 
     pub fn is_shared_by_reference(&self) -> bool {
-        let values = |theirs: crate::Tensor| self.samples.iter().map(|sample| theirs.get(sample.index)).collect::<Vec<_>>();
-        self.bench.reference_output(self.trial, self.output).is_some_and(|theirs| self.is_reproduced_by(&values(theirs)))
+        let values =
+            |theirs: crate::Tensor| self.samples.iter().map(|sample| theirs.get(sample.index)).collect::<Vec<_>>();
+        self.bench
+            .reference_output(self.trial, self.output)
+            .is_some_and(|theirs| self.is_reproduced_by(&values(theirs)))
     }
 
     fn has(&self, test: impl Fn(&crate::formula::Node) -> bool) -> bool {
@@ -124,21 +137,27 @@ impl<'a, 'b> Symptom<'a, 'b> {
             _ => false,
         };
         let round = |step: &mut crate::plan::Step| step.round = Some(storage);
-        let constants = formula.ancestry(&[formula.outputs[self.output].node]).filter(|(id, _)| is_narrowed(formula, *id));
+        let constants =
+            formula.ancestry(&[formula.outputs[self.output].node]).filter(|(id, _)| is_narrowed(formula, *id));
         for (id, value) in constants.filter_map(|(id, node)| Some((id, node.constant()?))).take(6) {
             if self.is_simulated_by(&accurate.clone().with(id, round)) {
                 return found(format!("rounding the constant {} to {storage} reproduces the error", Short(value, 6)));
             }
         }
         let narrowed = accurate.clone().with_each(is_narrowed, round);
-        let plans = [(narrowed.clone(), "constants and weights"), (accurate.clone().rounding_results(storage), "every step"), (narrowed.rounding_results(storage), "every step and constant")];
+        let plans = [
+            (narrowed.clone(), "constants and weights"),
+            (accurate.clone().rounding_results(storage), "every step"),
+            (narrowed.rounding_results(storage), "every step and constant"),
+        ];
         if let Some((_, what)) = plans.iter().find(|(plan, _)| !plan.steps.is_empty() && self.is_simulated_by(plan)) {
             return found(format!("rounding {what} to {storage} reproduces the error"));
         }
         let is_product = |formula: &Formula, id: usize| formula.nodes[id].op == Op::Contract;
         [Narrowing::Truncate(Format::Tf32), Narrowing::Round(Format::Tf32)].into_iter().find_map(|narrowing| {
             let plan = accurate.clone().with_each(is_product, |step| step.factors = Some(narrowing));
-            (!plan.steps.is_empty() && self.is_simulated_by(&plan)).then(|| found("TF32 factors reproduce the error".into()))?
+            (!plan.steps.is_empty() && self.is_simulated_by(&plan))
+                .then(|| found("TF32 factors reproduce the error".into()))?
         })
     }
 
@@ -150,21 +169,27 @@ impl<'a, 'b> Symptom<'a, 'b> {
         let form = self.bench.measure_with(formula, self.trial, self.output, model, self.allowance).ok()?;
         let indices: Vec<usize> = self.samples.iter().map(|sample| sample.index).collect();
         let widened = self.bench.samples(formula, (self.trial, self.output), model, self.allowance, &indices).ok()?;
-        let much_wider = widened.iter().zip(&self.samples).filter(|(form, base)| form.deviation > 1.5 * base.deviation).count();
+        let much_wider =
+            widened.iter().zip(&self.samples).filter(|(form, base)| form.deviation > 1.5 * base.deviation).count();
         // Of the elements that the form would hurt as much as the suspects, a fair share must be hurt.
         let mut deviations: Vec<f64> = widened.iter().map(|sample| sample.deviation).collect();
         deviations.sort_by(f64::total_cmp);
         let typical = *deviations.get(deviations.len() / 2)?;
-        let exposed = form.spread.iter().filter(|sample| sample.deviation >= typical).count() as f64 / form.spread.len() as f64;
-        let concentrated = form.score.max_z > 3.0 * z_limit(form.score.count) * form.score.rms_z() / exposed.max(1e-9).sqrt();
+        let exposed =
+            form.spread.iter().filter(|sample| sample.deviation >= typical).count() as f64 / form.spread.len() as f64;
+        let concentrated =
+            form.score.max_z > 3.0 * z_limit(form.score.count) * form.score.rms_z() / exposed.max(1e-9).sqrt();
         (form.is_mild() && 2 * much_wider >= widened.len() && !concentrated).then_some(form)
     }
 
     /// A form that loses digits to cancellation. `model` is the budget that was broken.
     pub fn unstable_form(&self, model: Model) -> Option<Finding> {
         let bench = self.bench;
-        let near_zero = [Map::Log1p, Map::Expm1, Map::Tanh].into_iter().find(|&map| self.has(|node| node.op == Op::Map(map)));
-        if let Some(map) = near_zero.filter(|_| self.fits(bench.formula, Model { naive_near_zero: true, ..model }).is_some()) {
+        let near_zero =
+            [Map::Log1p, Map::Expm1, Map::Tanh].into_iter().find(|&map| self.has(|node| node.op == Op::Map(map)));
+        if let Some(map) =
+            near_zero.filter(|_| self.fits(bench.formula, Model { naive_near_zero: true, ..model }).is_some())
+        {
             let form = match map {
                 Map::Log1p => "log(1 + x) in place of log1p(x)",
                 Map::Expm1 => "exp(x) - 1 in place of expm1(x)",
@@ -179,18 +204,29 @@ impl<'a, 'b> Symptom<'a, 'b> {
         let recipe = |input| Recipe { probe: Some(Variation::Shifted { input, deviations: 0 }), ..self.trial.recipe };
         if let Some(centred) = first.and_then(|input| bench.rerun(recipe(input)).ok()) {
             let model = Model { thorough: true, any_order: true, ..model };
-            bench.measure_with(&one_pass, &centred, self.output, model, self.allowance).ok().filter(Measure::is_mild)?;
+            bench
+                .measure_with(&one_pass, &centred, self.output, model, self.allowance)
+                .ok()
+                .filter(Measure::is_mild)?;
         }
-        let evidence = "the error fits a one-pass variance, E[x^2] - E[x]^2, which cancels when the mean is far from zero";
+        let evidence =
+            "the error fits a one-pass variance, E[x^2] - E[x]^2, which cancels when the mean is far from zero";
         Some(Finding::new(Kind::UnstableForm, evidence))
     }
 
     /// Whether the error fits wide additions in one long chain.
     pub fn long_chain(&self) -> Option<Finding> {
         let model = Model::tight(self.bench.storage);
-        let evidence = format!("the error fits a sum kept in one long chain of {} additions; a tree or blocks would be closer", model.wide);
-        let is_long = |node: &crate::formula::Node| node.is_sum() && self.bench.formula.nodes[node.args[0]].count() > 4096 * node.count();
-        self.has(is_long).then(|| self.fits(self.bench.formula, model))?.map(|_| Finding::new(Kind::NarrowAccumulator, evidence))
+        let evidence = format!(
+            "the error fits a sum kept in one long chain of {} additions; a tree or blocks would be closer",
+            model.wide
+        );
+        let is_long = |node: &crate::formula::Node| {
+            node.is_sum() && self.bench.formula.nodes[node.args[0]].count() > 4096 * node.count()
+        };
+        self.has(is_long)
+            .then(|| self.fits(self.bench.formula, model))?
+            .map(|_| Finding::new(Kind::NarrowAccumulator, evidence))
     }
 
     /// The formats narrower than a right accumulator that a kernel might use.
@@ -212,15 +248,24 @@ impl<'a, 'b> Symptom<'a, 'b> {
         let affordable = self.bench.schedule(self.output).work < 1 << 22;
         let orders = [Order::Sequential].into_iter().chain(lanes).filter(|_| affordable);
         self.narrow_formats().into_iter().find_map(|accumulator| {
-            let found = |how: &str| Some(Finding::new(Kind::NarrowAccumulator, format!("a running total kept in {accumulator} {how} the error")));
-            if orders.clone().any(|order| self.is_simulated_by(&self.accurate_plan().summing(Summation { accumulator, order }))) {
+            let found = |how: &str| {
+                Some(Finding::new(
+                    Kind::NarrowAccumulator,
+                    format!("a running total kept in {accumulator} {how} the error"),
+                ))
+            };
+            if orders
+                .clone()
+                .any(|order| self.is_simulated_by(&self.accurate_plan().summing(Summation { accumulator, order })))
+            {
                 return found("reproduces");
             }
             let stalled = self.samples.iter().all(|sample| (1e-9..0.9).contains(&(sample.actual / sample.truth)));
             let model = Model { accumulator, ..Model::loose(self.bench.storage) };
             // Where the total's ulp dwarfs the terms, a nudge is too small to change how they round.
             let shaken_away = || self.varied(Variation::Shake) == Some(Nudged::Changes);
-            let plausible = accumulator == self.bench.storage && (is_noise || (collapses && (stalled || shaken_away())));
+            let plausible =
+                accumulator == self.bench.storage && (is_noise || (collapses && (stalled || shaken_away())));
             plausible.then(|| self.fits(self.bench.formula, model))?.and_then(|_| found("fits"))
         })
     }
@@ -228,8 +273,10 @@ impl<'a, 'b> Symptom<'a, 'b> {
     /// Intermediates narrower than the storage format.
     pub fn narrow_intermediates(&self) -> Option<Finding> {
         let narrower = self.narrow_formats().into_iter().filter(|&format| format < self.bench.storage);
-        let format = narrower.into_iter().find(|&format| self.fits(self.bench.formula, Model::loose(format)).is_some())?;
-        let evidence = format!("the error fits intermediates rounded to {format}, although the data is {}", self.bench.storage);
+        let format =
+            narrower.into_iter().find(|&format| self.fits(self.bench.formula, Model::loose(format)).is_some())?;
+        let evidence =
+            format!("the error fits intermediates rounded to {format}, although the data is {}", self.bench.storage);
         Some(Finding::new(Kind::RoundedIntermediate, evidence))
     }
 
@@ -246,17 +293,24 @@ impl<'a, 'b> Symptom<'a, 'b> {
         let first = variable(&bench.base.inputs, &bench.fixed).first().copied();
         let recipe = |input| Recipe { probe: Some(Variation::Scaled { input, exponent: -2 }), ..Recipe::default() };
         let smaller = || first.and_then(|input| bench.rerun(recipe(input)).ok());
-        let holds = |trial: &Trial| bench.leniently(trial, self.output, Model::loose(bench.storage)).is_ok_and(|m| m.is_mild());
+        let holds =
+            |trial: &Trial| bench.leniently(trial, self.output, Model::loose(bench.storage)).is_ok_and(|m| m.is_mild());
         let confirmed = collapses || smaller().map_or_else(|| self.is_simulated_by(&eager), |trial| holds(&trial));
         let symptom = if non_finite > 0 { "NaN or infinite" } else { "zero" };
-        let evidence = format!("elements are {symptom} where the truth is not: an intermediate leaves the range of its format");
+        let evidence =
+            format!("elements are {symptom} where the truth is not: an intermediate leaves the range of its format");
         confirmed.then(|| Finding::new(Kind::Overflow, evidence))
     }
 
     /// Whether the error is small beside the values, as lost digits are.
     pub fn is_small(&self, measure: &Measure) -> bool {
-        let size = measure.spread.iter().map(|sample| sample.truth.powi(2)).filter(|square| square.is_finite()).sum::<f64>();
-        measure.spread.iter().chain(&self.samples).all(|s| s.z == 0.0 || s.error().powi(2) < 0.25 * size / measure.spread.len() as f64)
+        let size =
+            measure.spread.iter().map(|sample| sample.truth.powi(2)).filter(|square| square.is_finite()).sum::<f64>();
+        measure
+            .spread
+            .iter()
+            .chain(&self.samples)
+            .all(|s| s.z == 0.0 || s.error().powi(2) < 0.25 * size / measure.spread.len() as f64)
     }
 }
 

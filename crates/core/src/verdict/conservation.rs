@@ -64,7 +64,11 @@ pub(super) fn tied_shares_add_up(bench: &Bench, trial: &Trial, of: Gradient, mod
         }
         for sample in every_element(bench, trial, output, model)? {
             let value = input.get(sample.index);
-            classes.entry(value.abs().to_bits()).or_default().add(&sample, if value < 0.0 { -1.0 } else { 1.0 }, allowance);
+            classes.entry(value.abs().to_bits()).or_default().add(
+                &sample,
+                if value < 0.0 { -1.0 } else { 1.0 },
+                allowance,
+            );
         }
     }
     Ok(!classes.values().any(Total::is_off))
@@ -106,14 +110,19 @@ pub(super) fn findings(bench: &Bench, output: usize) -> Result<Vec<Finding>> {
     let (sum, given) = (Total::of(&gradient, |_| 1.0, Allowance::of(dx)), (0..y.count()).map(upstream_at).sum::<f64>());
     if (sum.truth - given).abs() <= 1e-9 * sum.size && sum.is_off() {
         let (sum, given) = (Short(sum.actual, 6), Short(given, 6));
-        findings.push(Finding::new(Kind::GradientSum, format!("the gradient sums to {sum}, but the upstream gradient to {given}")));
+        findings.push(Finding::new(
+            Kind::GradientSum,
+            format!("the gradient sums to {sum}, but the upstream gradient to {given}"),
+        ));
     }
     let backward = Total::of(&gradient, |index| trial.operands[input].get(index), Allowance::of(dx));
     let forward = Total::of(&every_element(bench, trial, forward, model)?, upstream_at, Allowance::of(y));
     let is_transpose = (backward.truth - forward.truth).abs() <= 1e-9 * (backward.size + forward.size);
     if is_transpose && (backward.actual - forward.actual).abs() > backward.slack() + forward.slack() {
         let (forward, backward) = (Short(forward.actual, 6), Short(backward.actual, 6));
-        let evidence = format!("the backward pass is not the forward's transpose: <g, f(x)> = {forward}, but <dx, x> = {backward}");
+        let evidence = format!(
+            "the backward pass is not the forward's transpose: <g, f(x)> = {forward}, but <dx, x> = {backward}"
+        );
         findings.push(Finding::new(Kind::Adjoint, evidence));
     }
     Ok(findings)

@@ -17,7 +17,8 @@ use std::fmt;
 
 pub use picture::Picture;
 pub use problem::{Basis, Problem};
-pub(crate) use variations::{Variation, statistics};
+pub(crate) use variations::Variation;
+pub use variations::{Statistics, statistics};
 
 use crate::arithmetic::{Budget, Model};
 use crate::eval::Evaluation;
@@ -140,7 +141,18 @@ pub struct OutputJudgement {
 impl OutputJudgement {
     fn plain(name: &str, verdict: Verdict, reason: impl Into<String>) -> Self {
         let (name, reason) = (name.into(), reason.into());
-        Self { name, verdict, reason, elements: 0, rms_error: 0.0, weak: false, excess: None, wider: None, findings: Vec::new(), picture: None }
+        Self {
+            name,
+            verdict,
+            reason,
+            elements: 0,
+            rms_error: 0.0,
+            weak: false,
+            excess: None,
+            wider: None,
+            findings: Vec::new(),
+            picture: None,
+        }
     }
 }
 
@@ -155,7 +167,11 @@ pub struct Judgement {
 
 impl Judgement {
     pub fn undecided(reason: impl Into<String>) -> Self {
-        Self { outputs: vec![OutputJudgement::plain("output", Verdict::Undecided, reason)], steps: Vec::new(), malformed: false }
+        Self {
+            outputs: vec![OutputJudgement::plain("output", Verdict::Undecided, reason)],
+            steps: Vec::new(),
+            malformed: false,
+        }
     }
 
     /// The first output with the worst verdict.
@@ -191,12 +207,18 @@ fn malformed(formula: &Formula, outputs: &[Tensor]) -> Option<Judgement> {
         if actual.shape() != shape {
             Some((name, format!("{name} has shape {:?}, not {shape:?}", actual.shape())))
         } else {
-            (actual.dtype() != expected.dtype).then(|| (name, format!("{name} has dtype {}, not {}", actual.dtype(), expected.dtype)))
+            (actual.dtype() != expected.dtype)
+                .then(|| (name, format!("{name} has dtype {}, not {}", actual.dtype(), expected.dtype)))
         }
     });
-    let miscount = (outputs.len() != expected.len()).then(|| ("output", format!("it gave {} tensors, not {}", outputs.len(), expected.len())));
+    let miscount = (outputs.len() != expected.len())
+        .then(|| ("output", format!("it gave {} tensors, not {}", outputs.len(), expected.len())));
     let (name, reason) = miscount.or(mismatch)?;
-    Some(Judgement { outputs: vec![OutputJudgement::plain(name, Verdict::Wrong, reason)], steps: Vec::new(), malformed: true })
+    Some(Judgement {
+        outputs: vec![OutputJudgement::plain(name, Verdict::Wrong, reason)],
+        steps: Vec::new(),
+        malformed: true,
+    })
 }
 
 fn quick_budget<'a>(formula: &'a Formula, inputs: &'a [Tensor], storage: Format) -> Result<Evaluation<'a, Budget<'a>>> {

@@ -37,13 +37,17 @@ fn gcd(a: usize, b: usize) -> usize {
 /// there are to choose from, and its name.
 fn regions_along(seen: &[usize], size: usize, axis: &str) -> Vec<(f64, usize, String)> {
     let (first, last, share) = (seen[0], seen[seen.len() - 1], |count: usize| count as f64 / size as f64);
-    let stretch = |end: &str, count: usize| if count == 1 { format!("the {end} index of {axis}") } else { format!("the {end} {count} of {axis}") };
+    let stretch = |end: &str, count: usize| {
+        if count == 1 { format!("the {end} index of {axis}") } else { format!("the {end} {count} of {axis}") }
+    };
     let (head, tail) = (last + 1, size - first);
     let mut regions = vec![(share(tail), tail, stretch("last", tail)), (share(head), head, stretch("first", head))];
     match seen.iter().fold(0, |step, at| gcd(step, at - first)) {
         0 => regions.push((share(1), size, format!("index {first} of {axis}"))),
         1 => {}
-        step => regions.push((1.0 / step as f64, step * step, format!("indices {} modulo {step} of {axis}", first % step))),
+        step => {
+            regions.push((1.0 / step as f64, step * step, format!("indices {} modulo {step} of {axis}", first % step)))
+        }
     }
     regions
 }
@@ -52,11 +56,18 @@ fn regions_along(seen: &[usize], size: usize, axis: &str) -> Vec<(f64, usize, St
 fn border(indices: &[usize], shape: &[usize]) -> Option<(f64, usize, String)> {
     let &[.., height, width] = shape else { return None };
     let sides = |index: &usize| [(index / width % height, height), (index % width, width)];
-    let depth = |distance: fn((usize, usize)) -> usize| indices.iter().map(|index| sides(index).map(distance).into_iter().min()).max()?;
-    let share = |lost: usize| 1.0 - (height.saturating_sub(lost) * width.saturating_sub(lost)) as f64 / (height * width) as f64;
+    let depth = |distance: fn((usize, usize)) -> usize| {
+        indices.iter().map(|index| sides(index).map(distance).into_iter().min()).max()?
+    };
+    let share =
+        |lost: usize| 1.0 - (height.saturating_sub(lost) * width.saturating_sub(lost)) as f64 / (height * width) as f64;
     let (leading, trailing) = (depth(|(at, _)| at)? + 1, depth(|(at, size)| size - 1 - at)? + 1);
     let around = depth(|(at, size)| at.min(size - 1 - at))? + 1;
-    let borders = [(share(leading), leading, "top and left "), (share(trailing), trailing, "bottom and right "), (share(2 * around), around, "")];
+    let borders = [
+        (share(leading), leading, "top and left "),
+        (share(trailing), trailing, "bottom and right "),
+        (share(2 * around), around, ""),
+    ];
     let (share, deep, which) = borders.into_iter().min_by(|a, b| a.0.total_cmp(&b.0))?;
     Some((share, 3 * deep, format!("the {which}border of the last two axes, {deep} deep")))
 }
@@ -67,19 +78,24 @@ pub(super) fn region(measure: &Measure, shape: &[usize]) -> Option<Finding> {
         return None;
     }
     let by_axis = coordinates_by_axis(indices, shape).into_iter().zip(shape).enumerate();
-    let mut regions: Vec<_> = by_axis.flat_map(|(axis, (seen, &size))| regions_along(&seen, size, &format!("axis {axis}"))).collect();
+    let mut regions: Vec<_> =
+        by_axis.flat_map(|(axis, (seen, &size))| regions_along(&seen, size, &format!("axis {axis}"))).collect();
     regions.extend(regions_along(indices, score.count, "the flattened tensor"));
     regions.extend(border(indices, shape));
     regions.retain(|(share, choices, _)| *share <= 0.5 && *choices as f64 * share.powf(indices.len() as f64) < CHANCE);
     let (share, _, name) = regions.into_iter().reduce(|best, next| if next.0 < best.0 { next } else { best })?;
-    let evidence = format!("all {} wrong elements lie in {name}, {}% of the output", score.outside, Short(100.0 * share, 2));
+    let evidence =
+        format!("all {} wrong elements lie in {name}, {}% of the output", score.outside, Short(100.0 * share, 2));
     Some(Finding::new(Kind::Region, evidence))
 }
 
 /// Whether `predicted` leaves at most a hundredth of the samples' squared error.
 fn explains(samples: &[&Sample], measure: &Measure, predicted: impl Fn(f64) -> f64) -> bool {
-    let beyond_budget = |s: &Sample, expected| (measure.allowance.excess(s.actual, expected) - 2.0 * s.deviation).max(0.0).powi(2);
-    let (before, after) = samples.iter().fold((0.0, 0.0), |sums, s| (sums.0 + beyond_budget(s, s.truth), sums.1 + beyond_budget(s, predicted(s.truth))));
+    let beyond_budget =
+        |s: &Sample, expected| (measure.allowance.excess(s.actual, expected) - 2.0 * s.deviation).max(0.0).powi(2);
+    let (before, after) = samples.iter().fold((0.0, 0.0), |sums, s| {
+        (sums.0 + beyond_budget(s, s.truth), sums.1 + beyond_budget(s, predicted(s.truth)))
+    });
     after < 0.01 * before
 }
 
@@ -89,7 +105,10 @@ pub(super) fn relation(measure: &Measure) -> Option<Finding> {
     let first = suspects.first()?.actual;
     let all_same = suspects.iter().all(|sample| sample.actual.to_bits() == first.to_bits() || sample.actual == first);
     if all_same && count > 0 && (first == 0.0 || first.is_nan()) {
-        return Some(Finding::new(Kind::Unwritten, format!("all {count} wrong elements are {first}, as if never written")));
+        return Some(Finding::new(
+            Kind::Unwritten,
+            format!("all {count} wrong elements are {first}, as if never written"),
+        ));
     }
     let finite: Vec<&Sample> = suspects.iter().filter(|sample| sample.error().is_finite()).collect();
     // Any one value is a multiple of another, and any few nearly so.
@@ -97,7 +116,10 @@ pub(super) fn relation(measure: &Measure) -> Option<Finding> {
         return None;
     }
     if explains(&finite, measure, |truth| -truth) {
-        return Some(Finding::new(Kind::Sign, format!("the {count} wrong elements have the right size and the opposite sign")));
+        return Some(Finding::new(
+            Kind::Sign,
+            format!("the {count} wrong elements have the right size and the opposite sign"),
+        ));
     }
     let total = |of: &dyn Fn(&Sample) -> f64| finite.iter().map(|sample| of(sample)).sum::<f64>();
     let factor = total(&|s| s.actual * s.truth) / total(&|s| s.truth * s.truth);
@@ -107,7 +129,9 @@ pub(super) fn relation(measure: &Measure) -> Option<Finding> {
             let digits = 3 + (-(factor - 1.0).abs().log10()).clamp(0.0, 12.0) as usize;
             Some(Finding::new(Kind::Scale, format!("the wrong elements are {} times the truth", Short(factor, digits))))
         }
-        (false, true) => Some(Finding::new(Kind::Offset, format!("the wrong elements are the truth plus {}", Short(offset, 3)))),
+        (false, true) => {
+            Some(Finding::new(Kind::Offset, format!("the wrong elements are the truth plus {}", Short(offset, 3))))
+        }
         _ => None,
     }
 }

@@ -33,19 +33,23 @@ pub(super) fn picture(measure: &Measure, shape: &[usize]) -> Picture {
 
     let samples = || measure.spread.iter().chain(&measure.offenders);
     let allowed = |sample: &Sample| allowance.half_ulp(sample.actual, sample.truth) + limit * sample.deviation;
-    let overrun = |sample: &Sample| if sample.error().is_finite() { sample.error().abs() / allowed(sample).max(1e-300) } else { sample.z };
+    let overrun = |sample: &Sample| {
+        if sample.error().is_finite() { sample.error().abs() / allowed(sample).max(1e-300) } else { sample.z }
+    };
     let mut worst_by_size: BTreeMap<i32, &Sample> = BTreeMap::new();
     for sample in samples().filter(|s| s.error().is_finite() && s.truth != 0.0 && allowed(s).is_finite()) {
         let worst = worst_by_size.entry(sample.truth.abs().log2().floor() as i32).or_insert(sample);
         *worst = if overrun(sample) > overrun(worst) { sample } else { *worst };
     }
-    let band = |(&exponent, sample): (&i32, &&Sample)| [f64::from(exponent).exp2(), sample.error().abs(), allowed(sample)];
+    let band =
+        |(&exponent, sample): (&i32, &&Sample)| [f64::from(exponent).exp2(), sample.error().abs(), allowed(sample)];
     let bands = worst_by_size.iter().skip(worst_by_size.len().saturating_sub(24)).map(band).collect();
 
     // Split the axes where the two sides come out most alike.
     let count = measure.score.count.max(1);
     let columns_at = |split: usize| shape[split..].iter().product::<usize>().max(1);
-    let map_split = (0..=shape.len()).min_by_key(|&split| columns_at(split).max(count / columns_at(split))).unwrap_or(0);
+    let map_split =
+        (0..=shape.len()).min_by_key(|&split| columns_at(split).max(count / columns_at(split))).unwrap_or(0);
     let (height, width) = (count / columns_at(map_split), columns_at(map_split));
     let (rows, columns) = (height.min(MAP_ROWS), width.min(MAP_COLUMNS));
     let mut map = vec![vec![0f64; columns]; rows];

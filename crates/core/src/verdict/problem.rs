@@ -39,7 +39,11 @@ impl Problem<'_> {
         formula.check_inputs(&inputs)?;
         let fixed = formula.inputs.iter().map(|input| input.fixed).collect();
         let names = formula.outputs.iter().map(|output| output.name.clone()).collect();
-        let basis = if has_long_integers(&inputs) { Basis::Sampled("integers beyond 2^53".into()) } else { Basis::Formula(formula) };
+        let basis = if has_long_integers(&inputs) {
+            Basis::Sampled("integers beyond 2^53".into())
+        } else {
+            Basis::Formula(formula)
+        };
         Ok(Self { inputs, fixed, names, basis, reference: None, precision: None })
     }
 
@@ -69,7 +73,11 @@ impl Problem<'_> {
         // lossy, so its wider run counts too.
         let agreement = nudged.iter().chain([&self.inputs]).find_map(|inputs| {
             let own = agrees(formula, inputs, reference);
-            if own == Some(true) { own } else { widened(inputs, formula.storage()).and_then(|wide| agrees(formula, &wide, reference)).or(own) }
+            if own == Some(true) {
+                own
+            } else {
+                widened(inputs, formula.storage()).and_then(|wide| agrees(formula, &wide, reference)).or(own)
+            }
         });
         if agreement != Some(true) {
             self.basis = Basis::Sampled("its traced formula does not give the reference's own results".into());
@@ -79,12 +87,17 @@ impl Problem<'_> {
 
     /// Judges an implementation's outputs. Without the implementation, as for saved outputs, the steps
     /// that rerun it are skipped.
-    pub fn judge(&mut self, outputs: &[Tensor], mut implementation: Option<&mut (dyn Implementation + '_)>) -> Judgement {
+    pub fn judge(
+        &mut self,
+        outputs: &[Tensor],
+        mut implementation: Option<&mut (dyn Implementation + '_)>,
+    ) -> Judgement {
         if let Basis::Formula(formula) = self.basis.clone() {
             if let Some(judgement) = malformed(&formula, outputs) {
                 return judgement;
             }
-            let implementation = implementation.as_deref_mut().map(|implementation| implementation as &mut dyn Implementation);
+            let implementation =
+                implementation.as_deref_mut().map(|implementation| implementation as &mut dyn Implementation);
             let reference = self.reference.as_deref_mut().map(|reference| reference as &mut dyn Implementation);
             let case = Case { inputs: &self.inputs, outputs, implementation, precision: self.precision };
             let judgement = procedure::judge(Bench::new(&formula, case, reference));
@@ -94,7 +107,9 @@ impl Problem<'_> {
                 return judgement;
             }
         }
-        let Some(reference) = self.reference.as_deref_mut() else { return Judgement::undecided("there is neither a formula nor a reference") };
+        let Some(reference) = self.reference.as_deref_mut() else {
+            return Judgement::undecided("there is neither a formula nor a reference");
+        };
         let implementation = implementation.map(|implementation| implementation as &mut dyn Implementation);
         let case = Case { inputs: &self.inputs, outputs, implementation, precision: self.precision };
         sampled::judge(reference, case, &self.fixed, &self.names).unwrap_or_else(|cause| Judgement::undecided(cause.0))

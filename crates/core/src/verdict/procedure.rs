@@ -6,7 +6,9 @@ use super::bench::{Bench, Measure, Recipe, Trial, unchanged};
 use super::causes::{Nudged, Symptom};
 use super::score::{Allowance, score, z_limit};
 use super::variations::probes;
-use super::{Excess, Finding, Judgement, Kind, OutputJudgement, Verdict, conservation, patterns, picture, quick_budget};
+use super::{
+    Excess, Finding, Judgement, Kind, OutputJudgement, Verdict, conservation, patterns, picture, quick_budget,
+};
 use crate::arithmetic::Model;
 use crate::compare::{Limits, compare};
 use crate::tensor::coordinates;
@@ -24,7 +26,9 @@ pub(super) fn judge(bench: Bench) -> Judgement {
     let (formula, base) = (bench.formula, &bench.base);
     let scores = quick_budget(formula, &base.operands, bench.storage).map(|budget| {
         let outputs = formula.outputs.iter().zip(&base.outputs);
-        outputs.map(|(expected, y)| score(&budget, expected.node, y, Allowance::of(y), unchanged(&base.inputs, y))).collect::<Vec<_>>()
+        outputs
+            .map(|(expected, y)| score(&budget, expected.node, y, Allowance::of(y), unchanged(&base.inputs, y)))
+            .collect::<Vec<_>>()
     });
     let scores = match scores {
         Ok(scores) => scores,
@@ -33,9 +37,12 @@ pub(super) fn judge(bench: Bench) -> Judgement {
     let mut outputs = Vec::new();
     for (output, (expected, score)) in formula.outputs.iter().zip(scores).enumerate() {
         let sound = OutputJudgement::plain(&expected.name, Verdict::Sound, SOUND);
-        let report = OutputJudgement { elements: score.count, rms_error: score.rms_error(), weak: score.weak(), ..sound };
+        let report =
+            OutputJudgement { elements: score.count, rms_error: score.rms_error(), weak: score.weak(), ..sound };
         let mut inquiry = Inquiry { bench: &bench, output, report };
-        if score.outside > 0 && let Err(cause) = inquiry.run() {
+        if score.outside > 0
+            && let Err(cause) = inquiry.run()
+        {
             inquiry.conclude(Verdict::Undecided, cause.0);
         }
         outputs.push(inquiry.report);
@@ -100,7 +107,8 @@ impl<'a> Inquiry<'a, '_> {
             worst_index: coordinates(worst.index, shape),
             worst_actual: worst.actual,
             worst_truth: worst.truth,
-            worst_allowed: measure.allowance.half_ulp(worst.actual, worst.truth) + z_limit(score.count) * worst.deviation,
+            worst_allowed: measure.allowance.half_ulp(worst.actual, worst.truth)
+                + z_limit(score.count) * worst.deviation,
         });
     }
 
@@ -145,8 +153,12 @@ impl<'a> Inquiry<'a, '_> {
         self.report.wider = Some(if measure.holds() {
             format!("run in {dtype}, the error collapses")
         } else {
-            let (outside, count, error) = (measure.score.outside, measure.score.count, super::Short(measure.score.rms_error(), 2));
-            format!("run in {dtype}, {outside} of {count} elements are still off (rms error {error}, from {})", super::Short(self.report.rms_error, 2))
+            let (outside, count, error) =
+                (measure.score.outside, measure.score.count, super::Short(measure.score.rms_error(), 2));
+            format!(
+                "run in {dtype}, {outside} of {count} elements are still off (rms error {error}, from {})",
+                super::Short(self.report.rms_error, 2)
+            )
         });
         Ok(Some(Wider { trial, measure, pinned }))
     }
@@ -165,17 +177,30 @@ impl<'a> Inquiry<'a, '_> {
                 if cause.is_none() && !symptom.is_shared_by_reference() {
                     let run = if wider.is_some() { ", when run wider" } else { "" };
                     self.show(measure, format!("the budget for {} intermediates{run}", self.tight().wide));
-                    return self.accuse(measure, "its error is small, but it stays when the inputs are nudged, and no rounding explains it");
+                    return self.accuse(
+                        measure,
+                        "its error is small, but it stays when the inputs are nudged, and no rounding explains it",
+                    );
                 }
             }
         }
         if self.probe()? {
             return Ok(());
         }
-        let format = if storage == Format::Float32 { "TF32, or a less careful float32 form".into() } else { storage.to_string() };
-        let evidence = format!("{} elements are beyond the tight budget, and the error fits intermediates rounded to {format}", tight.score.outside);
+        let format = if storage == Format::Float32 {
+            "TF32, or a less careful float32 form".into()
+        } else {
+            storage.to_string()
+        };
+        let evidence = format!(
+            "{} elements are beyond the tight budget, and the error fits intermediates rounded to {format}",
+            tight.score.outside
+        );
         self.report.findings.push(cause.unwrap_or(Finding::new(Kind::RoundedIntermediate, evidence)));
-        self.conclude(Verdict::Rounded, format!("right mathematics, with no more error than rounding each step to {storage} gives"));
+        self.conclude(
+            Verdict::Rounded,
+            format!("right mathematics, with no more error than rounding each step to {storage} gives"),
+        );
         Ok(())
     }
 
@@ -194,7 +219,12 @@ impl<'a> Inquiry<'a, '_> {
             // An error far below the output's own size may be a tail that underflowed.
             let size = super::statistics(output);
             let floor = (bench.storage.unit_roundoff() * size.mean.hypot(size.deviation) / 4.0).powi(2);
-            let measure = bench.leniently_with(&trial, self.output, self.loose(), Allowance { floor, ..Allowance::of(output) })?;
+            let measure = bench.leniently_with(
+                &trial,
+                self.output,
+                self.loose(),
+                Allowance { floor, ..Allowance::of(output) },
+            )?;
             if measure.holds() || measure.offenders.iter().any(|sample| !sample.truth.is_finite()) {
                 continue;
             }
@@ -215,14 +245,23 @@ impl<'a> Inquiry<'a, '_> {
     }
 
     /// It fails; the question is whether digits were lost or something else was computed.
-    fn outside_loose_budget(&mut self, loose: &Measure, symptom: &Symptom, nudged: Option<Nudged>, wider: Option<&Wider>) -> Result<()> {
+    fn outside_loose_budget(
+        &mut self,
+        loose: &Measure,
+        symptom: &Symptom,
+        nudged: Option<Nudged>,
+        wider: Option<&Wider>,
+    ) -> Result<()> {
         let bench = self.bench;
         self.show(loose, "the rounding budget");
         let collapses = match wider {
-            Some(wider) if !wider.measure.holds() && !wider.pinned => bench.leniently(&wider.trial, self.output, self.loose())?.holds(),
+            Some(wider) if !wider.measure.holds() && !wider.pinned => {
+                bench.leniently(&wider.trial, self.output, self.loose())?.holds()
+            }
             _ => wider.is_some_and(|wider| wider.measure.holds()),
         };
-        let (is_noise, may_be_noise) = (nudged == Some(Nudged::Changes), nudged.is_none_or(|nudged| nudged == Nudged::Changes));
+        let (is_noise, may_be_noise) =
+            (nudged == Some(Nudged::Changes), nudged.is_none_or(|nudged| nudged == Nudged::Changes));
         let cause = (symptom.unstable_form(self.loose()))
             .or_else(|| symptom.overflow(collapses))
             .or_else(|| symptom.narrow_accumulator(may_be_noise, collapses))
@@ -230,7 +269,10 @@ impl<'a> Inquiry<'a, '_> {
         let has_pattern = patterns::region(loose, self.shape()).is_some() && !is_noise;
         if let Some(cause) = cause.filter(|_| collapses || !has_pattern) {
             self.report.findings.push(cause);
-            self.conclude(Verdict::Lossy, "right mathematics, but more digits are lost than rounding each step would cost");
+            self.conclude(
+                Verdict::Lossy,
+                "right mathematics, but more digits are lost than rounding each step would cost",
+            );
             return Ok(());
         }
         // An unstable form is unstable in every format; a bug in one dtype's code leaves the wider run clean.
@@ -239,13 +281,26 @@ impl<'a> Inquiry<'a, '_> {
             Some(wider) => !wider.pinned && !bench.leniently(&wider.trial, self.output, wider_model)?.holds(),
             None => false,
         };
-        let repeats = || bench.rerun(Recipe::default()).is_ok_and(|again| {
-            compare(&again.outputs[self.output], &bench.base.outputs[self.output], Limits::EXACT).is_ok_and(|m| m.rmse <= 0.1 * self.report.rms_error)
-        });
+        let repeats = || {
+            bench.rerun(Recipe::default()).is_ok_and(|again| {
+                compare(&again.outputs[self.output], &bench.base.outputs[self.output], Limits::EXACT)
+                    .is_ok_and(|m| m.rmse <= 0.1 * self.report.rms_error)
+            })
+        };
         if !has_pattern && (unstable_when_wider || (is_noise && (collapses || symptom.is_small(loose)) && repeats())) {
-            let evidence = if collapses { "the error collapses in a wider dtype" } else { "the error changes completely when the inputs are nudged" };
-            self.report.findings.push(Finding::new(Kind::UnstableForm, format!("{evidence} and has no pattern in position; no known form fits")));
-            self.conclude(Verdict::Lossy, "its error behaves like rounding, but is far more than rounding each step would cost");
+            let evidence = if collapses {
+                "the error collapses in a wider dtype"
+            } else {
+                "the error changes completely when the inputs are nudged"
+            };
+            self.report.findings.push(Finding::new(
+                Kind::UnstableForm,
+                format!("{evidence} and has no pattern in position; no known form fits"),
+            ));
+            self.conclude(
+                Verdict::Lossy,
+                "its error behaves like rounding, but is far more than rounding each step would cost",
+            );
             return Ok(());
         }
         let only_here = if collapses { ", although its wider code path is right" } else { "" };

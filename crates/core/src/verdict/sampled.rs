@@ -39,7 +39,10 @@ fn own_errors(
 ) -> Option<Vec<Vec<f64>>> {
     let (mut squares, mut runs): (Vec<Vec<f64>>, f64) = (truth.iter().map(|t| vec![0.0; t.count()]).collect(), 0.0);
     for inputs in variants.iter().map(|inputs| narrow(inputs)) {
-        let (Ok(actual), Ok(exact)) = (reference.run(&inputs), reference.run(&cast_floats(&inputs, DType::Float64))) else { continue };
+        let (Ok(actual), Ok(exact)) = (reference.run(&inputs), reference.run(&cast_floats(&inputs, DType::Float64)))
+        else {
+            continue;
+        };
         if same_shapes(&actual, truth) && same_shapes(&exact, truth) {
             runs += 1.0;
             for ((squares, actual), exact) in squares.iter_mut().zip(actual).zip(exact) {
@@ -57,18 +60,28 @@ fn deviations(errors: &[f64], truth: &[f64], unit: f64) -> Vec<f64> {
     if errors.iter().all(|&error| error == 0.0) {
         return errors.to_vec();
     }
-    let (typical, relative) = (median(errors.iter().copied()), median(errors.iter().zip(truth).map(|(e, t)| e / t.abs())));
-    let of = |(error, t): (&f64, &f64)| if t.is_finite() { 3.0 * error + 2.0 * typical + (2.0 * relative + 2.0 * unit) * t.abs() } else { 0.0 };
+    let (typical, relative) =
+        (median(errors.iter().copied()), median(errors.iter().zip(truth).map(|(e, t)| e / t.abs())));
+    let of = |(error, t): (&f64, &f64)| {
+        if t.is_finite() { 3.0 * error + 2.0 * typical + (2.0 * relative + 2.0 * unit) * t.abs() } else { 0.0 }
+    };
     errors.iter().zip(truth).map(of).collect()
 }
 
 /// For each output: its truth, and the deviations of a tight and a loose budget.
-fn operands(reference: &mut dyn Implementation, inputs: &[Tensor], fixed: &[bool], truth: &[Tensor], storage: Format) -> Result<Vec<Tensor>> {
+fn operands(
+    reference: &mut dyn Implementation,
+    inputs: &[Tensor],
+    fixed: &[bool],
+    truth: &[Tensor],
+    storage: Format,
+) -> Result<Vec<Tensor>> {
     let nudges = if inputs.iter().chain(truth).map(Tensor::count).sum::<usize>() > MANY { 1 } else { 4 };
     let nudged = (0..nudges).map(|round| Variation::Nudge(100 + round).apply(inputs, fixed));
     let variants: Vec<Vec<Tensor>> = [inputs.to_vec()].into_iter().chain(nudged).collect();
     let single = own_errors(reference, &variants, truth, |inputs| cast_floats(inputs, DType::Float32));
-    let own = (storage < Format::Float32).then(|| own_errors(reference, &variants, truth, <[Tensor]>::to_vec)).flatten();
+    let own =
+        (storage < Format::Float32).then(|| own_errors(reference, &variants, truth, <[Tensor]>::to_vec)).flatten();
     let (base, measured_in) = match (&single, &own) {
         (Some(single), _) => (single, Format::Float32),
         (None, Some(own)) => (own, storage),
@@ -79,10 +92,15 @@ fn operands(reference: &mut dyn Implementation, inputs: &[Tensor], fixed: &[bool
         let values = truth.to_vec();
         let sampled = deviations(&base[output], &values, measured_in.unit_roundoff());
         let scaled = |format: Format, factor: f64| {
-            let ratio = if truth.dtype().is_float() { factor * format.unit_roundoff() / measured_in.unit_roundoff() } else { 1.0 };
+            let ratio = if truth.dtype().is_float() {
+                factor * format.unit_roundoff() / measured_in.unit_roundoff()
+            } else {
+                1.0
+            };
             sampled.iter().map(move |deviation| deviation * ratio)
         };
-        let tight: Vec<f64> = scaled(storage.max(Format::Float32), if storage == Format::Float64 { 2.0 } else { 1.0 }).collect();
+        let tight: Vec<f64> =
+            scaled(storage.max(Format::Float32), if storage == Format::Float64 { 2.0 } else { 1.0 }).collect();
         let loose: Vec<f64> = match &own {
             Some(own) => scaled(storage, 0.25).zip(&own[output]).map(|(scaled, own)| scaled.max(*own)).collect(),
             None => scaled(storage, if storage < Format::Float32 { 0.25 } else { 4.0 }).collect(),
@@ -109,10 +127,20 @@ pub(super) fn truth(reference: &mut dyn Implementation, inputs: &[Tensor]) -> Re
 }
 
 /// `names` are the outputs' names, and `fixed` says which inputs reruns must keep.
-pub(super) fn judge(reference: &mut dyn Implementation, case: Case, fixed: &[bool], names: &[String]) -> Result<Judgement> {
+pub(super) fn judge(
+    reference: &mut dyn Implementation,
+    case: Case,
+    fixed: &[bool],
+    names: &[String],
+) -> Result<Judgement> {
     let (truth, again) = (truth(reference, case.inputs)?, truth(reference, case.inputs)?);
-    let repeats = |(a, b)| compare(a, b, Limits { rtol: 1e-9, atol: 1e-12, ..Limits::EXACT }).is_ok_and(|metrics| metrics.allclose());
-    ensure!(same_shapes(&truth, &again) && truth.iter().zip(&again).all(repeats), "the reference is random: two runs of it differ");
+    let repeats = |(a, b)| {
+        compare(a, b, Limits { rtol: 1e-9, atol: 1e-12, ..Limits::EXACT }).is_ok_and(|metrics| metrics.allclose())
+    };
+    ensure!(
+        same_shapes(&truth, &again) && truth.iter().zip(&again).all(repeats),
+        "the reference is random: two runs of it differ"
+    );
     let numbered: Vec<String> = (0..truth.len()).map(|nth| format!("output_{nth}")).collect();
     let names = if names.len() == truth.len() { names } else { &numbered };
 
@@ -123,7 +151,8 @@ pub(super) fn judge(reference: &mut dyn Implementation, case: Case, fixed: &[boo
         return Ok(judgement);
     }
     let formats = case.inputs.iter().chain(&own).filter_map(|tensor| tensor.dtype().format());
-    let storage = case.precision.or(formats.filter(|format| *format >= Format::BFloat16).min()).unwrap_or(Format::Float32);
+    let storage =
+        case.precision.or(formats.filter(|format| *format >= Format::BFloat16).min()).unwrap_or(Format::Float32);
     let base_operands = operands(reference, case.inputs, fixed, &truth, storage)?;
 
     let (inputs, outputs) = (case.inputs.to_vec(), case.outputs.to_vec());

@@ -114,11 +114,14 @@ impl Score {
 /// The largest and the summed z squared, and the summed error squared. Not finite unless all is plain.
 fn plain_block(allowance: Allowance, actual: &[f64], truth: &[f64], variance: &[f64]) -> (f64, f64, f64) {
     const LANES: usize = 8;
-    let (smallest, unit) = allowance.format.map_or((0.0, 0.0), |format| (format.smallest_normal(), format.unit_roundoff()));
+    let (smallest, unit) =
+        allowance.format.map_or((0.0, 0.0), |format| (format.smallest_normal(), format.unit_roundoff()));
     let (mut squares, mut errors) = ([0.0; BLOCK], [0.0; BLOCK]);
     let [mut largest, mut total, mut error_total] = [[0.0; LANES]; 3];
     vectorised!({
-        for ((((square, error), &y), &t), &variance) in squares.iter_mut().zip(&mut errors).zip(actual).zip(truth).zip(variance) {
+        for ((((square, error), &y), &t), &variance) in
+            squares.iter_mut().zip(&mut errors).zip(actual).zip(truth).zip(variance)
+        {
             let size = crate::format::binade(if y.abs() < t.abs() { y } else { t });
             let excess = (y - t).abs() - unit * if size > smallest { size } else { smallest };
             *square = if excess > 0.0 { excess * excess / (variance + allowance.floor) } else { 0.0 };
@@ -136,7 +139,13 @@ fn plain_block(allowance: Allowance, actual: &[f64], truth: &[f64], variance: &[
 }
 
 /// `unchanged` is an input that a kernel which did nothing might return.
-pub(super) fn score(budget: &Evaluation<Budget>, node: Id, output: &Tensor, allowance: Allowance, unchanged: Option<&Tensor>) -> Score {
+pub(super) fn score(
+    budget: &Evaluation<Budget>,
+    node: Id,
+    output: &Tensor,
+    allowance: Allowance,
+    unchanged: Option<&Tensor>,
+) -> Score {
     let limit = z_limit(output.count());
     let kept_per_task = TASK / output.count().div_ceil(1 << 22).clamp(1, TASK / 4);
     let visit = |score: &mut Score, start: usize, span: Span| {
@@ -192,13 +201,25 @@ impl Sample {
     }
 }
 
-pub(super) fn samples(budget: &Evaluation<Budget>, node: Id, output: &Tensor, allowance: Allowance, indices: &[usize]) -> Vec<Sample> {
+pub(super) fn samples(
+    budget: &Evaluation<Budget>,
+    node: Id,
+    output: &Tensor,
+    allowance: Allowance,
+    indices: &[usize],
+) -> Vec<Sample> {
     let block = budget.at(node, indices);
     let mut widened = vec![0.0; indices.len()];
     let variances = Budget::variances(block.span(), &mut widened);
     let sample = |(at, &index): (usize, &usize)| {
         let (actual, truth, variance) = (output.get(index), block.span().values()[at], variances[at]);
-        Sample { index, actual, truth, deviation: (variance + allowance.floor).sqrt(), z: allowance.z(actual, truth, variance) }
+        Sample {
+            index,
+            actual,
+            truth,
+            deviation: (variance + allowance.floor).sqrt(),
+            z: allowance.z(actual, truth, variance),
+        }
     };
     indices.iter().enumerate().map(sample).collect()
 }

@@ -19,7 +19,7 @@ pub(crate) enum Variation {
 }
 
 #[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct Statistics {
+pub struct Statistics {
     pub mean: f64,
     pub deviation: f64,
     negative: bool,
@@ -38,13 +38,23 @@ impl Statistics {
 }
 
 /// Of the finite values.
-pub(crate) fn statistics(tensor: &Tensor) -> Statistics {
+pub fn statistics(tensor: &Tensor) -> Statistics {
     let of_block = |_, values: &[f64]| {
-        values.iter().filter(|value| value.is_finite()).fold([0.0; 5], |[count, sum, squares, negative, fractional], &v| {
-            [count + 1.0, sum + v, squares + v * v, negative + f64::from(v < 0.0), fractional + f64::from(v != (v as i64) as f64)]
-        })
+        values.iter().filter(|value| value.is_finite()).fold(
+            [0.0; 5],
+            |[count, sum, squares, negative, fractional], &v| {
+                [
+                    count + 1.0,
+                    sum + v,
+                    squares + v * v,
+                    negative + f64::from(v < 0.0),
+                    fractional + f64::from(v != (v as i64) as f64),
+                ]
+            },
+        )
     };
-    let [count, sum, squares, negative, fractional] = tensor.fold(of_block, |a: [f64; 5], b| std::array::from_fn(|k| a[k] + b[k]));
+    let [count, sum, squares, negative, fractional] =
+        tensor.fold(of_block, |a: [f64; 5], b| std::array::from_fn(|k| a[k] + b[k]));
     let mean = sum / count.max(1.0);
     let deviation = (squares / count.max(1.0) - mean * mean).max(0.0).sqrt();
     Statistics { mean, deviation, negative: negative > 0.0, fractional: fractional > 0.0 }
@@ -53,8 +63,13 @@ pub(crate) fn statistics(tensor: &Tensor) -> Statistics {
 /// The inputs whose values may be changed. Whole numbers in a later input are taken for labels or a
 /// mask, which a right kernel may rely on.
 pub(super) fn variable(inputs: &[Tensor], fixed: &[bool]) -> Vec<usize> {
-    let floats = (0..inputs.len()).filter(|&input| !fixed[input] && inputs[input].dtype().is_float() && inputs[input].count() > 0);
-    floats.enumerate().filter(|&(nth, input)| nth == 0 || statistics(&inputs[input]).fractional).map(|(_, input)| input).collect()
+    let floats = (0..inputs.len())
+        .filter(|&input| !fixed[input] && inputs[input].dtype().is_float() && inputs[input].count() > 0);
+    floats
+        .enumerate()
+        .filter(|&(nth, input)| nth == 0 || statistics(&inputs[input]).fractional)
+        .map(|(_, input)| input)
+        .collect()
 }
 
 /// The same values in the next wider dtype, if that changes any input.
@@ -103,7 +118,8 @@ impl Variation {
             Self::Nudge(round) | Self::Shake(round) => {
                 // The common factor moves every mean, which a jitter alone would leave in place.
                 let (key, spread) = (Key::new(round), stats.spread());
-                let (factor, width) = (0.99 - 0.03 * key.uniform(0), if self == Self::Shake(round) { 0.5 } else { 0.02 });
+                let (factor, width) =
+                    (0.99 - 0.03 * key.uniform(0), if self == Self::Shake(round) { 0.5 } else { 0.02 });
                 tensor.map(dtype, |_, value| {
                     let jitter = width * (key.uniform(value.abs().to_bits() >> 20) - 0.5) * value.abs().min(spread);
                     if value == 0.0 { value } else { value * factor + jitter * value.signum() }
@@ -141,7 +157,9 @@ impl Variation {
                 format!("values of {deviations} deviations at the ends of axis {axis} of {}", name(input))
             }
             Self::Scaled { input, exponent } => format!("{} scaled to about 2^{exponent}", name(input)),
-            Self::Shifted { input, deviations } => format!("{} moved to a mean of {deviations} deviations", name(input)),
+            Self::Shifted { input, deviations } => {
+                format!("{} moved to a mean of {deviations} deviations", name(input))
+            }
         }
     }
 }

@@ -37,7 +37,10 @@ pub fn details(outcomes: &Outcomes) -> Vec<String> {
             lines.push(format!("{}{place}: {}", finding.kind, finding.evidence));
         }
     }
-    let others = outcomes.outputs.iter().filter(|output| output.name != worst.name && output.verdict > crate::record::Verdict::Rounded);
+    let others = outcomes
+        .outputs
+        .iter()
+        .filter(|output| output.name != worst.name && output.verdict > crate::record::Verdict::Rounded);
     let others: Vec<&str> = others.map(|output| output.name.as_str()).collect();
     if !others.is_empty() {
         lines.push(format!("also failing: {}", others.join(", ")));
@@ -53,6 +56,7 @@ pub fn details(outcomes: &Outcomes) -> Vec<String> {
 
 /// At most ten lines, the verdict first.
 pub fn message(outcomes: &Outcomes) -> String {
-    let lines: Vec<String> = [format!("{}: {}", outcomes.label(), outcomes.reason)].into_iter().chain(details(outcomes)).collect();
+    let lines: Vec<String> =
+        [format!("{}: {}", outcomes.label(), outcomes.reason)].into_iter().chain(details(outcomes)).collect();
     lines.join("\n  ")
 }

@@ -1,1 +1,60 @@
+//! Every report is rendered from `results.jsonl`, a record at a time.
+
+pub mod baseline;
+mod html;
+mod junit;
+pub mod markdown;
 pub mod message;
+mod summary;
+pub mod terminal;
+
+use std::path::Path;
+
+use lastbit_core::Result;
+use lastbit_core::verdict::Short;
+
+use crate::record::Pair;
+use crate::sweep::store;
+use crate::text::in_file;
+pub use summary::Summary;
+
+/// Writes `report.md`, `report.html` and `junit.xml` beside the results.
+pub fn render(results: &Path) -> Result<Summary> {
+    let folder = if results.is_dir() { results } else { results.parent().unwrap_or(results) };
+    let mut summary = Summary::default();
+    store::read(results, |record| Ok(summary.add(record)))?;
+    let path = folder.join("report.md");
+    in_file(&path, std::fs::write(&path, markdown::report(&summary)))?;
+    let (mut page, mut suite) =
+        (html::Page::create(&folder.join("report.html"))?, junit::Suite::create(&folder.join("junit.xml"), &summary)?);
+    store::read(results, |record| page.add(&record).and_then(|()| suite.add(&record)))?;
+    page.finish(&summary).and(suite.finish()).map(|()| summary)
+}
+
+/// Text from a user's file without the control characters that a terminal or XML would act on.
+pub fn printable(text: &str) -> String {
+    let is_harmless = |c: char| (!c.is_control() || c == '\n' || c == '\t') && !matches!(c, '\u{fffe}' | '\u{ffff}');
+    text.chars().map(|c| if is_harmless(c) { c } else { '\u{fffd}' }).collect()
+}
+
+pub fn figures(pair: &Pair) -> String {
+    let [largest, mean, mere, ulps] =
+        [pair.max_abs_diff, pair.mean_abs_diff, pair.mere, pair.max_ulp_diff].map(|figure| Short(figure.0, 3));
+    let (matched, equal) = (Short(pair.matched_ratio, 4), Short(100.0 * pair.bit_equal_ratio, 4));
+    format!(
+        "max abs {largest}, mean abs {mean}, max ulps {ulps}, matched_ratio {matched}, MERE {mere}, equal bits {equal}%"
+    )
+}
+
+/// A command that a shell reads back as these arguments.
+fn shell_command(arguments: &[String]) -> String {
+    let quoted = |argument: &String| match argument.chars().all(|c| c.is_alphanumeric() || "-_./:=,+".contains(c)) {
+        true => argument.clone(),
+        false => format!("'{}'", argument.replace('\'', r"'\''")),
+    };
+    ["lastbit".into()].into_iter().chain(arguments.iter().map(quoted)).collect::<Vec<_>>().join(" ")
+}
+
+fn plural(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

@@ -85,7 +85,9 @@ impl Budget<'_> {
         each!(|i; mut variance, y| variance[i] = if y[i].is_finite() { rounding.of(y[i]) } else { 0.0 });
 
         let absolute = match map {
-            Map::Log1p | Map::Expm1 | Map::Tanh if self.model.naive_near_zero => 4.0 * self.working.relative + 16.0 * wide,
+            Map::Log1p | Map::Expm1 | Map::Tanh if self.model.naive_near_zero => {
+                4.0 * self.working.relative + 16.0 * wide
+            }
             // These come from forms such as 1 - e^(..), whose error does not shrink with the result.
             Map::Erf | Map::Tanh | Map::Lgamma => 12.0 * wide,
             // A GPU's fast versions are only good in absolute terms.
@@ -147,7 +149,13 @@ impl Budget<'_> {
             _ if map.curve() == Curve::Comparison => {
                 let on_a_tie = match map {
                     _ if !backward => 0.0,
-                    Map::Equal => if self.model.free_ties { ANY_SHARE } else { 0.0 },
+                    Map::Equal => {
+                        if self.model.free_ties {
+                            ANY_SHARE
+                        } else {
+                            0.0
+                        }
+                    }
                     _ => FLIP,
                 };
                 each!(|i; mut variance, a, b, va, vb| {
@@ -162,7 +170,15 @@ impl Budget<'_> {
 
 /// Where the function bends within reach of an argument's error, replaces its derivative by the
 /// steeper secant to the ends of that reach.
-fn secants(map: Map, which: usize, args: &[&[f64]; 4], variance: &[f64], slopes: &mut [f64], moved: &mut [f64], image: &mut [f64]) {
+fn secants(
+    map: Map,
+    which: usize,
+    args: &[&[f64]; 4],
+    variance: &[f64],
+    slopes: &mut [f64],
+    moved: &mut [f64],
+    image: &mut [f64],
+) {
     const SMALL: f64 = 1.0 / (64.0 * 64.0);
     let (x, y, curve) = (args[which], args[map.arity()], map.curve());
     let (absolute, relative) = match curve {
@@ -186,7 +202,9 @@ fn secants(map: Map, which: usize, args: &[&[f64]; 4], variance: &[f64], slopes:
         for i in (0..x.len()).filter(|&i| bends(x[i], variance[i])) {
             let has_pole = curve == Curve::Pole || (map == Map::Pow && args[1][i] < 0.0);
             let crosses_pole = has_pole && moved[i] * x[i] <= 0.0 && (y[i] != 0.0 || map == Map::Log);
-            let unbounded = crosses_pole || (curve == Curve::Edge && image[i].is_nan()) || (variance[i].is_infinite() && y[i] != 0.0);
+            let unbounded = crosses_pole
+                || (curve == Curve::Edge && image[i].is_nan())
+                || (variance[i].is_infinite() && y[i] != 0.0);
             let secant = (image[i] - y[i]).abs() / (score * variance[i].sqrt());
             slopes[i] = if unbounded { f64::INFINITY } else { slopes[i].max(secant) };
         }

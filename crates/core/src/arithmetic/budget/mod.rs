@@ -46,7 +46,17 @@ impl Model {
     /// Wide intermediates and short chains of additions.
     pub fn tight(storage: Format) -> Self {
         let wide = storage.max(Format::Float32);
-        Self { working: wide, wide, accumulator: wide, any_order: false, loose: false, narrows_inputs: false, thorough: false, free_ties: false, naive_near_zero: false }
+        Self {
+            working: wide,
+            wide,
+            accumulator: wide,
+            any_order: false,
+            loose: false,
+            narrows_inputs: false,
+            thorough: false,
+            free_ties: false,
+            naive_near_zero: false,
+        }
     }
 
     /// Intermediates in the storage format, wide accumulators.
@@ -80,7 +90,13 @@ impl Rounding {
     #[inline(always)]
     fn of(self, value: f64) -> f64 {
         let variance = self.relative * value * value;
-        if value == 0.0 { 0.0 } else if variance > self.floor { variance } else { self.floor }
+        if value == 0.0 {
+            0.0
+        } else if variance > self.floor {
+            variance
+        } else {
+            self.floor
+        }
     }
 }
 
@@ -190,7 +206,8 @@ impl Arithmetic for Budget<'_> {
         if !self.inexact[id] {
             return;
         }
-        let own: Vec<f64> = block.span().values().iter().map(|&v| if v.is_finite() { self.working.of(v) } else { 0.0 }).collect();
+        let own: Vec<f64> =
+            block.span().values().iter().map(|&v| if v.is_finite() { self.working.of(v) } else { 0.0 }).collect();
         block.plane_mut(1).copy_from_slice(&own);
         if self.model.thorough {
             block.planes_mut().skip(FIRST_SAMPLE).for_each(|plane| plane.fill(0.0));

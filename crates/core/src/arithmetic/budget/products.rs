@@ -46,7 +46,11 @@ impl Budget<'_> {
         let inexact = [0, 1].map(|which| self.inexact[self.formula.nodes[id].args[which]]);
         let (mut squares, mut trace, mut depth) = (vec![0.0; out.len()], Trace::default(), factors.usual_depth());
         if thorough {
-            trace = Trace { partial_squares: squares.clone(), row_repeats: vec![0.0; rows], column_repeats: vec![0.0; columns] };
+            trace = Trace {
+                partial_squares: squares.clone(),
+                row_repeats: vec![0.0; rows],
+                column_repeats: vec![0.0; columns],
+            };
             depth = depth.min(terms.div_ceil(CHECKPOINTS).max(4));
         }
         let [mut a_squared, mut b_squared, mut bounded] = [const { Vec::new() }; 3];
@@ -79,7 +83,8 @@ impl Budget<'_> {
         let (model, chain) = (self.model, self.chain(terms));
         let accumulator = Rounding::to(self.accumulator(terms));
         // TF32 rounds, or truncates, both factors; truncation also shrinks the whole sum.
-        let tf32 = if model.loose && model.working == Format::Float32 { Rounding::to(Format::Tf32).relative } else { 0.0 };
+        let tf32 =
+            if model.loose && model.working == Format::Float32 { Rounding::to(Format::Tf32).relative } else { 0.0 };
         let per_term = self.working.relative + 4.0 * tf32;
         let of_any_order = |total: f64, squares: f64| {
             let underflow = if squares > 0.0 { terms as f64 * self.working.floor } else { 0.0 };
@@ -103,7 +108,8 @@ impl Budget<'_> {
             let mut element: [f64; MOST_PLANES] = std::array::from_fn(|plane| planes[plane][at]);
             let (partials, count) = (trace.partial_squares[at], terms.max(1) as f64);
             let repeated = trace.row_repeats[at / columns] * trace.column_repeats[at % columns] / (count * count);
-            let in_order = accumulator.relative * partials * (chain as f64 / count) * (1.0 + repeated * chain as f64 / 9.0);
+            let in_order =
+                accumulator.relative * partials * (chain as f64 / count) * (1.0 + repeated * chain as f64 / 9.0);
             let truncation = if in_matrix_unit { self.wide.relative * partials * count / 100.0 } else { 0.0 };
             self.settle(id, of_any_order(element[0], squares[at]).max(in_order) + or_zero(truncation), &mut element);
             planes.iter_mut().zip(element).for_each(|(plane, number)| plane[at] = number);

@@ -64,7 +64,11 @@ fn total_of(numbers: &[f64], of: impl Fn(f64) -> f64) -> f64 {
 
 impl Budget<'_> {
     pub(super) fn accumulator(&self, terms: usize) -> Format {
-        if self.model.loose && terms <= SHORT_SUM { self.model.working.min(self.model.accumulator) } else { self.model.accumulator }
+        if self.model.loose && terms <= SHORT_SUM {
+            self.model.working.min(self.model.accumulator)
+        } else {
+            self.model.accumulator
+        }
     }
 
     pub(super) fn chain(&self, terms: usize) -> usize {
@@ -184,7 +188,8 @@ impl Trace {
     fn variance(&self, rounding: Rounding, count: usize) -> f64 {
         let independent = rounding.relative * self.partial_squares;
         // A repeated term is rounded the same way each time, so those errors add up linearly.
-        let repeated = if self.worst_error > 0.0 { self.repeats as f64 / count as f64 * self.chain as f64 / 9.0 } else { 0.0 };
+        let repeated =
+            if self.worst_error > 0.0 { self.repeats as f64 / count as f64 * self.chain as f64 / 9.0 } else { 0.0 };
         // Terms far below the largest are lost whole, in any order that meets it early.
         let rest = self.sizes - self.largest;
         let lost = rest < 4.0 * self.accumulator.unit_roundoff() * self.largest * count as f64;

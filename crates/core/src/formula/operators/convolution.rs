@@ -53,10 +53,13 @@ impl Builder {
         let from = self.shape_with(padded, 1)?;
         let spans = row_major_strides(&from);
         let taps = reaches.iter().zip(&spans[2..]).map(|(reach, span)| (reach.taps, span * reach.dilation as isize));
-        let outputs = reaches.iter().zip(&spans[2..]).map(|(reach, span)| (reach.outputs, span * reach.stride as isize));
-        let (shape, strides): (Vec<_>, Vec<_>) = [(from[0], spans[0]), (from[1], spans[1])].into_iter().chain(taps).chain(outputs).unzip();
+        let outputs =
+            reaches.iter().zip(&spans[2..]).map(|(reach, span)| (reach.outputs, span * reach.stride as isize));
+        let (shape, strides): (Vec<_>, Vec<_>) =
+            [(from[0], spans[0]), (from[1], spans[1])].into_iter().chain(taps).chain(outputs).unzip();
         let (depth, positions) = shape[2..].split_at(reaches.len());
-        let matrices = [from[0], groups, from[1] / groups * depth.iter().product::<usize>(), positions.iter().product()];
+        let matrices =
+            [from[0], groups, from[1] / groups * depth.iter().product::<usize>(), positions.iter().product()];
         self.reshape(self.strided(padded, &shape, &strides, 0)?, &matrices)
     }
 
@@ -64,7 +67,10 @@ impl Builder {
         let (patches, channels) = (self.patches(x, reaches, groups)?, self.shape(weight)[0]);
         let shape = self.shape(patches);
         let product = self.matmul(self.reshape(weight, &[groups, channels / groups, shape[2]])?, patches)?;
-        self.reshape(product, &[shape[0], channels].into_iter().chain(reaches.iter().map(|r| r.outputs)).collect::<Vec<_>>())
+        self.reshape(
+            product,
+            &[shape[0], channels].into_iter().chain(reaches.iter().map(|r| r.outputs)).collect::<Vec<_>>(),
+        )
     }
 
     /// `space` is the result's spatial shape.

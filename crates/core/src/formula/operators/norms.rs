@@ -81,7 +81,13 @@ impl Builder {
     }
 
     /// Gradients of x, weight and bias.
-    pub fn group_norm_backward(&self, grad: Id, [x, mean, rstd]: [Id; 3], groups: usize, weight: Option<Id>) -> Result<[Id; 3]> {
+    pub fn group_norm_backward(
+        &self,
+        grad: Id,
+        [x, mean, rstd]: [Id; 3],
+        groups: usize,
+        weight: Option<Id>,
+    ) -> Result<[Id; 3]> {
         let (rows, per_channel) = self.grouped(x, groups)?;
         let shape = self.shape(x);
         let per_group = |id| self.reshape(id, &[shape[0], groups, 1, 1]);

@@ -22,8 +22,14 @@ impl Windows {
         Self { size, divisors: members.iter().map(Vec::len).collect(), members }
     }
 
-    pub fn sliding(size: usize, count: usize, [kernel, stride, padding, dilation]: [usize; 4], count_padding: bool) -> Self {
-        let padded = |k: usize| (0..kernel).map(move |tap| k * stride + tap * dilation).filter(|&at| at < size + 2 * padding);
+    pub fn sliding(
+        size: usize,
+        count: usize,
+        [kernel, stride, padding, dilation]: [usize; 4],
+        count_padding: bool,
+    ) -> Self {
+        let padded =
+            |k: usize| (0..kernel).map(move |tap| k * stride + tap * dilation).filter(|&at| at < size + 2 * padding);
         let inside = |k| padded(k).filter_map(|at| at.checked_sub(padding)).filter(|&at| at < size).collect();
         let members: Vec<Vec<usize>> = (0..count).map(inside).collect();
         let divisors = (0..count).map(|k| if count_padding { padded(k).count() } else { members[k].len() }).collect();
@@ -73,7 +79,8 @@ impl Builder {
             spread = self.take(spread, leading.len() + axis, table, fill)?;
             shape.splice(1..1, [windows.width(), windows.members.len()]);
         }
-        let order: Vec<usize> = [0].into_iter().chain((1..=2 * rank).step_by(2)).chain((2..=2 * rank).step_by(2)).collect();
+        let order: Vec<usize> =
+            [0].into_iter().chain((1..=2 * rank).step_by(2)).chain((2..=2 * rank).step_by(2)).collect();
         let lined_up = self.permute(self.reshape(spread, &shape)?, &order)?;
         let width = pooling.0.iter().map(Windows::width).product();
         self.reshape(lined_up, &[planes, width, pooling.counts().iter().product()])

@@ -91,13 +91,18 @@ impl Builder {
         let source = |target, offset: isize| (how.anchor(target) + offset).clamp(0, how.sources as isize - 1) as usize;
         let mut terms = Vec::new();
         for &(offset, weight) in &neighbours {
-            let values = if transposed { x } else { self.take(x, axis, (0..how.targets).map(|at| Some(source(at, offset))), 0.0)? };
+            let values = if transposed {
+                x
+            } else {
+                self.take(x, axis, (0..how.targets).map(|at| Some(source(at, offset))), 0.0)?
+            };
             terms.push(weight.map_or(Ok(values), |weight| self.mul(values, self.reshape(weight, &along)?))?);
         }
         if !transposed {
             return terms[1..].iter().try_fold(terms[0], |sum, &term| self.add(sum, term));
         }
-        let places = neighbours.iter().flat_map(|&(offset, _)| (0..how.targets).map(move |at| Some(source(at, offset))));
+        let places =
+            neighbours.iter().flat_map(|&(offset, _)| (0..how.targets).map(move |at| Some(source(at, offset))));
         let updates = self.concat(&terms, axis)?;
         along[0] *= neighbours.len();
         let index = self.reshape(self.take(self.positions(&[how.sources])?, 0, places, 0.0)?, &along)?;

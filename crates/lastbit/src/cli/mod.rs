@@ -1,0 +1,72 @@
+//! The `lastbit` command.
+
+mod diff;
+mod filter;
+mod options;
+mod run;
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::path::PathBuf;
+
+use clap::Parser;
+use lastbit_core::{Result, ensure};
+
+use crate::job::Mode;
+use crate::report;
+use options::{Cli, Command, Saved, Sweep};
+
+/// Writes to standard output. A reader that has gone away, as `head` does, is no error.
+fn print(text: &str) {
+    let _ = std::io::stdout().lock().write_all(text.as_bytes());
+}
+
+fn warn(text: &str) {
+    let _ = writeln!(std::io::stderr(), "lastbit: {}", report::printable(text));
+}
+
+fn execute(command: Command, environment: run::Environment) -> Result<u8> {
+    match command {
+        Command::Check(sweep) => run::run(sweep, Saved::default(), Mode::Check, environment),
+        Command::Explain { sweep, saved, emit } => run::run(sweep, saved, Mode::Explain { emit }, environment),
+        Command::Audit { sweep, seeds } => {
+            run::run(sweep, Saved::default(), Mode::Audit { seeds: seeds as usize }, environment)
+        }
+        Command::Judge { judging, saved } => {
+            ensure!(saved.inputs.is_some(), "judge needs --inputs FILE and --output FILE");
+            run::run(Sweep { judging, ..Sweep::default() }, saved, Mode::Check, environment)
+        }
+        Command::Diff(options) => diff::diff(&options),
+        Command::Report { folder, baseline: Some(baseline) } => {
+            let (text, has_regression) = report::baseline::compare(&folder, &baseline)?;
+            print(&text);
+            Ok(has_regression.into())
+        }
+        Command::Report { folder, baseline: None } => {
+            let summary = report::render(&folder)?;
+            print(&report::terminal::text(&summary, Some(&folder)));
+            Ok(summary.exit_status())
+        }
+        Command::Schema => {
+            print(&format!("{:#}\n", schemars::schema_for!(crate::record::Record).as_value()));
+            Ok(0)
+        }
+    }
+}
+
+/// Runs the command, and returns its exit status. `python` runs the workers, unless LASTBIT_PYTHON does.
+pub fn main(arguments: Vec<OsString>, python: Option<PathBuf>) -> u8 {
+    let cli = match Cli::try_parse_from([OsString::from("lastbit")].into_iter().chain(arguments.iter().cloned())) {
+        Ok(cli) => cli,
+        Err(usage) => {
+            let _ = usage.print();
+            return usage.exit_code() as u8;
+        }
+    };
+    let python = std::env::var_os("LASTBIT_PYTHON").map(PathBuf::from).or(python).unwrap_or("python3".into());
+    let flags = arguments.iter().map(|argument| argument.to_string_lossy().into()).collect();
+    execute(cli.command, run::Environment { python, flags }).unwrap_or_else(|cause| {
+        warn(&cause.0);
+        2
+    })
+}

@@ -1,0 +1,350 @@
+//! `check`, `explain`, `audit` and `judge`: from options to jobs, and from records to reports.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+use lastbit_core::formula::builtin;
+use lastbit_core::{Draw, Error, Result, bail, ensure};
+use sha2::{Digest, Sha256};
+
+use super::options::{self, Filter, Saved, Sweep, Workers};
+use crate::cases::{self, Argument, Body, Call, Case, Value, npu};
+use crate::implementations::{Named, Spec, split_name, stem};
+use crate::job::{Job, Mode, Settings};
+use crate::record::Run;
+use crate::report;
+use crate::rules::Rule;
+use crate::sweep::store::{Existing, Store};
+use crate::sweep::{Launch, Pool, Worker};
+use crate::text::in_file;
+
+const DEFAULT_FOLDER: &str = "lastbit-results";
+
+/// The exit status after Ctrl-C, by the shell's convention.
+const INTERRUPTED: u8 = 130;
+
+pub struct Environment {
+    pub python: PathBuf,
+    pub flags: Vec<String>,
+}
+
+/// A file of cases, and what judges them.
+struct Source {
+    path: PathBuf,
+    /// Begins its ids, and differs from every other source's.
+    name: String,
+    reference: Option<PathBuf>,
+    saved: Option<Call>,
+}
+
+/// Everything that jobs are made from.
+struct Agenda {
+    sources: Vec<Source>,
+    filter: Filter,
+    draws: Vec<Option<String>>,
+    /// A job without its case.
+    template: Job,
+    done: HashSet<String>,
+}
+
+impl Agenda {
+    /// Offers each job in turn, until one is declined. Cases are read as they are needed.
+    fn each_job(&self, offer: &mut dyn FnMut(Job) -> bool) -> Result<()> {
+        let mut ordinal = 0;
+        for Source { path, name, reference, saved } in &self.sources {
+            let one = |body| {
+                Box::new(std::iter::once(Case { path: path.clone(), number: 1, body }))
+                    as Box<dyn Iterator<Item = Case>>
+            };
+            let cases = saved.clone().map_or_else(|| cases::read(path), |call| Ok(one(Body::Saved(call))));
+            for case in cases.unwrap_or_else(|cause| one(Body::Invalid(cause.0))) {
+                ordinal += 1;
+                if !self.filter.takes(&case, ordinal) {
+                    continue;
+                }
+                let mut job = Job { case, reference: reference.clone(), ..self.template.clone() };
+                let is_paddle = matches!(&job.case.body, Body::Call(call) if call.api.is_some());
+                if job.implementations.is_empty() {
+                    job.implementations.push(Named::parse(if job.settings.op.is_some() {
+                        "lastbit"
+                    } else if is_paddle {
+                        "paddle"
+                    } else {
+                        "torch"
+                    })?);
+                }
+                let has_no_judge = job.settings.op.is_none()
+                    && reference.is_none()
+                    && !is_paddle
+                    && !matches!(job.case.body, Body::Invalid(_));
+                ensure!(
+                    !has_no_judge,
+                    "{}: nothing says what is right: give --op or --reference, or put a .py with a Model beside it",
+                    path.display()
+                );
+                for draw in &self.draws {
+                    job.draw = draw.clone();
+                    job.id = format!("{name}-{}-{}", job.case.number, job.draw_name());
+                    if !self.done.contains(&job.id) && !offer(job.clone()) {
+                        return Ok(());
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A digest of all that decides a record. Filters are left out, so a run may resume with more cases.
+    fn fingerprint(&self) -> String {
+        let (mut digest, job) = (Sha256::new(), &self.template);
+        let settings =
+            Settings { rule: job.settings.rule.clone().map(|(_, rule)| (String::new(), rule)), ..job.settings.clone() };
+        digest.update(serde_json::json!([settings, job.implementations, job.seed, self.draws]).to_string());
+        let of_sources = self
+            .sources
+            .iter()
+            .flat_map(|source| [source.saved.is_none().then_some(source.path.as_path()), source.reference.as_deref()]);
+        let code = job
+            .implementations
+            .iter()
+            .filter(|named| !matches!(named.spec, Spec::Saved { .. }))
+            .map(|named| named.spec.path());
+        for path in of_sources.chain(code).flatten() {
+            digest.update(stem(path));
+            let _ = std::fs::File::open(path).and_then(|mut file| std::io::copy(&mut file, &mut digest));
+        }
+        format!("{:.16x}", digest.finalize())
+    }
+}
+
+/// A name that `taken` lacks, and now has.
+fn distinct(name: &str, taken: &mut HashSet<String>) -> String {
+    let mut names = [name.to_string()].into_iter().chain((2..).map(|nth| format!("{name}~{nth}")));
+    names.find(|name| taken.insert(name.clone())).unwrap_or_default()
+}
+
+fn attribute(text: &str) -> Result<Argument> {
+    let Some((name, value)) = text.split_once('=') else { bail!("--attr {text}: expected KEY=VALUE") };
+    let items = value.trim().trim_matches(['[', ']', '(', ')']);
+    let scalar =
+        |item: &str| if ["None", "null"].contains(&item.trim()) { Value::None } else { npu::scalar_from(item) };
+    let is_list = items.contains(',') || items != value.trim();
+    let value = if is_list {
+        Value::List(items.split(',').filter(|item| !item.trim().is_empty()).map(scalar).collect())
+    } else {
+        scalar(value)
+    };
+    Ok(Argument { name: Some(name.trim().into()), value })
+}
+
+fn sources(sweep: &Sweep, saved: &Saved) -> Result<Vec<Source>> {
+    let absolute = |path: &Path| in_file(path, path.metadata().and_then(|_| std::path::absolute(path)));
+    let reference = sweep.judging.reference.as_deref().map(absolute).transpose()?;
+    if let Some(path) = &saved.inputs {
+        ensure!(
+            sweep.cases.is_empty() && sweep.implementations.is_empty(),
+            "give either case files and --impl, or --inputs and --output"
+        );
+        let arguments = saved.attributes.iter().map(|text| attribute(text)).collect::<Result<_>>()?;
+        return Ok(vec![Source {
+            path: path.clone(),
+            name: stem(path),
+            reference,
+            saved: Some(Call { api: None, arguments }),
+        }]);
+    }
+    ensure!(!sweep.cases.is_empty(), "name at least one case file");
+    let mut names = HashSet::new();
+    let source = |path: PathBuf| {
+        let sibling = Some(path.with_extension("py")).filter(|sibling| sweep.judging.op.is_none() && sibling.is_file());
+        let reference = reference.clone().or(sibling.as_deref().map(absolute).transpose()?);
+        Ok(Source { name: distinct(&stem(&path), &mut names), path, reference, saved: None })
+    };
+    cases::case_files(&sweep.cases)?.into_iter().map(source).collect()
+}
+
+fn implementations(sweep: &Sweep, saved: &Saved) -> Result<Vec<Named>> {
+    let outputs = saved.outputs.iter().map(|text| {
+        let (name, path) = split_name(text);
+        Ok(Named {
+            name: name.map_or_else(|| stem(path.as_ref()), String::from),
+            spec: Spec::Saved { path: path.into() },
+        })
+    });
+    let mut names = HashSet::new();
+    let all = sweep.implementations.iter().map(|text| Named::parse(text)).chain(outputs);
+    all.map(|named| named.map(|named| Named { name: distinct(&named.name, &mut names), ..named })).collect()
+}
+
+/// Of this machine, or of its container.
+fn total_memory() -> usize {
+    let number = |text: &str| text.split_whitespace().find_map(|word| word.parse::<usize>().ok());
+    let read = |path| std::fs::read_to_string(path).ok().as_deref().and_then(number);
+    [read("/proc/meminfo").map(|kib| kib << 10), read("/sys/fs/cgroup/memory.max")]
+        .into_iter()
+        .flatten()
+        .min()
+        .unwrap_or(16 << 30)
+}
+
+fn agenda(sweep: &Sweep, saved: &Saved, mode: Mode) -> Result<Agenda> {
+    let judging = &sweep.judging;
+    judging.op.as_deref().map(builtin::parameters).transpose()?;
+    let mut draws: Vec<Option<String>> = Vec::new();
+    for draw in sweep.draws.iter().map(|text| Draw::parse(text)).collect::<Result<Vec<_>>>()?.concat() {
+        if !draws.contains(&Some(draw.to_string())) {
+            draws.push(Some(draw.to_string()));
+        }
+    }
+    let rule = |text: &String| {
+        let place = std::path::absolute(text).ok().filter(|_| text.ends_with(".toml"));
+        Rule::parse(text).map(|rule| (place.map_or(text.clone(), |path| path.display().to_string()), rule))
+    };
+    let settings = Settings {
+        mode,
+        op: judging.op.clone(),
+        grad: judging.grad,
+        strict: judging.strict,
+        precision: judging.precision.map(|format| format.to_string()),
+        rule: judging.rule.as_ref().map(rule).transpose()?,
+        hints: options::hints(saved.raw_dtype, saved.shape.as_ref()),
+    };
+    let template = Job {
+        seed: judging.seed,
+        implementations: implementations(sweep, saved)?,
+        settings,
+        save: sweep.save,
+        ..Job::default()
+    };
+    let draws = if draws.is_empty() { vec![None] } else { draws };
+    Ok(Agenda { sources: sources(sweep, saved)?, filter: sweep.filter.clone(), draws, template, done: HashSet::new() })
+}
+
+/// The workers, and the process that keeps a Ray cluster up for them.
+fn pool(workers: &Workers, job: &Job, python: PathBuf, dossiers: usize) -> Result<(Pool, Option<Worker>)> {
+    let devices: Vec<usize> = workers.devices.iter().flat_map(|range| range.clone().take(1024)).collect();
+    let timeout = Duration::from_secs_f64(workers.timeout.unwrap_or(300.0));
+    let count = workers.jobs.map(usize::from);
+    let mut pool = Pool {
+        python,
+        workers: count.unwrap_or(devices.len().max(1)),
+        devices,
+        ray: None,
+        timeout,
+        dossiers: Arc::new(AtomicUsize::new(dossiers)),
+    };
+    let Some(address) = &workers.ray else { return Ok((pool, None)) };
+    let uses = |kinds: &[&str]| {
+        job.implementations.iter().any(|named| {
+        matches!(&named.spec, Spec::Torch { device, .. } | Spec::Paddle { device, .. } if kinds.iter().any(|kind| device.starts_with(kind)))
+    })
+    };
+    let resource = if uses(&["npu"]) {
+        "NPU"
+    } else if uses(&["cuda", "gpu", "xpu"]) {
+        "GPU"
+    } else {
+        "CPU"
+    };
+    let arguments = ["lastbit._ray", "cluster", address, resource].map(String::from).to_vec();
+    let (keeper, greeting) =
+        Worker::greet(&Launch { python: pool.python.clone(), arguments, environment: Vec::new() })?;
+    let greeting: serde_json::Value = serde_json::from_str(&greeting).map_err(|cause| Error(cause.to_string()))?;
+    let slots = greeting["slots"].as_u64().unwrap_or(0) as usize;
+    ensure!(slots > 0, "the Ray cluster has no {resource}");
+    pool.workers = count.map_or(slots, |count| count.min(slots));
+    pool.ray = Some((greeting["address"].as_str().unwrap_or(address).into(), resource.into()));
+    Ok((pool, Some(keeper)))
+}
+
+/// The first default folder that is free; to resume or overwrite, the last that is not.
+fn default_folder(existing: Existing) -> PathBuf {
+    let folder =
+        |nth: usize| PathBuf::from(if nth <= 1 { DEFAULT_FOLDER.into() } else { format!("{DEFAULT_FOLDER}-{nth}") });
+    let free = (1..).find(|&nth| !folder(nth).exists()).unwrap_or(1);
+    folder(if existing == Existing::Refuse { free } else { free - 1 })
+}
+
+pub fn run(sweep: Sweep, saved: Saved, mode: Mode, environment: Environment) -> Result<u8> {
+    // Judging saved tensors leaves nothing behind unless it is asked to.
+    let is_transient = saved.inputs.is_some() && sweep.judging.out.is_none() && mode == Mode::Check;
+    let mut agenda = agenda(&sweep, &saved, mode)?;
+    let mut total = 0;
+    agenda.each_job(&mut |_| {
+        total += 1;
+        true
+    })?;
+    ensure!(total > 0, "there is no case to run: the files are empty, or no case passes the filters");
+
+    let existing = if sweep.resume {
+        Existing::Resume
+    } else if sweep.judging.overwrite {
+        Existing::Overwrite
+    } else {
+        Existing::Refuse
+    };
+    let scratch = is_transient
+        .then(tempfile::tempdir)
+        .transpose()
+        .map_err(|cause| Error(format!("no temporary folder: {cause}")))?;
+    let folder = scratch
+        .as_ref()
+        .map(|scratch| scratch.path().into())
+        .or(sweep.judging.out.clone())
+        .unwrap_or_else(|| default_folder(existing));
+    let settings = &agenda.template.settings;
+    let rule = settings.rule.as_ref().map(|(_, rule)| rule.name.clone());
+    let run = Run {
+        flags: environment.flags,
+        strict: settings.strict,
+        rule,
+        fingerprint: agenda.fingerprint(),
+        ..Run::default()
+    };
+    let (mut store, done) = Store::open(&folder, existing, &run.fingerprint)?;
+
+    let interrupted = Arc::new(AtomicBool::new(false));
+    for signal in [signal_hook::consts::SIGINT, signal_hook::consts::SIGTERM] {
+        let _ = signal_hook::flag::register(signal, interrupted.clone());
+    }
+    let (pool, keeper) = pool(&sweep.workers, &agenda.template, environment.python, sweep.case_folders)?;
+    let local_workers = if pool.ray.is_some() { 1 } else { pool.workers };
+    agenda.template.memory_limit = sweep.workers.memory_limit.unwrap_or(total_memory() / 5 / local_workers);
+    agenda.template.out = in_file(&folder, std::path::absolute(&folder))?;
+    let style =
+        ProgressStyle::with_template("{bar:32} {pos}/{len}  {eta} left  {msg}").unwrap_or(ProgressStyle::default_bar());
+    let progress = ProgressBar::new(total).with_style(style).with_position(done.len() as u64);
+    agenda.done = done;
+
+    let mut failures = 0;
+    let finished = pool.run(
+        move |offer| drop(agenda.each_job(offer)),
+        &interrupted,
+        |mut record| {
+            record.run.versions.shift_insert(0, "lastbit".into(), env!("CARGO_PKG_VERSION").into());
+            record.run = Run { versions: record.run.versions, threads: record.run.threads, ..run.clone() };
+            if let Some(message) = &record.invalid {
+                progress.suspend(|| super::warn(message));
+            }
+            failures += usize::from(record.impls.values().any(|outcomes| record.fails(outcomes)));
+            progress.set_message(format!("{failures} failing"));
+            progress.inc(1);
+            store.append(&record)
+        },
+    );
+    progress.finish_and_clear();
+    if let Some(mut keeper) = keeper {
+        keeper.dismiss(Duration::from_secs(20));
+    }
+    if !finished? {
+        super::warn(&format!("interrupted; go on with --resume --out {}", folder.display()));
+        return Ok(INTERRUPTED);
+    }
+    let summary = report::render(&folder)?;
+    super::print(&report::terminal::text(&summary, (!is_transient).then_some(&folder)));
+    Ok(summary.exit_status())
+}

@@ -1,0 +1,62 @@
+//! Zip archives. Stored members are mapped in place; compressed ones go through a temporary file.
+
+use std::io::{Cursor, Read};
+
+use lastbit_core::{Error, Result, ensure};
+use zip::{CompressionMethod, ZipArchive};
+
+use super::Bytes;
+
+/// An archive may always inflate to this many bytes, and beyond that to `MOST_INFLATION` times its size.
+const ALWAYS_INFLATED: u64 = 256 << 20;
+const MOST_INFLATION: u64 = 100;
+
+pub(super) struct Archive {
+    bytes: Bytes,
+    zip: ZipArchive<Cursor<Bytes>>,
+    pub names: Vec<String>,
+    /// How many more bytes may be inflated.
+    allowance: u64,
+}
+
+fn damaged(cause: impl std::fmt::Display) -> Error {
+    Error(format!("the zip archive is damaged or truncated: {cause}"))
+}
+
+impl Archive {
+    pub fn open(bytes: Bytes) -> Result<Self> {
+        let mut zip = ZipArchive::new(Cursor::new(bytes.clone())).map_err(damaged)?;
+        let (mut names, mut inflated) = (Vec::new(), 0u64);
+        for index in 0..zip.len() {
+            let member = zip.by_index_raw(index).map_err(damaged)?;
+            names.push(String::from_utf8_lossy(member.name_raw()).into_owned());
+            inflated = inflated.saturating_add(if member.compression() == CompressionMethod::Stored {
+                0
+            } else {
+                member.size()
+            });
+        }
+        let allowance = ALWAYS_INFLATED.max(MOST_INFLATION * bytes.range.len() as u64);
+        ensure!(
+            inflated <= allowance,
+            "it would inflate to {} MiB, over {MOST_INFLATION} times its size: save it uncompressed",
+            inflated >> 20
+        );
+        Ok(Self { bytes, zip, names, allowance })
+    }
+
+    pub fn member(&mut self, name: &str) -> Result<Bytes> {
+        let index =
+            self.names.iter().position(|known| known == name).ok_or_else(|| damaged(format!("{name} is missing")))?;
+        let member = self.zip.by_index(index).map_err(damaged)?;
+        let size = member.size();
+        if member.compression() == CompressionMethod::Stored {
+            return self.bytes.part(member.data_start().ok_or_else(|| damaged(name))? as usize, size as usize);
+        }
+        self.allowance = self.allowance.checked_sub(size).ok_or_else(|| damaged("it inflates too far"))?;
+        let mut file = tempfile::tempfile().map_err(|cause| Error(format!("no temporary file for {name}: {cause}")))?;
+        let copied = std::io::copy(&mut member.take(size + 1), &mut file).map_err(damaged)?;
+        ensure!(copied == size, "{name} does not inflate to the {size} bytes that the archive says");
+        Bytes::of(&file)
+    }
+}

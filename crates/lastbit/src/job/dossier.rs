@@ -1,0 +1,189 @@
+//! `cases/<id>/`: the analysis, tensors and reproducer of a case that needs a look.
+
+use std::path::{Path, PathBuf};
+
+use indexmap::IndexMap;
+use lastbit_core::formula::builtin::UPSTREAM;
+use lastbit_core::random::Key;
+use lastbit_core::{Result, Tensor};
+
+use super::inputs::ATTRIBUTES;
+use super::judge::Session;
+use super::{Context, Event, Job, Mode, shrink};
+use crate::cases::{Body, Call, Value};
+use crate::files::safetensors;
+use crate::record::Record;
+use crate::text::in_file;
+
+/// Without `--save`, larger tensors are left to the reproducer, which draws them again.
+const LARGEST_SAVED: usize = 16 << 20;
+
+/// A name from a user's file as one harmless, distinct part of a path.
+pub fn folder_name(name: &str) -> String {
+    let safe = |c: char| if c.is_alphanumeric() || "-_.,()+~ ".contains(c) { c } else { '_' };
+    let cleaned: String = name
+        .trim_start_matches('.')
+        .chars()
+        .map(safe)
+        .scan(0, |len, c| {
+            (*len < 180).then(|| {
+                *len += c.len_utf8();
+                c
+            })
+        })
+        .collect();
+    if cleaned == name && !name.is_empty() {
+        cleaned
+    } else {
+        format!("{cleaned}-{:08x}", Key::new(0).named(name).bits(0) as u32)
+    }
+}
+
+impl Job {
+    pub(super) fn folder(&self) -> Result<PathBuf> {
+        let folder = self.out.join("cases").join(folder_name(&self.id));
+        in_file(&folder, std::fs::create_dir_all(&folder)).map(|()| folder)
+    }
+
+    /// The options that make `lastbit check` judge a case as this job does.
+    fn options(&self) -> Vec<String> {
+        let settings = &self.settings;
+        let valued = [
+            ("--op", settings.op.clone()),
+            (
+                "--reference",
+                self.reference.as_ref().filter(|path| **path != self.case.path).map(|path| path.display().to_string()),
+            ),
+            ("--draw", self.draw.clone()),
+            ("--seed", (self.seed != 0).then(|| self.seed.to_string())),
+            ("--precision", settings.precision.clone()),
+            ("--rule", settings.rule.as_ref().map(|rule| rule.0.clone())),
+        ];
+        let implementations = self.implementations.iter().map(|named| {
+            (
+                "--impl",
+                Some(
+                    format!("{}={}", named.name, named.spec.text())
+                        .replace(&format!("{0}={0}", named.name), &named.name),
+                ),
+            )
+        });
+        let valued = valued
+            .into_iter()
+            .chain(implementations)
+            .filter_map(|(flag, value)| Some([flag.to_string(), value?]))
+            .flatten();
+        valued
+            .chain(
+                [("--grad", settings.grad), ("--strict", settings.strict)]
+                    .into_iter()
+                    .filter(|flag| flag.1)
+                    .map(|flag| flag.0.into()),
+            )
+            .collect()
+    }
+
+    /// The arguments of a command that runs this case alone.
+    pub fn command(&self) -> Vec<String> {
+        if matches!(self.case.body, Body::Saved(_)) {
+            return Vec::new();
+        }
+        let start =
+            ["check".into(), self.case.path.display().to_string(), "--only".into(), self.case.number.to_string()];
+        start.into_iter().chain(self.options()).collect()
+    }
+}
+
+fn write_text(path: &Path, text: &str) -> Result<()> {
+    in_file(path, std::fs::write(path, text))
+}
+
+fn save_tensors(session: &mut Session, folder: &Path) -> Result<()> {
+    let call = &session.inputs.call;
+    let attributes = Call {
+        api: None,
+        arguments: call
+            .arguments
+            .iter()
+            .filter(|a| a.name.is_some() && Call { api: None, arguments: vec![(*a).clone()] }.tensors().is_empty())
+            .cloned()
+            .collect(),
+    };
+    let metadata = IndexMap::from([(ATTRIBUTES.to_string(), attributes.line())]);
+    let names: Vec<String> = match session.problem.formula() {
+        Ok(formula) => formula.inputs().iter().map(|input| input.name.clone()).collect(),
+        Err(_) => call
+            .arguments
+            .iter()
+            .filter(|a| matches!(a.value, Value::Tensor(_)))
+            .filter_map(|a| a.name.clone())
+            .collect(),
+    };
+    let names: Vec<String> = (0..session.problem.inputs.len())
+        .map(|nth| names.get(nth).cloned().unwrap_or(format!("input_{nth}")))
+        .collect();
+    let is_argument = |nth: &usize| !session.problem.fixed[*nth] || names[*nth] == UPSTREAM;
+    let inputs = (0..names.len()).filter(is_argument).map(|nth| (&names[nth][..], &session.problem.inputs[nth]));
+    safetensors::write(&folder.join("inputs.safetensors"), inputs, &metadata)?;
+
+    let mut files: Vec<(String, Vec<Tensor>)> =
+        session.runners.iter().map(|runner| (runner.name.clone(), runner.outputs.clone())).collect();
+    files.extend(session.truth().map(|truth| ("truth".into(), truth)));
+    for (nth, (name, outputs)) in files.iter().enumerate() {
+        let is_taken = name == "inputs" || files[nth + 1..].iter().any(|later| later.0 == *name);
+        let names: Vec<String> = (0..outputs.len())
+            .map(|nth| session.problem.names.get(nth).cloned().unwrap_or(format!("output_{nth}")))
+            .collect();
+        let path = folder.join(format!("{}{}.safetensors", folder_name(name), if is_taken { "-output" } else { "" }));
+        safetensors::write(&path, names.iter().map(String::as_str).zip(outputs), &IndexMap::new())?;
+    }
+    Ok(())
+}
+
+fn script(job: &Job) -> String {
+    // JSON strings are Python strings too, so nothing from a case file can become code.
+    let case = match &job.case.body {
+        Body::Call(call) => serde_json::json!({"line": call.line()}),
+        _ => serde_json::json!({"path": std::path::absolute(&job.case.path).unwrap_or_default().display().to_string()}),
+    };
+    let template = include_str!("reproduce.py.in");
+    let (before, after) = template.split_once("@DATA@").unwrap_or((template, ""));
+    format!("{before}CASE = {case}\nOPTIONS = {}{after}", serde_json::json!(job.options()))
+}
+
+pub(super) fn write<'a>(mut session: Session<'a>, context: &'a Context<'a>, record: &mut Record) -> Result<()> {
+    let job = session.job;
+    if job.save {
+        save_tensors(&mut session, &job.folder()?)?;
+    }
+    if !record.needs_a_look() {
+        return Ok(());
+    }
+    record.reproduce = job.command();
+    if !job.dossier || record.reproduce.is_empty() {
+        return Ok(());
+    }
+    (context.tell)(Event::Provisional(Box::new(record.clone())));
+    let failing = record
+        .impls
+        .iter()
+        .filter(|(_, outcomes)| matches!(outcomes.label(), "wrong" | "lossy") && job.settings.mode == Mode::Check);
+    let smaller = failing
+        .max_by_key(|(_, outcomes)| outcomes.verdict)
+        .and_then(|(name, outcomes)| shrink::shrink(job, context, name, outcomes));
+    let (mut session, mut shrunk) = (session, None);
+    if let Some(Ok(mut small)) = smaller.as_ref().map(|smaller| Session::open(smaller, context)) {
+        shrunk = Some(small.judge());
+        session = small;
+    }
+    record.shrunk = shrunk.as_ref().map(|shrunk| shrunk.call.clone());
+    let folder = job.folder()?;
+    if !job.save
+        && session.problem.inputs.iter().map(|input| input.count() * input.dtype().size()).sum::<usize>()
+            <= LARGEST_SAVED
+    {
+        save_tensors(&mut session, &folder)?;
+    }
+    write_text(&folder.join("reproduce.py"), &script(session.job))?;
+    write_text(&folder.join("analysis.md"), &crate::report::markdown::analysis(record, shrunk.as_ref()))
+}

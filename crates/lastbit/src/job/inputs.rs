@@ -1,0 +1,119 @@
+//! A job's tensors, drawn or read, and the problem that a built-in operator makes of them.
+
+use std::sync::Arc;
+
+use lastbit_core::formula::builtin::{Builtin, UPSTREAM};
+use lastbit_core::random::Key;
+use lastbit_core::verdict::Problem;
+use lastbit_core::{DType, Draw, Result, Tensor, ensure};
+
+use super::Job;
+use crate::cases::{Argument, Body, Call, TensorSpec, Value, npu};
+use crate::files;
+
+/// The key under which saved inputs carry their call's attributes.
+pub(super) const ATTRIBUTES: &str = "lastbit.attributes";
+
+pub(super) struct Inputs {
+    pub call: Call,
+    pub tensors: Vec<Tensor>,
+    upstream: Option<Tensor>,
+}
+
+fn drawn(spec: &TensorSpec, key: Key, draw: Option<Draw>) -> Result<Tensor> {
+    let dtype = DType::parse(&spec.dtype)?;
+    let draw = match (draw, dtype.integer_range(), spec.range) {
+        (Some(draw), ..) => draw,
+        (_, None, None) => Draw::NORMAL,
+        (_, None, Some([low, high])) => Draw::Uniform { low, high },
+        (_, Some((least, most)), range) => {
+            let [low, high] = range.unwrap_or([0.0, 9.0]);
+            Draw::Integers { low: low.ceil().max(least), high: high.floor().min(most) }
+        }
+    };
+    let Some(strides) = spec.strides.as_ref().filter(|_| !spec.shape.contains(&0)) else {
+        return Ok(draw.tensor(key, dtype, &spec.shape));
+    };
+    let memory = draw.tensor(key, dtype, &[spec.extent()]).bytes(0, spec.extent()).into_owned();
+    Tensor::strided(
+        dtype,
+        &spec.shape,
+        &strides.iter().map(|&stride| stride as isize).collect::<Vec<_>>(),
+        0,
+        Arc::new(memory),
+    )
+}
+
+impl Inputs {
+    pub fn of(job: &Job) -> Result<Self> {
+        match &job.case.body {
+            Body::Call(call) => Self::draw(job, call),
+            Body::Saved(attributes) => Self::read(job, attributes),
+            _ => Ok(Self { call: Call::default(), tensors: Vec::new(), upstream: None }),
+        }
+    }
+
+    /// The key is the call itself, not its line, so a case draws the same values wherever it stands.
+    fn draw(job: &Job, call: &Call) -> Result<Self> {
+        let (key, specs) = (Key::new(job.seed).named(&call.to_string()), call.tensors());
+        let first_float = specs.iter().position(|spec| DType::parse(&spec.dtype).is_ok_and(DType::is_float));
+        let draw = job.draw.as_deref().map(Draw::parse).transpose()?.map(|draws| draws[0]);
+        let tensor = |(nth, spec): (usize, &&TensorSpec)| {
+            drawn(spec, key.part(nth as u64), draw.filter(|_| Some(nth) == first_float))
+        };
+        Ok(Self {
+            call: call.clone(),
+            tensors: specs.iter().enumerate().map(tensor).collect::<Result<_>>()?,
+            upstream: None,
+        })
+    }
+
+    fn read(job: &Job, attributes: &Call) -> Result<Self> {
+        let mut contents = files::read(&job.case.path, &job.settings.hints)?;
+        let upstream = contents.tensors.shift_remove(UPSTREAM);
+        let unnamed = contents
+            .tensors
+            .keys()
+            .all(|name| name.trim_start_matches("arr_").bytes().all(|byte| byte.is_ascii_digit()));
+        let is_only = contents.tensors.len() == 1 && job.settings.op.is_some();
+        let argument = |(nth, (name, tensor)): (usize, (&String, &Tensor))| {
+            let name = if unnamed || is_only {
+                ["x", "weight", "bias"].get(nth).map_or(format!("input_{nth}"), |name| name.to_string())
+            } else {
+                name.clone()
+            };
+            let spec =
+                TensorSpec { dtype: tensor.dtype().into(), shape: tensor.shape().into(), ..TensorSpec::default() };
+            Argument { name: Some(name), value: Value::Tensor(spec) }
+        };
+        let mut arguments: Vec<Argument> = contents.tensors.iter().enumerate().map(argument).collect();
+        let stored = contents.metadata.get(ATTRIBUTES).map(|line| npu::parse(line)).transpose()?.unwrap_or_default();
+        let is_overridden = |stored: &Argument| attributes.arguments.iter().any(|given| given.name == stored.name);
+        arguments.extend(
+            stored.arguments.into_iter().filter(|stored| !is_overridden(stored)).chain(attributes.arguments.clone()),
+        );
+        Ok(Self { call: Call { api: None, arguments }, tensors: contents.tensors.into_values().collect(), upstream })
+    }
+
+    pub fn builtin(&self, job: &Job, operator: &str) -> Result<(Builtin, Problem<'static>)> {
+        ensure!(
+            self.call.api.is_none() && job.case.body != Body::Task,
+            "--op applies to JSON cases and saved tensors only"
+        );
+        let is_tensor = |argument: &&Argument| matches!(argument.value, Value::Tensor(_));
+        let name = |argument: &Argument| argument.name.clone().unwrap_or_default();
+        let attributes =
+            self.call.arguments.iter().filter(|argument| !is_tensor(argument)).map(|a| (name(a), a.value.json()));
+        let builtin = Builtin::parse(operator, &attributes.collect())?;
+        let names: Vec<String> = self.call.arguments.iter().filter(is_tensor).map(name).collect();
+        let arguments: Vec<_> =
+            names.iter().zip(&self.tensors).map(|(name, tensor)| (&name[..], tensor.dtype(), tensor.shape())).collect();
+        let formula = builtin.formula(&arguments, job.settings.grad || self.upstream.is_some())?;
+        let mut inputs = self.tensors.clone();
+        if let Some(upstream) = formula.inputs().get(inputs.len()) {
+            let drawn = || Draw::NORMAL.tensor(Key::new(job.seed).named("upstream 0"), upstream.dtype, &upstream.shape);
+            inputs.push(self.upstream.clone().unwrap_or_else(drawn));
+        }
+        Ok((builtin, Problem::new(Arc::new(formula), inputs)?))
+    }
+}

@@ -1,0 +1,269 @@
+//! Runs each implementation on a job's inputs, judges it, and pairs it with the earlier ones.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use lastbit_core::formula::builtin::Builtin;
+use lastbit_core::rule::Sides;
+use lastbit_core::verdict::{Basis, Implementation, Judgement, Problem};
+use lastbit_core::{Error, Format, Result, Tensor, bail, ensure};
+
+use super::inputs::Inputs;
+use super::{Context, Event, Job, Prepared};
+use crate::files;
+use crate::implementations::{self, Named, Spec};
+use crate::record::{Outcomes, Pair, Record, RuleResult, Status};
+
+/// Tells the supervisor when code under test runs, so that it knows whom to blame.
+struct Watched {
+    inner: Box<dyn Implementation>,
+    name: Option<String>,
+    calls: usize,
+    tell: Rc<dyn Fn(Event)>,
+}
+
+fn watched<T>(
+    tell: &dyn Fn(Event),
+    name: Option<String>,
+    (rerun, loading): (bool, bool),
+    work: impl FnOnce() -> T,
+) -> T {
+    tell(Event::Running { name, rerun, loading });
+    let result = work();
+    tell(Event::Returned);
+    result
+}
+
+impl Implementation for Watched {
+    fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        self.calls += 1;
+        watched(&*self.tell, self.name.clone(), (self.calls > 1, false), || self.inner.run(inputs))
+    }
+}
+
+/// An implementation that has given its outputs.
+pub(super) struct Runner {
+    pub name: String,
+    pub outputs: Vec<Tensor>,
+    pub implementation: Option<Box<dyn Implementation>>,
+    device: Option<String>,
+    /// For saved outputs: the problem with only the outputs that were saved.
+    pub narrowed: Option<Problem<'static>>,
+}
+
+pub(super) struct Session<'a> {
+    pub job: &'a Job,
+    context: &'a Context<'a>,
+    pub inputs: Inputs,
+    pub problem: Problem<'static>,
+    builtin: Option<Builtin>,
+    prepared: Option<Box<dyn Prepared>>,
+    pub runners: Vec<Runner>,
+    truth: Option<Result<Vec<Tensor>>>,
+}
+
+impl<'a> Session<'a> {
+    /// Fails with the record of a case that cannot be judged at all.
+    pub fn open(job: &'a Job, context: &'a Context<'a>) -> Result<Self, Box<Record>> {
+        let invalid = |Error(cause)| {
+            let place = job.case.place();
+            Box::new(job.invalid(if cause.starts_with(&place) { cause } else { format!("{place}: {cause}") }))
+        };
+        let inputs = Inputs::of(job).map_err(invalid)?;
+        let builtin =
+            job.settings.op.as_ref().map(|operator| inputs.builtin(job, operator)).transpose().map_err(invalid)?;
+        let prepare = |host: &dyn super::Host| {
+            watched(&*context.tell, None, (false, true), || host.prepare(job, &inputs.call, &inputs.tensors))
+        };
+        let prepared = context.host.filter(|_| job.needs_python()).map(prepare).transpose().map_err(invalid)?;
+        let (builtin, mut problem) = match (builtin, &prepared) {
+            (Some((builtin, problem)), _) => (Some(builtin), problem),
+            (None, Some(prepared)) => {
+                (None, prepared.problem().map_err(|cause| Box::new(refused(job, context, &**prepared, cause)))?)
+            }
+            (None, None) => return Err(invalid(Error("a reference needs Python".into()))),
+        };
+        problem.precision = job.settings.precision.as_deref().map(Format::parse).transpose().map_err(invalid)?;
+        problem.reference = problem
+            .reference
+            .map(|inner| Box::new(Watched { inner, name: None, calls: 1, tell: context.tell.clone() }) as _);
+        if let Basis::Formula(formula) = &problem.basis {
+            let bytes = |(nth, output): (usize, &lastbit_core::formula::Output)| {
+                formula.output_shape(nth).iter().product::<usize>() * output.dtype.size()
+            };
+            if let Some(record) =
+                job.too_big(formula.outputs().iter().enumerate().map(bytes).fold(0, usize::saturating_add))
+            {
+                return Err(Box::new(record));
+            }
+        }
+        Ok(Self { job, context, inputs, problem, builtin, prepared, runners: Vec::new(), truth: None })
+    }
+
+    fn load(&self, spec: &Spec) -> Result<(Box<dyn Implementation>, String)> {
+        let native = match (spec, &self.prepared, &self.builtin) {
+            (Spec::NamedPlan { name }, ..) => implementations::named_plan(name, self.problem.formula()?),
+            (Spec::SavedPlan { path }, ..) => implementations::saved_plan(path)?,
+            (Spec::Kernels { compatible }, _, Some(builtin)) => {
+                implementations::kernels::implementation(builtin, &*self.problem.formula()?, *compatible)?
+            }
+            (Spec::Kernels { .. }, ..) => bail!("the built-in kernels need --op"),
+            (_, Some(prepared), _) => return prepared.implementation(spec),
+            _ => bail!("it needs Python"),
+        };
+        Ok((native, "cpu".into()))
+    }
+
+    /// Saved outputs, matched to the problem's by name; a file with one tensor holds the first.
+    fn saved(&self, name: &str, path: &std::path::Path) -> Result<Runner> {
+        let tensors = files::read(path, &self.job.settings.hints)?.tensors;
+        let names = &self.problem.names;
+        let mut kept: Vec<usize> = (0..names.len()).filter(|&nth| tensors.contains_key(&names[nth])).collect();
+        let outputs = if kept.is_empty() && (tensors.len() == 1 || tensors.len() == names.len()) {
+            kept = (0..tensors.len()).collect();
+            tensors.into_values().collect()
+        } else {
+            ensure!(!kept.is_empty(), "{}: none of its tensors is named {}", path.display(), names.join(" or "));
+            kept.iter().map(|&nth| tensors[&names[nth]].clone()).collect()
+        };
+        let narrow = || Problem::new(Arc::new(self.problem.formula()?.keeping(&kept)), self.problem.inputs.clone());
+        let narrowed = (kept.len() < names.len())
+            .then(narrow)
+            .transpose()?
+            .map(|problem| Problem { precision: self.problem.precision, ..problem });
+        Ok(Runner { name: name.into(), outputs, implementation: None, device: None, narrowed })
+    }
+
+    pub fn start(&self, Named { name, spec }: &Named) -> Result<Runner> {
+        if let Spec::Saved { path } = spec {
+            return self.saved(name, path);
+        }
+        let tell = self.context.tell.clone();
+        let (inner, device) = watched(&*tell, Some(name.clone()), (false, true), || self.load(spec))?;
+        let mut watched = Watched { inner, name: Some(name.clone()), calls: 0, tell };
+        let outputs = watched.run(&self.problem.inputs)?;
+        let implementation = (!self.job.once.contains(name)).then(|| Box::new(watched) as _);
+        Ok(Runner { name: name.clone(), outputs, implementation, device: Some(device), narrowed: None })
+    }
+
+    pub fn truth(&mut self) -> Result<Vec<Tensor>> {
+        self.truth.get_or_insert_with(|| self.problem.truth()).clone()
+    }
+
+    /// The truth, rounded as `like` is stored.
+    pub fn rounded_truth(&mut self, like: &[Tensor]) -> Result<Vec<Tensor>> {
+        Ok(self.truth()?.iter().zip(like).map(|(truth, like)| truth.cast(like.dtype())).collect())
+    }
+
+    /// The rule on each output: the first to fail, or else the least alike.
+    pub fn pair(&mut self, candidate: &[Tensor], other: &[Tensor]) -> Result<Pair> {
+        let rule = self.job.rule();
+        let truth = rule.uses_truth().then(|| self.truth()).transpose()?;
+        let from_floats = self.problem.inputs.iter().any(|input| input.dtype().is_float());
+        let mut pairs = Vec::new();
+        for (nth, (candidate, other)) in candidate.iter().zip(other).enumerate() {
+            let pair = rule.apply(Sides {
+                candidate,
+                other,
+                truth: truth.as_ref().and_then(|truth| truth.get(nth)),
+                from_floats,
+            })?;
+            pairs.push(Pair {
+                output: self.problem.names.get(nth).filter(|_| self.problem.names.len() > 1).cloned(),
+                ..pair
+            });
+        }
+        let rank = |pair: &Pair| if pair.passed { pair.bit_equal_ratio } else { -1.0 };
+        pairs.into_iter().min_by(|a, b| rank(a).total_cmp(&rank(b))).ok_or_else(|| Error("there is no output".into()))
+    }
+
+    fn verdict(&mut self, runner: &mut Runner) -> Outcomes {
+        let problem = runner.narrowed.as_mut().unwrap_or(&mut self.problem);
+        let judgement = problem.judge(&runner.outputs, runner.implementation.as_deref_mut());
+        let mut outcomes = Outcomes { device: runner.device.clone(), ..Outcomes::new(&judgement, &problem.basis) };
+        if judgement.malformed {
+            return Outcomes::without_verdict(Status::Error, format!("{}: {}", self.job.case.place(), outcomes.reason));
+        }
+        if self.job.once.contains(&runner.name) {
+            outcomes.reason += "; it crashed or hung when called again, so no rerun counts";
+        }
+        outcomes
+    }
+
+    pub fn judge(&mut self) -> Record {
+        let (job, first) = (self.job, self.problem.inputs.first());
+        let mut record = job.blank();
+        if let Some(first) = first.filter(|_| record.dtype.is_empty()) {
+            (record.shape, record.dtype) = (first.shape().into(), first.dtype().into());
+        }
+        for named in &job.implementations {
+            let started = job.lost.get(&named.name).cloned().map_or_else(
+                || {
+                    self.start(named).map_err(|cause| {
+                        Outcomes::without_verdict(Status::Error, format!("{}: {cause}", job.case.place()))
+                    })
+                },
+                Err,
+            );
+            let outcomes = match started {
+                Ok(mut runner) => {
+                    let mut outcomes = self.verdict(&mut runner);
+                    if outcomes.status == Status::Done {
+                        outcomes.rule = self.add_pairs(&runner, &mut record);
+                        self.runners.push(runner);
+                    }
+                    outcomes
+                }
+                Err(outcomes) => {
+                    if matches!(named.spec, Spec::Saved { .. }) {
+                        record.invalid = Some(outcomes.reason.replacen(&format!("{}: ", job.case.place()), "", 1));
+                    }
+                    outcomes
+                }
+            };
+            record.weak |= outcomes.weak && outcomes.verdict != Some(crate::record::Verdict::Undecided);
+            record.impls.insert(named.name.clone(), outcomes);
+        }
+        record
+    }
+
+    /// Pairs a runner with the earlier ones. The rule holds it to the first; a lone one, to the truth.
+    fn add_pairs(&mut self, runner: &Runner, record: &mut Record) -> Option<RuleResult> {
+        let earlier: Vec<(String, Vec<Tensor>)> =
+            self.runners.iter().map(|other| (other.name.clone(), other.outputs.clone())).collect();
+        let (rule, mut result) = (self.job.rule(), None);
+        let of = |against: &str, pair: Result<Pair>| {
+            let failures = pair.map_or_else(|cause| vec![cause.0], |pair| pair.failures);
+            RuleResult { name: rule.name.clone(), against: against.into(), passed: failures.is_empty(), failures }
+        };
+        for (name, outputs) in &earlier {
+            let pair = self.pair(&runner.outputs, outputs);
+            record.pairs.extend(pair.clone().map(|pair| (format!("{}_vs_{name}", runner.name), pair)));
+            result = result.or(Some(of(name, pair)));
+        }
+        let is_golden = self.job.implementations.len() > 1 && self.job.implementations[0].name == runner.name;
+        let is_baseline =
+            rule.gates(lastbit_core::DType::Float32).is_ok_and(|gates| gates.needs_baseline() || !gates.against_truth);
+        if result.is_none() && self.job.settings.rule.is_some() && !(is_golden && is_baseline) {
+            let pair = self.rounded_truth(&runner.outputs).and_then(|truth| self.pair(&runner.outputs, &truth));
+            result = Some(of("the truth", pair));
+        }
+        result
+    }
+}
+
+/// A call that both sides refuse is skipped; one that only the reference refuses is reported.
+fn refused(job: &Job, context: &Context, prepared: &dyn Prepared, Error(cause): Error) -> Record {
+    let mut record =
+        job.abandoned(Status::Skipped, &format!("both sides refuse the call; the reference says: {cause}"));
+    for Named { name, spec } in job.implementations.iter().filter(|named| !job.lost.contains_key(&named.name)) {
+        let run = || prepared.implementation(spec)?.0.run(&prepared.inputs());
+        if matches!(spec, Spec::Saved { .. }) || watched(&*context.tell, Some(name.clone()), (false, true), run).is_ok()
+        {
+            let judgement = Judgement::undecided(format!("it accepts a call that the reference refuses: {cause}"));
+            record.impls[name] =
+                Outcomes { basis: None, obstacle: None, ..Outcomes::new(&judgement, &Basis::Sampled(String::new())) };
+        }
+    }
+    record
+}

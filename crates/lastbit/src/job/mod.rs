@@ -1,0 +1,214 @@
+//! One case under one draw, from its inputs to its record. This is what a worker does.
+
+mod audit;
+mod dossier;
+mod explain;
+mod inputs;
+mod judge;
+mod shrink;
+
+use std::path::PathBuf;
+
+use indexmap::IndexMap;
+use lastbit_core::verdict::{Implementation, Problem};
+use lastbit_core::{Result, Tensor};
+use serde::{Deserialize, Serialize};
+
+pub use dossier::folder_name;
+
+use crate::cases::{Body, Call, Case};
+use crate::files::Hints;
+use crate::implementations::{Named, Spec};
+use crate::record::{Outcomes, Record, SCHEMA, Status, Versions};
+use crate::rules::Rule;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub enum Mode {
+    #[default]
+    Check,
+    Explain {
+        emit: Option<String>,
+    },
+    Audit {
+        seeds: usize,
+    },
+}
+
+/// What decides the results, and so is the same throughout a run.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    pub mode: Mode,
+    pub op: Option<String>,
+    pub grad: bool,
+    pub strict: bool,
+    pub precision: Option<String>,
+    /// The rule that was named, and how.
+    pub rule: Option<(String, Rule)>,
+    pub hints: Hints,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Job {
+    pub id: String,
+    pub case: Case,
+    /// Without one, tensors are normal unless the case gives their range.
+    pub draw: Option<String>,
+    pub seed: u64,
+    pub reference: Option<PathBuf>,
+    pub implementations: Vec<Named>,
+    pub settings: Settings,
+    /// The results folder.
+    pub out: PathBuf,
+    pub save: bool,
+    /// Whether a case that needs a look gets a folder of its own.
+    pub dossier: bool,
+    pub memory_limit: usize,
+    /// Implementations that an earlier attempt at this job lost.
+    pub lost: IndexMap<String, Outcomes>,
+    /// Implementations that died on a rerun, and so get none.
+    pub once: Vec<String>,
+}
+
+/// What a worker tells its supervisor.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Event {
+    Ready,
+    /// Code under test starts; without a name, the reference. Loading it may take long.
+    Running {
+        name: Option<String>,
+        rerun: bool,
+        loading: bool,
+    },
+    Returned,
+    /// The record as it stands, in case what follows kills the worker.
+    Provisional(Box<Record>),
+    Done(Box<Record>),
+    /// The job went to another machine, and starts over.
+    Restarted,
+}
+
+/// The frameworks of a Python process.
+pub trait Host {
+    /// `tensors` are those of the call, in order. Fails if the reference refuses them.
+    fn prepare(&self, job: &Job, call: &Call, tensors: &[Tensor]) -> Result<Box<dyn Prepared>>;
+
+    fn versions(&self) -> Versions;
+}
+
+pub trait Prepared {
+    /// Or why the reference refuses the call.
+    fn problem(&self) -> Result<Problem<'static>>;
+
+    /// With the device that it runs on.
+    fn implementation(&self, spec: &Spec) -> Result<(Box<dyn Implementation>, String)>;
+
+    /// The inputs to try an implementation on when the reference refuses them.
+    fn inputs(&self) -> Vec<Tensor>;
+}
+
+pub struct Context<'a> {
+    pub host: Option<&'a dyn Host>,
+    pub tell: std::rc::Rc<dyn Fn(Event)>,
+}
+
+impl Job {
+    pub fn needs_python(&self) -> bool {
+        self.settings.op.is_none() || self.implementations.iter().any(|named| named.spec.needs_python())
+    }
+
+    fn rule(&self) -> Rule {
+        self.settings.rule.as_ref().map_or_else(Rule::default, |(_, rule)| rule.clone())
+    }
+
+    pub fn draw_name(&self) -> &str {
+        self.draw.as_deref().unwrap_or(match self.case.body {
+            Body::Task => "task",
+            Body::Saved(_) => "saved",
+            _ => "normal",
+        })
+    }
+
+    /// A record without results.
+    fn blank(&self) -> Record {
+        let call = if let Body::Call(call) | Body::Saved(call) = &self.case.body { call } else { &Call::default() };
+        let first = call.tensors().first().map(|spec| (spec.shape.clone(), spec.dtype.clone())).unwrap_or_default();
+        Record {
+            schema: SCHEMA,
+            id: self.id.clone(),
+            source: self.case.path.file_name().unwrap_or_default().to_string_lossy().into(),
+            case_idx: self.case.number,
+            draw: self.draw_name().into(),
+            seed: self.seed,
+            shape: first.0,
+            dtype: first.1,
+            call: call.summary(),
+            ..Record::default()
+        }
+    }
+
+    /// A record in which every implementation has one status.
+    pub fn abandoned(&self, status: Status, reason: &str) -> Record {
+        let outcomes =
+            |name: &String| self.lost.get(name).cloned().unwrap_or_else(|| Outcomes::without_verdict(status, reason));
+        Record {
+            impls: self.implementations.iter().map(|named| (named.name.clone(), outcomes(&named.name))).collect(),
+            ..self.blank()
+        }
+    }
+
+    fn invalid(&self, message: String) -> Record {
+        Record { invalid: Some(message.clone()), ..self.abandoned(Status::Skipped, &message) }
+    }
+
+    /// The record of a case that need not or must not start, and so costs no allocation.
+    pub fn refusal(&self) -> Option<Record> {
+        match &self.case.body {
+            Body::Invalid(message) => Some(self.invalid(message.clone())),
+            Body::Call(call) => {
+                let complex = call.tensors().into_iter().find(|spec| lastbit_core::DType::parse(&spec.dtype).is_err());
+                let refusal = complex.map(|spec| match spec.dtype.starts_with("complex") {
+                    true => self.abandoned(Status::Skipped, &format!("{} is not supported", spec.dtype)),
+                    false => self.invalid(format!("{}: unknown dtype {:?}", self.case.place(), spec.dtype)),
+                });
+                refusal.or_else(|| self.too_big(call.bytes()))
+            }
+            _ => None,
+        }
+    }
+
+    fn too_big(&self, bytes: usize) -> Option<Record> {
+        let size = |bytes: usize| indicatif::BinaryBytes(bytes as u64);
+        let reason = || {
+            format!(
+                "its tensors take {} ({bytes} bytes), over the memory limit of {}",
+                size(bytes),
+                size(self.memory_limit)
+            )
+        };
+        (bytes > self.memory_limit).then(|| self.abandoned(Status::Skipped, &reason()))
+    }
+
+    pub fn run(&self, context: &Context) -> Record {
+        let attempt = || match self.settings.mode {
+            Mode::Audit { seeds } => audit::audit(self, context, seeds),
+            _ => judge::Session::open(self, context).and_then(|session| self.finish(context, session)),
+        };
+        let mut record = self.refusal().unwrap_or_else(|| attempt().unwrap_or_else(|record| *record));
+        record.run.versions.extend(context.host.map(Host::versions).unwrap_or_default());
+        record.run.threads = rayon::current_num_threads();
+        record
+    }
+
+    fn finish(&self, context: &Context, mut session: judge::Session) -> Result<Record, Box<Record>> {
+        let mut record = session.judge();
+        let explained = if let Mode::Explain { emit } = &self.settings.mode {
+            explain::explain(&mut session, &mut record, emit.as_deref())
+        } else {
+            Ok(())
+        };
+        if let Err(cause) = explained.and_then(|()| dossier::write(session, context, &mut record)) {
+            record.invalid = Some(cause.0);
+        }
+        Ok(record)
+    }
+}

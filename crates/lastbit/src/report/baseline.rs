@@ -1,0 +1,102 @@
+//! What got worse and what got better between two runs.
+
+use std::collections::HashMap;
+use std::fmt::Write;
+use std::path::Path;
+
+use console::style;
+use lastbit_core::Result;
+
+use super::{plural, printable};
+use crate::record::Record;
+use crate::sweep::store;
+
+const MOST_LISTED: usize = 50;
+
+/// Higher is worse. A skip says nothing about the kernel, so it has no rank.
+fn rank(label: &str) -> Option<usize> {
+    let ranks: [&[&str]; 5] =
+        [&["sound"], &["rounded"], &["undecided"], &["lossy"], &["wrong", "error", "crashed", "timeout"]];
+    ranks.iter().position(|labels| labels.contains(&label))
+}
+
+/// A case is known by its call where it has one, since lines move when a file is edited.
+fn identity(record: &Record, seen: &mut HashMap<String, usize>) -> String {
+    let call = if record.call.is_empty() {
+        record.id.clone()
+    } else {
+        format!("{}\n{}\n{}", record.source, record.call, record.draw)
+    };
+    let repeats = seen.entry(call.clone()).or_default();
+    *repeats += 1;
+    format!("{call}\n{repeats}")
+}
+
+/// The text, and whether anything got worse.
+pub fn compare(new: &Path, old: &Path) -> Result<(String, bool)> {
+    let (mut before, mut seen) = (HashMap::new(), HashMap::new());
+    store::read(old, |record| {
+        let case = identity(&record, &mut seen);
+        before.extend(
+            record
+                .impls
+                .iter()
+                .map(|(name, outcomes)| ((case.clone(), name.clone()), (outcomes.label(), record.fails(outcomes)))),
+        );
+        Ok(())
+    })?;
+    let (mut worse, mut better, mut unjudged, mut unchanged, mut added) = (Vec::new(), Vec::new(), Vec::new(), 0, 0);
+    seen.clear();
+    store::read(new, |record| {
+        let case = identity(&record, &mut seen);
+        for (name, outcomes) in &record.impls {
+            let (label, fails) = (outcomes.label(), record.fails(outcomes));
+            let Some((was, failed)) = before.remove(&(case.clone(), name.clone())) else {
+                added += 1;
+                continue;
+            };
+            let by_rule = record
+                .run
+                .rule
+                .as_ref()
+                .filter(|_| was == label)
+                .map(|rule| format!(", and now {} {rule}", if fails { "fails" } else { "passes" }));
+            let line = format!("{}  {name}: {was} -> {label}{}", record.id, by_rule.unwrap_or_default());
+            match (rank(was), rank(label)) {
+                (Some(_), None) => unjudged.push(line),
+                (None, Some(_)) => {
+                    if fails {
+                        worse.push(line)
+                    } else {
+                        better.push(line)
+                    }
+                }
+                (old, new) if (new, fails) > (old, failed) => worse.push(line),
+                (old, new) if (new, fails) < (old, failed) => better.push(line),
+                _ => unchanged += 1,
+            }
+        }
+        Ok(())
+    })?;
+    let compared = worse.len() + better.len() + unjudged.len() + unchanged;
+    lastbit_core::ensure!(compared > 0, "{} and {} share no case and implementation", new.display(), old.display());
+    let status = if worse.is_empty() { style("PASS").green() } else { style("FAIL").red() };
+    let mut text = format!(
+        "{}  {} got worse, {} got better, and {unchanged} stayed.\n",
+        status.bold(),
+        plural(worse.len(), "result"),
+        better.len()
+    );
+    if added + before.len() > 0 {
+        let _ = writeln!(text, "      {added} are only in the new run, and {} only in the baseline.", before.len());
+    }
+    for (title, lines) in [("Worse", &worse), ("Better", &better), ("No longer judged", &unjudged)]
+        .into_iter()
+        .filter(|(_, lines)| !lines.is_empty())
+    {
+        let _ = writeln!(text, "\n{title}:");
+        text.extend(lines.iter().take(MOST_LISTED).map(|line| format!("  {}\n", printable(line))));
+        text.extend((lines.len() > MOST_LISTED).then(|| format!("  and {} more\n", lines.len() - MOST_LISTED)));
+    }
+    Ok((text, !worse.is_empty()))
+}

@@ -1,0 +1,78 @@
+//! `report.html`: one file that works offline. The records go in as JSON, and the page's script puts
+//! them on the screen as text, a page of rows at a time.
+
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use lastbit_core::Result;
+use serde_json::{Value, json};
+
+use super::summary::{LABELS, story, urgency};
+use super::{Summary, message, shell_command};
+use crate::record::Record;
+use crate::text::in_file;
+
+/// Of each urgency, this many cases get their details; the rest get a row.
+const MOST_DETAILED: usize = 500;
+
+pub struct Page {
+    path: PathBuf,
+    file: BufWriter<File>,
+    detailed: [usize; 5],
+}
+
+impl Page {
+    pub fn create(path: &Path) -> Result<Self> {
+        let mut page =
+            Self { path: path.into(), file: BufWriter::new(in_file(path, File::create(path))?), detailed: [0; 5] };
+        let (style, body) = (include_str!("page/style.css"), include_str!("page/body.html"));
+        let head = "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n<meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">";
+        page.write(&format!("{head}\n<title>lastbit report</title>\n<style>\n{style}</style>\n{body}<script type=\"application/json\" id=\"data\">["))?;
+        Ok(page)
+    }
+
+    fn write(&mut self, text: &str) -> Result<()> {
+        in_file(&self.path, self.file.write_all(text.as_bytes()))
+    }
+
+    /// With `<` escaped, no text can end the script element.
+    fn write_json(&mut self, value: &Value, after: &str) -> Result<()> {
+        self.write(&(value.to_string().replace('<', "\\u003c") + after))
+    }
+
+    pub fn add(&mut self, record: &Record) -> Result<()> {
+        let is_notable = record.needs_a_look()
+            || record.audit.is_some()
+            || record.impls.values().any(|outcomes| outcomes.plan.is_some());
+        let rank = if is_notable { usize::from(urgency(record)) } else { self.detailed.len() };
+        let details = self.detailed.get_mut(rank).filter(|count| **count < MOST_DETAILED).map(|count| {
+            *count += 1;
+            let lines: Vec<Vec<String>> = record.impls.values().map(message::details).collect();
+            let command = (!record.reproduce.is_empty()).then(|| shell_command(&record.reproduce));
+            json!({"impls": record.impls, "pairs": record.pairs, "story": story(record), "lines": lines, "command": command,
+                   "call": record.call, "invalid": record.invalid, "shrunk": record.shrunk, "audit": record.audit})
+        });
+        let cells: Vec<Value> = record
+            .impls
+            .iter()
+            .map(|(name, o)| json!([name, o.label(), o.rule.as_ref().map(|rule| rule.passed)]))
+            .collect();
+        self.write_json(&json!([record.id, format!("{:.120}", record.call), rank, record.weak, cells, details]), ",\n")
+    }
+
+    pub fn finish(mut self, summary: &Summary) -> Result<()> {
+        let (status, sentences) = summary.answer();
+        let counts: Vec<Value> = summary.counts.iter().map(|(name, (counts, _))| json!([name, counts])).collect();
+        let rule = summary.run.rule.as_deref().unwrap_or("npu-verifier");
+        let head = json!({"status": status, "answer": sentences, "labels": LABELS, "counts": counts, "rule": rule,
+                          "provenance": summary.provenance(), "command": shell_command(&summary.run.flags)});
+        self.write_json(&head, "]</script>\n")?;
+        self.write(&format!(
+            "<script>\n{}{}</script>\n</html>\n",
+            include_str!("page/charts.js"),
+            include_str!("page/page.js")
+        ))?;
+        in_file(&self.path, self.file.flush())
+    }
+}

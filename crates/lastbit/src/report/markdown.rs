@@ -1,0 +1,100 @@
+//! `report.md`, short enough for a pull request, and a case's `analysis.md`.
+
+use std::fmt::Write;
+
+use super::summary::{LABELS, story};
+use super::{Summary, figures, message, plural, printable, shell_command};
+use crate::record::Record;
+
+const MOST_SHOWN: usize = 5;
+
+/// Text that stays text: no markup, no link, no end of a table's cell.
+fn escaped(text: &str) -> String {
+    let (chars, mut out): (Vec<char>, _) = (printable(text).chars().take(1000).collect(), String::new());
+    for (at, &c) in chars.iter().enumerate() {
+        let inside_a_word =
+            at > 0 && chars[at - 1].is_alphanumeric() && chars.get(at + 1).is_some_and(|next| next.is_alphanumeric());
+        match c {
+            '<' => out.push_str("&lt;"),
+            '>' => out.push_str("&gt;"),
+            '&' => out.push_str("&amp;"),
+            '\n' => out.push(' '),
+            '_' if inside_a_word => out.push(c),
+            '\\' | '`' | '*' | '_' | '[' | ']' | '|' | '#' | '~' | '$' | '!' | '@' => out.extend(['\\', c]),
+            _ => out.push(c),
+        }
+    }
+    out
+}
+
+/// A fence longer than any run of backticks inside it.
+fn code(text: &str) -> String {
+    let fence = "`".repeat(text.split(|c| c != '`').map(str::len).max().unwrap_or(0).max(2) + 1);
+    format!("{fence}\n{}\n{fence}\n\n", printable(text))
+}
+
+fn case(text: &mut String, record: &Record, in_full: bool) {
+    let _ = writeln!(text, "{}\n", escaped(&record.call));
+    let audit = record.audit.iter().flat_map(|audit| audit.answer.clone());
+    text.extend(
+        record
+            .invalid
+            .clone()
+            .into_iter()
+            .chain(audit)
+            .chain(story(record))
+            .map(|sentence| format!("{}\n\n", escaped(&sentence))),
+    );
+    for (name, outcomes) in record.impls.iter().filter(|_| record.invalid.is_none()) {
+        let _ = writeln!(text, "- {}: **{}**, {}", escaped(name), outcomes.label(), escaped(&outcomes.reason));
+        let details =
+            if in_full || !outcomes.passes(record.run.strict) { message::details(outcomes) } else { Vec::new() };
+        let plan = outcomes.plan.iter().flat_map(|plan| {
+            [plan.summary.clone()].into_iter().chain(plan.differences.clone().unwrap_or(plan.steps.clone()))
+        });
+        text.extend(details.into_iter().chain(plan).map(|line| format!("  - {}\n", escaped(&line))));
+    }
+    for (name, pair) in record.pairs.iter().filter(|_| in_full) {
+        let _ = writeln!(
+            text,
+            "- {} {} {}: {}",
+            escaped(name),
+            if pair.passed { "passes" } else { "fails" },
+            escaped(&pair.rule),
+            figures(pair)
+        );
+    }
+    text.push('\n');
+}
+
+pub fn report(summary: &Summary) -> String {
+    let (status, sentences) = summary.answer();
+    let mut text = format!("## lastbit: {status}\n\n{}\n\n", escaped(&sentences.join(" ")));
+    let used: Vec<usize> =
+        (0..LABELS.len()).filter(|&nth| summary.counts.values().any(|(counts, _)| counts[nth] > 0)).collect();
+    let row = |first: &str, cell: &dyn Fn(usize) -> String| {
+        format!("| {first} |{}\n", used.iter().map(|&nth| format!(" {} |", cell(nth))).collect::<String>())
+    };
+    text += &(row("Implementation", &|nth| LABELS[nth].into()) + &row("---", &|_| "---:".into()));
+    text.extend(summary.counts.iter().map(|(name, (counts, _))| row(&escaped(name), &|nth| counts[nth].to_string())));
+    text.push('\n');
+    for record in summary.shown.iter().take(MOST_SHOWN) {
+        let _ = writeln!(text, "### {}\n", escaped(&record.id));
+        case(&mut text, record, false);
+    }
+    if summary.notable > MOST_SHOWN {
+        let _ = writeln!(text, "report.html has {} more.\n", plural(summary.notable - MOST_SHOWN, "case"));
+    }
+    text + &escaped(&summary.provenance()) + "\n"
+}
+
+pub fn analysis(record: &Record, shrunk: Option<&Record>) -> String {
+    let mut text = format!("# {}\n\n", escaped(&record.id));
+    case(&mut text, record, true);
+    text += &format!("## Run it again\n\n{}", code(&shell_command(&record.reproduce)));
+    if let Some(shrunk) = shrunk {
+        text += "## The smallest case that still fails\n\n`reproduce.py` and, unless they were saved in full, the tensors here are of this case.\n\n";
+        case(&mut text, shrunk, true);
+    }
+    text
+}

@@ -1,0 +1,97 @@
+//! The summary in a terminal, with the answer first. Colour appears only on a terminal.
+
+use std::fmt::Write;
+use std::path::Path;
+
+use console::{StyledObject, style};
+
+use super::summary::story;
+use super::{Summary, message, plural, printable};
+use crate::record::{Explanation, Record};
+
+/// Cases shown in full, unless they carry a plan or an audit.
+const MOST_SHOWN: usize = 3;
+
+fn coloured(label: &str) -> StyledObject<&str> {
+    match label {
+        "sound" | "PASS" => style(label).green().bold(),
+        "rounded" | "skipped" | "undecided" | "INCOMPLETE" => style(label).yellow().bold(),
+        _ => style(label).red().bold(),
+    }
+}
+
+fn indented(text: &mut String, depth: usize, lines: impl IntoIterator<Item = impl AsRef<str>>) {
+    for line in lines {
+        printable(line.as_ref()).lines().for_each(|line| drop(writeln!(text, "{:depth$}{line}", "")));
+    }
+}
+
+/// With two plans, only where they differ is shown: that is the change to make.
+fn plan(text: &mut String, plan: &Explanation, is_compared: bool, first: &str) {
+    indented(text, 4, [&plan.summary]);
+    match &plan.differences {
+        Some(differences) if differences.is_empty() => {
+            indented(text, 4, [format!("Its plan is the same as {first}'s.")])
+        }
+        Some(differences) => {
+            indented(text, 4, [format!("Where it differs from {first} (- {first}, + this one):")]);
+            indented(text, 6, differences);
+        }
+        None if is_compared => {}
+        None => indented(text, 6, &plan.steps),
+    }
+    indented(text, 4, &plan.ambiguities);
+    text.extend(plan.source.iter().map(|source| format!("\n{}\n", printable(source))));
+}
+
+fn case(text: &mut String, record: &Record) {
+    let _ = writeln!(text, "\n{}  {}", style(printable(&record.id)).bold(), printable(&record.call));
+    if let Some(audit) = &record.audit {
+        return indented(text, 2, &audit.answer);
+    }
+    if let Some(message) =
+        record.invalid.as_ref().filter(|_| record.impls.values().all(|outcomes| outcomes.verdict.is_none()))
+    {
+        return indented(text, 2, [message]);
+    }
+    indented(text, 2, story(record));
+    let planned: Vec<&String> = record
+        .impls
+        .iter()
+        .filter(|(_, outcomes)| outcomes.plan.as_ref().is_some_and(|p| !p.steps.is_empty()))
+        .map(|entry| entry.0)
+        .collect();
+    for (name, outcomes) in &record.impls {
+        let (reason, more) = outcomes.reason.split_once('\n').unwrap_or((&outcomes.reason, ""));
+        let _ = writeln!(text, "  {} {}: {}", printable(name), coloured(outcomes.label()), printable(reason));
+        indented(text, 4, [more]);
+        match &outcomes.plan {
+            Some(found) => plan(text, found, planned.len() > 1, planned.first().map_or("", |name| name)),
+            None if outcomes.passes(record.run.strict) => {
+                indented(text, 4, outcomes.findings.iter().take(1).map(|f| format!("{}: {}", f.kind, f.evidence)))
+            }
+            None => indented(text, 4, message::details(outcomes)),
+        }
+    }
+    indented(text, 2, record.shrunk.iter().map(|call| format!("It also fails as small as {call}")));
+}
+
+pub fn text(summary: &Summary, folder: Option<&Path>) -> String {
+    let (status, sentences) = summary.answer();
+    let mut text = String::new();
+    for (nth, sentence) in sentences.iter().enumerate() {
+        let lead = if nth == 0 { coloured(status).to_string() } else { " ".repeat(status.len()) };
+        let _ = writeln!(text, "{lead}  {}", printable(sentence));
+    }
+    let was_asked_for =
+        |record: &Record| record.audit.is_some() || record.impls.values().any(|outcomes| outcomes.plan.is_some());
+    let shown: Vec<_> =
+        summary.shown.iter().enumerate().filter(|(nth, record)| *nth < MOST_SHOWN || was_asked_for(record)).collect();
+    shown.iter().for_each(|(_, record)| case(&mut text, record));
+    text.push('\n');
+    if summary.notable > shown.len() {
+        let _ = writeln!(text, "The report has {} more.", plural(summary.notable - shown.len(), "case"));
+    }
+    text.extend(folder.map(|folder| format!("Report: {}\n", folder.join("report.html").display())));
+    text
+}

@@ -1,0 +1,107 @@
+//! `results.jsonl`: a run's only state. Each record is one write, so a kill tears at most the last line.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::{BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+
+use lastbit_core::{Error, Result, ensure};
+
+use crate::record::{Record, SCHEMA};
+use crate::text::in_file;
+
+pub const FILE_NAME: &str = "results.jsonl";
+
+fn parse(line: &[u8]) -> Result<Record> {
+    #[derive(serde::Deserialize)]
+    struct Versioned {
+        schema: u32,
+    }
+    let unreadable =
+        |cause: serde_json::Error| Error(format!("not a result: {}", cause.to_string().replace(" line 1 ", " ")));
+    let Versioned { schema } = serde_json::from_slice(line).map_err(unreadable)?;
+    ensure!(schema == SCHEMA, "it has schema {schema}, and this release reads {SCHEMA}");
+    serde_json::from_slice(line).map_err(unreadable)
+}
+
+/// Passes each record to `visit`. Returns the length of the file without a torn last line.
+pub fn read(path: &Path, mut visit: impl FnMut(Record) -> Result<()>) -> Result<u64> {
+    let path = if path.is_dir() { path.join(FILE_NAME) } else { path.into() };
+    let (mut reader, mut line, mut whole) = (BufReader::new(in_file(&path, File::open(&path))?), Vec::new(), 0);
+    for number in 1.. {
+        line.clear();
+        if in_file(&path, reader.read_until(b'\n', &mut line))? == 0 {
+            break;
+        }
+        match parse(line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line)) {
+            Ok(record) => visit(record)?,
+            Err(_) if !line.ends_with(b"\n") => break,
+            Err(_) if line.trim_ascii().is_empty() => {}
+            Err(cause) => return Err(Error(format!("{}:{number}: {cause}", path.display()))),
+        }
+        whole += line.len() as u64;
+    }
+    Ok(whole)
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Existing {
+    Refuse,
+    Resume,
+    Overwrite,
+}
+
+pub struct Store {
+    path: PathBuf,
+    file: File,
+}
+
+impl Store {
+    /// Opens a results folder for writing. Returns the ids that it holds already.
+    pub fn open(folder: &Path, existing: Existing, fingerprint: &str) -> Result<(Self, HashSet<String>)> {
+        let (path, shown) = (folder.join(FILE_NAME), folder.display());
+        let is_taken =
+            [FILE_NAME, "report.md", "report.html", "junit.xml"].iter().any(|name| folder.join(name).exists());
+        ensure!(
+            existing != Existing::Refuse || !is_taken,
+            "{shown} holds results already: add --resume or --overwrite, or choose another --out"
+        );
+        in_file(folder, std::fs::create_dir_all(folder))?;
+        let had_results = path.exists();
+        let mut file = in_file(&path, File::options().create(true).append(true).open(&path))?;
+        ensure!(
+            !matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock)),
+            "another lastbit is writing to {shown}"
+        );
+        let (mut done, mut whole) = (HashSet::new(), 0);
+        if existing == Existing::Resume {
+            whole = read(&path, |record| {
+                ensure!(
+                    record.run.fingerprint == fingerprint,
+                    "cannot resume {shown}: a case file, an implementation or a setting has changed since"
+                );
+                done.insert(record.id);
+                Ok(())
+            })?;
+        } else if had_results && folder.join("cases").exists() {
+            in_file(folder, std::fs::remove_dir_all(folder.join("cases")))?;
+        }
+        in_file(&path, file.set_len(whole))?;
+        if whole > 0 && in_file(&path, last_byte(&path))? != b'\n' {
+            in_file(&path, file.write_all(b"\n"))?;
+        }
+        Ok((Self { path, file }, done))
+    }
+
+    pub fn append(&mut self, record: &Record) -> Result<()> {
+        let line = in_file(&self.path, serde_json::to_string(record))? + "\n";
+        in_file(&self.path, self.file.write_all(line.as_bytes()))
+    }
+}
+
+fn last_byte(path: &Path) -> std::io::Result<u8> {
+    use std::io::{Read, Seek, SeekFrom};
+    let (mut file, mut byte) = (File::open(path)?, [0]);
+    file.seek(SeekFrom::End(-1))?;
+    file.read_exact(&mut byte).map(|()| byte[0])
+}

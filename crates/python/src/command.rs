@@ -1,0 +1,93 @@
+//! The command line, and the worker that it starts, inside a Python process.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::path::PathBuf;
+
+use lastbit::cases::Call;
+use lastbit::implementations::Spec;
+use lastbit::job::{Host, Job, Prepared};
+use lastbit::record::{Record, Versions};
+use lastbit::sweep::store::{Existing, Store};
+use lastbit_core::verdict::{self, Implementation};
+use lastbit_core::{Error, Result};
+use pyo3::prelude::*;
+
+use crate::OrRaise;
+use crate::judge::{Interrupt, Problem, Runner};
+use crate::tensor::{unwrap_all, wrap_all};
+
+/// An object of the Python package, called by method name.
+struct Object(Py<PyAny>);
+
+fn attached<T>(call: impl FnOnce(Python) -> PyResult<T>) -> Result<T> {
+    Python::attach(|py| call(py).map_err(|cause| Error(cause.to_string().trim_start_matches("Refusal: ").into())))
+}
+
+impl Host for Object {
+    fn prepare(&self, job: &Job, call: &Call, tensors: &[lastbit_core::Tensor]) -> Result<Box<dyn Prepared>> {
+        let arguments = (serde_json::json!(job).to_string(), serde_json::json!(call).to_string(), wrap_all(tensors));
+        attached(|py| self.0.call_method1(py, "prepare", arguments)).map(|prepared| Box::new(Object(prepared)) as _)
+    }
+
+    fn versions(&self) -> Versions {
+        attached(|py| self.0.call_method0(py, "versions")?.extract::<Vec<(String, String)>>(py))
+            .unwrap_or_default()
+            .into_iter()
+            .collect()
+    }
+}
+
+impl Prepared for Object {
+    fn problem(&self) -> Result<verdict::Problem<'static>> {
+        attached(|py| {
+            Ok(self.0.bind(py).call_method0("problem")?.cast::<Problem>()?.borrow().open(py, &Interrupt::default())())
+        })
+    }
+
+    fn implementation(&self, spec: &Spec) -> Result<(Box<dyn Implementation>, String)> {
+        let (runner, device) = attached(|py| {
+            self.0.call_method1(py, "implementation", (serde_json::json!(spec).to_string(),))?.extract(py)
+        })?;
+        Ok((Box::new(Runner(runner, Interrupt::default())), device))
+    }
+
+    fn inputs(&self) -> Vec<lastbit_core::Tensor> {
+        attached(|py| self.0.call_method0(py, "inputs")?.extract(py)).map(unwrap_all).unwrap_or_default()
+    }
+}
+
+#[pyfunction]
+pub fn main(py: Python, arguments: Vec<OsString>, python: PathBuf) -> u8 {
+    py.detach(|| lastbit::cli::main(arguments, Some(python)))
+}
+
+/// A private copy of a standard stream, which stray prints and reads cannot reach once Python has
+/// pointed the original elsewhere.
+#[cfg(unix)]
+fn private(stream: impl std::os::fd::AsFd) -> std::io::Result<File> {
+    stream.as_fd().try_clone_to_owned().map(File::from)
+}
+
+#[cfg(windows)]
+fn private(stream: impl std::os::windows::io::AsHandle) -> std::io::Result<File> {
+    stream.as_handle().try_clone_to_owned().map(File::from)
+}
+
+/// Serves jobs from standard input. `host.detach_streams()` is called first.
+#[pyfunction]
+pub fn serve(py: Python, host: Py<PyAny>) -> PyResult<()> {
+    let (input, output) = (private(std::io::stdin())?, private(std::io::stdout())?);
+    host.call_method0(py, "detach_streams")?;
+    py.detach(|| lastbit::sweep::serve::serve(&Object(host), input, output)).or_raise()
+}
+
+/// Writes records and their reports to a folder, in place of what an earlier run left there.
+#[pyfunction]
+pub fn write_report(folder: PathBuf, records: Vec<String>) -> PyResult<()> {
+    let (mut store, _) = Store::open(&folder, Existing::Overwrite, "").or_raise()?;
+    for record in records {
+        store.append(&serde_json::from_str::<Record>(&record).or_raise()?).or_raise()?;
+    }
+    lastbit::report::render(&folder).map(drop).or_raise()
+}

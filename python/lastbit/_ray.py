@@ -1,0 +1,118 @@
+"""Runs a sweep's workers on a Ray cluster.
+
+`cluster` starts or joins one and reports its size. `relay` stands in for one worker: it passes the
+supervisor's jobs to a real worker on whichever node Ray chooses, and passes the events back.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections import deque
+from queue import SimpleQueue
+from typing import Any, NoReturn, TextIO
+
+import ray
+
+# A job that takes its actor down this many times is blamed for it.
+MOST_LOSSES = 3
+
+
+class RemoteWorker:
+    """An actor around a worker process, so that a crash of the code under test leaves the actor standing."""
+
+    def __init__(self, folder: str) -> None:
+        self.process = subprocess.Popen(
+            [sys.executable, "-u", "-m", "lastbit._worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            cwd=folder if os.path.isdir(folder) else None,
+            start_new_session=True,
+            text=True,
+            errors="replace",
+        )
+        self.tail: deque[str] = deque(maxlen=20)
+        self.listener = threading.Thread(target=self.tail.extend, args=(self.process.stderr,), daemon=True)
+        self.listener.start()
+
+    def exchange(self, job: str | None) -> str | tuple[int, str]:
+        """Sends a job, if any. Returns the next event, or the worker's exit status and last output."""
+        assert self.process.stdin and self.process.stdout
+        if job is not None and self.process.poll() is None:
+            print(job, end="", file=self.process.stdin, flush=True)
+        if line := self.process.stdout.readline():
+            return line
+        self.listener.join(1)
+        return self.process.wait(), "".join(self.tail)
+
+
+def private_output() -> TextIO:
+    """Standard output for the protocol alone: Ray prints there too."""
+    output = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    return output
+
+
+def cluster(address: str, resource: str) -> None:
+    output = private_output()
+    context = ray.init(address, include_dashboard=False if address == "local" else None, log_to_driver=False)
+    joined = context.address_info["address"] if address == "local" else address
+    print(json.dumps({"address": joined, "slots": int(ray.cluster_resources().get(resource, 0))}), file=output)
+    sys.stdin.read()
+    ray.shutdown()
+
+
+def die_like(status: int, last_output: str) -> NoReturn:
+    print(last_output, file=sys.stderr, flush=True)
+    if status < 0:
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    os._exit(status)
+
+
+def read_jobs(jobs: SimpleQueue[str]) -> None:
+    for line in sys.stdin:
+        jobs.put(line)
+    # The supervisor is gone. Ray ends an actor with its owner, and a worker ends with its actor.
+    os._exit(0)
+
+
+def relay(address: str, resource: str) -> None:
+    output, jobs = private_output(), SimpleQueue[str]()
+    threading.Thread(target=read_jobs, args=(jobs,), daemon=True).start()
+    ray.init(address, log_to_driver=False)
+    needs = {"CPU": {}, "GPU": {"num_gpus": 1}}.get(resource, {"resources": {resource: 1}})
+    remote, actor = ray.remote(num_cpus=1, **needs)(RemoteWorker), None
+
+    def run(actor: Any, job: str | None) -> None:
+        while True:
+            event = ray.get(actor.exchange.remote(job))
+            if not isinstance(event, str):
+                die_like(*event)
+            output.write(event)
+            if event.startswith('{"Done"'):
+                return
+            job = None
+
+    print('"Ready"', file=output)
+    for job in iter(jobs.get, None):
+        for losses in range(1, MOST_LOSSES + 1):
+            try:
+                actor = actor or remote.remote(os.getcwd())
+                run(actor, job)
+                break
+            except ray.exceptions.RayActorError as error:
+                if losses == MOST_LOSSES:
+                    die_like(1, str(error))
+                actor = None
+                print('"Restarted"', file=output)
+
+
+if __name__ == "__main__":
+    {"cluster": cluster, "relay": relay}[sys.argv[1]](*sys.argv[2:])

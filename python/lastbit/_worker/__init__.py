@@ -1,0 +1,1 @@
+"""The process in which a sweep runs the code under test."""

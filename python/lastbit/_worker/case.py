@@ -1,0 +1,176 @@
+"""One case, as the sweep's core asks for it: its problem, and a runner for each implementation."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import importlib
+import inspect
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from lastbit import _adapters, _native
+from lastbit._arguments import Arguments
+from lastbit._native import Tensor
+from lastbit._problem import Problem, Reference, native, of_builtin, of_reference
+from lastbit._runner import Layout, Runner, is_module
+from lastbit._worker import builtins, files
+
+Function = Callable[..., Any]
+
+
+class Refusal(Exception):
+    """The reference does not accept the case."""
+
+
+def decoded(value: dict[str, Any], tensors: Iterator[Tensor]) -> Any:
+    kind, content = value["kind"], value.get("value")
+    if kind in ("list", "tuple", "slice"):
+        items = [decoded(item, tensors) for item in content]
+        return slice(*items) if kind == "slice" else tuple(items) if kind == "tuple" else items
+    makers: dict[str, Callable[[], Any]] = {
+        "tensor": lambda: next(tensors),
+        "ellipsis": lambda: ...,
+        "float": lambda: float(content),
+        "complex": lambda: complex(*map(float, content)),
+    }
+    return makers[kind]() if kind in makers else content
+
+
+def parameters_of(function: Function) -> dict[str, inspect.Parameter]:
+    with contextlib.suppress(TypeError, ValueError):
+        return dict(inspect.signature(getattr(function, "forward", function)).parameters)
+    return {}
+
+
+def positions(function: Function, given: Sequence[str], usual: dict[str, Any]) -> dict[str, Any] | None:
+    """None if the function takes the case's names. Else the order to pass them in, with defaults for gaps."""
+    parameters = parameters_of(function)
+    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+    if all(name in parameters for name in given) or (takes_any and len(parameters) == 1):
+        return None
+    if not all(name in usual for name in given):
+        return dict.fromkeys(given)
+    return dict(list(usual.items())[: max(list(usual).index(name) for name in given) + 1])
+
+
+class PreparedCase:
+    def __init__(self, job: str, call: str, tensors: list[Tensor]) -> None:
+        self.job, described, drawn = json.loads(job), json.loads(call), iter(tensors)
+        self.settings, self.seed, self.api = self.job["settings"], self.job["seed"], described["api"]
+        values = [(argument["name"], decoded(argument["value"], drawn)) for argument in described["arguments"]]
+        self.arguments = Arguments(
+            tuple(v for name, v in values if name is None), {n: v for n, v in values if n is not None}
+        )
+        self.init_inputs: Sequence[Any] = ()
+        # The order and defaults of the reference's parameters.
+        self.usual: dict[str, Any] = {}
+        self.reference: Reference | None = None
+        if self.settings["op"]:
+            self.usual = {name: builtins.DEFAULTS.get(name) for name in _native.builtin_parameters(self.settings["op"])}
+            self.arguments = Arguments(
+                (), {builtins.ALIASES.get(name, name): v for name, v in self.arguments.kwargs.items()}
+            )
+        elif self.api:
+            self.line = importlib.import_module("lastbit._paddle").Line(self.api, self.arguments, self.seed)
+            self.arguments, self.reference = self.line.arguments, self.line.reference
+        else:
+            self.open_reference(self.job["reference"])
+        if self.api is None and any(spec["spec"]["kind"] in ("torch", "file") for spec in self.job["implementations"]):
+            # Imported here, a slow start is not charged to the first implementation.
+            with contextlib.suppress(ImportError):
+                _adapters.named("torch")
+
+    def open_reference(self, path: str) -> None:
+        task = files.load(path)
+        self.init_inputs = files.seeded(self.seed, getattr(task, "get_init_inputs", tuple))
+        model = files.seeded(self.seed, files.member(path, "Model"), *self.init_inputs)
+        if self.job["case"]["body"] == "Task":
+            self.arguments = Arguments.of(
+                files.seeded(self.seed, files.member(self.job["case"]["path"], "get_inputs")), None
+            )
+            self.redraw()
+        self.usual = {name: None if p.default is p.empty else p.default for name, p in parameters_of(model).items()}
+        self.reference = Reference(model, order=positions(model, list(self.arguments.kwargs), self.usual))
+
+    def redraw(self) -> None:
+        """Fills a task's first float tensor from the draw that was asked for."""
+        tensors = self.inputs()
+        first = next((nth for nth, tensor in enumerate(tensors) if tensor.is_float), None)
+        if self.job["draw"] and first is not None:
+            tensors[first] = _native.draw(
+                self.job["draw"], self.seed, "task", tensors[first].dtype, tensors[first].shape
+            )
+        self.arguments = self.arguments.with_tensors(tensors)
+
+    def inputs(self) -> list[Tensor]:
+        return [native(tensor) for _, tensor in self.arguments.tensors()]
+
+    @functools.cached_property
+    def outcome(self) -> Problem | Refusal:
+        options = (self.arguments, self.settings["grad"], self.settings["precision"], self.seed)
+        if self.reference is None:
+            return of_builtin(self.settings["op"], *options)
+        try:
+            return of_reference(self.reference, *options)
+        except Exception as error:
+            return Refusal(f"{type(error).__name__}: {str(error).strip()[:300]}")
+
+    def problem(self) -> _native.Problem:
+        if isinstance(self.outcome, Refusal):
+            raise self.outcome
+        return self.outcome.native
+
+    def own_kernel(self, framework: str) -> Function:
+        if self.settings["op"]:
+            return builtins.kernel(framework, self.settings["op"])
+        if self.api:
+            function: Function = self.line.function(framework)
+            return function
+        if framework != "torch" or self.reference is None:
+            raise ValueError(f"{framework} cannot run a PyTorch reference")
+        return copy.deepcopy(self.reference.function)
+
+    def function_of(self, spec: dict[str, Any]) -> tuple[Function, str, str]:
+        """With its framework and device."""
+        if spec["kind"] != "file":
+            return self.own_kernel(spec["kind"]), spec["kind"], spec["device"]
+        function = files.member(spec["path"], spec["function"] or "ModelNew")
+        if inspect.isclass(function):
+            function = files.seeded(self.seed, function, *self.init_inputs)
+        framework = (
+            "torch" if is_module(function) else files.framework_of(spec["path"], "paddle" if self.api else "torch")
+        )
+        return function, framework, files.device_of(spec["path"], framework)
+
+    def implementation(self, text: str) -> tuple[Callable[[list[Tensor]], list[Tensor]], str]:
+        spec = json.loads(text)
+        function, framework, device = self.function_of(spec)
+        if device.startswith("npu") and framework == "torch":
+            importlib.import_module("torch_npu")
+        if isinstance(self.outcome, Problem):
+            runner = self.outcome.runner(function, framework, [device])
+        else:
+            runner = Runner(function, Layout(self.arguments, len(self.inputs())), framework, [device])
+        if not self.api:
+            runner = replace(runner, order=positions(function, list(self.arguments.kwargs), self.usual))
+        if is_module(function):
+            function.to(device)  # type: ignore[attr-defined]
+        if spec.get("compile"):
+            runner = compiled(runner)
+        if framework == "paddle":
+            return importlib.import_module("lastbit._paddle").with_flags(runner, spec.get("flags", ()), device), device
+        return runner, device
+
+
+def compiled(runner: Runner) -> Runner:
+    torch = importlib.import_module("torch")
+    # Past a few recompilations of one function Dynamo falls back to eager, which would be judged instead.
+    torch.compiler.reset()
+    if is_module(runner.function):
+        runner.function.compile(dynamic=False)  # type: ignore[attr-defined]
+        return runner
+    return replace(runner, function=torch.compile(runner.function, dynamic=False))
