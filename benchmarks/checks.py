@@ -1,0 +1,73 @@
+"""`compare` and `check` beside what people use in their place."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from timing import best_times, heading, milliseconds, name_of, row
+
+import lastbit
+
+Function = Callable[..., torch.Tensor]
+Inputs = tuple[torch.Tensor, ...]
+
+
+def assert_close(actual: torch.Tensor, expected: torch.Tensor) -> None:
+    """With tolerances that pass, since a failure costs it more."""
+    torch.testing.assert_close(actual, expected, rtol=0.05, atol=0.05)
+
+
+def read_both(actual: torch.Tensor, expected: torch.Tensor) -> object:
+    """The fastest way that PyTorch has to touch every byte."""
+    return [tensor.view(torch.float32).sum() for tensor in (actual, expected)]
+
+
+def compare(rounds: int) -> None:
+    heading("2^26 elements", "`compare`", "Over a plain read", "Faster than `assert_close`")
+    for dtype, infinite in itertools.product((torch.float16, torch.bfloat16, torch.float32), (False, True)):
+        expected = torch.randn(1 << 26)
+        actual = (expected * (1 + 1e-3 * torch.randn_like(expected))).to(dtype)
+        expected = expected.to(dtype)
+        if infinite:
+            actual[::7] = expected[::7] = math.inf
+        runs = [partial(run, actual, expected) for run in (lastbit.compare, read_both, assert_close)]
+        ours, read, theirs = best_times(runs, rounds)
+        name = name_of(dtype) + ", every seventh infinite" * infinite
+        row(name, milliseconds(ours), f"{ours / read:.1f}", f"{theirs / ours:.0f}")
+
+
+def cases(batch: int = 16) -> Iterator[tuple[str, Function, Inputs]]:
+    def normal(dtype: torch.dtype, *shapes: tuple[int, ...]) -> Inputs:
+        return tuple(torch.randn(shape).to(dtype) for shape in shapes)
+
+    half, image, rows = torch.float16, (batch, 256, 56, 56), (784 * batch, 1024)
+    yield "GroupNorm, float16", lambda x, w, b: F.group_norm(x, 32, w, b), normal(half, image, (256,), (256,))
+    yield "LayerNorm, float16", lambda x, w, b: F.layer_norm(x, (1024,), w, b), normal(half, rows, (1024,), (1024,))
+    yield "softmax, float16", lambda x: x.softmax(-1), normal(half, rows)
+    yield "GELU, float16", F.gelu, normal(half, rows)
+    for dtype in (torch.bfloat16, torch.float32):
+        yield f"matmul, {name_of(dtype)}", torch.matmul, normal(dtype, (128 * batch, 2048), (2048, 2048))
+        convolution = partial(F.conv2d, padding=1)
+        yield f"convolution, {name_of(dtype)}", convolution, normal(dtype, (2 * batch, 64, 56, 56), (64, 64, 3, 3))
+
+
+def usual_check(function: Function, inputs: Inputs) -> None:
+    actual = function(*inputs)
+    with contextlib.suppress(AssertionError):
+        assert_close(actual, function(*(x.double() for x in inputs)).to(actual.dtype))
+
+
+def our_check(function: Function, inputs: Inputs) -> None:
+    lastbit.assert_accurate(function, function, inputs)
+
+
+def check(rounds: int) -> None:
+    heading("Case", "`check`", "Kernel, float64 and `assert_close`", "Speed-up")
+    small = ("LayerNorm, float16, 16 x 256", lambda x: F.layer_norm(x, (256,)), (torch.randn(16, 256).half(),))
+    for name, function, inputs in itertools.chain(cases(), [small]):
+        ours, theirs = best_times([partial(run, function, inputs) for run in (our_check, usual_check)], rounds)
+        row(name, milliseconds(ours), milliseconds(theirs), f"{theirs / ours:.1f}")
