@@ -6,6 +6,7 @@ supervisor's jobs to a real worker on whichever node Ray chooses, and passes the
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 import signal
@@ -15,11 +16,12 @@ import threading
 from collections import deque
 from queue import SimpleQueue
 from typing import Any, NoReturn, TextIO
-
-import ray
+from unittest import mock
 
 # A job that takes its actor down this many times is blamed for it.
 MOST_LOSSES = 3
+# Marks the address of a cluster that `cluster` started.
+LOCAL = "local:"
 
 
 class RemoteWorker:
@@ -58,11 +60,23 @@ def private_output() -> TextIO:
     return output
 
 
+def loopback_only() -> None:
+    """Keeps a local cluster off the network. Ray reads these as it is imported."""
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+
+
 def cluster(address: str, resource: str) -> None:
     output = private_output()
-    context = ray.init(address, include_dashboard=False if address == "local" else None, log_to_driver=False)
-    joined = context.address_info["address"] if address == "local" else address
-    print(json.dumps({"address": joined, "slots": int(ray.cluster_resources().get(resource, 0))}), file=output)
+    if address == "local":
+        loopback_only()
+    ray = importlib.import_module("ray")
+    if address == "local":
+        # Even with the dashboard and usage statistics off, this server asks the clouds' metadata addresses.
+        with mock.patch("ray._private.node.Node.start_api_server"):
+            address = LOCAL + ray.init("local", include_dashboard=False, log_to_driver=False).address_info["address"]
+    else:
+        ray.init(address, log_to_driver=False)
+    print(json.dumps({"address": address, "slots": int(ray.cluster_resources().get(resource, 0))}), file=output)
     sys.stdin.read()
     ray.shutdown()
 
@@ -86,7 +100,10 @@ def read_jobs(jobs: SimpleQueue[str]) -> None:
 def relay(address: str, resource: str) -> None:
     output, jobs = private_output(), SimpleQueue[str]()
     threading.Thread(target=read_jobs, args=(jobs,), daemon=True).start()
-    ray.init(address, log_to_driver=False)
+    if address.startswith(LOCAL):
+        loopback_only()
+    ray = importlib.import_module("ray")
+    ray.init(address.removeprefix(LOCAL), log_to_driver=False)
     needs = {"CPU": {}, "GPU": {"num_gpus": 1}}.get(resource, {"resources": {resource: 1}})
     remote, actor = ray.remote(num_cpus=1, **needs)(RemoteWorker), None
 

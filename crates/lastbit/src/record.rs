@@ -86,6 +86,8 @@ pub struct Run {
     pub versions: Versions,
     pub threads: usize,
     pub flags: Vec<String>,
+    /// How many records the run set out to make; 0 if that is not known.
+    pub planned: usize,
     pub strict: bool,
     /// The rule that decides the exit status, if one was named.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -175,6 +177,7 @@ pub struct Output {
 pub struct Excess {
     pub budget: String,
     pub count: usize,
+    /// Their bounding box; empty where it is not known.
     pub place: String,
     pub worst_index: Vec<usize>,
     pub worst_actual: Real,
@@ -412,9 +415,16 @@ impl Record {
     pub fn fails(&self, outcomes: &Outcomes) -> bool {
         match (outcomes.status, &self.run.rule) {
             (Status::Skipped, _) => false,
-            (Status::Done, Some(_)) => outcomes.rule.as_ref().is_some_and(|rule| !rule.passed),
+            (Status::Done, Some(_)) => {
+                outcomes.rule.as_ref().map_or(outcomes.label() == "undecided", |rule| !rule.passed)
+            }
             _ => !outcomes.passes(self.run.strict),
         }
+    }
+
+    /// Whether it carries an audit or a plan, which someone asked for.
+    pub fn has_answer(&self) -> bool {
+        self.audit.is_some() || self.impls.values().any(|outcomes| outcomes.plan.is_some())
     }
 
     pub fn needs_a_look(&self) -> bool {

@@ -1,5 +1,6 @@
 //! Acceptance rules by name, or from a TOML file.
 
+use std::path::Path;
 use std::sync::LazyLock;
 
 use lastbit_core::rule::{Gates, Sides};
@@ -7,10 +8,15 @@ use lastbit_core::{DType, Error, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
+use crate::implementations::stem;
 use crate::record::Pair;
+use crate::text::in_file;
 
 static BUILT_IN: LazyLock<Table> =
     LazyLock::new(|| include_str!("rules.toml").parse().expect("the tests read every rule"));
+
+/// The candidate is cast to the golden dtype, which also chooses the limits.
+const IN_GOLDEN_DTYPE: &str = "in_golden_dtype";
 
 /// Gates for every dtype, and tables that change some of them for one dtype.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -21,7 +27,8 @@ pub struct Rule {
 
 impl Default for Rule {
     fn default() -> Self {
-        Self::parse("npu-verifier").expect("it is built in")
+        static DEFAULT: LazyLock<Rule> = LazyLock::new(|| Rule::parse("npu-verifier").expect("it is built in"));
+        DEFAULT.clone()
     }
 }
 
@@ -44,6 +51,11 @@ fn extended(mut table: Table) -> Result<Table> {
         }
     }
     Ok(whole)
+}
+
+fn has_gate(gates: &Gates) -> bool {
+    let limits = [gates.atol, gates.rtol, gates.matched_share, gates.mere_below, gates.mare_below, gates.largest_error];
+    gates.equal_bits || gates.needs_baseline() || limits.iter().any(Option::is_some)
 }
 
 impl Rule {
@@ -69,11 +81,15 @@ impl Rule {
             "unknown rule {text:?}: use {}, allclose(RTOL,ATOL) or a .toml file",
             names.join(", ")
         );
-        let source = crate::text::read(text.as_ref())?;
-        let mut table: Table = source.parse().map_err(|cause| Error(format!("{text}: {cause}")))?;
-        let stem = std::path::Path::new(text).file_stem().unwrap_or_default().to_string_lossy();
-        let name = table.remove("name").and_then(|name| name.as_str().map(String::from)).unwrap_or(stem.into());
-        Self::checked(&name, table).map_err(|cause| Error(format!("{text}: {cause}")))
+        let path = Path::new(text);
+        in_file(path, Self::from_toml(&stem(path), &crate::text::read(path)?))
+    }
+
+    /// The rule is called `name` unless it names itself.
+    pub fn from_toml(name: &str, source: &str) -> Result<Self> {
+        let mut table: Table = source.parse().map_err(|cause: toml::de::Error| Error(cause.to_string()))?;
+        let own_name = table.remove("name");
+        Self::checked(own_name.as_ref().and_then(Value::as_str).unwrap_or(name), table)
     }
 
     fn checked(name: &str, table: Table) -> Result<Self> {
@@ -83,10 +99,8 @@ impl Rule {
             dtypes.push(DType::parse(key)?);
         }
         let gates = dtypes.into_iter().map(|dtype| rule.gates(dtype)).collect::<Result<Vec<_>>>()?;
-        ensure!(
-            gates.iter().any(|gates| *gates != Gates::default()),
-            "rule {name} has no gate, so nothing could fail it"
-        );
+        ensure!(gates.iter().any(has_gate), "rule {name} has no gate, so nothing could fail it");
+        ensure!(rule.table.get(IN_GOLDEN_DTYPE).is_none_or(Value::is_bool), "{IN_GOLDEN_DTYPE} must be true or false");
         Ok(rule)
     }
 
@@ -97,28 +111,49 @@ impl Rule {
             .filter(|(key, _)| DType::parse(key) == Ok(dtype))
             .filter_map(|(_, value)| value.as_table());
         let mut flat = Table::new();
-        for (key, value) in self.table.iter().filter(|(_, value)| !value.is_table()).chain(own.flatten()) {
+        let shared = self.table.iter().filter(|(key, value)| !value.is_table() && *key != IN_GOLDEN_DTYPE);
+        for (key, value) in shared.chain(own.flatten()) {
             let power = value.as_str().and_then(|text| text.strip_prefix("2^")?.parse().ok()).map(f64::exp2);
             let number = power.or(value.as_float()).or(value.as_integer().map(|whole| whole as f64));
-            ensure!(number.is_none_or(|number| number >= 0.0), "rule {}: {key} must not be {value}", self.name);
+            let most = if key.ends_with("_share") { 1.0 } else { f64::MAX };
+            let is_sane = number.is_none_or(|number| (0.0..=most).contains(&number));
+            ensure!(is_sane, "rule {}: {key} must not be {value}", self.name);
             flat.insert(key.clone(), number.map_or_else(|| value.clone(), Value::Float));
         }
-        let gates: Gates = flat
-            .try_into()
-            .map_err(|cause: toml::de::Error| Error(format!("rule {}: {}", self.name, cause.message())))?;
+        let gates: Gates = flat.try_into().map_err(|cause: toml::de::Error| {
+            Error(format!("rule {}: {}", self.name, cause.to_string().trim().replace('\n', " ")))
+        })?;
         Ok(Gates { against_truth: gates.against_truth || gates.needs_baseline(), ..gates })
     }
 
+    /// Whether a setting for any dtype passes `test`.
+    fn mentions(&self, test: impl Fn(&str, &Value) -> bool) -> bool {
+        let per_dtype = self.table.values().filter_map(Value::as_table).flatten();
+        self.table.iter().chain(per_dtype).any(|(key, value)| test(key, value))
+    }
+
     pub fn uses_truth(&self) -> bool {
-        self.gates(DType::Float32).is_ok_and(|gates| gates.against_truth)
+        self.mentions(|key, value| key.ends_with("_ratio") || (key == "against_truth" && value.as_bool() == Some(true)))
+    }
+
+    /// Whether another implementation's output counts, as the golden side or as a baseline.
+    pub fn uses_other_side(&self) -> bool {
+        !self.uses_truth() || self.mentions(|key, _| key.ends_with("_ratio"))
     }
 
     pub fn apply(&self, sides: Sides) -> Result<Pair> {
+        let [golden, own] = [sides.other.dtype(), sides.candidate.dtype()];
+        let in_golden = golden.is_float() && self.table.get(IN_GOLDEN_DTYPE).and_then(Value::as_bool) == Some(true);
         // A golden tensor is often kept wider than the kernel works, so the narrower dtype sets the limits.
-        let dtypes = [sides.other.dtype(), sides.candidate.dtype()];
-        let dtype =
-            dtypes.into_iter().filter(|dtype| dtype.is_float()).min_by_key(|dtype| dtype.format()).unwrap_or(dtypes[0]);
-        let outcome = self.gates(dtype)?.apply(sides).map_err(|cause| Error(format!("{}: {cause}", self.name)))?;
-        Ok(Pair::new(&self.name, outcome))
+        let narrower = [golden, own].into_iter().filter(|dtype| dtype.is_float()).min_by_key(|dtype| dtype.format());
+        let dtype = narrower.filter(|_| !in_golden).unwrap_or(golden);
+        let candidate =
+            if in_golden && golden.size() <= own.size() { &sides.candidate.cast(golden) } else { sides.candidate };
+        let gates = self.gates(dtype)?;
+        ensure!(has_gate(&gates) || !dtype.is_float(), "rule {} has no gate for {dtype}", self.name);
+        let outcome =
+            gates.apply(Sides { candidate, ..sides }).map_err(|cause| Error(format!("{}: {cause}", self.name)))?;
+        let note = (golden != own).then(|| format!("{own} is compared with {golden}, under the limits for {dtype}"));
+        Ok(Pair { note, ..Pair::new(&self.name, outcome) })
     }
 }

@@ -5,6 +5,7 @@ pub mod npu;
 pub mod paddle;
 
 use std::fmt;
+use std::io::BufRead;
 use std::path::{Path, PathBuf};
 
 use lastbit_core::tensor::checked_count;
@@ -241,7 +242,11 @@ pub fn case_files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
     };
     let mut files = Vec::new();
     for path in paths {
-        if in_file(path, path.metadata())?.is_dir() {
+        // Among several, a file that is missing is reported in its turn, and the others run.
+        if paths.len() == 1 {
+            in_file(path, path.metadata())?;
+        }
+        if path.is_dir() {
             let found: Vec<PathBuf> = files_below(path)?.into_iter().filter(is_case_file).collect();
             ensure!(!found.is_empty(), "{}: the folder holds no case file", path.display());
             files.extend(found);
@@ -253,7 +258,7 @@ pub fn case_files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
 }
 
 /// The cases of a text, each with its number. A bad one comes as [`Body::Invalid`].
-pub fn parse<'a>(path: &'a Path, reader: impl std::io::BufRead + 'a) -> impl Iterator<Item = Case> + 'a {
+pub fn parse<'a>(path: &'a Path, reader: impl BufRead + 'a) -> impl Iterator<Item = Case> + 'a {
     Entries::new(reader).map(move |entry| {
         let call = entry
             .text
@@ -265,7 +270,9 @@ pub fn parse<'a>(path: &'a Path, reader: impl std::io::BufRead + 'a) -> impl Ite
 }
 
 pub fn read(path: &Path) -> Result<Box<dyn Iterator<Item = Case> + '_>> {
-    let reader = text::open(path)?;
+    let mut reader = text::open(path)?;
+    let is_binary = in_file(path, reader.fill_buf())?.iter().take(16).any(|&byte| byte == 0);
+    ensure!(!is_binary, "{}: it is not a text file; `lastbit diff` and `lastbit judge` read tensors", path.display());
     Ok(match has_extension(path, &["py"]) {
         true => Box::new(std::iter::once(Case { path: path.into(), number: 1, body: Body::Task })),
         false => Box::new(parse(path, reader)),

@@ -8,13 +8,13 @@ use console::style;
 use indexmap::IndexMap;
 use lastbit_core::rule::Sides;
 use lastbit_core::verdict::Short;
-use lastbit_core::{Result, Tensor};
+use lastbit_core::{Result, Tensor, ensure};
 
 use super::options::{self, Diff};
-use crate::files::{self, Hints};
+use crate::files::{self, Contents};
 use crate::implementations::stem;
 use crate::record::Pair;
-use crate::report::printable;
+use crate::report::{plural, printable};
 use crate::rules::Rule;
 
 /// Twins are looked for up to this many axes, and among same-shaped tensors up to this many elements.
@@ -49,6 +49,7 @@ fn twin(actual: &Tensor, expected: &Tensor) -> Option<String> {
     let rank = actual.shape().len();
     let same_shape = actual.shape() == expected.shape();
     if rank != expected.shape().len()
+        || actual.count() == 0
         || !(2..=MOST_AXES).contains(&rank)
         || (same_shape && actual.count() > MOST_ELEMENTS)
     {
@@ -91,32 +92,29 @@ fn pair(rule: &Rule, actual: Option<&Tensor>, expected: Option<&Tensor>, truth: 
         true => rule.apply(Sides { candidate: actual, other: expected, truth, from_floats: false })?,
         false => failed(format!("shapes differ: {:?} and {:?}", actual.shape(), expected.shape())),
     };
-    Ok(Pair { note: if pair.passed { None } else { twin(actual, expected) }, ..pair })
+    Ok(Pair { note: (!pair.passed).then(|| twin(actual, expected)).flatten().or(pair.note), ..pair })
 }
 
 /// Raw data without a shape takes that of the other side's tensor.
-fn shaped_like(tensors: &mut Tensors, path: &Path, others: &Tensors, hints: &Hints) {
-    let alone = tensors.len() == 1 && others.len() == 1;
-    for (name, tensor) in tensors {
-        let is_raw = |path: &Path| crate::cases::has_extension(path, &["bin", "raw"]) && path.is_file();
-        let is_flat = hints.shape.is_none()
-            && tensor.shape().len() == 1
-            && (is_raw(path) || is_raw(&path.join(format!("{name}.bin"))));
-        let other = if alone { others.values().next() } else { others.get(name) };
-        if let Some(other) = other.filter(|other| is_flat && other.count() == tensor.count()) {
-            *tensor = tensor.reshaped(other.shape()).unwrap_or(tensor.clone());
+fn shape_like(contents: &mut Contents, others: &Tensors) {
+    let alone = contents.tensors.len() == 1 && others.len() == 1;
+    for name in contents.shapeless.clone() {
+        if let Some(other) = if alone { others.values().next() } else { others.get(&name) } {
+            contents.suggest_shape(&name, other.shape());
         }
     }
 }
 
 fn table(pairs: &IndexMap<String, Pair>, rule: &str) -> String {
     let failing = pairs.values().filter(|pair| !pair.passed).count();
-    let tensors = format!("{} tensor{}", pairs.len(), if pairs.len() == 1 { "" } else { "s" });
+    let (tensors, rule) = (plural(pairs.len(), "tensor"), printable(rule));
     let mut text = match failing {
-        0 => format!("{} {rule}: {tensors}.\n", style("PASS").green().bold()),
-        _ => format!("{} {rule}: {failing} of {tensors}.\n", style("FAIL").red().bold()),
+        0 => format!("{}  {tensors} compared; none fails {rule}.\n", style("PASS").green().bold()),
+        _ => format!("{}  {tensors} compared; {rule} fails on {failing}.\n", style("FAIL").red().bold()),
     };
-    for (name, pair) in pairs {
+    for (name, pair) in
+        pairs.iter().filter(|(_, pair)| !pair.passed).chain(pairs.iter().filter(|(_, pair)| pair.passed))
+    {
         let _ = writeln!(
             text,
             "\n{}: {}",
@@ -137,11 +135,19 @@ fn table(pairs: &IndexMap<String, Pair>, rule: &str) -> String {
 
 pub fn diff(options: &Diff) -> Result<u8> {
     let (rule, hints) = (Rule::parse(&options.rule)?, options::hints(options.dtype, options.shape.as_ref()));
-    let read = |path: &Path| files::read(path, &hints).map(|contents| contents.tensors);
+    let needs_truth = rule.uses_truth() && rule.uses_other_side();
+    ensure!(
+        options.truth.is_some() || !needs_truth,
+        "{} weighs two sides against the truth: give --truth FILE",
+        rule.name
+    );
+    let read = |path: &Path| files::read(path, &hints);
     let (mut actual, mut expected) = (read(&options.actual)?, read(&options.expected)?);
     let mut truth = options.truth.as_deref().map(read).transpose()?.unwrap_or_default();
-    shaped_like(&mut actual, &options.actual, &expected, &hints);
-    shaped_like(&mut expected, &options.expected, &actual, &hints);
+    shape_like(&mut actual, &expected.tensors);
+    shape_like(&mut expected, &actual.tensors);
+    shape_like(&mut truth, &expected.tensors);
+    let [mut actual, mut expected, mut truth] = [actual, expected, truth].map(|contents| contents.tensors);
     let are_lone = actual.len() == 1 && expected.len() == 1 && !(options.actual.is_dir() && options.expected.is_dir());
     let common =
         actual.keys().chain(expected.keys()).find(|name| !name.is_empty()).cloned().unwrap_or(stem(&options.actual));
@@ -159,6 +165,8 @@ pub fn diff(options: &Diff) -> Result<u8> {
     }
     let mut pairs = IndexMap::new();
     for name in actual.keys().chain(expected.keys().filter(|name| !actual.contains_key(*name))) {
+        let lacks_truth = options.truth.is_some() && actual.contains_key(name) && !truth.contains_key(name);
+        ensure!(!lacks_truth, "--truth has no tensor named {name}");
         pairs.insert(name.clone(), pair(&rule, actual.get(name), expected.get(name), truth.get(name))?);
     }
     super::print(&if options.json { format!("{:#}\n", serde_json::json!(pairs)) } else { table(&pairs, &rule.name) });

@@ -44,6 +44,8 @@ fn execute(command: Command, environment: run::Environment) -> Result<u8> {
         }
         Command::Report { folder, baseline: None } => {
             let summary = report::render(&folder)?;
+            ensure!(summary.cases > 0, "{}: it holds no results", folder.display());
+            let folder = if folder.is_dir() { folder } else { folder.with_file_name("") };
             print(&report::terminal::text(&summary, Some(&folder)));
             Ok(summary.exit_status())
         }

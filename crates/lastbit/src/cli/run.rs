@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
@@ -61,9 +61,10 @@ impl Agenda {
                     as Box<dyn Iterator<Item = Case>>
             };
             let cases = saved.clone().map_or_else(|| cases::read(path), |call| Ok(one(Body::Saved(call))));
+            let is_unreadable = cases.is_err();
             for case in cases.unwrap_or_else(|cause| one(Body::Invalid(cause.0))) {
                 ordinal += 1;
-                if !self.filter.takes(&case, ordinal) {
+                if !is_unreadable && !self.filter.takes(&case, ordinal) {
                     continue;
                 }
                 let mut job = Job { case, reference: reference.clone(), ..self.template.clone() };
@@ -193,6 +194,10 @@ fn total_memory() -> usize {
 
 fn agenda(sweep: &Sweep, saved: &Saved, mode: Mode) -> Result<Agenda> {
     let judging = &sweep.judging;
+    ensure!(
+        saved.inputs.is_some() || saved.attributes.is_empty(),
+        "--attr goes with --inputs; a case file has its own"
+    );
     judging.op.as_deref().map(builtin::parameters).transpose()?;
     let mut draws: Vec<Option<String>> = Vec::new();
     for draw in sweep.draws.iter().map(|text| Draw::parse(text)).collect::<Result<Vec<_>>>()?.concat() {
@@ -236,6 +241,7 @@ fn pool(workers: &Workers, job: &Job, python: PathBuf, dossiers: usize) -> Resul
         ray: None,
         timeout,
         dossiers: Arc::new(AtomicUsize::new(dossiers)),
+        stopping: Arc::default(),
     };
     let Some(address) = &workers.ray else { return Ok((pool, None)) };
     let uses = |kinds: &[&str]| {
@@ -302,28 +308,30 @@ pub fn run(sweep: Sweep, saved: Saved, mode: Mode, environment: Environment) -> 
         flags: environment.flags,
         strict: settings.strict,
         rule,
+        planned: total,
         fingerprint: agenda.fingerprint(),
         ..Run::default()
     };
     let (mut store, done) = Store::open(&folder, existing, &run.fingerprint)?;
 
-    let interrupted = Arc::new(AtomicBool::new(false));
-    for signal in [signal_hook::consts::SIGINT, signal_hook::consts::SIGTERM] {
-        let _ = signal_hook::flag::register(signal, interrupted.clone());
-    }
     let (pool, keeper) = pool(&sweep.workers, &agenda.template, environment.python, sweep.case_folders)?;
+    // Before and after the jobs there is nothing to clean up, and a signal ends the process as usual.
+    let is_idle = Arc::new(AtomicBool::new(false));
+    for signal in [signal_hook::consts::SIGINT, signal_hook::consts::SIGTERM] {
+        let _ = signal_hook::flag::register_conditional_default(signal, is_idle.clone());
+        let _ = signal_hook::flag::register(signal, pool.stopping.clone());
+    }
     let local_workers = if pool.ray.is_some() { 1 } else { pool.workers };
     agenda.template.memory_limit = sweep.workers.memory_limit.unwrap_or(total_memory() / 5 / local_workers);
     agenda.template.out = in_file(&folder, std::path::absolute(&folder))?;
     let style =
         ProgressStyle::with_template("{bar:32} {pos}/{len}  {eta} left  {msg}").unwrap_or(ProgressStyle::default_bar());
-    let progress = ProgressBar::new(total).with_style(style).with_position(done.len() as u64);
+    let progress = ProgressBar::new(total as u64).with_style(style).with_position(done.len() as u64);
     agenda.done = done;
 
     let mut failures = 0;
     let finished = pool.run(
         move |offer| drop(agenda.each_job(offer)),
-        &interrupted,
         |mut record| {
             record.run.versions.shift_insert(0, "lastbit".into(), env!("CARGO_PKG_VERSION").into());
             record.run = Run { versions: record.run.versions, threads: record.run.threads, ..run.clone() };
@@ -336,12 +344,14 @@ pub fn run(sweep: Sweep, saved: Saved, mode: Mode, environment: Environment) -> 
             store.append(&record)
         },
     );
+    is_idle.store(true, Ordering::Relaxed);
     progress.finish_and_clear();
     if let Some(mut keeper) = keeper {
         keeper.dismiss(Duration::from_secs(20));
     }
     if !finished? {
-        super::warn(&format!("interrupted; go on with --resume --out {}", folder.display()));
+        let hint = format!("; to go on, give the same command with --resume --out {}", folder.display());
+        super::warn(&format!("interrupted{}", if is_transient { "" } else { &hint }));
         return Ok(INTERRUPTED);
     }
     let summary = report::render(&folder)?;

@@ -2,6 +2,7 @@
 
 use std::io::{Cursor, Read};
 
+use indexmap::IndexSet;
 use lastbit_core::{Error, Result, ensure};
 use zip::{CompressionMethod, ZipArchive};
 
@@ -14,7 +15,7 @@ const MOST_INFLATION: u64 = 100;
 pub(super) struct Archive {
     bytes: Bytes,
     zip: ZipArchive<Cursor<Bytes>>,
-    pub names: Vec<String>,
+    pub names: IndexSet<String>,
     /// How many more bytes may be inflated.
     allowance: u64,
 }
@@ -26,15 +27,16 @@ fn damaged(cause: impl std::fmt::Display) -> Error {
 impl Archive {
     pub fn open(bytes: Bytes) -> Result<Self> {
         let mut zip = ZipArchive::new(Cursor::new(bytes.clone())).map_err(damaged)?;
-        let (mut names, mut inflated) = (Vec::new(), 0u64);
+        let (mut names, mut stored, mut inflated) = (IndexSet::new(), 0u64, 0u64);
         for index in 0..zip.len() {
             let member = zip.by_index_raw(index).map_err(damaged)?;
-            names.push(String::from_utf8_lossy(member.name_raw()).into_owned());
-            inflated = inflated.saturating_add(if member.compression() == CompressionMethod::Stored {
-                0
-            } else {
-                member.size()
-            });
+            let name = String::from_utf8_lossy(member.name_raw());
+            ensure!(names.insert(name.to_string()), "two of its members are named {name}");
+            let total = if member.compression() == CompressionMethod::Stored { &mut stored } else { &mut inflated };
+            *total = total.saturating_add(member.size());
+        }
+        if stored > bytes.range.len() as u64 {
+            return Err(damaged(format!("its members claim {stored} bytes, more than it has")));
         }
         let allowance = ALWAYS_INFLATED.max(MOST_INFLATION * bytes.range.len() as u64);
         ensure!(
@@ -45,9 +47,12 @@ impl Archive {
         Ok(Self { bytes, zip, names, allowance })
     }
 
+    pub fn len(&self) -> usize {
+        self.bytes.range.len()
+    }
+
     pub fn member(&mut self, name: &str) -> Result<Bytes> {
-        let index =
-            self.names.iter().position(|known| known == name).ok_or_else(|| damaged(format!("{name} is missing")))?;
+        let index = self.names.get_index_of(name).ok_or_else(|| damaged(format!("{name} is missing")))?;
         let member = self.zip.by_index(index).map_err(damaged)?;
         let size = member.size();
         if member.compression() == CompressionMethod::Stored {

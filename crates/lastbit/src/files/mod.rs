@@ -19,6 +19,8 @@ use crate::text::in_file;
 
 const EXTENSIONS: [&str; 7] = ["npy", "npz", "safetensors", "pt", "pth", "bin", "raw"];
 
+const DTYPE_FLAGS: &str = "--dtype (diff) or --raw-dtype (judge)";
+
 /// A tensor may have this many axes.
 const MOST_AXES: usize = 64;
 
@@ -78,7 +80,7 @@ impl Bytes {
 fn byte_count(dtype: DType, shape: &[usize]) -> Result<usize> {
     ensure!(shape.len() <= MOST_AXES, "a tensor has {} axes; the limit is {MOST_AXES}", shape.len());
     checked_count(shape)
-        .map(|count| count * dtype.size())
+        .and_then(|count| count.checked_mul(dtype.size()))
         .ok_or_else(|| Error(format!("the shape {shape:?} overflows")))
 }
 
@@ -94,10 +96,25 @@ pub struct Contents {
     /// A file's only tensor may have no name.
     pub tensors: IndexMap<String, Tensor>,
     pub metadata: IndexMap<String, String>,
+    /// The tensors that are flat only because nothing says their shape.
+    pub shapeless: Vec<String>,
+}
+
+impl Contents {
+    /// Gives a tensor this shape, if it has none of its own and as many elements.
+    pub fn suggest_shape(&mut self, name: &str, shape: &[usize]) {
+        if self.shapeless.iter().any(|known| known == name)
+            && let Ok(shaped) = self.tensors[name].reshaped(shape)
+        {
+            self.tensors[name] = shaped;
+        }
+    }
 }
 
 fn raw(bytes: Bytes, hints: &Hints) -> Result<Tensor> {
-    let Some(dtype) = hints.dtype else { bail!("it is no known format; if it is raw data, give --dtype, and --shape") };
+    let Some(dtype) = hints.dtype else {
+        bail!("it is no known format; if it is raw data, name its dtype with {DTYPE_FLAGS}")
+    };
     let len = bytes.range.len();
     let shape = hints.shape.clone().unwrap_or(vec![len / dtype.size()]);
     ensure!(
@@ -126,7 +143,10 @@ pub fn parse(bytes: Bytes, path: &Path, hints: &Hints) -> Result<Contents> {
             bail!("it is not the zip file that torch.save has written since PyTorch 1.6")
         }
         _ if has_extension(path, &["npy", "npz"]) => bail!("it does not begin as a NumPy file does"),
-        _ => unnamed(raw(bytes, hints)?),
+        _ => {
+            let shapeless = hints.shape.is_none().then(String::new).into_iter().collect();
+            return Ok(Contents { tensors: unnamed(raw(bytes, hints)?), shapeless, ..Contents::default() });
+        }
     };
     Ok(Contents { tensors, ..Contents::default() })
 }
@@ -141,7 +161,8 @@ pub fn read(path: &Path, hints: &Hints) -> Result<Contents> {
     let mut all = Contents::default();
     for file in files_below(path)?.into_iter().filter(|file| has_extension(file, &EXTENSIONS)) {
         let stem = file.strip_prefix(path).unwrap_or(&file).with_extension("").display().to_string();
-        let tensors = read(&file, hints)?.tensors;
+        let Contents { tensors, shapeless, .. } = read(&file, hints)?;
+        all.shapeless.extend(shapeless.iter().map(|_| stem.clone()));
         let alone = tensors.len() == 1;
         for (name, tensor) in tensors {
             let name = if alone { stem.clone() } else { format!("{stem}/{name}") };

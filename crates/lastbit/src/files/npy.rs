@@ -5,7 +5,7 @@ use lastbit_core::tensor::row_major_strides;
 use lastbit_core::{DType, Error, Result, Tensor, bail, ensure};
 
 use super::archive::Archive;
-use super::{Bytes, Hints, byte_count};
+use super::{Bytes, DTYPE_FLAGS, Hints, byte_count};
 
 const LONGEST_HEADER: usize = 1 << 16;
 
@@ -22,7 +22,7 @@ fn dtype_of(code: &str, hints: &Hints) -> Result<DType> {
         // NumPy has no bfloat16 or float8, so they are saved as raw bytes, or as integers.
         (Some("V"), Some(2)) => hinted(2).unwrap_or(DType::BFloat16),
         (Some("V"), Some(1)) => {
-            hinted(1).ok_or_else(|| Error("it holds raw bytes: name their float8 type with --dtype".into()))?
+            hinted(1).ok_or_else(|| Error(format!("it holds raw bytes: name their float8 type with {DTYPE_FLAGS}")))?
         }
         (Some("f"), Some(1)) => DType::Float8E5M2,
         (Some("u" | "i"), Some(size @ 1..=2))
@@ -38,8 +38,10 @@ fn dtype_of(code: &str, hints: &Hints) -> Result<DType> {
 
 pub(super) fn parse(bytes: &Bytes, hints: &Hints) -> Result<Tensor> {
     let (start, len) = match *bytes.as_ref() {
-        [0x93, _, _, _, _, _, 1, _, a, b, ..] => (10, usize::from(u16::from_le_bytes([a, b]))),
-        [0x93, _, _, _, _, _, 2 | 3, _, a, b, c, d, ..] => (12, u32::from_le_bytes([a, b, c, d]) as usize),
+        [0x93, b'N', b'U', b'M', b'P', b'Y', 1, _, a, b, ..] => (10, usize::from(u16::from_le_bytes([a, b]))),
+        [0x93, b'N', b'U', b'M', b'P', b'Y', 2 | 3, _, a, b, c, d, ..] => {
+            (12, u32::from_le_bytes([a, b, c, d]) as usize)
+        }
         _ => bail!("it is truncated, or not of .npy version 1, 2 or 3"),
     };
     ensure!(len <= LONGEST_HEADER, "its header claims {len} bytes; the limit is {LONGEST_HEADER}");
@@ -58,7 +60,9 @@ pub(super) fn parse(bytes: &Bytes, hints: &Hints) -> Result<Tensor> {
     let (needed, present) = (byte_count(dtype, &shape)?, bytes.range.len() - start - len);
     ensure!(present <= needed, "its header says {needed} bytes of data, but {present} follow");
     let data = bytes.part(start + len, needed)?.in_native_order(dtype, descr.starts_with('>'));
-    if !field(&header, "fortran_order")?.starts_with("True") {
+    let order = field(&header, "fortran_order")?;
+    ensure!(order.starts_with("True") || order.starts_with("False"), "its fortran_order is neither True nor False");
+    if order.starts_with("False") {
         return Tensor::contiguous(dtype, &shape, data);
     }
     let reversed: Vec<usize> = shape.iter().rev().copied().collect();
@@ -69,7 +73,10 @@ pub(super) fn parse_archive(archive: &mut Archive, hints: &Hints) -> Result<Inde
     let mut tensors = IndexMap::new();
     for name in archive.names.clone() {
         if let Some(stem) = name.strip_suffix(".npy") {
-            let tensor = parse(&archive.member(&name)?, hints).map_err(|cause| Error(format!("{name}: {cause}")))?;
+            let tensor = archive
+                .member(&name)
+                .and_then(|bytes| parse(&bytes, hints))
+                .map_err(|cause| Error(format!("{name}: {cause}")))?;
             tensors.insert(stem.into(), tensor);
         }
     }

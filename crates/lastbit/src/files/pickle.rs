@@ -2,10 +2,13 @@
 
 use std::collections::HashMap;
 
-use lastbit_core::{Error, Result, bail, ensure};
+use lastbit_core::{Error, Result, bail};
 
 /// A pickle may make this many objects and references.
-const MOST_STEPS: usize = 1 << 22;
+const MOST_STEPS: usize = 1 << 21;
+
+/// Only keys and names matter, so longer texts are cut.
+const LONGEST_TEXT: usize = 400;
 
 /// An object's place in the arena. Indices, unlike pointers, make sharing and depth harmless.
 pub(super) type Ref = usize;
@@ -91,15 +94,19 @@ impl<'a> Machine<'a> {
     }
 
     fn step(&mut self, code: u8) -> Result<()> {
-        let text = |bytes: &[u8]| Object::Text(String::from_utf8_lossy(bytes).into());
+        let text = |bytes: &[u8]| Object::Text(String::from_utf8_lossy(&bytes[..bytes.len().min(LONGEST_TEXT)]).into());
         let object = match code {
             0x80 => return self.take(1).map(drop),
             0x95 => return self.take(8).map(drop),
-            b'(' => return Ok(self.marks.push(self.stack.len())),
+            b'(' => {
+                self.marks.push(self.stack.len());
+                return Ok(());
+            }
             b'b' | b'0' => return self.pop().map(drop),
             b'q' | b'r' | 0x94 => {
                 let slot = if code == 0x94 { self.memo.len() } else { self.number(if code == b'q' { 1 } else { 4 })? };
-                return self.top().map(|top| drop(self.memo.insert(slot, top)));
+                self.memo.insert(slot, self.top()?);
+                return Ok(());
             }
             b'h' | b'j' => {
                 let slot = self.number(if code == b'h' { 1 } else { 4 })?;
@@ -139,7 +146,6 @@ impl<'a> Machine<'a> {
             b'Q' => Object::Persistent(self.pop()?),
             _ => bail!("its pickle uses instruction {code:#04x}, which saved tensors do not need"),
         };
-        ensure!(self.objects.len() < MOST_STEPS, "its pickle has too many objects");
         self.stack.push(self.objects.len());
         self.objects.push(object);
         Ok(())

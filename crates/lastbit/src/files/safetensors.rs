@@ -52,6 +52,9 @@ pub(super) fn parse(bytes: &Bytes) -> Result<Contents> {
         };
         contents.tensors.insert(name.clone(), tensor().map_err(|cause| Error(format!("{name}: {cause}")))?);
     }
+    let claimed = contents.tensors.values().map(|tensor| tensor.count() * tensor.dtype().size());
+    let (claimed, present) = (claimed.fold(0, usize::saturating_add), bytes.range.len() - start);
+    ensure!(claimed == present, "its header says {claimed} bytes of data, but {present} follow");
     Ok(contents)
 }
 

@@ -13,8 +13,9 @@ use super::pickle::{self, Object, Ref};
 const DEEPEST: usize = 32;
 const MOST_VISITS: usize = 1 << 18;
 
-/// An expanded tensor may have more elements than its storage, up to this many.
-const MOST_EXPANDED: usize = 1 << 32;
+/// Views may repeat a storage: all tensors together may show this many bytes, plus `MOST_REPEATS` times the file's.
+const ALWAYS_SHOWN: usize = 1 << 30;
+const MOST_REPEATS: usize = 200;
 
 pub(super) fn is_checkpoint(archive: &Archive) -> bool {
     archive.names.iter().any(|name| name.ends_with("/data.pkl"))
@@ -27,6 +28,8 @@ struct Walker<'a> {
     big_endian: bool,
     storages: HashMap<(String, DType), Storage>,
     visits: usize,
+    /// How many more bytes the tensors may show.
+    allowance: usize,
     tensors: IndexMap<String, Tensor>,
 }
 
@@ -35,6 +38,7 @@ pub(super) fn parse(archive: &mut Archive) -> Result<IndexMap<String, Tensor>> {
     let (objects, root) = pickle::parse(archive.member(&format!("{folder}/data.pkl"))?.as_ref())?;
     let big_endian = archive.member(&format!("{folder}/byteorder")).is_ok_and(|order| order.as_ref() == b"big");
     let mut walker = Walker {
+        allowance: ALWAYS_SHOWN + MOST_REPEATS * archive.len(),
         archive,
         objects: &objects,
         folder,
@@ -54,7 +58,7 @@ impl<'a> Walker<'a> {
 
     fn text(&self, object: Ref) -> String {
         match &self.objects[object] {
-            Object::Text(text) | Object::Global(text) => text.chars().take(200).collect(),
+            Object::Text(text) | Object::Global(text) => text.chars().take(400).collect(),
             Object::Int(number) => number.to_string(),
             _ => "?".into(),
         }
@@ -127,10 +131,10 @@ impl<'a> Walker<'a> {
             self.storages.insert(key.clone(), bytes.in_native_order(dtype, self.big_endian));
         }
         let storage = self.storages[&key].clone();
-        ensure!(
-            byte_count(dtype, &shape)? <= (*storage).as_ref().len().max(MOST_EXPANDED),
-            "its shape {shape:?} is far larger than its data"
-        );
+        let Some(left) = self.allowance.checked_sub(byte_count(dtype, &shape)?) else {
+            bail!("its shape {shape:?} is far larger than its data")
+        };
+        self.allowance = left;
         Tensor::strided(dtype, &shape, &strides, self.size(*offset)?, storage)
     }
 }

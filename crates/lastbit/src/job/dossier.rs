@@ -3,15 +3,15 @@
 use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
-use lastbit_core::formula::builtin::UPSTREAM;
 use lastbit_core::random::Key;
 use lastbit_core::{Result, Tensor};
 
-use super::inputs::ATTRIBUTES;
+use super::inputs::{ATTRIBUTES, SEED, is_upstream};
 use super::judge::Session;
 use super::{Context, Event, Job, Mode, shrink};
 use crate::cases::{Body, Call, Value};
 use crate::files::safetensors;
+use crate::implementations::Named;
 use crate::record::Record;
 use crate::text::in_file;
 
@@ -63,8 +63,10 @@ impl Job {
             (
                 "--impl",
                 Some(
-                    format!("{}={}", named.name, named.spec.text())
-                        .replace(&format!("{0}={0}", named.name), &named.name),
+                    [named.name.clone(), named.spec.text()]
+                        .into_iter()
+                        .find(|short| Named::parse(short).is_ok_and(|parsed| parsed == *named))
+                        .unwrap_or_else(|| format!("{}={}", named.name, named.spec.text())),
                 ),
             )
         });
@@ -90,7 +92,16 @@ impl Job {
         }
         let start =
             ["check".into(), self.case.path.display().to_string(), "--only".into(), self.case.number.to_string()];
-        start.into_iter().chain(self.options()).collect()
+        // Like the case file, what lies below the working folder is named from there.
+        let here = std::env::current_dir().map(|here| format!("{}{}", here.display(), std::path::MAIN_SEPARATOR));
+        let shortened = |option: String| match &here {
+            Ok(here) if here.len() > 2 => {
+                let at = option.find(here).filter(|&at| at == 0 || option[..at].ends_with(['=', ':']));
+                at.map_or(option.clone(), |at| format!("{}./{}", &option[..at], &option[at + here.len()..]))
+            }
+            _ => option,
+        };
+        start.into_iter().chain(self.options().into_iter().map(shortened)).collect()
     }
 }
 
@@ -109,7 +120,8 @@ fn save_tensors(session: &mut Session, folder: &Path) -> Result<()> {
             .cloned()
             .collect(),
     };
-    let metadata = IndexMap::from([(ATTRIBUTES.to_string(), attributes.line())]);
+    let metadata =
+        IndexMap::from([(ATTRIBUTES.to_string(), attributes.line()), (SEED.into(), session.job.seed.to_string())]);
     let names: Vec<String> = match session.problem.formula() {
         Ok(formula) => formula.inputs().iter().map(|input| input.name.clone()).collect(),
         Err(_) => call
@@ -122,7 +134,7 @@ fn save_tensors(session: &mut Session, folder: &Path) -> Result<()> {
     let names: Vec<String> = (0..session.problem.inputs.len())
         .map(|nth| names.get(nth).cloned().unwrap_or(format!("input_{nth}")))
         .collect();
-    let is_argument = |nth: &usize| !session.problem.fixed[*nth] || names[*nth] == UPSTREAM;
+    let is_argument = |nth: &usize| !session.problem.fixed[*nth] || is_upstream(&names[*nth]);
     let inputs = (0..names.len()).filter(is_argument).map(|nth| (&names[nth][..], &session.problem.inputs[nth]));
     safetensors::write(&folder.join("inputs.safetensors"), inputs, &metadata)?;
 
@@ -163,6 +175,10 @@ pub(super) fn write<'a>(mut session: Session<'a>, context: &'a Context<'a>, reco
     if !job.dossier || record.reproduce.is_empty() {
         return Ok(());
     }
+    // Written once now, in case a smaller case kills the worker.
+    let folder = job.folder()?;
+    write_text(&folder.join("reproduce.py"), &script(job))?;
+    write_text(&folder.join("analysis.md"), &crate::report::markdown::analysis(record, None))?;
     (context.tell)(Event::Provisional(Box::new(record.clone())));
     let failing = record
         .impls
@@ -177,7 +193,6 @@ pub(super) fn write<'a>(mut session: Session<'a>, context: &'a Context<'a>, reco
         session = small;
     }
     record.shrunk = shrunk.as_ref().map(|shrunk| shrunk.call.clone());
-    let folder = job.folder()?;
     if !job.save
         && session.problem.inputs.iter().map(|input| input.count() * input.dtype().size()).sum::<usize>()
             <= LARGEST_SAVED

@@ -14,10 +14,23 @@ use crate::files;
 /// The key under which saved inputs carry their call's attributes.
 pub(super) const ATTRIBUTES: &str = "lastbit.attributes";
 
+/// And the seed that made the reference's parameters, which are not saved.
+pub(super) const SEED: &str = "lastbit.seed";
+
+pub(super) fn is_upstream(name: &str) -> bool {
+    let suffix = name.strip_prefix(UPSTREAM);
+    suffix.is_some_and(|suffix| {
+        suffix.is_empty() || suffix.strip_prefix('_').is_some_and(|nth| nth.parse::<usize>().is_ok())
+    })
+}
+
+#[derive(Default)]
 pub(super) struct Inputs {
     pub call: Call,
     pub tensors: Vec<Tensor>,
-    upstream: Option<Tensor>,
+    /// Saved upstream gradients, one for each float output.
+    pub upstream: Vec<Tensor>,
+    pub seed: Option<u64>,
 }
 
 fn drawn(spec: &TensorSpec, key: Key, draw: Option<Draw>) -> Result<Tensor> {
@@ -49,7 +62,7 @@ impl Inputs {
         match &job.case.body {
             Body::Call(call) => Self::draw(job, call),
             Body::Saved(attributes) => Self::read(job, attributes),
-            _ => Ok(Self { call: Call::default(), tensors: Vec::new(), upstream: None }),
+            _ => Ok(Self::default()),
         }
     }
 
@@ -64,13 +77,16 @@ impl Inputs {
         Ok(Self {
             call: call.clone(),
             tensors: specs.iter().enumerate().map(tensor).collect::<Result<_>>()?,
-            upstream: None,
+            ..Self::default()
         })
     }
 
     fn read(job: &Job, attributes: &Call) -> Result<Self> {
         let mut contents = files::read(&job.case.path, &job.settings.hints)?;
-        let upstream = contents.tensors.shift_remove(UPSTREAM);
+        let mut upstream: Vec<_> = contents.tensors.extract_if(.., |name, _| is_upstream(name)).collect();
+        upstream.sort_by_key(|(name, _)| (name.len(), name.clone()));
+        let upstream = upstream.into_iter().map(|(_, tensor)| tensor).collect();
+        let seed = contents.metadata.get(SEED).and_then(|seed| seed.parse().ok());
         let unnamed = contents
             .tensors
             .keys()
@@ -92,7 +108,22 @@ impl Inputs {
         arguments.extend(
             stored.arguments.into_iter().filter(|stored| !is_overridden(stored)).chain(attributes.arguments.clone()),
         );
-        Ok(Self { call: Call { api: None, arguments }, tensors: contents.tensors.into_values().collect(), upstream })
+        Ok(Self {
+            call: Call { api: None, arguments },
+            tensors: contents.tensors.into_values().collect(),
+            upstream,
+            seed,
+        })
+    }
+
+    /// Puts the saved upstream gradients in place of those that a reference's problem drew.
+    pub fn restore_upstream(&self, problem: &mut Problem) -> Result<()> {
+        for (drawn, saved) in problem.inputs.iter_mut().rev().zip(self.upstream.iter().rev()) {
+            let fits = (drawn.dtype(), drawn.shape()) == (saved.dtype(), saved.shape());
+            ensure!(fits, "the upstream gradient is {saved:?}, but the output is {drawn:?}");
+            *drawn = saved.clone();
+        }
+        Ok(())
     }
 
     pub fn builtin(&self, job: &Job, operator: &str) -> Result<(Builtin, Problem<'static>)> {
@@ -108,11 +139,11 @@ impl Inputs {
         let names: Vec<String> = self.call.arguments.iter().filter(is_tensor).map(name).collect();
         let arguments: Vec<_> =
             names.iter().zip(&self.tensors).map(|(name, tensor)| (&name[..], tensor.dtype(), tensor.shape())).collect();
-        let formula = builtin.formula(&arguments, job.settings.grad || self.upstream.is_some())?;
+        let formula = builtin.formula(&arguments, job.settings.grad || !self.upstream.is_empty())?;
         let mut inputs = self.tensors.clone();
         if let Some(upstream) = formula.inputs().get(inputs.len()) {
             let drawn = || Draw::NORMAL.tensor(Key::new(job.seed).named("upstream 0"), upstream.dtype, &upstream.shape);
-            inputs.push(self.upstream.clone().unwrap_or_else(drawn));
+            inputs.push(self.upstream.first().cloned().unwrap_or_else(drawn));
         }
         Ok((builtin, Problem::new(Arc::new(formula), inputs)?))
     }

@@ -3,16 +3,19 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use lastbit_core::formula::builtin::Builtin;
+use lastbit_core::formula::builtin::{Builtin, UPSTREAM};
 use lastbit_core::rule::Sides;
 use lastbit_core::verdict::{Basis, Implementation, Judgement, Problem};
 use lastbit_core::{Error, Format, Result, Tensor, bail, ensure};
 
 use super::inputs::Inputs;
 use super::{Context, Event, Job, Prepared};
+use crate::cases::Body;
 use crate::files;
 use crate::implementations::{self, Named, Spec};
 use crate::record::{Outcomes, Pair, Record, RuleResult, Status};
+
+const THE_TRUTH: &str = "the truth";
 
 /// Tells the supervisor when code under test runs, so that it knows whom to blame.
 struct Watched {
@@ -41,10 +44,18 @@ impl Implementation for Watched {
     }
 }
 
+impl Runner {
+    pub fn placed(&self) -> impl Iterator<Item = (usize, &Tensor)> {
+        self.places.iter().copied().zip(&self.outputs)
+    }
+}
+
 /// An implementation that has given its outputs.
 pub(super) struct Runner {
     pub name: String,
     pub outputs: Vec<Tensor>,
+    /// Which of the problem's outputs each of them is.
+    places: Vec<usize>,
     pub implementation: Option<Box<dyn Implementation>>,
     device: Option<String>,
     /// For saved outputs: the problem with only the outputs that were saved.
@@ -73,13 +84,21 @@ impl<'a> Session<'a> {
         let builtin =
             job.settings.op.as_ref().map(|operator| inputs.builtin(job, operator)).transpose().map_err(invalid)?;
         let prepare = |host: &dyn super::Host| {
-            watched(&*context.tell, None, (false, true), || host.prepare(job, &inputs.call, &inputs.tensors))
+            let mut job = Job { seed: inputs.seed.unwrap_or(job.seed), ..job.clone() };
+            job.settings.grad |= !inputs.upstream.is_empty();
+            watched(&*context.tell, None, (false, true), || host.prepare(&job, &inputs.call, &inputs.tensors))
         };
         let prepared = context.host.filter(|_| job.needs_python()).map(prepare).transpose().map_err(invalid)?;
         let (builtin, mut problem) = match (builtin, &prepared) {
             (Some((builtin, problem)), _) => (Some(builtin), problem),
             (None, Some(prepared)) => {
-                (None, prepared.problem().map_err(|cause| Box::new(refused(job, context, &**prepared, cause)))?)
+                let problem = watched(&*context.tell, None, (false, true), || prepared.problem());
+                let mut problem = problem.map_err(|cause| match job.case.body {
+                    Body::Saved(_) => invalid(Error(format!("the reference refuses these inputs: {cause}"))),
+                    _ => Box::new(refused(job, context, &**prepared, cause)),
+                })?;
+                inputs.restore_upstream(&mut problem).map_err(invalid)?;
+                (None, problem)
             }
             (None, None) => return Err(invalid(Error("a reference needs Python".into()))),
         };
@@ -116,8 +135,14 @@ impl<'a> Session<'a> {
 
     /// Saved outputs, matched to the problem's by name; a file with one tensor holds the first.
     fn saved(&self, name: &str, path: &std::path::Path) -> Result<Runner> {
-        let tensors = files::read(path, &self.job.settings.hints)?.tensors;
-        let names = &self.problem.names;
+        let (mut contents, names) = (files::read(path, &self.job.settings.hints)?, &self.problem.names);
+        if let Ok(formula) = self.problem.formula() {
+            for name in contents.shapeless.clone() {
+                let nth = names.iter().position(|known| *known == name).unwrap_or(0);
+                contents.suggest_shape(&name, formula.output_shape(nth));
+            }
+        }
+        let tensors = contents.tensors;
         let mut kept: Vec<usize> = (0..names.len()).filter(|&nth| tensors.contains_key(&names[nth])).collect();
         let outputs = if kept.is_empty() && (tensors.len() == 1 || tensors.len() == names.len()) {
             kept = (0..tensors.len()).collect();
@@ -126,12 +151,18 @@ impl<'a> Session<'a> {
             ensure!(!kept.is_empty(), "{}: none of its tensors is named {}", path.display(), names.join(" or "));
             kept.iter().map(|&nth| tensors[&names[nth]].clone()).collect()
         };
+        let has_gradient = kept.iter().any(|&nth| names[nth].starts_with("grad_") && !names[nth].ends_with("_ones"));
+        ensure!(
+            !has_gradient || !self.inputs.upstream.is_empty(),
+            "{}: it holds gradients, but the inputs hold no upstream gradient named {UPSTREAM:?}",
+            path.display()
+        );
         let narrow = || Problem::new(Arc::new(self.problem.formula()?.keeping(&kept)), self.problem.inputs.clone());
         let narrowed = (kept.len() < names.len())
             .then(narrow)
             .transpose()?
             .map(|problem| Problem { precision: self.problem.precision, ..problem });
-        Ok(Runner { name: name.into(), outputs, implementation: None, device: None, narrowed })
+        Ok(Runner { name: name.into(), outputs, places: kept, implementation: None, device: None, narrowed })
     }
 
     pub fn start(&self, Named { name, spec }: &Named) -> Result<Runner> {
@@ -143,7 +174,8 @@ impl<'a> Session<'a> {
         let mut watched = Watched { inner, name: Some(name.clone()), calls: 0, tell };
         let outputs = watched.run(&self.problem.inputs)?;
         let implementation = (!self.job.once.contains(name)).then(|| Box::new(watched) as _);
-        Ok(Runner { name: name.clone(), outputs, implementation, device: Some(device), narrowed: None })
+        let places = (0..outputs.len()).collect();
+        Ok(Runner { name: name.clone(), outputs, places, implementation, device: Some(device), narrowed: None })
     }
 
     pub fn truth(&mut self) -> Result<Vec<Tensor>> {
@@ -157,11 +189,16 @@ impl<'a> Session<'a> {
 
     /// The rule on each output: the first to fail, or else the least alike.
     pub fn pair(&mut self, candidate: &[Tensor], other: &[Tensor]) -> Result<Pair> {
+        self.pair_at(candidate.iter().zip(other).enumerate())
+    }
+
+    /// The same, for only some of the problem's outputs.
+    fn pair_at<'t>(&mut self, outputs: impl Iterator<Item = (usize, (&'t Tensor, &'t Tensor))>) -> Result<Pair> {
         let rule = self.job.rule();
         let truth = rule.uses_truth().then(|| self.truth()).transpose()?;
         let from_floats = self.problem.inputs.iter().any(|input| input.dtype().is_float());
         let mut pairs = Vec::new();
-        for (nth, (candidate, other)) in candidate.iter().zip(other).enumerate() {
+        for (nth, (candidate, other)) in outputs {
             let pair = rule.apply(Sides {
                 candidate,
                 other,
@@ -174,7 +211,10 @@ impl<'a> Session<'a> {
             });
         }
         let rank = |pair: &Pair| if pair.passed { pair.bit_equal_ratio } else { -1.0 };
-        pairs.into_iter().min_by(|a, b| rank(a).total_cmp(&rank(b))).ok_or_else(|| Error("there is no output".into()))
+        pairs
+            .into_iter()
+            .min_by(|a, b| rank(a).total_cmp(&rank(b)))
+            .ok_or_else(|| Error("the two sides share no output".into()))
     }
 
     fn verdict(&mut self, runner: &mut Runner) -> Outcomes {
@@ -214,9 +254,10 @@ impl<'a> Session<'a> {
                     }
                     outcomes
                 }
-                Err(outcomes) => {
-                    if matches!(named.spec, Spec::Saved { .. }) {
-                        record.invalid = Some(outcomes.reason.replacen(&format!("{}: ", job.case.place()), "", 1));
+                Err(mut outcomes) => {
+                    if matches!(named.spec, Spec::Saved { .. }) && outcomes.status == Status::Error {
+                        outcomes.reason = outcomes.reason.replacen(&format!("{}: ", job.case.place()), "", 1);
+                        record.invalid = Some(outcomes.reason.clone());
                     }
                     outcomes
                 }
@@ -229,24 +270,31 @@ impl<'a> Session<'a> {
 
     /// Pairs a runner with the earlier ones. The rule holds it to the first; a lone one, to the truth.
     fn add_pairs(&mut self, runner: &Runner, record: &mut Record) -> Option<RuleResult> {
-        let earlier: Vec<(String, Vec<Tensor>)> =
-            self.runners.iter().map(|other| (other.name.clone(), other.outputs.clone())).collect();
         let (rule, mut result) = (self.job.rule(), None);
         let of = |against: &str, pair: Result<Pair>| {
             let failures = pair.map_or_else(|cause| vec![cause.0], |pair| pair.failures);
             RuleResult { name: rule.name.clone(), against: against.into(), passed: failures.is_empty(), failures }
         };
-        for (name, outputs) in &earlier {
-            let pair = self.pair(&runner.outputs, outputs);
-            record.pairs.extend(pair.clone().map(|pair| (format!("{}_vs_{name}", runner.name), pair)));
-            result = result.or(Some(of(name, pair)));
+        let earlier = std::mem::take(&mut self.runners);
+        for other in &earlier {
+            let theirs = |place: usize| other.placed().find(|output| output.0 == place).map(|output| output.1);
+            let shared: Vec<_> =
+                runner.placed().filter_map(|(place, ours)| Some((place, (ours, theirs(place)?)))).collect();
+            if !shared.is_empty() {
+                let pair = self.pair_at(shared.into_iter());
+                record.pairs.extend(pair.clone().map(|pair| (format!("{}_vs_{}", runner.name, other.name), pair)));
+                result = result.or(Some(of(if rule.uses_other_side() { &other.name } else { THE_TRUTH }, pair)));
+            }
         }
+        self.runners = earlier;
         let is_golden = self.job.implementations.len() > 1 && self.job.implementations[0].name == runner.name;
-        let is_baseline =
-            rule.gates(lastbit_core::DType::Float32).is_ok_and(|gates| gates.needs_baseline() || !gates.against_truth);
-        if result.is_none() && self.job.settings.rule.is_some() && !(is_golden && is_baseline) {
-            let pair = self.rounded_truth(&runner.outputs).and_then(|truth| self.pair(&runner.outputs, &truth));
-            result = Some(of("the truth", pair));
+        if result.is_none() && self.job.settings.rule.is_some() && !(is_golden && rule.uses_other_side()) {
+            let pair = self.truth().and_then(|truth| {
+                let rounded: Vec<Tensor> =
+                    runner.placed().filter_map(|(place, ours)| Some(truth.get(place)?.cast(ours.dtype()))).collect();
+                self.pair_at(runner.placed().zip(&rounded).map(|((place, ours), truth)| (place, (ours, truth))))
+            });
+            result = Some(of(THE_TRUTH, pair));
         }
         result
     }
@@ -258,8 +306,7 @@ fn refused(job: &Job, context: &Context, prepared: &dyn Prepared, Error(cause): 
         job.abandoned(Status::Skipped, &format!("both sides refuse the call; the reference says: {cause}"));
     for Named { name, spec } in job.implementations.iter().filter(|named| !job.lost.contains_key(&named.name)) {
         let run = || prepared.implementation(spec)?.0.run(&prepared.inputs());
-        if matches!(spec, Spec::Saved { .. }) || watched(&*context.tell, Some(name.clone()), (false, true), run).is_ok()
-        {
+        if watched(&*context.tell, Some(name.clone()), (false, true), run).is_ok() {
             let judgement = Judgement::undecided(format!("it accepts a call that the reference refuses: {cause}"));
             record.impls[name] =
                 Outcomes { basis: None, obstacle: None, ..Outcomes::new(&judgement, &Basis::Sampled(String::new())) };

@@ -42,9 +42,7 @@ impl Page {
     }
 
     pub fn add(&mut self, record: &Record) -> Result<()> {
-        let is_notable = record.needs_a_look()
-            || record.audit.is_some()
-            || record.impls.values().any(|outcomes| outcomes.plan.is_some());
+        let is_notable = record.needs_a_look() || record.has_answer();
         let rank = if is_notable { usize::from(urgency(record)) } else { self.detailed.len() };
         let details = self.detailed.get_mut(rank).filter(|count| **count < MOST_DETAILED).map(|count| {
             *count += 1;

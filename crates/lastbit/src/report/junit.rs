@@ -34,6 +34,8 @@ impl Suite {
         };
         let (tests, errors, skipped) = (total(&LABELS), total(&["error", "crashed", "timeout"]), total(&["skipped"]));
         let failures = summary.counts.values().map(|(_, failing)| failing).sum::<usize>() - errors;
+        // A line that cannot be read must not leave a build green.
+        let (errors, skipped) = (errors + summary.unread, skipped - summary.unread);
         let counts =
             format!(r#"name="lastbit" tests="{tests}" failures="{failures}" errors="{errors}" skipped="{skipped}""#);
         let mut suite = Self { path: path.into(), file: BufWriter::new(in_file(path, File::create(path))?) };
@@ -51,7 +53,7 @@ impl Suite {
     pub fn add(&mut self, record: &Record) -> Result<()> {
         for (name, outcomes) in &record.impls {
             let element = match outcomes.status {
-                Status::Skipped => Some("skipped"),
+                Status::Skipped if record.invalid.is_none() => Some("skipped"),
                 Status::Done => record.fails(outcomes).then_some("failure"),
                 _ => Some("error"),
             };

@@ -45,7 +45,9 @@ fn case(text: &mut String, record: &Record, in_full: bool) {
             .chain(story(record))
             .map(|sentence| format!("{}\n\n", escaped(&sentence))),
     );
-    for (name, outcomes) in record.impls.iter().filter(|_| record.invalid.is_none()) {
+    for (name, outcomes) in
+        record.impls.iter().filter(|(_, outcomes)| record.invalid.as_ref() != Some(&outcomes.reason))
+    {
         let _ = writeln!(text, "- {}: **{}**, {}", escaped(name), outcomes.label(), escaped(&outcomes.reason));
         let details =
             if in_full || !outcomes.passes(record.run.strict) { message::details(outcomes) } else { Vec::new() };

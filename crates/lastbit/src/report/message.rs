@@ -24,6 +24,7 @@ pub fn details(outcomes: &Outcomes) -> Vec<String> {
         let (name, count, elements) = (&worst.name, excess.count, worst.elements);
         lines.push(match count {
             0 => format!("{name}: taken together, the errors of its {elements} elements exceed {}", excess.budget),
+            _ if excess.place.is_empty() => format!("{name}: {count} of {elements} elements exceed {}", excess.budget),
             _ => format!("{name}: {count} of {elements} elements, in {}, exceed {}", excess.place, excess.budget),
         });
         lines.push(worst_element(excess));

@@ -22,7 +22,10 @@ pub use summary::Summary;
 pub fn render(results: &Path) -> Result<Summary> {
     let folder = if results.is_dir() { results } else { results.parent().unwrap_or(results) };
     let mut summary = Summary::default();
-    store::read(results, |record| Ok(summary.add(record)))?;
+    store::read(results, |record| {
+        summary.add(record);
+        Ok(())
+    })?;
     let path = folder.join("report.md");
     in_file(&path, std::fs::write(&path, markdown::report(&summary)))?;
     let (mut page, mut suite) =
@@ -55,6 +58,6 @@ fn shell_command(arguments: &[String]) -> String {
     ["lastbit".into()].into_iter().chain(arguments.iter().map(quoted)).collect::<Vec<_>>().join(" ")
 }
 
-fn plural(count: usize, noun: &str) -> String {
+pub fn plural(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -18,6 +18,8 @@ pub struct Summary {
     pub cases: usize,
     pub failing: usize,
     pub invalid: usize,
+    /// Results that were skipped because their case is invalid.
+    pub unread: usize,
     /// Valid cases on which some implementation was skipped.
     pub skipped: usize,
     pub weak: usize,
@@ -50,11 +52,13 @@ impl Summary {
         }
         self.cases += 1;
         self.run.versions.extend(record.run.versions.clone());
+        self.run.planned = record.run.planned;
         self.run.threads = self.run.threads.max(record.run.threads);
         for (name, outcomes) in &record.impls {
             let (counts, failing) = self.counts.entry(name.clone()).or_default();
             counts[LABELS.iter().position(|label| *label == outcomes.label()).unwrap_or(0)] += 1;
             *failing += usize::from(record.fails(outcomes));
+            self.unread += usize::from(record.invalid.is_some() && outcomes.status == Status::Skipped);
             self.devices.extend(outcomes.device.clone().filter(|device| !self.devices.contains(device)));
         }
         self.failing += usize::from(record.impls.values().any(|outcomes| record.fails(outcomes)));
@@ -65,20 +69,23 @@ impl Summary {
         self.weak += usize::from(record.weak);
         self.audits += usize::from(record.audit.is_some());
         self.unfair += usize::from(record.audit.as_ref().is_some_and(|audit| audit.conclusion != "fair"));
-        if record.needs_a_look()
-            || record.audit.is_some()
-            || record.impls.values().any(|outcomes| outcomes.plan.is_some())
-        {
+        if record.needs_a_look() || record.has_answer() {
             self.notable += 1;
             self.shown.insert(self.shown.partition_point(|known| urgency(known) <= urgency(&record)), record);
             self.shown.truncate(MOST_SHOWN);
         }
     }
 
+    /// Cases that an interrupted run never reached.
+    fn missing(&self) -> usize {
+        self.run.planned.saturating_sub(self.cases)
+    }
+
     /// Skipped cases are no passes, so a run of nothing else is as bad as unreadable input.
     pub fn exit_status(&self) -> u8 {
         let failing = if self.audits == self.cases { self.unfair } else { self.failing };
-        if self.invalid > 0 || (self.skipped == self.cases && failing == 0) { 2 } else { u8::from(failing > 0) }
+        let proves_nothing = self.skipped == self.cases || self.missing() > 0;
+        if self.invalid > 0 || (proves_nothing && failing == 0) { 2 } else { u8::from(failing > 0) }
     }
 
     /// PASS, FAIL or INCOMPLETE, and the answer in sentences.
@@ -114,6 +121,7 @@ impl Summary {
         }
         let remarks = [
             (self.invalid, "could not be read or used"),
+            (self.missing(), "never ran: the run was interrupted"),
             (self.skipped, "got skipped, which is no pass"),
             (self.weak, "proved little (weak): zeros or an unchanged input would pass too"),
         ];
@@ -186,7 +194,7 @@ pub fn story(record: &Record) -> Vec<String> {
         let Some(rule) = &outcomes.rule else { continue };
         let is_right = outcomes.passes(false);
         if !rule.passed {
-            let aside = if is_right { "is right, yet " } else { "" };
+            let aside = if is_right { "has the right mathematics, yet " } else { "" };
             sentences.push(format!(
                 "{name} {aside}fails {} against {} ({}).",
                 rule.name,

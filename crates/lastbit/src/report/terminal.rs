@@ -22,7 +22,7 @@ fn coloured(label: &str) -> StyledObject<&str> {
 
 fn indented(text: &mut String, depth: usize, lines: impl IntoIterator<Item = impl AsRef<str>>) {
     for line in lines {
-        printable(line.as_ref()).lines().for_each(|line| drop(writeln!(text, "{:depth$}{line}", "")));
+        text.extend(printable(line.as_ref()).lines().map(|line| format!("{:depth$}{line}\n", "")));
     }
 }
 
@@ -83,14 +83,12 @@ pub fn text(summary: &Summary, folder: Option<&Path>) -> String {
         let lead = if nth == 0 { coloured(status).to_string() } else { " ".repeat(status.len()) };
         let _ = writeln!(text, "{lead}  {}", printable(sentence));
     }
-    let was_asked_for =
-        |record: &Record| record.audit.is_some() || record.impls.values().any(|outcomes| outcomes.plan.is_some());
     let shown: Vec<_> =
-        summary.shown.iter().enumerate().filter(|(nth, record)| *nth < MOST_SHOWN || was_asked_for(record)).collect();
+        summary.shown.iter().enumerate().filter(|(nth, record)| *nth < MOST_SHOWN || record.has_answer()).collect();
     shown.iter().for_each(|(_, record)| case(&mut text, record));
     text.push('\n');
     if summary.notable > shown.len() {
-        let _ = writeln!(text, "The report has {} more.", plural(summary.notable - shown.len(), "case"));
+        let _ = writeln!(text, "The report has {} more to look at.", plural(summary.notable - shown.len(), "case"));
     }
     text.extend(folder.map(|folder| format!("Report: {}\n", folder.join("report.html").display())));
     text

@@ -7,12 +7,14 @@ use std::path::{Path, PathBuf};
 
 use lastbit_core::{Error, Result, ensure};
 
+use crate::job::folder_name;
 use crate::record::{Record, SCHEMA};
 use crate::text::in_file;
 
-pub const FILE_NAME: &str = "results.jsonl";
+const FILE_NAME: &str = "results.jsonl";
+const REPORTS: [&str; 3] = ["report.md", "report.html", "junit.xml"];
 
-fn parse(line: &[u8]) -> Result<Record> {
+pub fn parse(line: &[u8]) -> Result<Record> {
     #[derive(serde::Deserialize)]
     struct Versioned {
         schema: u32,
@@ -60,14 +62,13 @@ impl Store {
     /// Opens a results folder for writing. Returns the ids that it holds already.
     pub fn open(folder: &Path, existing: Existing, fingerprint: &str) -> Result<(Self, HashSet<String>)> {
         let (path, shown) = (folder.join(FILE_NAME), folder.display());
-        let is_taken =
-            [FILE_NAME, "report.md", "report.html", "junit.xml"].iter().any(|name| folder.join(name).exists());
+        let holds = |name: &&str| folder.join(name).metadata().is_ok_and(|file| file.len() > 0);
+        let is_taken = holds(&FILE_NAME) || REPORTS.iter().any(holds);
         ensure!(
             existing != Existing::Refuse || !is_taken,
             "{shown} holds results already: add --resume or --overwrite, or choose another --out"
         );
         in_file(folder, std::fs::create_dir_all(folder))?;
-        let had_results = path.exists();
         let mut file = in_file(&path, File::options().create(true).append(true).open(&path))?;
         ensure!(
             !matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock)),
@@ -83,9 +84,11 @@ impl Store {
                 done.insert(record.id);
                 Ok(())
             })?;
-        } else if had_results && folder.join("cases").exists() {
-            in_file(folder, std::fs::remove_dir_all(folder.join("cases")))?;
+        } else {
+            remove_case_folders(folder);
         }
+        // They would describe another run if this one were interrupted.
+        REPORTS.iter().for_each(|name| drop(std::fs::remove_file(folder.join(name))));
         in_file(&path, file.set_len(whole))?;
         if whole > 0 && in_file(&path, last_byte(&path))? != b'\n' {
             in_file(&path, file.write_all(b"\n"))?;
@@ -97,6 +100,15 @@ impl Store {
         let line = in_file(&self.path, serde_json::to_string(record))? + "\n";
         in_file(&self.path, self.file.write_all(line.as_bytes()))
     }
+}
+
+/// Only those that the results there name: `cases` may also be where the user keeps case files.
+fn remove_case_folders(folder: &Path) {
+    let _ = read(folder, |record| {
+        let _ = std::fs::remove_dir_all(folder.join("cases").join(folder_name(&record.id)));
+        Ok(())
+    });
+    let _ = std::fs::remove_dir(folder.join("cases"));
 }
 
 fn last_byte(path: &Path) -> std::io::Result<u8> {
