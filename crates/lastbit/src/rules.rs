@@ -12,6 +12,8 @@ use crate::implementations::stem;
 use crate::record::Pair;
 use crate::text::in_file;
 
+pub const DEFAULT: &str = "npu-verifier";
+
 static BUILT_IN: LazyLock<Table> =
     LazyLock::new(|| include_str!("rules.toml").parse().expect("the tests read every rule"));
 
@@ -27,8 +29,8 @@ pub struct Rule {
 
 impl Default for Rule {
     fn default() -> Self {
-        static DEFAULT: LazyLock<Rule> = LazyLock::new(|| Rule::parse("npu-verifier").expect("it is built in"));
-        DEFAULT.clone()
+        static PARSED: LazyLock<Rule> = LazyLock::new(|| Rule::parse(DEFAULT).expect("it is built in"));
+        PARSED.clone()
     }
 }
 

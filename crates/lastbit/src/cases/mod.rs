@@ -9,6 +9,7 @@ use std::io::BufRead;
 use std::path::{Path, PathBuf};
 
 use lastbit_core::tensor::checked_count;
+use lastbit_core::verdict::Short;
 use lastbit_core::{DType, Result, ensure};
 use serde::{Deserialize, Serialize};
 
@@ -150,7 +151,10 @@ impl Call {
     pub fn summary(&self) -> String {
         let argument = |argument: &Argument| {
             let value = match &argument.value {
-                Value::Tensor(spec) => format!("{}{:?}", spec.dtype, spec.shape),
+                Value::Tensor(TensorSpec { dtype, shape, range, .. }) => {
+                    let range = range.map(|[low, high]| format!(" from {} to {}", Short(low, 8), Short(high, 8)));
+                    format!("{dtype}{shape:?}{}", range.unwrap_or_default())
+                }
                 other => other.to_string(),
             };
             argument.name.as_ref().map_or(value.clone(), |name| format!("{name}={value}"))

@@ -103,9 +103,10 @@ pub struct Judging {
     /// The format that intermediates may be rounded to [default: the narrowest in the case]
     #[arg(long, value_name = "DTYPE", value_parser = Format::parse)]
     pub precision: Option<Format>,
-    /// Let an acceptance rule decide the exit status: a name, allclose(RTOL,ATOL) or a .toml file
+    /// Let an acceptance rule decide the exit status: npu-verifier, bitwise, torch, paddle-api-test, kernelbench, flash-attention, cann-single, cann-mixed, cann-l0, cann-l1, cann-l2, allclose(RTOL,ATOL) or a .toml file
     #[arg(long)]
     pub rule: Option<String>,
+    /// Seeds the inputs and the reference's parameters
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
     /// The folder for results and reports [default: a new lastbit-results folder]
@@ -209,10 +210,12 @@ pub struct Saved {
 
 #[derive(Args)]
 pub struct Diff {
+    /// A .npy, .npz, .safetensors, .pt or raw file, or a folder of them
     pub actual: PathBuf,
+    /// The golden side
     pub expected: PathBuf,
-    /// A rule's name, allclose(RTOL,ATOL) or a .toml file
-    #[arg(long, default_value = "npu-verifier")]
+    /// A rule's name (see `lastbit check --help`), allclose(RTOL,ATOL) or a .toml file
+    #[arg(long, default_value = crate::rules::DEFAULT)]
     pub rule: String,
     /// For a rule that weighs the errors of ACTUAL against those of EXPECTED: the true tensors
     #[arg(long, value_name = "FILE")]

@@ -78,6 +78,12 @@ fn candidates(call: &Call) -> Vec<Call> {
     calls
 }
 
+/// The verdict, and for lost digits their cause. A bug's pattern changes with the shape, so it is left out.
+fn symptom(outcomes: &Outcomes) -> (&'static str, Option<String>) {
+    let cause = outcomes.findings.first().filter(|_| outcomes.label() == "lossy");
+    (outcomes.label(), cause.map(|finding| finding.kind.clone()))
+}
+
 /// The smallest job found in which implementation `name` gets the same verdict, if any is smaller.
 pub(super) fn shrink(job: &Job, context: &Context, name: &str, outcomes: &Outcomes) -> Option<Job> {
     let Body::Call(original) = &job.case.body else { return None };
@@ -91,7 +97,8 @@ pub(super) fn shrink(job: &Job, context: &Context, name: &str, outcomes: &Outcom
         bytes += call.bytes();
         let mut alone = with(call);
         alone.implementations.retain(|named| named.name == name);
-        Session::open(&alone, context).is_ok_and(|mut session| session.judge().impls[name].label() == outcomes.label())
+        Session::open(&alone, context)
+            .is_ok_and(|mut session| symptom(&session.judge().impls[name]) == symptom(outcomes))
     };
     while let Some(smaller) = candidates(&smallest).into_iter().find(&mut fails_alike) {
         smallest = smaller;

@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use lastbit_core::Result;
 use serde_json::{Value, json};
 
-use super::summary::{LABELS, story, urgency};
+use super::story::story;
+use super::summary::{LABELS, Standing, urgency};
 use super::{Summary, message, shell_command};
 use crate::record::Record;
 use crate::text::in_file;
@@ -60,10 +61,11 @@ impl Page {
     }
 
     pub fn finish(mut self, summary: &Summary) -> Result<()> {
-        let (status, sentences) = summary.answer();
-        let counts: Vec<Value> = summary.counts.iter().map(|(name, (counts, _))| json!([name, counts])).collect();
-        let rule = summary.run.rule.as_deref().unwrap_or("npu-verifier");
-        let head = json!({"status": status, "answer": sentences, "labels": LABELS, "counts": counts, "rule": rule,
+        let standing = |(name, standing): (&String, &Standing)| json!({"name": name, "counts": standing.counts, "worst": standing.worst});
+        let head = json!({"status": summary.status(), "headline": summary.headline(), "remarks": summary.remarks(),
+                          "labels": LABELS, "names": summary.standings.keys().collect::<Vec<_>>(),
+                          "standings": summary.ranked().into_iter().map(standing).collect::<Vec<_>>(),
+                          "rule": summary.rule(), "rule_decides": summary.run.rule.is_some(),
                           "provenance": summary.provenance(), "command": shell_command(&summary.run.flags)});
         self.write_json(&head, "]</script>\n")?;
         self.write(&format!(

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 
 use lastbit_core::Result;
 
-use super::summary::{LABELS, story};
+use super::story::story;
+use super::summary::LABELS;
 use super::{Summary, message, printable};
 use crate::record::{Record, Status};
 use crate::text::in_file;
@@ -25,15 +26,15 @@ impl Suite {
     pub fn create(path: &Path, summary: &Summary) -> Result<Self> {
         let total = |labels: &[&str]| -> usize {
             summary
-                .counts
+                .standings
                 .values()
-                .flat_map(|(counts, _)| LABELS.iter().zip(counts))
+                .flat_map(|standing| LABELS.iter().zip(standing.counts))
                 .filter(|(label, _)| labels.contains(label))
                 .map(|(_, count)| count)
                 .sum()
         };
         let (tests, errors, skipped) = (total(&LABELS), total(&["error", "crashed", "timeout"]), total(&["skipped"]));
-        let failures = summary.counts.values().map(|(_, failing)| failing).sum::<usize>() - errors;
+        let failures = summary.standings.values().map(|standing| standing.failing).sum::<usize>() - errors;
         // A line that cannot be read must not leave a build green.
         let (errors, skipped) = (errors + summary.unread, skipped - summary.unread);
         let counts =

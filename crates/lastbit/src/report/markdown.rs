@@ -2,11 +2,12 @@
 
 use std::fmt::Write;
 
-use super::summary::{LABELS, story};
+use super::story::story;
+use super::summary::LABELS;
 use super::{Summary, figures, message, plural, printable, shell_command};
 use crate::record::Record;
 
-const MOST_SHOWN: usize = 5;
+const MOST_SHOWN: usize = 3;
 
 /// Text that stays text: no markup, no link, no end of a table's cell.
 fn escaped(text: &str) -> String {
@@ -70,22 +71,24 @@ fn case(text: &mut String, record: &Record, in_full: bool) {
 }
 
 pub fn report(summary: &Summary) -> String {
-    let (status, sentences) = summary.answer();
-    let mut text = format!("## lastbit: {status}\n\n{}\n\n", escaped(&sentences.join(" ")));
+    let answer: Vec<String> = [summary.headline()].into_iter().chain(summary.remarks()).collect();
+    let mut text = format!("## lastbit: {}\n\n{}\n\n", summary.status(), escaped(&answer.join(" ")));
     let used: Vec<usize> =
-        (0..LABELS.len()).filter(|&nth| summary.counts.values().any(|(counts, _)| counts[nth] > 0)).collect();
+        (0..LABELS.len()).filter(|&nth| summary.standings.values().any(|standing| standing.counts[nth] > 0)).collect();
     let row = |first: &str, cell: &dyn Fn(usize) -> String| {
         format!("| {first} |{}\n", used.iter().map(|&nth| format!(" {} |", cell(nth))).collect::<String>())
     };
     text += &(row("Implementation", &|nth| LABELS[nth].into()) + &row("---", &|_| "---:".into()));
-    text.extend(summary.counts.iter().map(|(name, (counts, _))| row(&escaped(name), &|nth| counts[nth].to_string())));
+    text.extend(
+        summary.ranked().into_iter().map(|(name, own)| row(&escaped(name), &|nth| own.counts[nth].to_string())),
+    );
     text.push('\n');
     for record in summary.shown.iter().take(MOST_SHOWN) {
         let _ = writeln!(text, "### {}\n", escaped(&record.id));
         case(&mut text, record, false);
     }
     if summary.notable > MOST_SHOWN {
-        let _ = writeln!(text, "report.html has {} more.\n", plural(summary.notable - MOST_SHOWN, "case"));
+        let _ = writeln!(text, "report.html has {}.\n", plural(summary.notable - MOST_SHOWN, "more case"));
     }
     text + &escaped(&summary.provenance()) + "\n"
 }

@@ -5,6 +5,7 @@ mod html;
 mod junit;
 pub mod markdown;
 pub mod message;
+mod story;
 mod summary;
 pub mod terminal;
 

@@ -1,10 +1,11 @@
-//! What every report leads with: the counts, the answer, and the story of each case that needs a look.
+//! What every report leads with: the counts, the answer, and the cases that most need a look.
+
+use std::cmp::Reverse;
 
 use indexmap::IndexMap;
-use lastbit_core::verdict::Short;
 
 use super::plural;
-use crate::record::{Outcomes, Pair, Record, Run, Status};
+use crate::record::{Outcomes, Record, Run, Status};
 
 /// In the order that reports list them.
 pub const LABELS: [&str; 9] =
@@ -12,6 +13,64 @@ pub const LABELS: [&str; 9] =
 
 /// How many cases are kept to be shown in full.
 const MOST_SHOWN: usize = 10;
+
+/// How one implementation fared over all cases.
+#[derive(Default)]
+pub struct Standing {
+    /// How many cases have each of [`LABELS`].
+    pub counts: [usize; LABELS.len()],
+    /// How many fail the run.
+    pub failing: usize,
+    pub worst: Option<Example>,
+}
+
+/// The first case with an implementation's worst result.
+#[derive(serde::Serialize)]
+pub struct Example {
+    pub id: String,
+    pub label: &'static str,
+    pub why: String,
+}
+
+/// Higher is worse.
+fn gravity(label: &str) -> usize {
+    let order = ["sound", "skipped", "rounded", "undecided", "error", "timeout", "crashed", "lossy", "wrong"];
+    order.iter().position(|known| *known == label).unwrap_or(0)
+}
+
+impl Standing {
+    fn add(&mut self, record: &Record, outcomes: &Outcomes) {
+        let label = outcomes.label();
+        self.counts[LABELS.iter().position(|known| *known == label).unwrap_or(0)] += 1;
+        self.failing += usize::from(record.fails(outcomes));
+        if self.worst.is_none() || gravity(label) > self.gravity() {
+            let why = outcomes.findings.first().map_or(&outcomes.reason, |finding| &finding.evidence);
+            let why = format!("{:.300}", why.lines().next().unwrap_or_default());
+            self.worst = Some(Example { id: record.id.clone(), label, why });
+        }
+    }
+
+    fn gravity(&self) -> usize {
+        self.worst.as_ref().map_or(0, |worst| gravity(worst.label))
+    }
+
+    /// What follows the implementation's name in a sentence.
+    fn tally(&self) -> String {
+        let mut present: Vec<_> = LABELS.iter().zip(self.counts).filter(|(_, count)| *count > 0).collect();
+        present.sort_by_key(|(label, _)| Reverse(gravity(label)));
+        match present[..] {
+            [(label, count)] if LABELS[..5].contains(label) => match count {
+                1 => format!(" is {label}"),
+                2 => format!(" is {label} on both cases"),
+                _ => format!(" is {label} on all {count} cases"),
+            },
+            _ => {
+                let parts: Vec<_> = present.iter().map(|(label, count)| format!("{count} {label}")).collect();
+                format!(": {}", parts.join(", "))
+            }
+        }
+    }
+}
 
 #[derive(Default)]
 pub struct Summary {
@@ -25,8 +84,10 @@ pub struct Summary {
     pub weak: usize,
     pub unfair: usize,
     pub audits: usize,
-    /// For each implementation, how many cases have each of [`LABELS`], and how many fail the run.
-    pub counts: IndexMap<String, ([usize; LABELS.len()], usize)>,
+    pub standings: IndexMap<String, Standing>,
+    /// Results that pass by their verdict but fail the rule, and the other way round.
+    pub rejected: usize,
+    pub missed: usize,
     /// The cases that most need a look, and how many do.
     pub shown: Vec<Record>,
     pub notable: usize,
@@ -55,9 +116,11 @@ impl Summary {
         self.run.planned = record.run.planned;
         self.run.threads = self.run.threads.max(record.run.threads);
         for (name, outcomes) in &record.impls {
-            let (counts, failing) = self.counts.entry(name.clone()).or_default();
-            counts[LABELS.iter().position(|label| *label == outcomes.label()).unwrap_or(0)] += 1;
-            *failing += usize::from(record.fails(outcomes));
+            self.standings.entry(name.clone()).or_default().add(&record, outcomes);
+            if let Some(rule) = &outcomes.rule {
+                self.rejected += usize::from(!rule.passed && outcomes.passes(false));
+                self.missed += usize::from(rule.passed && matches!(outcomes.label(), "wrong" | "lossy"));
+            }
             self.unread += usize::from(record.invalid.is_some() && outcomes.status == Status::Skipped);
             self.devices.extend(outcomes.device.clone().filter(|device| !self.devices.contains(device)));
         }
@@ -88,60 +151,83 @@ impl Summary {
         if self.invalid > 0 || (proves_nothing && failing == 0) { 2 } else { u8::from(failing > 0) }
     }
 
-    /// PASS, FAIL or INCOMPLETE, and the answer in sentences.
-    pub fn answer(&self) -> (&'static str, Vec<String>) {
-        let mut sentences: Vec<String> = self
-            .shown
-            .iter()
-            .filter(|_| self.cases == 1)
-            .filter_map(|record| record.audit.as_ref()?.answer.first().cloned())
-            .collect();
-        if self.audits > 1 {
-            sentences.push(format!("{} of {} audited are not fair.", self.unfair, plural(self.audits, "case")));
+    pub fn status(&self) -> &'static str {
+        match self.exit_status() {
+            0 => "PASS",
+            2 if self.failing == 0 => "INCOMPLETE",
+            _ => "FAIL",
         }
-        let mut by_failures: Vec<_> = self.counts.iter().filter(|_| self.audits < self.cases).collect();
-        by_failures.sort_by_key(|(_, (_, failing))| std::cmp::Reverse(*failing));
-        for (name, (counts, failing)) in by_failures {
-            let present: Vec<_> = LABELS.iter().zip(counts).filter(|(_, count)| **count > 0).collect();
-            let tally = match present[..] {
-                [(label, 1)] if LABELS[..5].contains(label) => format!(" is {label}"),
-                [(label, count)] if LABELS[..5].contains(label) => format!(" is {label} on all {count} cases"),
-                _ => format!(
-                    ": {}",
-                    present.iter().map(|(label, count)| format!("{count} {label}")).collect::<Vec<_>>().join(", ")
-                ),
+    }
+
+    pub fn rule(&self) -> &str {
+        self.run.rule.as_deref().unwrap_or(crate::rules::DEFAULT)
+    }
+
+    /// The implementations, the worst first.
+    pub fn ranked(&self) -> Vec<(&String, &Standing)> {
+        let mut ranked: Vec<_> = self.standings.iter().collect();
+        ranked.sort_by_key(|(_, standing)| Reverse((standing.failing > 0, standing.gravity())));
+        ranked
+    }
+
+    /// The answer in one sentence.
+    pub fn headline(&self) -> String {
+        if self.audits > 0 {
+            let only =
+                self.shown.first().filter(|_| self.cases == 1).and_then(|record| record.audit.as_ref()?.answer.first());
+            let of_many = || {
+                format!(
+                    "{} audited: {} fair, {} not.",
+                    plural(self.audits, "case"),
+                    self.audits - self.unfair,
+                    self.unfair
+                )
             };
-            let by_rule = self
-                .run
-                .rule
-                .as_ref()
-                .filter(|_| *failing > 0)
-                .map(|rule| format!("; it fails {rule} on {}", plural(*failing, "case")));
-            sentences.push(format!("{name}{tally}{}.", by_rule.unwrap_or_default()));
+            return only.cloned().unwrap_or_else(of_many);
         }
-        let remarks = [
+        let failing: Vec<&str> =
+            self.ranked().into_iter().filter(|(_, standing)| standing.failing > 0).map(|(name, _)| &name[..]).collect();
+        let rule = self.run.rule.as_ref().map(|rule| format!(" {rule}")).unwrap_or_default();
+        let cases = format!("on {} of {}", self.failing, plural(self.cases, "case"));
+        match &failing[..] {
+            [] if self.status() == "PASS" => {
+                format!("Nothing fails{rule} on {}.", plural(self.cases - self.skipped, "case"))
+            }
+            [] => "Not every case got a verdict.".into(),
+            [only] => format!("{only} fails{rule} {cases}."),
+            [first @ .., last] => format!("{} and {last} fail{rule}, {cases}.", first.join(", ")),
+        }
+    }
+
+    /// What else a reader should know, in sentences.
+    pub fn remarks(&self) -> Vec<String> {
+        let of_cases = [
             (self.invalid, "could not be read or used"),
             (self.missing(), "never ran: the run was interrupted"),
             (self.skipped, "got skipped, which is no pass"),
             (self.weak, "proved little (weak): zeros or an unchanged input would pass too"),
         ];
-        sentences.extend(
-            remarks
-                .into_iter()
-                .filter(|remark| remark.0 > 0)
-                .map(|(count, remark)| format!("{} {remark}.", plural(count, "case"))),
-        );
-        let status = self.exit_status();
-        (
-            if status == 1 || (status == 2 && self.failing > 0) {
-                "FAIL"
-            } else if status == 2 {
-                "INCOMPLETE"
-            } else {
-                "PASS"
-            },
-            sentences,
-        )
+        let of_cases = of_cases.map(|(count, remark)| (count, format!("{} {remark}.", plural(count, "case"))));
+        let of_rule = [
+            (self.rejected, "rejects", "with the right mathematics"),
+            (self.missed, "accepts", "with a failing verdict"),
+        ]
+        .map(|(count, verb, kind)| {
+            (count, format!("The rule {} {verb} {} {kind}.", self.rule(), plural(count, "result")))
+        });
+        let of_rule = of_rule.into_iter().filter(|_| self.audits == 0);
+        of_cases.into_iter().chain(of_rule).filter(|remark| remark.0 > 0).map(|remark| remark.1).collect()
+    }
+
+    /// The answer in sentences: one for each implementation, then the remarks.
+    pub fn answer(&self) -> Vec<String> {
+        let of_implementation = |(name, standing): (&String, &Standing)| {
+            let rule = self.run.rule.as_ref().filter(|_| standing.failing > 0);
+            let by_rule = rule.map(|rule| format!("; it fails {rule} on {}", plural(standing.failing, "case")));
+            format!("{name}{}{}.", standing.tally(), by_rule.unwrap_or_default())
+        };
+        let standings = self.ranked().into_iter().filter(|_| self.audits < self.cases).map(of_implementation);
+        (self.audits > 0).then(|| self.headline()).into_iter().chain(standings).chain(self.remarks()).collect()
     }
 
     /// Versions, devices, threads, seed and flags.
@@ -154,68 +240,4 @@ impl Summary {
             .collect::<Vec<_>>()
             .join(", ")
     }
-}
-
-fn error_of(outcomes: &Outcomes, pair: &Pair) -> Option<f64> {
-    outcomes
-        .outputs
-        .iter()
-        .find(|output| pair.output.as_ref().is_none_or(|name| *name == output.name))
-        .map(|output| output.rms_error.0)
-}
-
-/// Which side of a disagreement is nearer the truth.
-fn nearer(sides: [(&String, &Outcomes); 2], pair: &Pair) -> Option<String> {
-    let mut sides = [(sides[0], error_of(sides[0].1, pair)?), (sides[1], error_of(sides[1].1, pair)?)];
-    let by_specials = pair.nan_mismatches + pair.inf_mismatches > 0;
-    sides.sort_by(|a, b| if by_specials { a.0.1.verdict.cmp(&b.0.1.verdict) } else { a.1.total_cmp(&b.1) });
-    let [((best, best_outcomes), least), ((other, other_outcomes), most)] = sides;
-    Some(match () {
-        _ if best_outcomes.label() == "undecided" || other_outcomes.label() == "undecided" => return None,
-        _ if by_specials && best_outcomes.verdict < other_outcomes.verdict => {
-            format!("{best} is nearer the truth than {other}, whose NaN or infinities are not the truth's.")
-        }
-        _ if most <= 1.1 * least || by_specials => {
-            format!("Neither is nearer the truth: their rms errors are {} and {}.", Short(least, 2), Short(most, 2))
-        }
-        _ => format!(
-            "{best} is nearer the truth than {other}: an rms error of {} against {}.",
-            Short(least, 2),
-            Short(most, 2)
-        ),
-    })
-}
-
-/// In sentences: who disagrees with the first implementation, who is nearer the truth, and where the
-/// rule and the verdict part.
-pub fn story(record: &Record) -> Vec<String> {
-    let mut sentences = Vec::new();
-    for (name, outcomes) in &record.impls {
-        let Some(rule) = &outcomes.rule else { continue };
-        let is_right = outcomes.passes(false);
-        if !rule.passed {
-            let aside = if is_right { "has the right mathematics, yet " } else { "" };
-            sentences.push(format!(
-                "{name} {aside}fails {} against {} ({}).",
-                rule.name,
-                rule.against,
-                rule.failures.join("; ")
-            ));
-            let sides =
-                record.impls.get_key_value(&rule.against).zip(record.pairs.get(&format!("{name}_vs_{}", rule.against)));
-            if let Some((sentence, more)) =
-                sentences.last_mut().zip(sides.and_then(|(golden, pair)| nearer([golden, (name, outcomes)], pair)))
-            {
-                *sentence += &format!(" {more}");
-            }
-        } else if matches!(outcomes.label(), "wrong" | "lossy") {
-            sentences.push(format!(
-                "{name} is {}, yet passes {} against {}: the rule misses it.",
-                outcomes.label(),
-                rule.name,
-                rule.against
-            ));
-        }
-    }
-    sentences
 }

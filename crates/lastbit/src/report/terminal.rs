@@ -5,7 +5,7 @@ use std::path::Path;
 
 use console::{StyledObject, style};
 
-use super::summary::story;
+use super::story::story;
 use super::{Summary, message, plural, printable};
 use crate::record::{Explanation, Record};
 
@@ -44,10 +44,10 @@ fn plan(text: &mut String, plan: &Explanation, is_compared: bool, first: &str) {
     text.extend(plan.source.iter().map(|source| format!("\n{}\n", printable(source))));
 }
 
-fn case(text: &mut String, record: &Record) {
+fn case(text: &mut String, record: &Record, is_alone: bool) {
     let _ = writeln!(text, "\n{}  {}", style(printable(&record.id)).bold(), printable(&record.call));
     if let Some(audit) = &record.audit {
-        return indented(text, 2, &audit.answer);
+        return indented(text, 2, audit.answer.iter().skip(usize::from(is_alone)));
     }
     if let Some(message) =
         record.invalid.as_ref().filter(|_| record.impls.values().all(|outcomes| outcomes.verdict.is_none()))
@@ -77,7 +77,7 @@ fn case(text: &mut String, record: &Record) {
 }
 
 pub fn text(summary: &Summary, folder: Option<&Path>) -> String {
-    let (status, sentences) = summary.answer();
+    let (status, sentences) = (summary.status(), summary.answer());
     let mut text = String::new();
     for (nth, sentence) in sentences.iter().enumerate() {
         let lead = if nth == 0 { coloured(status).to_string() } else { " ".repeat(status.len()) };
@@ -85,10 +85,10 @@ pub fn text(summary: &Summary, folder: Option<&Path>) -> String {
     }
     let shown: Vec<_> =
         summary.shown.iter().enumerate().filter(|(nth, record)| *nth < MOST_SHOWN || record.has_answer()).collect();
-    shown.iter().for_each(|(_, record)| case(&mut text, record));
+    shown.iter().for_each(|(_, record)| case(&mut text, record, summary.cases == 1));
     text.push('\n');
     if summary.notable > shown.len() {
-        let _ = writeln!(text, "The report has {} more to look at.", plural(summary.notable - shown.len(), "case"));
+        let _ = writeln!(text, "The report has {} to look at.", plural(summary.notable - shown.len(), "more case"));
     }
     text.extend(folder.map(|folder| format!("Report: {}\n", folder.join("report.html").display())));
     text

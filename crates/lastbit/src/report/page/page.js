@@ -14,50 +14,62 @@ const PAGE = 25, UNREMARKABLE = 5;
 
 const data = JSON.parse(document.getElementById("data").textContent), head = data.pop();
 const cases = data.map(([id, call, rank, weak, cells, details]) => ({ id, call, rank, weak, cells, details })).sort((a, b) => a.rank - b.rank);
-const names = head.counts.map(([name]) => name);
+const names = head.names;
 const byId = (id) => document.getElementById(id);
-const tag = (verdict) => element("span", { class: `tag ${verdict}` }, `${MEANINGS[verdict][0]} ${verdict}`);
+const tag = (verdict, count = "") => element("span", { class: `tag ${verdict}` }, `${MEANINGS[verdict][0]} ${count}${verdict}`);
 const list = (lines) => lines.length > 0 && element("ul", {}, lines.map((line) => element("li", {}, line)));
 const row = (kind, cells) => element("tr", {}, cells.map((cell) => element(kind, {}, cell)));
-const disagrees = ([, verdict, passed]) => passed !== null && passed !== ["sound", "rounded"].includes(verdict);
+const disagrees = ([, verdict, passed]) => passed !== null && verdict !== "undecided" && passed !== ["sound", "rounded"].includes(verdict);
 
 let matching = cases, first = 0, chosen = null;
 
 function pairTable(pairs) {
-  const columns = [["max abs", "max_abs_diff"], ["mean abs", "mean_abs_diff"], ["max ulps", "max_ulp_diff"], ["matched_ratio", "matched_ratio"], ["MERE", "MERE"], ["equal bits", "bit_equal_ratio"]];
+  const columns = [["max abs", "max_abs_diff"], ["mean abs", "mean_abs_diff"], ["max ulps", "max_ulp_diff"], ["matched_ratio", "matched_ratio"], ["MERE", "MERE"], ["share of equal bits", "bit_equal_ratio"]];
   const rows = Object.entries(pairs).map(([name, pair]) =>
-    row("td", [name.replace("_vs_", " vs "), pair.passed ? "passes" : element("b", {}, "fails"), ...columns.map(([, key]) => short(pair[key]))]));
+    row("td", [name.replace("_vs_", " vs ") + (pair.output ? `, ${pair.output}` : ""), pair.passed ? "passes" : element("b", {}, "fails"), ...columns.map(([, key]) => short(pair[key]))]));
   return rows.length > 0 && element("div", { class: "scroll" }, element("table", {}, row("th", ["Pair", head.rule, ...columns.map(([title]) => title)]), rows));
 }
 
 function card([name, outcomes], lines, verdict) {
   const worst = (outcomes.outputs || []).find((output) => output.verdict === outcomes.verdict), plan = outcomes.plan;
   return element("div", { class: "card" },
-    element("h3", {}, name, " ", tag(verdict)), element("p", { class: "reason" }, outcomes.reason), list(lines),
+    element("h3", {}, name, " ", tag(verdict)), " ", element("span", { class: "reason" }, outcomes.reason), list(lines),
     worst && worst.picture && charts(worst.picture),
     plan && [element("p", {}, plan.summary), plan.steps.length > 0 && element("pre", {}, plan.steps.join("\n")), list(plan.ambiguities),
       plan.differences && plan.differences.length > 0 && element("pre", {}, plan.differences.join("\n")), plan.source && element("pre", {}, plan.source)]);
 }
 
+const SEVERITY = ["wrong", "lossy", "crashed", "timeout", "error", "undecided", "rounded", "skipped", "sound"];
+
 function showDetails(entry) {
   const details = (chosen = entry).details;
   const sentences = [details.invalid, ...(details.audit ? details.audit.answer : []), ...details.story].filter(Boolean);
+  const results = entry.cells.map(([name, verdict], nth) => ({ name, verdict, lines: details.lines[nth] }))
+    .sort((a, b) => SEVERITY.indexOf(a.verdict) - SEVERITY.indexOf(b.verdict));
   byId("detail").replaceChildren(element("div", {},
-    element("h2", {}, entry.id), element("p", { class: "muted" }, details.call), list(sentences), pairTable(details.pairs),
-    Object.entries(details.impls).map((impl) => {
-      const nth = entry.cells.findIndex(([name]) => name === impl[0]);
-      return card(impl, details.lines[nth], entry.cells[nth][1]);
-    }),
+    element("h2", {}, entry.id), element("p", { class: "muted" }, details.call), list(sentences),
+    results.map(({ name, verdict, lines }) => card([name, details.impls[name]], lines, verdict)), pairTable(details.pairs),
     details.shrunk && element("p", {}, `It also fails as small as ${details.shrunk}`),
     details.command && [element("p", {}, "To run this case again:"), element("pre", {}, details.command)]));
 }
 
+function caseLink(entry) {
+  if (!entry.details) return entry.id;
+  const link = element("a", { href: "#detail" }, entry.id);
+  link.addEventListener("click", () => { showDetails(entry); showMatrix(); });
+  return link;
+}
+
+function standingRow({ name, counts, worst }) {
+  const tally = SEVERITY.map((verdict) => [verdict, counts[head.labels.indexOf(verdict)]]).filter(([, count]) => count > 0);
+  const example = worst.label !== "sound" && [" (", caseLink(cases.find((entry) => entry.id === worst.id)), ")"];
+  return row("td", [element("b", {}, name), tally.map(([verdict, count]) => [tag(verdict, `${count} `), " "]), [worst.why, example]]);
+}
+
 function caseRow(entry) {
-  const title = entry.details ? element("a", { href: "#detail" }, entry.id) : entry.id;
-  if (entry.details) title.addEventListener("click", () => { showDetails(entry); showMatrix(); });
   const cells = names.map((name) => entry.cells.find((cell) => cell[0] === name)).map((cell) =>
     cell && [tag(cell[1]), cell[2] !== null && (!cell[2] || disagrees(cell)) && element("small", {}, `${disagrees(cell) ? "but " : ""}${cell[2] ? "passes" : "fails"} ${head.rule}`)]);
-  const line = row("td", [[title, entry.weak && " (weak)", element("small", {}, entry.call)], ...cells]);
+  const line = row("td", [[caseLink(entry), entry.weak && " (weak)", element("small", {}, entry.call)], ...cells]);
   line.classList.toggle("chosen", entry === chosen);
   return line;
 }
@@ -65,6 +77,7 @@ function caseRow(entry) {
 function showMatrix() {
   byId("matrix").replaceChildren(row("th", ["Case", ...names]), ...matching.slice(first, first + PAGE).map(caseRow));
   byId("range").textContent = matching.length ? `${first + 1} to ${Math.min(first + PAGE, matching.length)} of ${matching.length}` : "No case matches";
+  byId("range").hidden = matching.length > 0 && matching.length <= PAGE;
   byId("previous").hidden = first === 0;
   byId("next").hidden = first + PAGE >= matching.length;
 }
@@ -78,10 +91,13 @@ function filter() {
   showMatrix();
 }
 
-const used = head.labels.filter((_, nth) => head.counts.some(([, counts]) => counts[nth] > 0));
+const used = head.labels.filter((_, nth) => head.standings.some(({ counts }) => counts[nth] > 0));
 const option = (value, text) => element("option", { value }, text);
-byId("status").append(element("span", { class: `tag ${head.status}` }, head.status));
-byId("answer").append(...head.answer.map((sentence) => element("li", {}, sentence)));
+byId("status").append(element("span", { class: `tag ${head.status}` }, head.status), " ", head.headline);
+byId("standings").append(row("th", ["Implementation", "Cases", "At its worst"]), ...head.standings.map(standingRow));
+byId("remarks").append(...head.remarks.map((sentence) => element("li", {}, sentence)));
+byId("rule").append(head.rule_decides ? `Here, though, the acceptance rule ${head.rule} decides what fails.`
+  : names.length > 1 ? `For comparison, each is also held to ${names[0]} under ${head.rule}, an acceptance rule with fixed tolerances.` : "");
 byId("legend").append(...used.flatMap((verdict) => [element("dt", {}, tag(verdict)), element("dd", {}, MEANINGS[verdict][1])]));
 byId("show").append(option("all", "all cases"), option("notable", "those that need a look"), option("rule", "where rule and verdict disagree"), ...used.map((verdict) => option(verdict, verdict)));
 byId("who").append(option("", "any"), ...names.map((name) => option(name, name)));
