@@ -79,10 +79,6 @@ class PreparedCase:
             self.arguments, self.reference = self.line.arguments, self.line.reference
         else:
             self.open_reference(self.job["reference"])
-        if self.api is None and any(spec["spec"]["kind"] in ("torch", "file") for spec in self.job["implementations"]):
-            # Imported here, a slow start is not charged to the first implementation.
-            with contextlib.suppress(ImportError):
-                _adapters.named("torch")
 
     def open_reference(self, path: str) -> None:
         task = files.load(path)
@@ -149,6 +145,8 @@ class PreparedCase:
     def implementation(self, text: str) -> tuple[Callable[[list[Tensor]], list[Tensor]], str]:
         spec = json.loads(text)
         function, framework, device = self.function_of(spec)
+        # Imported while loading, a framework's slow start is not charged to the first call.
+        _adapters.named(framework)
         if device.startswith("npu") and framework == "torch":
             importlib.import_module("torch_npu")
         if isinstance(self.outcome, Problem):
