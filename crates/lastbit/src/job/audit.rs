@@ -89,7 +89,10 @@ fn conclude(job: &Job, trials: &[Trial], record: &Record) -> Audit {
     };
     let mut answer = vec![format!("Under {rule}, this case {headline}.")];
     let validity = if truth_failures == 0 { "The case is valid: the" } else { "The" };
-    answer.push(format!("{validity} correctly rounded truth fails on {truth_failures} of {seeds} seeds against {golden}, and zeros pass on {zeros_passes}."));
+    answer.push(match has_golden || job.rule().uses_truth() {
+        true => format!("{validity} correctly rounded truth fails on {truth_failures} of {seeds} seeds, and zeros pass on {zeros_passes}."),
+        false => format!("With one implementation, the golden side is the correctly rounded truth. Zeros pass on {zeros_passes} of {seeds} seeds."),
+    });
     if let Some(outcomes) = record.impls.get(&golden) {
         let standing = if outcomes.passes(true) { "is right" } else { "is itself off the truth" };
         answer.push(format!(

@@ -68,7 +68,7 @@ function standingRow({ name, counts, worst }) {
 
 function caseRow(entry) {
   const cells = names.map((name) => entry.cells.find((cell) => cell[0] === name)).map((cell) =>
-    cell && [tag(cell[1]), cell[2] !== null && (!cell[2] || disagrees(cell)) && element("small", {}, `${disagrees(cell) ? "but " : ""}${cell[2] ? "passes" : "fails"} ${head.rule}`)]);
+    cell && [tag(cell[1]), cell[2] !== null && (!cell[2] || disagrees(cell)) && element("small", {}, `${disagrees(cell) ? "but " : ""}${cell[2] ? "passes" : "fails"} the rule`)]);
   const line = row("td", [[caseLink(entry), entry.weak && " (weak)", element("small", {}, entry.call)], ...cells]);
   line.classList.toggle("chosen", entry === chosen);
   return line;
