@@ -2,8 +2,9 @@
 
 from lastbit import _native, ops
 from lastbit._check import assert_accurate, check, compare
+from lastbit._explain import Explanation, Plan, explain
 from lastbit._results import Finding, Metrics, Result
 
 __version__ = _native.VERSION
 
-__all__ = ["Finding", "Metrics", "Result", "assert_accurate", "check", "compare", "ops"]
+__all__ = ["Explanation", "Finding", "Metrics", "Plan", "Result", "assert_accurate", "check", "compare", "explain", "ops"]

@@ -7,14 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from lastbit import _adapters
 from lastbit._arguments import Arguments, outputs_of
 from lastbit._native import Tensor
-
-# Larger outputs are never rerun, so nothing can overwrite them.
-LARGEST_COPIED = 1 << 30
 
 
 def is_module(function: object) -> bool:
@@ -24,13 +19,6 @@ def is_module(function: object) -> bool:
 def state_of(function: Any) -> dict[str, Any]:
     """A PyTorch module's parameters and buffers; nothing for any other function."""
     return dict((*function.named_parameters(), *function.named_buffers())) if is_module(function) else {}
-
-
-def kept(output: Any) -> Tensor:
-    """An output that the next run cannot overwrite, as a kernel that reuses its buffer would."""
-    tensor = _adapters.to_native(output)
-    memory = np.asarray(tensor)
-    return tensor if memory.size > LARGEST_COPIED else Tensor(memory.copy(), tensor.dtype, tensor.shape, tensor.strides)
 
 
 @dataclass(frozen=True)
@@ -55,6 +43,8 @@ class Runner:
     state: dict[str, int] = field(default_factory=dict)
     # For a function that has other names for the keyword arguments: their order, and defaults for gaps.
     order: dict[str, Any] | None = None
+    # For a function that is known to leave its inputs alone: hands it one without a copy.
+    lend: Callable[[Tensor, str], Any] | None = None
 
     def device(self, index: int) -> str:
         return self.devices[min(index, len(self.devices) - 1)]
@@ -89,12 +79,12 @@ class Runner:
         )
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Views of the outputs, which a function that reuses its buffers overwrites in its next run."""
         adapter, layout = _adapters.named(self.framework), self.layout
         used = {*range(layout.argument_count), *self.state.values(), *(layout.leaves or ()), *layout.upstream}
+        convert = self.lend or adapter.from_native
 
         def copies() -> list[Any]:
-            return [
-                adapter.from_native(x, self.device(index)) if index in used else None for index, x in enumerate(inputs)
-            ]
+            return [convert(x, self.device(index)) if index in used else None for index, x in enumerate(inputs)]
 
-        return [kept(output) for output in self.passes(copies)]
+        return [_adapters.to_native(output) for output in self.passes(copies)]

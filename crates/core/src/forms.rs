@@ -46,7 +46,7 @@ pub(crate) fn one_pass_variance(f: &Builder, formula: &Formula, id: Id, moved: &
 }
 
 /// `sum(a^2) - 2 sum(a b) + sum(b^2)` in place of node `id`, if that is a sum of `(a - b)^2`.
-fn expanded_square(f: &Builder, formula: &Formula, id: Id, moved: &[Id]) -> Result<Option<Id>> {
+pub(crate) fn expanded_square(f: &Builder, formula: &Formula, id: Id, moved: &[Id]) -> Result<Option<Id>> {
     let Some((square, sides)) = squared_distance(formula, id) else { return Ok(None) };
     let [a, b] = sides.map(|side| moved[side]);
     let total = |x, y| sum_of_other_terms(f, formula, id, square, f.mul(x, y)?);

@@ -15,6 +15,8 @@ mod format;
 mod forms;
 pub mod formula;
 mod math;
+mod memory;
+mod order;
 pub mod plan;
 pub mod random;
 pub mod rule;

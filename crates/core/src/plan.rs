@@ -6,41 +6,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::arithmetic::Simulated;
 use crate::eval::Evaluation;
-use crate::formula::{Builder, Formula, Id, Map, Op};
-use crate::{DType, Error, Format, Result, Tensor, ensure};
+use crate::formula::builtin::UPSTREAM;
+use crate::formula::{Formula, Id, Input, Map, Op};
+pub use crate::order::{Finish, Order};
+use crate::{Error, Format, Result, Tensor, ensure};
 
 /// Plans are stored by users. A change to their JSON needs a new version and a migration.
 const VERSION: u64 = 1;
-
-/// How partial sums are added up at the end.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Finish {
-    Sequential,
-    /// The upper half onto the lower half, as a warp's shuffles do.
-    Halving,
-    /// Neighbours first.
-    Pairwise,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Order {
-    /// Without error, then rounded once: the stand-in for an order that does not show in the bits.
-    Exact,
-    Sequential,
-    Pairwise,
-    /// Term `i` goes to lane `i % count`.
-    Lanes {
-        count: usize,
-        finish: Finish,
-    },
-    /// Term `i` goes to block `i / size`.
-    Blocks {
-        size: usize,
-        finish: Finish,
-    },
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Summation {
@@ -106,8 +78,7 @@ impl Plan {
     pub fn named(name: &str, formula: Formula) -> Result<Self> {
         let storage = formula.storage();
         let accurate = Self::accurate(formula);
-        let lanes =
-            Summation { accumulator: accurate.working, order: Order::Lanes { count: 64, finish: Finish::Halving } };
+        let lanes = Summation { accumulator: accurate.working, order: Order::lanes(64, Finish::Halving) };
         Ok(match name {
             "accurate" => accurate,
             "eager" => accurate.rounding_results(storage),
@@ -162,27 +133,30 @@ impl Plan {
         )
     }
 
-    /// See [`Formula::rewrite`]. Steps stay with their nodes.
-    pub(crate) fn rewrite(&self, replace: impl FnMut(&Builder, Id, &[Id]) -> Result<Option<Id>>) -> Result<Self> {
-        let (formula, moved) = self.formula.rewrite(replace)?;
-        let kept = self.steps.iter().filter(|(id, _)| moved[**id] != Id::MAX);
-        let steps = kept.map(|(&id, &step)| (formula.behind_reshapes(moved[id]), step)).collect();
-        Ok(Self { formula, steps, forms: self.forms.clone(), ..*self })
-    }
-
     pub fn formula(&self) -> &Formula {
         &self.formula
     }
 
     /// The formula's outputs under this plan.
     pub fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        self.run_as(inputs, |dtype| dtype)
+        let evaluation = Evaluation::new(&self.formula, inputs, Simulated(self), &self.formula.roots())?;
+        Ok(self.formula.outputs.iter().map(|output| evaluation.tensor(output.node, output.dtype)).collect())
     }
 
-    /// Like [`Plan::run`], with each output stored as `stored(its dtype)`.
-    pub fn run_as(&self, inputs: &[Tensor], stored: impl Fn(DType) -> DType) -> Result<Vec<Tensor>> {
-        let evaluation = Evaluation::new(&self.formula, inputs, Simulated(self), &self.formula.roots())?;
-        Ok(self.formula.outputs.iter().map(|output| evaluation.tensor(output.node, stored(output.dtype))).collect())
+    /// The outputs as a check wants them: the gradients under an all-ones upstream follow, which a
+    /// plan that was found by search leaves out.
+    pub fn run_with_ones(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let (formula, mut outputs) = (&self.formula, self.run(inputs)?);
+        let gradients: Vec<_> = formula.outputs.iter().filter_map(|output| output.gradient).collect();
+        if !gradients.is_empty() && gradients.iter().all(|gradient| gradient.upstream.is_some()) {
+            let swapped = |(tensor, input): (&Tensor, &Input)| match input.name.starts_with(UPSTREAM) {
+                true => tensor.map(tensor.dtype(), |_, _| 1.0),
+                false => tensor.clone(),
+            };
+            let mut again = self.run(&inputs.iter().zip(&formula.inputs).map(swapped).collect::<Vec<_>>())?;
+            outputs.extend(again.split_off(again.len() - gradients.len()));
+        }
+        Ok(outputs)
     }
 
     pub fn to_json(&self) -> String {
@@ -198,11 +172,8 @@ impl Plan {
         plan.formula.validate()?;
         for (&id, step) in &plan.steps {
             ensure!(id < plan.formula.nodes.len(), "the plan has a step for node {id}, which its formula lacks");
-            let empty = matches!(
-                step.sum.map(|sum| sum.order),
-                Some(Order::Lanes { count: 0, .. } | Order::Blocks { size: 0, .. })
-            );
-            ensure!(!empty, "the plan sums node {id} in zero lanes or empty blocks");
+            let is_possible = step.sum.is_none_or(|sum| sum.order.is_possible());
+            ensure!(is_possible, "the plan sums node {id} in an impossible number of lanes, or in empty blocks");
         }
         Ok(plan)
     }

@@ -9,8 +9,24 @@ use fearless_simd::Level;
 /// Whatever the block calls must be `#[inline(always)]` to benefit.
 macro_rules! vectorised {
     ($body:block) => {
-        fearless_simd::dispatch!($crate::simd::level(), _simd => $body)
+        $crate::simd::vectorised!(_simd => $body)
     };
+    ($simd:ident => $body:block) => {{
+        // `dispatch!` would add SSE4.2: a longer build, for processors that hardly run kernels.
+        #[cfg(target_arch = "x86_64")]
+        match $crate::simd::level() {
+            fearless_simd::Level::Avx512($simd) => fearless_simd::Simd::vectorize($simd, #[inline(always)] || $body),
+            fearless_simd::Level::Avx2($simd) => fearless_simd::Simd::vectorize($simd, #[inline(always)] || $body),
+            level => {
+                let $simd = level.as_sse2().expect("x86-64 has SSE2");
+                $body
+            }
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        {
+            fearless_simd::dispatch!($crate::simd::level(), $simd => $body)
+        }
+    }};
 }
 pub(crate) use vectorised;
 
@@ -32,7 +48,7 @@ pub(crate) fn on_every_level(mut test: impl FnMut()) {
     let best = Level::new();
     let mut levels = vec![best, Level::baseline()];
     #[cfg(target_arch = "x86_64")]
-    levels.extend(best.as_avx2().map(Level::Avx2).into_iter().chain(best.as_sse4_2().map(Level::Sse4_2)));
+    levels.extend(best.as_avx2().map(Level::Avx2));
     for level in levels {
         FORCED.set(Some(level));
         test();

@@ -6,12 +6,13 @@ use lastbit::record::Outcomes;
 use lastbit::rules::Rule;
 use lastbit_core::formula::builtin::{self, Builtin};
 use lastbit_core::rule::Sides;
-use lastbit_core::verdict::{self, Basis, Implementation};
+use lastbit_core::verdict::{self, Basis, Implementation, kept};
 use lastbit_core::{DType, Error, Format, Result};
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
 use crate::OrRaise;
+use crate::explain::Plan;
 use crate::tensor::{Tensor, unwrap_all, wrap_all};
 use crate::term::Formula;
 
@@ -28,7 +29,7 @@ impl Implementation for Runner {
         }
         Python::attach(|py| {
             let outputs = self.0.bind(py).call1((wrap_all(inputs),)).and_then(|outputs| outputs.extract());
-            outputs.map(unwrap_all).map_err(|cause: PyErr| {
+            outputs.map(|outputs| kept(&unwrap_all(outputs))).map_err(|cause: PyErr| {
                 let message = Error(cause.to_string());
                 if let Ok(mut interrupt) = self.1.lock()
                     && !cause.is_instance_of::<PyException>(py)
@@ -136,6 +137,28 @@ impl Problem {
             Outcomes::new(&judgement, &problem.basis)
         })?;
         Ok((serde_json::to_string(&outcomes).or_raise()?, lastbit::report::message::message(&outcomes)))
+    }
+
+    /// The plan, its share of equal bits, what the data cannot tell, and a summary.
+    fn explain(
+        &mut self,
+        py: Python,
+        outputs: Vec<Tensor>,
+        runner: Option<Py<PyAny>>,
+    ) -> PyResult<(Plan, f64, Vec<String>, String)> {
+        let found = self.solve(py, |problem, interrupt| {
+            let mut runner = runner.map(|runner| Runner(runner, interrupt.clone()));
+            let (formula, outputs) = (problem.formula()?, kept(&unwrap_all(outputs)));
+            lastbit_core::explain::explain(
+                &formula,
+                &problem.inputs,
+                &outputs,
+                runner.as_mut().map(|runner| runner as _),
+            )
+        })?;
+        let found = found.or_raise()?;
+        let summary = found.summary();
+        Ok((Plan(found.plan), found.matched, found.ambiguities, summary))
     }
 }
 

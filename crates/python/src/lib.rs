@@ -1,6 +1,7 @@
 //! `lastbit._native`. It passes dtypes, shapes, strides and bytes, and knows no framework.
 
 mod command;
+mod explain;
 mod judge;
 mod ops;
 mod tensor;
@@ -24,6 +25,8 @@ impl<T, E: std::fmt::Display> OrRaise<T> for Result<T, E> {
 mod _native {
     #[pymodule_export]
     use crate::command::{main, serve, write_report};
+    #[pymodule_export]
+    use crate::explain::Plan;
     #[pymodule_export]
     use crate::judge::{Problem, builtin_formula, builtin_parameters, compare};
     #[pymodule_export]

@@ -10,7 +10,7 @@ import math
 import warnings
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -114,6 +114,8 @@ def problem(
         CACHE.popitem(last=False)
     if not isinstance(lowered.basis, str):
         inputs = inputs + [torch_adapter.to_native(tensor) for tensor in trace.captured_values] + lowered.constants
+    if not trace.writes_inputs():
+        runner = replace(runner, lend=for_tracing)
     result = _native.Problem(inputs, fixed, output_names, lowered.basis, runner, precision)
     elements = sum(math.prod(view.shape) for view in (*trace.inputs, *trace.captured, *trace.outputs))
     if not lowered.confirmed and elements <= LARGEST_CONFIRMED_AT_ONCE:

@@ -54,6 +54,10 @@ class Trace:
     outputs: tuple[View, ...]
     captured_values: list[torch.Tensor] = field(compare=False)
 
+    def writes_inputs(self) -> bool:
+        """Whether it may, through a call that works in place."""
+        return any(traits(call.op).writes or traits(call.op).writes_secretly for call in self.calls)
+
 
 def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether the elements fill a stretch of memory, each once."""

@@ -8,7 +8,8 @@ use super::{Arithmetic, Factors, MOST_PLANES, Scratch, gemm, pieces, values_of};
 use crate::Format;
 use crate::eval::{Block, Span};
 use crate::formula::{Id, Map, Op};
-use crate::plan::{Finish, Order, Plan, Summation};
+use crate::order::{Merge, Order, Split};
+use crate::plan::{Plan, Summation};
 
 pub(crate) struct Simulated<'a>(pub &'a Plan);
 
@@ -16,64 +17,60 @@ pub(crate) struct Simulated<'a>(pub &'a Plan);
 pub(crate) struct Sum {
     how: Summation,
     exact: Compensated,
-    /// Lanes, blocks or the stack of a tree, as the order has it.
+    split: Split,
     partials: Vec<f64>,
     count: usize,
 }
 
+/// A narrow accumulator takes its sum from float32 arithmetic, as hardware has it.
+#[inline(always)]
+fn plus(accumulator: Format, a: f64, b: f64) -> f64 {
+    match accumulator {
+        Format::Float32 | Format::Float64 => accumulator.round_quickly(a + b),
+        _ => accumulator.round(Format::Float32.round_quickly(a + b)),
+    }
+}
+
 impl Sum {
-    fn new(how: Summation) -> Self {
-        Self { how, exact: Compensated::default(), partials: Vec::new(), count: 0 }
+    fn new(how: Summation, terms: usize) -> Self {
+        let split = how.order.split(terms);
+        let partials = vec![0.0; if how.order == Order::Exact { 0 } else { split.parts }];
+        Self { how, exact: Compensated::default(), split, partials, count: 0 }
     }
 
-    #[inline]
-    fn add(&mut self, term: f64) {
-        let plus = |a: f64, b: f64| self.how.accumulator.round_quickly(a + b);
-        let slot = match self.how.order {
-            Order::Exact => return self.exact.add(term),
-            Order::Sequential => 0,
-            Order::Lanes { count, .. } => self.count % count,
-            Order::Blocks { size, .. } => self.count / size,
-            Order::Pairwise => self.partials.len(),
-        };
-        match self.partials.get_mut(slot) {
-            Some(partial) => *partial = plus(*partial, term),
-            None => self.partials.push(plus(0.0, term)),
+    fn add(&mut self, mut terms: &[f64]) {
+        let (accumulator, Split { parts, length, interleaved }) = (self.how.accumulator, self.split);
+        if self.how.order == Order::Exact {
+            return self.exact.add_all(terms);
         }
-        self.count += 1;
-        if self.how.order == Order::Pairwise {
-            for _ in 0..self.count.trailing_zeros() {
-                if let [.., below, top] = &mut self.partials[..] {
-                    *below = plus(*below, *top);
-                }
-                self.partials.pop();
+        while !terms.is_empty() {
+            let room = if interleaved { parts - self.count % parts } else { length - self.count % length };
+            let (now, later) = terms.split_at(room.min(terms.len()));
+            if interleaved {
+                let lanes = self.partials[parts - room..].iter_mut().zip(now);
+                lanes.for_each(|(lane, &term)| *lane = plus(accumulator, *lane, term));
+            } else {
+                let block = &mut self.partials[self.count / length];
+                *block = now.iter().fold(*block, |total, &term| plus(accumulator, total, term));
             }
+            (self.count, terms) = (self.count + now.len(), later);
         }
     }
 
     fn value(&self) -> f64 {
-        let plus = |a: f64, b: f64| self.how.accumulator.round_quickly(a + b);
-        let finish = match self.how.order {
-            Order::Exact => return self.how.accumulator.round(self.exact.value()),
-            Order::Pairwise => return self.partials.iter().rev().fold(0.0, |total, &partial| plus(partial, total)),
-            Order::Sequential => Finish::Sequential,
-            Order::Lanes { finish, .. } | Order::Blocks { finish, .. } => finish,
-        };
-        if finish == Finish::Sequential {
-            return self.partials.iter().fold(0.0, |total, &partial| plus(total, partial));
+        let plus = |a, b| plus(self.how.accumulator, a, b);
+        if self.how.order == Order::Exact {
+            return self.how.accumulator.round(self.exact.value());
         }
         let mut level = self.partials.clone();
-        level.resize(level.len().next_power_of_two(), 0.0);
-        while level.len() > 1 {
-            let half = level.len() / 2;
-            let pair = |i: usize| {
-                if finish == Finish::Halving {
-                    plus(level[i], level[i + half])
-                } else {
-                    plus(level[2 * i], level[2 * i + 1])
+        level.resize(self.split.padded(), 0.0);
+        for merge in self.how.order.merges(level.len()) {
+            level = match merge {
+                Merge::Onto(width) => {
+                    (0..width).map(|lane| level[lane..].iter().step_by(width).copied().fold(0.0, plus)).collect()
                 }
+                Merge::Neighbours => level.chunks(2).map(|pair| plus(pair[0], pair[1])).collect(),
             };
-            level = (0..half).map(pair).collect();
         }
         level[0]
     }
@@ -108,20 +105,17 @@ impl Arithmetic for Simulated<'_> {
         self.round(id, out.plane_mut(0));
     }
 
-    fn start_sum(&self, id: Id, _: usize) -> Sum {
-        Sum::new(self.summation(id))
+    fn start_sum(&self, id: Id, terms: usize) -> Sum {
+        Sum::new(self.summation(id), terms)
     }
 
     fn add_terms(&self, sum: &mut Sum, terms: Span) {
-        if sum.how.order == Order::Exact {
-            sum.exact.add_all(terms.values());
-        } else {
-            terms.values().iter().for_each(|&term| sum.add(term));
-        }
+        sum.add(terms.values());
     }
 
     fn finish_sum(&self, id: Id, sum: &Sum, element: &mut [f64; MOST_PLANES]) {
-        element[0] = self.0.step(id).round.map_or(sum.value(), |format| format.round(sum.value()));
+        element[0] = sum.value();
+        self.round(id, &mut element[..1]);
     }
 
     fn contract(&self, id: Id, factors: &mut dyn Factors, out: &mut Block) {
@@ -130,15 +124,18 @@ impl Arithmetic for Simulated<'_> {
             Some(narrowing) => values.iter().map(|&value| narrowing.apply(value)).collect(),
             None => values.to_vec(),
         };
-        let mut sums = vec![Sum::new(how); if how.order == Order::Exact { 0 } else { out.len() }];
+        let mut sums = vec![Sum::new(how, terms); if how.order == Order::Exact { 0 } else { out.len() }];
+        let mut products = Vec::new();
         for (first, depth) in pieces(terms, factors.usual_depth()) {
             let [a, b] = factors.piece(first, depth).map(|factor| narrowed(factor.values()));
             if sums.is_empty() {
                 gemm::add_product(out.plane_mut(0), &a, &b, depth);
             }
             for (sums, row) in sums.chunks_mut(columns).zip(a.chunks(depth)) {
-                for (x, ys) in row.iter().zip(b.chunks(columns)) {
-                    sums.iter_mut().zip(ys).for_each(|(sum, y)| sum.add(x * y));
+                for (column, sum) in sums.iter_mut().enumerate() {
+                    products.clear();
+                    products.extend(row.iter().zip(b[column..].iter().step_by(columns)).map(|(x, y)| x * y));
+                    sum.add(&products);
                 }
             }
         }

@@ -1,12 +1,13 @@
 //! The comparison on vectors of float32. NaN and infinity are masked, not branched on.
 
-use fearless_simd::{dispatch, prelude::*};
+use fearless_simd::prelude::*;
 
 use super::{CHUNK, GUARD, Setting, Tally};
+use crate::simd::vectorised;
 
 /// None where squares leave float32's range, which the scalar path handles.
 pub(super) fn tally(actual: &[f32; CHUNK], expected: &[f32; CHUNK], setting: Setting) -> Option<Tally> {
-    let tally = dispatch!(crate::simd::level(), simd => {
+    let tally = vectorised!(simd => {
         let plain = lanes::<_, false>(simd, actual, expected, setting);
         if plain.sum_absolute.is_finite() { plain } else { lanes::<_, true>(simd, actual, expected, setting) }
     });

@@ -3,9 +3,11 @@
 
 use rayon::prelude::*;
 
-#[derive(Debug, Clone, Default)]
+use crate::memory::Zeroed;
+
+#[derive(Debug, Default)]
 pub(crate) struct Block {
-    data: Vec<f64>,
+    data: Zeroed<f64>,
     capacity: usize,
     planes: usize,
     len: usize,
@@ -40,7 +42,7 @@ impl<'a> Span<'a> {
 impl Block {
     /// All zeros, and full.
     pub fn new(planes: usize, len: usize) -> Self {
-        Self { data: vec![0.0; planes * len], capacity: len, planes, len }
+        Self { data: Zeroed::new(planes * len), capacity: len, planes, len }
     }
 
     pub fn len(&self) -> usize {

@@ -56,13 +56,14 @@ impl<A: Arithmetic> Evaluation<'_, A> {
         let (m, k, n) = (node.shape[1], self.formula.nodes[node.args[0]].shape[2], node.shape[2]);
         let tapes = [0, 1].map(|which| Tape::new(self, node.args[which]));
         let even = |size: usize, most: usize| size.div_ceil(size.div_ceil(most));
-        let (height, width) = (even(m, TILE), even(n, (TILE * 64 / m).clamp(TILE, 4096)));
-        let (down, across) = (m.div_ceil(height), n.div_ceil(width));
-        let result = Mutex::new(Block::new(planes, node.count()));
+        let (batches, tall) = (self.wanted[id].div_ceil(m * n), m.min(self.wanted[id] / n));
+        let (height, width) = (even(tall, TILE), even(n, (TILE * 64 / tall).clamp(TILE, 4096)));
+        let (down, across) = (tall.div_ceil(height), n.div_ceil(width));
+        let result = Mutex::new(Block::new(planes, self.wanted[id]));
         let start = || (tapes.each_ref().map(Tape::machine), <[Block; 2]>::default());
-        (0..node.shape[0] * down * across).into_par_iter().for_each_init(start, |(machines, pieces), tile| {
+        (0..batches * down * across).into_par_iter().for_each_init(start, |(machines, pieces), tile| {
             let (batch, row, column) = (tile / (down * across), tile / across % down * height, tile % across * width);
-            let (rows, columns) = ((row, height.min(m - row)), (column, width.min(n - column)));
+            let (rows, columns) = ((row, height.min(tall - row)), (column, width.min(n - column)));
             let mut out = Block::new(planes, rows.1 * columns.1);
             self.arithmetic.contract(
                 id,

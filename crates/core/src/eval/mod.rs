@@ -5,16 +5,19 @@
 
 mod block;
 mod contract;
+mod demand;
 mod indexing;
 mod reduce;
 mod schedule;
 mod tape;
 
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use rayon::prelude::*;
 
 pub(crate) use block::{Block, Span};
+pub(crate) use demand::Demand;
 pub(crate) use schedule::Schedule;
 
 use crate::arithmetic::Arithmetic;
@@ -31,32 +34,50 @@ pub(crate) struct Evaluation<'a, A> {
     formula: &'a Formula,
     inputs: &'a [Tensor],
     pub arithmetic: A,
-    stored: Vec<Option<Block>>,
+    /// How many leading elements of each node can be read.
+    wanted: Vec<usize>,
+    stored: Vec<Option<Arc<Block>>>,
 }
 
 impl<'a, A: Arithmetic> Evaluation<'a, A> {
     /// Computes and stores what is needed to read the roots.
     pub fn new(formula: &'a Formula, inputs: &'a [Tensor], arithmetic: A, roots: &[Id]) -> Result<Self> {
-        formula.check_inputs(inputs)?;
-        let schedule = Schedule::new(formula, roots);
-        let bytes = schedule.peak.saturating_mul(8 * arithmetic.planes());
+        let bytes = Schedule::new(formula, roots).peak.saturating_mul(8 * arithmetic.planes());
         ensure!(
             bytes <= MEMORY_LIMIT,
             "the truth needs {} GiB of intermediates; the limit is {}",
             bytes >> 30,
             MEMORY_LIMIT >> 30
         );
-        let mut evaluation = Self { formula, inputs, arithmetic, stored: vec![None; formula.nodes.len()] };
-        for stage in schedule.stages {
-            evaluation.stored[stage.node] = Some(evaluation.compute(stage.node));
+        Self::partial(formula, inputs, arithmetic, roots, Demand::whole(formula), |_, compute| Arc::new(compute()))
+    }
+
+    /// Like [`Evaluation::new`], for no more than a demand. `recall` may know a stored node already.
+    pub fn partial(
+        formula: &'a Formula,
+        inputs: &'a [Tensor],
+        arithmetic: A,
+        roots: &[Id],
+        Demand(wanted): Demand,
+        mut recall: impl FnMut(Id, &dyn Fn() -> Block) -> Arc<Block>,
+    ) -> Result<Self> {
+        formula.check_inputs(inputs)?;
+        let mut evaluation = Self { formula, inputs, arithmetic, wanted, stored: vec![None; formula.nodes.len()] };
+        for stage in Schedule::new(formula, roots).stages {
+            evaluation.stored[stage.node] = Some(recall(stage.node, &|| evaluation.compute(stage.node)));
             stage.frees.iter().for_each(|&id| evaluation.stored[id] = None);
         }
         Ok(evaluation)
     }
 
+    /// Reads the same stored nodes, and computes the fused ones in another arithmetic with as many planes.
+    pub fn continued_in(&self, arithmetic: A) -> Self {
+        Self { arithmetic, wanted: self.wanted.clone(), stored: self.stored.clone(), ..*self }
+    }
+
     fn compute(&self, id: Id) -> Block {
         match self.formula.nodes[id].op {
-            _ if self.formula.nodes[id].count() == 0 => Block::new(self.arithmetic.planes(), 0),
+            _ if self.wanted[id] == 0 => Block::new(self.arithmetic.planes(), 0),
             Op::Reduce { fold, axis } => self.reduce(id, fold, axis),
             Op::Scan { fold, axis } => self.scan(id, fold, axis),
             Op::Contract => self.contract(id),
@@ -68,7 +89,7 @@ impl<'a, A: Arithmetic> Evaluation<'a, A> {
 
     /// Every element of a node.
     pub fn whole(&self, id: Id) -> Block {
-        let (tape, count) = (Tape::new(self, id), self.formula.nodes[id].count());
+        let (tape, count) = (Tape::new(self, id), self.wanted[id]);
         let fill = |machine: &mut Machine<A>, start: usize, chunk: &mut [&mut [f64]]| {
             let len = chunk[0].len();
             machine.read_long(Run::range(start, len), |at, span| block::write_chunk(chunk, at, span));
@@ -93,11 +114,21 @@ impl<'a, A: Arithmetic> Evaluation<'a, A> {
     /// Passes every block of a node to `visit`, with its first index and the state of its task.
     /// Returns the tasks' states in order.
     pub fn stream<T: Send + Default>(&self, id: Id, visit: impl Fn(&mut T, usize, Span) + Sync) -> Vec<T> {
+        self.stream_until(id, &AtomicBool::new(false), visit)
+    }
+
+    /// Like [`Evaluation::stream`], but starts no task once `stop` is set.
+    pub fn stream_until<T: Send + Default>(
+        &self,
+        id: Id,
+        stop: &AtomicBool,
+        visit: impl Fn(&mut T, usize, Span) + Sync,
+    ) -> Vec<T> {
         let (tape, count) = (Tape::new(self, id), self.formula.nodes[id].count());
         let task = |machine: &mut Machine<A>, task: usize| {
             let (mut state, start) = (T::default(), task * TASK);
-            machine
-                .read_long(Run::range(start, TASK.min(count - start)), |at, span| visit(&mut state, start + at, span));
+            let len = if stop.load(Ordering::Relaxed) { 0 } else { TASK.min(count - start) };
+            machine.read_long(Run::range(start, len), |at, span| visit(&mut state, start + at, span));
             state
         };
         (0..count.div_ceil(TASK)).into_par_iter().map_init(|| tape.machine(), task).collect()

@@ -88,7 +88,7 @@ impl<A: Arithmetic> Evaluation<'_, A> {
         let (height, width) = lines.tile();
         let chunk = height * (TASK / 4 / (height * lines.size.max(1))).max(1);
         let start = || (reader(), Folder::new(planes, fold));
-        Block::from_chunks(planes, node.count(), chunk, start, |(own, folder), first, out| {
+        Block::from_chunks(planes, self.wanted[id], chunk, start, |(own, folder), first, out| {
             for at in (0..out[0].len()).step_by(height) {
                 let group = (first + at, height.min(out[0].len() - at));
                 if fold == Fold::Sum {

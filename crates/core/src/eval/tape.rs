@@ -148,7 +148,9 @@ impl<'a, A: Arithmetic> Tape<'a, A> {
         Machine {
             tape: self,
             selections: vec![Selection::default(); self.selections],
-            registers: vec![Block::new(self.evaluation.arithmetic.planes(), self.capacity); self.registers],
+            registers: (0..self.registers)
+                .map(|_| Block::new(self.evaluation.arithmetic.planes(), self.capacity))
+                .collect(),
             scratch: Scratch::new(self.capacity),
             constants_loaded: false,
         }

@@ -288,6 +288,11 @@ impl Builder {
         self.choices.borrow_mut().insert(self.formula.borrow().behind_reshapes(choice.indices), choice);
     }
 
+    /// The formula as it stands, unchecked.
+    pub(crate) fn into_formula(self) -> Formula {
+        self.formula.into_inner()
+    }
+
     pub fn finish(self, mut outputs: Vec<Output>) -> Result<Formula> {
         for output in &mut outputs {
             let source = self.formula.borrow().behind_reshapes(output.node);

@@ -269,6 +269,21 @@ impl Formula {
         Ok(())
     }
 
+    /// The first output that has the wrong shape or dtype, and how.
+    pub(crate) fn mismatch(&self, outputs: &[Tensor]) -> Option<(&str, String)> {
+        if outputs.len() != self.outputs.len() {
+            return Some(("output", format!("it gave {} tensors, not {}", outputs.len(), self.outputs.len())));
+        }
+        self.outputs.iter().zip(outputs).find_map(|(expected, actual)| {
+            let (name, shape) = (&expected.name[..], &self.nodes[expected.node].shape);
+            if actual.shape() != shape {
+                return Some((name, format!("{name} has shape {:?}, not {shape:?}", actual.shape())));
+            }
+            (actual.dtype() != expected.dtype)
+                .then(|| (name, format!("{name} has dtype {}, not {}", actual.dtype(), expected.dtype)))
+        })
+    }
+
     /// The same formula for inputs of other dtypes; outputs follow the inputs that shared their dtype.
     pub fn retyped(&self, tensors: &[Tensor]) -> Self {
         let mut formula = self.clone();

@@ -132,6 +132,16 @@ impl Layout {
         count == 0 || (lowest >= 0 && highest < limit as i128)
     }
 
+    /// A bound above the positions of the first `count` indices.
+    pub fn reach(&self, mut count: usize) -> usize {
+        let mut highest = self.offset;
+        for &(size, stride) in &self.axes {
+            highest += count.min(size).saturating_sub(1) * stride.max(0) as usize;
+            count = count.div_ceil(size.max(1));
+        }
+        highest + 1
+    }
+
     #[inline]
     pub fn position(&self, mut index: usize) -> usize {
         let mut position = self.offset;

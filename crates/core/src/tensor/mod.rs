@@ -11,6 +11,7 @@ use rayon::prelude::*;
 
 pub use layout::{checked_count, coordinates, row_major_strides};
 
+use crate::memory::Zeroed;
 use crate::{DType, Error, Result, ensure};
 use layout::{Layout, Run};
 
@@ -54,7 +55,7 @@ impl Tensor {
 
     /// Builds a tensor in parallel. `fill` gets the index of a block's first element and the block.
     pub fn from_blocks(dtype: DType, shape: &[usize], fill: impl Fn(usize, &mut [f64]) + Sync) -> Self {
-        let mut bytes = vec![0u8; shape.iter().product::<usize>() * dtype.size()];
+        let mut bytes = Zeroed::<u8>::new(shape.iter().product::<usize>() * dtype.size());
         bytes.par_chunks_mut(TASK * dtype.size()).enumerate().for_each(|(task, bytes)| {
             let mut values = [0.0; BLOCK];
             for (block, bytes) in bytes.chunks_mut(BLOCK * dtype.size()).enumerate() {
@@ -91,6 +92,13 @@ impl Tensor {
         let mut back: Vec<usize> = (0..order.len()).collect();
         back.sort_by_key(|&axis| order[axis]);
         changed.permuted(&back)
+    }
+
+    /// The same view of a copy of the storage.
+    pub fn copied(&self) -> Self {
+        let mut bytes = Zeroed::new(self.memory().0.len());
+        bytes.copy_from_slice(self.memory().0);
+        Self { storage: Arc::new(bytes), ..self.clone() }
     }
 
     pub fn cast(&self, dtype: DType) -> Self {

@@ -86,7 +86,13 @@ pub(super) struct Bench<'a> {
     remembered_bytes: Cell<usize>,
 }
 
-fn bytes_of<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> usize {
+/// Outputs that the next run cannot overwrite, as a kernel that reuses its buffer would. Those that
+/// are too large to be run again stay where they are.
+pub fn kept(outputs: &[Tensor]) -> Vec<Tensor> {
+    if bytes_of(outputs) > RERUN_LIMIT { outputs.to_vec() } else { outputs.iter().map(Tensor::copied).collect() }
+}
+
+pub(super) fn bytes_of<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> usize {
     tensors.into_iter().map(|tensor| tensor.count() * tensor.dtype().size()).sum()
 }
 
@@ -246,8 +252,13 @@ impl<'a> Bench<'a> {
     pub fn leniently_with(&self, trial: &Trial, output: usize, model: Model, allowance: Allowance) -> Result<Measure> {
         let quick = self.measure_with(self.formula, trial, output, model, allowance)?;
         // No correlation of errors makes up for so much, and a large case would pay dearly to learn it.
-        let hopeless = self.schedule(output).work > 1 << 20
-            && quick.spread.iter().filter(|s| s.z > 200.0).count() * 16 > quick.spread.len();
+        let work = self.schedule(output).work;
+        let mut hopeless =
+            work > 1 << 20 && quick.spread.iter().filter(|s| s.z > 200.0).count() * 16 > quick.spread.len();
+        if !hopeless && work > 1 << 28 && quick.score.outside > 0 {
+            let (thorough, worst) = (Model { thorough: true, ..model }, [quick.score.worst]);
+            hopeless = self.samples(self.formula, (trial, output), thorough, allowance, &worst)?[0].z > 200.0;
+        }
         let (model, mut measure) = (Model { thorough: !hopeless, ..model }, quick);
         if !measure.holds() && model.thorough {
             measure = self.measure_with(self.formula, trial, output, model, allowance)?;

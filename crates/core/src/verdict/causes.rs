@@ -1,7 +1,9 @@
 //! Tells rounding from bugs: whether an error survives a nudge, and whether a known form explains it.
 
+use std::rc::Rc;
+
 use super::bench::{Bench, Measure, Recipe, Trial};
-use super::score::{Allowance, Sample, z_limit};
+use super::score::{Allowance, Sample, median, z_limit};
 use super::variations::{Variation, variable};
 use super::{Finding, Kind, Short};
 use crate::arithmetic::{Exact, Model, Simulated};
@@ -165,16 +167,14 @@ impl<'a, 'b> Symptom<'a, 'b> {
     /// all over: a huge budget must not swallow a bug in a few elements.
     fn fits(&self, formula: &Formula, model: Model) -> Option<Measure> {
         self.bench.note_step("forms");
-        let model = Model { thorough: true, any_order: true, ..model };
+        let model = any_order(model);
         let form = self.bench.measure_with(formula, self.trial, self.output, model, self.allowance).ok()?;
         let indices: Vec<usize> = self.samples.iter().map(|sample| sample.index).collect();
         let widened = self.bench.samples(formula, (self.trial, self.output), model, self.allowance, &indices).ok()?;
         let much_wider =
             widened.iter().zip(&self.samples).filter(|(form, base)| form.deviation > 1.5 * base.deviation).count();
         // Of the elements that the form would hurt as much as the suspects, a fair share must be hurt.
-        let mut deviations: Vec<f64> = widened.iter().map(|sample| sample.deviation).collect();
-        deviations.sort_by(f64::total_cmp);
-        let typical = *deviations.get(deviations.len() / 2)?;
+        let typical = Some(typical(&widened)).filter(|_| !widened.is_empty())?;
         let exposed =
             form.spread.iter().filter(|sample| sample.deviation >= typical).count() as f64 / form.spread.len() as f64;
         let concentrated =
@@ -200,14 +200,9 @@ impl<'a, 'b> Symptom<'a, 'b> {
         let one_pass = forms::one_pass(bench.formula).ok()??;
         self.fits(&one_pass, model)?;
         // Its budget is wide at a large mean. Without the mean the form is harmless, and a bug is not.
-        let first = variable(&bench.base.inputs, &bench.fixed).first().copied();
-        let recipe = |input| Recipe { probe: Some(Variation::Shifted { input, deviations: 0 }), ..self.trial.recipe };
-        if let Some(centred) = first.and_then(|input| bench.rerun(recipe(input)).ok()) {
-            let model = Model { thorough: true, any_order: true, ..model };
-            bench
-                .measure_with(&one_pass, &centred, self.output, model, self.allowance)
-                .ok()
-                .filter(Measure::is_mild)?;
+        if let Some(centred) = self.shifted(0) {
+            let measure = bench.measure_with(&one_pass, &centred, self.output, any_order(model), self.allowance);
+            measure.ok().filter(Measure::is_mild)?;
         }
         let evidence =
             "the error fits a one-pass variance, E[x^2] - E[x]^2, which cancels when the mean is far from zero";
@@ -224,9 +219,24 @@ impl<'a, 'b> Symptom<'a, 'b> {
         let is_long = |node: &crate::formula::Node| {
             node.is_sum() && self.bench.formula.nodes[node.args[0]].count() > 4096 * node.count()
         };
-        self.has(is_long)
-            .then(|| self.fits(self.bench.formula, model))?
-            .map(|_| Finding::new(Kind::NarrowAccumulator, evidence))
+        let (bench, chain) = (self.bench, self.has(is_long).then(|| self.fits(self.bench.formula, model))??);
+        // At a large mean a one-pass variance errs as much. At a still larger one it errs far more.
+        let is_no_other = |one_pass: Formula| match self.shifted(u8::MAX) {
+            Some(far) => bench
+                .measure_with(bench.formula, &far, self.output, any_order(model), self.allowance)
+                .is_ok_and(|measure| measure.is_mild()),
+            None => self.fits(&one_pass, model).is_none_or(|form| typical(&form.spread) < 1.5 * typical(&chain.spread)),
+        };
+        forms::one_pass(bench.formula)
+            .ok()?
+            .is_none_or(is_no_other)
+            .then(|| Finding::new(Kind::NarrowAccumulator, evidence))
+    }
+
+    /// The trial again, with its first variable input moved to a mean of so many deviations.
+    fn shifted(&self, deviations: u8) -> Option<Rc<Trial>> {
+        let input = *variable(&self.bench.base.inputs, &self.bench.fixed).first()?;
+        self.bench.rerun(Recipe { probe: Some(Variation::Shifted { input, deviations }), ..self.trial.recipe }).ok()
     }
 
     /// The formats narrower than a right accumulator that a kernel might use.
@@ -244,9 +254,15 @@ impl<'a, 'b> Symptom<'a, 'b> {
         if !self.has(|node| node.is_sum()) {
             return None;
         }
-        let lanes = [2, 4, 8, 16, 32].map(|count| Order::Lanes { count, finish: Finish::Sequential });
+        let lanes = [2, 4, 8, 16, 32].map(|count| Order::lanes(count, Finish::Sequential));
         let affordable = self.bench.schedule(self.output).work < 1 << 22;
         let orders = [Order::Sequential].into_iter().chain(lanes).filter(|_| affordable);
+        let stalled = |most| self.samples.iter().all(|sample| (1e-9..most).contains(&(sample.actual / sample.truth)));
+        let loose = Model::loose(self.bench.storage);
+        if collapses && stalled(1.0) && self.fits(self.bench.formula, Model { stalls: true, ..loose }).is_some() {
+            let evidence = format!("a running total kept in {} has grown so large that it loses its terms", loose.wide);
+            return Some(Finding::new(Kind::NarrowAccumulator, evidence));
+        }
         self.narrow_formats().into_iter().find_map(|accumulator| {
             let found = |how: &str| {
                 Some(Finding::new(
@@ -260,12 +276,11 @@ impl<'a, 'b> Symptom<'a, 'b> {
             {
                 return found("reproduces");
             }
-            let stalled = self.samples.iter().all(|sample| (1e-9..0.9).contains(&(sample.actual / sample.truth)));
-            let model = Model { accumulator, ..Model::loose(self.bench.storage) };
+            let model = Model { accumulator, stalls: true, ..loose };
             // Where the total's ulp dwarfs the terms, a nudge is too small to change how they round.
             let shaken_away = || self.varied(Variation::Shake) == Some(Nudged::Changes);
             let plausible =
-                accumulator == self.bench.storage && (is_noise || (collapses && (stalled || shaken_away())));
+                accumulator == self.bench.storage && (is_noise || (collapses && (stalled(0.9) || shaken_away())));
             plausible.then(|| self.fits(self.bench.formula, model))?.and_then(|_| found("fits"))
         })
     }
@@ -321,6 +336,15 @@ pub(super) enum Nudged {
     Changes,
     /// It needed the very values that it had.
     Vanishes,
+}
+
+fn any_order(model: Model) -> Model {
+    Model { thorough: true, any_order: true, ..model }
+}
+
+/// The median deviation.
+fn typical(samples: &[Sample]) -> f64 {
+    median(samples.iter().map(|sample| sample.deviation))
 }
 
 fn energy(errors: &[f64]) -> f64 {

@@ -11,14 +11,16 @@ mod problem;
 mod procedure;
 mod sampled;
 mod score;
+mod screen;
 mod variations;
 
 use std::fmt;
 
+pub use bench::kept;
 pub use picture::Picture;
 pub use problem::{Basis, Problem};
-pub(crate) use variations::Variation;
 pub use variations::{Statistics, statistics};
+pub(crate) use variations::{Variation, variable};
 
 use crate::arithmetic::{Budget, Model};
 use crate::eval::Evaluation;
@@ -111,7 +113,7 @@ pub struct Excess {
     /// Which budget, and on which run.
     pub budget: String,
     pub count: usize,
-    /// Their bounding box, such as `[0, 3583, :, :]`.
+    /// Their bounding box, such as `[0, 3583, :, :]`; empty where they are too many to keep.
     pub place: String,
     pub worst_index: Vec<usize>,
     pub worst_actual: f64,
@@ -139,6 +141,10 @@ pub struct OutputJudgement {
 }
 
 impl OutputJudgement {
+    fn sound(name: &str) -> Self {
+        Self::plain(name, Verdict::Sound, "as accurate as wide intermediates with one final rounding")
+    }
+
     fn plain(name: &str, verdict: Verdict, reason: impl Into<String>) -> Self {
         let (name, reason) = (name.into(), reason.into());
         Self {
@@ -201,19 +207,7 @@ struct Case<'a> {
 
 /// Why `outputs` cannot be the formula's, if they cannot.
 fn malformed(formula: &Formula, outputs: &[Tensor]) -> Option<Judgement> {
-    let expected = formula.outputs();
-    let mismatch = expected.iter().zip(outputs).enumerate().find_map(|(index, (expected, actual))| {
-        let (name, shape) = (&expected.name[..], formula.output_shape(index));
-        if actual.shape() != shape {
-            Some((name, format!("{name} has shape {:?}, not {shape:?}", actual.shape())))
-        } else {
-            (actual.dtype() != expected.dtype)
-                .then(|| (name, format!("{name} has dtype {}, not {}", actual.dtype(), expected.dtype)))
-        }
-    });
-    let miscount = (outputs.len() != expected.len())
-        .then(|| ("output", format!("it gave {} tensors, not {}", outputs.len(), expected.len())));
-    let (name, reason) = miscount.or(mismatch)?;
+    let (name, reason) = formula.mismatch(outputs)?;
     Some(Judgement {
         outputs: vec![OutputJudgement::plain(name, Verdict::Wrong, reason)],
         steps: Vec::new(),

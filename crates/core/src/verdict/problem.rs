@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::bench::Bench;
+use super::bench::{Bench, bytes_of, kept};
 use super::score::beyond_f64;
 use super::variations::{Variation, widened};
-use super::{Case, Implementation, Judgement, Verdict, malformed, procedure, sampled};
+use super::{Case, Implementation, Judgement, Verdict, malformed, procedure, sampled, screen};
 use crate::arithmetic::Model;
 use crate::formula::Formula;
 use crate::{DType, Error, Format, Result, Tensor};
@@ -92,10 +92,19 @@ impl Problem<'_> {
         outputs: &[Tensor],
         mut implementation: Option<&mut (dyn Implementation + '_)>,
     ) -> Judgement {
-        if let Basis::Formula(formula) = self.basis.clone() {
-            if let Some(judgement) = malformed(&formula, outputs) {
+        if let Basis::Formula(formula) = &self.basis {
+            let is_large = bytes_of(self.inputs.iter().chain(outputs)) > procedure::ALWAYS_REPEATED;
+            let storage = self.precision.unwrap_or(formula.storage());
+            let screened = || {
+                (is_large && !has_long_integers(outputs))
+                    .then(|| screen::screen(formula, &self.inputs, outputs, storage))?
+            };
+            if let Some(judgement) = malformed(formula, outputs).or_else(screened) {
                 return judgement;
             }
+        }
+        let outputs = &if implementation.is_some() { kept(outputs) } else { outputs.to_vec() };
+        if let Basis::Formula(formula) = self.basis.clone() {
             let implementation =
                 implementation.as_deref_mut().map(|implementation| implementation as &mut dyn Implementation);
             let reference = self.reference.as_deref_mut().map(|reference| reference as &mut dyn Implementation);

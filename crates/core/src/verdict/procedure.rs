@@ -15,12 +15,10 @@ use crate::tensor::coordinates;
 use crate::{Format, Result};
 
 /// A sound case is run a second time, to see whether its bits repeat, only up to this many bytes.
-const ALWAYS_REPEATED: usize = 16 << 20;
+pub(super) const ALWAYS_REPEATED: usize = 16 << 20;
 
 /// Element operations that one output's probes may cost, though two always run.
 const PROBE_WORK: usize = 1 << 27;
-
-const SOUND: &str = "as accurate as wide intermediates with one final rounding";
 
 pub(super) fn judge(bench: Bench) -> Judgement {
     let (formula, base) = (bench.formula, &bench.base);
@@ -36,7 +34,7 @@ pub(super) fn judge(bench: Bench) -> Judgement {
     };
     let mut outputs = Vec::new();
     for (output, (expected, score)) in formula.outputs.iter().zip(scores).enumerate() {
-        let sound = OutputJudgement::plain(&expected.name, Verdict::Sound, SOUND);
+        let sound = OutputJudgement::sound(&expected.name);
         let report =
             OutputJudgement { elements: score.count, rms_error: score.rms_error(), weak: score.weak(), ..sound };
         let mut inquiry = Inquiry { bench: &bench, output, report };
@@ -103,7 +101,11 @@ impl<'a> Inquiry<'a, '_> {
         self.report.excess = measure.offenders.first().map(|worst| Excess {
             budget: budget.into(),
             count: score.outside,
-            place: patterns::place(&score.offenders, shape),
+            place: if score.offenders.len() < score.outside {
+                String::new()
+            } else {
+                patterns::place(&score.offenders, shape)
+            },
             worst_index: coordinates(worst.index, shape),
             worst_actual: worst.actual,
             worst_truth: worst.truth,

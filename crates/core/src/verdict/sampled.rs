@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use super::bench::{Bench, Trial};
-use super::score::beyond_f64;
+use super::score::{beyond_f64, median};
 use super::{Case, Implementation, Judgement, OutputJudgement, Variation, Verdict, malformed, procedure};
 use crate::compare::{Limits, compare};
 use crate::formula::{Builder, Formula, Map, Output};
@@ -22,12 +22,6 @@ fn cast_floats(inputs: &[Tensor], dtype: DType) -> Vec<Tensor> {
 
 fn same_shapes(a: &[Tensor], b: &[Tensor]) -> bool {
     a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a.shape() == b.shape())
-}
-
-fn median(values: impl Iterator<Item = f64>) -> f64 {
-    let mut values: Vec<f64> = values.filter(|value| value.is_finite()).collect();
-    let middle = values.len() / 2;
-    if values.is_empty() { 0.0 } else { *values.select_nth_unstable_by(middle, f64::total_cmp).1 }
 }
 
 /// The root mean square error of each element of each output, when the reference runs on `narrow(inputs)`.

@@ -25,6 +25,13 @@ pub(super) fn beyond_f64(value: f64) -> bool {
     value.abs() >= (1u64 << 53) as f64
 }
 
+/// Of the finite values.
+pub(super) fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<f64> = values.filter(|value| value.is_finite()).collect();
+    let middle = values.len() / 2;
+    if values.is_empty() { 0.0 } else { *values.select_nth_unstable_by(middle, f64::total_cmp).1 }
+}
+
 /// What is forgiven before the budget is charged.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Allowance {
@@ -41,6 +48,17 @@ impl Allowance {
 
     pub fn half_ulp(self, actual: f64, truth: f64) -> f64 {
         self.format.map_or(0.0, |format| format.ulp(actual.abs().min(truth.abs())) / 2.0)
+    }
+
+    /// [`Allowance::half_ulp`] for finite values, without a branch.
+    #[inline(always)]
+    pub fn plain_half_ulp(self) -> impl Fn(f64, f64) -> f64 {
+        let (smallest, unit) =
+            self.format.map_or((0.0, 0.0), |format| (format.smallest_normal(), format.unit_roundoff()));
+        move |actual, truth| {
+            let size = crate::format::binade(if actual.abs() < truth.abs() { actual } else { truth });
+            unit * if size > smallest { size } else { smallest }
+        }
     }
 
     /// The error beyond one rounding. NaN and infinity are right where the rounded truth has them.
@@ -114,16 +132,14 @@ impl Score {
 /// The largest and the summed z squared, and the summed error squared. Not finite unless all is plain.
 fn plain_block(allowance: Allowance, actual: &[f64], truth: &[f64], variance: &[f64]) -> (f64, f64, f64) {
     const LANES: usize = 8;
-    let (smallest, unit) =
-        allowance.format.map_or((0.0, 0.0), |format| (format.smallest_normal(), format.unit_roundoff()));
+    let half_ulp = allowance.plain_half_ulp();
     let (mut squares, mut errors) = ([0.0; BLOCK], [0.0; BLOCK]);
     let [mut largest, mut total, mut error_total] = [[0.0; LANES]; 3];
     vectorised!({
         for ((((square, error), &y), &t), &variance) in
             squares.iter_mut().zip(&mut errors).zip(actual).zip(truth).zip(variance)
         {
-            let size = crate::format::binade(if y.abs() < t.abs() { y } else { t });
-            let excess = (y - t).abs() - unit * if size > smallest { size } else { smallest };
+            let excess = (y - t).abs() - half_ulp(y, t);
             *square = if excess > 0.0 { excess * excess / (variance + allowance.floor) } else { 0.0 };
             *error = (y - t) * (y - t);
         }

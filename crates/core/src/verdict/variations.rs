@@ -62,7 +62,7 @@ pub fn statistics(tensor: &Tensor) -> Statistics {
 
 /// The inputs whose values may be changed. Whole numbers in a later input are taken for labels or a
 /// mask, which a right kernel may rely on.
-pub(super) fn variable(inputs: &[Tensor], fixed: &[bool]) -> Vec<usize> {
+pub(crate) fn variable(inputs: &[Tensor], fixed: &[bool]) -> Vec<usize> {
     let floats = (0..inputs.len())
         .filter(|&input| !fixed[input] && inputs[input].dtype().is_float() && inputs[input].count() > 0);
     floats

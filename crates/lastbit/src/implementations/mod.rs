@@ -161,5 +161,5 @@ pub fn named_plan(name: &str, formula: Arc<Formula>) -> Box<dyn Implementation> 
 
 pub fn saved_plan(path: &Path) -> Result<Box<dyn Implementation>> {
     let plan = read_plan(path)?;
-    Ok(Box::new(move |inputs: &[Tensor]| plan.run(inputs)))
+    Ok(Box::new(move |inputs: &[Tensor]| plan.run_with_ones(inputs)))
 }

@@ -11,7 +11,7 @@ mod sums;
 use super::{Arithmetic, Factors, MOST_PLANES, Scratch};
 use crate::Format;
 use crate::eval::{Block, Span};
-use crate::formula::{Formula, Id, Map, Op};
+use crate::formula::{Formula, Id, Map, Node, Op};
 use crate::random::Key;
 use crate::simd::vectorised;
 
@@ -40,6 +40,8 @@ pub(crate) struct Model {
     pub free_ties: bool,
     /// `log1p`, `expm1` and `tanh` go through a number near 1.
     pub naive_near_zero: bool,
+    /// A wide running total may grow so large that it loses its terms.
+    pub stalls: bool,
 }
 
 impl Model {
@@ -56,6 +58,7 @@ impl Model {
             thorough: false,
             free_ties: false,
             naive_near_zero: false,
+            stalls: false,
         }
     }
 
@@ -122,6 +125,7 @@ pub(crate) struct Budget<'a> {
     inexact: Vec<bool>,
     /// For each node, whether a backward pass routes a gradient by it.
     routes_gradient: Vec<bool>,
+    understated: bool,
 }
 
 impl<'a> Budget<'a> {
@@ -143,7 +147,22 @@ impl<'a> Budget<'a> {
         }
         let gradients: Vec<Id> = formula.outputs.iter().filter(|o| o.gradient.is_some()).map(|o| o.node).collect();
         let (working, wide) = (Rounding::to(model.working), Rounding::to(model.wide));
-        Self { formula, model, working, wide, inexact, routes_gradient: formula.needed(&gradients) }
+        Self { formula, model, working, wide, inexact, routes_gradient: formula.needed(&gradients), understated: false }
+    }
+
+    /// A cheaper budget that is nowhere wider. It follows no error through pointwise functions as large
+    /// as the formula's largest, and counts only part of a matrix product's terms.
+    pub fn understated(formula: &'a Formula, model: Model) -> Self {
+        let mut budget = Self { understated: true, ..Self::new(formula, model) };
+        let largest = formula.nodes.iter().filter(|node| node.rounds()).map(Node::count).max().unwrap_or(0);
+        for (id, node) in formula.nodes.iter().enumerate() {
+            budget.inexact[id] &= match node.op {
+                Op::Map(_) => 4 * node.count() < largest,
+                Op::View(_) | Op::Splice { .. } => node.args.iter().any(|&arg| budget.inexact[arg]),
+                _ => true,
+            };
+        }
+        budget
     }
 
     /// Each element's variance, by whichever estimate is larger.

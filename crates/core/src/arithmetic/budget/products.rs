@@ -53,10 +53,15 @@ impl Budget<'_> {
             };
             depth = depth.min(terms.div_ceil(CHECKPOINTS).max(4));
         }
+        let counted = if self.understated { terms.div_ceil(4) } else { terms };
+        depth = depth.min(counted.max(64));
         let [mut a_squared, mut b_squared, mut bounded] = [const { Vec::new() }; 3];
         for (first, depth) in pieces(terms, depth) {
             let [a, b] = factors.piece(first, depth);
             add_product(out.plane_mut(0), a.values(), b.values(), depth);
+            if first >= counted {
+                continue;
+            }
             transform(a.values(), &mut a_squared, |x| x * x);
             transform(b.values(), &mut b_squared, |x| x * x);
             add_product(&mut squares, &a_squared, &b_squared, depth);

@@ -18,6 +18,10 @@ const LONGEST_CHAIN: usize = 4096;
 /// A loose budget lets a sum of this many terms stay in the storage format.
 const SHORT_SUM: usize = 4;
 
+/// The most deviation, as a share of the terms' sizes, that following a wide sum's own order may find.
+/// Beyond it the total has stalled, which is lost digits and no longer rounding.
+const MOST_DRIFT: f64 = 1.0 / 1024.0;
+
 #[derive(Clone, Default)]
 pub(crate) struct Sum {
     total: Compensated,
@@ -155,7 +159,9 @@ impl Sum {
         let mut own = Budget::additions(rounding, chain, total, self.squares);
         if let Some(trace) = &self.trace {
             element[FIRST_SAMPLE..].copy_from_slice(&trace.samples);
-            own = own.max(trace.variance(rounding, self.count));
+            let is_capped = trace.accumulator >= Format::Float32 && !budget.model.stalls;
+            let most = if is_capped { (MOST_DRIFT * trace.sizes).powi(2) } else { f64::INFINITY };
+            own = own.max(trace.variance(rounding, self.count).min(most));
         }
         let is_copy = self.count <= 1 && !matches!(budget.formula.nodes[id].op, Op::Reduce { .. });
         (element[0], element[1]) = (total, self.variance);

@@ -1,0 +1,114 @@
+//! Finds, from inputs and outputs alone, the simplest rounding plan that reproduces a kernel's bits.
+//! `docs/explaining.md` gives the method.
+
+mod ambiguity;
+mod edit;
+mod emit;
+mod evidence;
+mod moves;
+mod rewrites;
+mod search;
+mod words;
+
+pub use emit::{Language, emit};
+pub use words::{differences, steps};
+
+use crate::formula::Formula;
+use crate::plan::Plan;
+use crate::verdict::{Implementation, Variation, variable};
+use crate::{Result, Tensor, ensure};
+use evidence::{Evidence, Trial};
+use search::Search;
+
+/// A plan that reproduces less than this share of the bits is only the nearest one.
+const A_MATCH: f64 = 0.99;
+
+/// The element operations that scoring one plan may cost, over all its trials; and confirming it.
+const SEARCH_WORK: usize = 1 << 20;
+const CONFIRM_WORK: usize = 1 << 25;
+
+/// How many runs of the implementation the search learns from, and how many more confirm its plan.
+const RUNS: u64 = 4;
+
+pub struct Found {
+    pub plan: Plan,
+    /// The share of equal bits where the search never looked.
+    pub matched: f64,
+    /// What the data cannot tell, in sentences.
+    pub ambiguities: Vec<String>,
+    /// Where `matched` was measured.
+    confirmed_on: &'static str,
+}
+
+impl Found {
+    pub fn summary(&self) -> String {
+        let (share, place) = ((self.matched * 1e4).floor() / 100.0, self.confirmed_on);
+        if self.matched >= A_MATCH {
+            format!("this plan gives {share}% equal bits on {place}")
+        } else {
+            format!("no plan matches; the nearest gives {share}% equal bits on {place}")
+        }
+    }
+}
+
+/// `outputs` are the implementation's for `inputs`. Without the implementation, the first half of them
+/// is searched and the rest confirms. Gradients under an all-ones upstream are left out.
+pub fn explain(
+    formula: &Formula,
+    inputs: &[Tensor],
+    outputs: &[Tensor],
+    mut implementation: Option<&mut (dyn Implementation + '_)>,
+) -> Result<Found> {
+    formula.check_inputs(inputs)?;
+    if let Some((_, cause)) = formula.mismatch(outputs) {
+        crate::bail!("{cause}");
+    }
+    let is_kept = |&nth: &usize| formula.outputs[nth].gradient.is_none_or(|gradient| gradient.upstream.is_some());
+    let kept: Vec<usize> = (0..outputs.len()).filter(is_kept).collect();
+    ensure!(kept.iter().any(|&nth| outputs[nth].count() > 0), "there are no output elements to explain");
+    let start = edit::compacted(&Plan::accurate(formula.keeping(&kept)));
+
+    let trial = |inputs: Vec<Tensor>, outputs: &[Tensor]| Trial {
+        inputs,
+        outputs: kept.iter().map(|&nth| outputs[nth].clone()).collect(),
+    };
+    let fixed: Vec<bool> = formula.inputs.iter().map(|input| input.fixed).collect();
+    let first_variable = variable(inputs, &fixed).first().copied();
+    let mut rerun = |variations: &[Variation]| {
+        first_variable?;
+        let varied = variations.iter().fold(inputs.to_vec(), |inputs, variation| variation.apply(&inputs, &fixed));
+        let outputs = implementation.as_deref_mut()?.run(&varied).ok()?;
+        formula.mismatch(&outputs).is_none().then(|| trial(varied, &outputs))
+    };
+    let mut shaken = |rounds: std::ops::Range<u64>| -> Vec<Trial> {
+        rounds.map_while(|round| rerun(&[Variation::Shake(round)])).collect()
+    };
+    // A large case has rows enough in one run.
+    let runs = if outputs.iter().chain(inputs).any(|tensor| tensor.count() > SEARCH_WORK) { 1 } else { RUNS };
+    let (seen, fresh) = (shaken(1..runs), shaken(RUNS..RUNS + runs));
+    let given = trial(inputs.to_vec(), outputs);
+    let searched = std::iter::once(given.clone()).chain(seen).collect();
+    let evidence = Evidence::new(&start, searched, SEARCH_WORK, if fresh.is_empty() { 0.5 } else { 1.0 });
+    let mut search = Search::new(evidence);
+    let mut plan = search.run(&start);
+
+    // The forms of a variance give the same bits until the mean is far from zero.
+    if let Some(input) = first_variable.filter(|_| !rewrites::one_pass(&plan).is_empty()) {
+        let shifted = |round| rerun(&[Variation::Shake(round), Variation::Shifted { input, deviations: 64 }]);
+        let trials: Vec<Trial> = (0..runs).map_while(shifted).collect();
+        if !trials.is_empty() {
+            plan = search.refine(plan, Evidence::new(&start, trials, SEARCH_WORK, 1.0));
+        }
+    }
+
+    let ambiguities = ambiguity::of(&plan, &mut search);
+    let (trials, skipped, confirmed_on) = match search.evidence.share_seen() {
+        _ if !fresh.is_empty() => (fresh, 0.0, "fresh inputs"),
+        seen if given.outputs.iter().any(|output| evidence::part(output, seen) < output.count()) => {
+            (vec![given], seen, "elements that the search never saw")
+        }
+        _ => (vec![given], 0.0, "the elements searched, too few to confirm it"),
+    };
+    let matched = evidence::equal_share(&plan, &trials, skipped, CONFIRM_WORK)?;
+    Ok(Found { plan, matched, ambiguities, confirmed_on })
+}

@@ -1,0 +1,186 @@
+//! A local search over plans: rounding points first, then other forms, then the order of sums.
+
+use std::collections::HashMap;
+
+use super::evidence::{Evidence, fingerprints};
+use super::{moves, rewrites};
+use crate::Format;
+use crate::plan::Plan;
+
+/// The element operations that one search may spend: some seconds.
+const WORK_LIMIT: usize = 3 << 30;
+
+/// How many of the most promising changes get their rounding points fitted again.
+const FOLLOWED: usize = 6;
+
+#[derive(Clone)]
+pub(super) struct Scored {
+    pub plan: Plan,
+    pub distance: f64,
+}
+
+impl Scored {
+    /// What the search lowers. Chance moves a count by about its root, so each step of a plan has to
+    /// gain twice that.
+    fn price(&self) -> f64 {
+        let mut sums: Vec<_> = self.plan.steps.values().filter_map(|step| step.sum).collect();
+        sums.dedup();
+        let marks = self.plan.steps.values().map(|step| {
+            usize::from(step.round.is_some()) + usize::from(step.fused) + usize::from(step.factors.is_some())
+        });
+        let ordered = self.plan.steps.values().filter(|step| step.sum.is_some()).count();
+        self.distance.sqrt()
+            + (marks.sum::<usize>() + sums.len() + self.plan.forms.len()) as f64
+            + 0.01 * ordered as f64
+    }
+
+    fn beats(&self, other: &Self) -> bool {
+        self.price() < other.price()
+    }
+}
+
+pub(super) struct Search {
+    pub evidence: Evidence,
+    distances: HashMap<Vec<u64>, f64>,
+}
+
+fn identity(plan: &Plan) -> Vec<u64> {
+    let prints = fingerprints(plan);
+    plan.formula.roots().into_iter().map(|root| prints[root]).collect()
+}
+
+impl Search {
+    pub fn new(evidence: Evidence) -> Self {
+        Self { evidence, distances: HashMap::new() }
+    }
+
+    fn is_spent(&self) -> bool {
+        self.evidence.spent > WORK_LIMIT
+    }
+
+    /// The distinct plans, best first. Once the work is spent, only the first few of them.
+    pub fn ranked(&mut self, plans: Vec<Plan>) -> Vec<Scored> {
+        let mut distinct: Vec<(Vec<u64>, Plan)> = Vec::new();
+        for (key, plan) in plans.into_iter().map(|plan| (identity(&plan), plan)) {
+            if distinct.iter().all(|(known, _)| *known != key) {
+                distinct.push((key, plan));
+            }
+        }
+        let (keys, unknown): (Vec<_>, Vec<_>) =
+            distinct.iter().filter(|(key, _)| !self.distances.contains_key(key)).cloned().unzip();
+        for (keys, plans) in keys.chunks(16).zip(unknown.chunks(16)) {
+            self.distances.extend(keys.iter().cloned().zip(self.evidence.distances(plans)));
+            if self.is_spent() {
+                break;
+            }
+        }
+        let scored = |(key, plan)| Some(Scored { distance: *self.distances.get(&key)?, plan });
+        let mut ranking: Vec<Scored> = distinct.into_iter().filter_map(scored).collect();
+        ranking.sort_by(|a, b| a.price().total_cmp(&b.price()));
+        ranking
+    }
+
+    pub fn scored(&mut self, plan: &Plan) -> Scored {
+        self.ranked(vec![plan.clone()]).swap_remove(0)
+    }
+
+    /// Adds and removes rounding points, one at a time, for as long as that pays.
+    fn fitted(&mut self, mut best: Scored, format: Format) -> Scored {
+        loop {
+            let mut plans = moves::removals(&best.plan);
+            if best.distance > 0.0 && !self.is_spent() {
+                plans.extend(moves::roundings(&best.plan, format));
+            }
+            match self.ranked(plans).into_iter().next() {
+                Some(next) if next.beats(&best) => best = next,
+                _ => return best,
+            }
+        }
+    }
+
+    /// The best that fitting makes of the most promising plans, if it beats `best`.
+    fn followed(&mut self, best: &Scored, plans: Vec<Plan>, format: Format) -> Option<Scored> {
+        let mut ranking = self.ranked(plans);
+        ranking.dedup_by(|a, b| a.distance == b.distance);
+        let mut leader = best.clone();
+        for next in ranking.into_iter().filter(|next| next.distance != best.distance).take(FOLLOWED) {
+            let fitted = self.fitted(next, format);
+            leader = if fitted.beats(&leader) { fitted } else { leader };
+        }
+        leader.beats(best).then_some(leader)
+    }
+
+    pub fn run(&mut self, start: &Plan) -> Plan {
+        let (formats, plain) = (moves::formats(start), self.scored(start));
+        let (mut best, mut format) = (plain.clone(), formats[0]);
+        // Nothing in float32 data says which format a kernel rounds to.
+        let likely = if start.formula.storage() < Format::Float32 { 1 } else { formats.len() };
+        for &other in &formats[..likely] {
+            let eager = self.scored(&start.clone().rounding_results(other));
+            for from in [plain.clone(), eager] {
+                let fitted = self.fitted(from, other);
+                if fitted.beats(&best) {
+                    (best, format) = (fitted, other);
+                }
+                if best.distance == 0.0 {
+                    return best.plan;
+                }
+            }
+        }
+        self.improved(best, start, format).plan
+    }
+
+    fn improved(&mut self, mut best: Scored, start: &Plan, format: Format) -> Scored {
+        let stages = [Self::other_forms, Self::other_orders, Self::two_forms];
+        while best.distance > 1.0 {
+            let next = stages.iter().find_map(|stage| {
+                let plans = if self.is_spent() { return None } else { stage(self, &best.plan, start, format) };
+                self.followed(&best, plans, format)
+            });
+            let Some(next) = next else { break };
+            best = next;
+        }
+        best
+    }
+
+    fn other_forms(&mut self, plan: &Plan, _: &Plan, format: Format) -> Vec<Plan> {
+        moves::structural(plan, format)
+    }
+
+    /// An order shows only when it is exactly right, and rounding points that were fitted to its error
+    /// hide it; so orders are tried on the plain plan too.
+    fn other_orders(&mut self, plan: &Plan, start: &Plan, format: Format) -> Vec<Plan> {
+        let one_pass = |plan| rewrites::one_pass(plan).into_iter().rev().take(1).map(|rewritten| rewritten.plan);
+        let bases: Vec<Plan> = one_pass(start).chain([plan.clone(), start.clone()]).chain(one_pass(plan)).collect();
+        let mut plans: Vec<Plan> = bases.iter().flat_map(|base| moves::orders(base, None, base.working)).collect();
+        // A narrow accumulator is off by more than an ulp here and there.
+        let is_far = self.scored(plan).distance > 0.02 * self.evidence.count() as f64;
+        for sum in [None].into_iter().chain(moves::sums(plan).into_iter().map(|(id, _)| Some(id))) {
+            plans.extend(moves::orders(plan, sum, plan.working));
+            plans.extend(is_far.then(|| moves::orders(plan, sum, format)).into_iter().flatten());
+        }
+        plans
+    }
+
+    /// Some changes pay only in pairs.
+    fn two_forms(&mut self, plan: &Plan, _: &Plan, format: Format) -> Vec<Plan> {
+        let firsts = self.ranked([moves::structural(plan, format), moves::removals(plan)].concat());
+        let second =
+            |first: &Scored| [moves::roundings(&first.plan, format), moves::structural(&first.plan, format)].concat();
+        firsts.iter().take(FOLLOWED).flat_map(second).collect()
+    }
+
+    /// Goes on from `plan` with other evidence, and keeps the result if the first evidence agrees.
+    pub fn refine(&mut self, plan: Plan, harder: Evidence) -> Plan {
+        let (mut other, format) = (Self::new(harder), moves::formats(&plan)[0]);
+        let before = other.scored(&plan);
+        if before.distance < 0.01 * other.evidence.count() as f64 {
+            return plan;
+        }
+        let mut plain = plan.clone();
+        plain.steps.clear();
+        let after = other.improved(before.clone(), &plain, format);
+        let still_fits = self.scored(&after.plan).distance.sqrt() <= self.scored(&plan).distance.sqrt() + 2.0;
+        if still_fits && after.distance < 0.1 * before.distance { after.plan } else { plan }
+    }
+}

@@ -1,0 +1,101 @@
+//! The short way to `sound` for a large case: a budget that is cheaper than the tight one and never wider.
+//!
+//! Nearly every element of a right 16-bit output is the rounded truth, and needs no budget at all.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::bench::unchanged;
+use super::score::{Allowance, samples, spread_over, z_limit};
+use super::{Judgement, OutputJudgement};
+use crate::arithmetic::{Budget, Model};
+use crate::eval::{Evaluation, Span};
+use crate::formula::{Formula, Id};
+use crate::simd::vectorised;
+use crate::tensor::{BLOCK, TASK};
+use crate::{Format, Tensor};
+
+/// Zeros must miss the narrower budget by this much, to be sure that they miss the tight one.
+const DECISIVE: f64 = 1e3;
+
+/// None unless every output is sound, and the case is plainly not weak.
+pub(super) fn screen(formula: &Formula, inputs: &[Tensor], outputs: &[Tensor], storage: Format) -> Option<Judgement> {
+    let model = Model::tight(storage);
+    let cheap = Evaluation::new(formula, inputs, Budget::understated(formula, model), &formula.roots()).ok()?;
+    let detailed = cheap.continued_in(Budget::new(formula, model));
+    let pairs = || formula.outputs.iter().zip(outputs);
+    let weak: Vec<bool> = pairs().map(|(expected, y)| !is_telling(&detailed, expected.node, y, inputs)).collect();
+    if weak.iter().all(|&weak| weak) || formula.outputs.iter().any(|output| output.choice.is_some()) {
+        return None;
+    }
+    let judge = |((expected, y), weak): ((&crate::formula::Output, &Tensor), bool)| {
+        let is_narrow = y.dtype().format().is_some_and(|format| format < model.wide);
+        let squares = error_squares(if is_narrow { &cheap } else { &detailed }, &detailed, expected.node, y)?;
+        let rms_error = (squares / y.count().max(1) as f64).sqrt();
+        Some(OutputJudgement { elements: y.count(), rms_error, weak, ..OutputJudgement::sound(&expected.name) })
+    };
+    let outputs = pairs().zip(weak).map(judge).collect::<Option<_>>()?;
+    Some(Judgement { outputs, steps: vec!["budget"], malformed: false })
+}
+
+fn is_telling(budget: &Evaluation<Budget>, node: Id, output: &Tensor, inputs: &[Tensor]) -> bool {
+    let (allowance, indices) = (Allowance::of(output), spread_over(output.count()).step_by(16).collect::<Vec<_>>());
+    let samples = samples(budget, node, output, allowance, &indices);
+    let fails = |value: &dyn Fn(usize) -> f64| {
+        samples.iter().any(|s| allowance.z(value(s.index), s.truth, s.deviation * s.deviation) > DECISIVE)
+    };
+    fails(&|_| 0.0) && unchanged(inputs, output).is_none_or(|input| fails(&|index| input.get(index)))
+}
+
+#[derive(Default)]
+struct Progress {
+    squares: f64,
+    doubtful: Vec<usize>,
+}
+
+/// The sum of the squared errors, if every element is inside what `first` or else `second` allows it.
+fn error_squares(first: &Evaluation<Budget>, second: &Evaluation<Budget>, node: Id, output: &Tensor) -> Option<f64> {
+    let (allowance, limit, failed) = (Allowance::of(output), z_limit(output.count()), AtomicBool::new(false));
+    let visit = |progress: &mut Progress, start: usize, span: Span| {
+        let (mut actual, mut doubts) = ([0.0; BLOCK], [0u8; BLOCK]);
+        output.read(start, &mut actual[..span.len]);
+        progress.squares += mark_doubts(allowance, limit, &mut actual, span, &mut doubts);
+        for (word, _) in doubts.as_chunks::<8>().0.iter().enumerate().filter(|(_, marks)| **marks != [0; 8]) {
+            progress.doubtful.extend((8 * word..8 * word + 8).filter(|&at| doubts[at] != 0).map(|at| start + at));
+        }
+        let end = start + span.len;
+        if (end.is_multiple_of(TASK) || end == output.count()) && !progress.doubtful.is_empty() {
+            let doubtful = std::mem::take(&mut progress.doubtful);
+            let outside = samples(second, node, output, allowance, &doubtful).iter().any(|sample| sample.z > limit);
+            failed.fetch_or(outside, Ordering::Relaxed);
+        }
+    };
+    let parts = first.stream_until(node, &failed, visit);
+    (!failed.into_inner()).then(|| parts.iter().map(|part| part.squares).sum())
+}
+
+/// Marks the elements that may be outside, and returns the sum of the finite squared errors.
+fn mark_doubts(
+    allowance: Allowance,
+    limit: f64,
+    actual: &mut [f64; BLOCK],
+    span: Span,
+    doubts: &mut [u8; BLOCK],
+) -> f64 {
+    let mut lanes = [0.0; 16];
+    vectorised!({
+        let half_ulp = allowance.plain_half_ulp();
+        for (((y, &truth), &variance), doubt) in
+            actual.iter_mut().zip(span.values()).zip(span.plane(1)).zip(&mut *doubts)
+        {
+            let error = (*y - truth).abs();
+            let excess = error - half_ulp(*y, truth);
+            let is_inside =
+                (*y == truth) | ((error < f64::INFINITY) & (excess * excess.abs() <= limit * limit * variance));
+            (*doubt, *y) = (u8::from(!is_inside), if error < f64::INFINITY { error * error } else { 0.0 });
+        }
+        for row in actual.as_chunks::<16>().0 {
+            lanes = std::array::from_fn(|lane| lanes[lane] + row[lane]);
+        }
+    });
+    lanes.iter().sum()
+}

@@ -1,0 +1,126 @@
+"""`explain`, and the plans that it finds."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lastbit import _adapters, _native
+from lastbit._arguments import Arguments, is_tensor
+from lastbit._problem import native, prepare
+from lastbit._results import notebook_text
+
+
+class Plan:
+    """A formula, and how a kernel rounds each of its steps. It prints as those steps."""
+
+    def __init__(self, plan: _native.Plan) -> None:
+        self._plan = plan
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Plan:
+        try:
+            return cls(_native.Plan(Path(path).read_text(encoding="utf-8-sig")))
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        Path(path).write_text(self.to_json(), encoding="utf-8")
+
+    def to_json(self) -> str:
+        return self._plan.to_json()
+
+    def differences(self, other: Plan) -> list[str]:
+        """The steps to drop from this plan, and to add to it, to make it the other."""
+        return self._plan.differences(other._plan)
+
+    def run(self, *tensors: Any) -> Any:
+        """The outputs for one tensor per input of the formula, in the kind of the first."""
+        framework = next(filter(None, map(_adapters.framework_of, tensors)), "numpy")
+        adapter = _adapters.named(framework)
+        device = next((adapter.device(x) for x in tensors if _adapters.framework_of(x) == framework), "cpu")
+        outputs = [adapter.from_native(y, device) for y in self._plan.run([native(x) for x in tensors])]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def emit(self, language: str) -> str:
+        """The plan as source in "cuda", "c", "triton" or "torch"."""
+        return self._plan.emit(language)
+
+    def __repr__(self) -> str:
+        return "\n".join(self._plan.steps())
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """The simplest plan that was found to reproduce a kernel's bits, or the nearest one."""
+
+    plan: Plan
+    # The share of bit-equal elements, on inputs that the search never saw.
+    matched: float
+    # What the data cannot tell.
+    ambiguities: tuple[str, ...]
+    _summary: str
+    # The formula's inputs: the arguments, weights, upstream gradients and captured tensors.
+    _inputs: list[_native.Tensor] = field(compare=False)
+    _argument_count: int
+    _upstream: range
+
+    def run(self, *inputs: Any, upstream: Any = None, **kwargs: Any) -> Any:
+        """The formula under the plan, for tensors of the shapes that were explained.
+
+        Other arguments are part of the formula, and are ignored here. With gradients, the result is the
+        outputs and then the gradients, under `upstream` or all ones.
+        """
+        given = [value for _, value in Arguments(inputs, kwargs).tensors()]
+        if len(given) != self._argument_count:
+            raise TypeError(f"the plan takes {self._argument_count} tensors, not {len(given)}")
+        tensors = given + self._inputs[len(given) :]
+        seeds = [upstream] if is_tensor(upstream) else upstream
+        if seeds is None:
+            seeds = [np.ones(self._inputs[index].shape, np.float32) for index in self._upstream]
+        if len(seeds) != len(self._upstream):
+            raise TypeError(f"the plan takes {len(self._upstream)} upstream gradients, not {len(seeds)}")
+        for index, seed in zip(self._upstream, seeds, strict=True):
+            tensors[index] = native(seed)
+        return self.plan.run(*tensors)
+
+    def emit(self, language: str) -> str:
+        """The plan as source in "cuda", "c", "triton" or "torch"."""
+        return self.plan.emit(language)
+
+    def __repr__(self) -> str:
+        return "\n  ".join([self._summary, *repr(self.plan).splitlines(), *(f"({x})" for x in self.ambiguities)])
+
+    def _repr_html_(self) -> str:
+        return notebook_text(repr(self))
+
+
+def explain(
+    candidate: Callable[..., Any] | Any,
+    reference: Callable[..., Any] | str,
+    inputs: Any,
+    grad: bool = False,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+) -> Explanation:
+    """Finds the rounding plan that reproduces the bits of `candidate`.
+
+    The arguments are those of `check`. In place of a function, `candidate` may be its saved output or a
+    tuple of them; part of them then confirms the plan.
+    """
+    if grad and not callable(candidate):
+        raise TypeError("grad=True needs a function; for a saved gradient, give the backward pass as the reference")
+    problem, runner = prepare(candidate, reference, Arguments.of(inputs, kwargs), grad, None)
+    operands = problem.native.inputs
+    if callable(candidate):
+        plan, matched, ambiguities, summary = problem.native.explain(runner(operands), runner)
+    else:
+        saved = [native(value) for _, value in Arguments.of(candidate, None).tensors()]
+        plan, matched, ambiguities, summary = problem.native.explain(saved, None)
+    layout = problem.layout
+    return Explanation(Plan(plan), matched, tuple(ambiguities), summary, operands, layout.argument_count, layout.upstream)
