@@ -95,6 +95,8 @@ class Reference:
     # Why it gets no formula, where that is known beforehand.
     obstacle: str | None = None
     order: dict[str, Any] | None = None
+    # The argument tensors, such as labels, that keep their values in reruns and have no gradient.
+    held: frozenset[int] = frozenset()
 
 
 def of_reference(reference: Reference, arguments: Arguments, grad: bool, precision: str | None, seed: int) -> Problem:
@@ -106,10 +108,10 @@ def of_reference(reference: Reference, arguments: Arguments, grad: bool, precisi
     runner = Runner(reference.function, layout, reference.framework, reference.devices, places, reference.order)
     lowering = None if reference.obstacle else importlib.import_module("lastbit._lowering")
     # Weights keep their values in reruns: a candidate may hold a transformed copy of them.
-    fixed = [index >= layout.argument_count for index in range(len(inputs))]
+    fixed = [index >= layout.argument_count or index in reference.held for index in range(len(inputs))]
     output_names: list[str] = []
     if grad:
-        trainable = [not fixed[index] or value.requires_grad for index, (_, value) in enumerate(named)]
+        trainable = [not fixed[index] or getattr(value, "requires_grad", False) for index, (_, value) in enumerate(named)]
         leaves = [index for index, tensor in enumerate(inputs) if tensor.is_float and trainable[index]]
         outputs = (lowering and lowering.signature(runner, inputs)) or signature_by_running(runner, inputs)
         upstream = upstream_for([(dtype, shape) for _, dtype, shape in outputs if "float" in dtype], seed)

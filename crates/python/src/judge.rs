@@ -120,6 +120,12 @@ impl Problem {
         wrap_all(&self.inputs)
     }
 
+    /// What stands in the way of a formula.
+    #[getter]
+    fn obstacle(&self) -> Option<&str> {
+        if let Basis::Sampled(obstacle) = &self.basis { Some(obstacle) } else { None }
+    }
+
     /// Drops the formula unless it agrees with the reference on fresh inputs.
     fn confirm(&mut self, py: Python) -> PyResult<bool> {
         self.solve(py, |problem, _| problem.confirm(true))

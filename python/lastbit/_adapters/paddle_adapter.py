@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import paddle
 from lastbit._adapters import Forward, numpy_adapter
 from lastbit._native import Tensor
 
+TENSOR = paddle.Tensor
 CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
 
 
@@ -65,3 +67,43 @@ def differentiate(
 
 def tracked(leaf: Any) -> Any:
     return leaf if leaf.stop_gradient or not leaf.is_contiguous() else leaf.clone()
+
+
+def random_state(device: str) -> list[Any]:
+    return [state.__getstate__() for state in paddle.get_rng_state(device)]
+
+
+def flag_values(flags: Sequence[Sequence[str]]) -> dict[str, Any]:
+    """Each flag's text, as the type that the flag has."""
+    values = {}
+    for given, text in flags:
+        name = "FLAGS_" + given.removeprefix("FLAGS_")
+        try:
+            kind = type(paddle.get_flags(name)[name])
+        except ValueError:
+            raise ValueError(f"Paddle has no flag {name}") from None
+        try:
+            values[name] = (
+                {"0": False, "false": False, "1": True, "true": True}[text.lower()] if kind is bool else kind(text)
+            )
+        except (KeyError, ValueError):
+            raise ValueError(f"{name} takes a value of type {kind.__name__}, not {text!r}") from None
+    return values
+
+
+def configured(function: Callable[..., Any], device: str, flags: Sequence[Sequence[str]] = ()) -> Callable[..., Any]:
+    """The function, with Paddle's device and flags set while it runs."""
+    values = flag_values(flags)
+
+    @functools.wraps(function, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        earlier_device, earlier_flags = paddle.get_device(), paddle.get_flags(list(values))
+        try:
+            paddle.set_device(device)
+            paddle.set_flags(values)
+            return function(*args, **kwargs)
+        finally:
+            paddle.set_flags(earlier_flags)
+            paddle.set_device(earlier_device)
+
+    return call

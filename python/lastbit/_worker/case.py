@@ -76,7 +76,7 @@ class PreparedCase:
             )
         elif self.api:
             self.line = importlib.import_module("lastbit._paddle").Line(self.api, self.arguments, self.seed)
-            self.arguments, self.reference = self.line.arguments, self.line.reference
+            self.arguments = self.line.arguments
         else:
             self.open_reference(self.job["reference"])
 
@@ -108,10 +108,15 @@ class PreparedCase:
     @functools.cached_property
     def outcome(self) -> Problem | Refusal:
         options = (self.arguments, self.settings["grad"], self.settings["precision"], self.seed)
-        if self.reference is None:
+        if self.settings["op"]:
             return of_builtin(self.settings["op"], *options)
         try:
-            return of_reference(self.reference, *options)
+            if self.reference is not None:
+                return of_reference(self.reference, *options)
+            specs = (named["spec"] for named in self.job["implementations"])
+            device = next((spec["device"] for spec in specs if spec["kind"] == "paddle"), "cpu")
+            problem: Problem = self.line.problem(self.settings["grad"], self.settings["precision"], device)
+            return problem
         except Exception as error:
             return Refusal(f"{type(error).__name__}: {str(error).strip()[:300]}")
 
@@ -120,11 +125,11 @@ class PreparedCase:
             raise self.outcome
         return self.outcome.native
 
-    def own_kernel(self, framework: str) -> Function:
+    def own_kernel(self, framework: str, device: str) -> Function:
         if self.settings["op"]:
             return builtins.kernel(framework, self.settings["op"])
         if self.api:
-            function: Function = self.line.function(framework)
+            function: Function = self.line.function(framework, device)
             return function
         if framework != "torch" or self.reference is None:
             raise ValueError(f"{framework} cannot run a PyTorch reference")
@@ -133,14 +138,15 @@ class PreparedCase:
     def function_of(self, spec: dict[str, Any]) -> tuple[Function, str, str]:
         """With its framework and device."""
         if spec["kind"] != "file":
-            return self.own_kernel(spec["kind"]), spec["kind"], spec["device"]
+            return self.own_kernel(spec["kind"], spec["device"]), spec["kind"], spec["device"]
         function = files.member(spec["path"], spec["function"] or "ModelNew")
         if inspect.isclass(function):
             function = files.seeded(self.seed, function, *self.init_inputs)
         framework = (
             "torch" if is_module(function) else files.framework_of(spec["path"], "paddle" if self.api else "torch")
         )
-        return function, framework, files.device_of(spec["path"], framework)
+        device = files.device_of(spec["path"], framework)
+        return self.line.adapted(function, framework, device) if self.api else function, framework, device
 
     def implementation(self, text: str) -> tuple[Callable[[list[Tensor]], list[Tensor]], str]:
         spec = json.loads(text)
@@ -160,7 +166,9 @@ class PreparedCase:
         if spec.get("compile"):
             runner = compiled(runner)
         if framework == "paddle":
-            return importlib.import_module("lastbit._paddle").with_flags(runner, spec.get("flags", ()), device), device
+            return importlib.import_module("lastbit._adapters.paddle_adapter").configured(
+                runner, device, spec.get("flags", ())
+            ), device
         return runner, device
 
 

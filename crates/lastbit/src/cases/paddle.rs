@@ -27,6 +27,18 @@ pub fn parse(line: &str) -> Result<Call> {
     Ok(Call { api: Some(api.into()), arguments })
 }
 
+/// Paddle reads Python's types as NumPy does, and has long called bfloat16 `uint16`.
+fn dtype_name(name: &str) -> String {
+    let name = match name {
+        "int" => "int64",
+        "float" => "float64",
+        "bool_" => "bool",
+        "uint16" => "bfloat16",
+        name => name,
+    };
+    DType::parse(name).map_or(name.into(), String::from)
+}
+
 impl<'a> Parser<'a> {
     fn expected<T>(&self, what: &str) -> Result<T> {
         let column = self.line[..self.line.len() - self.rest.len()].chars().count() + 1;
@@ -91,7 +103,10 @@ impl<'a> Parser<'a> {
 
     fn number(&mut self) -> Result<Value> {
         let start = self.rest;
-        let sign = if self.eat("-") { -1.0 } else { f64::from(u8::from(self.eat("+")).max(1)) };
+        let sign = if self.eat("-") { -1.0 } else { 1.0 };
+        if sign > 0.0 {
+            self.eat("+");
+        }
         for (word, value) in
             [("math.inf", f64::INFINITY), ("inf", f64::INFINITY), ("math.nan", f64::NAN), ("nan", f64::NAN)]
         {
@@ -142,7 +157,7 @@ impl<'a> Parser<'a> {
         self.require("\"")?;
         let dtype = self.until('"')?;
         let mut spec = TensorSpec {
-            dtype: DType::parse(dtype).map_or(dtype.into(), String::from),
+            dtype: dtype_name(dtype),
             shape,
             ..TensorSpec::default()
         };
@@ -179,7 +194,7 @@ impl<'a> Parser<'a> {
             ("Tensor", true) => self.tensor()?,
             ("tuple", true) => Value::Tuple(self.items(")", Self::value)?),
             ("Dtype" | "VarType" | "type", true) => {
-                Value::Dtype(self.until(')')?.rsplit('.').next().unwrap_or_default().to_lowercase())
+                Value::Dtype(dtype_name(&self.until(')')?.rsplit('.').next().unwrap_or_default().to_lowercase()))
             }
             ("Place", true) => Value::Place(self.until(')')?.into()),
             ("slice" | "complex" | "float" | "int" | "bool", true) => {

@@ -1,0 +1,171 @@
+"""One config line, ready to run."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from lastbit import _adapters
+from lastbit._adapters import paddle_adapter
+from lastbit._arguments import Arguments
+from lastbit._native import Problem as NativeProblem
+from lastbit._native import Tensor
+from lastbit._paddle import api, table
+from lastbit._paddle.row import Function, bind, signature_of
+from lastbit._paddle.values import USUAL, Slot, Unmodelled, slots_in
+from lastbit._problem import Problem, Reference, of_reference
+from lastbit._runner import Layout, Runner
+
+UNINITIALISED = ("empty", "empty_like", "new_empty")
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """A tensor that stands for an axis, a shape or the like. Paddle gets the tensor, and a row the numbers."""
+
+    tensor: Tensor
+    numbers: Any
+
+
+def converted(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
+    """The same structure, with every `kind` converted."""
+    if isinstance(value, kind):
+        return convert(value)
+    if isinstance(value, dict):
+        return {name: converted(item, kind, convert) for name, item in value.items()}
+    if isinstance(value, slice):
+        return slice(*converted([value.start, value.stop, value.step], kind, convert))
+    if isinstance(value, (list, tuple)):
+        items = [converted(item, kind, convert) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return value
+
+
+def settled(value: Any) -> Any:
+    """The line's own tensors and attributes in place of the slots."""
+
+    def of_slice(bounds: slice) -> Any:
+        return converted(bounds, Slot, lambda slot: Attribute(slot.tensor, int(slot.values().sum())))
+
+    def of_slot(slot: Slot) -> Any:
+        return slot.tensor if slot.attribute is None else Attribute(slot.tensor, slot.attribute)
+
+    return converted(converted(value, slice, of_slice), Slot, of_slot)
+
+
+def is_numbers(value: Any) -> bool:
+    return all(map(is_numbers, value)) if isinstance(value, list) else isinstance(value, (int, float))
+
+
+class Line:
+    def __init__(self, name: str, arguments: Arguments, seed: int) -> None:
+        self.name, self.seed, self.api = name, seed, api.resolve(name)
+        self.row = table.row_of(name)
+        self.reference = self.row.reference if self.row else None
+        self.signature = signature_of(self.api) or inspect.signature(self.reference or (lambda *args, **kwargs: None))
+        # Why the line has no independent reference.
+        self.gap = None if self.reference else f"{name} has no reference in the table"
+        shapes = str([tensor.shape for _, tensor in arguments.tensors()])
+        random = np.random.default_rng([seed, zlib.crc32(f"{name}{shapes}".encode())])
+        args, kwargs = converted((arguments.args, dict(arguments.kwargs)), Tensor, lambda x: Slot(x, random))
+        with self.declining():
+            self.choose_values(args, kwargs, random)
+        inputs = [slot for slot in slots_in([args, *kwargs.values()]) if slot.attribute is None]
+        self.held = frozenset(nth for nth, slot in enumerate(inputs) if slot.is_held)
+        self.arguments = Arguments(settled(args), settled(kwargs))
+
+    @contextlib.contextmanager
+    def declining(self) -> Any:
+        try:
+            yield
+        except Unmodelled as gap:
+            self.gap = self.gap or f"the reference for {self.name} does not model {gap}"
+
+    def choose_values(self, args: tuple[Any, ...], kwargs: dict[str, Any], random: np.random.Generator) -> None:
+        if self.row is None:
+            return
+        named = bind(self.signature, self.reference or self.api, args, kwargs)
+        call = SimpleNamespace(**named, random=random)
+        usual = {name: maker for name, maker in USUAL.items() if name not in self.row.makers}
+        for name, maker in {**usual, **self.row.makers}.items():
+            if any(slots_in(named.get(name))):
+                # No values make a call with a bad axis or rank valid; it is for the two sides to refuse it.
+                with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
+                    maker(named[name], call)
+
+    def with_outputs(self, function: Function, to_tensor: Function) -> Function:
+        """Makes all that a call gives into real tensors. A call that returns nothing has changed its first argument."""
+
+        def real(tensor: Any) -> Any:
+            if not tensor.is_complex():
+                return tensor
+            return torch.view_as_real(tensor.resolve_conj()) if isinstance(tensor, torch.Tensor) else tensor.as_real()
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            if result is None:
+                return next(iter([*args, *kwargs.values()]))
+            if is_numbers(result):
+                return to_tensor(np.asarray(result, None if np.size(result) else np.int64))
+            return converted(converted(result, torch.Tensor, real), paddle_adapter.TENSOR, real)
+
+        call.__signature__ = self.signature  # type: ignore[attr-defined]
+        return call
+
+    def adapted(self, function: Function, framework: str, device: str) -> Function:
+        """A function with Paddle's signature, as one of the line's arguments."""
+        adapter = _adapters.named(framework)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            args, kwargs = converted((args, kwargs), Attribute, lambda x: adapter.from_native(x.tensor, device))
+            return function(*args, **kwargs)
+
+        return self.with_outputs(call, np.asarray)
+
+    def in_torch(self, device: str) -> Function:
+        reference = self.reference
+        if reference is None or self.gap:
+            raise ValueError(f"PyTorch cannot run this line: {self.gap}")
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            named = bind(self.signature, reference, *converted((args, kwargs), Attribute, lambda x: x.numbers))
+            with contextlib.nullcontext() if device == "cpu" else torch.device(device):
+                return reference(**named)
+
+        return self.with_outputs(call, torch.as_tensor)
+
+    def function(self, framework: str, device: str) -> Function:
+        return self.in_torch(device) if framework == "torch" else self.adapted(self.api, framework, device)
+
+    def problem(self, grad: bool, precision: str | None, device: str) -> Problem:
+        """Raises what the reference raises if it refuses the call. Where that is Paddle, it runs on `device`."""
+        pose = functools.partial(of_reference, arguments=self.arguments, grad=grad, precision=precision, seed=self.seed)
+        inputs = [tensor for _, tensor in self.arguments.tensors()]
+        layout = Layout(self.arguments, len(inputs))
+        if not self.gap:
+            with self.declining():
+                problem = pose(Reference(self.in_torch("cpu"), held=self.held))
+                if problem.native.obstacle is not None:
+                    # A trace that stopped early has not met what the row would decline or refuse later.
+                    wide = [x.cast("float64") if x.is_float else x for x in inputs]
+                    Runner(self.in_torch("cpu"), layout, "torch", ["cpu"])(wide)
+                return problem
+        own, state = (
+            paddle_adapter.configured(self.function("paddle", device), device),
+            paddle_adapter.random_state(device),
+        )
+        Runner(own, layout, "paddle", [device])(inputs)
+        if paddle_adapter.random_state(device) != state or self.name.rpartition(".")[2] in UNINITIALISED:
+            obstacle = f"the result of {self.name} is random or unspecified"
+            return Problem(NativeProblem(inputs, [False] * len(inputs), ["output"], obstacle, None, precision), layout)
+        obstacle = f"{self.gap}, so the truth is Paddle's own float64 run, which cannot show a logic error"
+        return pose(Reference(own, "paddle", [device], obstacle=obstacle, held=self.held))

@@ -1,0 +1,179 @@
+"""Pointwise arithmetic, comparisons, logic and casts."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+
+from lastbit._paddle.row import Function, Row, binary, cast, dtype_of, floating, require, unary, under
+from lastbit._paddle.values import (
+    Maker,
+    as_drawn,
+    at_least,
+    below,
+    held,
+    nonzero,
+    number,
+    positive,
+    probabilities,
+    signed,
+    slots_in,
+    within,
+)
+
+EVERYWHERE = (
+    "abs neg sign sgn exp expm1 sin cos tan atan sinh cosh tanh asinh erf sinc ceil floor trunc frac square "
+    "deg2rad rad2deg isnan isinf isfinite isneginf isposinf isreal signbit logical_not bitwise_not positive conj"
+)
+DOMAINS: dict[str, Maker] = {
+    **dict.fromkeys(("sqrt", "rsqrt", "log", "log2", "log10", "lgamma", "digamma"), positive),
+    **dict.fromkeys(("asin", "acos", "atanh", "erfinv"), within(-1, 1)),
+    "log1p": at_least(-0.5),
+    "acosh": at_least(1),
+    "reciprocal": nonzero,
+}
+PAIRS = (
+    "maximum minimum fmax fmin atan2 hypot logaddexp nextafter gcd lcm "
+    "logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor"
+)
+COMPARISONS = {
+    "equal": "eq",
+    "not_equal": "ne",
+    "less_than": "lt",
+    "less_equal": "le",
+    "greater_than": "gt",
+    "greater_equal": "ge",
+}
+shifts = below(lambda _: 4)
+
+
+def base(value: Any, call: Any) -> None:
+    """Only a whole exponent allows a negative base."""
+    (signed if isinstance(call.y, int) and call.y >= 0 else positive)(value, call)
+
+
+def exponent(value: Any, call: Any) -> None:
+    if not value.is_float:
+        below(lambda _: 3)(value, call)
+
+
+def castable(value: Any, call: Any) -> None:
+    """The cast of a float to an integer type that cannot hold it is undefined."""
+    signed(value, call)
+    for slot in slots_in(value):
+        if slot.is_float and "int" in call.dtype:
+            limits = np.iinfo(call.dtype)
+            slot.fill(np.clip(np.nan_to_num(slot.values() * 4), limits.min / 2, limits.max / 2))
+
+
+def scale(x: Any, scale: Any, bias: float, bias_after_scale: bool) -> Any:
+    require(x.is_floating_point() or (scale % 1 == 0 and bias % 1 == 0), "fractions with an integer tensor")
+    require(x.dtype != torch.bool, "a boolean tensor")
+    if not x.is_floating_point():
+        scale, bias = int(scale), int(bias)
+    if bias == 0:
+        return x * scale
+    return x * scale + bias if bias_after_scale else (x + bias) * scale
+
+
+def clip(x: Any, min: Any, max: Any) -> Any:
+    require(min is None or max is None or min <= max, "bounds in the wrong order")
+    return x.clone() if min is None and max is None else x.clamp(min, max)
+
+
+def shift(function: Function) -> Row:
+    def reference(x: Any, y: Any, is_arithmetic: bool) -> Any:
+        require(is_arithmetic, "a logical shift")
+        require(not isinstance(y, int) or 0 <= y < 7, "a shift that may overflow")
+        return function(x, y)
+
+    return Row(reference, x=as_drawn if function is operator.lshift else signed, y=shifts)
+
+
+def divide(x: Any, y: Any, rounding_mode: str | None) -> Any:
+    return torch.div(x, y, rounding_mode=rounding_mode)
+
+
+def copysign(x: Any, y: Any) -> Any:
+    require(x.is_floating_point(), "an integer tensor")
+    return torch.copysign(x, y).to(x.dtype)
+
+
+def method(function: Function, /, **makers: Maker) -> Row:
+    """Of an operator. Beside a Python number, Paddle promotes a boolean tensor by rules of its own."""
+
+    def reference(x: Any, y: Any) -> Any:
+        require(x.dtype != torch.bool or torch.is_tensor(y), "a boolean tensor with a number")
+        return function(x, y)
+
+    return Row(reference, **makers)
+
+
+ROWS = {
+    **{name: unary(getattr(torch, name)) for name in EVERYWHERE.split()},
+    **{name: unary(getattr(torch, name), x=domain) for name, domain in DOMAINS.items()},
+    **{name: unary(getattr(torch.special, name)) for name in ("i0", "i0e", "i1", "i1e")},
+    **{name: binary(getattr(torch, name)) for name in PAIRS.split()},
+    **{name: binary(getattr(operator, short)) for name, short in COMPARISONS.items()},
+    "negative": unary(torch.neg),
+    "bitwise_invert": unary(torch.bitwise_not),
+    "gammaln": unary(torch.lgamma, x=positive),
+    "polygamma": Row(lambda x, n: torch.polygamma(n, x), x=positive),
+    "multigammaln": Row(lambda x, p: torch.special.multigammaln(x, p), x=at_least(8)),
+    "gammainc": binary(torch.special.gammainc, x=positive, y=positive),
+    "gammaincc": binary(torch.special.gammaincc, x=positive, y=positive),
+    "logit": Row(lambda x, eps: torch.logit(x, eps or None), x=probabilities),
+    "round": Row(lambda x: torch.round(x)),
+    "stanh": Row(lambda x, scale_a, scale_b: scale_b * torch.tanh(scale_a * x)),
+    "nan_to_num": Row(lambda x, nan, posinf, neginf: torch.nan_to_num(x, nan, posinf, neginf)),
+    "add": Row(lambda x, y, alpha: torch.add(x, y, alpha=alpha)),
+    "subtract": Row(lambda x, y, alpha: torch.sub(x, y, alpha=alpha)),
+    "multiply": binary(torch.mul),
+    "divide": Row(divide, y=nonzero),
+    "floor_divide": binary(torch.floor_divide, y=nonzero),
+    "remainder": binary(torch.remainder, y=nonzero),
+    "pow": binary(torch.pow, x=base, y=exponent),
+    "copysign": Row(copysign),
+    "heaviside": Row(lambda x, y: torch.where(x == 0, y, (x > 0).to(x.dtype))),
+    "ldexp": Row(lambda x, y: floating(x) * torch.exp2(y.to(floating(x).dtype)), y=held(below(lambda _: 6))),
+    "lerp": Row(lambda x, y, weight: x + weight * (y - x)),
+    "add_n": Row(lambda inputs: inputs.clone() if torch.is_tensor(inputs) else sum(inputs[1:], inputs[0])),
+    "increment": Row(lambda x, value: scale(x, 1, value, True)),
+    "scale": Row(scale, scale=number(lambda _: 3)),
+    "clip": Row(clip, min=number(lambda _: -1), max=number(lambda _: 1)),
+    "isclose": Row(lambda x, y, rtol, atol, equal_nan: torch.isclose(x, y, rtol, atol, equal_nan)),
+    "allclose": Row(lambda x, y, rtol, atol, equal_nan: torch.isclose(x, y, rtol, atol, equal_nan).all()),
+    "equal_all": Row(lambda x, y: (x == y).all() if x.shape == y.shape else False),
+    "bitwise_left_shift": shift(operator.lshift),
+    "bitwise_right_shift": shift(operator.rshift),
+    "cast": Row(cast, x=castable),
+    "complex": Row(lambda real, imag: torch.stack(torch.broadcast_tensors(real, imag), -1)),
+    **under(
+        "Tensor",
+        {
+            **{f"__{name}__": binary(getattr(operator, name)) for name in COMPARISONS.values()},
+            **{f"__{name}__": method(getattr(operator, name)) for name in ("add", "sub", "mul")},
+            **{f"__{name}__": binary(getattr(operator, f"__{name}__")) for name in ("and", "or", "xor")},
+            **{f"__r{name}__": binary(getattr(operator, f"__{name}__")) for name in ("and", "or", "xor")},
+            **{f"__{name}__": unary(getattr(operator, name)) for name in ("neg", "pos", "abs", "invert")},
+            "__radd__": method(operator.add),
+            "__rsub__": method(lambda x, y: y - x),
+            "__rmul__": method(operator.mul),
+            "__truediv__": method(operator.truediv, y=nonzero),
+            "__div__": method(operator.truediv, y=nonzero),
+            "__rtruediv__": method(lambda x, y: torch.div(y, x), x=nonzero),
+            "__floordiv__": method(operator.floordiv, y=nonzero),
+            "__rfloordiv__": method(lambda x, y: y // x, x=nonzero),
+            "__mod__": method(operator.mod, y=nonzero),
+            "__rmod__": method(lambda x, y: y % x, x=nonzero),
+            "__pow__": method(operator.pow, x=base, y=exponent),
+            "__rpow__": method(lambda x, y: y**x, x=exponent, y=positive),
+            "__lshift__": shift(operator.lshift),
+            "__rshift__": shift(operator.rshift),
+            "astype": Row(lambda x, dtype: x.to(dtype_of(dtype)), x=castable),
+        },
+    ),
+}

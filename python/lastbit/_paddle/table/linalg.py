@@ -1,0 +1,151 @@
+"""Products, solvers and Fourier transforms.
+
+Factorisations whose factors are unique only up to signs or order (QR, SVD, eigenvectors) have no row.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from lastbit._paddle.row import Row, binary, require, unary, under
+from lastbit._paddle.values import Slot, filled, held, numbers
+
+
+def transposed(x: Any, flag: bool) -> Any:
+    return x.mT if flag and x.ndim > 1 else x
+
+
+def matmul(x: Any, y: Any, transpose_x: bool, transpose_y: bool) -> Any:
+    return transposed(x, transpose_x) @ transposed(y, transpose_y)
+
+
+def affine(x: Any, weight: Any, bias: Any) -> Any:
+    if weight.ndim == 2 and bias is not None and bias.shape == weight.shape[1:]:
+        return torch.nn.functional.linear(x, weight.mT, bias)
+    return x @ weight if bias is None else x @ weight + bias
+
+
+def tensordot(x: Any, y: Any, axes: Any) -> Any:
+    if isinstance(axes, int):
+        ours, theirs = list(range(x.ndim - axes, x.ndim)), list(range(axes))
+    elif axes and isinstance(axes[0], (list, tuple)):
+        ours, theirs = list(axes[0]), list(axes[1]) if len(axes) > 1 else []
+    else:
+        ours, theirs = list(axes), []
+    # The shorter list goes on as the longer one does.
+    ours, theirs = ours + theirs[len(ours) :], theirs + ours[len(theirs) :]
+    require(all(isinstance(axis, int) and axis >= 0 for axis in ours + theirs), "these axes")
+    return torch.tensordot(x, y, (ours, theirs))  # type: ignore[arg-type]
+
+
+def inner(x: Any, y: Any) -> Any:
+    return x * y if x.ndim == 0 or y.ndim == 0 else torch.inner(x, y)
+
+
+def cross(x: Any, y: Any, axis: int) -> Any:
+    return torch.linalg.cross(x, y, dim=list(x.shape).index(3) if axis in (9, None) else axis)
+
+
+def dominant(slot: Slot, call: Any) -> Any:
+    """A heavy diagonal keeps a matrix well conditioned."""
+    rows, columns = slot.shape[-2:]
+    return np.tanh(slot.values()) / max(rows, 1) + 2 * np.eye(rows, columns)
+
+
+def definite(slot: Slot, call: Any) -> Any:
+    values = dominant(slot, call)
+    return (values + values.swapaxes(-1, -2)) / 2
+
+
+def solve(x: Any, y: Any, left: bool) -> Any:
+    require(y.ndim == 1 or y.ndim >= x.ndim, "a batch of vectors")
+    return torch.linalg.solve(x, y, left=left)
+
+
+def triangular_solve(x: Any, y: Any, upper: bool, transpose: bool, unitriangular: bool) -> Any:
+    return torch.linalg.solve_triangular(
+        transposed(x, transpose), y, upper=upper != transpose, unitriangular=unitriangular
+    )
+
+
+def cov(x: Any, rowvar: bool, ddof: bool) -> Any:
+    return torch.cov(transposed(x, not rowvar), correction=int(ddof))
+
+
+def fourier(name: str) -> Row:
+    function = getattr(torch.fft, name)
+    if name[-1] in "2n":
+        return Row(lambda x, s, axes, norm: function(x, s, axes, norm))
+    return Row(lambda x, n, axis, norm: function(x, n, axis, norm))
+
+
+conditioned = filled(dominant)
+# A rerun that changed single elements would break the symmetry.
+symmetric = held(filled(definite))
+
+ROWS = {
+    "matmul": Row(matmul),
+    "Tensor.__matmul__": binary(torch.matmul),
+    "Tensor.__rmatmul__": Row(lambda x, y: y @ x),
+    "mm": Row(lambda x, mat2: x @ mat2),
+    "bmm": binary(torch.bmm),
+    "mv": Row(lambda x, vec: torch.mv(x, vec)),
+    "dot": Row(lambda x, y: (x * y).sum(-1, dtype=x.dtype)),
+    "vecdot": Row(lambda x, y, axis: (x * y).sum(axis)),
+    "inner": Row(inner),
+    "outer": Row(lambda x, y: torch.outer(x.flatten(), y.flatten())),
+    "kron": Row(lambda x, y: torch.kron(x.contiguous(), y.contiguous())),
+    "cross": Row(cross),
+    "addmm": Row(lambda addend, x, y, beta, alpha: torch.addmm(addend, x, y, beta=beta, alpha=alpha)),
+    "einsum": Row(lambda equation, operands: torch.einsum(equation, *operands)),
+    "tensordot": Row(tensordot, axes=numbers(lambda _, count: range(count))),
+    "nn.functional.linear": Row(affine),
+    "nn.functional.bilinear": Row(
+        lambda x1, x2, weight, bias: (
+            torch.einsum("bi,oij,bj->bo", x1, weight, x2) + (0 if bias is None else bias.flatten())
+        )
+    ),
+    **under(
+        "incubate.nn.functional",
+        {
+            "fused_linear": Row(
+                lambda x, weight, bias, transpose_weight: affine(x, transposed(weight, transpose_weight), bias)
+            ),
+            "fused_matmul_bias": Row(
+                lambda x, y, bias, transpose_x, transpose_y: affine(
+                    transposed(x, transpose_x), transposed(y, transpose_y), bias
+                )
+            ),
+        },
+    ),
+    **under(
+        "linalg",
+        {
+            "multi_dot": Row(lambda matrices: torch.linalg.multi_dot(matrices)),
+            "matrix_power": Row(lambda x, n: torch.linalg.matrix_power(x, n), x=conditioned),
+            "inv": unary(torch.linalg.inv, x=conditioned),
+            "det": unary(torch.linalg.det, x=conditioned),
+            "slogdet": Row(lambda x: torch.stack(torch.linalg.slogdet(x)), x=conditioned),
+            "solve": Row(solve, x=conditioned),
+            "triangular_solve": Row(triangular_solve, x=conditioned),
+            "cholesky": Row(lambda x, upper: torch.linalg.cholesky(x, upper=upper), x=symmetric),
+            "cholesky_solve": Row(lambda x, y, upper: torch.cholesky_solve(x, y, upper), y=held(conditioned)),
+            "eigvalsh": Row(lambda x, UPLO: torch.linalg.eigvalsh(x, UPLO), x=symmetric),
+            "svdvals": unary(torch.linalg.svdvals),
+            "pinv": unary(torch.linalg.pinv, x=conditioned),
+            "cond": Row(lambda x, p: torch.linalg.cond(x, p), x=conditioned),
+            "cov": Row(cov),
+            "corrcoef": Row(lambda x, rowvar: torch.corrcoef(transposed(x, not rowvar))),
+        },
+    ),
+    **{
+        f"fft.{name}": fourier(name)
+        for kind in ("fft", "ifft", "rfft", "ihfft")
+        for name in (kind, f"{kind}2", f"{kind}n")
+    },
+    "fft.fftshift": Row(lambda x, axes: torch.fft.fftshift(x, axes)),
+    "fft.ifftshift": Row(lambda x, axes: torch.fft.ifftshift(x, axes)),
+}

@@ -1,0 +1,124 @@
+"""Sorting, selecting, searching and counting."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from lastbit._paddle.row import Function, Row, dtype_of, listed, require
+from lastbit._paddle.table.reductions import over, scan
+from lastbit._paddle.values import as_drawn, held, mapped, number, untied
+
+
+def last(axis: int | None) -> int:
+    return -1 if axis is None else axis
+
+
+def topk(x: Any, k: int, axis: int | None, largest: bool, sorted: bool) -> Any:
+    require(sorted or k == 1, "sorted=False, which leaves the order open")
+    return tuple(x.topk(k, last(axis), largest))
+
+
+def position(function: Function) -> Row:
+    def reference(x: Any, axis: int | None, keepdim: bool, dtype: str) -> Any:
+        return over(lambda rows: function(rows, -1), x, axis, keepdim).to(dtype_of(dtype))
+
+    return Row(reference)
+
+
+def running(function: Function) -> Row:
+    def reference(x: Any, axis: int | None, dtype: str) -> Any:
+        values, indices = scan(function, x, axis)
+        return values, indices.to(dtype_of(dtype))
+
+    return Row(reference, x=untied)
+
+
+def kthvalue(x: Any, k: int, axis: int | None, keepdim: bool) -> Any:
+    def kth(part: int) -> Any:
+        return over(lambda rows: rows.sort(-1)[part].narrow(-1, k - 1, 1).squeeze(-1), x, last(axis), keepdim)
+
+    return kth(0), kth(1)
+
+
+def middle(rows: Any, mode: str) -> Any:
+    ordered, count = rows.sort(-1).values, rows.shape[-1]
+    lower = ordered[..., (count - 1) // 2]
+    return lower if mode == "min" or count % 2 else (lower + ordered[..., count // 2]) / 2
+
+
+def median(x: Any, axis: Any, keepdim: bool, mode: str) -> Any:
+    require(x.numel() > 0, "an empty tensor")
+    if mode == "min" and axis is not None:
+        require(isinstance(axis, int), "the indices of several axes")
+        return kthvalue(x, (x.shape[axis] + 1) // 2 if x.ndim else 1, axis, keepdim)
+    x = x.float() if mode == "avg" and x.dtype != torch.float64 else x
+    return over(lambda rows: middle(rows, mode), x, axis, keepdim)
+
+
+def nanmedian(x: Any, axis: Any, keepdim: bool, mode: str) -> Any:
+    require(x.dtype in (torch.float32, torch.float64), "this dtype")
+    return median(x, axis, keepdim, mode)
+
+
+def ranked(value: Any, call: Any) -> None:
+    """The rows here order numbers only, and an index is only unique without ties."""
+    mapped(lambda x: np.nan_to_num(x, posinf=np.inf, neginf=-np.inf))(value, call)
+    if getattr(call, "mode", "min") == "min" and call.axis is not None:
+        untied(value, call)
+
+
+def quantile(function: Function) -> Row:
+    def reference(x: Any, q: Any, axis: Any, keepdim: bool, interpolation: str) -> Any:
+        require(interpolation == "linear" and not torch.is_tensor(q), "this q or interpolation")
+        results = [over(lambda rows, q=share: function(rows, q, -1), x, axis, keepdim) for share in listed(q)]
+        return torch.stack(results) if len(results) > 1 else results[0]
+
+    return Row(reference)
+
+
+def searchsorted(sorted_sequence: Any, values: Any, out_int32: bool, right: bool) -> Any:
+    return torch.searchsorted(sorted_sequence, values, out_int32=out_int32, right=right)
+
+
+def nonzero(x: Any, as_tuple: bool = False) -> Any:
+    require(x.ndim > 0, "a tensor without axes")
+    return x.nonzero(as_tuple=as_tuple)
+
+
+def bincount(x: Any, weights: Any, minlength: int) -> Any:
+    require(weights is None or weights.is_floating_point(), "integer weights")
+    return torch.bincount(x, weights, minlength)
+
+
+def isin(x: Any, test_x: Any, assume_unique: bool, invert: bool) -> Any:
+    require(not assume_unique, "assume_unique")
+    return torch.isin(x, test_x, invert=invert)
+
+
+ascending = held(mapped(lambda x: np.sort(np.nan_to_num(x), -1)))
+
+ROWS = {
+    "topk": Row(topk, k=number(lambda call: call.random.integers(call.x.shape[last(call.axis)]) + 1)),
+    "sort": Row(lambda x, axis, descending, stable: x.sort(dim=axis, descending=descending, stable=stable).values),
+    "argsort": Row(lambda x, axis, descending, stable: x.sort(dim=axis, descending=descending, stable=stable).indices),
+    "argmax": position(torch.argmax),
+    "argmin": position(torch.argmin),
+    "cummax": running(torch.cummax),
+    "cummin": running(torch.cummin),
+    "kthvalue": Row(kthvalue, x=untied),
+    "median": Row(median, x=ranked),
+    "nanmedian": Row(nanmedian, x=ranked),
+    "quantile": quantile(torch.quantile),
+    "nanquantile": quantile(torch.nanquantile),
+    "searchsorted": Row(searchsorted, sorted_sequence=ascending),
+    "bucketize": Row(
+        lambda x, sorted_sequence, out_int32, right: searchsorted(sorted_sequence, x, out_int32, right),
+        sorted_sequence=ascending,
+    ),
+    "nonzero": Row(nonzero),
+    "bincount": Row(bincount, x=as_drawn, minlength=number(lambda _: 12)),
+    "isin": Row(isin),
+}
