@@ -87,3 +87,10 @@ def test_a_case_too_big_is_skipped_with_its_size_and_is_no_pass(tmp_path):
     assert "4.00 TiB" in run.records[0]["impls"]["lastbit"]["reason"]
     assert "no pass" in run.out
     assert lastbit("check", cases, "--op=p_norm", "--memory-limit=1K", out=tmp_path / "none").status == 2
+
+
+def test_a_pretty_printed_case_is_counted_but_its_message_names_its_line(tmp_path):
+    (cases := tmp_path / "cases.json").write_text(json.dumps([GOOD, case(tensor([2, 6]), num_groups=4)], indent=2))
+    run = lastbit("check", cases, "--op=group_norm", "--only=2", out=tmp_path / "out")
+    line = len(json.dumps(GOOD, indent=2).splitlines()) + 2
+    assert run.err.startswith(f"lastbit: {cases}:{line}: group_norm: 4 groups")

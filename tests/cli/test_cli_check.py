@@ -47,7 +47,8 @@ def test_plans_and_kernels_need_no_python_and_a_recorded_command_repeats_its_cas
     monkeypatch.setenv("LASTBIT_PYTHON", str(tmp_path / "missing"))
     run = lastbit("check", *PLANS, "--seed=5", "--case-folders=1", out=tmp_path / "all")
     assert (run.status, run.labels("lastbit"), run.labels("one-pass")[4]) == (1, ["sound"] * 5, "lossy")
-    assert len(list((run.folder / "cases").iterdir())) == 1
+    # The rounded case comes first, and does not use up the failing one's folder.
+    assert sorted(path.name for path in (run.folder / "cases").iterdir()) == ["cases-4-normal", "cases-5-normal"]
     again = lastbit(*run.records[4]["reproduce"], out=tmp_path / "one")
     assert [record["pairs"] for record in again.records] == [run.records[4]["pairs"]]
 

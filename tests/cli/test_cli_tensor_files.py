@@ -3,14 +3,13 @@
 import json
 import os
 import struct
-import zipfile
 from collections import OrderedDict
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from cli_support import lastbit
+from cli_support import case, lastbit, tensor, write_cases
 from safetensors.torch import save_file
 
 NUMPY_DTYPES = [
@@ -192,9 +191,7 @@ def test_bad_files_are_refused_by_name(diff, tmp_path, name, content, cause):
 
 
 def test_bombs_are_refused(diff, tmp_path):
-    with zipfile.ZipFile(tmp_path / "zeros.npz", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        with archive.open("x.npy", "w") as member:
-            member.writelines([npy(HEADER % ("|u1", (257 << 20,))), *[bytes(1 << 20)] * 257])
+    np.savez_compressed(tmp_path / "zeros.npz", x=np.zeros(257 << 20, np.uint8))
     deep = wide = [torch.ones(1)]
     for _ in range(40):
         deep = [deep]
@@ -240,3 +237,32 @@ def test_judge_takes_any_format_and_pairs_outputs_by_name(tmp_path):
     for output, cause in [("missing.npy", "missing.npy: No such file"), ("backward.pt", "no upstream gradient")]:
         run = lastbit(*judge, output, "--inputs=x.npy", cwd=tmp_path)
         assert (run.status, cause in run.err) == (2, True), run.out
+
+
+JOINED = """
+import torch
+
+class Model(torch.nn.Module):
+    def forward(self, first, rest, dim=0):
+        return first - torch.cat(list(rest), dim), first.sum(dim)
+"""
+
+
+def test_judge_binds_saved_lists_and_positions_and_does_not_guess_at_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "joined.py").write_text(JOINED)
+    rest = {"name": "rest", "type": "tensor_list", "dtype": "float32", "shapes": [[2, 1], [2, 2]]}
+    write_cases(tmp_path / "joined.json", [case(tensor([2, 3], name="first"), rest, dim=1)])
+    saved = lastbit("check", "joined.json", "--save", out=tmp_path / "out").folder / "cases/joined-1-normal"
+
+    def judge(inputs, outputs):
+        return lastbit("judge", "--reference=joined.py", "--inputs", inputs, "--output", outputs)
+
+    assert judge(saved / "inputs.safetensors", saved / "torch.safetensors").out.startswith("PASS  torch is sound")
+    a, b = torch.arange(6.0), torch.ones(2, 3)
+    torch.save([a, b], "inputs.pt")
+    torch.save([a - 1, a.sum()], "outputs.pt")
+    assert judge("inputs.pt", "outputs.pt").status == 0
+    save_file({"left": a, "another": b}, "renamed.safetensors")
+    run = judge("renamed.safetensors", "outputs.pt")
+    assert (run.status, "but Model takes first, rest, dim" in run.err) == (2, True)

@@ -427,6 +427,11 @@ impl Record {
         self.audit.is_some() || self.impls.values().any(|outcomes| outcomes.plan.is_some())
     }
 
+    /// Whether some implementation fails whatever the rule and the strictness.
+    pub fn has_fault(&self) -> bool {
+        self.impls.values().any(|outcomes| outcomes.status != Status::Skipped && !outcomes.passes(false))
+    }
+
     pub fn needs_a_look(&self) -> bool {
         let unremarkable = |o: &Outcomes| {
             o.label() == "sound" && o.findings.is_empty() && o.rule.as_ref().is_none_or(|rule| rule.passed)

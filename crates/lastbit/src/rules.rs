@@ -79,7 +79,7 @@ impl Rule {
         }
         let names: Vec<&str> = BUILT_IN.keys().map(String::as_str).collect();
         ensure!(
-            text.ends_with(".toml"),
+            crate::cases::has_extension(text.as_ref(), &["toml"]),
             "unknown rule {text:?}: use {}, allclose(RTOL,ATOL) or a .toml file",
             names.join(", ")
         );
@@ -91,7 +91,7 @@ impl Rule {
     pub fn from_toml(name: &str, source: &str) -> Result<Self> {
         let mut table: Table = source.parse().map_err(|cause: toml::de::Error| Error(cause.to_string()))?;
         let own_name = table.remove("name");
-        Self::checked(own_name.as_ref().and_then(Value::as_str).unwrap_or(name), table)
+        Self::checked(own_name.as_ref().and_then(Value::as_str).filter(|own| !own.is_empty()).unwrap_or(name), table)
     }
 
     fn checked(name: &str, table: Table) -> Result<Self> {

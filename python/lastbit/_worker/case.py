@@ -90,7 +90,11 @@ class PreparedCase:
             )
             self.redraw()
         self.usual = {name: None if p.default is p.empty else p.default for name, p in parameters_of(model).items()}
-        self.reference = Reference(model, order=positions(model, list(self.arguments.kwargs), self.usual))
+        order = positions(model, list(self.arguments.kwargs), self.usual)
+        # A tensor file need not keep the order that its tensors were given in.
+        if "Saved" in self.job["case"]["body"] and order and (len(order) > 1 or self.arguments.args):
+            raise Refusal(f"the inputs are named {', '.join(order)}, but Model takes {', '.join(self.usual)}")
+        self.reference = Reference(model, order=order)
 
     def redraw(self) -> None:
         """Fills a task's first float tensor from the draw that was asked for."""

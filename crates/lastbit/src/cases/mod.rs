@@ -5,7 +5,7 @@ pub mod npu;
 pub mod paddle;
 
 use std::fmt;
-use std::io::BufRead;
+use std::io::{BufRead, Cursor, Read};
 use std::path::{Path, PathBuf};
 
 use lastbit_core::tensor::checked_count;
@@ -196,6 +196,8 @@ pub struct Case {
     pub path: PathBuf,
     /// The line it is on; in a file of pretty-printed cases, which one it is.
     pub number: usize,
+    /// Where it starts.
+    pub line: usize,
     pub body: Body,
 }
 
@@ -203,7 +205,7 @@ impl Case {
     /// The file and line, for a message.
     pub fn place(&self) -> String {
         match self.body {
-            Body::Call(_) => format!("{}:{}", self.path.display(), self.number),
+            Body::Call(_) => format!("{}:{}", self.path.display(), self.line),
             _ => self.path.display().to_string(),
         }
     }
@@ -269,16 +271,21 @@ pub fn parse<'a>(path: &'a Path, reader: impl BufRead + 'a) -> impl Iterator<Ite
             .and_then(|text| if text.starts_with(['{', '[']) { npu::parse(&text) } else { paddle::parse(&text) });
         let body =
             call.map_or_else(|cause| Body::Invalid(format!("{}:{}: {cause}", path.display(), entry.line)), Body::Call);
-        Case { path: path.into(), number: entry.number, body }
+        Case { path: path.into(), number: entry.number, line: entry.line, body }
     })
 }
 
 pub fn read(path: &Path) -> Result<Box<dyn Iterator<Item = Case> + '_>> {
     let mut reader = text::open(path)?;
-    let is_binary = in_file(path, reader.fill_buf())?.iter().take(16).any(|&byte| byte == 0);
-    ensure!(!is_binary, "{}: it is not a text file; `lastbit diff` and `lastbit judge` read tensors", path.display());
+    let mut start = Vec::new();
+    in_file(path, reader.by_ref().take(16).read_to_end(&mut start))?;
+    ensure!(
+        !start.contains(&0),
+        "{}: it is not a text file; `lastbit diff` and `lastbit judge` read tensors",
+        path.display()
+    );
     Ok(match has_extension(path, &["py"]) {
-        true => Box::new(std::iter::once(Case { path: path.into(), number: 1, body: Body::Task })),
-        false => Box::new(parse(path, reader)),
+        true => Box::new(std::iter::once(Case { path: path.into(), number: 1, line: 1, body: Body::Task })),
+        false => Box::new(parse(path, Cursor::new(start).chain(reader))),
     })
 }

@@ -136,7 +136,7 @@ pub struct Sweep {
     /// Write each case's inputs and outputs, for `lastbit judge` on another machine
     #[arg(long)]
     pub save: bool,
-    /// How many cases may get a folder with an analysis and a shrunk reproducer
+    /// How many failing cases get a folder with an analysis and a shrunk reproducer; as many others may too
     #[arg(long, value_name = "N", default_value_t = 20)]
     pub case_folders: usize,
     #[command(flatten)]

@@ -57,7 +57,7 @@ impl Agenda {
         let mut ordinal = 0;
         for Source { path, name, reference, saved } in &self.sources {
             let one = |body| {
-                Box::new(std::iter::once(Case { path: path.clone(), number: 1, body }))
+                Box::new(std::iter::once(Case { path: path.clone(), number: 1, line: 1, body }))
                     as Box<dyn Iterator<Item = Case>>
             };
             let cases = saved.clone().map_or_else(|| cases::read(path), |call| Ok(one(Body::Saved(call))));
@@ -206,7 +206,7 @@ fn agenda(sweep: &Sweep, saved: &Saved, mode: Mode) -> Result<Agenda> {
         }
     }
     let rule = |text: &String| {
-        let place = std::path::absolute(text).ok().filter(|_| text.ends_with(".toml"));
+        let place = std::path::absolute(text).ok().filter(|_| cases::has_extension(text.as_ref(), &["toml"]));
         Rule::parse(text).map(|rule| (place.map_or(text.clone(), |path| path.display().to_string()), rule))
     };
     let settings = Settings {
@@ -240,7 +240,7 @@ fn pool(workers: &Workers, job: &Job, python: PathBuf, dossiers: usize) -> Resul
         devices,
         ray: None,
         timeout,
-        dossiers: Arc::new(AtomicUsize::new(dossiers)),
+        dossiers: Arc::new([dossiers; 2].map(AtomicUsize::new)),
         stopping: Arc::default(),
     };
     let Some(address) = &workers.ray else { return Ok((pool, None)) };

@@ -116,7 +116,7 @@ fn save_tensors(session: &mut Session, folder: &Path) -> Result<()> {
         arguments: call
             .arguments
             .iter()
-            .filter(|a| a.name.is_some() && Call { api: None, arguments: vec![(*a).clone()] }.tensors().is_empty())
+            .filter(|a| a.name.is_some() && !matches!(a.value, Value::Tensor(_)))
             .cloned()
             .collect(),
     };
@@ -172,7 +172,7 @@ pub(super) fn write<'a>(mut session: Session<'a>, context: &'a Context<'a>, reco
         return Ok(());
     }
     record.reproduce = job.command();
-    if !job.dossier || record.reproduce.is_empty() {
+    if !job.dossier[usize::from(record.has_fault())] || record.reproduce.is_empty() {
         return Ok(());
     }
     // Written once now, in case a smaller case kills the worker.

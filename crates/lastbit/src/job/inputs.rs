@@ -5,13 +5,13 @@ use std::sync::Arc;
 use lastbit_core::formula::builtin::{Builtin, UPSTREAM};
 use lastbit_core::random::Key;
 use lastbit_core::verdict::Problem;
-use lastbit_core::{DType, Draw, Result, Tensor, ensure};
+use lastbit_core::{DType, Draw, Error, Result, Tensor, ensure};
 
 use super::Job;
 use crate::cases::{Argument, Body, Call, TensorSpec, Value, npu};
 use crate::files;
 
-/// The key under which saved inputs carry their call's attributes.
+/// The key under which saved inputs carry their call's attributes, and its lists of tensors.
 pub(super) const ATTRIBUTES: &str = "lastbit.attributes";
 
 /// And the seed that made the reference's parameters, which are not saved.
@@ -57,6 +57,16 @@ fn drawn(spec: &TensorSpec, key: Key, draw: Option<Draw>) -> Result<Tensor> {
     )
 }
 
+/// The position that a name such as `2`, `arr_2` or `output_2` stands for. A file's only tensor may have no name.
+pub(super) fn position(name: &str) -> Option<usize> {
+    let digits = ["arr_", "input_", "output_"].iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(name);
+    digits.parse().ok().or(name.is_empty().then_some(0))
+}
+
+fn described(tensor: &Tensor) -> Value {
+    Value::Tensor(TensorSpec { dtype: tensor.dtype().into(), shape: tensor.shape().into(), ..TensorSpec::default() })
+}
+
 impl Inputs {
     pub fn of(job: &Job) -> Result<Self> {
         match &job.case.body {
@@ -87,33 +97,45 @@ impl Inputs {
         upstream.sort_by_key(|(name, _)| (name.len(), name.clone()));
         let upstream = upstream.into_iter().map(|(_, tensor)| tensor).collect();
         let seed = contents.metadata.get(SEED).and_then(|seed| seed.parse().ok());
-        let unnamed = contents
-            .tensors
-            .keys()
-            .all(|name| name.trim_start_matches("arr_").bytes().all(|byte| byte.is_ascii_digit()));
-        let is_only = contents.tensors.len() == 1 && job.settings.op.is_some();
-        let argument = |(nth, (name, tensor)): (usize, (&String, &Tensor))| {
-            let name = if unnamed || is_only {
-                ["x", "weight", "bias"].get(nth).map_or(format!("input_{nth}"), |name| name.to_string())
-            } else {
-                name.clone()
-            };
-            let spec =
-                TensorSpec { dtype: tensor.dtype().into(), shape: tensor.shape().into(), ..TensorSpec::default() };
-            Argument { name: Some(name), value: Value::Tensor(spec) }
-        };
-        let mut arguments: Vec<Argument> = contents.tensors.iter().enumerate().map(argument).collect();
         let stored = contents.metadata.get(ATTRIBUTES).map(|line| npu::parse(line)).transpose()?.unwrap_or_default();
-        let is_overridden = |stored: &Argument| attributes.arguments.iter().any(|given| given.name == stored.name);
-        arguments.extend(
-            stored.arguments.into_iter().filter(|stored| !is_overridden(stored)).chain(attributes.arguments.clone()),
-        );
-        Ok(Self {
-            call: Call { api: None, arguments },
-            tensors: contents.tensors.into_values().collect(),
-            upstream,
-            seed,
-        })
+        let mut named = contents.tensors;
+        let mut inputs = Self { upstream, seed, ..Self::default() };
+
+        // The members of a list were saved one by one.
+        let mut others = Vec::new();
+        for Argument { name, value } in stored.arguments {
+            if let Value::List(items) = &value
+                && matches!(items[..], [Value::Tensor(_), ..])
+            {
+                let list = name.clone().unwrap_or_default();
+                let member =
+                    |nth| named.shift_remove(&format!("{list}_{nth}")).ok_or(Error(format!("{list}_{nth} is missing")));
+                let members = (0..items.len()).map(member).collect::<Result<Vec<_>>>()?;
+                inputs
+                    .call
+                    .arguments
+                    .push(Argument { name, value: Value::List(members.iter().map(described).collect()) });
+                inputs.tensors.extend(members);
+            } else if attributes.arguments.iter().all(|given| given.name != name) {
+                others.push(Argument { name, value });
+            }
+        }
+
+        let by_position = named.len() == 1 || named.keys().all(|name| position(name).is_some());
+        if by_position {
+            named.sort_by_cached_key(|name, _| position(name));
+        }
+        for (nth, (name, tensor)) in named.into_iter().enumerate() {
+            let name = match (by_position, &job.settings.op) {
+                (true, Some(_)) => Some(["x", "weight", "bias"].get(nth).map_or(name, |usual| usual.to_string())),
+                (true, None) if position(&name).is_some() => None,
+                _ => Some(name),
+            };
+            inputs.call.arguments.push(Argument { name, value: described(&tensor) });
+            inputs.tensors.push(tensor);
+        }
+        inputs.call.arguments.extend(others.into_iter().chain(attributes.arguments.clone()));
+        Ok(inputs)
     }
 
     /// Puts the saved upstream gradients in place of those that a reference's problem drew.

@@ -8,7 +8,7 @@ use lastbit_core::rule::Sides;
 use lastbit_core::verdict::{Basis, Implementation, Judgement, Problem};
 use lastbit_core::{Error, Format, Result, Tensor, bail, ensure};
 
-use super::inputs::Inputs;
+use super::inputs::{Inputs, position};
 use super::{Context, Event, Job, Prepared};
 use crate::cases::Body;
 use crate::files;
@@ -142,21 +142,30 @@ impl<'a> Session<'a> {
                 contents.suggest_shape(&name, formula.output_shape(nth));
             }
         }
-        let tensors = contents.tensors;
+        let (mut tensors, shown) = (contents.tensors, path.display());
+        let is_gradient = |name: &str| name.starts_with("grad_");
+        // A drawn upstream gradient is not the one that the saved gradient was computed under.
+        let is_judged =
+            |name: &String| names.contains(name) && (name.ends_with("_ones") || !self.inputs.upstream.is_empty());
+        if let Some(name) = tensors.keys().find(|name| is_gradient(name) && !is_judged(name)) {
+            ensure!(
+                !self.inputs.upstream.is_empty(),
+                "{shown}: it holds {name}, but the inputs hold no upstream gradient named {UPSTREAM:?}"
+            );
+            bail!("{shown}: it holds {name}, which is none of {}", names.join(", "));
+        }
         let mut kept: Vec<usize> = (0..names.len()).filter(|&nth| tensors.contains_key(&names[nth])).collect();
-        let outputs = if kept.is_empty() && (tensors.len() == 1 || tensors.len() == names.len()) {
+        let outputs = if kept.is_empty() {
+            let by_position = tensors.len() <= names.len() && tensors.keys().all(|name| position(name).is_some());
+            ensure!(by_position || tensors.len() == 1, "{shown}: none of its tensors is named {}", names.join(" or "));
+            tensors.sort_by_cached_key(|name, _| position(name));
             kept = (0..tensors.len()).collect();
+            let is_blind = kept.iter().any(|&nth| names.get(nth).is_none_or(|name| is_gradient(name)));
+            ensure!(!is_blind, "{shown}: gradients must have their names: {}", names.join(", "));
             tensors.into_values().collect()
         } else {
-            ensure!(!kept.is_empty(), "{}: none of its tensors is named {}", path.display(), names.join(" or "));
             kept.iter().map(|&nth| tensors[&names[nth]].clone()).collect()
         };
-        let has_gradient = kept.iter().any(|&nth| names[nth].starts_with("grad_") && !names[nth].ends_with("_ones"));
-        ensure!(
-            !has_gradient || !self.inputs.upstream.is_empty(),
-            "{}: it holds gradients, but the inputs hold no upstream gradient named {UPSTREAM:?}",
-            path.display()
-        );
         let narrow = || Problem::new(Arc::new(self.problem.formula()?.keeping(&kept)), self.problem.inputs.clone());
         let narrowed = (kept.len() < names.len())
             .then(narrow)
@@ -232,7 +241,7 @@ impl<'a> Session<'a> {
 
     pub fn judge(&mut self) -> Record {
         let (job, first) = (self.job, self.problem.inputs.first());
-        let mut record = job.blank();
+        let mut record = Record { call: self.inputs.call.summary(), ..job.blank() };
         if let Some(first) = first.filter(|_| record.dtype.is_empty()) {
             (record.shape, record.dtype) = (first.shape().into(), first.dtype().into());
         }

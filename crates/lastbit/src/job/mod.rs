@@ -60,8 +60,8 @@ pub struct Job {
     /// The results folder.
     pub out: PathBuf,
     pub save: bool,
-    /// Whether a case that needs a look gets a folder of its own.
-    pub dossier: bool,
+    /// Whether a case that needs a look gets a folder of its own: without a failing verdict, and with one.
+    pub dossier: [bool; 2],
     pub memory_limit: usize,
     /// Implementations that an earlier attempt at this job lost.
     pub lost: IndexMap<String, Outcomes>,

@@ -31,8 +31,8 @@ pub struct Pool {
     /// The address of a Ray cluster, and the resource that each worker takes there.
     pub ray: Option<(String, String)>,
     pub timeout: Duration,
-    /// How many more cases may get a folder of their own.
-    pub dossiers: Arc<AtomicUsize>,
+    /// How many more cases may get a folder of their own: those without a failing verdict, and those with one.
+    pub dossiers: Arc<[AtomicUsize; 2]>,
     /// Once this is set, the run ends and no worker starts.
     pub stopping: Arc<AtomicBool>,
 }
@@ -152,14 +152,17 @@ impl Pool {
     fn work(&self, slot: usize, jobs: &Mutex<mpsc::Receiver<Job>>, records: &mpsc::SyncSender<Result<Record>>) {
         let mut worker = None;
         while let Some(mut job) = jobs.lock().ok().and_then(|jobs| jobs.recv().ok()) {
-            job.dossier = self.dossiers.load(Ordering::Relaxed) > 0;
+            job.dossier = self.dossiers.each_ref().map(|left| left.load(Ordering::Relaxed) > 0);
             let record = match job.refusal() {
                 Some(record) => Ok(record),
                 None if job.needs_python() || self.ray.is_some() => self.attempt(job, slot, &mut worker),
                 None => Ok(run_here(&job)),
             };
-            if record.as_ref().is_ok_and(|record| !record.reproduce.is_empty()) {
-                let _ = self.dossiers.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1));
+            if let Ok(record) = &record
+                && !record.reproduce.is_empty()
+            {
+                let left = &self.dossiers[usize::from(record.has_fault())];
+                let _ = left.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1));
             }
             if records.send(record).is_err() {
                 return;
