@@ -1,15 +1,17 @@
 //! Zeroed memory, on huge pages when it is large: faulting in small ones costs more than filling them.
 
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 
 use bytemuck::Pod;
 use memmap2::MmapMut;
 
 const LARGE: usize = 4 << 20;
+const CACHE_LINE: usize = 64;
 
 #[derive(Debug)]
 pub(crate) enum Zeroed<T> {
-    Small(Vec<T>),
+    /// With where the elements lie, from the start of a cache line on.
+    Small(Vec<T>, Range<usize>),
     Large(MmapMut),
 }
 
@@ -17,7 +19,9 @@ impl<T: Pod> Zeroed<T> {
     pub fn new(len: usize) -> Self {
         let bytes = len.saturating_mul(size_of::<T>());
         let Some(map) = (bytes >= LARGE).then(|| MmapMut::map_anon(bytes).ok()).flatten() else {
-            return Self::Small(vec![T::zeroed(); len]);
+            let elements = vec![T::zeroed(); len + CACHE_LINE / size_of::<T>()];
+            let start = elements.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<T>();
+            return Self::Small(elements, start..start + len);
         };
         #[cfg(target_os = "linux")]
         let _only_a_hint = map.advise(memmap2::Advice::HugePage);
@@ -27,7 +31,7 @@ impl<T: Pod> Zeroed<T> {
 
 impl<T> Default for Zeroed<T> {
     fn default() -> Self {
-        Self::Small(Vec::new())
+        Self::Small(Vec::new(), 0..0)
     }
 }
 
@@ -37,7 +41,7 @@ impl<T: Pod> Deref for Zeroed<T> {
     #[inline(always)]
     fn deref(&self) -> &[T] {
         match self {
-            Self::Small(elements) => elements,
+            Self::Small(elements, used) => &elements[used.clone()],
             Self::Large(map) => bytemuck::cast_slice(map),
         }
     }
@@ -47,7 +51,7 @@ impl<T: Pod> DerefMut for Zeroed<T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut [T] {
         match self {
-            Self::Small(elements) => elements,
+            Self::Small(elements, used) => &mut elements[used.clone()],
             Self::Large(map) => bytemuck::cast_slice_mut(map),
         }
     }

@@ -30,6 +30,32 @@ macro_rules! vectorised {
 }
 pub(crate) use vectorised;
 
+/// The sum of a function of each number, in an order that no instruction set changes.
+#[inline]
+pub(crate) fn total_of(numbers: &[f64], of: impl Fn(f64) -> f64) -> f64 {
+    let (rows, rest) = numbers.as_chunks::<16>();
+    let total = rest.iter().map(|&number| of(number)).sum::<f64>();
+    if rows.is_empty() {
+        return total;
+    }
+    let lanes = vectorised!({
+        let mut lanes = [0.0; 16];
+        for row in rows {
+            for (lane, &number) in lanes.iter_mut().zip(row) {
+                *lane += of(number);
+            }
+        }
+        lanes
+    });
+    total + lanes.iter().sum::<f64>()
+}
+
+/// [`slice::fill`], with the widest stores where there is room for them.
+#[inline(always)]
+pub(crate) fn fill<T: Copy>(slice: &mut [T], value: T) {
+    if slice.len() < 32 { slice.fill(value) } else { vectorised!({ slice.fill(value) }) }
+}
+
 #[cfg(test)]
 thread_local!(static FORCED: std::cell::Cell<Option<Level>> = const { std::cell::Cell::new(None) });
 

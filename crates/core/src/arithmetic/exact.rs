@@ -1,13 +1,15 @@
 //! The truth: f64 with compensated sums.
 
+use std::ops::{Add, Sub};
+
+use fearless_simd::{SimdBase, f64x8};
+
 use super::{Arithmetic, Factors, MOST_PLANES, Scratch, gemm, pieces, values_of};
 use crate::eval::{Block, Span};
 use crate::formula::{Id, Map};
 use crate::simd::vectorised;
 
 pub(crate) struct Exact;
-
-pub(super) const LANES: usize = 16;
 
 /// A sum with the rounding errors of its additions kept beside it.
 #[derive(Debug, Clone, Copy, Default)]
@@ -18,7 +20,7 @@ pub(crate) struct Compensated {
 
 /// Knuth's two-sum: the rounded sum, and what the rounding lost.
 #[inline(always)]
-fn two_sum(a: f64, b: f64) -> (f64, f64) {
+fn two_sum<T: Copy + Add<Output = T> + Sub<Output = T>>(a: T, b: T) -> (T, T) {
     let sum = a + b;
     let taken = sum - a;
     (sum, (a - (sum - taken)) + (b - taken))
@@ -38,18 +40,17 @@ impl Compensated {
 
     #[inline]
     pub fn add_all(&mut self, terms: &[f64]) {
-        let (rows, rest) = terms.as_chunks::<LANES>();
+        let (rows, rest) = terms.as_chunks::<8>();
         if !rows.is_empty() {
-            let (mut high, mut low) = ([0.0; LANES], [0.0; LANES]);
-            vectorised!({
+            let lanes = vectorised!(simd => {
+                let [mut high, mut low] = [f64x8::splat(simd, 0.0); 2];
                 for row in rows {
-                    for lane in 0..LANES {
-                        let (sum, lost) = two_sum(high[lane], row[lane]);
-                        (high[lane], low[lane]) = (sum, low[lane] + lost);
-                    }
+                    let (sum, lost) = two_sum(high, f64x8::from_slice(simd, row));
+                    (high, low) = (sum, low + lost);
                 }
+                [high, low].map(<[f64; 8]>::from)
             });
-            high.into_iter().zip(low).for_each(|(high, low)| self.merge(&Self { high, low }));
+            lanes[0].into_iter().zip(lanes[1]).for_each(|(high, low)| self.merge(&Self { high, low }));
         }
         rest.iter().for_each(|&term| self.add(term));
     }

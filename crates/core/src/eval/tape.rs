@@ -279,7 +279,7 @@ fn load<A: Arithmetic>(evaluation: &Evaluation<A>, id: Id, runs: &[Run], out: &m
         for (plane, out) in out.planes_mut().enumerate() {
             let from = stored.span().plane(plane);
             by_runs(runs, out, |run, out| match run.step {
-                0 => out.fill(from[run.start]),
+                0 => crate::simd::fill(out, from[run.start]),
                 1 => out.copy_from_slice(&from[run.start..][..run.len]),
                 _ => out.iter_mut().zip(run.indices()).for_each(|(to, index)| *to = from[index]),
             });

@@ -1,56 +1,59 @@
 //! What the data leaves open: the other plans that fit it exactly as well.
 
 use super::search::Search;
-use super::words::role;
+use super::words::mentions;
 use super::{moves, rewrites};
-use crate::plan::{Order, Plan};
+use crate::plan::Plan;
+
+/// Longer lists end with a count.
+const MOST_LISTED: usize = 4;
 
 fn listed(mut items: Vec<String>) -> String {
-    items.sort();
     items.dedup();
+    let more = items.len().saturating_sub(MOST_LISTED);
+    items.truncate(MOST_LISTED);
+    items.extend((more > 0).then(|| format!("and {more} more")));
     items.join("; ")
 }
 
 pub(super) fn of(plan: &Plan, search: &mut Search) -> Vec<String> {
-    let (distance, format) = (search.scored(plan).distance, moves::formats(plan)[0]);
-    let mut twins = |plans: Vec<Plan>| -> Vec<Plan> {
-        search.ranked(plans).into_iter().filter(|other| other.distance == distance).map(|other| other.plan).collect()
-    };
+    let (format, names) = (moves::formats(plan)[0], mentions(plan));
     let mut sentences = Vec::new();
 
-    let more_rounded = twins(moves::roundings(plan, format));
-    let added = |other: &Plan| other.steps.keys().copied().find(|&id| other.step(id) != plan.step(id));
-    let names: Vec<String> = more_rounded.iter().filter_map(added).map(|id| role(&plan.formula, id)).collect();
-    if !names.is_empty() {
-        sentences.push(format!("the data cannot tell whether these are rounded to {format} too: {}", listed(names)));
+    let mut open = moves::points(plan, format);
+    open.retain(|&id| plan.step(id).round.is_none() && search.fits_alike(plan, &moves::rounded(plan, id, format)));
+    if !open.is_empty() {
+        let names = listed(open.into_iter().map(|id| names[id].clone()).collect());
+        sentences.push(format!("the data cannot tell whether these are rounded to {format} too: {names}"));
     }
 
-    let forms = twins(rewrites::all(plan).into_iter().map(|rewritten| rewritten.plan).collect());
-    let names: Vec<String> = forms.into_iter().filter_map(|mut other| other.forms.pop()).collect();
-    if !names.is_empty() {
-        sentences.push(format!("the data cannot rule out: {}", listed(names)));
+    let mut forms = rewrites::all(plan);
+    forms.retain(|rewritten| search.fits_alike(plan, &rewritten.plan));
+    if !forms.is_empty() {
+        let forms =
+            forms.iter().map(|other| format!("for {}, {}", names[other.replaced], other.plan.forms[plan.forms.len()]));
+        sentences.push(format!("the data cannot rule out other forms: {}", listed(forms.collect())));
     }
 
     for (id, terms) in moves::sums(plan) {
-        let (name, how) = (role(&plan.formula, id), plan.step(id).sum);
-        let mut orders = moves::orders(plan, Some(id), how.map_or(plan.working, |how| how.accumulator));
-        let Some(how) = how else {
-            // Sequential and pairwise are as far apart as orders get.
-            orders.truncate(2);
-            let hidden = terms > 2 && !twins(orders).is_empty();
-            sentences.extend(hidden.then(|| format!("the order of the additions in {name} does not show in the bits")));
-            continue;
-        };
-        let others: Vec<Order> = twins(orders)
-            .iter()
-            .filter_map(|other| other.step(id).sum)
-            .map(|sum| sum.order)
-            .filter(|&order| order != how.order)
-            .collect();
-        if let Some(example) = others.first() {
-            sentences.push(format!("other orders fit {name} as well, {} in all, such as {example}", others.len()));
+        let (name, how) = (&names[id], plan.step(id).sum);
+        let mut others = moves::orders(plan, Some(id), how.map_or(plan.working, |how| how.accumulator));
+        // Sequential and pairwise are as far apart as orders get.
+        others.truncate(if how.is_none() { 2 } else { others.len() });
+        others.retain(|other| other.step(id).sum != how && search.fits_alike(plan, other));
+        match others.first().and_then(|other| other.step(id).sum) {
+            Some(other) if how.is_some() => {
+                sentences.push(format!(
+                    "for {name}, {} other orders fit as well, such as {}",
+                    others.len(),
+                    other.order
+                ));
+            }
+            Some(_) if terms > 2 => {
+                sentences.push(format!("the order of the additions in {name} does not show in the bits"))
+            }
+            _ => {}
         }
     }
-    sentences.dedup();
     sentences
 }

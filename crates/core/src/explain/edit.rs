@@ -18,6 +18,8 @@ pub(super) struct Rewritten {
     pub plan: Plan,
     pub fresh: Vec<Id>,
     pub result: Id,
+    /// The node of the earlier plan that `result` stands for.
+    pub replaced: Id,
 }
 
 impl<'a> Edit<'a> {
@@ -79,7 +81,7 @@ impl<'a> Edit<'a> {
         plan.forms.extend(form.map(String::from));
         let (plan, moved) = renumbered(&plan);
         let fresh = moved[first_new..].iter().flatten().copied().collect();
-        Some(Rewritten { plan, fresh, result: moved[result]? })
+        Some(Rewritten { plan, fresh, result: moved[result]?, replaced: old })
     }
 }
 

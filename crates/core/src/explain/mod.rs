@@ -13,6 +13,8 @@ mod words;
 pub use emit::{Language, emit};
 pub use words::{differences, steps};
 
+use std::ops::Range;
+
 use crate::formula::Formula;
 use crate::plan::Plan;
 use crate::verdict::{Implementation, Variation, variable};
@@ -80,17 +82,25 @@ pub fn explain(
         let outputs = implementation.as_deref_mut()?.run(&varied).ok()?;
         formula.mismatch(&outputs).is_none().then(|| trial(varied, &outputs))
     };
-    let mut shaken = |rounds: std::ops::Range<u64>| -> Vec<Trial> {
-        rounds.map_while(|round| rerun(&[Variation::Shake(round)])).collect()
-    };
     // A large case has rows enough in one run.
     let runs = if outputs.iter().chain(inputs).any(|tensor| tensor.count() > SEARCH_WORK) { 1 } else { RUNS };
-    let (seen, fresh) = (shaken(1..runs), shaken(RUNS..RUNS + runs));
+    let mut shaken =
+        |rounds: Range<u64>| rounds.map_while(|round| rerun(&[Variation::Shake(round)])).collect::<Vec<_>>();
     let given = trial(inputs.to_vec(), outputs);
-    let searched = std::iter::once(given.clone()).chain(seen).collect();
-    let evidence = Evidence::new(&start, searched, SEARCH_WORK, if fresh.is_empty() { 0.5 } else { 1.0 });
-    let mut search = Search::new(evidence);
+    let (mut searched, mut fresh) = ([vec![given.clone()], shaken(1..runs)].concat(), shaken(runs..2 * runs));
+    let most = if fresh.is_empty() { 0.5 } else { 1.0 };
+    let mut search = Search::new(Evidence::new(&start, searched.clone(), SEARCH_WORK, most));
     let mut plan = search.run(&start);
+
+    // Few rows let a wrong plan fit by chance. Those that expose it join the evidence.
+    let share_of = |plan: &Plan, trials: &[Trial]| evidence::equal_share(plan, trials, 0.0, CONFIRM_WORK);
+    if !fresh.is_empty() && search.fits(&plan) && share_of(&plan, &fresh)? < 0.999 {
+        searched.append(&mut fresh);
+        searched.extend(shaken(2 * runs..3 * runs));
+        fresh = shaken(3 * runs..4 * runs);
+        search = Search::new(Evidence::new(&start, searched, 3 * SEARCH_WORK, 1.0));
+        plan = search.run(&start);
+    }
 
     // The forms of a variance give the same bits until the mean is far from zero.
     if let Some(input) = first_variable.filter(|_| !rewrites::one_pass(&plan).is_empty()) {

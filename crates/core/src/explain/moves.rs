@@ -124,7 +124,7 @@ pub(super) fn orders(plan: &Plan, sum: Option<Id>, accumulator: Format) -> Vec<P
 }
 
 /// A rewritten plan with its new nodes left wide, rounded, and rounded with their constants.
-fn with_new_nodes_rounded(Rewritten { plan, fresh, result }: Rewritten, format: Format) -> Vec<Plan> {
+fn with_new_nodes_rounded(Rewritten { plan, fresh, result, .. }: Rewritten, format: Format) -> Vec<Plan> {
     let points = points(&plan, format);
     let rounding = |chosen: &dyn Fn(Id) -> bool| {
         let chosen = |_: &Formula, id| fresh.contains(&id) && points.contains(&id) && chosen(id);

@@ -29,9 +29,10 @@ impl Scored {
             usize::from(step.round.is_some()) + usize::from(step.fused) + usize::from(step.factors.is_some())
         });
         let ordered = self.plan.steps.values().filter(|step| step.sum.is_some()).count();
-        self.distance.sqrt()
-            + (marks.sum::<usize>() + sums.len() + self.plan.forms.len()) as f64
-            + 0.01 * ordered as f64
+        let is_wider = self.plan.working > self.plan.formula.storage().max(Format::Float32);
+        let steps = marks.sum::<usize>() + sums.len() + self.plan.forms.len() + 2 * usize::from(is_wider);
+        // One order for all sums is one choice, but it is not given to a sum that needs none.
+        self.distance.sqrt() + steps as f64 + 0.01 * ordered as f64
     }
 
     fn beats(&self, other: &Self) -> bool {
@@ -42,6 +43,8 @@ impl Scored {
 pub(super) struct Search {
     pub evidence: Evidence,
     distances: HashMap<Vec<u64>, f64>,
+    /// On inputs that were made to tell forms apart.
+    harder: Option<Box<Search>>,
 }
 
 fn identity(plan: &Plan) -> Vec<u64> {
@@ -51,7 +54,7 @@ fn identity(plan: &Plan) -> Vec<u64> {
 
 impl Search {
     pub fn new(evidence: Evidence) -> Self {
-        Self { evidence, distances: HashMap::new() }
+        Self { evidence, distances: HashMap::new(), harder: None }
     }
 
     fn is_spent(&self) -> bool {
@@ -59,7 +62,7 @@ impl Search {
     }
 
     /// The distinct plans, best first. Once the work is spent, only the first few of them.
-    pub fn ranked(&mut self, plans: Vec<Plan>) -> Vec<Scored> {
+    fn ranked(&mut self, plans: Vec<Plan>) -> Vec<Scored> {
         let mut distinct: Vec<(Vec<u64>, Plan)> = Vec::new();
         for (key, plan) in plans.into_iter().map(|plan| (identity(&plan), plan)) {
             if distinct.iter().all(|(known, _)| *known != key) {
@@ -80,8 +83,19 @@ impl Search {
         ranking
     }
 
-    pub fn scored(&mut self, plan: &Plan) -> Scored {
+    fn scored(&mut self, plan: &Plan) -> Scored {
         self.ranked(vec![plan.clone()]).swap_remove(0)
+    }
+
+    /// Whether a plan gives all but a thousandth of the evidence.
+    pub fn fits(&mut self, plan: &Plan) -> bool {
+        self.scored(plan).distance <= 0.001 * self.evidence.count() as f64
+    }
+
+    /// Whether nothing that was looked at speaks for one of two plans.
+    pub fn fits_alike(&mut self, plan: &Plan, other: &Plan) -> bool {
+        let is_as_near = |search: &mut Self| search.scored(other).distance <= 1.1 * search.scored(plan).distance;
+        self.scored(other).distance == self.scored(plan).distance && self.harder.as_deref_mut().is_none_or(is_as_near)
     }
 
     /// Adds and removes rounding points, one at a time, for as long as that pays.
@@ -174,13 +188,12 @@ impl Search {
     pub fn refine(&mut self, plan: Plan, harder: Evidence) -> Plan {
         let (mut other, format) = (Self::new(harder), moves::formats(&plan)[0]);
         let before = other.scored(&plan);
-        if before.distance < 0.01 * other.evidence.count() as f64 {
-            return plan;
-        }
         let mut plain = plan.clone();
         plain.steps.clear();
-        let after = other.improved(before.clone(), &plain, format);
+        let is_far = before.distance > 0.01 * other.evidence.count() as f64;
+        let after = if is_far { other.improved(before.clone(), &plain, format) } else { before.clone() };
         let still_fits = self.scored(&after.plan).distance.sqrt() <= self.scored(&plan).distance.sqrt() + 2.0;
+        self.harder = Some(Box::new(other));
         if still_fits && after.distance < 0.1 * before.distance { after.plan } else { plan }
     }
 }

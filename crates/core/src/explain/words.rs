@@ -153,7 +153,8 @@ struct Line {
     expression: String,
 }
 
-fn lines(plan: &Plan) -> Vec<Line> {
+/// The lines, and for each node how later lines mention it.
+fn lines(plan: &Plan) -> (Vec<Line>, Vec<Term>) {
     let formula = &plan.formula;
     let mut names = Names(formula.inputs.iter().map(|input| input.name.clone()).collect());
     let (mut terms, mut lines) = (vec![Term::default(); formula.nodes.len()], Vec::new());
@@ -172,7 +173,12 @@ fn lines(plan: &Plan) -> Vec<Line> {
             term
         };
     }
-    lines
+    (lines, terms)
+}
+
+/// For each node its name among the plan's steps, or else its expression.
+pub(super) fn mentions(plan: &Plan) -> Vec<String> {
+    lines(plan).1.into_iter().map(|term| term.0).collect()
 }
 
 /// The plan as short steps, such as "mean, rounded to float16: sum(x) / 512".
@@ -186,7 +192,7 @@ pub fn steps(plan: &Plan) -> Vec<String> {
     };
     let opening = format!("arithmetic in {}", plan.working);
     let forms = plan.forms.iter().map(|form| format!("form: {form}"));
-    [opening].into_iter().chain(forms).chain(lines(plan).into_iter().map(step)).collect()
+    [opening].into_iter().chain(forms).chain(lines(plan).0.into_iter().map(step)).collect()
 }
 
 /// For each node, a key that is equal for equal mathematics in any form: its value on a tiny made-up row.
@@ -220,7 +226,7 @@ pub fn differences(first: &Plan, second: &Plan) -> Vec<String> {
     let departures = |plan: &Plan| {
         let meanings = meanings(&plan.formula);
         let mut found: Vec<((String, String), String)> = Vec::new();
-        for line in lines(plan) {
+        for line in lines(plan).0 {
             let worded = |clause: String| {
                 ((meanings[line.id].clone(), clause.clone()), format!("{}, {clause}: {}", line.name, line.expression))
             };

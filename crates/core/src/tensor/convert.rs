@@ -1,7 +1,7 @@
 //! Between stored bytes and the floats that arithmetic works on.
 
 use super::layout::Run;
-use crate::simd::{vectorised, widen_half, widen_halves};
+use crate::simd::{fill, vectorised, widen_half, widen_halves};
 use crate::{DType, Format};
 
 /// A type that elements are loaded as.
@@ -39,7 +39,7 @@ impl Real for f64 {
     }
 
     fn from_halves(bytes: &[u8], values: &mut [Self]) {
-        let mut floats = [0f32; 256];
+        let mut floats = [0f32; 512];
         for (bytes, values) in bytes.chunks(2 * floats.len()).zip(values.chunks_mut(floats.len())) {
             widen_halves(bytes, &mut floats[..values.len()]);
             vectorised!({ values.iter_mut().zip(&floats).for_each(|(to, from)| *to = f64::from(*from)) });
@@ -57,7 +57,7 @@ fn gather<const N: usize, T: Real>(memory: &[u8], run: Run, values: &mut [T], de
         let elements = &elements[run.start..][..run.len];
         vectorised!({ values.iter_mut().zip(elements).for_each(|(to, from)| *to = decode(*from)) });
     } else if run.step == 0 {
-        values.fill(decode(elements[run.start]));
+        fill(values, decode(elements[run.start]));
     } else {
         values.iter_mut().zip(run.indices()).for_each(|(to, position)| *to = decode(elements[position]));
     }

@@ -6,7 +6,7 @@ use crate::arithmetic::Budget;
 use crate::eval::{Evaluation, Span};
 use crate::formula::Id;
 use crate::random::Key;
-use crate::simd::vectorised;
+use crate::simd::{total_of, vectorised};
 use crate::tensor::{BLOCK, TASK};
 
 /// The most that the root mean square of z may be under a loose budget.
@@ -131,27 +131,21 @@ impl Score {
 
 /// The largest and the summed z squared, and the summed error squared. Not finite unless all is plain.
 fn plain_block(allowance: Allowance, actual: &[f64], truth: &[f64], variance: &[f64]) -> (f64, f64, f64) {
-    const LANES: usize = 8;
-    let half_ulp = allowance.plain_half_ulp();
     let (mut squares, mut errors) = ([0.0; BLOCK], [0.0; BLOCK]);
-    let [mut largest, mut total, mut error_total] = [[0.0; LANES]; 3];
-    vectorised!({
+    let (squares, errors) = (&mut squares[..actual.len()], &mut errors[..actual.len()]);
+    let largest = vectorised!({
+        let (half_ulp, floor) = (allowance.plain_half_ulp(), allowance.floor);
         for ((((square, error), &y), &t), &variance) in
-            squares.iter_mut().zip(&mut errors).zip(actual).zip(truth).zip(variance)
+            squares.iter_mut().zip(&mut *errors).zip(actual).zip(truth).zip(variance)
         {
             let excess = (y - t).abs() - half_ulp(y, t);
-            *square = if excess > 0.0 { excess * excess / (variance + allowance.floor) } else { 0.0 };
-            *error = (y - t) * (y - t);
+            *square = if excess > 0.0 { excess * excess / (variance + floor) } else { 0.0 };
+            *error = y - t;
         }
-        for (squares, errors) in squares.as_chunks::<LANES>().0.iter().zip(errors.as_chunks::<LANES>().0) {
-            for lane in 0..LANES {
-                largest[lane] = if squares[lane] > largest[lane] { squares[lane] } else { largest[lane] };
-                total[lane] += squares[lane];
-                error_total[lane] += errors[lane];
-            }
-        }
+        // Numbers that are not negative are in the order of their bits.
+        squares.iter().fold(0, |largest, square| square.to_bits().max(largest))
     });
-    (largest.into_iter().fold(0.0, f64::max), total.iter().sum(), error_total.iter().sum())
+    (f64::from_bits(largest), total_of(squares, |square| square), total_of(errors, |error| error * error))
 }
 
 /// `unchanged` is an input that a kernel which did nothing might return.

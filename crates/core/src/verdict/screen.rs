@@ -10,7 +10,7 @@ use super::{Judgement, OutputJudgement};
 use crate::arithmetic::{Budget, Model};
 use crate::eval::{Evaluation, Span};
 use crate::formula::{Formula, Id};
-use crate::simd::vectorised;
+use crate::simd::{total_of, vectorised};
 use crate::tensor::{BLOCK, TASK};
 use crate::{Format, Tensor};
 
@@ -81,7 +81,6 @@ fn mark_doubts(
     span: Span,
     doubts: &mut [u8; BLOCK],
 ) -> f64 {
-    let mut lanes = [0.0; 16];
     vectorised!({
         let half_ulp = allowance.plain_half_ulp();
         for (((y, &truth), &variance), doubt) in
@@ -93,9 +92,6 @@ fn mark_doubts(
                 (*y == truth) | ((error < f64::INFINITY) & (excess * excess.abs() <= limit * limit * variance));
             (*doubt, *y) = (u8::from(!is_inside), if error < f64::INFINITY { error * error } else { 0.0 });
         }
-        for row in actual.as_chunks::<16>().0 {
-            lanes = std::array::from_fn(|lane| lanes[lane] + row[lane]);
-        }
     });
-    lanes.iter().sum()
+    total_of(actual, |square| square)
 }

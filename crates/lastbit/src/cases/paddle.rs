@@ -156,11 +156,7 @@ impl<'a> Parser<'a> {
         self.require(",")?;
         self.require("\"")?;
         let dtype = self.until('"')?;
-        let mut spec = TensorSpec {
-            dtype: dtype_name(dtype),
-            shape,
-            ..TensorSpec::default()
-        };
+        let mut spec = TensorSpec { dtype: dtype_name(dtype), shape, ..TensorSpec::default() };
         while self.eat(",") {
             if self.eat("strides=") {
                 spec.strides = Some(self.sizes()?);

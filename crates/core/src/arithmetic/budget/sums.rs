@@ -6,11 +6,11 @@
 use super::{Budget, FIRST_SAMPLE, Rounding, mean_square, or_zero, sample_signs, signed};
 use crate::Format;
 use crate::arithmetic::MOST_PLANES;
-use crate::arithmetic::exact::{Compensated, LANES};
+use crate::arithmetic::exact::Compensated;
 use crate::eval::Span;
 use crate::formula::{Id, Op};
 use crate::random::Key;
-use crate::simd::vectorised;
+use crate::simd::total_of;
 
 /// The longest chain of additions that a tight budget allows.
 const LONGEST_CHAIN: usize = 4096;
@@ -52,18 +52,6 @@ struct Trace {
     repeats: usize,
     sizes: f64,
     largest: f64,
-}
-
-#[inline]
-fn total_of(numbers: &[f64], of: impl Fn(f64) -> f64) -> f64 {
-    let (rows, rest) = numbers.as_chunks::<LANES>();
-    let mut total = rest.iter().map(|&number| of(number)).sum::<f64>();
-    if !rows.is_empty() {
-        let mut lanes = [0.0; LANES];
-        vectorised!({ rows.iter().for_each(|row| (0..LANES).for_each(|lane| lanes[lane] += of(row[lane]))) });
-        total += lanes.iter().sum::<f64>();
-    }
-    total
 }
 
 impl Budget<'_> {
