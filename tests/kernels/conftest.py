@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import pytest
@@ -14,14 +14,8 @@ from lastbit import ops
 
 
 @pytest.fixture(autouse=True)
-def _seeded_default_mode(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
+def _default_mode(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.delenv("FLAGS_use_accuracy_compatible_kernel", raising=False)
-    torch.manual_seed(0)
-    # On a busy machine PyTorch's threads wait milliseconds for each other in every small call.
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 def _on_cpu(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -187,3 +187,73 @@ impl fmt::Display for Format {
         f.write_str(self.name())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::simd::{on_every_level, widen_halves};
+
+    const SMALL: [(Format, u32); 4] =
+        [(Format::Float8E5M2, 8), (Format::Float8E4M3, 8), (Format::BFloat16, 16), (Format::Float16, 16)];
+
+    fn same(a: f64, b: f64) -> bool {
+        a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan())
+    }
+
+    /// Every value, every tie and one f64 step either side of it, each with what it must round to.
+    fn every_case(format: Format, bits: u32) -> Vec<(f64, f64)> {
+        let values: Vec<f64> = (0..1 << (bits - 1)).map(|code| format.decode(code)).filter(|x| x.is_finite()).collect();
+        let mut cases = vec![(f64::INFINITY, format.overflow()), (f64::MAX, format.overflow()), (f64::NAN, f64::NAN)];
+        for (code, &low) in values.iter().enumerate() {
+            let next = values.get(code + 1).copied();
+            let (tie, high) = ((low + next.unwrap_or(2.0 * low - values[code.max(1) - 1])) / 2.0, next.unwrap_or(format.overflow()));
+            cases.extend([(low, low), (tie.next_down(), low), (tie, [low, high][code % 2]), (tie.next_up(), high)]);
+        }
+        cases.into_iter().flat_map(|(x, rounded)| [(x, rounded), (-x, -rounded)]).collect()
+    }
+
+    #[test]
+    fn rounds_every_value_and_both_sides_of_every_tie() {
+        for (format, bits) in SMALL {
+            for (x, expected) in every_case(format, bits) {
+                assert!(same(format.round(x), expected), "{x:e} in {format}");
+                assert!(same(format.decode(format.encode(x)), expected), "the bits of {x:e} in {format}");
+            }
+        }
+    }
+
+    #[test]
+    fn every_instruction_set_rounds_as_the_specification_does() {
+        let key = crate::random::Key::new(0);
+        let ties = SMALL.into_iter().flat_map(|(format, bits)| every_case(format, bits)).map(|case| case.0);
+        let drawn = (0..100_000).map(|i| key.normal(i) * (320.0 * key.uniform(i) - 160.0).exp2());
+        let values: Vec<f64> = ties.chain(drawn).collect();
+        assert!(values.iter().all(|&x| same(Format::Float32.round(x), f64::from(x as f32))));
+        on_every_level(|| {
+            for format in Format::ALL {
+                let mut rounded = values.clone();
+                format.round_all(&mut rounded);
+                assert!(values.iter().zip(rounded).all(|(&x, ours)| same(ours, format.round(x))), "{format}");
+            }
+        });
+    }
+
+    #[test]
+    fn every_instruction_set_widens_every_half() {
+        let bytes: Vec<u8> = (0..=u16::MAX).chain([1, 2, 3]).flat_map(u16::to_ne_bytes).collect();
+        on_every_level(|| {
+            let mut floats = vec![0.0; bytes.len() / 2];
+            widen_halves(&bytes, &mut floats);
+            for (code, float) in bytes.as_chunks().0.iter().zip(floats) {
+                assert!(same(float.into(), Format::Float16.decode(u16::from_ne_bytes(*code).into())));
+            }
+        });
+    }
+
+    #[test]
+    fn tf32_has_the_digits_of_float16_and_the_range_of_float32() {
+        for x in every_case(Format::Float16, 16).into_iter().map(|case| case.0).filter(|x| (1.0..2.0).contains(x)) {
+            assert_eq!(Format::Tf32.round(x * 2f64.powi(100)), Format::Float16.round(x) * 2f64.powi(100));
+        }
+    }
+}

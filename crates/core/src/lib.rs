@@ -18,6 +18,8 @@ mod math;
 mod memory;
 mod order;
 pub mod plan;
+#[cfg(test)]
+mod properties;
 pub mod random;
 pub mod rule;
 mod simd;

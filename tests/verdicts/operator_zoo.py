@@ -45,20 +45,33 @@ def rotary(x):
 
 M, IMAGE, VOLUME, HEADS = (12, 38), (2, 4, 9, 11), (2, 4, 5, 6, 7), (2, 4, 12, 16)
 
+ACTIVATIONS = """
+relu relu6 elu selu celu leaky_relu gelu silu mish softplus softsign hardswish hardsigmoid hardtanh hardshrink
+softshrink tanhshrink logsigmoid glu normalize
+"""
+UNARY = """
+abs neg sign floor ceil round trunc frac exp exp2 expm1 sigmoid tanh erf erfc sin cos tan atan sinh cosh asinh
+square reciprocal sum mean var std amax amin argmax argmin tril triu trace isfinite nan_to_num nansum count_nonzero
+sinc sort
+"""
+BINARY = """
+add sub mul div maximum minimum atan2 hypot logaddexp copysign fmod remainder gt eq
+"""
+
 ZOO = {
     **{
         name: (getattr(F, name), M)
-        for name in ["relu", "relu6", "elu", "selu", "celu", "leaky_relu", "gelu", "silu", "mish", "softplus", "softsign", "hardswish", "hardsigmoid", "hardtanh", "hardshrink", "softshrink", "tanhshrink", "logsigmoid", "glu", "normalize"]
+        for name in ACTIVATIONS.split()
     },
     **{
         name: (getattr(torch, name), M)
-        for name in ["abs", "neg", "sign", "floor", "ceil", "round", "trunc", "frac", "exp", "exp2", "expm1", "sigmoid", "tanh", "erf", "erfc", "sin", "cos", "tan", "atan", "sinh", "cosh", "asinh", "square", "reciprocal", "sum", "mean", "var", "std", "amax", "amin", "argmax", "argmin", "tril", "triu", "trace", "isfinite", "nan_to_num", "nansum", "count_nonzero", "sinc", "sort"]
+        for name in UNARY.split()
     },
     **{name: (getattr(torch, name), positive(*M)) for name in ["sqrt", "rsqrt", "log", "log2", "log10", "log1p"]},
     **{name: (getattr(torch, name), unit(*M)) for name in ["asin", "acos", "atanh", "logit"]},
     **{
         name: (getattr(torch, name), M, M)
-        for name in ["add", "sub", "mul", "div", "maximum", "minimum", "atan2", "hypot", "logaddexp", "copysign", "fmod", "remainder", "gt", "eq"]
+        for name in BINARY.split()
     },
     "gelu tanh": (lambda x: F.gelu(x, approximate="tanh"), M),
     "prelu": (F.prelu, IMAGE, (4,)),

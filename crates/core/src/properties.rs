@@ -1,0 +1,115 @@
+//! Properties that hold across the arithmetics, on random formulas, inputs and plans.
+
+use std::sync::Arc;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use crate::arithmetic::{Budget, Exact, Model, Simulated};
+use crate::eval::{Demand, Evaluation};
+use crate::formula::{Builder, Fold, Formula, Map, Output};
+use crate::plan::{Order, Plan, Summation};
+use crate::random::Key;
+use crate::verdict::{Problem, Verdict};
+use crate::{DType, Draw, Result, Tensor};
+
+const OPERATORS: usize = 9;
+
+fn formula(operator: usize, dtype: DType, rows: usize, columns: usize) -> Result<Formula> {
+    let f = Builder::default();
+    let (x, w) = (f.input("x", dtype, &[rows, columns], false)?, f.input("w", dtype, &[rows, columns], false)?);
+    let (mean, variance) = f.moments(x, &[1], 0.0)?;
+    let rstd = f.rstd(variance, 1e-5)?;
+    let y = match operator {
+        0 => f.softmax(x, 1, false)?,
+        1 => f.softmax(f.mul(x, w)?, 0, true)?,
+        2 => f.normalize(x, mean, rstd, Some(w), None)?,
+        3 => f.normalize_backward(w, [x, mean, rstd], None, &[1], &[0])?[0],
+        4 => f.p_norm_backward(f.mean(w, &[1])?, x, f.p_norm(x, 2.3, &[1])?, 2.3, &[1])?,
+        5 => f.mul(f.div(x, f.add(1.0, f.unary(Map::Exp, f.unary(Map::Neg, x)?)?)?)?, w)?,
+        6 => f.map(Map::Max, &[f.matmul(x, f.swap_axes(w, 0, 1)?)?.into(), 0.0.into()])?,
+        7 => f.scan(Fold::Sum, f.unary(Map::Tanh, x)?, 1)?,
+        _ => f.sum(f.concat(&[f.mul(x, w)?, f.slice(x, 1, 0, 1, 2)?], 1)?, &[1])?,
+    };
+    f.finish(vec![Output::new("output", y, dtype)])
+}
+
+fn cases() -> impl Strategy<Value = (Formula, Vec<Tensor>, Key)> {
+    let dtypes = prop::sample::select(&[DType::Float16, DType::BFloat16, DType::Float32][..]);
+    (0..OPERATORS, dtypes, 1..12usize, 8..300usize, -2.0..2.0, any::<u64>()).prop_map(|(operator, dtype, rows, columns, mean, seed)| {
+        let (key, shape) = (Key::new(seed), [rows, columns]);
+        let inputs = vec![Draw::Normal { mean, deviation: 1.0 }.tensor(key, dtype, &shape), Draw::NORMAL.tensor(key.part(1), dtype, &shape)];
+        (formula(operator, dtype, rows, columns).unwrap(), inputs, key.part(2))
+    })
+}
+
+/// Float32 sums in some order.
+fn ordered(formula: &Formula, key: Key) -> Plan {
+    let (plan, orders) = (Plan::accurate(formula.clone()), Order::usual(64));
+    let how = Summation { accumulator: plan.working, order: orders[key.below(0, orders.len())] };
+    plan.summing(how)
+}
+
+/// Without reruns, so that the budgets alone decide.
+fn verdict(plan: &Plan, inputs: &[Tensor]) -> Verdict {
+    Problem::new(Arc::new(plan.formula.clone()), inputs.to_vec()).unwrap().judge(&plan.run(inputs).unwrap(), None).verdict()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn wide_arithmetic_in_any_order_is_inside_the_tight_budget((formula, inputs, key) in cases()) {
+        prop_assert_eq!(verdict(&ordered(&formula, key), &inputs), Verdict::Sound);
+    }
+
+    #[test]
+    fn any_rounding_points_are_inside_the_loose_budget((formula, inputs, key) in cases()) {
+        let is_chosen = |formula: &Formula, id: usize| formula.nodes[id].rounds() && key.below(1 + id as u64, 2) == 0;
+        let plan = ordered(&formula, key).with_each(is_chosen, |step| step.round = Some(formula.storage()));
+        prop_assert!(verdict(&plan, &inputs) <= Verdict::Rounded);
+    }
+
+    #[test]
+    fn one_flipped_sign_is_outside_both((formula, inputs, _) in cases()) {
+        let right = Plan::accurate(formula.clone()).run(&inputs).unwrap().remove(0);
+        let largest = right.to_vec().into_iter().map(f64::abs).fold(0.0, f64::max);
+        prop_assume!(largest > 0.0 && right.count() >= 8);
+        let flipped = right.map(right.dtype(), |_, y| if y.abs() == largest { -y } else { y });
+        let judgement = Problem::new(Arc::new(formula), inputs).unwrap().judge(&[flipped], None);
+        prop_assert!(judgement.verdict() >= Verdict::Lossy);
+    }
+
+    #[test]
+    fn the_understated_budget_is_nowhere_wider((formula, inputs, _) in cases()) {
+        let (model, roots) = (Model::tight(formula.storage()), formula.roots());
+        let evaluate = |budget| Evaluation::new(&formula, &inputs, budget, &roots).unwrap();
+        let cheap = evaluate(Budget::understated(&formula, model)).continued_in(Budget::new(&formula, model));
+        let (cheap, full) = (cheap.whole(roots[0]), evaluate(Budget::new(&formula, model)).whole(roots[0]));
+        prop_assert!(cheap.span().plane(1).iter().zip(full.span().plane(1)).all(|(cheap, full)| *cheap <= full * 1.000001));
+    }
+
+    #[test]
+    fn the_first_elements_need_no_more_than_their_demand((formula, inputs, key) in cases()) {
+        let (plan, roots) = (ordered(&formula, key), formula.roots());
+        let first: Vec<usize> = (0..=key.below(1, formula.nodes[roots[0]].count())).collect();
+        let demand = Demand::of(&formula, [(roots[0], first.len())]);
+        let part = Evaluation::partial(&formula, &inputs, Simulated(&plan), &roots, demand, |_, compute| compute().into());
+        let whole = Evaluation::new(&formula, &inputs, Simulated(&plan), &roots);
+        let [part, whole] = [part, whole].map(|evaluation| evaluation.unwrap().at(roots[0], &first));
+        prop_assert_eq!(part.span().values(), whole.span().values());
+    }
+}
+
+#[test]
+fn the_truth_does_not_depend_on_the_number_of_threads() {
+    let inputs = [0, 1].map(|seed| Draw::NORMAL.tensor(Key::new(seed), DType::Float64, &[3, 150_000]));
+    for operator in 0..OPERATORS {
+        let formula = formula(operator, DType::Float64, 3, 150_000).unwrap();
+        let truth = |threads| {
+            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+            pool.install(|| Evaluation::new(&formula, &inputs, Exact, &formula.roots()).unwrap().whole(formula.roots()[0]))
+        };
+        assert!(truth(1).span().values() == truth(5).span().values(), "operator {operator}");
+    }
+}

@@ -1,0 +1,252 @@
+"""`check` and `assert_accurate` as a kernel author calls them."""
+
+import itertools
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from accuracy import STYLES, attempts, passes_lastbit
+from families import FAMILIES, in_float32
+
+import lastbit
+
+
+def softmax(x):
+    return x.softmax(-1)
+
+
+def eager_softmax(x):
+    exponentials = (x - x.amax(-1, keepdim=True)).exp()
+    return exponentials / exponentials.sum(-1, keepdim=True)
+
+
+@pytest.fixture
+def x():
+    return torch.randn(16, 100).half()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_right_kernels_pass_and_planted_bugs_fail(family):
+    """Where a wider run shows nothing, rounding may hide a bug; it may never cause an alarm."""
+    for style in STYLES:
+        for attempt in attempts(style, 0, [family]):
+            if attempt.is_right or (style == "generic" and "normal" in attempt.name):
+                assert passes_lastbit(attempt) == attempt.is_right, f"{style}: {attempt.name}"
+
+
+def test_strict_fails_rounded_and_precision_says_what_is_allowed(x):
+    assert lastbit.check(softmax, softmax, (x,), strict=True).verdict == "sound"
+    loose, strict = (lastbit.check(eager_softmax, softmax, (x,), strict=strict) for strict in (False, True))
+    assert (loose.verdict, loose.passed, strict.verdict, strict.passed) == ("rounded", True, "rounded", False)
+
+    def narrow(x):
+        return eager_softmax(x.bfloat16()).float()
+
+    assert lastbit.check(narrow, softmax, (x.float(),)).verdict == "lossy"
+    assert lastbit.check(narrow, softmax, (x.float(),), precision=torch.bfloat16).verdict == "rounded"
+
+
+def test_a_failure_says_what_to_act_on_in_ten_lines(x):
+    def last_column_doubled(x):
+        return softmax(x) * torch.arange(100).eq(99).add(1)
+
+    with pytest.raises(AssertionError) as failure:
+        lastbit.assert_accurate(last_column_doubled, softmax, (x,))
+    message = str(failure.value)
+    assert message.startswith("wrong: ")
+    assert len(message.splitlines()) <= 10
+    for part in ("output: 16 of 1600 elements, in [:, 99]", "the truth is", "the budget is", "run in float32"):
+        assert part in message
+    assert "<b>wrong: " in failure.value.args[0]._repr_html_()
+
+
+def test_several_outputs_keywords_integers_and_strides():
+    def reference(x, index, *, scale, mode):
+        picked = x.index_select(0, index) * scale
+        return picked.sum(1) if mode == "sum" else picked.mean(1), {"where": picked.argmax(1)}
+
+    def candidate(x, index, **options):
+        assert x.stride() == (2, 40)
+        first, second = reference(x, index, **options)
+        return first, {"where": second["where"] + 1}
+
+    inputs, options = (torch.randn(9, 40).t()[::2], torch.tensor([3, 0, 19])), {"scale": 0.3, "mode": "mean"}
+    result = lastbit.check(candidate, reference, inputs, kwargs=options)
+    assert result.outputs == {"output_0": "sound", "output_1_where": "wrong"}
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2), (1,)])
+def test_empty_and_zero_dimensional_tensors(shape):
+    result = lastbit.check(torch.exp, torch.exp, (torch.randn(shape),), grad=True)
+    assert (result.verdict, result.weak) == ("sound", 0 in shape)
+
+
+def test_a_candidate_that_changes_its_inputs_affects_nothing(x):
+    def destructive(x):
+        result = eager_softmax(x)
+        x.fill_(math.nan)
+        return result
+
+    original = x.clone()
+    assert lastbit.check(destructive, softmax, (x,)).verdict == "rounded"
+    assert lastbit.check(torch.relu, torch.relu_, (x,)).verdict == "sound"
+    assert torch.equal(x, original)
+
+
+def test_a_candidate_that_reuses_its_buffer_is_judged_on_each_runs_own_output(x):
+    buffers = {}
+
+    def reusing(x):
+        return buffers.setdefault(x.dtype, torch.empty_like(x)).copy_(eager_softmax(x))
+
+    result = lastbit.check(reusing, softmax, (x,))
+    assert (result.verdict, [finding.kind for finding in result.findings]) == ("rounded", ["rounded_intermediate"])
+
+
+def test_a_wrong_shape_or_dtype_is_named(x):
+    assert "shape [100, 16], not [16, 100]" in str(lastbit.check(lambda x: softmax(x).t(), softmax, (x,)))
+    assert "dtype float32, not float16" in str(lastbit.check(lambda x: softmax(x.float()), softmax, (x,)))
+
+
+def test_a_case_that_zeros_or_the_input_would_pass_is_weak(x):
+    assert not lastbit.check(softmax, softmax, (x,)).weak
+    assert lastbit.check(torch.relu, torch.relu, (x.abs(),)).weak
+    assert lastbit.check(torch.relu, torch.relu, (-x.abs(),)).weak
+
+
+def with_backward(forward, backward):
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return forward(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return backward(*ctx.saved_tensors, grad)
+
+    return Function.apply
+
+
+def test_gradients_are_judged_under_both_upstreams(x):
+    ignores_upstream = with_backward(torch.sin, lambda x, grad: x.cos())
+    result = lastbit.check(ignores_upstream, torch.sin, (x,), grad=True)
+    assert result.outputs == {"output": "sound", "grad_input_0": "wrong", "grad_input_0_ones": "sound"}
+
+
+def test_a_modules_parameters_get_gradients():
+    class Detached(torch.nn.Linear):
+        def forward(self, x):
+            return F.linear(x, self.weight, self.bias.detach())
+
+    reference, candidate = torch.nn.Linear(8, 4), Detached(8, 4)
+    candidate.load_state_dict(reference.state_dict())
+    outputs = lastbit.check(candidate, reference, (torch.randn(5, 8),), grad=True).outputs
+    assert {name for name, verdict in outputs.items() if verdict != "sound"} == {"grad_bias", "grad_bias_ones"}
+    with pytest.raises(ValueError, match="no parameter equal to the reference's"):
+        lastbit.check(Detached(8, 4), reference, (torch.randn(5, 8),), grad=True)
+
+
+def test_tied_maxima_may_share_a_gradient_in_any_way_that_sums_to_one():
+    x = torch.randint(-2, 3, (8, 30)).float()
+
+    def amax(x):
+        return x.amax(1)
+
+    each_gets_all = with_backward(amax, lambda x, grad: (x == x.amax(1, keepdim=True)) * grad[:, None])
+    assert lastbit.check(lambda x: x.max(1).values, amax, (x,), grad=True)
+    assert lastbit.check(each_gets_all, amax, (x,), grad=True).verdict == "wrong"
+    assert lastbit.check(lambda x: 29 - x.flip(1).argmax(1), lambda x: x.argmax(1), (x,))
+
+
+def test_nan_and_infinity_are_right_exactly_where_the_truth_has_them():
+    x = torch.tensor([1.0, 12, math.inf, -math.inf, math.nan, 0.5]).half()
+    assert lastbit.check(torch.exp, torch.exp, (x,)).verdict == "sound"
+    for kept in ({"nan": 0, "posinf": math.inf}, {"nan": math.nan}):
+        assert not lastbit.check(lambda x, kept=kept: x.exp().nan_to_num(**kept), torch.exp, (x,))
+
+
+def truncating_matmul(a, b):
+    """As a matrix unit adds: eight products at a time, into an accumulator that truncates."""
+    total = np.zeros((len(a), b.shape[1]), np.float32)
+    for left, right in zip(a.double().split(8, 1), b.double().split(8), strict=True):
+        wide = total + (left @ right).numpy()
+        total = wide.astype(np.float32)
+        total = np.where(np.abs(total) > np.abs(wide), np.nextafter(total, np.float32(0)), total)
+    return torch.from_numpy(total).to(a.dtype)
+
+
+def in_turn(x):
+    return torch.from_numpy(np.array(x.numpy().cumsum(-1)[..., -1]))
+
+
+RIGHT_KERNELS = {
+    "flush to zero": (lambda x: x.sigmoid().where(x > -87.3, 0), torch.sigmoid, lambda: [torch.linspace(-110, 0, 999)]),
+    "exp by exp2": (lambda x: (x * math.log2(math.e)).exp2(), torch.exp, lambda: [20 * torch.randn(9999).clamp(-4, 4)]),
+    "truncating accumulator": (
+        truncating_matmul,
+        torch.matmul,
+        lambda: [torch.rand(8, 16384).half(), torch.rand(16384, 8).half()],
+    ),
+    "sorted rows": (torch.matmul, torch.matmul, lambda: [torch.randn(16, 4096).sort().values, torch.ones(4096, 16)]),
+    "constant terms": (in_turn, lambda x: x.sum(-1), lambda: [torch.full((2, 3000), 0.1)]),
+    "mixed dtypes": (
+        lambda x, w: x * w.half(),
+        lambda x, w: (x * w).half(),
+        lambda: [torch.randn(50, 64).half(), torch.randn(64)],
+    ),
+    "a kink after rounding": (
+        lambda x, w: (F.linear(x, w) + 1).clamp(-0.5, 0.5),
+        in_float32(lambda x, w: (F.linear(x, w) + 1).clamp(-0.5, 0.5)),
+        lambda: [torch.randn(64, 64).bfloat16(), torch.randn(64, 64).bfloat16()],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RIGHT_KERNELS)
+def test_right_kernels_that_a_plain_budget_would_fail(name):
+    candidate, reference, inputs = RIGHT_KERNELS[name]
+    lastbit.assert_accurate(candidate, reference, inputs())
+
+
+def test_a_float32_sum_that_stalls_is_not_rounding():
+    result = lastbit.check(in_turn, lambda x: x.sum(-1), (1 + torch.rand(1, 3 << 23) / 2,))
+    assert (result.verdict, [finding.kind for finding in result.findings]) == ("lossy", ["narrow_accumulator"])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_one_element_a_few_ulps_off_is_seen_in_a_large_case(dtype):
+    x = torch.randn(5000, 1000).to(dtype)
+
+    def off(x):
+        y = x * x
+        y[-1, -1] *= 1 + 8 * torch.finfo(dtype).eps
+        return y
+
+    assert lastbit.check(torch.square, torch.square, (x,)).steps == ("budget",)
+    assert lastbit.check(off, torch.square, (x,)).verdict != "sound"
+
+
+def test_an_error_or_interrupt_in_the_candidate_reaches_the_caller(x):
+    calls = itertools.count()
+
+    def interrupted(x):
+        if next(calls):
+            raise KeyboardInterrupt
+        return eager_softmax(x)
+
+    with pytest.raises(KeyboardInterrupt):
+        lastbit.check(interrupted, softmax, (x,))
+    with pytest.raises(ZeroDivisionError):
+        lastbit.check(lambda x: 1 // 0, softmax, (x,))
+    with pytest.raises(ValueError, match="3 groups do not divide 100 channels"):
+        lastbit.check(F.group_norm, "group_norm", (x, 3))
+
+
+def test_the_triton_example(load_module):
+    example = load_module(Path(__file__).parents[2] / "examples/triton/softmax.py")
+    example.test_softmax()
+    example.test_a_lane_padded_with_zero_is_caught()

@@ -1,0 +1,25 @@
+import json
+
+TESTS = """
+import torch, lastbit
+x = torch.linspace(-3, 3, 999).half()
+silu = torch.nn.functional.silu
+def test_sound(): lastbit.assert_accurate(silu, silu, (x,))
+def test_rounded(): lastbit.assert_accurate(lambda x: x * x.sigmoid(), silu, (x,))
+def test_wrong(): lastbit.assert_accurate(torch.relu, silu, (x,))
+"""
+
+
+def test_the_summary_and_the_report(pytester):
+    pytester.makepyfile(TESTS)
+    result = pytester.runpytest_inprocess("--lastbit-report", "report")
+    result.assert_outcomes(passed=2, failed=1)
+    result.stdout.fnmatch_lines(["*= lastbit =*", "1 sound, 1 rounded, 1 wrong", "wrong *::test_wrong"])
+    records = map(json.loads, (pytester.path / "report/results.jsonl").read_text().splitlines())
+    assert [record["impls"]["candidate"]["verdict"] for record in records] == ["sound", "rounded", "wrong"]
+    assert "test_wrong" in (pytester.path / "report/report.html").read_text()
+
+
+def test_strict_fails_rounded(pytester):
+    pytester.makepyfile(TESTS)
+    pytester.runpytest_inprocess("--lastbit-strict").assert_outcomes(passed=1, failed=2)
