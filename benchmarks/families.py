@@ -127,7 +127,7 @@ FAMILIES = {
         swiglu,
         [(24, 333), (24, 333)],
         {
-            "by division": lambda gate, up: gate / (1 + (-gate).exp()) * up,
+            "by division": in_float32(lambda gate, up: gate / (1 + (-gate).exp()) * up),
             "reordered": lambda gate, up: gate * (up * gate.sigmoid()),
         },
         {

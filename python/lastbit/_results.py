@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 import json
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any
 
 
@@ -93,14 +93,17 @@ class Metrics:
     worst_actual: float | None
     worst_expected: float | None
     rule: str
-    failures: tuple[str, ...] = field(default=())
+    failures: tuple[str, ...] = ()
+    # What the rule had to assume, such as the limits for two dtypes.
+    note: str | None = None
 
     def __bool__(self) -> bool:
         return self.passed
 
     def __repr__(self) -> str:
         outcome = f"passes {self.rule}" if self.passed else f"fails {self.rule}: {'; '.join(self.failures)}"
-        figures = [(f.name, getattr(self, f.name)) for f in fields(self)[1:-2]]
+        figures = [(f.name, getattr(self, f.name)) for f in fields(self)[1:-3]]
+        outcome += f" ({self.note})" if self.note else ""
         return "\n  ".join(
             [outcome, *(f"{name:16} {f'{x:.6g}' if isinstance(x, float) else x}" for name, x in figures)]
         )
@@ -111,8 +114,8 @@ class Metrics:
 
 def metrics_of(pair: str) -> Metrics:
     def value(name: str, item: Any) -> Any:
-        return (
-            tuple(item) if isinstance(item, list) else float(item) if isinstance(item, str) and name != "rule" else item
-        )
+        # JSON has no NaN or infinity, so those arrive as text.
+        is_number = isinstance(item, str) and name not in ("rule", "note")
+        return tuple(item) if isinstance(item, list) else float(item) if is_number else item
 
     return Metrics(**{name.lower(): value(name, item) for name, item in json.loads(pair).items()})

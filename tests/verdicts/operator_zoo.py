@@ -51,7 +51,7 @@ softshrink tanhshrink logsigmoid glu normalize
 """
 UNARY = """
 abs neg sign floor ceil round trunc frac exp exp2 expm1 sigmoid tanh erf erfc sin cos tan atan sinh cosh asinh
-square reciprocal sum mean var std amax amin argmax argmin tril triu trace isfinite nan_to_num nansum count_nonzero
+square reciprocal sum mean var std amax amin argmax argmin tril triu isfinite nan_to_num nansum count_nonzero
 sinc sort
 """
 BINARY = """
@@ -73,6 +73,7 @@ ZOO = {
         name: (getattr(torch, name), M, M)
         for name in BINARY.split()
     },
+    "trace": (lambda x: x.float().trace().to(x.dtype), M),
     "gelu tanh": (lambda x: F.gelu(x, approximate="tanh"), M),
     "prelu": (F.prelu, IMAGE, (4,)),
     "pow": (torch.pow, positive(*M), M),

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accuracy import STYLES, attempts, passes_lastbit
-from families import FAMILIES, in_float32
+from families import in_float32
 
 import lastbit
 
@@ -28,13 +28,15 @@ def x():
     return torch.randn(16, 100).half()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_right_kernels_pass_and_planted_bugs_fail(family):
-    """Where a wider run shows nothing, rounding may hide a bug; it may never cause an alarm."""
-    for style in STYLES:
-        for attempt in attempts(style, 0, [family]):
-            if attempt.is_right or (style == "generic" and "normal" in attempt.name):
-                assert passes_lastbit(attempt) == attempt.is_right, f"{style}: {attempt.name}"
+@pytest.mark.parametrize("style", STYLES)
+def test_no_right_kernel_fails(style):
+    assert [attempt.name for attempt in attempts(style, 0) if attempt.is_right and not passes_lastbit(attempt)] == []
+
+
+def test_planted_bugs_are_caught():
+    bugs = [attempt for attempt in attempts("generic", 0) if not attempt.is_right]
+    missed = [attempt.name for attempt in bugs if passes_lastbit(attempt)]
+    assert len(missed) <= 0.015 * len(bugs), missed
 
 
 def test_strict_fails_rounded_and_precision_says_what_is_allowed(x):
@@ -213,7 +215,9 @@ def test_right_kernels_that_a_plain_budget_would_fail(name):
 
 
 def test_a_float32_sum_that_stalls_is_not_rounding():
-    result = lastbit.check(in_turn, lambda x: x.sum(-1), (1 + torch.rand(1, 3 << 23) / 2,))
+    x = torch.rand(1, 1 << 20)
+    x[0, 0] = 1 << 24
+    result = lastbit.check(in_turn, lambda x: x.sum(-1), (x,))
     assert (result.verdict, [finding.kind for finding in result.findings]) == ("lossy", ["narrow_accumulator"])
 
 

@@ -35,6 +35,11 @@ def long_chain(x):
     return torch.from_numpy(np.array(x.numpy().cumsum(-1)[:, -1]))
 
 
+def mean_in_turn(x):
+    centred = x - long_chain(x)[:, None] / x.shape[1]
+    return centred * (centred.square().mean(-1, keepdim=True) + 1e-5).rsqrt()
+
+
 def changed(place, change):
     def kernel(x):
         y = x.exp()
@@ -55,11 +60,13 @@ BORDER = F.pad(torch.zeros(2, 6, 10, 12), (1, 1, 1, 1), value=1).bool()
 FAULTS = [
     (running_total, row_sum, normal(8, 2000, dtype=BRAIN, mean=1), "lossy", "narrow_accumulator", "bfloat16"),
     (long_chain, row_sum, normal(8, 1 << 20, mean=9), "rounded", "narrow_accumulator", "one long chain"),
+    (mean_in_turn, layer_norm, normal(8, 400000, mean=50), "rounded", "narrow_accumulator", "one long chain"),
     (one_pass, layer_norm, normal(16, 512, mean=300), "lossy", "unstable_form", "one-pass"),
-    (one_pass, layer_norm, normal(4, 50000, dtype=HALF, mean=-90, deviation=2), "rounded", "unstable_form", "one-pass"),
+    (one_pass, layer_norm, normal(4, 50000, dtype=HALF, mean=-200, deviation=2), "rounded", "unstable_form", "one-pass"),
     (lambda x: (1 + x).log(), torch.log1p, normal(999, dtype=HALF, deviation=1e-3), "lossy", "unstable_form", "log1p"),
     (lambda x: x.square().sum(1).sqrt(), partial(torch.norm, dim=1), normal(8, 64, dtype=HALF, deviation=99), "lossy", "overflow", "range"),
     (lambda x: x.sigmoid() * x, F.silu, normal(999, dtype=HALF), "rounded", "rounded_intermediate", "float16"),
+    (lambda x: x * float(np.float32(3.3)), lambda x: x * 3.3, normal(99, dtype=torch.float64), "lossy", "rounded_intermediate", "3.3 to float32"),
     (changed(BORDER, torch.sqrt), torch.exp, IMAGES, "wrong", "region", "border"),
     (changed((..., slice(-2, None)), torch.sqrt), torch.exp, IMAGES, "wrong", "region", "the last 2 of axis 3"),
     (changed((slice(None), 3), torch.sqrt), torch.exp, IMAGES, "wrong", "region", "index 3 of axis 1"),

@@ -9,7 +9,7 @@ from operator_zoo import ZOO, arguments
 import lastbit
 
 # PyTorch itself computes part of these in float32 when it is given float64.
-FLOAT32_INSIDE = {"hardsigmoid", "rotary", "avg_pool3d", "adaptive_avg_pool3d"}
+FLOAT32_INSIDE = {"hardsigmoid", "rotary", "trace", "avg_pool3d", "adaptive_avg_pool3d"}
 
 # The square of a small norm underflows in float16, and the gradient is NaN where the truth is finite.
 LOSSY_IN_PYTORCH = {("norm -1", torch.float16)}
@@ -75,7 +75,7 @@ def test_a_cast_in_the_reference_is_a_rounding_point_unless_it_is_all_that_it_do
     [
         (lambda x: torch.from_numpy(np.exp(x.numpy())), "numpy"),
         (lambda x: x / x.abs().max().item(), "reads a value"),
-        (lambda x: torch.linalg.inv(x + 8 * torch.eye(8, dtype=x.dtype)), "linalg_inv"),
+        (lambda x: torch.linalg.inv(x + 8 * torch.eye(8, dtype=x.dtype)), "linalg"),
     ],
 )
 def test_what_has_no_formula_is_judged_on_samples(reference, obstacle):

@@ -206,7 +206,8 @@ mod tests {
         let mut cases = vec![(f64::INFINITY, format.overflow()), (f64::MAX, format.overflow()), (f64::NAN, f64::NAN)];
         for (code, &low) in values.iter().enumerate() {
             let next = values.get(code + 1).copied();
-            let (tie, high) = ((low + next.unwrap_or(2.0 * low - values[code.max(1) - 1])) / 2.0, next.unwrap_or(format.overflow()));
+            let (tie, high) =
+                ((low + next.unwrap_or(2.0 * low - values[code.max(1) - 1])) / 2.0, next.unwrap_or(format.overflow()));
             cases.extend([(low, low), (tie.next_down(), low), (tie, [low, high][code % 2]), (tie.next_up(), high)]);
         }
         cases.into_iter().flat_map(|(x, rounded)| [(x, rounded), (-x, -rounded)]).collect()

@@ -36,11 +36,16 @@ fn formula(operator: usize, dtype: DType, rows: usize, columns: usize) -> Result
 
 fn cases() -> impl Strategy<Value = (Formula, Vec<Tensor>, Key)> {
     let dtypes = prop::sample::select(&[DType::Float16, DType::BFloat16, DType::Float32][..]);
-    (0..OPERATORS, dtypes, 1..12usize, 8..300usize, -2.0..2.0, any::<u64>()).prop_map(|(operator, dtype, rows, columns, mean, seed)| {
-        let (key, shape) = (Key::new(seed), [rows, columns]);
-        let inputs = vec![Draw::Normal { mean, deviation: 1.0 }.tensor(key, dtype, &shape), Draw::NORMAL.tensor(key.part(1), dtype, &shape)];
-        (formula(operator, dtype, rows, columns).unwrap(), inputs, key.part(2))
-    })
+    (0..OPERATORS, dtypes, 1..12usize, 8..300usize, -2.0..2.0, any::<u64>()).prop_map(
+        |(operator, dtype, rows, columns, mean, seed)| {
+            let (key, shape) = (Key::new(seed), [rows, columns]);
+            let inputs = vec![
+                Draw::Normal { mean, deviation: 1.0 }.tensor(key, dtype, &shape),
+                Draw::NORMAL.tensor(key.part(1), dtype, &shape),
+            ];
+            (formula(operator, dtype, rows, columns).unwrap(), inputs, key.part(2))
+        },
+    )
 }
 
 /// Float32 sums in some order.
@@ -52,7 +57,10 @@ fn ordered(formula: &Formula, key: Key) -> Plan {
 
 /// Without reruns, so that the budgets alone decide.
 fn verdict(plan: &Plan, inputs: &[Tensor]) -> Verdict {
-    Problem::new(Arc::new(plan.formula.clone()), inputs.to_vec()).unwrap().judge(&plan.run(inputs).unwrap(), None).verdict()
+    Problem::new(Arc::new(plan.formula.clone()), inputs.to_vec())
+        .unwrap()
+        .judge(&plan.run(inputs).unwrap(), None)
+        .verdict()
 }
 
 proptest! {
@@ -108,7 +116,9 @@ fn the_truth_does_not_depend_on_the_number_of_threads() {
         let formula = formula(operator, DType::Float64, 3, 150_000).unwrap();
         let truth = |threads| {
             let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
-            pool.install(|| Evaluation::new(&formula, &inputs, Exact, &formula.roots()).unwrap().whole(formula.roots()[0]))
+            pool.install(|| {
+                Evaluation::new(&formula, &inputs, Exact, &formula.roots()).unwrap().whole(formula.roots()[0])
+            })
         };
         assert!(truth(1).span().values() == truth(5).span().values(), "operator {operator}");
     }

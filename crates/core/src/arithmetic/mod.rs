@@ -5,7 +5,7 @@ mod exact;
 mod gemm;
 mod simulated;
 
-pub(crate) use budget::{Budget, Model};
+pub(crate) use budget::{Budget, LONGEST_CHAIN, Model};
 pub(crate) use exact::Exact;
 pub(crate) use simulated::Simulated;
 

@@ -124,6 +124,12 @@ impl<'a> Bench<'a> {
         bytes_of(self.base.inputs.iter().chain(&self.base.outputs))
     }
 
+    /// An error so far below an output's own size that it may be a tail that underflowed.
+    pub fn tail_error(&self, output: &Tensor) -> f64 {
+        let size = super::statistics(output);
+        self.storage.unit_roundoff() * size.mean.hypot(size.deviation) / 4.0
+    }
+
     pub fn schedule(&self, output: usize) -> Schedule {
         Schedule::new(self.formula, &[self.formula.outputs[output].node])
     }

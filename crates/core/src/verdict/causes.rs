@@ -1,12 +1,10 @@
 //! Tells rounding from bugs: whether an error survives a nudge, and whether a known form explains it.
 
-use std::rc::Rc;
-
 use super::bench::{Bench, Measure, Recipe, Trial};
 use super::score::{Allowance, Sample, median, z_limit};
 use super::variations::{Variation, variable};
 use super::{Finding, Kind, Short};
-use crate::arithmetic::{Exact, Model, Simulated};
+use crate::arithmetic::{Exact, LONGEST_CHAIN, Model, Simulated};
 use crate::formula::{Formula, Map, Op};
 use crate::plan::{Finish, Narrowing, Order, Plan, Summation};
 use crate::{Format, Result, forms};
@@ -90,6 +88,26 @@ impl<'a, 'b> Symptom<'a, 'b> {
         Some(Nudged::Persists)
     }
 
+    /// Whether the error stays although the values move by more than their rounding. Where even a shake
+    /// leaves them in place, so that they round as before, a lasting error proves nothing.
+    pub fn outlasts_rounding(&self) -> bool {
+        let moves = |variation| {
+            let Ok(trial) = self.bench.rerun(Recipe { nudge: Some(variation), ..self.trial.recipe }) else {
+                return false;
+            };
+            let truth = Bench::values(self.bench.formula, Exact, &trial, self.output, &self.samples);
+            truth.is_ok_and(|truth| {
+                energy(&self.errors(|sample| sample.truth, &truth)) > self.samples.len() as f64 / 2.0
+            })
+        };
+        let is_coarse =
+            self.allowance.format.is_some_and(|format| format <= self.bench.storage && format < Format::Float32);
+        self.nudged() == Some(Nudged::Persists)
+            && (!is_coarse
+                || moves(Variation::Nudge(1))
+                || (moves(Variation::Shake(1)) && self.varied(Variation::Shake) == Some(Nudged::Persists)))
+    }
+
     /// Whether some other computation's values account for most of the error.
     fn is_reproduced_by(&self, values: &[f64]) -> bool {
         // Scaled by the error itself, since near misses of a large error would hit the cap too.
@@ -114,13 +132,22 @@ impl<'a, 'b> Symptom<'a, 'b> {
     pub fn is_shared_by_reference(&self) -> bool {
         let values =
             |theirs: crate::Tensor| self.samples.iter().map(|sample| theirs.get(sample.index)).collect::<Vec<_>>();
-        self.bench
-            .reference_output(self.trial, self.output)
-            .is_some_and(|theirs| self.is_reproduced_by(&values(theirs)))
+        // A kernel that narrows its inputs shares the reference's error at the narrow dtype.
+        let narrow = Recipe { wider: false, ..self.trial.recipe };
+        let narrow = self.trial.recipe.wider.then(|| self.bench.rerun(narrow).ok()).flatten();
+        let mut theirs = [self.trial]
+            .into_iter()
+            .chain(narrow.as_deref())
+            .filter_map(|trial| self.bench.reference_output(trial, self.output));
+        theirs.any(|theirs| self.is_reproduced_by(&values(theirs)))
     }
 
     fn has(&self, test: impl Fn(&crate::formula::Node) -> bool) -> bool {
         self.bench.formula.ancestry(&[self.bench.formula.outputs[self.output].node]).any(|(_, node)| test(node))
+    }
+
+    fn has_long_sum(&self) -> bool {
+        self.has(|node| node.is_sum() && self.bench.formula.nodes[node.args[0]].count() > LONGEST_CHAIN * node.count())
     }
 
     fn accurate_plan(&self) -> Plan {
@@ -129,9 +156,8 @@ impl<'a, 'b> Symptom<'a, 'b> {
     }
 
     /// Rounding that no nudge changes: of constants and weights, of addends that vanish, and truncation.
-    pub fn biased_rounding(&self) -> Option<Finding> {
-        let (storage, accurate) = (self.bench.storage, self.accurate_plan());
-        let formula = self.bench.formula;
+    pub fn biased_rounding(&self, storage: Format) -> Option<Finding> {
+        let (formula, accurate) = (self.bench.formula, self.accurate_plan());
         let found = |evidence: String| Some(Finding::new(Kind::RoundedIntermediate, evidence));
         let is_narrowed = |formula: &Formula, id: usize| match formula.nodes[id].op {
             Op::Constant(number) => number.0.fract() != 0.0 && !storage.holds(number.0),
@@ -174,7 +200,7 @@ impl<'a, 'b> Symptom<'a, 'b> {
         let much_wider =
             widened.iter().zip(&self.samples).filter(|(form, base)| form.deviation > 1.5 * base.deviation).count();
         // Of the elements that the form would hurt as much as the suspects, a fair share must be hurt.
-        let typical = Some(typical(&widened)).filter(|_| !widened.is_empty())?;
+        let typical = (!widened.is_empty()).then(|| median(widened.iter().map(|sample| sample.deviation)))?;
         let exposed =
             form.spread.iter().filter(|sample| sample.deviation >= typical).count() as f64 / form.spread.len() as f64;
         let concentrated =
@@ -200,7 +226,9 @@ impl<'a, 'b> Symptom<'a, 'b> {
         let one_pass = forms::one_pass(bench.formula).ok()??;
         self.fits(&one_pass, model)?;
         // Its budget is wide at a large mean. Without the mean the form is harmless, and a bug is not.
-        if let Some(centred) = self.shifted(0) {
+        let first = variable(&bench.base.inputs, &bench.fixed).first().copied();
+        let recipe = |input| Recipe { probe: Some(Variation::Shifted { input, deviations: 0 }), ..self.trial.recipe };
+        if let Some(centred) = first.and_then(|input| bench.rerun(recipe(input)).ok()) {
             let measure = bench.measure_with(&one_pass, &centred, self.output, any_order(model), self.allowance);
             measure.ok().filter(Measure::is_mild)?;
         }
@@ -216,27 +244,11 @@ impl<'a, 'b> Symptom<'a, 'b> {
             "the error fits a sum kept in one long chain of {} additions; a tree or blocks would be closer",
             model.wide
         );
-        let is_long = |node: &crate::formula::Node| {
-            node.is_sum() && self.bench.formula.nodes[node.args[0]].count() > 4096 * node.count()
-        };
-        let (bench, chain) = (self.bench, self.has(is_long).then(|| self.fits(self.bench.formula, model))??);
-        // At a large mean a one-pass variance errs as much. At a still larger one it errs far more.
-        let is_no_other = |one_pass: Formula| match self.shifted(u8::MAX) {
-            Some(far) => bench
-                .measure_with(bench.formula, &far, self.output, any_order(model), self.allowance)
-                .is_ok_and(|measure| measure.is_mild()),
-            None => self.fits(&one_pass, model).is_none_or(|form| typical(&form.spread) < 1.5 * typical(&chain.spread)),
-        };
-        forms::one_pass(bench.formula)
-            .ok()?
-            .is_none_or(is_no_other)
-            .then(|| Finding::new(Kind::NarrowAccumulator, evidence))
-    }
-
-    /// The trial again, with its first variable input moved to a mean of so many deviations.
-    fn shifted(&self, deviations: u8) -> Option<Rc<Trial>> {
-        let input = *variable(&self.bench.base.inputs, &self.bench.fixed).first()?;
-        self.bench.rerun(Recipe { probe: Some(Variation::Shifted { input, deviations }), ..self.trial.recipe }).ok()
+        let (bench, chain) = (self.bench, self.has_long_sum().then(|| self.fits(self.bench.formula, model))??);
+        // At a large mean a one-pass variance errs as much, but scales the result where a chain shifts it.
+        let one_pass = forms::one_pass(bench.formula).ok()?.and_then(|one_pass| self.fits(&one_pass, model));
+        let is_other = one_pass.is_some_and(|form| likeness(&form) > likeness(&chain) + 0.02);
+        (!is_other).then(|| Finding::new(Kind::NarrowAccumulator, evidence))
     }
 
     /// The formats narrower than a right accumulator that a kernel might use.
@@ -257,9 +269,12 @@ impl<'a, 'b> Symptom<'a, 'b> {
         let lanes = [2, 4, 8, 16, 32].map(|count| Order::lanes(count, Finish::Sequential));
         let affordable = self.bench.schedule(self.output).work < 1 << 22;
         let orders = [Order::Sequential].into_iter().chain(lanes).filter(|_| affordable);
-        let stalled = |most| self.samples.iter().all(|sample| (1e-9..most).contains(&(sample.actual / sample.truth)));
+        let stalled = self.samples.iter().all(|sample| (1e-9..0.9).contains(&(sample.actual / sample.truth)));
         let loose = Model::loose(self.bench.storage);
-        if collapses && stalled(1.0) && self.fits(self.bench.formula, Model { stalls: true, ..loose }).is_some() {
+        if (collapses || is_noise)
+            && self.has_long_sum()
+            && self.fits(self.bench.formula, Model { stalls: true, ..loose }).is_some()
+        {
             let evidence = format!("a running total kept in {} has grown so large that it loses its terms", loose.wide);
             return Some(Finding::new(Kind::NarrowAccumulator, evidence));
         }
@@ -280,16 +295,21 @@ impl<'a, 'b> Symptom<'a, 'b> {
             // Where the total's ulp dwarfs the terms, a nudge is too small to change how they round.
             let shaken_away = || self.varied(Variation::Shake) == Some(Nudged::Changes);
             let plausible =
-                accumulator == self.bench.storage && (is_noise || (collapses && (stalled(0.9) || shaken_away())));
+                accumulator == self.bench.storage && (is_noise || (collapses && (stalled || shaken_away())));
             plausible.then(|| self.fits(self.bench.formula, model))?.and_then(|_| found("fits"))
         })
     }
 
-    /// Intermediates narrower than the storage format.
-    pub fn narrow_intermediates(&self) -> Option<Finding> {
-        let narrower = self.narrow_formats().into_iter().filter(|&format| format < self.bench.storage);
+    /// Intermediates or constants narrower than the storage format. A bug is hardly ever as small as
+    /// float32's rounding, so in float64 the error need not be noise.
+    pub fn narrow_intermediates(&self, is_noise: bool) -> Option<Finding> {
+        let mut narrower = self.narrow_formats();
+        narrower.retain(|&format| format < self.bench.storage && (is_noise || format == Format::Float32));
         let format =
             narrower.into_iter().find(|&format| self.fits(self.bench.formula, Model::loose(format)).is_some())?;
+        if let Some(reproduced) = self.biased_rounding(format) {
+            return Some(reproduced);
+        }
         let evidence =
             format!("the error fits intermediates rounded to {format}, although the data is {}", self.bench.storage);
         Some(Finding::new(Kind::RoundedIntermediate, evidence))
@@ -342,9 +362,11 @@ fn any_order(model: Model) -> Model {
     Model { thorough: true, any_order: true, ..model }
 }
 
-/// The median deviation.
-fn typical(samples: &[Sample]) -> f64 {
-    median(samples.iter().map(|sample| sample.deviation))
+/// From 0 to 1, how closely the size of the errors follows a budget from element to element.
+fn likeness(measure: &Measure) -> f64 {
+    let pairs = measure.spread.iter().map(|s| (measure.allowance.excess(s.actual, s.truth), s.deviation));
+    let (errors, deviations): (Vec<f64>, Vec<f64>) = pairs.filter(|(a, b)| (a + b).is_finite()).unzip();
+    errors.iter().zip(&deviations).map(|(a, b)| a * b).sum::<f64>() / (energy(&errors) * energy(&deviations)).sqrt()
 }
 
 fn energy(errors: &[f64]) -> f64 {

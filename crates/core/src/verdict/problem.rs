@@ -117,7 +117,10 @@ impl Problem<'_> {
             }
         }
         let Some(reference) = self.reference.as_deref_mut() else {
-            return Judgement::undecided("there is neither a formula nor a reference");
+            return Judgement::undecided(match &self.basis {
+                Basis::Sampled(obstacle) => obstacle,
+                Basis::Formula(_) => "there is no reference",
+            });
         };
         let implementation = implementation.map(|implementation| implementation as &mut dyn Implementation);
         let case = Case { inputs: &self.inputs, outputs, implementation, precision: self.precision };

@@ -121,8 +121,16 @@ impl<'a> Inquiry<'a, '_> {
         if tight.holds() {
             return Ok(());
         }
-        let loose = bench.leniently(base, self.output, self.loose())?;
+        let mut loose = bench.leniently(base, self.output, self.loose())?;
         self.report.weak = loose.score.weak();
+        // In another order, a product's steps may pass through the subnormals where the formula's do not.
+        let (output, subnormal) = (&base.outputs[self.output], bench.storage.smallest_normal());
+        if !loose.holds() && loose.offenders.iter().all(|sample| sample.error().abs() < subnormal) {
+            let floor = bench.tail_error(output).min(subnormal / 4.0).powi(2);
+            let floored =
+                bench.leniently_with(base, self.output, self.loose(), Allowance { floor, ..Allowance::of(output) })?;
+            loose = if floored.holds() { floored } else { loose };
+        }
         let wider = self.run_wider()?;
         if !loose.holds() {
             // Another right form may overstep a little, here and there. A bug stays in its place.
@@ -174,8 +182,8 @@ impl<'a> Inquiry<'a, '_> {
         if !measure.holds() && cause.is_none() {
             let symptom = Symptom::new(bench, trial, self.output, measure)?;
             cause = symptom.unstable_form(self.tight());
-            if cause.is_none() && symptom.nudged() == Some(Nudged::Persists) {
-                cause = symptom.biased_rounding();
+            if cause.is_none() && symptom.outlasts_rounding() {
+                cause = symptom.biased_rounding(storage);
                 if cause.is_none() && !symptom.is_shared_by_reference() {
                     let run = if wider.is_some() { ", when run wider" } else { "" };
                     self.show(measure, format!("the budget for {} intermediates{run}", self.tight().wide));
@@ -218,9 +226,7 @@ impl<'a> Inquiry<'a, '_> {
             if output.any(|value| !value.is_finite()) {
                 continue;
             }
-            // An error far below the output's own size may be a tail that underflowed.
-            let size = super::statistics(output);
-            let floor = (bench.storage.unit_roundoff() * size.mean.hypot(size.deviation) / 4.0).powi(2);
+            let floor = bench.tail_error(output).powi(2);
             let measure = bench.leniently_with(
                 &trial,
                 self.output,
@@ -232,7 +238,7 @@ impl<'a> Inquiry<'a, '_> {
             }
             let symptom = Symptom::new(bench, &trial, self.output, &measure)?;
             let is_rounding = symptom.nudged() != Some(Nudged::Persists)
-                || symptom.biased_rounding().is_some()
+                || symptom.biased_rounding(bench.storage).is_some()
                 || symptom.narrow_accumulator(false, false).is_some()
                 || symptom.unstable_form(self.loose()).is_some()
                 || symptom.is_shared_by_reference();
@@ -267,7 +273,7 @@ impl<'a> Inquiry<'a, '_> {
         let cause = (symptom.unstable_form(self.loose()))
             .or_else(|| symptom.overflow(collapses))
             .or_else(|| symptom.narrow_accumulator(may_be_noise, collapses))
-            .or_else(|| may_be_noise.then(|| symptom.narrow_intermediates())?);
+            .or_else(|| symptom.narrow_intermediates(may_be_noise));
         let has_pattern = patterns::region(loose, self.shape()).is_some() && !is_noise;
         if let Some(cause) = cause.filter(|_| collapses || !has_pattern) {
             self.report.findings.push(cause);

@@ -8,6 +8,8 @@ mod maps;
 mod products;
 mod sums;
 
+pub(crate) use sums::LONGEST_CHAIN;
+
 use super::{Arithmetic, Factors, MOST_PLANES, Scratch};
 use crate::Format;
 use crate::eval::{Block, Span};

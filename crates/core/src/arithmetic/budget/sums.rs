@@ -13,7 +13,7 @@ use crate::random::Key;
 use crate::simd::total_of;
 
 /// The longest chain of additions that a tight budget allows.
-const LONGEST_CHAIN: usize = 4096;
+pub(crate) const LONGEST_CHAIN: usize = 4096;
 
 /// A loose budget lets a sum of this many terms stay in the storage format.
 const SHORT_SUM: usize = 4;
