@@ -21,12 +21,19 @@ NAMESPACES = frozenset(
 # In `paddle` itself they stand among functions that save, load and configure, and are told by their home.
 HOMES = ("paddle.tensor.", "paddle.nn.functional.", "paddle.base.dygraph.generated_tensor_methods_patch")
 EXCLUDED = frozenset({"read_file", "set_printoptions", "create_parameter", "create_tensor", "inference"})
+UNLISTED = frozenset(
+    f"paddle.{name}"
+    for name in (
+        *("incubate.nn.functional.swiglu", "nn.utils.parameters_to_vector", "nn.utils.vector_to_parameters"),
+        *("autograd.jacobian", "autograd.hessian"),
+    )
+)
 
 BINARY = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
 SPECIAL = "eq ne lt le gt ge neg pos abs invert len bool nonzero int float getitem setitem"
 PLAIN = (
     "astype type_as clone detach contiguous dim ndimension item tolist fill_ zero_ fill_diagonal_ "
-    "fill_diagonal_tensor fill_diagonal_tensor_ new_full new_ones new_zeros new_empty"
+    "fill_diagonal_tensor fill_diagonal_tensor_ new_full new_ones new_zeros new_empty coalesce is_coalesced"
 )
 METHODS = frozenset(
     [
@@ -47,8 +54,8 @@ def find(api: str) -> Callable[..., Any] | None:
     elif namespace == "paddle" and not name.startswith("_"):
         exported = getattr(paddle, name, None)
         function = exported if str(getattr(exported, "__module__", "")).startswith(HOMES) else None
-    elif namespace in NAMESPACES and name in (module := importlib.import_module(namespace)).__all__:
-        function = getattr(module, name, None)
+    elif api in UNLISTED or (namespace in NAMESPACES and name in importlib.import_module(namespace).__all__):
+        function = getattr(importlib.import_module(namespace), name, None)
     return function if inspect.isroutine(function) and name not in EXCLUDED else None
 
 

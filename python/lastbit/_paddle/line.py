@@ -21,7 +21,7 @@ from lastbit._native import Problem as NativeProblem
 from lastbit._native import Tensor
 from lastbit._paddle import api, table
 from lastbit._paddle.row import Function, bind, signature_of
-from lastbit._paddle.values import USUAL, Slot, Unmodelled, slots_in
+from lastbit._paddle.values import USUAL, Slot, Unmodelled, slots_in, zeros_and_ones
 from lastbit._problem import Problem, Reference, of_reference
 from lastbit._runner import Layout, Runner
 
@@ -92,6 +92,8 @@ class Line:
 
     def choose_values(self, args: tuple[Any, ...], kwargs: dict[str, Any], random: np.random.Generator) -> None:
         if self.row is None:
+            # Nothing says which integers are indices, and these are the likeliest to be in range.
+            zeros_and_ones([slot for slot in slots_in([args, *kwargs.values()]) if not slot.is_float], None)
             return
         named = bind(self.signature, self.reference or self.api, args, kwargs)
         call = SimpleNamespace(**named, random=random)

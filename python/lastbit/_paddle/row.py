@@ -13,6 +13,8 @@ from lastbit._paddle.values import Maker, Unmodelled
 
 Function = Callable[..., Any]
 
+NOTHING: dict[Any, Any] = {inspect.Parameter.VAR_POSITIONAL: (), inspect.Parameter.VAR_KEYWORD: {}}
+
 
 class Row:
     """`reference` takes Paddle's parameters by name, and the first by position. Paddle supplies the defaults.
@@ -95,9 +97,10 @@ def bind(
     named = {first: leading}
     for name, value in others:
         parameter = signature.parameters[name]
-        default = {} if parameter.kind is parameter.VAR_KEYWORD else parameter.default
+        default = NOTHING.get(parameter.kind, parameter.default)
         if name in wanted:
             named[name] = value
         elif not (name == "name" and isinstance(value, str)):
-            require(isinstance(value, (type(default), int, float)) and value == default, f"the argument {name}")
+            is_default = isinstance(value, (type(default), int, float)) and value == default
+            require(is_default or (value is None and default is False), f"the argument {name}")
     return named

@@ -43,7 +43,7 @@ class Slot:
 
     def stand_for(self, value: Any) -> None:
         self.fill(np.resize(value, self.shape))
-        stored = self.values().reshape(-1).astype(float if self.is_float else int).tolist()
+        stored = self.values().reshape(-1).astype(np.asarray(value).dtype).tolist()
         self.attribute = stored if np.ndim(value) or self.size != 1 else stored[0]
 
 
@@ -147,6 +147,7 @@ def untied_values(slot: Slot, call: Any) -> Any:
 untied = filled(untied_values)
 positive = at_least(0)
 probabilities = within(0, 1)
+zeros_and_ones = one_of(0, 1)
 
 
 def number(figure: Figure) -> Maker:

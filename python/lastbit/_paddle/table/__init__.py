@@ -18,12 +18,13 @@ from lastbit._paddle.table import (
     ordering,
     reductions,
     resizing,
+    unreferenced,
     windows,
 )
 
 TOPICS = (
     *(arithmetic, reductions, linalg, activations, layers, losses),
-    *(windows, resizing, ordering, indexing, movement, creation),
+    *(windows, resizing, ordering, indexing, movement, creation, unreferenced),
 )
 ROWS: dict[str, Row] = {name: row for topic in TOPICS for name, row in topic.ROWS.items()}
 

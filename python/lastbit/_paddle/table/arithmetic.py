@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any
 
@@ -25,7 +26,7 @@ from lastbit._paddle.values import (
 )
 
 EVERYWHERE = (
-    "abs neg sign sgn exp expm1 sin cos tan atan sinh cosh tanh asinh erf sinc ceil floor trunc frac square "
+    "abs neg sign sgn exp expm1 sin cos tan atan sinh cosh tanh asinh erf sinc ceil floor trunc square "
     "deg2rad rad2deg isnan isinf isfinite isneginf isposinf isreal signbit logical_not bitwise_not positive conj"
 )
 DOMAINS: dict[str, Maker] = {
@@ -36,7 +37,7 @@ DOMAINS: dict[str, Maker] = {
     "reciprocal": nonzero,
 }
 PAIRS = (
-    "maximum minimum fmax fmin atan2 hypot logaddexp nextafter gcd lcm "
+    "maximum minimum fmax fmin hypot nextafter gcd lcm "
     "logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor"
 )
 COMPARISONS = {
@@ -97,6 +98,11 @@ def divide(x: Any, y: Any, rounding_mode: str | None) -> Any:
     return torch.div(x, y, rounding_mode=rounding_mode)
 
 
+def polygamma(x: Any, n: int) -> Any:
+    """PyTorch's own is good to nine digits only."""
+    return torch.digamma(x) if n == 0 else torch.special.zeta(n + 1, x) * (-1) ** (n + 1) * float(math.factorial(n))
+
+
 def copysign(x: Any, y: Any) -> Any:
     require(x.is_floating_point(), "an integer tensor")
     return torch.copysign(x, y).to(x.dtype)
@@ -118,10 +124,13 @@ ROWS = {
     **{name: unary(getattr(torch.special, name)) for name in ("i0", "i0e", "i1", "i1e")},
     **{name: binary(getattr(torch, name)) for name in PAIRS.split()},
     **{name: binary(getattr(operator, short)) for name, short in COMPARISONS.items()},
+    "logaddexp": Row(lambda x, y: torch.logaddexp(floating(x), floating(y))),
+    "frac": Row(lambda x: x - x.trunc()),
+    "atan2": Row(lambda x, y: torch.atan2(x, y) if x.is_floating_point() else torch.atan2(x.double(), y.double())),
     "negative": unary(torch.neg),
     "bitwise_invert": unary(torch.bitwise_not),
     "gammaln": unary(torch.lgamma, x=positive),
-    "polygamma": Row(lambda x, n: torch.polygamma(n, x), x=positive),
+    "polygamma": Row(polygamma, x=positive),
     "multigammaln": Row(lambda x, p: torch.special.multigammaln(x, p), x=at_least(8)),
     "gammainc": binary(torch.special.gammainc, x=positive, y=positive),
     "gammaincc": binary(torch.special.gammaincc, x=positive, y=positive),
@@ -173,6 +182,7 @@ ROWS = {
             "__rpow__": method(lambda x, y: y**x, x=exponent, y=positive),
             "__lshift__": shift(operator.lshift),
             "__rshift__": shift(operator.rshift),
+            "__nonzero__": Row(lambda x: x.reshape(()) != 0),
             "astype": Row(lambda x, dtype: x.to(dtype_of(dtype)), x=castable),
         },
     ),

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lastbit._paddle.row import Row, dtype_of, listed, require
+from lastbit._paddle.row import Function, Row, dtype_of, listed, require
 from lastbit._paddle.values import number
 
 
@@ -57,6 +57,12 @@ def vander(x: Any, n: int | None, increasing: bool) -> Any:
     return powers if increasing else powers.flip(-1)
 
 
+def triangle(function: Function) -> Row:
+    return Row(
+        lambda row, col, offset, dtype: function(row, row if col is None else col, offset, dtype=dtype_of(dtype))
+    )
+
+
 three = number(lambda _: 3)
 
 ROWS = {
@@ -71,11 +77,7 @@ ROWS = {
     "arange": Row(arange),
     "linspace": Row(linspace, start=number(lambda _: -1), stop=three, num=number(lambda _: 7)),
     "eye": Row(eye, num_rows=three, num_columns=three),
-    "tril_indices": Row(lambda row, col, offset, dtype: torch.tril_indices(row, col, offset, dtype=dtype_of(dtype))),
-    "triu_indices": Row(
-        lambda row, col, offset, dtype: torch.triu_indices(
-            row, row if col is None else col, offset, dtype=dtype_of(dtype)
-        )
-    ),
+    "tril_indices": triangle(torch.tril_indices),
+    "triu_indices": triangle(torch.triu_indices),
     "vander": Row(vander),
 }

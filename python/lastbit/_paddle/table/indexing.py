@@ -106,7 +106,7 @@ def subscript(distinct: bool) -> Maker:
         fill_indices(call, parts, distinct)
         for slot, _ in parts:
             if isinstance(slot, Slot) and slot.ndim == 0 and not is_mask(slot):
-                slot.stand_for(slot.values())
+                slot.stand_for(int(slot.values()))
 
     return make
 
@@ -199,7 +199,7 @@ def where(condition: Any, x: Any, y: Any) -> Any:
         return nonzero(condition, as_tuple=True)
     if not torch.is_tensor(x) and not torch.is_tensor(y):
         require(type(x) is type(y) is float, "two numbers that are not both floats")
-        x, y = (torch.full((), value, dtype=torch.float64) for value in (x, y))
+        x, y = (torch.full((), value) for value in (x, y))
     require(torch.is_tensor(x) and torch.is_tensor(y), "a tensor beside a number")
     return torch.where(condition.bool(), x, y)
 
@@ -230,14 +230,7 @@ def crop(x: Any, shape: Any, offsets: Any) -> Any:
     return x
 
 
-def rois_per_image(slot: Slot, call: Any) -> Any:
-    boxes = call.boxes if hasattr(call, "boxes") else call.fpn_rois
-    return slot.random.multinomial(boxes.shape[0], [1 / slot.size] * slot.size)
-
-
 along_axis = below(lambda call: call.x.shape[plain(call.axis) or 0])
-nodes = below(lambda call: call.x.shape[0])
-corners = held(filled(lambda slot, _: np.sort(np.abs(slot.values()), -1)))
 
 ROWS = {
     "Tensor.__getitem__": Row(getitem, item=subscript(distinct=False)),
@@ -295,14 +288,4 @@ ROWS = {
         axis=number(lambda _: 0),
         repeats=below(lambda _: 4),
     ),
-    # These have no reference, but read out of bounds unless their indices are valid.
-    **{
-        f"geometric.{name}": Row(None, src_index=nodes, dst_index=nodes, out_size=number(lambda call: call.x.shape[0]))
-        for name in ("send_u_recv", "send_ue_recv", "send_uv")
-    },
-    **{
-        f"vision.ops.{name}": Row(None, boxes=corners, boxes_num=filled(rois_per_image))
-        for name in ("roi_align", "roi_pool", "psroi_pool")
-    },
-    "vision.ops.distribute_fpn_proposals": Row(None, fpn_rois=corners, rois_num=filled(rois_per_image)),
 }

@@ -84,6 +84,7 @@ def focal(x: Any, label: Any, normalizer: Any, alpha: float, gamma: float, reduc
 
 
 def smooth_l1(x: Any, label: Any, reduction: str, delta: float, is_huber: bool) -> Any:
+    require(x.dtype == label.dtype, "labels of another dtype")
     return (
         F.huber_loss(x, label, reduction, delta)
         if is_huber
@@ -96,13 +97,23 @@ def kl_div(x: Any, label: Any, reduction: str, log_target: bool) -> Any:
 
 
 def poisson_nll(x: Any, label: Any, log_input: bool, full: bool, epsilon: float, reduction: str) -> Any:
-    return F.poisson_nll_loss(x, label.to(x.dtype), log_input, full, eps=epsilon, reduction=reduction)
+    require(x.dtype == label.dtype, "labels of another dtype")
+    return F.poisson_nll_loss(x, label, log_input, full, eps=epsilon, reduction=reduction)
 
 
 def gaussian_nll(x: Any, label: Any, variance: Any, full: bool, epsilon: float, reduction: str) -> Any:
     variance = (variance if variance.ndim == x.ndim else variance.unsqueeze(-1)).clamp(min=epsilon)
     losses = (variance.log() + (x - label) ** 2 / variance) / 2
     return reduced(losses + math.log(2 * math.pi) / 2 if full else losses, reduction)
+
+
+def ctc(x: Any, labels: Any, input_lengths: Any, label_lengths: Any, blank: int, reduction: str) -> Any:
+    """Paddle takes logits, despite the argument's name."""
+    return F.ctc_loss(x.log_softmax(-1), labels.long(), input_lengths, label_lengths, blank, reduction)
+
+
+def unblank(slot: Slot, classes: int, blank: int) -> Any:
+    return (blank + slot.random.integers(1, classes, slot.shape)) % classes
 
 
 classes = below(lambda call: call.x.shape[1])
@@ -146,6 +157,13 @@ ROWS = under(
             lambda x, label, epsilon: -label * (x + epsilon).log() - (1 - label) * (1 - x + epsilon).log(),
             x=probabilities,
             label=held(probabilities),
+        ),
+        "ctc_loss": Row(
+            ctc,
+            labels=filled(lambda slot, call: unblank(slot, call.x.shape[-1], call.blank)),
+            input_lengths=filled(lambda _, call: call.x.shape[0]),
+            # Equal labels in a row need a blank between them.
+            label_lengths=filled(lambda _, call: min(call.labels.shape[1], (call.x.shape[0] + 1) // 2)),
         ),
         "kl_div": Row(kl_div, label=held(probabilities)),
         "poisson_nll_loss": Row(poisson_nll, x=positive, label=held(positive)),

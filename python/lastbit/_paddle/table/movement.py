@@ -74,7 +74,7 @@ def sections_that_fit(call: Any, count: int) -> list[int]:
 
 
 def tensor_split(x: Any, num_or_indices: Any, axis: int) -> Any:
-    places = listed(num_or_indices)
+    places = [place + x.shape[axis] if place < 0 else place for place in listed(num_or_indices)]
     require(places == sorted(places) and min(places, default=0) >= 0, "indices that do not ascend")
     return x.tensor_split(num_or_indices, axis)
 
@@ -106,6 +106,12 @@ def copy(x: Any) -> Any:
     return x.clone()
 
 
+def as_python(x: Any) -> Any:
+    """The dtypes that Python's own numbers have."""
+    require(x.numel() > 0, "an empty tensor")
+    return x.to(torch.float64 if x.is_floating_point() else torch.bool if x.dtype == torch.bool else torch.int64)
+
+
 def view(x: Any, shape_or_dtype: Any) -> Any:
     require(not isinstance(shape_or_dtype, str), "a dtype")
     return reshape(x, shape_or_dtype)
@@ -127,7 +133,7 @@ ROWS = {
     "unsqueeze": Row(unsqueeze),
     "transpose": Row(lambda x, perm: x.permute(perm)),
     "t": unary(torch.t),
-    "matrix_transpose": Row(lambda x: x.mT),
+    "matrix_transpose": Row(lambda x: x.permute(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)),
     "moveaxis": Row(lambda x, source, destination: x.movedim(listed(source), listed(destination))),
     "expand": EXPAND,
     "broadcast_to": EXPAND,
@@ -157,6 +163,7 @@ ROWS = {
     "diagflat": Row(lambda x, offset: x.diagflat(offset)),
     "diag_embed": Row(lambda x, offset, dim1, dim2: x.diag_embed(offset, dim1, dim2)),
     "diagonal": Row(lambda x, offset, axis1, axis2: x.diagonal(offset, axis1, axis2)),
+    "cartesian_prod": Row(lambda tensors: torch.cartesian_prod(*tensors)),
     "meshgrid": Row(meshgrid),
     **{f"atleast_{rank}d": at_least(getattr(torch, f"atleast_{rank}d")) for rank in (1, 2, 3)},
     "assign": Row(copy),
@@ -164,6 +171,8 @@ ROWS = {
     "Tensor.clone": Row(copy),
     "Tensor.contiguous": Row(copy),
     "Tensor.detach": Row(lambda x: x.detach()),
+    "Tensor.item": Row(lambda x: as_python(x.reshape(()))),
+    "tolist": Row(as_python),
     "numel": Row(lambda x: x.numel()),
     "shape": Row(lambda x: list(x.shape)),
     "rank": Row(lambda x: torch.tensor(x.ndim, dtype=torch.int32)),

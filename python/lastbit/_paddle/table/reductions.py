@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lastbit._paddle.row import Function, Row, cast, dtype_of, floating, listed, require
-from lastbit._paddle.values import filled, mapped
+from lastbit._paddle.values import Slot, filled, numbers
 
 
 def axes_of(x: Any, axis: Any) -> list[int]:
@@ -81,6 +81,14 @@ def cumprod(x: Any, dim: Any, dtype: Any) -> Any:
     return scan(lambda x, axis: x.cumprod(axis, dtype=dtype_of(dtype, x.dtype)), x, dim)
 
 
+def logcumsumexp(x: Any, axis: int) -> Any:
+    """By doubling, so that it has a formula."""
+    rows, reach = torch.atleast_1d(x).movedim(axis, 0), 1  # type: ignore[no-untyped-call]
+    while reach < len(rows):
+        rows, reach = torch.cat([rows[:reach], torch.logaddexp(rows[reach:], rows[:-reach])]), 2 * reach
+    return rows.movedim(0, axis).reshape(x.shape)
+
+
 def trapezoid(function: Function) -> Row:
     def reference(y: Any, x: Any, dx: Any, axis: int) -> Any:
         require(not torch.is_tensor(dx), "a tensor for dx")
@@ -110,32 +118,31 @@ def renorm(x: Any, p: float, axis: int, max_norm: float) -> Any:
 
 
 def segments(reduce: str) -> Row:
-    def reference(data: Any, segment_ids: Any) -> Any:
+    def reference(data: Any, segment_ids: list[int]) -> Any:
         require(data.is_floating_point() or reduce != "mean", "an integer tensor")
-        ids = segment_ids.long().reshape(-1, *[1] * (data.ndim - 1)).expand(data.shape)
-        zeros = data.new_zeros(int(segment_ids[-1]) + 1, *data.shape[1:])
-        return zeros.scatter_reduce(0, ids, data, reduce, include_self=False)
+        parts = data.split(np.bincount(segment_ids).tolist())
+        zeros = data.new_zeros(data.shape[1:])
+        return torch.stack([getattr(part, reduce)(0).to(data.dtype) if len(part) else zeros for part in parts])
 
-    return Row(reference, segment_ids=mapped(np.sort))
+    return Row(reference, segment_ids=numbers(lambda call, count: np.sort(call.random.integers(0, 6, count))))
 
 
-# A long product of normal values underflows, and one of digits overflows.
-factors = filled(
-    lambda slot, _: (
-        slot.values()
-        if slot.size <= 8
-        else np.copysign(np.exp(slot.values() / np.sqrt(slot.size)), slot.values())
-        if slot.is_float
-        else np.where(slot.random.random(slot.shape) < 4 / slot.size, 2, 1)
-    )
-)
+def factors(slot: Slot, call: Any) -> Any:
+    """A long product of normal values underflows, and one of digits overflows."""
+    values = slot.values()
+    if slot.size <= 8:
+        return values
+    if slot.is_float:
+        return np.copysign(np.exp(values / np.sqrt(slot.size)), values)
+    return np.where(slot.random.random(slot.shape) < 4 / slot.size, 2, 1)
+
 
 ROWS = {
     "sum": summed(torch.sum),
     "nansum": summed(torch.nansum),
     "mean": Row(mean),
     "nanmean": reduction(torch.nanmean),
-    "prod": Row(prod, x=factors),
+    "prod": Row(prod, x=filled(factors)),
     "max": extreme(torch.amax),
     "min": extreme(torch.amin),
     "amax": reduction(torch.amax),
@@ -148,8 +155,8 @@ ROWS = {
     "std": Row(lambda x, axis, unbiased, keepdim: x.std(axes_of(x, axis), unbiased, keepdim)),
     "trace": Row(lambda x, offset, axis1, axis2: x.diagonal(offset, axis1, axis2).sum(-1, dtype=x.dtype)),
     "cumsum": Row(cumsum),
-    "cumprod": Row(cumprod, x=factors),
-    "logcumsumexp": Row(lambda x, axis, dtype: scan(torch.logcumsumexp, cast(x, dtype), axis)),
+    "cumprod": Row(cumprod, x=filled(factors)),
+    "logcumsumexp": Row(lambda x, axis, dtype: scan(logcumsumexp, cast(x, dtype), axis)),
     "diff": Row(lambda x, n, axis, prepend, append: torch.diff(x, n, axis, prepend, append)),
     "trapezoid": trapezoid(torch.trapezoid),
     "cumulative_trapezoid": trapezoid(torch.cumulative_trapezoid),
@@ -158,8 +165,9 @@ ROWS = {
     "linalg.norm": Row(norm),
     "dist": Row(lambda x, y, p: torch.linalg.vector_norm(floating(x - y), p)),
     "renorm": Row(renorm),
-    "geometric.segment_sum": segments("sum"),
-    "geometric.segment_mean": segments("mean"),
-    "geometric.segment_max": segments("amax"),
-    "geometric.segment_min": segments("amin"),
+    **{
+        f"{namespace}.segment_{name}": segments(reduce)
+        for name, reduce in {"sum": "sum", "mean": "mean", "max": "amax", "min": "amin"}.items()
+        for namespace in ("geometric", "incubate")
+    },
 }

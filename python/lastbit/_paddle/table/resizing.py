@@ -49,11 +49,10 @@ def resize(x: Any, size: Any, scale_factor: Any, mode: str, align_corners: bool,
         sizes = per_axis(size, rank)
         ratios = [old / new for old, new in zip(given, sizes, strict=True)]
     else:
-        # Paddle takes a factor as a float32, which may round it up to the next size.
-        sizes = [int(np.float32(old) * np.float32(scale)) for old, scale in zip(given, scales, strict=True)]
-        exact = [math.floor(old * scale) for old, scale in zip(given, scales, strict=True)]
-        require(sizes == exact, "a size that the rounding of scale_factor decides")
+        sizes = [math.floor(old * scale) for old, scale in zip(given, scales, strict=True)]
         ratios = [1 / scale for scale in scales]
+        keeps_size = any(old == new and scale != 1 for old, new, scale in zip(given, sizes, scales, strict=True))
+        require(align_corners or not keeps_size, "a scale_factor too near 1 to change the size")
     if mode == "area":
         return adaptive_avg_pool(x, sizes)
     if mode == "nearest" or (mode.endswith("linear") and align_mode == 1 and not align_corners):
@@ -99,6 +98,10 @@ ROWS = under(
                 x, grid, mode, padding_mode, align_corners
             ),
             grid=within(-1.5, 1.5),
+        ),
+        "affine_grid": Row(
+            lambda theta, out_shape, align_corners: F.affine_grid(theta, list(out_shape), align_corners),
+            out_shape=numbers(lambda call, count: [call.theta.shape[0], *range(2, count + 1)]),
         ),
         "pixel_shuffle": Row(
             lambda x, upscale_factor, data_format: shuffle(F.pixel_shuffle, x, upscale_factor, data_format)

@@ -6,11 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional as F
 
 from lastbit._paddle.row import Function, Row, channels_first, is_channels_last, listed, require, under
-from lastbit._paddle.values import between, positive, untied
+from lastbit._paddle.values import Slot, between, distinct_places, filled, positive, untied
 
 Pairs = list[tuple[int, int]]
 
@@ -150,6 +151,30 @@ def untied_for_mask(value: Any, call: Any) -> None:
         untied(value, call)
 
 
+def max_unpool(
+    x: Any, indices: Any, kernel_size: Any, stride: Any, padding: Any, data_format: str, output_size: Any
+) -> Any:
+    require(not is_channels_last(data_format), "the channels last")
+    sizes = unpooled_sizes(x.shape, kernel_size, stride, padding, output_size)
+    zeros = x.new_zeros(*x.shape[:2], math.prod(sizes))
+    return zeros.scatter(2, indices.long().flatten(2), x.flatten(2)).unflatten(2, sizes)
+
+
+def unpooled_sizes(shape: Sequence[int], kernel_size: Any, stride: Any, padding: Any, output_size: Any) -> list[int]:
+    rank = len(shape) - 2
+    if output_size is not None:
+        require(all(isinstance(size, int) for size in listed(output_size)), "a tensor for output_size")
+        return list(output_size[-rank:])
+    settings = (per_axis(value, rank) for value in (kernel_size, stride or kernel_size, padding))
+    return [(size - 1) * step + span - 2 * side for size, span, step, side in zip(shape[2:], *settings, strict=True)]
+
+
+def unpooled_places(slot: Slot, call: Any) -> Any:
+    limit = math.prod(unpooled_sizes(slot.shape, call.kernel_size, call.stride, call.padding, call.output_size))
+    planes = [distinct_places(slot, math.prod(slot.shape[2:]), limit) for _ in range(math.prod(slot.shape[:2]))]
+    return np.reshape(planes, slot.shape)
+
+
 def unfold(x: Any, kernel_sizes: Any, strides: Any, paddings: Any, dilations: Any) -> Any:
     return F.unfold(x, kernel_sizes, dilations, per_axis(paddings, 2), strides)
 
@@ -171,6 +196,7 @@ FOR_EVERY_RANK = {
     ),
     "avg_pool{}d": Row(avg_pool),
     "max_pool{}d": Row(max_pool, x=untied_for_mask),
+    "max_unpool{}d": Row(max_unpool, indices=filled(unpooled_places)),
     "adaptive_avg_pool{}d": Row(adaptive_avg_pool, output_size=between(1, 4)),
     "adaptive_max_pool{}d": Row(adaptive_max_pool, x=untied_for_mask),
 }
