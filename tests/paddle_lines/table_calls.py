@@ -67,7 +67,6 @@ linalg.solve linalg.triangular_solve: f[4,4], f[4,2]
 linalg.triangular_solve: f[4,4], f[4,2], False, True
 linalg.cholesky_solve: f[4,2], f[4,4]
 linalg.cov linalg.corrcoef: f[3,9] | f[9,3], False
-fft.fft fft.ifft fft.rfft fft.ihfft fft.fft2 fft.ifft2 fft.rfft2 fft.ihfft2 fft.fftn fft.ifftn fft.rfftn fft.ihfftn: f[4,6]
 fft.fftshift fft.ifftshift: f[4,5]
 F.relu F.relu6 F.silu F.swish F.mish F.hardswish F.softsign F.sigmoid F.log_sigmoid F.tanhshrink F.gelu F.elu: f[5,6]
 F.celu F.selu F.leaky_relu F.hardtanh F.hardsigmoid F.hardshrink F.softshrink F.softplus F.thresholded_relu: f[5,6]

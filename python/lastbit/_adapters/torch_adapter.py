@@ -21,6 +21,9 @@ def to_native(tensor: torch.Tensor) -> Tensor:
     tensor = tensor.detach()
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
+    if tensor._is_zerotensor():
+        # Autograd's zeros have no memory.
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype)
     tensor = tensor.cpu().resolve_neg()
     shape, strides = tensor.shape, tensor.stride()
     if tensor.numel() == 0:

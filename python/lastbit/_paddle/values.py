@@ -147,6 +147,8 @@ def untied_values(slot: Slot, call: Any) -> Any:
 untied = filled(untied_values)
 positive = at_least(0)
 probabilities = within(0, 1)
+# Where Paddle leaves the result for NaN and infinity open, and PyTorch's is an accident of its formula.
+finite = mapped(lambda x: np.where(np.isfinite(x), x, 0))
 zeros_and_ones = one_of(0, 1)
 
 

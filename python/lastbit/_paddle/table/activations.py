@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional as F
 
 from lastbit._paddle.row import Row, cast, channels_first, require, unary, under
+from lastbit._paddle.values import finite
 
 
 def gelu(x: Any, approximate: Any) -> Any:
@@ -54,9 +55,9 @@ ROWS = under(
         "hardshrink": Row(lambda x, threshold: F.hardshrink(x, threshold)),
         "softshrink": Row(lambda x, threshold: F.softshrink(x, threshold)),
         "softplus": Row(lambda x, beta, threshold: F.softplus(x, beta, threshold)),
-        "thresholded_relu": Row(lambda x, threshold, value: F.threshold(x, threshold, value)),
+        "thresholded_relu": Row(lambda x, threshold, value: F.threshold(x, threshold, value), x=finite),
         "glu": Row(lambda x, axis: F.glu(x, axis)),
-        "maxout": Row(maxout),
+        "maxout": Row(maxout, x=finite),
         "softmax": Row(lambda x, axis, dtype: cast(x, dtype).softmax(axis)),
         "log_softmax": Row(lambda x, axis, dtype: cast(x, dtype).log_softmax(axis)),
     },

@@ -26,7 +26,7 @@ from lastbit._paddle.values import (
 )
 
 EVERYWHERE = (
-    "abs neg sign sgn exp expm1 sin cos tan atan sinh cosh tanh asinh erf sinc ceil floor trunc square "
+    "abs neg exp expm1 sin cos tan atan sinh cosh tanh asinh erf sinc ceil floor trunc square "
     "deg2rad rad2deg isnan isinf isfinite isneginf isposinf isreal signbit logical_not bitwise_not positive conj"
 )
 DOMAINS: dict[str, Maker] = {
@@ -36,10 +36,7 @@ DOMAINS: dict[str, Maker] = {
     "acosh": at_least(1),
     "reciprocal": nonzero,
 }
-PAIRS = (
-    "maximum minimum fmax fmin hypot nextafter gcd lcm "
-    "logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor"
-)
+PAIRS = "maximum minimum fmax fmin hypot gcd lcm logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor"
 COMPARISONS = {
     "equal": "eq",
     "not_equal": "ne",
@@ -98,6 +95,14 @@ def divide(x: Any, y: Any, rounding_mode: str | None) -> Any:
     return torch.div(x, y, rounding_mode=rounding_mode)
 
 
+def sign(x: Any) -> Any:
+    return torch.where(x.isnan(), x.detach(), x.sign())
+
+
+def floor_divide(x: Any, y: Any) -> Any:
+    return torch.div(x, y, rounding_mode="floor")
+
+
 def polygamma(x: Any, n: int) -> Any:
     """PyTorch's own is good to nine digits only."""
     return torch.digamma(x) if n == 0 else torch.special.zeta(n + 1, x) * (-1) ** (n + 1) * float(math.factorial(n))
@@ -127,13 +132,16 @@ ROWS = {
     "logaddexp": Row(lambda x, y: torch.logaddexp(floating(x), floating(y))),
     "frac": Row(lambda x: x - x.trunc()),
     "atan2": Row(lambda x, y: torch.atan2(x, y) if x.is_floating_point() else torch.atan2(x.double(), y.double())),
+    "nextafter": binary(torch.nextafter, x=held(), y=held()),
+    "sign": Row(sign),
+    "sgn": Row(sign),
     "negative": unary(torch.neg),
     "bitwise_invert": unary(torch.bitwise_not),
     "gammaln": unary(torch.lgamma, x=positive),
     "polygamma": Row(polygamma, x=positive),
     "multigammaln": Row(lambda x, p: torch.special.multigammaln(x, p), x=at_least(8)),
-    "gammainc": binary(torch.special.gammainc, x=positive, y=positive),
-    "gammaincc": binary(torch.special.gammaincc, x=positive, y=positive),
+    "gammainc": binary(torch.special.gammainc, x=held(at_least(0.1)), y=positive),
+    "gammaincc": binary(torch.special.gammaincc, x=held(at_least(0.1)), y=positive),
     "logit": Row(lambda x, eps: torch.logit(x, eps or None), x=probabilities),
     "round": Row(lambda x: torch.round(x)),
     "stanh": Row(lambda x, scale_a, scale_b: scale_b * torch.tanh(scale_a * x)),
@@ -142,7 +150,7 @@ ROWS = {
     "subtract": Row(lambda x, y, alpha: torch.sub(x, y, alpha=alpha)),
     "multiply": binary(torch.mul),
     "divide": Row(divide, y=nonzero),
-    "floor_divide": binary(torch.floor_divide, y=nonzero),
+    "floor_divide": binary(floor_divide, y=nonzero),
     "remainder": binary(torch.remainder, y=nonzero),
     "pow": binary(torch.pow, x=base, y=exponent),
     "copysign": Row(copysign),
@@ -174,10 +182,15 @@ ROWS = {
             "__truediv__": method(operator.truediv, y=nonzero),
             "__div__": method(operator.truediv, y=nonzero),
             "__rtruediv__": method(lambda x, y: torch.div(y, x), x=nonzero),
-            "__floordiv__": method(operator.floordiv, y=nonzero),
-            "__rfloordiv__": method(lambda x, y: y // x, x=nonzero),
+            "__floordiv__": method(floor_divide, y=nonzero),
+            "__rfloordiv__": method(lambda x, y: floor_divide(y, x), x=nonzero),
             "__mod__": method(operator.mod, y=nonzero),
-            "__rmod__": method(lambda x, y: y % x, x=nonzero),
+            "__rmod__": method(
+                lambda x, y: torch.remainder(
+                    y if torch.is_tensor(y) else torch.tensor(y, dtype=torch.result_type(x, y)), x
+                ),
+                x=nonzero,
+            ),
             "__pow__": method(operator.pow, x=base, y=exponent),
             "__rpow__": method(lambda x, y: y**x, x=exponent, y=positive),
             "__lshift__": shift(operator.lshift),

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional as F
 
 from lastbit._paddle.row import Row, channels_first, dtype_of, listed, require, under
-from lastbit._paddle.values import as_drawn, at_least, below, filled, held, number, probabilities
+from lastbit._paddle.values import as_drawn, at_least, below, filled, finite, held, number, probabilities
 
 
 def batch_norm(
@@ -123,12 +123,12 @@ ROWS = under(
         "group_norm": Row(group_norm),
         "local_response_norm": Row(local_response_norm),
         "normalize": Row(lambda x, p, axis, epsilon: F.normalize(x, p, axis if x.ndim > 1 else 0, epsilon)),
-        "scaled_dot_product_attention": Row(attention, attn_mask=held(filled(attended))),
+        "scaled_dot_product_attention": Row(attention, query=finite, attn_mask=held(filled(attended))),
         "embedding": Row(embedding, x=below(lambda call: call.weight.shape[0])),
         "one_hot": Row(one_hot, num_classes=number(lambda _: 10), x=below(lambda call: call.num_classes)),
         "sequence_mask": Row(sequence_mask, x=held(as_drawn), maxlen=number(lambda _: 7)),
         "label_smooth": Row(label_smooth, label=probabilities, prior_dist=held(probabilities)),
-        "cosine_similarity": Row(cosine_similarity),
+        "cosine_similarity": Row(cosine_similarity, x1=finite),
         "pairwise_distance": Row(
             lambda x, y, p, epsilon, keepdim: torch.linalg.vector_norm(x - y + epsilon, p, -1, keepdim)
         ),

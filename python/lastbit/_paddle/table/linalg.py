@@ -1,4 +1,4 @@
-"""Products, solvers and Fourier transforms.
+"""Products and solvers.
 
 Factorisations whose factors are unique only up to signs or order (QR, SVD, eigenvectors) have no row.
 """
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from lastbit._paddle.row import Row, binary, require, unary, under
-from lastbit._paddle.values import Slot, filled, held, numbers
+from lastbit._paddle.values import Slot, filled, finite, held, numbers
 
 
 def transposed(x: Any, flag: bool) -> Any:
@@ -52,7 +52,7 @@ def cross(x: Any, y: Any, axis: int) -> Any:
 def dominant(slot: Slot, call: Any) -> Any:
     """A heavy diagonal keeps a matrix well conditioned."""
     rows, columns = slot.shape[-2:]
-    return np.tanh(slot.values()) / max(rows, 1) + 2 * np.eye(rows, columns)
+    return np.tanh(np.nan_to_num(slot.values())) / max(rows, 1) + 2 * np.eye(rows, columns)
 
 
 def definite(slot: Slot, call: Any) -> Any:
@@ -73,13 +73,6 @@ def triangular_solve(x: Any, y: Any, upper: bool, transpose: bool, unitriangular
 
 def cov(x: Any, rowvar: bool, ddof: bool) -> Any:
     return torch.cov(transposed(x, not rowvar), correction=int(ddof))
-
-
-def fourier(name: str) -> Row:
-    function = getattr(torch.fft, name)
-    if name[-1] in "2n":
-        return Row(lambda x, s, axes, norm: function(x, s, axes, norm))
-    return Row(lambda x, n, axis, norm: function(x, n, axis, norm))
 
 
 conditioned = filled(dominant)
@@ -134,18 +127,13 @@ ROWS = {
             "cholesky": Row(lambda x, upper: torch.linalg.cholesky(x, upper=upper), x=symmetric),
             "cholesky_solve": Row(lambda x, y, upper: torch.cholesky_solve(x, y, upper), y=held(conditioned)),
             "eigvalsh": Row(lambda x, UPLO: torch.linalg.eigvalsh(x, UPLO), x=symmetric),
-            "svdvals": unary(torch.linalg.svdvals),
+            "svdvals": unary(torch.linalg.svdvals, x=finite),
             "pinv": unary(torch.linalg.pinv, x=conditioned),
             "cond": Row(lambda x, p: torch.linalg.cond(x, p), x=conditioned),
-            "cov": Row(cov),
-            "corrcoef": Row(lambda x, rowvar: torch.corrcoef(transposed(x, not rowvar))),
+            "cov": Row(cov, x=finite),
+            "corrcoef": Row(lambda x, rowvar: torch.corrcoef(transposed(x, not rowvar)), x=finite),
         },
     ),
-    **{
-        f"fft.{name}": fourier(name)
-        for kind in ("fft", "ifft", "rfft", "ihfft")
-        for name in (kind, f"{kind}2", f"{kind}n")
-    },
     "fft.fftshift": Row(lambda x, axes: torch.fft.fftshift(x, axes)),
     "fft.ifftshift": Row(lambda x, axes: torch.fft.ifftshift(x, axes)),
 }

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional as F
 
 from lastbit._paddle.row import Row, require, under
-from lastbit._paddle.values import Slot, at_least, below, filled, held, one_of, positive, probabilities, within
+from lastbit._paddle.values import Slot, at_least, below, filled, finite, held, one_of, positive, probabilities, within
 
 
 def reduced(losses: Any, reduction: str) -> Any:
@@ -177,6 +177,7 @@ ROWS = under(
         ),
         "margin_ranking_loss": Row(
             lambda x, other, label, margin, reduction: reduced((label * (other - x) + margin).relu(), reduction),
+            x=finite,
             label=signs,
         ),
         "multi_label_soft_margin_loss": Row(
@@ -186,6 +187,7 @@ ROWS = under(
         ),
         "multi_margin_loss": Row(
             lambda x, label, p, margin, reduction: F.multi_margin_loss(x, label.long(), p, margin, reduction=reduction),
+            x=finite,
             label=classes,
         ),
     },

@@ -109,7 +109,9 @@ def copy(x: Any) -> Any:
 def as_python(x: Any) -> Any:
     """The dtypes that Python's own numbers have."""
     require(x.numel() > 0, "an empty tensor")
-    return x.to(torch.float64 if x.is_floating_point() else torch.bool if x.dtype == torch.bool else torch.int64)
+    return x.detach().to(
+        torch.float64 if x.is_floating_point() else torch.bool if x.dtype == torch.bool else torch.int64
+    )
 
 
 def view(x: Any, shape_or_dtype: Any) -> Any:
@@ -150,8 +152,8 @@ ROWS = {
     "vsplit": Row(lambda x, num_or_indices: tensor_split(x, num_or_indices, 0)),
     "hsplit": Row(lambda x, num_or_indices: tensor_split(x, num_or_indices, min(x.ndim - 1, 1))),
     "dsplit": Row(lambda x, num_or_indices: tensor_split(x, num_or_indices, 2)),
-    "unbind": Row(lambda x, axis: x.unbind(axis)),
-    "unstack": Row(lambda x, axis: x.unbind(axis)),
+    "unbind": Row(lambda x, axis: list(x.unbind(axis))),
+    "unstack": Row(lambda x, axis: list(x.unbind(axis))),
     "flip": FLIP,
     "reverse": FLIP,
     "roll": Row(roll, shifts=between(-3, 3)),

@@ -29,8 +29,15 @@ def position(function: Function) -> Row:
 
 
 def running(function: Function) -> Row:
+    def along(x: Any, axis: int) -> Any:
+        """By way of the running values alone, which have a formula."""
+        rows = torch.atleast_1d(x).movedim(axis, -1)  # type: ignore[no-untyped-call]
+        is_record = (rows == function(rows.detach(), -1)[0]) | rows.isnan()
+        indices = (is_record * torch.arange(rows.shape[-1])).cummax(-1)[0]
+        return (part.movedim(-1, axis).reshape(x.shape) for part in (rows.gather(-1, indices), indices))
+
     def reference(x: Any, axis: int | None, dtype: str) -> Any:
-        values, indices = scan(function, x, axis)
+        values, indices = scan(along, x, axis)
         return values, indices.to(dtype_of(dtype))
 
     return Row(reference, x=untied)
@@ -119,6 +126,6 @@ ROWS = {
         sorted_sequence=ascending,
     ),
     "nonzero": Row(nonzero),
-    "bincount": Row(bincount, x=as_drawn, minlength=number(lambda _: 12)),
+    "bincount": Row(bincount, x=as_drawn, weights=held(), minlength=number(lambda _: 12)),
     "isin": Row(isin),
 }

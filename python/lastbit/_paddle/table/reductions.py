@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lastbit._paddle.row import Function, Row, cast, dtype_of, floating, listed, require
-from lastbit._paddle.values import Slot, filled, numbers
+from lastbit._paddle.values import Slot, filled, finite, numbers
 
 
 def axes_of(x: Any, axis: Any) -> list[int]:
@@ -164,7 +164,7 @@ ROWS = {
     "linalg.matrix_norm": Row(matrix_norm),
     "linalg.norm": Row(norm),
     "dist": Row(lambda x, y, p: torch.linalg.vector_norm(floating(x - y), p)),
-    "renorm": Row(renorm),
+    "renorm": Row(renorm, x=finite),
     **{
         f"{namespace}.segment_{name}": segments(reduce)
         for name, reduce in {"sum": "sum", "mean": "mean", "max": "amax", "min": "amin"}.items()

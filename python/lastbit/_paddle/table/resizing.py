@@ -75,6 +75,13 @@ def shuffle(function: Function, x: Any, factor: int, data_format: str) -> Any:
     return channels_first(lambda x: function(x, factor), x, data_format)
 
 
+def unshuffled(x: Any, factor: int) -> Any:
+    """PyTorch's own leaves an empty tensor in its old shape."""
+    batch, channels, height, width = x.shape
+    blocks = x.reshape(batch, channels, height // factor, factor, width // factor, factor)
+    return blocks.permute(0, 1, 3, 5, 2, 4).flatten(1, 3)
+
+
 def factors(value: Any, call: Any) -> None:
     if getattr(value, "size", None) == 1:
         value.stand_for(2)
@@ -107,7 +114,7 @@ ROWS = under(
             lambda x, upscale_factor, data_format: shuffle(F.pixel_shuffle, x, upscale_factor, data_format)
         ),
         "pixel_unshuffle": Row(
-            lambda x, downscale_factor, data_format: shuffle(F.pixel_unshuffle, x, downscale_factor, data_format)
+            lambda x, downscale_factor, data_format: shuffle(unshuffled, x, downscale_factor, data_format)
         ),
         "channel_shuffle": Row(lambda x, groups, data_format: shuffle(F.channel_shuffle, x, groups, data_format)),
     },
