@@ -25,7 +25,8 @@ T.__rand__ T.__ror__ T.__rxor__: j[9], 5
 T.__add__ T.__sub__ T.__mul__ T.__truediv__ T.__div__ T.__floordiv__ T.__mod__ T.__pow__: f[4,5], f[5] | i[7], 2
 T.__radd__ T.__rsub__ T.__rmul__ T.__rtruediv__ T.__rfloordiv__ T.__rmod__ T.__rpow__: f[7], 2.5
 T.__eq__ T.__ne__ T.__lt__ T.__le__ T.__gt__ T.__ge__: i[20], i[20] | f[9], 0.5
-T.__nonzero__ T.item: f[1]
+T.item: f[1]
+T.__nonzero__: b[1]
 reshape: g[4,5], [5,4]
 add: Tensor([4,3],"float32",is_contiguous=False,strides=[1,8]), f[4,3]
 ldexp: f[6], j[6]
@@ -85,7 +86,7 @@ F.layer_norm: f[4,3,5], [3,5], f[15], f[15]
 F.group_norm: f[2,6,3,3], 2, 0.125, f[6], f[6] | f[2,3,3,6], 3, data_format="NHWC"
 F.local_response_norm: f[2,6,3,3], 4, 0.5
 F.scaled_dot_product_attention: f[2,5,4,8], f[2,5,2,8], f[2,5,2,8], is_causal=True | f[1,3,2,4], f[1,6,2,4], f[1,6,2,4], f[1,1,3,6]
-F.embedding: i[3,4], f[5,3] | i[12], f[3,2], -1
+F.embedding: i[3,4], f[5,3] | i[12], f[3,2], -1 | i[12], f[5,2], sparse=True
 F.one_hot F.sequence_mask: i[7], 5
 F.label_smooth: f[3,5] | f[3,5], f[5], 0.25
 F.cosine_similarity F.pairwise_distance F.mse_loss F.l1_loss F.square_error_cost F.smooth_l1_loss F.kl_div: f[4,6], f[4,6]
@@ -201,7 +202,7 @@ UNREFERENCED = """
 geometric.send_u_recv: f[3,2], j[9], j[9]
 geometric.send_ue_recv: f[3,2], f[9,2], j[9], j[9]
 geometric.send_uv: f[3,2], f[3,2], j[9], j[9]
-geometric.sample_neighbors: i[12], i[5], i[3], 2
+geometric.sample_neighbors: i[12], i[5], i[3], 4
 vision.ops.roi_align vision.ops.roi_pool vision.ops.psroi_pool: f[2,8,8,8], f[3,4], j[2], 2
 vision.ops.distribute_fpn_proposals: f[6,4], 2, 5, 4, 224, rois_num=j[2]
 linalg.lu_unpack: f[3,3], j[3]

@@ -30,7 +30,7 @@ EVERYWHERE = (
     "deg2rad rad2deg isnan isinf isfinite isneginf isposinf isreal signbit logical_not bitwise_not positive conj"
 )
 DOMAINS: dict[str, Maker] = {
-    **dict.fromkeys(("sqrt", "rsqrt", "log", "log2", "log10", "lgamma", "digamma"), positive),
+    **dict.fromkeys(("sqrt", "rsqrt", "log", "log2", "log10", "lgamma"), positive),
     **dict.fromkeys(("asin", "acos", "atanh", "erfinv"), within(-1, 1)),
     "log1p": at_least(-0.5),
     "acosh": at_least(1),
@@ -103,9 +103,21 @@ def floor_divide(x: Any, y: Any) -> Any:
     return torch.div(x, y, rounding_mode="floor")
 
 
+class Digamma(torch.autograd.Function):
+    """PyTorch's own derivative of digamma is good to nine digits only, and its zeta function to all."""
+
+    @staticmethod
+    def forward(context: Any, x: Any) -> Any:
+        context.save_for_backward(x)
+        return torch.digamma(x)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> Any:
+        return gradients[0] * polygamma(context.saved_tensors[0], 1)
+
+
 def polygamma(x: Any, n: int) -> Any:
-    """PyTorch's own is good to nine digits only."""
-    return torch.digamma(x) if n == 0 else torch.special.zeta(n + 1, x) * (-1) ** (n + 1) * float(math.factorial(n))
+    return Digamma.apply(x) if n == 0 else torch.special.zeta(n + 1, x) * (-1) ** (n + 1) * float(math.factorial(n))
 
 
 def copysign(x: Any, y: Any) -> Any:
@@ -137,6 +149,7 @@ ROWS = {
     "sgn": Row(sign),
     "negative": unary(torch.neg),
     "bitwise_invert": unary(torch.bitwise_not),
+    "digamma": unary(Digamma.apply, x=positive),
     "gammaln": unary(torch.lgamma, x=positive),
     "polygamma": Row(polygamma, x=positive),
     "multigammaln": Row(lambda x, p: torch.special.multigammaln(x, p), x=at_least(8)),

@@ -224,6 +224,11 @@ def fill_diagonal(x: Any, value: float) -> Any:
     return x.clone().fill_diagonal_(value)
 
 
+def multiplex(inputs: Any, index: Any) -> Any:
+    require(len(index) == len(inputs[0]), "fewer indices than rows")
+    return torch.stack(inputs)[index.long().flatten(), torch.arange(len(index))]
+
+
 def crop(x: Any, shape: Any, offsets: Any) -> Any:
     for axis, (size, start) in enumerate(zip(shape or x.shape, offsets or [0] * x.ndim, strict=True)):
         x = x.narrow(axis, start, x.shape[axis] - start if size == -1 else size)
@@ -279,10 +284,7 @@ ROWS = {
     "masked_fill": Row(masked_fill, mask=held()),
     "masked_select": Row(lambda x, mask: x.masked_select(mask)),
     "masked_scatter": Row(lambda x, mask, value: x.masked_scatter(mask, value), mask=filled(few_enough)),
-    "multiplex": Row(
-        lambda inputs, index: torch.stack(inputs)[index.long().flatten(), torch.arange(len(index))],
-        index=below(lambda call: len(call.inputs)),
-    ),
+    "multiplex": Row(multiplex, index=below(lambda call: len(call.inputs))),
     "repeat_interleave": Row(
         lambda x, repeats, axis: x.repeat_interleave(repeats, axis),
         axis=number(lambda _: 0),

@@ -82,8 +82,8 @@ def attended(slot: Any, call: Any) -> Any:
     return values
 
 
-def embedding(x: Any, weight: Any, padding_idx: int | None, norm_type: float) -> Any:
-    """Paddle gives zeros for the padding index, whatever that row of the weight holds."""
+def embedding(x: Any, weight: Any, padding_idx: int | None, norm_type: float, sparse: bool) -> Any:
+    """Paddle gives zeros for the padding index, whatever that row holds. `sparse` is only the gradient's format."""
     rows = F.embedding(x.long(), weight)
     return rows if padding_idx is None else rows.masked_fill((x == padding_idx % len(weight)).unsqueeze(-1), 0)
 
