@@ -6,7 +6,7 @@ supervisor's jobs to a real worker on whichever node Ray chooses, and passes the
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 import json
 import os
 import signal
@@ -38,6 +38,9 @@ class RemoteWorker:
             text=True,
             errors="replace",
         )
+        # Ray kills an actor's children, but not theirs. This orphan ends them all once the actor is gone.
+        watch = f"exec 3<&0; (read _ <&3; kill -s KILL -- -{self.process.pid}) 2>&- &"
+        self.watchdog = subprocess.Popen(["sh", "-c", watch], stdin=subprocess.PIPE, start_new_session=True)
         self.tail: deque[str] = deque(maxlen=20)
         self.listener = threading.Thread(target=self.tail.extend, args=(self.process.stderr,), daemon=True)
         self.listener.start()
@@ -49,8 +52,10 @@ class RemoteWorker:
             print(job, end="", file=self.process.stdin, flush=True)
         if line := self.process.stdout.readline():
             return line
+        status = self.process.wait()
+        self.watchdog.communicate()
         self.listener.join(1)
-        return self.process.wait(), "".join(self.tail)
+        return status, "".join(self.tail)
 
 
 def private_output() -> TextIO:
@@ -65,7 +70,9 @@ def loopback_only() -> None:
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
 
 
-def cluster(address: str, resource: str) -> None:
+def cluster(address: str, *choices: str) -> None:
+    if importlib.util.find_spec("ray") is None:
+        sys.exit('--ray needs Ray: pip install "lastbit[ray]"')
     output = private_output()
     if address == "local":
         loopback_only()
@@ -76,7 +83,11 @@ def cluster(address: str, resource: str) -> None:
             address = LOCAL + ray.init("local", include_dashboard=False, log_to_driver=False).address_info["address"]
     else:
         ray.init(address, log_to_driver=False)
-    print(json.dumps({"address": address, "slots": int(ray.cluster_resources().get(resource, 0))}), file=output)
+    available = ray.cluster_resources()
+    resource = next((choice for choice in choices if available.get(choice)), choices[0])
+    # A worker takes a CPU as well.
+    slots = int(min(available.get(resource, 0), available.get("CPU", 0)))
+    print(json.dumps({"address": address, "resource": resource, "slots": slots}), file=output)
     sys.stdin.read()
     ray.shutdown()
 
@@ -132,4 +143,8 @@ def relay(address: str, resource: str) -> None:
 
 
 if __name__ == "__main__":
-    {"cluster": cluster, "relay": relay}[sys.argv[1]](*sys.argv[2:])
+    role, address, *resources = sys.argv[1:]
+    if role == "cluster":
+        cluster(address, *resources)
+    else:
+        relay(address, *resources)

@@ -158,14 +158,16 @@ def test_paddle_lines_are_filtered_by_api(tmp_path):
     assert [record["case_idx"] for record in run.records] == [1, 2, 4]
 
 
-def test_ray_loses_a_worker_and_gives_the_results_of_a_local_run(tmp_path):
+def test_ray_loses_a_worker_and_gives_the_results_of_a_local_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"NPU": 1}')
     norm_cases(tmp_path / "cases.json", [10, 13, 11, 22])
     check = [*GATED, "--impl=kernels.py:faulty"]
-    with held_at_the_gate(*check, "--ray", "--jobs=1", "--out=ray") as (run, (worker, _, actor)):
+    with held_at_the_gate(*check, "--ray", "--out=ray") as (run, (worker, child, actor)):
         os.kill(actor, signal.SIGKILL)
-        wait_for(lambda: not is_running(worker))
+        wait_for(lambda: not is_running(worker) and not is_running(child))
         Path("gate").unlink()
         assert run.wait() == 1, run.stderr.read()
+    assert {call[3] for call in calls()} == {"0"}, "Ray gives the worker its NPU"
     ours, local = records_in(tmp_path / "ray"), lastbit(*check, out=tmp_path / "local").records
     # Ray's own log precedes the end of a crashed worker's output.
     crashes = [records[2]["impls"]["faulty"].pop("reason") for records in (ours, local)]

@@ -4,6 +4,7 @@ mod diff;
 mod filter;
 mod options;
 mod run;
+mod workers;
 
 use std::ffi::OsString;
 use std::io::Write;

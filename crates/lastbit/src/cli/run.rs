@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
@@ -11,7 +11,8 @@ use lastbit_core::formula::builtin;
 use lastbit_core::{Draw, Error, Result, bail, ensure};
 use sha2::{Digest, Sha256};
 
-use super::options::{self, Filter, Saved, Sweep, Workers};
+use super::options::{self, Filter, Saved, Sweep};
+use super::workers::{pool, total_memory};
 use crate::cases::{self, Argument, Body, Call, Case, Value, npu};
 use crate::implementations::{Named, Spec, split_name, stem};
 use crate::job::{Job, Mode, Settings};
@@ -19,7 +20,6 @@ use crate::record::Run;
 use crate::report;
 use crate::rules::Rule;
 use crate::sweep::store::{Existing, Store};
-use crate::sweep::{Launch, Pool, Worker};
 use crate::text::in_file;
 
 const DEFAULT_FOLDER: &str = "lastbit-results";
@@ -181,17 +181,6 @@ fn implementations(sweep: &Sweep, saved: &Saved) -> Result<Vec<Named>> {
     all.map(|named| named.map(|named| Named { name: distinct(&named.name, &mut names), ..named })).collect()
 }
 
-/// Of this machine, or of its container.
-fn total_memory() -> usize {
-    let number = |text: &str| text.split_whitespace().find_map(|word| word.parse::<usize>().ok());
-    let read = |path| std::fs::read_to_string(path).ok().as_deref().and_then(number);
-    [read("/proc/meminfo").map(|kib| kib << 10), read("/sys/fs/cgroup/memory.max")]
-        .into_iter()
-        .flatten()
-        .min()
-        .unwrap_or(16 << 30)
-}
-
 fn agenda(sweep: &Sweep, saved: &Saved, mode: Mode) -> Result<Agenda> {
     let judging = &sweep.judging;
     ensure!(
@@ -227,44 +216,6 @@ fn agenda(sweep: &Sweep, saved: &Saved, mode: Mode) -> Result<Agenda> {
     };
     let draws = if draws.is_empty() { vec![None] } else { draws };
     Ok(Agenda { sources: sources(sweep, saved)?, filter: sweep.filter.clone(), draws, template, done: HashSet::new() })
-}
-
-/// The workers, and the process that keeps a Ray cluster up for them.
-fn pool(workers: &Workers, job: &Job, python: PathBuf, dossiers: usize) -> Result<(Pool, Option<Worker>)> {
-    let devices: Vec<usize> = workers.devices.iter().flat_map(|range| range.clone().take(1024)).collect();
-    let timeout = Duration::from_secs_f64(workers.timeout.unwrap_or(300.0));
-    let count = workers.jobs.map(usize::from);
-    let mut pool = Pool {
-        python,
-        workers: count.unwrap_or(devices.len().max(1)),
-        devices,
-        ray: None,
-        timeout,
-        dossiers: Arc::new([dossiers; 2].map(AtomicUsize::new)),
-        stopping: Arc::default(),
-    };
-    let Some(address) = &workers.ray else { return Ok((pool, None)) };
-    let uses = |kinds: &[&str]| {
-        job.implementations.iter().any(|named| {
-        matches!(&named.spec, Spec::Torch { device, .. } | Spec::Paddle { device, .. } if kinds.iter().any(|kind| device.starts_with(kind)))
-    })
-    };
-    let resource = if uses(&["npu"]) {
-        "NPU"
-    } else if uses(&["cuda", "gpu", "xpu"]) {
-        "GPU"
-    } else {
-        "CPU"
-    };
-    let arguments = ["lastbit._ray", "cluster", address, resource].map(String::from).to_vec();
-    let (keeper, greeting) =
-        Worker::greet(&Launch { python: pool.python.clone(), arguments, environment: Vec::new() })?;
-    let greeting: serde_json::Value = serde_json::from_str(&greeting).map_err(|cause| Error(cause.to_string()))?;
-    let slots = greeting["slots"].as_u64().unwrap_or(0) as usize;
-    ensure!(slots > 0, "the Ray cluster has no {resource}");
-    pool.workers = count.map_or(slots, |count| count.min(slots));
-    pool.ray = Some((greeting["address"].as_str().unwrap_or(address).into(), resource.into()));
-    Ok((pool, Some(keeper)))
 }
 
 /// The first default folder that is free; to resume or overwrite, the last that is not.

@@ -136,6 +136,11 @@ impl Worker {
         }
     }
 
+    /// Leaves it out when the others are killed at once, so that it can be dismissed in good order.
+    pub fn spare(&self) {
+        GROUPS.lock().iter_mut().for_each(|groups| groups.retain(|&known| known != self.child.id()));
+    }
+
     /// Closes its input, and gives it time to end by itself.
     pub fn dismiss(&mut self, patience: Duration) {
         self.input = None;
