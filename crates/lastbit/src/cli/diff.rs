@@ -109,8 +109,8 @@ fn table(pairs: &IndexMap<String, Pair>, rule: &str) -> String {
     let failing = pairs.values().filter(|pair| !pair.passed).count();
     let (tensors, rule) = (plural(pairs.len(), "tensor"), printable(rule));
     let mut text = match failing {
-        0 => format!("{}  {tensors} compared; none fails {rule}.\n", style("PASS").green().bold()),
-        _ => format!("{}  {tensors} compared; {rule} fails on {failing}.\n", style("FAIL").red().bold()),
+        0 => format!("{}  The rule {rule} accepts {tensors}.\n", style("PASS").green().bold()),
+        _ => format!("{}  The rule {rule} rejects {failing} of {tensors}.\n", style("FAIL").red().bold()),
     };
     for (name, pair) in
         pairs.iter().filter(|(_, pair)| !pair.passed).chain(pairs.iter().filter(|(_, pair)| pair.passed))

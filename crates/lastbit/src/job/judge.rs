@@ -241,7 +241,7 @@ impl<'a> Session<'a> {
 
     pub fn judge(&mut self) -> Record {
         let (job, first) = (self.job, self.problem.inputs.first());
-        let mut record = Record { call: self.inputs.call.summary(), ..job.blank() };
+        let mut record = Record { call: job.describe(&self.inputs.call), ..job.blank() };
         if let Some(first) = first.filter(|_| record.dtype.is_empty()) {
             (record.shape, record.dtype) = (first.shape().into(), first.dtype().into());
         }

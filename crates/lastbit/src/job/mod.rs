@@ -11,12 +11,12 @@ use std::path::PathBuf;
 
 use indexmap::IndexMap;
 use lastbit_core::verdict::{Implementation, Problem};
-use lastbit_core::{Result, Tensor};
+use lastbit_core::{DType, Result, Tensor};
 use serde::{Deserialize, Serialize};
 
 pub use dossier::folder_name;
 
-use crate::cases::{Body, Call, Case};
+use crate::cases::{Body, Call, Case, Value};
 use crate::files::Hints;
 use crate::implementations::{Named, Spec};
 use crate::record::{Outcomes, Record, SCHEMA, Status, Versions};
@@ -128,6 +128,19 @@ impl Job {
         })
     }
 
+    /// The call in words, without a range that the draw overrides.
+    fn describe(&self, call: &Call) -> String {
+        let mut call = call.clone();
+        let first_float = call.arguments.iter_mut().find_map(|argument| match &mut argument.value {
+            Value::Tensor(spec) if DType::parse(&spec.dtype).is_ok_and(DType::is_float) => Some(spec),
+            _ => None,
+        });
+        if let Some(spec) = first_float.filter(|_| self.draw.is_some()) {
+            spec.range = None;
+        }
+        call.summary()
+    }
+
     /// A record without results.
     fn blank(&self) -> Record {
         let call = if let Body::Call(call) | Body::Saved(call) = &self.case.body { call } else { &Call::default() };
@@ -141,7 +154,7 @@ impl Job {
             seed: self.seed,
             shape: first.0,
             dtype: first.1,
-            call: call.summary(),
+            call: self.describe(call),
             ..Record::default()
         }
     }
@@ -165,7 +178,7 @@ impl Job {
         match &self.case.body {
             Body::Invalid(message) => Some(self.invalid(message.clone())),
             Body::Call(call) => {
-                let complex = call.tensors().into_iter().find(|spec| lastbit_core::DType::parse(&spec.dtype).is_err());
+                let complex = call.tensors().into_iter().find(|spec| DType::parse(&spec.dtype).is_err());
                 let refusal = complex.map(|spec| match spec.dtype.starts_with("complex") {
                     true => self.abandoned(Status::Skipped, &format!("{} is not supported", spec.dtype)),
                     false => self.invalid(format!("{}: unknown dtype {:?}", self.case.place(), spec.dtype)),

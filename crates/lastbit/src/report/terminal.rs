@@ -34,7 +34,7 @@ fn plan(text: &mut String, plan: &Explanation, is_compared: bool, first: &str) {
             indented(text, 4, [format!("Its plan is the same as {first}'s.")])
         }
         Some(differences) => {
-            indented(text, 4, [format!("Where it differs from {first} (- {first}, + this one):")]);
+            indented(text, 4, [format!("From {first}'s plan to this one:")]);
             indented(text, 6, differences);
         }
         None if is_compared => {}

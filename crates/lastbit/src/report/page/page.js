@@ -36,7 +36,8 @@ function card([name, outcomes], lines, verdict) {
     element("h3", {}, name, " ", tag(verdict)), " ", element("span", { class: "reason" }, outcomes.reason), list(lines),
     worst && worst.picture && charts(worst.picture),
     plan && [element("p", {}, plan.summary), plan.steps.length > 0 && element("pre", {}, plan.steps.join("\n")), list(plan.ambiguities),
-      plan.differences && plan.differences.length > 0 && element("pre", {}, plan.differences.join("\n")), plan.source && element("pre", {}, plan.source)]);
+      plan.differences && plan.differences.length > 0 && [element("p", {}, "From the first implementation's plan to this one:"), element("pre", {}, plan.differences.join("\n"))],
+      plan.source && element("details", {}, element("summary", {}, "The plan as source code"), element("pre", {}, plan.source))]);
 }
 
 const SEVERITY = ["wrong", "lossy", "crashed", "timeout", "error", "undecided", "rounded", "skipped", "sound"];
