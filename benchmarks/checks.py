@@ -3,8 +3,10 @@
 import contextlib
 import itertools
 import math
+import multiprocessing
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -71,3 +73,25 @@ def check(rounds: int) -> None:
     for name, function, inputs in itertools.chain(cases(), [small]):
         ours, theirs = best_times([partial(run, function, inputs) for run in (our_check, usual_check)], rounds)
         row(name, milliseconds(ours), milliseconds(theirs), f"{theirs / ours:.1f}")
+
+
+def cost(case: int, batch: int) -> tuple[str, float, int]:
+    """A case's name, a check's seconds, and the bytes that it adds to this process's peak. Linux only."""
+
+    def memory(field: str) -> int:
+        return int(Path("/proc/self/status").read_text().split(field + ":")[1].split()[0]) << 10
+
+    name, function, inputs = next(itertools.islice(cases(batch), case, None))
+    our_check(function, tuple(x.clone() for x in inputs))
+    Path("/proc/self/clear_refs").write_text("5")
+    before = memory("VmRSS")
+    return name, best_times([partial(our_check, function, inputs)], 3)[0], memory("VmHWM") - before
+
+
+def scaling() -> None:
+    heading("Ten times the work", "Time", "Growth", "Added memory", "Growth")
+    # A process of its own for each, so that no freed memory of another is reused.
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        for case in range(6):
+            (name, short, little), (_, long, much) = (pool.apply(cost, (case, batch)) for batch in (16, 160))
+            row(name, milliseconds(long), f"{long / short:.1f}", f"{much >> 20} MiB", f"{much / max(little, 1):.1f}")

@@ -1,19 +1,14 @@
-"""Times the CPU kernels beside PyTorch's, on the same number of threads, both allocating their outputs.
+"""The CPU kernels beside PyTorch's, both allocating their outputs.
 
-    python benchmarks/kernels.py [--family NAME] [--only WORDS] [--threads 2] [--rounds 3] [--verbose]
-
-A case's time is the least of its runs. Its share of the copy bandwidth is the time in which a copy into
-existing memory moves as many bytes as the kernel must read and write, over the kernel's time.
+A case's share of the copy bandwidth is the time in which a copy into existing memory moves as many bytes as
+the kernel must read and write, over the kernel's time.
 """
 
 from __future__ import annotations
 
-import argparse
 import itertools
 import math
-import os
 import statistics
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,6 +16,8 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
+from timing import best_times, heading, milliseconds, name_of, row
+
 from lastbit import ops
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -45,10 +42,6 @@ class Case:
     bytes_moved: int
     theirs: Callable[[], object]
     ours: Callable[[], object]
-
-
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def backward_of(result: torch.Tensor, inputs: Sequence[torch.Tensor], grad: torch.Tensor) -> Callable[[], object]:
@@ -101,59 +94,21 @@ def group_norm_cases() -> Iterator[Case]:
         yield Case(f"GroupNorm backward, {layout}", name, 3 * x.nbytes, *backwards)
 
 
-FAMILIES = {"p-norm": p_norm_cases, "pooling": pooling_cases, "GroupNorm": group_norm_cases}
-
-
-def best_times(runs: Sequence[Callable[[], object]], rounds: int) -> list[float]:
-    """The runs take turns, so that a busy moment on the machine does not fall on one of them alone."""
-    best = [math.inf] * len(runs)
-    for _, (index, run) in itertools.product(range(rounds), enumerate(runs)):
-        # The other library's idle threads spin for some milliseconds, on the cores that this one needs.
-        time.sleep(0.02)
-        deadline = time.perf_counter() + 0.03
-        while (start := time.perf_counter()) < deadline:
-            run()
-            best[index] = min(best[index], time.perf_counter() - start)
-    return best
-
-
 def copy_bandwidth() -> float:
     """Bytes read and written per second, by a copy that is too large for the cache."""
     source, target = torch.ones(64 << 20), torch.ones(64 << 20)
     return 2 * source.nbytes / best_times([partial(target.copy_, source)], 20)[0]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--family", choices=FAMILIES, help="time one operator")
-    parser.add_argument("--only", default="", help="time the cases whose kernel and name contain all these words")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--verbose", action="store_true", help="print every case")
-    arguments = parser.parse_args()
-    os.environ["RAYON_NUM_THREADS"] = str(arguments.threads)
-    torch.set_num_threads(arguments.threads)
-    torch.manual_seed(0)
-
-    bandwidth = copy_bandwidth()
-    print(f"PyTorch {torch.__version__}, {arguments.threads} threads, copy bandwidth {bandwidth / 1e9:.0f} GB/s\n")
-    results: dict[str, list[tuple[float, float, str]]] = defaultdict(list)
-    for family in [arguments.family] if arguments.family else FAMILIES:
-        for case in FAMILIES[family]():
-            label = f"{case.kernel}: {case.name}"
-            if all(word in label for word in arguments.only.split()):
-                theirs, ours = best_times([case.theirs, case.ours], arguments.rounds)
-                ratio, share = theirs / ours, case.bytes_moved / bandwidth / ours
-                results[case.kernel].append((ratio, share, case.name))
-                if arguments.verbose:
-                    print(f"{label:92} {theirs * 1e3:7.2f} ms {ours * 1e3:7.2f} ms {ratio:5.1f}x {share:5.0%}")
-
-    print("\n| Kernel | Cases | Speed-up | Least | Least in | Copy bandwidth |\n|---|---|---|---|---|---|")
+def kernels(rounds: int, verbose: bool) -> None:
+    bandwidth, results = copy_bandwidth(), defaultdict[str, list[tuple[float, float, str]]](list)
+    for case in itertools.chain(p_norm_cases(), pooling_cases(), group_norm_cases()):
+        theirs, ours = best_times([case.theirs, case.ours], rounds)
+        results[case.kernel].append((theirs / ours, case.bytes_moved / bandwidth / ours, case.name))
+        if verbose:
+            row(case.kernel, case.name, milliseconds(theirs), milliseconds(ours))
+    heading("Kernel", "Cases", "Speed-up", "Least", "Least in", f"Share of {bandwidth / 1e9:.0f} GB/s")
     for kernel, rows in sorted(results.items()):
         ratio, share = (statistics.geometric_mean(column) for column in list(zip(*rows, strict=True))[:2])
         least, _, name = min(rows)
-        print(f"| {kernel} | {len(rows)} | {ratio:.1f} | {least:.1f} | {name} | {share:.0%} |")
-
-
-if __name__ == "__main__":
-    main()
+        row(kernel, len(rows), f"{ratio:.1f}", f"{least:.1f}", name, f"{share:.0%}")

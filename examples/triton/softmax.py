@@ -1,6 +1,6 @@
 """A Triton softmax, and its test.
 
-    TRITON_INTERPRET=1 pytest examples/triton/softmax.py    # without a GPU
+TRITON_INTERPRET=1 pytest examples/triton/softmax.py    # without a GPU
 """
 
 import torch

@@ -7,4 +7,15 @@ from lastbit._results import Finding, Metrics, Result
 
 __version__ = _native.VERSION
 
-__all__ = ["Explanation", "Finding", "Metrics", "Plan", "Result", "assert_accurate", "check", "compare", "explain", "ops"]
+__all__ = [
+    "Explanation",
+    "Finding",
+    "Metrics",
+    "Plan",
+    "Result",
+    "assert_accurate",
+    "check",
+    "compare",
+    "explain",
+    "ops",
+]

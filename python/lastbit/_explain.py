@@ -123,4 +123,6 @@ def explain(
         saved = [native(value) for _, value in Arguments.of(candidate, None).tensors()]
         plan, matched, ambiguities, summary = problem.native.explain(saved, None)
     layout = problem.layout
-    return Explanation(Plan(plan), matched, tuple(ambiguities), summary, operands, layout.argument_count, layout.upstream)
+    return Explanation(
+        Plan(plan), matched, tuple(ambiguities), summary, operands, layout.argument_count, layout.upstream
+    )

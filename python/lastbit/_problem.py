@@ -111,7 +111,9 @@ def of_reference(reference: Reference, arguments: Arguments, grad: bool, precisi
     fixed = [index >= layout.argument_count or index in reference.held for index in range(len(inputs))]
     output_names: list[str] = []
     if grad:
-        trainable = [not fixed[index] or getattr(value, "requires_grad", False) for index, (_, value) in enumerate(named)]
+        trainable = [
+            not fixed[index] or getattr(value, "requires_grad", False) for index, (_, value) in enumerate(named)
+        ]
         leaves = [index for index, tensor in enumerate(inputs) if tensor.is_float and trainable[index]]
         outputs = (lowering and lowering.signature(runner, inputs)) or signature_by_running(runner, inputs)
         upstream = upstream_for([(dtype, shape) for _, dtype, shape in outputs if "float" in dtype], seed)

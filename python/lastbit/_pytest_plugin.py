@@ -53,14 +53,12 @@ class Collector:
         run = {"versions": {"lastbit": _native.VERSION, **loaded}, "threads": os.cpu_count() or 1, "strict": strict}
         self.pending.append(
             {
-                **{
-                    "schema": 1,
-                    "draw": "given",
-                    "seed": 0,
-                    "weak": outcomes.get("weak", False),
-                    "pairs": {},
-                    "run": run,
-                },
+                "schema": 1,
+                "draw": "given",
+                "seed": 0,
+                "weak": outcomes.get("weak", False),
+                "pairs": {},
+                "run": run,
                 "shape": list(first.shape) if first else [],
                 "dtype": first.dtype if first else "",
                 "call": ", ".join(map(repr, problem.inputs)),

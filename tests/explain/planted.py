@@ -17,7 +17,9 @@ def layer_norm(r, x, weight, bias):
     centred = r("centred", x - r("mean", x.mean(-1, keepdim=True)))
     variance = r("variance", r("square", centred * centred).mean(-1, keepdim=True))
     shifted = r("shifted", variance + 1e-5)
-    normalised = centred / r("std", shifted.sqrt()) if r.chooses("by division") else centred * r("rstd", shifted.rsqrt())
+    normalised = (
+        centred / r("std", shifted.sqrt()) if r.chooses("by division") else centred * r("rstd", shifted.rsqrt())
+    )
     return r("scaled", r("normalised", normalised) * weight) + bias
 
 

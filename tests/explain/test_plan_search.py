@@ -40,7 +40,9 @@ def test_recovers_pytorchs_p_norm_gradient(dtype, p, reference):
 
 @pytest.mark.parametrize("dtype", HALVES)
 def test_recovers_pytorchs_pooling_gradient(dtype):
-    why = lastbit.explain(F.adaptive_avg_pool2d, "adaptive_avg_pool2d", (normal(4, 8, 13, 11, dtype=dtype), (5, 3)), True)
+    why = lastbit.explain(
+        F.adaptive_avg_pool2d, "adaptive_avg_pool2d", (normal(4, 8, 13, 11, dtype=dtype), (5, 3)), True
+    )
     assert why.matched == 1
     assert "upstream / window height" in str(why.plan)
     assert "one by one" in str(why.plan)
@@ -179,7 +181,11 @@ def test_a_plan_survives_saving_and_a_damaged_one_is_refused(tmp_path):
     why.plan.save(path)
     assert str(lastbit.Plan.load(path)) == str(why.plan)
     saved = json.loads(path.read_text())
-    for damage, cause in [({"version": 99}, "version"), ({"steps": {"999": {}}}, "node 999"), ({"formula": 1}, "not a")]:
+    for damage, cause in [
+        ({"version": 99}, "version"),
+        ({"steps": {"999": {}}}, "node 999"),
+        ({"formula": 1}, "not a"),
+    ]:
         path.write_text(json.dumps(saved | damage))
         with pytest.raises(ValueError, match=f"plan.json: .*{cause}"):
             lastbit.Plan.load(path)

@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 import torch
 from kernel_support import Run
+
 from lastbit import ops
 
 

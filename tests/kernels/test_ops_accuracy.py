@@ -24,6 +24,7 @@ from kernel_support import (
     randn,
     torch_gradient,
 )
+
 from lastbit import ops
 
 pytestmark = [needs_long_double, pytest.mark.parametrize("dtype", DTYPES, ids=str)]

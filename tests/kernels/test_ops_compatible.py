@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_support import HALVES, Dims, assert_same_bits, every_value, randn, same_bits, torch_gradient
+
 from lastbit import ops
 
 pytestmark = [

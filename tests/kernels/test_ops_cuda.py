@@ -25,6 +25,7 @@ from kernel_support import (
     torch_gradient,
     windows,
 )
+
 from lastbit import ops
 
 Round = Callable[[object], Array]

@@ -18,6 +18,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_support import LAYOUTS, Run, assert_same_bits, randn, same_bits, torch_gradient
+
 from lastbit import ops
 
 FLAG = "FLAGS_use_accuracy_compatible_kernel"

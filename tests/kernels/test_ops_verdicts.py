@@ -6,10 +6,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import lastbit
 import pytest
 import torch
 from kernel_support import DTYPES, LAYOUTS, randn
+
+import lastbit
 from lastbit import _native, ops
 from lastbit._adapters import torch_adapter
 

@@ -59,20 +59,11 @@ add sub mul div maximum minimum atan2 hypot logaddexp copysign fmod remainder gt
 """
 
 ZOO = {
-    **{
-        name: (getattr(F, name), M)
-        for name in ACTIVATIONS.split()
-    },
-    **{
-        name: (getattr(torch, name), M)
-        for name in UNARY.split()
-    },
+    **{name: (getattr(F, name), M) for name in ACTIVATIONS.split()},
+    **{name: (getattr(torch, name), M) for name in UNARY.split()},
     **{name: (getattr(torch, name), positive(*M)) for name in ["sqrt", "rsqrt", "log", "log2", "log10", "log1p"]},
     **{name: (getattr(torch, name), unit(*M)) for name in ["asin", "acos", "atanh", "logit"]},
-    **{
-        name: (getattr(torch, name), M, M)
-        for name in BINARY.split()
-    },
+    **{name: (getattr(torch, name), M, M) for name in BINARY.split()},
     "trace": (lambda x: x.float().trace().to(x.dtype), M),
     "gelu tanh": (lambda x: F.gelu(x, approximate="tanh"), M),
     "prelu": (F.prelu, IMAGE, (4,)),

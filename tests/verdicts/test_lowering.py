@@ -76,6 +76,7 @@ def test_a_cast_in_the_reference_is_a_rounding_point_unless_it_is_all_that_it_do
         (lambda x: torch.from_numpy(np.exp(x.numpy())), "numpy"),
         (lambda x: x / x.abs().max().item(), "reads a value"),
         (lambda x: torch.linalg.inv(x + 8 * torch.eye(8, dtype=x.dtype)), "linalg"),
+        (lambda x: x.cummin(0).indices.float() * x, "has no formula"),
     ],
 )
 def test_what_has_no_formula_is_judged_on_samples(reference, obstacle):
@@ -83,6 +84,26 @@ def test_what_has_no_formula_is_judged_on_samples(reference, obstacle):
     result = lastbit.check(reference, reference, (x,))
     assert (result.passed, result.basis, obstacle in str(result)) == (True, "sampled", True)
     assert lastbit.check(lambda x: reference(x) * 1.01, reference, (x,)).verdict == "wrong"
+
+
+def test_a_sampled_budget_allows_error_where_the_reference_happens_to_have_none():
+    def spectrum(x):
+        return torch.view_as_real(torch.fft.rfft(x))
+
+    def by_matmul(x):
+        angles = -2 * torch.pi / 16 * torch.outer(torch.arange(16.0).double(), torch.arange(9.0).double())
+        return torch.stack([x @ angles.cos().to(x.dtype), x @ angles.sin().to(x.dtype)], -1)
+
+    lastbit.assert_accurate(by_matmul, spectrum, (torch.randn(6, 16),), grad=True)
+
+
+def test_writing_to_an_empty_view():
+    def written(x, part):
+        y = x.clone()
+        y[:, 2:6:2] = part
+        return y
+
+    assert lastbit.check(written, written, (torch.zeros(8, 6, 0), torch.zeros(8, 2, 0))).basis == "formula"
 
 
 def test_a_random_reference_is_undecided():

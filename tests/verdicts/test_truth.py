@@ -28,7 +28,7 @@ def assert_near(ours, expected, ulps):
 def slopes(function, x):
     """The gradient of a scalar function, by differences at high precision."""
     step = mpmath.mpf(2) ** -80
-    moves = (step * np.eye(x.size, dtype=int).reshape(-1, *x.shape).astype(object))
+    moves = step * np.eye(x.size, dtype=int).reshape(-1, *x.shape).astype(object)
     return [(function(x + move) - function(x - move)) / (2 * step) for move in moves]
 
 

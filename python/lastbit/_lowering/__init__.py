@@ -55,7 +55,8 @@ def for_tracing(tensor: Tensor, device: str) -> torch.Tensor:
 
 def trace_of(runner: Runner, inputs: Sequence[Tensor]) -> tuple[Trace, list[str]]:
     """The trace of every pass, and without gradients the outputs' names."""
-    tensors, names = [for_tracing(tensor, runner.device(index)) for index, tensor in enumerate(inputs)], []
+    tensors = [for_tracing(tensor, runner.device(index)) for index, tensor in enumerate(inputs)]
+    names: list[str] = []
 
     def forward() -> list[Any]:
         named = runner.call(tensors)
@@ -109,7 +110,7 @@ def problem(
         return _native.Problem(inputs, fixed, output_names or ["output"], str(obstacle), runner, precision)
     output_names = output_names or forward_names
     key = (trace, *names, *fixed, *output_names)
-    lowered = CACHE[key] = CACHE.pop(key, None) or lower(trace, runner, names, fixed, output_names)
+    lowered = CACHE[key] = CACHE.pop(key) if key in CACHE else lower(trace, runner, names, fixed, output_names)
     if len(CACHE) > CACHED_FORMULAS:
         CACHE.popitem(last=False)
     if not isinstance(lowered.basis, str):

@@ -38,7 +38,7 @@ def repeat(x: Term, repeats: Sequence[int], **_: Any) -> Term:
 
 def padding(source: Source) -> Rule:
     def lower(x: Term, value: float = 0, **given: Any) -> Term:
-        pad = given.get("pad", given.get("padding"))
+        pad = given["pad" if "pad" in given else "padding"]
         for nth, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
             axis = len(x.shape) - 1 - nth
             x = x.take(axis, [source(at, x.shape[axis]) for at in range(-before, x.shape[axis] + after)], value)
@@ -137,7 +137,7 @@ def scattered(f: Builder, x: Term, dim: int, index: Term, updates: Term | float,
 def scatter(f: Builder, x: Term, dim: int, index: Term, reduce: str | None = None, **given: Any) -> Term:
     if reduce not in (None, "add", "sum") or not given.get("include_self", True):
         raise Unsupported(f"scatter with reduce={reduce!r} has no formula")
-    return scattered(f, x, dim, index, given.get("src", given.get("value")), reduce is not None)
+    return scattered(f, x, dim, index, given["src" if "src" in given else "value"], reduce is not None)
 
 
 RULES["scatter_add"] = lambda **arguments: scatter(reduce="add", **arguments)

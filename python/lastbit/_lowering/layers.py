@@ -60,7 +60,7 @@ def batch_norm(x: Term, weight: Term | None, bias: Term | None, training: bool =
         mean, variance = x.moments(across_channels(x), 0)
     else:
         mean, variance = per_channel(x, given["running_mean"]), per_channel(x, given["running_var"])
-    rstd = variance.rstd(given.get("eps", given.get("epsilon")))
+    rstd = variance.rstd(given["eps" if "eps" in given else "epsilon"])
     y = x.normalize(mean, rstd, weight and per_channel(x, weight), bias and per_channel(x, bias))
     return [y, mean, rstd] if training else [y]
 

@@ -39,11 +39,15 @@ class Memory:
         cover, term = self.contents.get(view.storage, (None, None))
         if cover == view and term is not None:
             return term
+        if 0 in view.shape and term is not None:
+            return term.builder.constant(0, view.shape, not view.dtype.is_floating_point)
         flat, offset = self.flat(view)
         return flat.strided(view.shape, view.strides, offset)
 
     def write(self, view: View, term: Term) -> None:
         cover = self.contents.get(view.storage, (view,))[0]
+        if 0 in view.shape and view.storage in self.contents:
+            return
         if is_dense(view.shape, view.strides) and math.prod(view.shape) >= math.prod(cover.shape):
             self.contents[view.storage] = (view, term)
             return
@@ -98,9 +102,9 @@ class Lowering:
                 self.builder.set_backward(call.backward)
                 call = kept_quantization(call, trace)
             results = self.apply(call, memory)
-            for view, term in zip(views_in(call.results), results, strict=False):
-                if view is not None and term is not None:
-                    memory.write(view, fitted(term, view))
+            for place, result in zip(views_in(call.results), results, strict=False):
+                if place is not None and result is not None:
+                    memory.write(place, fitted(result, place))
         return [memory.read(view) for view in trace.outputs]
 
     def apply(self, call: Call, memory: Memory) -> Sequence[Term | None]:
@@ -118,7 +122,12 @@ class Lowering:
             first = given.pop(names[0])
             bound = {name: each(View, lazily(memory), value) for name, value in {**given, "x": first}.items()}
             dtypes = {name: each(View, lambda view: view.dtype, value) for name, value in {**given, "x": first}.items()}
-            result = rule(**{**bound, "f": self.builder, "out": next(filter(None, views)), "dtypes": dtypes})
+            try:
+                result = rule(**{**bound, "f": self.builder, "out": next(filter(None, views)), "dtypes": dtypes})
+            except (AttributeError, TypeError):
+                # If the rule did need such a by-product, reading it says so.
+                each(View, memory.read, (call.args, tuple(kwargs.values())))
+                raise
             if result is not NotImplemented:
                 return [result] if isinstance(result, Term) else list(result)
         return self.decompose(op, call.args, kwargs, memory, views)

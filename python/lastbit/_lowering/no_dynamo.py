@@ -21,7 +21,7 @@ CACHE = "__dynamo_disable"
 
 @functools.cache
 def guarded_functions() -> list[Any]:
-    guard = torch._disable_dynamo(len).__code__
+    guard = torch._compile._disable_dynamo(len).__code__
     guards = (item for item in gc.get_objects() if type(item) is types.FunctionType and item.__code__ is guard)
     cells = ((item.__closure__ or ())[guard.co_freevars.index("fn")] for item in guards)
     return [cell.cell_contents for cell in cells if type(cell.cell_contents) is types.FunctionType]

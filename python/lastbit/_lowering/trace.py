@@ -130,7 +130,7 @@ def shaped(op: Any, args: Sequence[Any], kwargs: dict[str, Any], device: torch.d
 
 class Recorder(TorchDispatchMode):
     def __init__(self, inputs: Sequence[torch.Tensor], hollow: bool) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.numbers: dict[StorageWeakRef, int] = {}
         self.count = 0
         self.calls: list[Call] = []
@@ -208,9 +208,9 @@ class Recorder(TorchDispatchMode):
             for tensor in written:
                 self.numbers.pop(StorageWeakRef(tensor.untyped_storage()), None)
             return result
-        views = each(torch.Tensor, self.view, (args, tuple(kwargs.items())))
+        arg_views, kwarg_views = each(torch.Tensor, self.view, (args, tuple(kwargs.items())))
         result_views = each(torch.Tensor, lambda tensor: self.view(tensor, is_result=True), result)
-        self.calls.append(Call(op, *views, result_views, torch._C._current_graph_task_id() != -1))
+        self.calls.append(Call(op, arg_views, kwarg_views, result_views, torch._C._current_graph_task_id() != -1))
         numbers = {self.view(tensor).storage for tensor in results}
         self.dependent |= numbers if dependent else set()
         self.hollow |= set() if is_real else numbers

@@ -70,16 +70,12 @@ def pooling_rules(rank: int) -> dict[str, Rule]:
     def maximum_backward(x: Term, self: Term, **given: Any) -> Term:
         return x.max_pool_backward(self, axes_of(self.shape, x.shape, rank, given))
 
-    averages, maxima = (
-        (f"avg_pool{rank}d", f"_adaptive_avg_pool{rank}d"),
-        (f"max_pool{rank}d_with_indices", f"adaptive_max_pool{rank}d"),
-    )
-    pairs = [(name, average, average_backward) for name in averages] + [
-        (name, maximum, maximum_backward) for name in maxima
-    ]
-    return {
-        name + suffix: lower for name, *both in pairs for suffix, lower in zip(("", "_backward"), both, strict=True)
-    }
+    rules: dict[str, Rule] = {}
+    for name in (f"avg_pool{rank}d", f"_adaptive_avg_pool{rank}d"):
+        rules[name], rules[f"{name}_backward"] = average, average_backward
+    for name in (f"max_pool{rank}d_with_indices", f"adaptive_max_pool{rank}d"):
+        rules[name], rules[f"{name}_backward"] = maximum, maximum_backward
+    return rules
 
 
 RULES.update(pooling_rules(2) | pooling_rules(3))

@@ -246,8 +246,9 @@ impl<'a, 'b> Symptom<'a, 'b> {
         );
         let (bench, chain) = (self.bench, self.has_long_sum().then(|| self.fits(self.bench.formula, model))??);
         // At a large mean a one-pass variance errs as much, but scales the result where a chain shifts it.
-        let one_pass = forms::one_pass(bench.formula).ok()?.and_then(|one_pass| self.fits(&one_pass, model));
-        let is_other = one_pass.is_some_and(|form| likeness(&form) > likeness(&chain) + 0.02);
+        let measure = |form| bench.measure_with(&form, self.trial, self.output, model, self.allowance).ok();
+        let one_pass = forms::one_pass(bench.formula).ok()?.and_then(measure);
+        let is_other = one_pass.is_some_and(|form| form.is_mild() && likeness(&form) > likeness(&chain) + 0.02);
         (!is_other).then(|| Finding::new(Kind::NarrowAccumulator, evidence))
     }
 

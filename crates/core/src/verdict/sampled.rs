@@ -81,6 +81,7 @@ fn operands(
         (None, Some(own)) => (own, storage),
         (None, None) => crate::bail!("the reference runs in float64 only, so its rounding error cannot be sampled"),
     };
+    let computes = base.iter().flatten().any(|&error| error > 0.0);
     let mut operands = Vec::new();
     for (output, truth) in truth.iter().enumerate() {
         let values = truth.to_vec();
@@ -95,10 +96,15 @@ fn operands(
         };
         let tight: Vec<f64> =
             scaled(storage.max(Format::Float32), if storage == Format::Float64 { 2.0 } else { 1.0 }).collect();
-        let loose: Vec<f64> = match &own {
+        let mut loose: Vec<f64> = match &own {
             Some(own) => scaled(storage, 0.25).zip(&own[output]).map(|(scaled, own)| scaled.max(*own)).collect(),
             None => scaled(storage, if storage < Format::Float32 { 0.25 } else { 4.0 }).collect(),
         };
+        // The reference may be exact where a right kernel is not: by symmetry, or by a wider accumulator.
+        if computes && truth.dtype().is_float() {
+            let floor = storage.unit_roundoff() * median(values.iter().filter(|t| **t != 0.0).map(|t| t.abs()));
+            loose.iter_mut().for_each(|deviation| *deviation += floor);
+        }
         let tensor = |values| Tensor::from_values(DType::Float64, truth.shape(), values);
         operands.extend([truth.clone(), tensor(&tight)?, tensor(&loose)?]);
     }

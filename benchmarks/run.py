@@ -1,0 +1,46 @@
+"""Measures the figures of docs/benchmarks.md, each beside its peer in the same run and on the same threads."""
+
+import argparse
+import os
+
+import accuracy
+import checks
+import explaining
+import kernels
+import paddle_lines
+import sweeps
+import torch
+
+SECTIONS = {
+    "accuracy": lambda options: accuracy.accuracy(options.seeds, options.verbose),
+    "compare": lambda options: checks.compare(options.rounds),
+    "check": lambda options: checks.check(options.rounds),
+    "scaling": lambda _: checks.scaling(),
+    "explain": lambda _: explaining.explaining(),
+    "kernels": lambda options: kernels.kernels(options.rounds, options.verbose),
+    "sweep": lambda _: sweeps.supervisor(),
+    "diff": lambda _: sweeps.diff(),
+    "paddle": lambda _: (paddle_lines.parsing(), paddle_lines.small_cases()),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)} (default: all)")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3, help="a time is the least of so many turns")
+    parser.add_argument("--seeds", type=int, default=3, help="of the accuracy section")
+    parser.add_argument("--verbose", action="store_true", help="print every kernel case and every mistake")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(SECTIONS):
+        parser.error(f"unknown section {unknown.pop()}")
+    os.environ["RAYON_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = str(options.threads)
+    torch.set_num_threads(options.threads)
+    print(f"PyTorch {torch.__version__}, {options.threads} threads")
+    for name in options.sections or SECTIONS:
+        torch.manual_seed(0)
+        SECTIONS[name](options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""Prints docs/ops.md from the lowering's table."""
+
+import textwrap
+
+from lastbit._lowering.table import RULES
+
+PAGE = """\
+# Operators that lower
+
+<!-- Generated: python scripts/list_ops.py > docs/ops.md -->
+
+A PyTorch reference gets a formula if each ATen operator that it calls is a view, has a rule below, or has a
+decomposition in PyTorch that ends in those. Decompositions cover most activations, losses and their backward
+passes. In-place and `out=` variants go with their operator. Anything else is judged on the
+[sampled basis](verdicts.md#without-a-formula), and the result names the operator that stood in the way.
+"""
+
+TOPICS = {
+    "pointwise": "Pointwise functions, casts and new tensors",
+    "reductions": "Reductions, scans, sorting and matrix products",
+    "layers": "Normalisation, attention and losses",
+    "windows": "Convolution, pooling and interpolation",
+    "indexing": "Indexing and data movement",
+}
+
+
+def page() -> str:
+    sections = [PAGE]
+    for module, title in TOPICS.items():
+        names = sorted(f"`{name}`" for name, rule in RULES.items() if rule.__module__.endswith(module))
+        sections.append(f"## {title}\n\n{textwrap.fill(', '.join(names), 116, break_long_words=False)}\n")
+    return "\n".join(sections)
+
+
+if __name__ == "__main__":
+    print(page(), end="")

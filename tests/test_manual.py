@@ -1,0 +1,69 @@
+"""The docs' examples run, their links lead somewhere, and what is generated or declared is not stale."""
+
+import ast
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from lastbit import _native
+from lastbit._lowering.table import RULES
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@each_page
+def test_examples_run(page, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "example"}
+    for language, block in re.findall(r"^```(python|console)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
+        if language == "python":
+            exec(compile(block, str(page), "exec"), namespace)
+            continue
+        for arguments in re.findall(r"^\$ (?:lastbit|cargo run --release --) (.*)", block, re.MULTILINE):
+            run = subprocess.run([sys.executable, "-m", "lastbit", *shlex.split(arguments)], capture_output=True)
+            assert (run.returncode in (0, 1), b"Traceback" in run.stderr) == (True, False), (arguments, run.stderr)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_list_of_operators_is_current(load_module):
+    listed = (ROOT / "docs/ops.md").read_text()
+    assert listed == load_module(ROOT / "scripts/list_ops.py").page()
+    assert all(f"`{name}`" in listed for name in RULES)
+
+
+def declared(body):
+    names = (getattr(node, "name", None) or getattr(getattr(node, "target", None), "id", "_") for node in body)
+    return {name for name in names if not name.startswith("_")}
+
+
+def public(thing):
+    return {name for name in vars(thing) if not name.startswith("_")}
+
+
+@pytest.mark.parametrize(("stub", "module"), [("_native.pyi", _native), ("_native_ops.pyi", _native.ops)])
+def test_the_stubs_declare_what_the_extension_has(stub, module):
+    body = ast.parse((ROOT / "python/lastbit" / stub).read_text()).body
+    assert declared(body) == public(module) - {"ops"}
+    for node in body:
+        if isinstance(node, ast.ClassDef):
+            assert declared(node.body) == public(getattr(module, node.name))
