@@ -49,8 +49,9 @@ class Collector:
 
     def note(self, outcomes: dict[str, Any], problem: _native.Problem, strict: bool) -> None:
         first = next(iter(problem.inputs), None)
-        loaded = {name: str(sys.modules[name].__version__) for name in ("torch", "paddle") if name in sys.modules}
-        run = {"versions": {"lastbit": _native.VERSION, **loaded}, "threads": os.cpu_count() or 1, "strict": strict}
+        frameworks: list[str] = [name for name in ("lastbit", "torch", "paddle") if name in sys.modules]
+        versions = {name: str(sys.modules[name].__version__) for name in frameworks}
+        run = {"versions": versions, "threads": os.cpu_count() or 1, "strict": strict}
         self.pending.append(
             {
                 "schema": 1,

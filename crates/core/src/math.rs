@@ -2,7 +2,7 @@
 //!
 //! Each is within a few ulps of the true value, which the budget of a float64 case allows for.
 
-use std::f64::consts::{FRAC_1_SQRT_2, LOG2_E};
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 
 /// ln 2 in two parts; the first times any exponent is exact.
 const LN_2_HIGH: f64 = f64::from_bits(std::f64::consts::LN_2.to_bits() & !0xffff_ffff);
@@ -14,15 +14,20 @@ const ROUNDER: f64 = (3u64 << 51) as f64;
 /// A polynomial with the highest coefficient first, as two chains that run side by side.
 #[inline(always)]
 fn polynomial<const N: usize>(coefficients: &[f64; N], x: f64) -> f64 {
+    polynomial_by(f64::mul_add, coefficients, x)
+}
+
+#[inline(always)]
+fn polynomial_by<const N: usize>(step: impl Fn(f64, f64, f64) -> f64, coefficients: &[f64; N], x: f64) -> f64 {
     const { assert!(N.is_multiple_of(2)) };
     let square = x * x;
     let (mut odd, mut even) = (coefficients[0], coefficients[1]);
     let mut next = 2;
     while next < N {
-        (odd, even) = (odd * square + coefficients[next], even * square + coefficients[next + 1]);
+        (odd, even) = (step(odd, square, coefficients[next]), step(even, square, coefficients[next + 1]));
         next += 2;
     }
-    odd * x + even
+    step(odd, x, even)
 }
 
 /// Taylor coefficients of (e^r - 1 - r) / r^2.
@@ -46,10 +51,10 @@ fn scale(k: f64) -> f64 {
 #[inline(always)]
 fn exp_parts(x: f64) -> (f64, f64, f64) {
     let x = x.clamp(-746.0, 710.0);
-    let k = (x * LOG2_E + ROUNDER) - ROUNDER;
-    let r = (x - k * LN_2_HIGH) - k * LN_2_LOW;
-    let half = (k * 0.5 + ROUNDER) - ROUNDER;
-    (scale(half), scale(k - half), r + r * r * polynomial(&EXP_SERIES, r))
+    let k = x.mul_add(LOG2_E, ROUNDER) - ROUNDER;
+    let r = k.mul_add(-LN_2_LOW, k.mul_add(-LN_2_HIGH, x));
+    let half = k.mul_add(0.5, ROUNDER) - ROUNDER;
+    (scale(half), scale(k - half), polynomial(&EXP_SERIES, r).mul_add(r * r, r))
 }
 
 #[inline(always)]
@@ -85,7 +90,9 @@ pub fn log(x: f64) -> f64 {
     let k = f64::from_bits(ROUNDER.to_bits() + (biased >> 52)) - (ROUNDER + 1023.0) - lifted;
     let f = f64::from_bits((biased & ((1 << 52) - 1)) + FRAC_1_SQRT_2.to_bits()) - 1.0;
     let s = f / (2.0 + f);
-    let value = k * LN_2_HIGH + (f - (s * (f - s * s * polynomial(&LOG_SERIES, s * s)) - k * LN_2_LOW));
+    // Seeded draws rest on these very bits.
+    let series = polynomial_by(|a, b, c| a * b + c, &LOG_SERIES, s * s);
+    let value = k * LN_2_HIGH + (f - (s * (f - s * s * series) - k * LN_2_LOW));
     let special = if x == 0.0 {
         f64::NEG_INFINITY
     } else if x < 0.0 {
@@ -120,7 +127,7 @@ const ERF_NEAR_ZERO: [f64; 10] = [
     -0.02686617064499972,
     0.1128379167095487,
     -0.3761263890318375,
-    1.1283791670955126,
+    FRAC_2_SQRT_PI,
 ];
 
 /// Chebyshev fit of erfc(x) e^(x^2) (x + 3) in (x - 3) / (x + 3), for x from 1/2 to 28.

@@ -1,7 +1,7 @@
 //! Chooses the instruction set at run time.
 //!
-//! Loops are plain Rust that the compiler vectorises once per level. None fuses a multiply with an
-//! add, so every level gives the same bits.
+//! Loops are plain Rust that the compiler vectorises once per level. A multiply is fused with an
+//! add only where the source says so, so every level gives the same bits.
 
 use fearless_simd::Level;
 
@@ -90,6 +90,24 @@ fearless_simd::kernel!(
         }
     }
 );
+
+#[cfg(target_arch = "x86_64")]
+fearless_simd::kernel!(
+    fn prefetch_lines(_avx2: Avx2, bytes: &[u8]) {
+        for byte in bytes.iter().step_by(64) {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(std::ptr::from_ref(byte).cast());
+        }
+    }
+);
+
+/// Asks for memory that will be read after the next stretch of arithmetic.
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub(crate) fn prefetch(bytes: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx2) = level().as_avx2() {
+        prefetch_lines(avx2, bytes);
+    }
+}
 
 #[inline(always)]
 pub(crate) fn widen_half(bits: u16) -> f32 {

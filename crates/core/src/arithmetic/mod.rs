@@ -39,6 +39,8 @@ impl Scratch {
     }
 }
 
+type Merger<Sum> = fn(&mut Sum, &Sum);
+
 /// What the interpreter asks of an arithmetic. With more than one plane, plane 1 is a variance.
 /// A plane that a method leaves alone stays zero.
 pub(crate) trait Arithmetic: Sync {
@@ -59,7 +61,7 @@ pub(crate) trait Arithmetic: Sync {
     fn add_terms(&self, sum: &mut Self::Sum, terms: Span);
 
     /// Joins a sum with the one that follows it, if sums may be computed in pieces.
-    fn merger(&self) -> Option<fn(&mut Self::Sum, &Self::Sum)> {
+    fn merger(&self) -> Option<Merger<Self::Sum>> {
         None
     }
 

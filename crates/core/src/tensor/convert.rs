@@ -1,7 +1,7 @@
 //! Between stored bytes and the floats that arithmetic works on.
 
 use super::layout::Run;
-use crate::simd::{fill, vectorised, widen_half, widen_halves};
+use crate::simd::{fill, prefetch, vectorised, widen_half, widen_halves};
 use crate::{DType, Format};
 
 /// A type that elements are loaded as.
@@ -90,6 +90,11 @@ pub(super) fn load<T: Real>(dtype: DType, memory: &[u8], run: Run, values: &mut 
         DType::UInt16 => numbers!(u16),
         DType::UInt8 => numbers!(u8),
         DType::Bool => gather(memory, run, values, |[byte]| T::from_f32(u8::from(byte != 0).into())),
+    }
+    // Blocks are read in bursts, which the processor's own prefetcher does not run ahead of.
+    if run.step == 1 && run.len >= 16 * SHORT {
+        let next = &memory[(run.start + run.len) * dtype.size()..];
+        prefetch(&next[..next.len().min(run.len.min(2 * super::BLOCK) * dtype.size())]);
     }
 }
 

@@ -81,7 +81,7 @@ impl<'a, 'b> Symptom<'a, 'b> {
             later += energy(&errors);
             sums.iter_mut().zip(errors).for_each(|(sum, error)| *sum += error);
             let shared = energy(&sums) / (round + 1) as f64 / (first + later);
-            if !(shared >= if round < rounds { 0.65 } else { PERSISTENT }) {
+            if shared.is_nan() || shared < if round < rounds { 0.65 } else { PERSISTENT } {
                 return Some(if later < 1e-3 * first * round as f64 { Nudged::Vanishes } else { Nudged::Changes });
             }
         }
