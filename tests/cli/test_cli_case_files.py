@@ -1,6 +1,8 @@
 """Case files as people save them, and bad ones."""
 
 import json
+import os
+import sys
 
 import pytest
 from cli_support import case, lastbit, tensor, write_cases
@@ -94,3 +96,10 @@ def test_a_pretty_printed_case_is_counted_but_its_message_names_its_line(tmp_pat
     run = lastbit("check", cases, "--op=group_norm", "--only=2", out=tmp_path / "out")
     line = len(json.dumps(GOOD, indent=2).splitlines()) + 2
     assert run.err.startswith(f"lastbit: {cases}:{line}: group_norm: 4 groups")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_file_name_in_gbk_is_refused_with_the_cause(tmp_path):
+    cases = write_cases(tmp_path / os.fsdecode("用例.json".encode("gbk")), [GOOD])
+    run = lastbit("check", cases, "--op=group_norm", "--impl=torch", out=tmp_path / "out")
+    assert (run.status, "not UTF-8" in run.err) == (2, True)

@@ -167,7 +167,12 @@ def test_an_audit_finds_the_lottery_and_what_decides_it(tmp_path):
     run, found = audit(tmp_path, [wide], *options)
     assert (run.status, found["conclusion"], found["truth_failures"], found["zeros_passes"]) == (1, "lottery", 0, 0)
     assert 0 < found["failures"]["one-pass"] < 40
-    for words in ("The case is valid", "lastbit, the golden side, is right", "mean over deviation"):
+    for words in (
+        "The case is valid",
+        "lastbit, the golden side, is right",
+        "mean over deviation",
+        "one-pass variance",
+    ):
         assert words in run.out
 
 

@@ -2,15 +2,22 @@
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use encoding_rs::{DecoderResult, Encoding, GB18030, UTF_8, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use lastbit_core::{Error, Result};
+use lastbit_core::{Error, Result, ensure};
 
 /// Names the file in an error.
 pub fn in_file<T, E: std::fmt::Display>(path: &Path, result: Result<T, E>) -> Result<T> {
     result.map_err(|cause| Error(format!("{}: {cause}", path.display())))
+}
+
+/// A path that a worker can be sent. Those travel as JSON, which holds only Unicode.
+pub fn absolute(path: &Path) -> Result<PathBuf> {
+    let whole = in_file(path, std::path::absolute(path))?;
+    ensure!(whole.to_str().is_some(), "{}: the path is not UTF-8: rename it", whole.display());
+    Ok(whole)
 }
 
 fn is_valid(file: &mut (impl Read + Seek), encoding: &'static Encoding) -> std::io::Result<bool> {

@@ -20,7 +20,7 @@ use crate::record::Run;
 use crate::report;
 use crate::rules::Rule;
 use crate::sweep::store::{Existing, Store};
-use crate::text::in_file;
+use crate::text::{self, in_file};
 
 const DEFAULT_FOLDER: &str = "lastbit-results";
 
@@ -143,13 +143,14 @@ fn attribute(text: &str) -> Result<Argument> {
 }
 
 fn sources(sweep: &Sweep, saved: &Saved) -> Result<Vec<Source>> {
-    let absolute = |path: &Path| in_file(path, path.metadata().and_then(|_| std::path::absolute(path)));
+    let absolute = |path: &Path| in_file(path, path.metadata()).and_then(|_| text::absolute(path));
     let reference = sweep.judging.reference.as_deref().map(absolute).transpose()?;
     if let Some(path) = &saved.inputs {
         ensure!(
             sweep.cases.is_empty() && sweep.implementations.is_empty(),
             "give either case files and --impl, or --inputs and --output"
         );
+        text::absolute(path)?;
         let arguments = saved.attributes.iter().map(|text| attribute(text)).collect::<Result<_>>()?;
         return Ok(vec![Source {
             path: path.clone(),
@@ -161,6 +162,7 @@ fn sources(sweep: &Sweep, saved: &Saved) -> Result<Vec<Source>> {
     ensure!(!sweep.cases.is_empty(), "name at least one case file");
     let mut names = HashSet::new();
     let source = |path: PathBuf| {
+        text::absolute(&path)?;
         let sibling = Some(path.with_extension("py")).filter(|sibling| sweep.judging.op.is_none() && sibling.is_file());
         let reference = reference.clone().or(sibling.as_deref().map(absolute).transpose()?);
         Ok(Source { name: distinct(&stem(&path), &mut names), path, reference, saved: None })
@@ -274,7 +276,7 @@ pub fn run(sweep: Sweep, saved: Saved, mode: Mode, environment: Environment) -> 
     }
     let local_workers = if pool.ray.is_some() { 1 } else { pool.workers };
     agenda.template.memory_limit = sweep.workers.memory_limit.unwrap_or(total_memory() / 5 / local_workers);
-    agenda.template.out = in_file(&folder, std::path::absolute(&folder))?;
+    agenda.template.out = text::absolute(&folder)?;
     let style =
         ProgressStyle::with_template("{bar:32} {pos}/{len}  {eta} left  {msg}").unwrap_or(ProgressStyle::default_bar());
     let progress = ProgressBar::new(total as u64).with_style(style).with_position(done.len() as u64);

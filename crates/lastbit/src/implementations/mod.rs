@@ -64,7 +64,7 @@ pub fn stem(path: &Path) -> String {
 }
 
 fn existing(path: &str) -> Result<PathBuf> {
-    in_file(path.as_ref(), std::fs::metadata(path).and_then(|_| std::path::absolute(path)))
+    in_file(path.as_ref(), std::fs::metadata(path)).and_then(|_| crate::text::absolute(path.as_ref()))
 }
 
 fn paddle(options: &[&str]) -> Spec {

@@ -246,14 +246,12 @@ impl<'a> Session<'a> {
             (record.shape, record.dtype) = (first.shape().into(), first.dtype().into());
         }
         for named in &job.implementations {
-            let started = job.lost.get(&named.name).cloned().map_or_else(
-                || {
-                    self.start(named).map_err(|cause| {
-                        Outcomes::without_verdict(Status::Error, format!("{}: {cause}", job.case.place()))
-                    })
-                },
-                Err,
-            );
+            let failed =
+                |cause| Box::new(Outcomes::without_verdict(Status::Error, format!("{}: {cause}", job.case.place())));
+            let started = match job.lost.get(&named.name) {
+                Some(outcomes) => Err(Box::new(outcomes.clone())),
+                None => self.start(named).map_err(failed),
+            };
             let outcomes = match started {
                 Ok(mut runner) => {
                     let mut outcomes = self.verdict(&mut runner);
@@ -268,7 +266,7 @@ impl<'a> Session<'a> {
                         outcomes.reason = outcomes.reason.replacen(&format!("{}: ", job.case.place()), "", 1);
                         record.invalid = Some(outcomes.reason.clone());
                     }
-                    outcomes
+                    *outcomes
                 }
             };
             record.weak |= outcomes.weak && outcomes.verdict != Some(crate::record::Verdict::Undecided);
