@@ -39,9 +39,9 @@ def small_cases(count: int = 2000) -> None:
 
 
 def parsing(count: int = 1_000_000) -> None:
-    """A filter that takes no line leaves only the reading and the parsing."""
+    """The whole command. All lines but one are filtered out, and that one is skipped for its size."""
     heading("Config lines parsed", "Lines a second")
-    row(f"{count:,}", f"{count / seconds_for(count, '--api', 'none'):,.0f}")
+    row(f"{count:,}", f"{count / seconds_for(count, '--only=1', '--memory-limit=1'):,.0f}")
 
 
 if __name__ == "__main__":

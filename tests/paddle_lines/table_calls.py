@@ -26,7 +26,7 @@ T.__add__ T.__sub__ T.__mul__ T.__truediv__ T.__div__ T.__floordiv__ T.__mod__ T
 T.__radd__ T.__rsub__ T.__rmul__ T.__rtruediv__ T.__rfloordiv__ T.__rmod__ T.__rpow__: f[7], 2.5
 T.__eq__ T.__ne__ T.__lt__ T.__le__ T.__gt__ T.__ge__: i[20], i[20] | f[9], 0.5
 T.item: f[1]
-T.__nonzero__: b[1]
+T.__nonzero__ T.__bool__: b[1]
 reshape: g[4,5], [5,4]
 add: Tensor([4,3],"float32",is_contiguous=False,strides=[1,8]), f[4,3]
 ldexp: f[6], j[6]
@@ -35,9 +35,12 @@ add_n: [f[3,4], f[3,4], f[3,4]]
 increment: f[1], 2.0
 scale: f[6], 3.0, 0.5 | f[6], 3.0, 0.5, False | f[6], f[1]
 clip: f[20], -0.5, 0.25 | f[20], f[1], f[1]
-cast T.astype: f[20], "int32" | i[9], Dtype(float16) | f[9], VarType(bfloat16) | f[9], type(numpy.bool_) | f[9], type(int)
+cast T.astype: f[20], "int32" | i[9], Dtype(float16)
+cast T.astype: f[9], VarType(bfloat16) | f[9], type(numpy.bool_)
+cast T.astype: f[9], type(int)
 complex: f[3,1], f[4]
-sum nansum mean nanmean prod max min amax amin logsumexp var std count_nonzero: f[3,4,5] | f[3,4,5], [0,-1], keepdim=True
+sum nansum mean nanmean prod max min amax amin logsumexp var std count_nonzero: f[3,4,5]
+sum nansum mean nanmean prod max min amax amin logsumexp var std count_nonzero: f[3,4,5], [0,-1], keepdim=True
 sum: j[3,4], i[] | f[3,4], 1, "float64"
 var: f[9], None, False
 all any: b[3,2,2], 1
@@ -85,7 +88,8 @@ F.instance_norm: f[2,3,4,5], weight=f[3], bias=f[3]
 F.layer_norm: f[4,3,5], [3,5], f[15], f[15]
 F.group_norm: f[2,6,3,3], 2, 0.125, f[6], f[6] | f[2,3,3,6], 3, data_format="NHWC"
 F.local_response_norm: f[2,6,3,3], 4, 0.5
-F.scaled_dot_product_attention: f[2,5,4,8], f[2,5,2,8], f[2,5,2,8], is_causal=True | f[1,3,2,4], f[1,6,2,4], f[1,6,2,4], f[1,1,3,6]
+F.scaled_dot_product_attention: f[2,5,4,8], f[2,5,2,8], f[2,5,2,8], is_causal=True
+F.scaled_dot_product_attention: f[1,3,2,4], f[1,6,2,4], f[1,6,2,4], f[1,1,3,6]
 F.embedding: i[3,4], f[5,3] | i[12], f[3,2], -1 | i[12], f[5,2], sparse=True
 F.one_hot F.sequence_mask: i[7], 5
 F.label_smooth: f[3,5] | f[3,5], f[5], 0.25
@@ -101,7 +105,8 @@ F.log_loss: f[6,1], f[6,1]
 F.gaussian_nll_loss F.margin_ranking_loss: f[4,6], f[4,6], f[4,6]
 F.ctc_loss: f[7,2,5], j[2,3], i[2], i[2]
 F.conv1d F.conv1d_transpose: f[2,4,9], f[4,4,3], f[4], 2, 1
-F.conv2d F.conv2d_transpose: f[2,4,7,6], f[4,4,3,2], f[4], [2,1], [1,0,0,1] | f[1,6,6,4], f[4,2,2,2], groups=2, dilation=2, data_format="NHWC"
+F.conv2d F.conv2d_transpose: f[2,4,7,6], f[4,4,3,2], f[4], [2,1], [1,0,0,1]
+F.conv2d F.conv2d_transpose: f[1,6,6,4], f[4,2,2,2], groups=2, dilation=2, data_format="NHWC"
 F.conv2d: f[1,2,7,6], f[3,2,2,3], stride=2, padding="SAME"
 F.conv2d_transpose: f[1,2,4,4], f[2,3,3,3], stride=2, output_size=[10,9]
 F.conv3d F.conv3d_transpose: f[1,2,4,4,4], f[2,2,2,2,2]
@@ -121,7 +126,9 @@ F.fold: f[1,8,9], [4,4], 2
 F.pad F.zeropad2d: f[1,2,3,4], [1,0,2,1] | f[1,3,4,2], j[4], data_format="NHWC"
 F.pad: f[2,3], [1,0,0,2], value=2.0 | f[1,2,5], [2,1], "reflect" | f[1,2,3,4], [1,0,2,1], "circular" | f[2,3,4,5], [1,2]
 F.interpolate F.upsample: f[1,2,4,6], [8,9] | f[1,2,4,6], [7,9], mode="bilinear" | f[1,2,4,6], j[2], mode="bicubic"
-F.interpolate: f[1,6,2], None, [1.7], "linear", False, 1, "NWC" | f[1,1,3,4,5], [4,5,6], None, "trilinear", True | f[1,2,6,6], [4,3], mode="area"
+F.interpolate: f[1,6,2], None, [1.7], "linear", False, 1, "NWC"
+F.interpolate: f[1,1,3,4,5], [4,5,6], None, "trilinear", True
+F.interpolate: f[1,2,6,6], [4,3], mode="area"
 F.grid_sample: f[1,2,4,5], f[1,3,3,2]
 F.affine_grid: f[2,2,3], [2,1,3,4]
 F.pixel_shuffle F.pixel_unshuffle F.channel_shuffle: f[1,8,4,4], 2 | f[1,4,4,8], 2, "NHWC"
@@ -135,8 +142,11 @@ searchsorted bucketize: f[9], f[9]
 nonzero where: b[4,5]
 bincount: j[20] | j[20], f[20]
 isin: i[20], i[3]
-T.__getitem__: f[4,5,6], -1 | f[4,5,6], tuple(Ellipsis,None,slice(4,0,-2)) | f[4,5,6], tuple(slice(None,None,None),i[3],i[3]) | f[4,5], b[4] | f[4,5], tuple(j[],slice(1,i[],None)) | f[4,5], [2,0]
-T.__setitem__: f[4,5], tuple(1,slice(None,None,-2)), f[3] | f[9,2], i[4], f[4,2] | f[4,5], b[4,5], 2.0 | f[4,5], tuple(i[6],i[6]), f[6]
+T.__getitem__: f[4,5,6], -1 | f[4,5,6], tuple(Ellipsis,None,slice(4,0,-2))
+T.__getitem__: f[4,5,6], tuple(slice(None,None,None),i[3],i[3]) | f[4,5], b[4]
+T.__getitem__: f[4,5], tuple(j[],slice(1,i[],None)) | f[4,5], [2,0]
+T.__setitem__: f[4,5], tuple(1,slice(None,None,-2)), f[3] | f[9,2], i[4], f[4,2]
+T.__setitem__: f[4,5], b[4,5], 2.0 | f[4,5], tuple(i[6],i[6]), f[6]
 slice: f[5,6], [1,0], [-4,1], [100,3] | f[50], [0], [0], [i[]] | f[6,7], [0,1], j[2], j[2]
 strided_slice: f[7,8], [0,1], [5,1], [1,7], [-2,3]
 slice_scatter: f[4,6], f[4,2], [1], [1], [5], [2]
@@ -219,4 +229,6 @@ def config(call):
 
 def lines(entries):
     parts = (entry.split(": ", 1) for entry in entries.strip().splitlines())
-    return [config(f"{name}({call})") for names, calls in parts for name in names.split() for call in calls.split(" | ")]
+    return [
+        config(f"{name}({call})") for names, calls in parts for name in names.split() for call in calls.split(" | ")
+    ]

@@ -62,17 +62,7 @@ def differentiate(
     gradients = [None] * len(leaves)
     if pairs and leaves:
         gradients = paddle.grad([y for y, _ in pairs], list(leaves), [g for _, g in pairs], allow_unused=True)
-    return outputs, [dense(gradient, leaf) for leaf, gradient in zip(leaves, gradients, strict=True)]
-
-
-def dense(gradient: Any, leaf: Any) -> Any:
-    if gradient is None:
-        return paddle.zeros_like(leaf)
-    if not gradient.is_selected_rows():
-        return gradient
-    # A sparse embedding's gradient: some rows, which may repeat.
-    rows, values = (paddle.to_tensor(part, place=leaf.place) for part in (gradient.rows(), gradient.numpy()))
-    return paddle.index_add(paddle.zeros_like(leaf), rows, 0, values)
+    return outputs, [paddle.zeros_like(x) if g is None else g for x, g in zip(leaves, gradients, strict=True)]
 
 
 def tracked(leaf: Any) -> Any:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -26,6 +26,7 @@ from lastbit._problem import Problem, Reference, of_reference
 from lastbit._runner import Layout, Runner
 
 UNINITIALISED = ("empty", "empty_like", "new_empty")
+BAD_CALL = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
 
 
 @dataclass(frozen=True)
@@ -77,31 +78,32 @@ class Line:
         shapes = str([tensor.shape for _, tensor in arguments.tensors()])
         random = np.random.default_rng([seed, zlib.crc32(f"{name}{shapes}".encode())])
         args, kwargs = converted((arguments.args, dict(arguments.kwargs)), Tensor, lambda x: Slot(x, random))
-        with self.declining():
-            self.choose_values(args, kwargs, random)
+        self.choose_values(args, kwargs, random)
         inputs = [slot for slot in slots_in([args, *kwargs.values()]) if slot.attribute is None]
         self.held = frozenset(nth for nth, slot in enumerate(inputs) if slot.is_held)
         self.arguments = Arguments(settled(args), settled(kwargs))
 
     @contextlib.contextmanager
-    def declining(self) -> Any:
+    def declining(self) -> Iterator[None]:
         try:
             yield
         except Unmodelled as gap:
             self.gap = self.gap or f"the reference for {self.name} does not model {gap}"
 
     def choose_values(self, args: tuple[Any, ...], kwargs: dict[str, Any], random: np.random.Generator) -> None:
-        if self.row is None:
+        named = None
+        with self.declining():
+            named = bind(self.signature, self.reference or self.api, args, kwargs) if self.row else None
+        if self.row is None or named is None:
             # Nothing says which integers are indices, and these are the likeliest to be in range.
             zeros_and_ones([slot for slot in slots_in([args, *kwargs.values()]) if not slot.is_float], None)
             return
-        named = bind(self.signature, self.reference or self.api, args, kwargs)
         call = SimpleNamespace(**named, random=random)
         usual = {name: maker for name, maker in USUAL.items() if name not in self.row.makers}
         for name, maker in {**usual, **self.row.makers}.items():
             if any(slots_in(named.get(name))):
                 # No values make a call with a bad axis or rank valid; it is for the two sides to refuse it.
-                with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
+                with self.declining(), contextlib.suppress(*BAD_CALL):
                     maker(named[name], call)
 
     def with_outputs(self, function: Function, to_tensor: Function) -> Function:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -128,6 +128,8 @@ def below(limit: Figure) -> Maker:
 
 def distinct_places(slot: Slot, count: int, limit: int) -> Any:
     if count > limit:
+        # Paddle still runs the call.
+        slot.fill(0)
         raise Unmodelled("repeated indices, whose result depends on the order of the writes")
     return slot.random.choice(limit, count, replace=False)
 
@@ -162,7 +164,7 @@ def number(figure: Figure) -> Maker:
     return make
 
 
-def numbers(figures: Callable[[Any, int], Sequence[Any]]) -> Maker:
+def numbers(figures: Callable[[Any, int], Iterable[Any]]) -> Maker:
     """For a list of numbers, given as a tensor or with tensors in it. `figures` also gets its length."""
 
     def make(value: Any, call: Any) -> None:

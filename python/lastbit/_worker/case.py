@@ -27,7 +27,8 @@ class Refusal(Exception):
 
 
 def decoded(value: dict[str, Any], tensors: Iterator[Tensor]) -> Any:
-    kind, content = value["kind"], value.get("value")
+    kind = value["kind"]
+    content: Any = value.get("value")
     if kind in ("list", "tuple", "slice"):
         items = [decoded(item, tensors) for item in content]
         return slice(*items) if kind == "slice" else tuple(items) if kind == "tuple" else items

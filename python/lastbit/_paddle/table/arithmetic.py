@@ -117,7 +117,9 @@ class Digamma(torch.autograd.Function):
 
 
 def polygamma(x: Any, n: int) -> Any:
-    return Digamma.apply(x) if n == 0 else torch.special.zeta(n + 1, x) * (-1) ** (n + 1) * float(math.factorial(n))
+    if n == 0:
+        return Digamma.apply(x)  # type: ignore[no-untyped-call]
+    return torch.special.zeta(n + 1, x) * (-1) ** (n + 1) * float(math.factorial(n))
 
 
 def copysign(x: Any, y: Any) -> Any:
@@ -208,7 +210,7 @@ ROWS = {
             "__rpow__": method(lambda x, y: y**x, x=exponent, y=positive),
             "__lshift__": shift(operator.lshift),
             "__rshift__": shift(operator.rshift),
-            "__nonzero__": Row(lambda x: x.reshape(()) != 0),
+            **dict.fromkeys(("__bool__", "__nonzero__"), Row(lambda x: x.reshape(()) != 0)),
             "astype": Row(lambda x, dtype: x.to(dtype_of(dtype)), x=castable),
         },
     ),

@@ -15,6 +15,7 @@ from lastbit._paddle.values import (
     Maker,
     Slot,
     below,
+    between,
     distinct_below,
     distinct_places,
     filled,
@@ -89,8 +90,10 @@ def fill_indices(call: Any, parts: Sequence[tuple[Any, int]], distinct: bool) ->
                 and value.shape[0] > 1
             ):
                 slot.fill(slot.random.permutation(slot.size).reshape(slot.shape) < value.shape[0])
+        elif distinct and len(tensors) == 1:
+            slot.fill(distinct_places(slot, slot.size, call.x.shape[axis]).reshape(slot.shape))
         else:
-            (distinct_below if distinct and len(tensors) == 1 else below)(lambda _, n=call.x.shape[axis]: n)(slot, call)
+            slot.fill(slot.random.integers(0, max(call.x.shape[axis], 1), slot.shape))
     indices = [(slot, call.x.shape[axis]) for slot, axis in tensors if not is_mask(slot)]
     if distinct and len(tensors) > 1 and indices:
         require(len({slot.shape for slot, _ in tensors}) == 1, "broadcast indices, which may repeat")
@@ -127,7 +130,6 @@ def sizes_of(call: Any) -> Any:
 BOUNDS = {
     "starts": numbers(lambda call, _: call.random.integers(0, sizes_of(call) // 2 + 1)),
     "ends": numbers(lambda call, _: call.random.integers(sizes_of(call) // 2, sizes_of(call)) + 1),
-    "strides": numbers(lambda call, count: call.random.integers(1, 3, count)),
 }
 
 
@@ -182,8 +184,9 @@ def put_along_axis(
 
 def places_along_axis(slot: Slot, call: Any) -> Any:
     size, count = call.x.shape[call.axis], slot.shape[call.axis]
+    slot.fill(slot.random.integers(0, size, slot.shape))
     if call.reduce != "assign":
-        return slot.random.integers(0, size, slot.shape)
+        return slot.values()
     require(count <= size, "repeated indices, whose result depends on the order of the writes")
     keys = slot.random.random([size if nth == call.axis % slot.ndim else n for nth, n in enumerate(slot.shape)])
     return keys.argsort(call.axis).take(range(count), call.axis)
@@ -242,7 +245,9 @@ ROWS = {
     "Tensor.__setitem__": Row(setitem, item=subscript(distinct=True)),
     "slice": Row(lambda x, axes, starts, ends: x[region(x, axes, starts, ends)], **BOUNDS),
     "strided_slice": Row(
-        lambda x, axes, starts, ends, strides: getitem(x, region(x, axes, starts, ends, strides)), **BOUNDS
+        lambda x, axes, starts, ends, strides: getitem(x, region(x, axes, starts, ends, strides)),
+        **BOUNDS,
+        strides=between(1, 2),
     ),
     "slice_scatter": Row(
         lambda x, value, axes, starts, ends, strides: setitem(x, region(x, axes, starts, ends, strides), value)

@@ -25,9 +25,11 @@ def batch_norm(
 ) -> Any:
     """Only the output is judged, on which the momentum has no bearing."""
     from_batch = training if use_global_stats is None else not use_global_stats
-    statistics = (None, None) if from_batch else (running_mean, running_var)
+    mean, variance = (None, None) if from_batch else (running_mean, running_var)
     require(x.numel() > running_mean.numel() or not from_batch, "one value per channel")
-    return channels_first(lambda x: F.batch_norm(x, *statistics, weight, bias, from_batch, 0, epsilon), x, data_format)
+    return channels_first(
+        lambda x: F.batch_norm(x, mean, variance, weight, bias, from_batch, 0, epsilon), x, data_format
+    )
 
 
 def instance_norm(
@@ -88,6 +90,11 @@ def embedding(x: Any, weight: Any, padding_idx: int | None, norm_type: float, sp
     return rows if padding_idx is None else rows.masked_fill((x == padding_idx % len(weight)).unsqueeze(-1), 0)
 
 
+def held_if_sparse(weight: Any, call: Any) -> None:
+    """Paddle cannot pass a sparse gradient on through another operator, as a copy of the input needs."""
+    weight.is_held = call.sparse
+
+
 def one_hot(x: Any, num_classes: int) -> Any:
     require(num_classes > 0, "a number of classes taken from the values")
     return (x.unsqueeze(-1) == torch.arange(num_classes)).float()
@@ -102,7 +109,7 @@ def label_smooth(label: Any, prior_dist: Any, epsilon: float) -> Any:
 
 
 def cosine_similarity(x1: Any, x2: Any, axis: int, eps: float) -> Any:
-    x1, x2 = torch.broadcast_tensors(x1, x2)  # type: ignore[no-untyped-call]
+    x1, x2 = torch.broadcast_tensors(x1, x2)
     return (x1 * x2).sum(axis) / ((x1 * x1).sum(axis) * (x2 * x2).sum(axis)).clamp(min=eps * eps).sqrt()
 
 
@@ -124,7 +131,7 @@ ROWS = under(
         "local_response_norm": Row(local_response_norm),
         "normalize": Row(lambda x, p, axis, epsilon: F.normalize(x, p, axis if x.ndim > 1 else 0, epsilon)),
         "scaled_dot_product_attention": Row(attention, query=finite, attn_mask=held(filled(attended))),
-        "embedding": Row(embedding, x=below(lambda call: call.weight.shape[0])),
+        "embedding": Row(embedding, x=below(lambda call: call.weight.shape[0]), weight=held_if_sparse),
         "one_hot": Row(one_hot, num_classes=number(lambda _: 10), x=below(lambda call: call.num_classes)),
         "sequence_mask": Row(sequence_mask, x=held(as_drawn), maxlen=number(lambda _: 7)),
         "label_smooth": Row(label_smooth, label=probabilities, prior_dist=held(probabilities)),

@@ -38,7 +38,7 @@ def tensordot(x: Any, y: Any, axes: Any) -> Any:
     # The shorter list goes on as the longer one does.
     ours, theirs = ours + theirs[len(ours) :], theirs + ours[len(theirs) :]
     require(all(isinstance(axis, int) and axis >= 0 for axis in ours + theirs), "these axes")
-    return torch.tensordot(x, y, (ours, theirs))  # type: ignore[arg-type]
+    return torch.tensordot(x, y, (ours, theirs))
 
 
 def inner(x: Any, y: Any) -> Any:
@@ -100,19 +100,6 @@ ROWS = {
         lambda x1, x2, weight, bias: (
             torch.einsum("bi,oij,bj->bo", x1, weight, x2) + (0 if bias is None else bias.flatten())
         )
-    ),
-    **under(
-        "incubate.nn.functional",
-        {
-            "fused_linear": Row(
-                lambda x, weight, bias, transpose_weight: affine(x, transposed(weight, transpose_weight), bias)
-            ),
-            "fused_matmul_bias": Row(
-                lambda x, y, bias, transpose_x, transpose_y: affine(
-                    transposed(x, transpose_x), transposed(y, transpose_y), bias
-                )
-            ),
-        },
     ),
     **under(
         "linalg",

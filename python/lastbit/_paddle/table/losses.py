@@ -14,7 +14,7 @@ from lastbit._paddle.values import Slot, at_least, below, filled, finite, held, 
 
 
 def reduced(losses: Any, reduction: str) -> Any:
-    return {"none": torch.clone, "sum": torch.sum, "mean": torch.mean}[reduction](losses)
+    return getattr(losses, {"none": "clone", "sum": "sum", "mean": "mean"}[reduction])()
 
 
 def distribution(slot: Slot, axis: int) -> Any:

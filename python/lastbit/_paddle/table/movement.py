@@ -67,7 +67,7 @@ def split(x: Any, num_or_sections: Any, axis: int) -> Any:
 
 
 def sections_that_fit(call: Any, count: int) -> list[int]:
-    given = [call.num_or_sections] * count if isinstance(call.num_or_sections, Slot) else call.num_or_sections
+    given: Any = [call.num_or_sections] * count if isinstance(call.num_or_sections, Slot) else call.num_or_sections
     free = [nth for nth, part in enumerate(given) if isinstance(part, Slot) or part == -1]
     rest = call.x.shape[plain(call.axis)] - sum(part for nth, part in enumerate(given) if nth not in free)
     return [rest // len(free) + (rest % len(free) if nth == free[0] else 0) for nth in range(count)]
@@ -140,7 +140,7 @@ ROWS = {
     "expand": EXPAND,
     "broadcast_to": EXPAND,
     "expand_as": Row(lambda x, y: x.expand_as(y)),
-    "broadcast_tensors": Row(lambda tensors: torch.broadcast_tensors(*tensors)),  # type: ignore[no-untyped-call]
+    "broadcast_tensors": Row(lambda tensors: torch.broadcast_tensors(*tensors)),
     "broadcast_shape": Row(lambda x_shape, y_shape: list(torch.broadcast_shapes(x_shape, y_shape))),
     "tile": Row(lambda x, repeat_times: x.tile(listed(repeat_times)), repeat_times=between(1, 3)),
     "concat": Row(lambda x, axis: torch.cat(list(x), axis)),

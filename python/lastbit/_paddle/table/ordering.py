@@ -31,7 +31,7 @@ def position(function: Function) -> Row:
 def running(function: Function) -> Row:
     def along(x: Any, axis: int) -> Any:
         """By way of the running values alone, which have a formula."""
-        rows = torch.atleast_1d(x).movedim(axis, -1)  # type: ignore[no-untyped-call]
+        rows = torch.atleast_1d(x).movedim(axis, -1)
         is_record = (rows == function(rows.detach(), -1)[0]) | rows.isnan()
         indices = (is_record * torch.arange(rows.shape[-1])).cummax(-1)[0]
         return (part.movedim(-1, axis).reshape(x.shape) for part in (rows.gather(-1, indices), indices))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -47,7 +48,8 @@ class Extreme(torch.autograd.Function):
 
 
 def extreme(function: Function) -> Row:
-    return Row(lambda x, axis, keepdim: over(lambda rows: Extreme.apply(rows, function), x, axis, keepdim))
+    apply: Function = Extreme.apply
+    return Row(lambda x, axis, keepdim: over(lambda rows: apply(rows, function), x, axis, keepdim))
 
 
 def summed(function: Function) -> Row:
@@ -82,11 +84,10 @@ def cumprod(x: Any, dim: Any, dtype: Any) -> Any:
 
 
 def logcumsumexp(x: Any, axis: int) -> Any:
-    """By doubling, so that it has a formula."""
-    rows, reach = torch.atleast_1d(x).movedim(axis, 0), 1  # type: ignore[no-untyped-call]
-    while reach < len(rows):
-        rows, reach = torch.cat([rows[:reach], torch.logaddexp(rows[reach:], rows[:-reach])]), 2 * reach
-    return rows.movedim(0, axis).reshape(x.shape)
+    """Step by step, as kernels do it, so that the budget holds each step's rounding."""
+    rows = torch.atleast_1d(x).unbind(axis)
+    require(0 < len(rows) <= 128, "an empty axis, or one of more than 128 elements")
+    return torch.stack(list(itertools.accumulate(rows, torch.logaddexp)), axis).reshape(x.shape)
 
 
 def trapezoid(function: Function) -> Row:

@@ -27,8 +27,9 @@ columns = below(lambda call: call.colptr.size - 1)
 ROWS = {
     **{
         f"geometric.{name}": Row(None, src_index=nodes, dst_index=nodes, out_size=number(lambda call: call.x.shape[0]))
-        for name in ("send_u_recv", "send_ue_recv", "send_uv")
+        for name in ("send_u_recv", "send_ue_recv")
     },
+    "geometric.send_uv": Row(None, src_index=nodes, dst_index=nodes),
     "geometric.sample_neighbors": Row(None, row=columns, colptr=filled(column_starts), input_nodes=columns),
     **{
         f"vision.ops.{name}": Row(None, boxes=corners, boxes_num=filled(boxes_per_image))

@@ -176,11 +176,11 @@ def unpooled_places(slot: Slot, call: Any) -> Any:
 
 
 def unfold(x: Any, kernel_sizes: Any, strides: Any, paddings: Any, dilations: Any) -> Any:
-    return F.unfold(x, kernel_sizes, dilations, per_axis(paddings, 2), strides)
+    return F.unfold(x, kernel_sizes, dilations, tuple(per_axis(paddings, 2)), strides)
 
 
 def fold(x: Any, output_sizes: Any, kernel_sizes: Any, strides: Any, paddings: Any, dilations: Any) -> Any:
-    return F.fold(x, output_sizes, kernel_sizes, dilations, per_axis(paddings, 2), strides)
+    return F.fold(x, output_sizes, kernel_sizes, dilations, tuple(per_axis(paddings, 2)), strides)
 
 
 FOR_EVERY_RANK = {

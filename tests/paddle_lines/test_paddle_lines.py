@@ -1,0 +1,135 @@
+"""What a line gets beside a plain verdict: declines, refusals, flags, and other implementations."""
+
+import paddle
+import pytest
+from table_calls import config
+
+from lastbit._adapters import paddle_adapter
+from lastbit._paddle import api
+
+FLAG = "FLAGS_use_accuracy_compatible_kernel"
+
+LINES = {
+    "divisor": "F.avg_pool2d(f[1,2,16,16], 3, 2, 1, divisor_override=4)",
+    "no row": "linalg.qr(f[6,4])",
+    "complex result": "fft.rfft(f[4,6])",
+    "unmodelled argument": "round(f[9], decimals=2)",
+    "unmodelled value": "topk(f[9], 3, sorted=False)",
+    "unmodelled form": "T.reshape(f[2,6], 3, 4)",
+    "repeated writes": "scatter(f[2,3], i[5], f[5,3])",
+    "random": "bernoulli(f[1])",
+    "dropout": "F.dropout(f[2], 0.01)",
+    "uninitialised": "empty([3])",
+    "both refuse": "matmul(f[2,3], f[4,5])",
+    "both refuse without a row": "linalg.qr(f[6])",
+    "both refuse without a formula": "masked_select(f[4], b[5])",
+    "paddle refuses": "max(h[4,4])",
+    "reference refuses": "amax(f[3,0], 1)",
+    "complex input": 'abs(Tensor([2],"complex64"))',
+    "no tensor function": 'save(f[2], "saved.pdparams")',
+}
+
+
+@pytest.fixture(scope="module")
+def run(sweep):
+    return sweep([config(line) for line in LINES.values()], "--impl=paddle", "--impl=torch")
+
+
+def result(run, name, side="paddle"):
+    return run.results(side)[config(LINES[name])]
+
+
+def test_the_divisor_of_average_pooling_is_wrong_in_paddle_only(run):
+    assert result(run, "divisor")["verdict"] == "wrong"
+    assert result(run, "divisor", "torch")["verdict"] == "sound"
+
+
+@pytest.mark.parametrize(
+    ("name", "gap"),
+    [
+        ("no row", "has no reference in the table"),
+        ("complex result", "has no reference in the table"),
+        ("unmodelled argument", "does not model the argument decimals"),
+        ("unmodelled value", "does not model sorted=False"),
+        ("unmodelled form", "does not model"),
+        ("repeated writes", "does not model repeated indices"),
+    ],
+)
+def test_a_line_without_a_reference_says_what_it_cannot_see(run, name, gap):
+    own = result(run, name)
+    assert (own["verdict"], own["basis"]) == ("sound", "sampled")
+    assert gap in own["obstacle"]
+    assert "cannot show a logic error" in own["obstacle"]
+    assert gap in result(run, name, "torch")["reason"]
+
+
+@pytest.mark.parametrize("name", ["random", "dropout", "uninitialised"])
+def test_a_random_result_is_undecided_even_if_two_runs_agree(run, name):
+    assert result(run, name)["verdict"] == "undecided"
+    assert "random or unspecified" in result(run, name)["obstacle"]
+
+
+@pytest.mark.parametrize("name", ["both refuse", "both refuse without a row", "both refuse without a formula"])
+def test_a_call_that_both_sides_refuse_is_skipped(run, name):
+    assert result(run, name)["status"] == "skipped"
+    assert "both sides refuse" in result(run, name)["reason"]
+
+
+def test_a_call_that_one_side_refuses_is_reported(run):
+    assert result(run, "paddle refuses")["status"] == "error"
+    assert "float16" in result(run, "paddle refuses")["reason"]
+    assert result(run, "paddle refuses", "torch")["verdict"] == "sound"
+    assert result(run, "reference refuses")["verdict"] == "undecided"
+    assert "accepts a call that the reference refuses" in result(run, "reference refuses")["reason"]
+
+
+def test_complex_inputs_are_skipped(run):
+    assert result(run, "complex input")["status"] == "skipped"
+
+
+def test_a_line_can_only_call_a_tensor_function(run):
+    assert "paddle.save is not a public tensor function" in run.records[-1]["invalid"]
+    refused = (
+        "load set_flags set_device seed set_printoptions disable_static Tensor Model _C_ops.abs tensor.math.abs "
+        "Tensor.__class__ Tensor.__reduce__ Tensor.register_hook Tensor.apply vision.ops.read_file hub.load jit.save "
+        "utils.download.get_path_from_url linalg.__loader__ nn.functional.pad.__call__ incubate.inference nope"
+    )
+    assert [name for name in refused.split() if api.find(f"paddle.{name}")] == []
+
+
+KERNELS = f"""
+import paddle
+
+def by_flag(x, axis):
+    assert isinstance(axis, paddle.Tensor)
+    return x.sum(axis) + paddle.get_flags("{FLAG}")["{FLAG}"]
+"""
+
+
+def test_flags_belong_to_one_implementation(sweep, tmp_path):
+    """Paddle checks for NaN under one flag, which shows who ran with it."""
+    (tmp_path / "kernels.py").write_text(KERNELS)
+    names = ["checked=paddle:check_nan_inf=true", "paddle", "paddle:compatible", "unknown=paddle:FLAGS_nope=1"]
+    options = [f"--impl={name}" for name in (*names, f"{tmp_path}/kernels.py:by_flag")]
+    run = sweep([config("sum(f[40,8], i[])"), config("sum(f[41,8], i[])")], *options, "--draw=special")
+    for record in run.records:
+        assert record["impls"]["checked"]["status"] in ("error", "crashed")
+        assert "NAN or INF" in record["impls"]["checked"]["reason"].upper().replace(" OR ", " or ")
+        assert [record["impls"][name]["verdict"] for name in ("paddle", "paddle:compatible", "by_flag")] == [
+            "sound"
+        ] * 3
+        assert "Paddle has no flag FLAGS_nope" in record["impls"]["unknown"]["reason"]
+
+
+def test_flags_are_restored_after_an_error():
+    def failing():
+        raise LookupError(paddle.get_flags(FLAG)[FLAG])
+
+    with pytest.raises(LookupError, match="True"):
+        paddle_adapter.configured(failing, "cpu", [(FLAG, "1")])()
+    assert paddle.get_flags(FLAG) == {FLAG: False}
+
+
+def test_a_flag_of_the_wrong_type_is_refused():
+    with pytest.raises(ValueError, match="takes a value of type bool, not 'maybe'"):
+        paddle_adapter.configured(print, "cpu", [(FLAG, "maybe")])
