@@ -20,14 +20,16 @@ CALLS = (
 )
 
 
-def seconds_for(count: int, *options: str) -> float:
+def seconds_for(count: int, *options: str, status: int = 0) -> float:
     """No two lines have the same shape, so no formula is reused."""
     with tempfile.TemporaryDirectory() as folder:
         lines = (CALLS[nth % len(CALLS)].format(a=4 + nth % 61, b=4 + nth // 61) for nth in range(count))
         (cases := Path(folder, "calls.txt")).write_text("\n".join(lines))
         command = [sys.executable, "-m", "lastbit", "check", str(cases), "--out", f"{folder}/results", *options]
         start = time.perf_counter()
-        subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+        done = subprocess.run(command, capture_output=True, text=True)
+        if done.returncode != status:
+            raise RuntimeError(f"the sweep ended with status {done.returncode}:\n{done.stdout}{done.stderr}")
         return time.perf_counter() - start
 
 
@@ -39,9 +41,9 @@ def small_cases(count: int = 2000) -> None:
 
 
 def parsing(count: int = 1_000_000) -> None:
-    """The whole command. All lines but one are filtered out, and that one is skipped for its size."""
+    """The whole command, with a filter that no line passes."""
     heading("Config lines parsed", "Lines a second")
-    row(f"{count:,}", f"{count / seconds_for(count, '--only=1', '--memory-limit=1'):,.0f}")
+    row(f"{count:,}", f"{count / seconds_for(count, '--api=none', status=2):,.0f}")
 
 
 if __name__ == "__main__":

@@ -93,7 +93,8 @@ F.scaled_dot_product_attention: f[1,3,2,4], f[1,6,2,4], f[1,6,2,4], f[1,1,3,6]
 F.embedding: i[3,4], f[5,3] | i[12], f[3,2], -1 | i[12], f[5,2], sparse=True
 F.one_hot F.sequence_mask: i[7], 5
 F.label_smooth: f[3,5] | f[3,5], f[5], 0.25
-F.cosine_similarity F.pairwise_distance F.mse_loss F.l1_loss F.square_error_cost F.smooth_l1_loss F.kl_div: f[4,6], f[4,6]
+F.cosine_similarity F.pairwise_distance: f[4,6], f[4,6]
+F.mse_loss F.l1_loss F.square_error_cost F.smooth_l1_loss F.kl_div: f[4,6], f[4,6]
 F.binary_cross_entropy F.binary_cross_entropy_with_logits F.sigmoid_focal_loss F.poisson_nll_loss: f[4,6], f[4,6]
 F.soft_margin_loss F.hinge_embedding_loss F.multi_label_soft_margin_loss: f[4,6], f[4,6], reduction="none"
 F.binary_cross_entropy_with_logits: f[4,6], f[4,6], f[6], "sum", f[6]
@@ -201,7 +202,7 @@ meshgrid: f[3], f[2]
 cartesian_prod: [f[3], f[2]]
 full: [2,3], 0.1 | j[2], 7, "int64"
 zeros ones: [2,3] | [i[],2], Dtype(int32)
-arange: 7 | 1, 9, 3, "float32" | 0.1, 2.0, 0.25
+arange: 7 | 1, 9, 3, "float32" | 0.3, 20.0, 0.2
 linspace: -1.5, 2.25, 9
 eye tril_indices triu_indices: 3, 4
 vander: f[4], 3

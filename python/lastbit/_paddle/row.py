@@ -99,6 +99,7 @@ def bind(
         parameter = signature.parameters[name]
         default = NOTHING.get(parameter.kind, parameter.default)
         if name in wanted:
+            require(not isinstance(value, complex), "a complex number")
             named[name] = value
         elif not (name == "name" and isinstance(value, str)):
             is_default = isinstance(value, (type(default), int, float)) and value == default

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -35,7 +36,11 @@ def arange(start: Any, end: Any, step: Any, dtype: Any) -> Any:
     steps = (end - start) / step
     is_exact = all(value * 1024 % 1 == 0 for value in (start, end, step))
     require(is_exact or abs(steps - round(steps)) > 1e-3, "a length that rounding decides")
-    return torch.arange(start, end if steps > 0 else start, step, dtype=kind)
+    if is_exact or steps <= 0:
+        return torch.arange(start, end if steps > 0 else start, step, dtype=kind)
+    # Adding up the steps is a right way to do it, and has rounding errors of its own.
+    terms = (torch.full([count], value, dtype=kind) for count, value in ((1, start), (math.floor(steps), step)))
+    return torch.cat(list(terms)).cumsum(0)
 
 
 def linspace(start: Any, stop: Any, num: int, dtype: Any) -> Any:
