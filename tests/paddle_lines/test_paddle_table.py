@@ -83,7 +83,7 @@ def test_functions_without_a_reference_get_valid_values(sweep):
 @pytest.mark.parametrize("options", ["", "--grad", "--draw large"])
 def test_the_documented_faults_are_found(sweep, options):
     """Each table of faults stands under a heading that gives its options."""
-    sections = re.split(r"^### ", DOCUMENT.read_text(), flags=re.M)[1:]
+    sections = re.split(r"^### ", DOCUMENT.read_text().partition("## Faults")[2], flags=re.M)[1:]
     (section,) = (text for text in sections if "".join(re.findall("`(.*)`", text.splitlines()[0])) == options)
     expected = dict(re.findall(r"^\| `(paddle\..*?)` \| `(\w+)` \|", section, flags=re.M))
     run = sweep(list(expected), *options.split())
