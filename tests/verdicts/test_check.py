@@ -195,6 +195,17 @@ RIGHT_KERNELS = {
     ),
     "sorted rows": (torch.matmul, torch.matmul, lambda: [torch.randn(16, 4096).sort().values, torch.ones(4096, 16)]),
     "constant terms": (in_turn, lambda x: x.sum(-1), lambda: [torch.full((2, 3000), 0.1)]),
+    "a form that cancels more": (
+        lambda a, b, t: a + t * (b - a),
+        torch.lerp,
+        lambda: list(torch.randn(3, 3000).half()),
+    ),
+    "a form that rounds more": (lambda a, b, t: (1 - t) * a + t * b, torch.lerp, lambda: list(torch.randn(3, 3000))),
+    "a value that nudges do not move": (
+        lambda x, g: (g.bfloat16() * x.bfloat16().sigmoid() * (1 + x.bfloat16())).to(x.dtype),
+        lambda x, g: g * (x.sigmoid() + x * x.sigmoid()),
+        lambda: [0.02 * torch.randn(4000).bfloat16(), torch.randn(4000).bfloat16()],
+    ),
     "mixed dtypes": (
         lambda x, w: x * w.half(),
         lambda x, w: (x * w).half(),

@@ -12,6 +12,12 @@ use crate::{Format, Result, forms};
 /// An error persists if its mean over the nudges holds this share of its energy.
 const PERSISTENT: f64 = 0.8;
 
+/// Rounding errors that correlate this much before and after a nudge have not been moved by it.
+const STUCK: f64 = 0.5;
+
+/// A budget that an error fills less than this, as a root mean square of z, is no evidence for its form.
+const USED: f64 = 0.003;
+
 /// Errors are capped at this many deviations, so that none outweighs all the others.
 const CAP: f64 = 50.0;
 
@@ -40,10 +46,10 @@ impl<'a, 'b> Symptom<'a, 'b> {
     }
 
     /// How far `actual` is from `expected`, rounded as the output is, at each sample.
-    fn errors(&self, actual: impl Fn(&Sample) -> f64, expected: &[f64]) -> Vec<f64> {
-        let error = |((sample, &expected), unit): ((&Sample, &f64), &f64)| {
-            let (actual, expected) =
-                (actual(sample), self.allowance.format.map_or(expected, |format| format.round(expected)));
+    fn errors(&self, actual: impl IntoIterator<Item = f64>, expected: &[f64]) -> Vec<f64> {
+        let rounded = |value: f64| self.allowance.format.map_or(value, |format| format.round(value));
+        let error = |((actual, &expected), unit): ((f64, &f64), &f64)| {
+            let (actual, expected) = (rounded(actual), rounded(expected));
             let error = if actual == expected || (actual.is_nan() && expected.is_nan()) {
                 0.0
             } else {
@@ -51,11 +57,14 @@ impl<'a, 'b> Symptom<'a, 'b> {
             };
             if error.is_nan() { CAP } else { error.clamp(-CAP, CAP) }
         };
-        self.samples.iter().zip(expected).zip(&self.units).map(error).collect()
+        actual.into_iter().zip(expected).zip(&self.units).map(error).collect()
     }
 
     fn own_errors(&self) -> Vec<f64> {
-        self.errors(|sample| sample.actual, &self.samples.iter().map(|sample| sample.truth).collect::<Vec<_>>())
+        self.errors(
+            self.samples.iter().map(|sample| sample.actual),
+            &self.samples.iter().map(|sample| sample.truth).collect::<Vec<_>>(),
+        )
     }
 
     /// Whether the error stays when the inputs are nudged; None if they cannot be. Rounding error
@@ -77,7 +86,8 @@ impl<'a, 'b> Symptom<'a, 'b> {
             let nudged = bench.rerun(Recipe { nudge: Some(variation(round)), ..trial.recipe }).ok()?;
             bench.note_step("nudge");
             let truth = Bench::values(bench.formula, Exact, &nudged, output, &self.samples).ok()?;
-            let errors = self.errors(|sample| nudged.outputs[output].get(sample.index), &truth);
+            let errors =
+                self.errors(self.samples.iter().map(|sample| nudged.outputs[output].get(sample.index)), &truth);
             later += energy(&errors);
             sums.iter_mut().zip(errors).for_each(|(sum, error)| *sum += error);
             let shared = energy(&sums) / (round + 1) as f64 / (first + later);
@@ -88,24 +98,28 @@ impl<'a, 'b> Symptom<'a, 'b> {
         Some(Nudged::Persists)
     }
 
-    /// Whether the error stays although the values move by more than their rounding. Where even a shake
-    /// leaves them in place, so that they round as before, a lasting error proves nothing.
+    /// Whether the error stays where rounding error would not. A value that hardly moves, such as a
+    /// saturated sigmoid, rounds the same way after a nudge; so a kernel that rounds every step is the control.
     pub fn outlasts_rounding(&self) -> bool {
-        let moves = |variation| {
-            let Ok(trial) = self.bench.rerun(Recipe { nudge: Some(variation), ..self.trial.recipe }) else {
-                return false;
-            };
-            let truth = Bench::values(self.bench.formula, Exact, &trial, self.output, &self.samples);
-            truth.is_ok_and(|truth| {
-                energy(&self.errors(|sample| sample.truth, &truth)) > self.samples.len() as f64 / 2.0
-            })
+        let (bench, eager) = (self.bench, self.accurate_plan().rounding_results(self.bench.storage));
+        let errors_of_control = |trial: &Trial| {
+            let simulated = Bench::values(&eager.formula, Simulated(&eager), trial, self.output, &self.samples).ok()?;
+            let truth = Bench::values(bench.formula, Exact, trial, self.output, &self.samples).ok()?;
+            Some((self.errors(simulated, &truth), truth))
         };
-        let is_coarse =
-            self.allowance.format.is_some_and(|format| format <= self.bench.storage && format < Format::Float32);
-        self.nudged() == Some(Nudged::Persists)
+        let changes_rounding = |variation| {
+            let nudged = bench.rerun(Recipe { nudge: Some(variation), ..self.trial.recipe }).ok()?;
+            let ((before, truth), (after, moved)) = (errors_of_control(self.trial)?, errors_of_control(&nudged)?);
+            let some = self.samples.len() as f64 / 4.0;
+            let is_shaken_up = cosine(&before, &after) < STUCK && energy(&self.errors(truth, &moved)) > 2.0 * some;
+            Some(is_shaken_up || energy(&self.own_errors()) > 9.0 * energy(&before).max(energy(&after)).max(some))
+        };
+        let is_coarse = self.allowance.format.is_some_and(|format| format <= bench.storage && format < Format::Float32);
+        let persists = |variation| self.varied(variation) == Some(Nudged::Persists);
+        persists(Variation::Nudge)
             && (!is_coarse
-                || moves(Variation::Nudge(1))
-                || (moves(Variation::Shake(1)) && self.varied(Variation::Shake) == Some(Nudged::Persists)))
+                || changes_rounding(Variation::Nudge(1)) != Some(false)
+                || (changes_rounding(Variation::Shake(1)) == Some(true) && persists(Variation::Shake)))
     }
 
     /// Whether some other computation's values account for most of the error.
@@ -306,14 +320,16 @@ impl<'a, 'b> Symptom<'a, 'b> {
     pub fn narrow_intermediates(&self, is_noise: bool) -> Option<Finding> {
         let mut narrower = self.narrow_formats();
         narrower.retain(|&format| format < self.bench.storage && (is_noise || format == Format::Float32));
-        let format =
-            narrower.into_iter().find(|&format| self.fits(self.bench.formula, Model::loose(format)).is_some())?;
-        if let Some(reproduced) = self.biased_rounding(format) {
-            return Some(reproduced);
-        }
-        let evidence =
-            format!("the error fits intermediates rounded to {format}, although the data is {}", self.bench.storage);
-        Some(Finding::new(Kind::RoundedIntermediate, evidence))
+        let (format, fit) = narrower
+            .into_iter()
+            .find_map(|format| Some((format, self.fits(self.bench.formula, Model::loose(format))?)))?;
+        let storage = self.bench.storage;
+        let evidence = match fit.score.rms_z() {
+            USED.. => format!("the error fits intermediates rounded to {format}, although the data is {storage}"),
+            _ => format!("the error is no more than a step rounded to {format} gives, although the data is {storage}"),
+        };
+        let is_plausible = fit.score.rms_z() >= USED || format == Format::Float32;
+        self.biased_rounding(format).or_else(|| is_plausible.then(|| Finding::new(Kind::RoundedIntermediate, evidence)))
     }
 
     /// An intermediate that leaves its format's range although the result is inside it.
@@ -367,7 +383,11 @@ fn any_order(model: Model) -> Model {
 fn likeness(measure: &Measure) -> f64 {
     let pairs = measure.spread.iter().map(|s| (measure.allowance.excess(s.actual, s.truth), s.deviation));
     let (errors, deviations): (Vec<f64>, Vec<f64>) = pairs.filter(|(a, b)| (a + b).is_finite()).unzip();
-    errors.iter().zip(&deviations).map(|(a, b)| a * b).sum::<f64>() / (energy(&errors) * energy(&deviations)).sqrt()
+    cosine(&errors, &deviations)
+}
+
+fn cosine(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>() / (energy(a) * energy(b)).sqrt().max(f64::MIN_POSITIVE)
 }
 
 fn energy(errors: &[f64]) -> f64 {

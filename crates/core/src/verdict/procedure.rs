@@ -133,16 +133,27 @@ impl<'a> Inquiry<'a, '_> {
         }
         let wider = self.run_wider()?;
         if !loose.holds() {
-            // Another right form may overstep a little, here and there. A bug stays in its place.
             let symptom = Symptom::new(bench, base, self.output, &loose)?;
             let nudged = symptom.nudged();
-            if !(loose.is_mild() && nudged == Some(Nudged::Changes)) {
+            if !self.is_another_right_form(&loose, nudged)? {
                 return self.outside_loose_budget(&loose, &symptom, nudged, wider.as_ref());
             }
         }
         self.show(&tight, format!("the budget for {} intermediates", self.tight().wide));
         self.report.picture = Some(picture::picture(&loose, self.shape()));
         self.inside_loose_budget(&tight, wider.as_ref())
+    }
+
+    /// The budget follows the reference's form. Another right form may overstep it: a little, here and
+    /// there, or by as much as one rounding of the inputs moves the result. A bug stays in its place.
+    fn is_another_right_form(&self, loose: &Measure, nudged: Option<Nudged>) -> Result<bool> {
+        let backward = Model { perturbs_inputs: true, ..self.loose() };
+        Ok(match nudged {
+            // A few elements may well be exact in the next run.
+            Some(Nudged::Changes | Nudged::Vanishes) if loose.is_mild() => true,
+            Some(Nudged::Changes) => self.bench.leniently(&self.bench.base, self.output, backward)?.holds(),
+            _ => false,
+        })
     }
 
     fn run_wider(&mut self) -> Result<Option<Wider>> {

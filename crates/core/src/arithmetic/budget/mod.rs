@@ -37,6 +37,8 @@ pub(crate) struct Model {
     pub loose: bool,
     /// Inputs wider than the working format are rounded to it.
     pub narrows_inputs: bool,
+    /// Every float input is taken to be rounded once: what a backward-stable form may cost.
+    pub perturbs_inputs: bool,
     pub thorough: bool,
     /// Exactly tied maxima may share a gradient in any way.
     pub free_ties: bool,
@@ -57,6 +59,7 @@ impl Model {
             any_order: false,
             loose: false,
             narrows_inputs: false,
+            perturbs_inputs: false,
             thorough: false,
             free_ties: false,
             naive_near_zero: false,
@@ -137,7 +140,8 @@ impl<'a> Budget<'a> {
             let own = match node.op {
                 Op::Input(input) => {
                     let format = formula.inputs[input].dtype.format();
-                    model.narrows_inputs && format.is_some_and(|format| format > model.working)
+                    format
+                        .is_some_and(|format| model.narrows_inputs && (model.perturbs_inputs || format > model.working))
                 }
                 Op::Constant(number) => !node.integer && !model.working.holds(number.0),
                 Op::Map(Map::Accumulated) => !node.integer,
