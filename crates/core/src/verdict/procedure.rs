@@ -188,7 +188,9 @@ impl<'a> Inquiry<'a, '_> {
     fn inside_loose_budget(&mut self, tight: &Measure, wider: Option<&Wider>) -> Result<()> {
         let (bench, storage) = (self.bench, self.bench.storage);
         let own = Symptom::new(bench, &bench.base, self.output, tight)?;
-        let mut cause = own.long_chain();
+        // A float32 chain errs just as much when 16-bit inputs are widened.
+        let collapses = storage < Format::Float32 && wider.is_some_and(|wider| wider.measure.holds());
+        let mut cause = if collapses { None } else { own.long_chain() };
         let (trial, measure) = wider.map_or((&*bench.base, tight), |wider| (&*wider.trial, &wider.measure));
         if !measure.holds() && cause.is_none() {
             let symptom = Symptom::new(bench, trial, self.output, measure)?;
