@@ -25,6 +25,10 @@ LINES = {
     "both refuse without a formula": "masked_select(f[4], b[5])",
     "paddle refuses": "max(h[4,4])",
     "reference refuses": "amax(f[3,0], 1)",
+    "huge result": 'ones([1048576,1048576], "float16")',
+    "huge result of a small tensor": "tile(f[4,4], [1048576,1048576])",
+    "float indices": "take_along_axis(f[3,3], f[1,3], 0)",
+    "list of index tensors": "T.__getitem__(f[3,3,2], [i[20],i[20]])",
     "complex input": 'abs(Tensor([2],"complex64"))',
     "no tensor function": 'save(f[2], "saved.pdparams")',
 }
@@ -81,6 +85,17 @@ def test_a_call_that_one_side_refuses_is_reported(run):
     assert result(run, "paddle refuses", "torch")["verdict"] == "sound"
     assert result(run, "reference refuses")["verdict"] == "undecided"
     assert "accepts a call that the reference refuses" in result(run, "reference refuses")["reason"]
+
+
+def test_a_huge_result_is_skipped_with_its_size(run):
+    assert f"({2 << 40} bytes)" in result(run, "huge result")["reason"]
+    assert f"({64 << 40} bytes)" in result(run, "huge result of a small tensor")["reason"]
+    assert result(run, "huge result")["status"] == "skipped"
+
+
+def test_invalid_indices_accuse_nobody(run):
+    assert "indices must be integers" in result(run, "float indices")["reason"]
+    assert result(run, "list of index tensors")["verdict"] == "sound"
 
 
 def test_complex_inputs_are_skipped(run):

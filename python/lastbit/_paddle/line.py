@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import math
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,9 +17,11 @@ import torch
 
 from lastbit import _adapters
 from lastbit._adapters import paddle_adapter
-from lastbit._arguments import Arguments
+from lastbit._adapters.torch_adapter import dtype_name
+from lastbit._arguments import Arguments, leaves, outputs_of
+from lastbit._lowering.no_dynamo import without_dynamo
+from lastbit._native import Builder, Tensor
 from lastbit._native import Problem as NativeProblem
-from lastbit._native import Tensor
 from lastbit._paddle import api, table
 from lastbit._paddle.row import Function, bind, signature_of
 from lastbit._paddle.values import USUAL, Slot, Unmodelled, slots_in, zeros_and_ones
@@ -150,11 +153,39 @@ class Line:
     def function(self, framework: str, device: str) -> Function:
         return self.in_torch(device) if framework == "torch" else self.adapted(self.api, framework, device)
 
-    def problem(self, grad: bool, precision: str | None, device: str) -> Problem:
+    def oversized(self, memory_limit: int) -> NativeProblem | None:
+        """Small arguments can ask for a huge result. Then a problem with only its outputs' sizes, to be skipped."""
+        given = [value for _, value in leaves([self.arguments.args, self.arguments.kwargs], "")]
+        factors = [math.prod(x.shape) if isinstance(x, Tensor) else x for x in given if isinstance(x, (Tensor, int))]
+        if 8 * math.prod(max(abs(factor), 1) for factor in factors) <= memory_limit:
+            return None
+        hollow = converted(
+            (self.arguments.args, dict(self.arguments.kwargs)),
+            Tensor,
+            lambda x: torch.empty(x.shape, dtype=getattr(torch, x.dtype), device="meta"),
+        )
+        try:
+            with without_dynamo():
+                outputs = outputs_of(self.in_torch("meta")(*hollow[0], **hollow[1]))
+        except Exception:
+            # Its size depends on values, or the run proper will decline or refuse it.
+            return None
+        if sum(y.nbytes for _, y in outputs) <= memory_limit:
+            return None
+        builder = Builder()
+        sizes = [
+            (name, builder.constant(0, y.shape, not y.is_floating_point()), dtype_name(y.dtype), None)
+            for name, y in outputs
+        ]
+        return NativeProblem([], [], [], builder.finish(sizes), None, None)
+
+    def problem(self, grad: bool, precision: str | None, device: str, memory_limit: int) -> Problem:
         """Raises what the reference raises if it refuses the call. Where that is Paddle, it runs on `device`."""
         pose = functools.partial(of_reference, arguments=self.arguments, grad=grad, precision=precision, seed=self.seed)
         inputs = [tensor for _, tensor in self.arguments.tensors()]
         layout = Layout(self.arguments, len(inputs))
+        if (oversized := self.oversized(memory_limit)) is not None:
+            return Problem(oversized, layout)
         if not self.gap:
             with self.declining():
                 problem = pose(Reference(self.in_torch("cpu"), held=self.held))

@@ -61,6 +61,12 @@ def floating(x: Any) -> Any:
     return x if x.is_floating_point() else x.float()
 
 
+def whole(indices: Any) -> Any:
+    if indices.is_floating_point():
+        raise TypeError(f"indices must be integers, not {indices.dtype}")
+    return indices.long()
+
+
 def listed(value: Any, count: int = 1) -> list[Any]:
     return list(value) if isinstance(value, (list, tuple)) else [value] * count
 

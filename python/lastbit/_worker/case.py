@@ -120,7 +120,9 @@ class PreparedCase:
                 return of_reference(self.reference, *options)
             specs = (named["spec"] for named in self.job["implementations"])
             device = next((spec["device"] for spec in specs if spec["kind"] == "paddle"), "cpu")
-            problem: Problem = self.line.problem(self.settings["grad"], self.settings["precision"], device)
+            problem: Problem = self.line.problem(
+                self.settings["grad"], self.settings["precision"], device, self.job["memory_limit"]
+            )
             return problem
         except Exception as error:
             return Refusal(f"{type(error).__name__}: {str(error).strip()[:300]}")

@@ -132,7 +132,7 @@ def method(function: Function, /, **makers: Maker) -> Row:
 
     def reference(x: Any, y: Any) -> Any:
         require(x.dtype != torch.bool or torch.is_tensor(y), "a boolean tensor with a number")
-        return function(x, y)
+        return function(x, int(y) if isinstance(y, bool) else y)
 
     return Row(reference, **makers)
 

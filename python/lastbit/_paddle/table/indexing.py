@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lastbit._paddle.row import Row, listed, require
+from lastbit._paddle.row import Row, listed, require, whole
 from lastbit._paddle.table.ordering import nonzero
 from lastbit._paddle.values import (
     Maker,
@@ -107,9 +107,11 @@ def subscript(distinct: bool) -> Maker:
     def make(item: Any, call: Any) -> None:
         parts = list(placed(item, call.x.ndim))
         fill_indices(call, parts, distinct)
-        for slot, _ in parts:
-            if isinstance(slot, Slot) and slot.ndim == 0 and not is_mask(slot):
-                slot.stand_for(int(slot.values()))
+        for part, _ in parts:
+            if isinstance(part, (list, tuple)):
+                below(lambda call: min(call.x.shape))([slot for slot in slots_in(part) if not is_mask(slot)], call)
+            elif isinstance(part, Slot) and part.ndim == 0 and not is_mask(part):
+                part.stand_for(int(part.values()))
 
     return make
 
@@ -141,7 +143,7 @@ def gather(x: Any, index: Any, axis: int | None) -> Any:
 
 def coordinates(index: Any) -> tuple[Any, ...]:
     require(index.ndim > 0 and index.shape[-1] > 0, "empty coordinates")
-    return tuple(index.long().reshape(-1, index.shape[-1]).unbind(-1))
+    return tuple(whole(index).reshape(-1, index.shape[-1]).unbind(-1))
 
 
 def gather_nd(x: Any, index: Any) -> Any:
@@ -155,7 +157,7 @@ def scatter_nd_add(x: Any, index: Any, updates: Any) -> Any:
 
 def scatter(x: Any, index: Any, updates: Any, overwrite: bool) -> Any:
     require(updates.numel() == index.numel() * math.prod(x.shape[1:]), "more updates than indices")
-    rows, updates = (index.long().flatten(),), updates.reshape(index.numel(), *x.shape[1:])
+    rows, updates = (whole(index).flatten(),), updates.reshape(index.numel(), *x.shape[1:])
     return (
         x.index_put(rows, updates) if overwrite else x.index_put(rows, x.new_zeros(())).index_put(rows, updates, True)
     )
@@ -165,7 +167,7 @@ def take_along_axis(x: Any, indices: Any, axis: int, broadcast: bool) -> Any:
     if broadcast:
         others = torch.broadcast_shapes(*(y.movedim(axis, 0).shape[1:] for y in (x, indices)))
         x, indices = (y.movedim(axis, 0).expand(-1, *others).movedim(0, axis) for y in (x, indices))
-    return x.gather(axis, indices.long())
+    return x.gather(axis, whole(indices))
 
 
 def put_along_axis(
@@ -176,10 +178,10 @@ def put_along_axis(
     values = values if torch.is_tensor(values) else x.new_full((), values)
     values = values.expand(indices.shape) if broadcast or values.numel() == 1 else values
     if reduce == "assign":
-        return x.scatter(axis, indices.long(), values)
+        return x.scatter(axis, whole(indices), values)
     require(x.is_floating_point() or reduce != "mean", "the mean of integers")
     fold = {"add": "sum", "mul": "prod", "multiply": "prod"}.get(reduce, reduce)
-    return x.scatter_reduce(axis, indices.long(), values, fold, include_self=include_self)
+    return x.scatter_reduce(axis, whole(indices), values, fold, include_self=include_self)
 
 
 def places_along_axis(slot: Slot, call: Any) -> Any:
@@ -194,7 +196,7 @@ def places_along_axis(slot: Slot, call: Any) -> Any:
 
 def take(x: Any, index: Any, mode: str) -> Any:
     """Every mode leaves an index in range as it is."""
-    return x.flatten()[index.long().flatten()].reshape(index.shape)
+    return x.flatten()[whole(index).flatten()].reshape(index.shape)
 
 
 def where(condition: Any, x: Any, y: Any) -> Any:
@@ -229,7 +231,7 @@ def fill_diagonal(x: Any, value: float) -> Any:
 
 def multiplex(inputs: Any, index: Any) -> Any:
     require(len(index) == len(inputs[0]), "fewer indices than rows")
-    return torch.stack(inputs)[index.long().flatten(), torch.arange(len(index))]
+    return torch.stack(inputs)[whole(index).flatten(), torch.arange(len(index))]
 
 
 def crop(x: Any, shape: Any, offsets: Any) -> Any:
@@ -259,7 +261,7 @@ ROWS = {
     "crop": Row(crop, shape=numbers(lambda _, n: listed(1, n)), offsets=numbers(lambda _, n: listed(0, n))),
     "gather": Row(gather, index=along_axis),
     "index_select": Row(lambda x, index, axis: x.index_select(axis, index), index=along_axis),
-    "index_sample": Row(lambda x, index: x.gather(1, index.long()), index=below(lambda call: call.x.shape[1])),
+    "index_sample": Row(lambda x, index: x.gather(1, whole(index)), index=below(lambda call: call.x.shape[1])),
     "gather_nd": Row(gather_nd, index=below(lambda call: call.x.shape[: call.index.shape[-1]])),
     "take": Row(take, index=below(lambda call: call.x.size)),
     "take_along_axis": Row(take_along_axis, indices=along_axis),
@@ -277,7 +279,7 @@ ROWS = {
         lambda x, index, axis, value, alpha: x.index_add(axis, index, value, alpha=alpha), index=along_axis
     ),
     "index_fill": Row(
-        lambda x, index, axis, value: x.index_fill(axis, index.long(), filler(value)), index=along_axis, value=held()
+        lambda x, index, axis, value: x.index_fill(axis, whole(index), filler(value)), index=along_axis, value=held()
     ),
     "index_put": Row(
         lambda x, indices, value, accumulate: x.index_put(tuple(indices), value, accumulate),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
-from lastbit._paddle.row import Row, channels_first, dtype_of, listed, require, under
+from lastbit._paddle.row import Row, channels_first, dtype_of, listed, require, under, whole
 from lastbit._paddle.values import as_drawn, at_least, below, filled, finite, held, number, probabilities
 
 
@@ -86,7 +86,7 @@ def attended(slot: Any, call: Any) -> Any:
 
 def embedding(x: Any, weight: Any, padding_idx: int | None, norm_type: float, sparse: bool) -> Any:
     """Paddle gives zeros for the padding index, whatever that row holds. `sparse` is only the gradient's format."""
-    rows = F.embedding(x.long(), weight)
+    rows = F.embedding(whole(x), weight)
     return rows if padding_idx is None else rows.masked_fill((x == padding_idx % len(weight)).unsqueeze(-1), 0)
 
 
@@ -101,7 +101,9 @@ def one_hot(x: Any, num_classes: int) -> Any:
 
 
 def sequence_mask(x: Any, maxlen: int | None, dtype: str) -> Any:
-    return (torch.arange(int(x.max()) if maxlen is None else maxlen) < x.unsqueeze(-1)).to(dtype_of(dtype))
+    return (torch.arange(int(x.max()) if maxlen is None or maxlen < 0 else maxlen) < x.unsqueeze(-1)).to(
+        dtype_of(dtype)
+    )
 
 
 def label_smooth(label: Any, prior_dist: Any, epsilon: float) -> Any:

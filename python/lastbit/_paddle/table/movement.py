@@ -132,7 +132,7 @@ ROWS = {
         shape=numbers(lambda call, count: [call.x.shape[call.axis]] + [1] * (count - 1)),
     ),
     "squeeze": Row(squeeze),
-    "unsqueeze": Row(unsqueeze),
+    "unsqueeze": Row(unsqueeze, axis=numbers(lambda call, count: call.random.integers(0, call.x.ndim + 1, count))),
     "transpose": Row(lambda x, perm: x.permute(perm)),
     "t": unary(torch.t),
     "matrix_transpose": Row(lambda x: x.permute(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)),

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from lastbit._paddle.row import Function, Row, channels_first, is_channels_last, listed, require, under
+from lastbit._paddle.row import Function, Row, channels_first, is_channels_last, listed, require, under, whole
 from lastbit._paddle.values import Slot, between, distinct_places, filled, positive, untied
 
 Pairs = list[tuple[int, int]]
@@ -63,12 +63,12 @@ def spread(x: Any, layout: str, weight: Any, bias: Any, stride: Any, padding: An
     require(not isinstance(padding, str) or padding.upper() != "SAME", "SAME")
     stride, dilation, extra = (per_axis(value, rank) for value in (stride, dilation, output_padding))
     pairs = padding_of(padding, x.shape[2:], weight.shape[2:], stride, layout)
-    whole = getattr(F, f"conv_transpose{rank}d")(x, weight, None, stride, 0, 0, groups, dilation)
+    full = getattr(F, f"conv_transpose{rank}d")(x, weight, None, stride, 0, 0, groups, dilation)
     if output_size is not None:
         require(all(isinstance(size, int) for size in listed(output_size)), "a tensor for output_size")
-        wanted = zip(per_axis(output_size, rank), whole.shape[2:], pairs, strict=True)
-        extra = [size - full + sum(pair) for size, full, pair in wanted]
-    result = padded(whole, [(-before, more - after) for (before, after), more in zip(pairs, extra, strict=True)])
+        wanted = zip(per_axis(output_size, rank), full.shape[2:], pairs, strict=True)
+        extra = [size - reach + sum(pair) for size, reach, pair in wanted]
+    result = padded(full, [(-before, more - after) for (before, after), more in zip(pairs, extra, strict=True)])
     return result if bias is None else result + bias.reshape(-1, *[1] * rank)
 
 
@@ -157,7 +157,7 @@ def max_unpool(
     require(not is_channels_last(data_format), "the channels last")
     sizes = unpooled_sizes(x.shape, kernel_size, stride, padding, output_size)
     zeros = x.new_zeros(*x.shape[:2], math.prod(sizes))
-    return zeros.scatter(2, indices.long().flatten(2), x.flatten(2)).unflatten(2, sizes)
+    return zeros.scatter(2, whole(indices).flatten(2), x.flatten(2)).unflatten(2, sizes)
 
 
 def unpooled_sizes(shape: Sequence[int], kernel_size: Any, stride: Any, padding: Any, output_size: Any) -> list[int]:
