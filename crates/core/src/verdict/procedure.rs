@@ -135,7 +135,7 @@ impl<'a> Inquiry<'a, '_> {
         if !loose.holds() {
             let symptom = Symptom::new(bench, base, self.output, &loose)?;
             let nudged = symptom.nudged();
-            if !self.is_another_right_form(&loose, nudged)? {
+            if !self.is_another_right_form(&loose, &symptom, nudged)? {
                 return self.outside_loose_budget(&loose, &symptom, nudged, wider.as_ref());
             }
         }
@@ -146,12 +146,15 @@ impl<'a> Inquiry<'a, '_> {
 
     /// The budget follows the reference's form. Another right form may overstep it: a little, here and
     /// there, or by as much as one rounding of the inputs moves the result. A bug stays in its place.
-    fn is_another_right_form(&self, loose: &Measure, nudged: Option<Nudged>) -> Result<bool> {
+    fn is_another_right_form(&self, loose: &Measure, symptom: &Symptom, nudged: Option<Nudged>) -> Result<bool> {
         let backward = Model { perturbs_inputs: true, ..self.loose() };
         Ok(match nudged {
             // A few elements may well be exact in the next run.
             Some(Nudged::Changes | Nudged::Vanishes) if loose.is_mild() => true,
-            Some(Nudged::Changes) => self.bench.leniently(&self.bench.base, self.output, backward)?.holds(),
+            Some(Nudged::Changes) => {
+                self.bench.leniently(&self.bench.base, self.output, backward)?.holds()
+                    && symptom.narrow_accumulator(false, false).is_none()
+            }
             _ => false,
         })
     }
