@@ -5,6 +5,7 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use super::bench::{Bench, Trial};
 use super::score::{beyond_f64, median};
@@ -153,7 +154,17 @@ pub(super) fn judge(
     let formats = case.inputs.iter().chain(&own).filter_map(|tensor| tensor.dtype().format());
     let storage =
         case.precision.or(formats.filter(|format| *format >= Format::BFloat16).min()).unwrap_or(Format::Float32);
-    let base_operands = operands(reference, case.inputs, fixed, &truth, storage)?;
+    // Integers that equal the truth need no budget, and sampling one costs ten more runs.
+    let is_exact = |(actual, truth): (&Tensor, &Tensor)| {
+        !truth.dtype().is_float() && compare(actual, truth, Limits::EXACT).is_ok_and(|metrics| metrics.allclose())
+    };
+    let base_operands = if case.outputs.iter().zip(&truth).all(is_exact) {
+        let zeros = |shape: &[usize]| Tensor::strided(DType::Bool, shape, &vec![0; shape.len()], 0, Arc::new([0]));
+        let parts = truth.iter().flat_map(|truth| [Ok(truth.clone()), zeros(truth.shape()), zeros(truth.shape())]);
+        parts.collect::<Result<_>>()?
+    } else {
+        operands(reference, case.inputs, fixed, &truth, storage)?
+    };
 
     let (inputs, outputs) = (case.inputs.to_vec(), case.outputs.to_vec());
     let implementation = case.implementation.map(|implementation| implementation as &mut dyn Implementation);
