@@ -50,6 +50,12 @@ def check(
     problem, runner = prepare(candidate, reference, Arguments.of(inputs, kwargs), grad, precision)
     text, message = problem.native.judge(runner(problem.native.inputs), runner)
     record = json.loads(text)
+    if (
+        runner.framework != "torch"
+        and callable(reference)
+        and (record["verdict"], record["basis"]) == ("wrong", "formula")
+    ):
+        message += f"\n  the reference was taken for PyTorch code, where {runner.framework} may have other defaults"
     for listener in SESSION.listeners:
         listener({**record, "device": runner.device(0)}, problem.native, strict)
     return result_of(record, message, strict)

@@ -65,9 +65,12 @@ class Problem:
 
 
 def attribute(value: Any) -> Any:
-    """JSON has no infinity, so that travels as text."""
+    """As JSON can hold it. Infinity, and what the operator will refuse, travel as text."""
+    if isinstance(value, (tuple, list)):
+        return [attribute(item) for item in value]
     value = value.item() if hasattr(value, "item") else value
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+    is_plain = isinstance(value, (int, str)) or value is None or (isinstance(value, float) and math.isfinite(value))
+    return value if is_plain else str(value)
 
 
 def of_builtin(operator: str, arguments: Arguments, grad: bool, precision: str | None, seed: int) -> Problem:

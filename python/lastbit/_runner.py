@@ -30,6 +30,14 @@ class Layout:
     # The inputs whose gradients are judged; None without gradients.
     leaves: list[int] | None = None
     upstream: range = range(0)
+    # The outputs' names in the order of the first run, so that dicts are matched by key.
+    output_order: list[str] = field(default_factory=list)
+
+    def ordered(self, result: Any) -> list[tuple[str, Any]]:
+        outputs = outputs_of(result)
+        self.output_order[:] = self.output_order or [name for name, _ in outputs]
+        is_alike = sorted(self.output_order) == sorted(name for name, _ in outputs)
+        return sorted(outputs, key=lambda output: self.output_order.index(output[0])) if is_alike else outputs
 
 
 @dataclass(frozen=True)
@@ -56,10 +64,10 @@ class Runner:
         if self.order is not None:
             call = Arguments(tuple(call.kwargs.get(name, default) for name, default in self.order.items()), {})
         if not self.state:
-            return outputs_of(self.function(*call.args, **call.kwargs))
+            return self.layout.ordered(self.function(*call.args, **call.kwargs))
         state = {name: tensors[index] for name, index in self.state.items()}
         functional_call = importlib.import_module("torch.func").functional_call
-        return outputs_of(functional_call(self.function, state, call.args, dict(call.kwargs)))
+        return self.layout.ordered(functional_call(self.function, state, call.args, dict(call.kwargs)))
 
     def passes(self, fresh: Callable[[], Sequence[Any]]) -> list[Any]:
         """The outputs, then the gradients under the random upstream, then under all ones."""

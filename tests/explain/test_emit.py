@@ -64,6 +64,7 @@ CASES = {
     "group norm": partial(found, lambda x, w, b: F.group_norm(x, 2, w, b), torch.float16, (2, 6, 5, 3), (6,), (6,)),
     "p-norm gradient": partial(p_norm_gradient, torch.float16, 2.3, 1),
     "max-norm gradient": partial(p_norm_gradient, torch.bfloat16, float("inf"), 2),
+    "flipped, with NaN": partial(found, lambda x: torch.maximum(x.log(), x.flip(1)).amax(1), torch.float16, (9, 2)),
     "fused": fused_pointwise,
     "exact": partial(ordered, "exact", fused=True),
     "sequential": partial(ordered, "sequential", fused=True),
@@ -149,6 +150,11 @@ def test_cuda_compiles(name, compile_cuda):
 def test_refuses_other_formulas(function, cause):
     with pytest.raises(ValueError, match=f"cannot emit this plan: .*{cause}"):
         found(function, torch.float16, (8, 8))[0].emit("cuda")
+
+
+def test_a_value_is_not_named_as_the_function_that_gives_it(compile_cuda):
+    plan, _ = found(lambda x: x.atan() * x.round() * x.fmod(0.3), torch.float16, (64,))
+    assert compile_cuda(plan.emit("cuda")) is None
 
 
 def test_names_from_the_reference_stay_identifiers():

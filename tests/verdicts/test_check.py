@@ -164,6 +164,53 @@ def test_tied_maxima_may_share_a_gradient_in_any_way_that_sums_to_one():
     assert lastbit.check(lambda x: 29 - x.flip(1).argmax(1), lambda x: x.argmax(1), (x,))
 
 
+def test_tied_keys_may_route_either_way_unless_the_sort_is_stable():
+    def marked(pick):
+        return lambda x: torch.zeros_like(x).scatter(1, pick(x), 1.0)
+
+    x = torch.randn(16, 64).round()
+    top, first = marked(lambda x: x.topk(8)[1]), marked(lambda x: x.sort(descending=True, stable=True)[1][:, :8])
+    last = marked(lambda x: x.sort(stable=True)[1][:, -8:])
+    result = lastbit.check(last, top, (x,))
+    assert (result.verdict, result.basis) == ("sound", "formula")
+    assert not lastbit.check(last, first, (x,))
+    assert not lastbit.check(marked(lambda x: x.topk(9)[1][:, 1:]), top, (torch.randn(16, 64),))
+
+
+def test_dicts_are_matched_by_key(x):
+    def reference(x):
+        return {"a": x.sin(), "b": x.cos()}
+
+    assert lastbit.check(lambda x: {"b": x.cos(), "a": x.sin()}, reference, (x,), grad=True)
+    assert not lastbit.check(lambda x: {"b": x.sin(), "a": x.cos()}, reference, (x,))
+
+
+def test_elements_that_no_budget_bounds_are_counted():
+    def masked(x):
+        return (x - 1e9 * torch.arange(4).eq(3)[:, None]).softmax(-1)
+
+    assert "50 of 200 elements could not be judged" in lastbit.check(masked, masked, (torch.randn(4, 50),)).reason
+
+
+def test_a_reference_that_overflows_in_float64_accuses_nobody():
+    x = torch.tensor([1.0, 800])
+    assert lastbit.check(F.softplus, lambda x: x.exp().log1p(), (x,)).verdict == "undecided"
+    assert lastbit.check(lambda x: x.clamp(max=80).exp(), torch.exp, (x,)).verdict == "wrong"
+
+
+def test_a_quantiser_with_the_wrong_scale_is_wrong():
+    def quantiser(levels):
+        return lambda x: (x / (x.abs().amax(-1, True) / levels)).round().clamp(-128, 127).to(torch.int8)
+
+    assert lastbit.check(quantiser(128), quantiser(127), (torch.randn(16, 256),)).verdict == "wrong"
+
+
+def test_a_built_in_operator_takes_numpy_numbers_and_names_what_it_does_not_take(x):
+    assert lastbit.check(F.adaptive_avg_pool2d, "adaptive_avg_pool2d", (x[None], (np.int64(2), np.int64(3))))
+    with pytest.raises(ValueError, match='no parameter "dtype"'):
+        lastbit.check(torch.norm, "p_norm", (x,), kwargs={"dtype": torch.float32})
+
+
 def test_nan_and_infinity_are_right_exactly_where_the_truth_has_them():
     x = torch.tensor([1.0, 12, math.inf, -math.inf, math.nan, 0.5]).half()
     assert lastbit.check(torch.exp, torch.exp, (x,)).verdict == "sound"

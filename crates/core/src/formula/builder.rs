@@ -285,7 +285,9 @@ impl Builder {
 
     /// Says that, as an output, these indices are right wherever they point at an equal key.
     pub fn allow_ties(&self, choice: Choice) {
-        self.choices.borrow_mut().insert(self.formula.borrow().behind_reshapes(choice.indices), choice);
+        let indices = self.formula.borrow().behind_reshapes(choice.indices);
+        self.choices.borrow_mut().insert(indices, choice);
+        self.formula.borrow_mut().unordered.push(indices);
     }
 
     /// The formula as it stands, unchecked.

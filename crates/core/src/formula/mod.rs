@@ -232,6 +232,9 @@ pub struct Formula {
     /// The narrowest format that the reference itself casts to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) narrowest_cast: Option<Format>,
+    /// The selections that may give equal keys in any order. Only a budget asks, so plans do not keep it.
+    #[serde(skip)]
+    pub(crate) unordered: Vec<Id>,
 }
 
 impl Formula {

@@ -8,9 +8,9 @@ use std::rc::Rc;
 use super::score::{Allowance, Sample, Score, samples, score, spread_over, z_limit};
 use super::variations::{Variation, widened};
 use super::{Case, Implementation, choices, conservation};
-use crate::arithmetic::{Arithmetic, Budget, MOST_PLANES, Model};
-use crate::eval::{Evaluation, Schedule};
-use crate::formula::{Formula, Op};
+use crate::arithmetic::{Arithmetic, Budget, Exact, MOST_PLANES, Model};
+use crate::eval::{Evaluation, Schedule, Span};
+use crate::formula::{Formula, Map, Node, Op};
 use crate::{Error, Format, Result, Tensor, ensure};
 
 /// Reruns that would need more memory than this are skipped.
@@ -128,6 +128,18 @@ impl<'a> Bench<'a> {
     pub fn tail_error(&self, output: &Tensor) -> f64 {
         let size = super::statistics(output);
         self.storage.unit_roundoff() * size.mean.hypot(size.deviation) / 4.0
+    }
+
+    /// Whether finite inputs give an infinite exponential on the way to an output.
+    pub fn truth_overflows(&self, output: usize) -> Result<bool> {
+        let (root, operands) = (self.formula.behind_views(self.formula.outputs[output].node), &self.base.operands);
+        let grows = |node: &Node| matches!(node.op, Op::Map(Map::Exp | Map::Exp2 | Map::Expm1 | Map::Sinh | Map::Cosh));
+        let steps: Vec<usize> =
+            self.formula.ancestry(&[root]).filter(|(id, node)| *id != root && grows(node)).map(|(id, _)| id).collect();
+        let exact = Evaluation::new(self.formula, operands, Exact, &steps)?;
+        let note = |seen: &mut bool, _, span: Span| *seen |= span.values().iter().any(|value| value.is_infinite());
+        let overflows = steps.iter().any(|&id| exact.stream(id, note).contains(&true));
+        Ok(overflows && !operands.iter().any(|operand| operand.any(|value| value == f64::INFINITY)))
     }
 
     pub fn schedule(&self, output: usize) -> Schedule {
@@ -269,15 +281,16 @@ impl<'a> Bench<'a> {
         if !measure.holds() && model.thorough {
             measure = self.measure_with(self.formula, trial, output, model, allowance)?;
         }
-        let routes = |node: &crate::formula::Node| node.backward || matches!(node.op, Op::Select { .. });
         let expected = &self.formula.outputs[output];
-        if let Some(gradient) = expected
-            .gradient
-            .filter(|_| !measure.holds() && self.formula.ancestry(&[expected.node]).any(|(_, n)| routes(n)))
-        {
+        let has_ties = self.formula.ancestry(&[expected.node]).any(|(id, node)| match expected.gradient {
+            Some(_) => node.backward || matches!(node.op, Op::Select { .. }),
+            None => expected.choice.is_none() && self.formula.unordered.contains(&id),
+        });
+        if has_ties && !measure.holds() {
             let shared =
                 self.measure_with(self.formula, trial, output, Model { free_ties: true, ..model }, allowance)?;
-            if shared.holds() && conservation::tied_shares_add_up(self, trial, gradient, model)? {
+            let adds_up = |gradient| conservation::tied_shares_add_up(self, trial, gradient, model);
+            if shared.holds() && expected.gradient.map_or(Ok(true), adds_up)? {
                 return Ok(shared);
             }
         }

@@ -5,7 +5,7 @@ use super::score::{Allowance, Sample, median, z_limit};
 use super::variations::{Variation, variable};
 use super::{Finding, Kind, Short};
 use crate::arithmetic::{Exact, LONGEST_CHAIN, Model, Simulated};
-use crate::formula::{Formula, Map, Op};
+use crate::formula::{Formula, Map, Node, Op};
 use crate::plan::{Finish, Narrowing, Order, Plan, Summation};
 use crate::{Format, Result, forms};
 
@@ -156,7 +156,7 @@ impl<'a, 'b> Symptom<'a, 'b> {
         theirs.any(|theirs| self.is_reproduced_by(&values(theirs)))
     }
 
-    fn has(&self, test: impl Fn(&crate::formula::Node) -> bool) -> bool {
+    fn has(&self, test: impl Fn(&Node) -> bool) -> bool {
         self.bench.formula.ancestry(&[self.bench.formula.outputs[self.output].node]).any(|(_, node)| test(node))
     }
 
@@ -328,7 +328,8 @@ impl<'a, 'b> Symptom<'a, 'b> {
             USED.. => format!("the error fits intermediates rounded to {format}, although the data is {storage}"),
             _ => format!("the error is no more than a step rounded to {format} gives, although the data is {storage}"),
         };
-        let is_plausible = fit.score.rms_z() >= USED || format == Format::Float32;
+        // Any small error flips integers at random, a bug's too.
+        let is_plausible = self.allowance.format.is_some() && (fit.score.rms_z() >= USED || format == Format::Float32);
         self.biased_rounding(format).or_else(|| is_plausible.then(|| Finding::new(Kind::RoundedIntermediate, evidence)))
     }
 
@@ -338,20 +339,37 @@ impl<'a, 'b> Symptom<'a, 'b> {
         let non_finite = self.samples.iter().filter(|s| s.truth.is_finite() && !s.actual.is_finite()).count();
         let zeros = self.samples.iter().filter(|sample| sample.actual == 0.0).count();
         let eager = self.accurate_plan().rounding_results(bench.storage);
-        if non_finite == 0 && (2 * zeros < count || !self.is_simulated_by(&eager)) {
+        if non_finite == 0 && 2 * zeros < count {
             return None;
         }
-        // It must go away with more range or smaller inputs; where neither can be tried, be simulated.
+        // It must go away with more range or with inputs near 1; where neither can be tried, be simulated.
         let first = variable(&bench.base.inputs, &bench.fixed).first().copied();
         let recipe = |input| Recipe { probe: Some(Variation::Scaled { input, exponent: -2 }), ..Recipe::default() };
-        let smaller = || first.and_then(|input| bench.rerun(recipe(input)).ok());
-        let holds =
-            |trial: &Trial| bench.leniently(trial, self.output, Model::loose(bench.storage)).is_ok_and(|m| m.is_mild());
-        let confirmed = collapses || smaller().map_or_else(|| self.is_simulated_by(&eager), |trial| holds(&trial));
+        let holds_near_one = || {
+            let trial = bench.rerun(recipe(first?)).ok()?;
+            Some(bench.leniently(&trial, self.output, Model::loose(bench.storage)).is_ok_and(|m| m.is_mild()))
+        };
+        let confirmed = match self.is_simulated_by(&eager) {
+            // Zeros may as well be unwritten, so without a simulation they need both signs.
+            false if non_finite == 0 => collapses && holds_near_one() == Some(true),
+            is_simulated => collapses || holds_near_one().unwrap_or(is_simulated),
+        };
         let symptom = if non_finite > 0 { "NaN or infinite" } else { "zero" };
         let evidence =
             format!("elements are {symptom} where the truth is not: an intermediate leaves the range of its format");
         confirmed.then(|| Finding::new(Kind::Overflow, evidence))
+    }
+
+    /// A form such as `1 + tanh(x)`, which is right to the last wide bit of a typical result, but no finer.
+    pub fn lost_small_results(&self) -> Option<Finding> {
+        let (output, wide) = (&self.trial.outputs[self.output], Model::tight(self.bench.storage).wide);
+        let finest = 16.0 * self.bench.tail_error(output) * wide.unit_roundoff() / self.bench.storage.unit_roundoff();
+        let evidence = format!(
+            "only small results are off, by under {}: as if taken from a larger {wide} number",
+            Short(finest, 1)
+        );
+        let is_fine = self.has(Node::rounds) && self.samples.iter().all(|sample| sample.error().abs() < finest);
+        is_fine.then(|| Finding::new(Kind::UnstableForm, evidence))
     }
 
     /// Whether the error is small beside the values, as lost digits are.

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use super::bench::{Bench, Measure, Recipe, Trial, unchanged};
 use super::causes::{Nudged, Symptom};
-use super::score::{Allowance, score, z_limit};
+use super::score::{Allowance, Sample, score, z_limit};
 use super::variations::probes;
 use super::{
     Excess, Finding, Judgement, Kind, OutputJudgement, Verdict, conservation, patterns, picture, quick_budget,
@@ -12,7 +12,7 @@ use super::{
 use crate::arithmetic::Model;
 use crate::compare::{Limits, compare};
 use crate::tensor::coordinates;
-use crate::{Format, Result};
+use crate::{Format, Result, ensure};
 
 /// A sound case is run a second time, to see whether its bits repeat, only up to this many bytes.
 pub(super) const ALWAYS_REPEATED: usize = 16 << 20;
@@ -42,6 +42,12 @@ pub(super) fn judge(bench: Bench) -> Judgement {
             && let Err(cause) = inquiry.run()
         {
             inquiry.conclude(Verdict::Undecided, cause.0);
+        }
+        if score.unbounded > 0 && inquiry.report.verdict <= Verdict::Rounded {
+            let (unbounded, count) = (score.unbounded, score.count);
+            inquiry.report.reason += &format!(
+                "; but {unbounded} of {count} elements could not be judged, since rounding alone can give them any value"
+            );
         }
         outputs.push(inquiry.report);
     }
@@ -277,6 +283,9 @@ impl<'a> Inquiry<'a, '_> {
         wider: Option<&Wider>,
     ) -> Result<()> {
         let bench = self.bench;
+        let is_lost = |sample: &Sample| sample.actual.is_finite() && !sample.truth.is_finite();
+        let overflows = loose.offenders.iter().any(is_lost) && bench.truth_overflows(self.output)?;
+        ensure!(!overflows, "a step of the reference overflows even in float64; give it in a stable form");
         self.show(loose, "the rounding budget");
         let collapses = match wider {
             Some(wider) if !wider.measure.holds() && !wider.pinned => {
@@ -289,7 +298,8 @@ impl<'a> Inquiry<'a, '_> {
         let cause = (symptom.unstable_form(self.loose()))
             .or_else(|| symptom.overflow(collapses))
             .or_else(|| symptom.narrow_accumulator(may_be_noise, collapses))
-            .or_else(|| symptom.narrow_intermediates(may_be_noise));
+            .or_else(|| symptom.narrow_intermediates(may_be_noise))
+            .or_else(|| symptom.lost_small_results());
         let has_pattern = patterns::region(loose, self.shape()).is_some() && !is_noise;
         if let Some(cause) = cause.filter(|_| collapses || !has_pattern) {
             self.report.findings.push(cause);
@@ -311,7 +321,12 @@ impl<'a> Inquiry<'a, '_> {
                     .is_ok_and(|m| m.rmse <= 0.1 * self.report.rms_error)
             })
         };
-        if !has_pattern && (unstable_when_wider || (is_noise && (collapses || symptom.is_small(loose)) && repeats())) {
+        if !has_pattern
+            && (unstable_when_wider
+                || (is_noise
+                    && (collapses || (loose.allowance.format.is_some() && symptom.is_small(loose)))
+                    && repeats()))
+        {
             let evidence = if collapses {
                 "the error collapses in a wider dtype"
             } else {

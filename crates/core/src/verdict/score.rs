@@ -86,6 +86,8 @@ impl Allowance {
 pub(super) struct Score {
     pub count: usize,
     pub outside: usize,
+    /// Elements that are off the truth, but that rounding alone could give any value.
+    pub unbounded: usize,
     /// Indices of elements outside, in order; thinned in very large tensors.
     pub offenders: Vec<usize>,
     pub max_z: f64,
@@ -120,6 +122,7 @@ impl Score {
         }
         self.count += next.count;
         self.outside += next.outside;
+        self.unbounded += next.unbounded;
         self.offenders.extend(next.offenders);
         self.z_squares += next.z_squares;
         self.error_squares += next.error_squares;
@@ -171,6 +174,11 @@ pub(super) fn score(
             });
         output.read(start, actual);
         score.count += span.len;
+        if total_of(variance, |variance| variance) == f64::INFINITY {
+            let is_excused =
+                |&at: &usize| variance[at] == f64::INFINITY && allowance.excess(actual[at], truth[at]) > 0.0;
+            score.unbounded += (0..span.len).filter(is_excused).count();
+        }
 
         let (largest, z_squares, error_squares) = plain_block(allowance, actual, truth, variance);
         if (z_squares + error_squares).is_finite() && largest.sqrt() <= score.max_z.min(limit) {

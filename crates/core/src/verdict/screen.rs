@@ -65,7 +65,9 @@ fn error_squares(first: &Evaluation<Budget>, second: &Evaluation<Budget>, node: 
         let end = start + span.len;
         if (end.is_multiple_of(TASK) || end == output.count()) && !progress.doubtful.is_empty() {
             let doubtful = std::mem::take(&mut progress.doubtful);
-            let outside = samples(second, node, output, allowance, &doubtful).iter().any(|sample| sample.z > limit);
+            let outside = samples(second, node, output, allowance, &doubtful)
+                .iter()
+                .any(|sample| sample.z > limit || sample.deviation.is_infinite());
             failed.fetch_or(outside, Ordering::Relaxed);
         }
     };
@@ -88,8 +90,8 @@ fn mark_doubts(
         {
             let error = (*y - truth).abs();
             let excess = error - half_ulp(*y, truth);
-            let is_inside =
-                (*y == truth) | ((error < f64::INFINITY) & (excess * excess.abs() <= limit * limit * variance));
+            let is_inside = (*y == truth)
+                | ((error + variance < f64::INFINITY) & (excess * excess.abs() <= limit * limit * variance));
             (*doubt, *y) = (u8::from(!is_inside), if error < f64::INFINITY { error * error } else { 0.0 });
         }
     });

@@ -285,7 +285,8 @@ impl Arithmetic for Budget<'_> {
 
     fn may_swap(&self, id: Id, keys: Span, first: usize, second: usize) -> bool {
         let (values, variances) = (keys.values(), keys.plane(1));
-        let tied = self.model.free_ties && self.routes_gradient[id] && values[first] == values[second];
+        let is_free = self.routes_gradient[id] || self.formula.unordered.contains(&id);
+        let tied = self.model.free_ties && is_free && values[first] == values[second];
         tied || too_close(values[first], values[second], variances[first], variances[second])
     }
 }

@@ -9,14 +9,13 @@ use crate::plan::{Plan, Step, Summation};
 use crate::tensor::layout::Layout;
 use crate::{DType, Format, Result, bail, ensure};
 
-/// Keywords of C, C++ and Python, and the names that emitted code uses itself.
-const RESERVED: &str = "abs and as asm assert async auto await bool break case char class const constant continue \
-    copysign cos def default del delete do double elif else enum erf erfc except exp exp2 expm1 explicit export extern \
-    fabs false finally float floor fma fmod for from global goto half if import in inline int is lambda log log1p long \
-    max min namespace new nonlocal not operator or pass pow private public raise range register restrict return \
-    short signed sin sizeof sqrt static struct switch tan tanh template this throw true try typedef union unsigned \
-    using virtual void volatile while with yield ceil trunc rint isnan None True False ROWS COLUMNS torch triton tl \
-    row col i part step lane inside total terms kernel run device";
+/// Keywords of C, C++ and Python, and the names that emitted code uses beside those of functions.
+const RESERVED: &str = "and as asm assert async auto await bool break case char class const constant continue def \
+    default del delete do double elif else enum except explicit export extern fabs false finally float fma for from \
+    global goto half if import in inline int is lambda long namespace new nonlocal not operator or pass private public \
+    raise range register restrict return rint short signed sizeof static struct switch template this throw true try \
+    typedef union unsigned using virtual void volatile while with yield None True False ROWS COLUMNS torch triton tl \
+    row col i part step inside total terms kernel run";
 
 pub(super) enum Kind {
     /// Of an input, and the position in it of each element of the table.
@@ -58,7 +57,9 @@ pub(super) struct Program<'a> {
 fn identifier(name: &str) -> String {
     let plain: String = name.chars().map(|letter| if letter.is_ascii_alphanumeric() { letter } else { '_' }).collect();
     match plain.starts_with(|first: char| first.is_ascii_alphabetic()) {
-        true if RESERVED.split_whitespace().any(|word| word == plain) => format!("{plain}_value"),
+        true if RESERVED.split_whitespace().chain(Map::ALL.iter().map(|map| map.name())).any(|word| word == plain) => {
+            format!("{plain}_value")
+        }
         true => plain,
         false => format!("t{plain}"),
     }

@@ -9,7 +9,7 @@ use crate::{Error, Format, Result};
 
 /// Functions in C, Triton and PyTorch: `A`, `B` and `C` stand for arguments, and `F` for C's float suffix.
 /// Library functions take and give float64; those without a row here go by their own names.
-const FUNCTIONS: [(Map, [&str; 3]); 24] = [
+const FUNCTIONS: [(Map, [&str; 3]); 28] = [
     (Map::Add, ["A + B"; 3]),
     (Map::Sub, ["A - B"; 3]),
     (Map::Mul, ["A * B"; 3]),
@@ -22,6 +22,10 @@ const FUNCTIONS: [(Map, [&str; 3]); 24] = [
     (Map::Abs, ["fabsF(A)", "tl.abs(A)", "A.abs()"]),
     (Map::Floor, ["floorF(A)", "tl.floor(A)", "A.floor()"]),
     (Map::Ceil, ["ceilF(A)", "tl.ceil(A)", "A.ceil()"]),
+    (Map::Trunc, ["truncF(A)", "tl.where(A < 0, tl.ceil(A), tl.floor(A))", "A.trunc()"]),
+    (Map::Round, ["rintF(A)", "", "A.round()"]),
+    (Map::Fmod, ["fmodF(A, B)", "", "A.fmod(B)"]),
+    (Map::Atan2, ["atan2(A, B)", "", "A.atan2(B)"]),
     (Map::Less, ["A < B"; 3]),
     (Map::LessEqual, ["A <= B"; 3]),
     (Map::Equal, ["A == B"; 3]),
@@ -202,7 +206,9 @@ impl Spelling<'_> {
             (Triton, Map::Div) if !is_single => "A / B".into(),
             (Triton, Map::Reciprocal) if !is_single => "1 / A".into(),
             (Triton, Map::Sqrt) if !is_single => "tl.sqrt(A)".into(),
-            _ if let Some(row) = FUNCTIONS.iter().find(|row| row.0 == map) => row.1[column].into(),
+            _ if let Some(row) = FUNCTIONS.iter().find(|row| row.0 == map && !row.1[column].is_empty()) => {
+                row.1[column].into()
+            }
             (C | Cuda, _) if is_library && map.arity() == 1 => format!("{name}(A)"),
             (Triton, _) if IN_TRITON.contains(&map) => format!("tl.{name}(A)"),
             (Torch, _) if is_library && map.arity() == 1 => format!("A.{name}()"),

@@ -22,10 +22,13 @@ pub(super) fn as_table(program: &Program, name: &str, layout: &Layout) -> String
         _ if *layout == program.in_order() => name.into(),
         _ => {
             let (sizes, strides): (Vec<usize>, Vec<isize>) = layout.axes().iter().rev().copied().unzip();
-            format!(
-                "{name}.clone(memory_format=torch.contiguous_format).as_strided({sizes:?}, {strides:?}, {})",
-                layout.position(0)
-            )
+            // PyTorch has no negative strides: it starts from the other end of such an axis, and flips it.
+            let backwards: Vec<usize> = (0..sizes.len()).filter(|&axis| strides[axis] < 0).collect();
+            let first = layout.position(0)
+                - backwards.iter().map(|&axis| (sizes[axis] - 1) * strides[axis].unsigned_abs()).sum::<usize>();
+            let strides: Vec<usize> = strides.iter().map(|stride| stride.unsigned_abs()).collect();
+            let flip = if backwards.is_empty() { String::new() } else { format!(".flip({backwards:?})") };
+            format!("{name}.flatten().clone().as_strided({sizes:?}, {strides:?}, {first}){flip}")
         }
     };
     match program.table[2] {

@@ -3,6 +3,7 @@
 use super::program::{Buffer, Kind, Program};
 use super::spelling::{Spelling, helpers};
 use super::{Language, Source};
+use crate::formula::Fold;
 use crate::order::Merge;
 use crate::{Format, Result};
 
@@ -122,7 +123,10 @@ fn reduction(spelling: Spelling, nth: usize, out: &mut Source) -> Result<()> {
     out.line(format!("total = tl.where(inside, {}, total)", spelling.with_term(nth, "total")?));
     out.close(None);
     if program.values[nth].step.sum != Some(how) {
-        out.line(format!("total = tl.{}(total, 0, keep_dims=True)", format!("{fold:?}").to_lowercase()));
+        let folded = format!("tl.{}(total, 0, keep_dims=True)", format!("{fold:?}").to_lowercase());
+        // Triton's extremes pass over a NaN.
+        let nan = if fold == Fold::Sum { "" } else { " + tl.sum(tl.where(total != total, total, 0.0), 0)" };
+        out.line(format!("total = {folded}{nan}"));
         return Ok(());
     }
     for merge in how.order.merges(count) {
