@@ -44,8 +44,3 @@ def parsing(count: int = 1_000_000) -> None:
     """The whole command, with a filter that no line passes."""
     heading("Config lines parsed", "Lines a second")
     row(f"{count:,}", f"{count / seconds_for(count, '--api=none', status=2):,.0f}")
-
-
-if __name__ == "__main__":
-    small_cases()
-    parsing()
