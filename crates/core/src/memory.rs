@@ -5,7 +5,8 @@ use std::ops::{Deref, DerefMut, Range};
 use bytemuck::Pod;
 use memmap2::MmapMut;
 
-const LARGE: usize = 4 << 20;
+/// Above the tiles of a matrix product, which the allocator recycles.
+const LARGE: usize = 24 << 20;
 const CACHE_LINE: usize = 64;
 
 #[derive(Debug)]

@@ -127,6 +127,15 @@ impl<'a> Inquiry<'a, '_> {
         if tight.holds() {
             return Ok(());
         }
+        // Little can hide under float32 additions, and a large case would pay dearly for the other steps.
+        if bench.storage >= Format::Float32
+            && bench.schedule(self.output).work > PROBE_WORK / 2
+            && let Some(chain) = Symptom::new(bench, base, self.output, &tight)?.long_chain()
+        {
+            self.show(&tight, format!("the budget for {} intermediates", self.tight().wide));
+            self.conclude_rounded(chain);
+            return Ok(());
+        }
         let mut loose = bench.leniently(base, self.output, self.loose())?;
         self.report.weak = loose.score.weak();
         // In another order, a product's steps may pass through the subnormals where the formula's do not.
@@ -228,12 +237,17 @@ impl<'a> Inquiry<'a, '_> {
             "{} elements are beyond the tight budget, and the error fits intermediates rounded to {format}",
             tight.score.outside
         );
-        self.report.findings.push(cause.unwrap_or(Finding::new(Kind::RoundedIntermediate, evidence)));
+        self.conclude_rounded(cause.unwrap_or(Finding::new(Kind::RoundedIntermediate, evidence)));
+        Ok(())
+    }
+
+    fn conclude_rounded(&mut self, cause: Finding) {
+        let storage = self.bench.storage;
+        self.report.findings.push(cause);
         self.conclude(
             Verdict::Rounded,
             format!("right mathematics, with no more error than rounding each step to {storage} gives"),
         );
-        Ok(())
     }
 
     /// Whether a probe exposes a bug. Lost digits on inputs that nobody asked about are not held against it.
