@@ -12,6 +12,7 @@ mod procedure;
 mod sampled;
 mod score;
 mod screen;
+mod symptom;
 mod variations;
 
 use std::fmt;

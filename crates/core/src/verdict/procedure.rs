@@ -3,8 +3,8 @@
 use std::rc::Rc;
 
 use super::bench::{Bench, Measure, Recipe, Trial, unchanged};
-use super::causes::{Nudged, Symptom};
 use super::score::{Allowance, Sample, score, z_limit};
+use super::symptom::{Nudged, Symptom};
 use super::variations::probes;
 use super::{
     Excess, Finding, Judgement, Kind, OutputJudgement, Verdict, conservation, patterns, picture, quick_budget,
