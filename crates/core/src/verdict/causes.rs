@@ -1,6 +1,6 @@
 //! The known forms that lose digits, and whether one of them explains an error.
 
-use super::bench::{Measure, Recipe, Trial};
+use super::bench::{Measure, Recipe};
 use super::score::{median, z_limit};
 use super::symptom::{Nudged, Symptom, cosine};
 use super::variations::{Variation, variable};
