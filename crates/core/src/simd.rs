@@ -30,6 +30,10 @@ macro_rules! vectorised {
 }
 pub(crate) use vectorised;
 
+/// Starts on a cache line, so that no vector lies across two.
+#[repr(align(64))]
+pub(crate) struct Aligned<T>(pub T);
+
 /// The sum of a function of each number, in an order that no instruction set changes.
 #[inline]
 pub(crate) fn total_of(numbers: &[f64], of: impl Fn(f64) -> f64) -> f64 {
@@ -102,6 +106,7 @@ fearless_simd::kernel!(
 
 /// Asks for memory that will be read after the next stretch of arithmetic.
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+#[inline(always)]
 pub(crate) fn prefetch(bytes: &[u8]) {
     #[cfg(target_arch = "x86_64")]
     if let Some(avx2) = level().as_avx2() {

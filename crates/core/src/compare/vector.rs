@@ -3,14 +3,24 @@
 use fearless_simd::prelude::*;
 
 use super::{CHUNK, GUARD, Setting, Tally};
-use crate::simd::vectorised;
+use crate::simd::{prefetch, vectorised};
 
-/// None where squares leave float32's range, which the scalar path handles.
-pub(super) fn tally(actual: &[f32; CHUNK], expected: &[f32; CHUNK], setting: Setting) -> Option<Tally> {
+/// Elements between two looks at whether all is finite, and between two prefetches.
+const STRETCH: usize = 256;
+
+/// None where squares leave float32's range, which the scalar path handles. `expects_specials` saves a
+/// try without masks, and `ahead` is the memory that comes next.
+pub(super) fn tally(
+    actual: &[f32; CHUNK],
+    expected: &[f32; CHUNK],
+    setting: Setting,
+    expects_specials: bool,
+    ahead: [&[u8]; 2],
+) -> Option<Tally> {
     let tally = vectorised!(simd => {
-        let plain = lanes::<_, false>(simd, actual, expected, setting);
-        if plain.sum_absolute.is_finite() { plain } else { lanes::<_, true>(simd, actual, expected, setting) }
-    });
+        let plain = if expects_specials { None } else { lanes::<_, false>(simd, actual, expected, setting, ahead) };
+        if plain.is_some() { plain } else { lanes::<_, true>(simd, actual, expected, setting, ahead) }
+    })?;
     let overflows =
         !(tally.sum_squared + tally.actual_squared + tally.expected_squared + tally.sum_relative + tally.max_ulps)
             .is_finite();
@@ -21,9 +31,15 @@ pub(super) fn tally(actual: &[f32; CHUNK], expected: &[f32; CHUNK], setting: Set
     (!overflows && !underflows).then_some(tally)
 }
 
-/// Without `MASKED`, gives up with a NaN sum as soon as it has met a value that is not finite.
+/// Without `MASKED`, gives up as soon as it has met a value that is not finite.
 #[inline(always)]
-fn lanes<S: Simd, const MASKED: bool>(simd: S, actual: &[f32], expected: &[f32], setting: Setting) -> Tally {
+fn lanes<S: Simd, const MASKED: bool>(
+    simd: S,
+    actual: &[f32],
+    expected: &[f32],
+    setting: Setting,
+    ahead: [&[u8]; 2],
+) -> Option<Tally> {
     let splat = |value: f64| S::f32s::splat(simd, value as f32);
     let count = |bits: u64| bits.count_ones() as usize;
     let (limits, format) = (setting.limits, setting.ulp.unwrap_or(crate::Format::Float32));
@@ -35,24 +51,30 @@ fn lanes<S: Simd, const MASKED: bool>(simd: S, actual: &[f32], expected: &[f32],
     let [mut max_absolute, mut max_relative, mut max_binades] = [zero; 3];
     let (mut tally, mut skipped, mut far, mut unmatched, mut nans, mut differing) = (Tally::default(), 0, 0, 0, 0, 0);
 
-    for (actual, expected) in actual.chunks_exact(256).zip(expected.chunks_exact(256)) {
+    for (nth, (actual, expected)) in actual.chunks_exact(STRETCH).zip(expected.chunks_exact(STRETCH)).enumerate() {
+        for bytes in ahead {
+            let len = bytes.len() / (CHUNK / STRETCH);
+            prefetch(&bytes[nth * len..][..len]);
+        }
         for (a, g) in actual.chunks_exact(S::f32s::LEN).zip(expected.chunks_exact(S::f32s::LEN)) {
             let (mut a, mut g) = (S::f32s::from_slice(simd, a), S::f32s::from_slice(simd, g));
             let same_bits = a.to_bits().simd_eq(g.to_bits()).to_bitmask();
             if MASKED {
                 let finite = a.abs().simd_lt(infinity) & g.abs().simd_lt(infinity);
-                let (a_nan, g_nan, special) =
-                    (a.is_nan().to_bitmask(), g.is_nan().to_bitmask(), (!finite).to_bitmask());
-                let equal = same_bits | (a_nan & g_nan);
-                tally.equal_bits += count(equal);
-                tally.shared_nans += count(a_nan & g_nan);
-                nans += count(a_nan ^ g_nan);
-                differing += count(special & !equal);
+                let (a_nan, special) = (a.is_nan().to_bitmask(), (!finite).to_bitmask());
+                tally.shared_nans += count(a_nan & same_bits);
                 skipped += count(special);
+                let unlike = special & !same_bits;
+                if unlike != 0 {
+                    let g_nan = g.is_nan().to_bitmask();
+                    tally.equal_bits += count(a_nan & g_nan & unlike);
+                    tally.shared_nans += count(a_nan & g_nan & unlike);
+                    nans += count(a_nan ^ g_nan);
+                    differing += count(unlike & !(a_nan & g_nan));
+                }
                 (a, g) = (finite.select(a, zero), finite.select(g, zero));
-            } else {
-                tally.equal_bits += count(same_bits);
             }
+            tally.equal_bits += count(same_bits);
             let (size, error) = (g.abs(), (a - g).abs());
             let relative_error = error / (size + guard);
             let is_small = size.simd_lt(small);
@@ -73,11 +95,11 @@ fn lanes<S: Simd, const MASKED: bool>(simd: S, actual: &[f32], expected: &[f32],
             max_binades = max_binades.max(error * inverse);
         }
         if !MASKED && !absolute.simd_lt(infinity).all_true() {
-            return Tally { sum_absolute: f64::NAN, ..tally };
+            return None;
         }
     }
     let finite = actual.len() - skipped;
-    Tally {
+    Some(Tally {
         finite,
         close: finite - far,
         matched: finite - unmatched - tally.small_errors,
@@ -93,7 +115,7 @@ fn lanes<S: Simd, const MASKED: bool>(simd: S, actual: &[f32], expected: &[f32],
         max_relative: max_relative.reduce_max().into(),
         max_ulps: f64::from(max_binades.reduce_max()) / (4.0 * format.unit_roundoff()),
         ..tally
-    }
+    })
 }
 
 #[cfg(test)]
@@ -121,7 +143,7 @@ mod tests {
                     let (mut a, mut g) = ([0.0; CHUNK], [0.0; CHUNK]);
                     actual.read_run(run, &mut a);
                     expected.read_run(run, &mut g);
-                    let Some(mut ours) = tally(&a, &g, setting) else {
+                    let Some(mut ours) = tally(&a, &g, setting, seed % 3 == 0, [&[]; 2]) else {
                         return assert!(specified.max_ulps > 1e30, "only an overflow leaves the vector path");
                     };
                     macro_rules! nearly {

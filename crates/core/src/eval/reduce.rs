@@ -213,7 +213,11 @@ impl Folder {
             &mut self.next,
             &mut self.scratch,
         );
-        self.total.write(0, self.next.span());
+        if terms.len == self.total.len() {
+            std::mem::swap(&mut self.total, &mut self.next);
+        } else {
+            self.total.write(0, self.next.span());
+        }
     }
 
     /// Folds the lanes down to one per line.

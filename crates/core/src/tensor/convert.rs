@@ -1,7 +1,7 @@
 //! Between stored bytes and the floats that arithmetic works on.
 
 use super::layout::Run;
-use crate::simd::{fill, prefetch, vectorised, widen_half, widen_halves};
+use crate::simd::{Aligned, fill, prefetch, vectorised, widen_half, widen_halves};
 use crate::{DType, Format};
 
 /// A type that elements are loaded as.
@@ -39,10 +39,10 @@ impl Real for f64 {
     }
 
     fn from_halves(bytes: &[u8], values: &mut [Self]) {
-        let mut floats = [0f32; 512];
+        let Aligned(floats) = &mut Aligned([0f32; 512]);
         for (bytes, values) in bytes.chunks(2 * floats.len()).zip(values.chunks_mut(floats.len())) {
             widen_halves(bytes, &mut floats[..values.len()]);
-            vectorised!({ values.iter_mut().zip(&floats).for_each(|(to, from)| *to = f64::from(*from)) });
+            vectorised!({ values.iter_mut().zip(&*floats).for_each(|(to, from)| *to = f64::from(*from)) });
         }
     }
 }
@@ -92,9 +92,9 @@ pub(super) fn load<T: Real>(dtype: DType, memory: &[u8], run: Run, values: &mut 
         DType::Bool => gather(memory, run, values, |[byte]| T::from_f32(u8::from(byte != 0).into())),
     }
     // Blocks are read in bursts, which the processor's own prefetcher does not run ahead of.
-    if run.step == 1 && run.len >= 16 * SHORT {
+    if run.step == 1 && (16 * SHORT..=super::BLOCK).contains(&run.len) {
         let next = &memory[(run.start + run.len) * dtype.size()..];
-        prefetch(&next[..next.len().min(run.len.min(2 * super::BLOCK) * dtype.size())]);
+        prefetch(&next[..next.len().min(run.len * dtype.size())]);
     }
 }
 

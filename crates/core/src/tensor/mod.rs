@@ -158,6 +158,16 @@ impl Tensor {
         Cow::Owned(bytes)
     }
 
+    /// The bytes of up to `len` elements from `start` on, if they lie in order: what to prefetch.
+    pub(crate) fn ahead(&self, start: usize, len: usize) -> &[u8] {
+        let len = if let [(count, 1)] = self.layout.axes() { len.min(count.saturating_sub(start)) } else { 0 };
+        if len == 0 {
+            &[]
+        } else {
+            &self.memory().0[self.layout.position(start) * self.dtype.size()..][..len * self.dtype.size()]
+        }
+    }
+
     /// Reads consecutive elements in row-major order.
     pub fn read(&self, start: usize, values: &mut [f64]) {
         self.read_run(Run::range(start, values.len()), values);

@@ -10,7 +10,7 @@ use super::{Judgement, OutputJudgement};
 use crate::arithmetic::{Budget, Model};
 use crate::eval::{Evaluation, Span};
 use crate::formula::{Formula, Id};
-use crate::simd::{total_of, vectorised};
+use crate::simd::{Aligned, total_of, vectorised};
 use crate::tensor::{BLOCK, TASK};
 use crate::{Format, Tensor};
 
@@ -56,9 +56,9 @@ struct Progress {
 fn error_squares(first: &Evaluation<Budget>, second: &Evaluation<Budget>, node: Id, output: &Tensor) -> Option<f64> {
     let (allowance, limit, failed) = (Allowance::of(output), z_limit(output.count()), AtomicBool::new(false));
     let visit = |progress: &mut Progress, start: usize, span: Span| {
-        let (mut actual, mut doubts) = ([0.0; BLOCK], [0u8; BLOCK]);
+        let (Aligned(actual), mut doubts) = (&mut Aligned([0.0; BLOCK]), [0u8; BLOCK]);
         output.read(start, &mut actual[..span.len]);
-        progress.squares += mark_doubts(allowance, limit, &mut actual, span, &mut doubts);
+        progress.squares += mark_doubts(allowance, limit, actual, span, &mut doubts);
         for (word, _) in doubts.as_chunks::<8>().0.iter().enumerate().filter(|(_, marks)| **marks != [0; 8]) {
             progress.doubtful.extend((8 * word..8 * word + 8).filter(|&at| doubts[at] != 0).map(|at| start + at));
         }
