@@ -1,6 +1,7 @@
 """`compare` and `check` beside what people use in their place."""
 
 import contextlib
+import ctypes
 import itertools
 import math
 import multiprocessing
@@ -81,11 +82,14 @@ def cost(case: int, batch: int) -> tuple[str, float, int]:
     def memory(field: str) -> int:
         return int(Path("/proc/self/status").read_text().split(field + ":")[1].split()[0]) << 10
 
+    our_check(*next(itertools.islice(cases(1), case, None))[1:])
     name, function, inputs = next(itertools.islice(cases(batch), case, None))
-    our_check(function, tuple(x.clone() for x in inputs))
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = memory("VmRSS")
-    return name, best_times([partial(our_check, function, inputs)], 3)[0], memory("VmHWM") - before
+    our_check(function, inputs)
+    added = memory("VmHWM") - before
+    return name, best_times([partial(our_check, function, inputs)], 3)[0], added
 
 
 def scaling() -> None:
@@ -94,4 +98,4 @@ def scaling() -> None:
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for case in range(6):
             (name, short, little), (_, long, much) = (pool.apply(cost, (case, batch)) for batch in (16, 160))
-            row(name, milliseconds(long), f"{long / short:.1f}", f"{much >> 20} MiB", f"{much / max(little, 1):.1f}")
+            row(name, milliseconds(long), f"{long / short:.1f}", f"{much >> 20} MiB", f"{much / little:.1f}")
