@@ -164,6 +164,31 @@ def test_tied_maxima_may_share_a_gradient_in_any_way_that_sums_to_one():
     assert lastbit.check(lambda x: 29 - x.flip(1).argmax(1), lambda x: x.argmax(1), (x,))
 
 
+def test_ties_are_as_free_in_a_gradient_that_the_reference_returns():
+    def pooling_gradient(x, grad):
+        return torch.func.vjp(lambda x: F.max_pool2d(x, 3, 2, 1), x)[1](grad)[0]
+
+    def by_columns(x, grad):
+        return pooling_gradient(x.mT.contiguous().bfloat16(), grad.mT.contiguous().bfloat16()).mT.to(x.dtype)
+
+    def each_gets_all(x, grad):
+        windows = F.unfold(F.pad(x, (1, 1, 1, 1), value=-math.inf), 3, stride=2)
+        return F.fold((windows == windows.amax(1, keepdim=True)) * grad.flatten(2), 12, 3, padding=1, stride=2)
+
+    x, grad = (12 + 2 * torch.randn(12, 1, 12, 12)).bfloat16(), torch.randn(12, 1, 6, 6).bfloat16()
+    assert (by_columns(x, grad) - pooling_gradient(x, grad)).abs().max() > 0.1
+    lastbit.assert_accurate(by_columns, pooling_gradient, (x, grad))
+    assert lastbit.check(each_gets_all, pooling_gradient, (x, grad)).verdict == "wrong"
+
+
+def test_a_small_bug_is_not_taken_for_a_rounded_constant():
+    def gradient(approximate):
+        return lambda x, grad: torch.func.vjp(lambda x: F.gelu(x, approximate=approximate), x)[1](grad)[0]
+
+    inputs = (torch.rand(4800).bfloat16(), torch.randn(4800).bfloat16())
+    assert lastbit.check(in_float32(gradient("tanh")), gradient("none"), inputs).verdict == "wrong"
+
+
 def test_tied_keys_may_route_either_way_unless_the_sort_is_stable():
     def marked(pick):
         return lambda x: torch.zeros_like(x).scatter(1, pick(x), 1.0)
@@ -232,6 +257,12 @@ def in_turn(x):
     return torch.from_numpy(np.array(x.numpy().cumsum(-1)[..., -1]))
 
 
+def to_yuv(x):
+    red, green, blue = x.unbind(-1)
+    luma = 0.299 * red + 0.587 * green + 0.114 * blue
+    return torch.stack([luma, 0.492 * (blue - luma), 0.877 * (red - luma)], -1)
+
+
 RIGHT_KERNELS = {
     "flush to zero": (lambda x: x.sigmoid().where(x > -87.3, 0), torch.sigmoid, lambda: [torch.linspace(-110, 0, 999)]),
     "exp by exp2": (lambda x: (x * math.log2(math.e)).exp2(), torch.exp, lambda: [20 * torch.randn(9999).clamp(-4, 4)]),
@@ -252,6 +283,26 @@ RIGHT_KERNELS = {
         lambda x, g: (g.bfloat16() * x.bfloat16().sigmoid() * (1 + x.bfloat16())).to(x.dtype),
         lambda x, g: g * (x.sigmoid() + x * x.sigmoid()),
         lambda: [0.02 * torch.randn(4000).bfloat16(), torch.randn(4000).bfloat16()],
+    ),
+    "constants folded in 16 bits": (
+        lambda p, g: (p.half() * torch.tensor(0.999).half() - 0.01 * g.half()).to(p.dtype),
+        lambda p, g: p - 0.01 * (g + 0.1 * p),
+        lambda: [(12 + 2 * torch.randn(4000)).half(), torch.randn(4000).half()],
+    ),
+    "a table of rounded weights": (
+        lambda x: (x.half() @ to_yuv(torch.eye(3)).half()).to(x.dtype),
+        to_yuv,
+        lambda: [(12 + 2 * torch.randn(400, 3)).half()],
+    ),
+    "a form whose rounding sticks": (
+        lambda x: (x.bfloat16() * (x.bfloat16() / 6 + 0.5).clamp(0, 1)).to(x.dtype),
+        F.hardswish,
+        lambda: [0.02 * torch.randn(4800).bfloat16()],
+    ),
+    "a rounded constant where the reference cancels exactly": (
+        lambda x: (x.half() * (x.half() * torch.tensor(1 / 6).half() + 0.5).clamp(0, 1)).to(x.dtype),
+        F.hardswish,
+        lambda: [torch.cat([torch.randn(2000), torch.tensor([-2.992] * 3), torch.randn(2000)]).half()],
     ),
     "mixed dtypes": (
         lambda x, w: x * w.half(),

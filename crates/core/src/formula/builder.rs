@@ -104,6 +104,8 @@ impl Builder {
     /// Says whether the nodes that follow belong to a backward pass.
     pub fn set_backward(&self, backward: bool) {
         self.backward.set(backward);
+        let formula = &mut *self.formula.borrow_mut();
+        formula.backward_start = formula.backward_start.or(backward.then_some(formula.nodes.len()));
     }
 
     /// Names a node, unless it has a name.

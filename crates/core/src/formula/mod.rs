@@ -235,6 +235,9 @@ pub struct Formula {
     /// The selections that may give equal keys in any order. Only a budget asks, so plans do not keep it.
     #[serde(skip)]
     pub(crate) unordered: Vec<Id>,
+    /// The first node of a backward pass. Plans do not keep this either.
+    #[serde(skip)]
+    pub(crate) backward_start: Option<Id>,
 }
 
 impl Formula {
@@ -305,6 +308,18 @@ impl Formula {
         let output =
             |&nth: &usize| Output { gradient: self.outputs[nth].gradient.map(renumbered), ..self.outputs[nth].clone() };
         Self { outputs: kept.iter().map(output).collect(), ..self.clone() }
+    }
+
+    /// The inputs that an output may be the gradient of. Where the reference itself runs a backward pass and
+    /// returns the result, only the shape tells.
+    pub(crate) fn differentiated_by(&self, output: usize) -> Vec<usize> {
+        let Output { node, dtype, gradient, .. } = self.outputs[output];
+        let is_returned = dtype.is_float()
+            && self.backward_start.is_some_and(|start| node >= start)
+            && self.outputs.iter().all(|output| output.gradient.is_none());
+        let fits = |input: &Input| is_returned && input.dtype.is_float() && input.shape == self.nodes[node].shape;
+        let is_named = |nth: usize| gradient.is_some_and(|gradient| gradient.input == nth);
+        (0..self.inputs.len()).filter(|&nth| is_named(nth) || fits(&self.inputs[nth])).collect()
     }
 
     /// Which nodes the roots depend on.

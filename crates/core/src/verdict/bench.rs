@@ -56,6 +56,11 @@ impl Measure {
         self.score.max_z <= 3.0 * z_limit(self.score.count) && self.score.spread_holds(1.0)
     }
 
+    /// Some elements are outside, but fewer than one in a hundred.
+    pub fn is_rare(&self) -> bool {
+        self.score.outside > 0 && self.score.outside * 100 < self.score.count
+    }
+
     /// The elements that make the budget fail.
     pub fn suspects(&self) -> &[Sample] {
         if self.score.spread_holds(1.0)
@@ -281,16 +286,19 @@ impl<'a> Bench<'a> {
         if !measure.holds() && model.thorough {
             measure = self.measure_with(self.formula, trial, output, model, allowance)?;
         }
-        let expected = &self.formula.outputs[output];
-        let has_ties = self.formula.ancestry(&[expected.node]).any(|(id, node)| match expected.gradient {
-            Some(_) => node.backward || matches!(node.op, Op::Select { .. }),
-            None => expected.choice.is_none() && self.formula.unordered.contains(&id),
+        let (expected, inputs) = (&self.formula.outputs[output], self.formula.differentiated_by(output));
+        let has_ties = self.formula.ancestry(&[expected.node]).any(|(id, node)| match inputs[..] {
+            [] => expected.choice.is_none() && self.formula.unordered.contains(&id),
+            _ => node.backward || matches!(node.op, Op::Select { .. }),
         });
         if has_ties && !measure.holds() {
             let shared =
                 self.measure_with(self.formula, trial, output, Model { free_ties: true, ..model }, allowance)?;
-            let adds_up = |gradient| conservation::tied_shares_add_up(self, trial, gradient, model);
-            if shared.holds() && expected.gradient.map_or(Ok(true), adds_up)? {
+            // Where other elements fail as well, the ties must not be taken for their cause.
+            let of_sums = if shared.holds() { model } else { Model::loose(self.storage) };
+            if (shared.holds() || shared.score.outside < measure.score.outside)
+                && conservation::tied_shares_add_up(self, trial, output, of_sums)?
+            {
                 return Ok(shared);
             }
         }

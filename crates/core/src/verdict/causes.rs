@@ -35,13 +35,15 @@ impl Symptom<'_, '_> {
         let constants =
             formula.ancestry(&[formula.outputs[self.output].node]).filter(|(id, _)| is_narrowed(formula, *id));
         for (id, value) in constants.filter_map(|(id, node)| Some((id, node.constant()?))).take(6) {
-            if self.is_simulated_by(&accurate.clone().with(id, round)) {
+            if self.is_biased_by(&accurate.clone().with(id, round)) {
                 return found(format!("rounding the constant {} to {storage} reproduces the error", Short(value, 6)));
             }
         }
         let narrowed = accurate.clone().with_each(is_narrowed, round);
+        if !narrowed.steps.is_empty() && self.is_biased_by(&narrowed) {
+            return found(format!("rounding constants and weights to {storage} reproduces the error"));
+        }
         let plans = [
-            (narrowed.clone(), "constants and weights"),
             (accurate.clone().rounding_results(storage), "every step"),
             (narrowed.rounding_results(storage), "every step and constant"),
         ];

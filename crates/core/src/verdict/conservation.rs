@@ -54,21 +54,36 @@ impl Total {
 
 /// Tied maxima may share a gradient in any way, but the shares must sum to the whole. Moving all
 /// inputs of one size outwards together keeps their ties, so the gradient along that move is unique.
-pub(super) fn tied_shares_add_up(bench: &Bench, trial: &Trial, of: Gradient, model: Model) -> Result<bool> {
+pub(super) fn tied_shares_add_up(bench: &Bench, trial: &Trial, output: usize, model: Model) -> Result<bool> {
+    let outputs = &bench.formula.outputs;
+    if let Some(of) = outputs[output].gradient {
+        let gradients = outputs.iter().enumerate().filter_map(|(nth, output)| Some((nth, output.gradient?)));
+        let together = gradients.filter(|(_, gradient)| gradient.upstream == of.upstream);
+        return sums_by_size_hold(bench, trial, together.map(|(nth, gradient)| (nth, gradient.input)), model);
+    }
+    let inputs = bench.formula.differentiated_by(output);
+    inputs.iter().try_fold(inputs.is_empty(), |holds, &input| {
+        Ok(holds || sums_by_size_hold(bench, trial, [(output, input)].into_iter(), model)?)
+    })
+}
+
+/// `gradients` pairs outputs with the inputs that they belong to.
+fn sums_by_size_hold(
+    bench: &Bench,
+    trial: &Trial,
+    gradients: impl Iterator<Item = (usize, usize)>,
+    model: Model,
+) -> Result<bool> {
     let mut classes: HashMap<u64, Total> = HashMap::new();
-    for (output, expected) in bench.formula.outputs.iter().enumerate() {
-        let Some(gradient) = expected.gradient.filter(|gradient| gradient.upstream == of.upstream) else { continue };
-        let (input, allowance) = (&trial.operands[gradient.input], Allowance::of(&trial.outputs[output]));
+    for (output, input) in gradients {
+        let (input, allowance) = (&trial.operands[input], Allowance::of(&trial.outputs[output]));
         if input.count() > LARGEST {
             return Ok(true);
         }
         for sample in every_element(bench, trial, output, model)? {
             let value = input.get(sample.index);
-            classes.entry(value.abs().to_bits()).or_default().add(
-                &sample,
-                if value < 0.0 { -1.0 } else { 1.0 },
-                allowance,
-            );
+            let sign = if value < 0.0 { -1.0 } else { 1.0 };
+            classes.entry(value.abs().to_bits()).or_default().add(&sample, sign, allowance);
         }
     }
     Ok(!classes.values().any(Total::is_off))

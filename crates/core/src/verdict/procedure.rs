@@ -101,6 +101,10 @@ impl<'a> Inquiry<'a, '_> {
         Model::loose(self.bench.storage)
     }
 
+    fn backward(&self) -> Model {
+        Model { perturbs_inputs: true, ..self.loose() }
+    }
+
     fn show(&mut self, measure: &Measure, budget: impl Into<String>) {
         let (score, shape) = (&measure.score, self.shape());
         self.report.picture = Some(picture::picture(measure, shape));
@@ -156,18 +160,19 @@ impl<'a> Inquiry<'a, '_> {
         }
         self.show(&tight, format!("the budget for {} intermediates", self.tight().wide));
         self.report.picture = Some(picture::picture(&loose, self.shape()));
-        self.inside_loose_budget(&tight, wider.as_ref())
+        let held = if loose.holds() { self.loose() } else { self.backward() };
+        self.inside_loose_budget(&tight, wider.as_ref(), held)
     }
 
     /// The budget follows the reference's form. Another right form may overstep it: a little, here and
-    /// there, or by as much as one rounding of the inputs moves the result. A bug stays in its place.
+    /// there, or by as much as one rounding of the inputs moves the result. A bug stays in its place; but so
+    /// does a rounded constant, at the few elements where the reference cancels exactly.
     fn is_another_right_form(&self, loose: &Measure, symptom: &Symptom, nudged: Option<Nudged>) -> Result<bool> {
-        let backward = Model { perturbs_inputs: true, ..self.loose() };
         Ok(match nudged {
             // A few elements may well be exact in the next run.
             Some(Nudged::Changes | Nudged::Vanishes) if loose.is_mild() => true,
-            Some(Nudged::Changes) => {
-                self.bench.leniently(&self.bench.base, self.output, backward)?.holds()
+            Some(nudged) if nudged == Nudged::Changes || loose.is_rare() => {
+                self.bench.leniently(&self.bench.base, self.output, self.backward())?.holds()
                     && symptom.narrow_accumulator(false, false).is_none()
             }
             _ => false,
@@ -202,8 +207,8 @@ impl<'a> Inquiry<'a, '_> {
         Ok(Some(Wider { trial, measure, pinned }))
     }
 
-    /// Rounding could explain the error, but a small bug hides under it as well.
-    fn inside_loose_budget(&mut self, tight: &Measure, wider: Option<&Wider>) -> Result<()> {
+    /// Rounding could explain the error, but a small bug hides under it as well. `held` is the budget that it fits.
+    fn inside_loose_budget(&mut self, tight: &Measure, wider: Option<&Wider>, held: Model) -> Result<()> {
         let (bench, storage) = (self.bench, self.bench.storage);
         let own = Symptom::new(bench, &bench.base, self.output, tight)?;
         // A float32 chain errs just as much when 16-bit inputs are widened.
@@ -211,9 +216,11 @@ impl<'a> Inquiry<'a, '_> {
         let mut cause = if collapses { None } else { own.long_chain() };
         let (trial, measure) = wider.map_or((&*bench.base, tight), |wider| (&*wider.trial, &wider.measure));
         if !measure.holds() && cause.is_none() {
-            let symptom = Symptom::new(bench, trial, self.output, measure)?;
+            let symptom = Symptom::in_units_of(held, bench, trial, self.output, measure)?;
             cause = symptom.unstable_form(self.tight());
-            if cause.is_none() && symptom.outlasts_rounding() {
+            // The additions of another form may lean one way too, in the last wide bits of a few elements.
+            let is_marginal = measure.is_rare() && measure.is_mild() && !symptom.is_coarse();
+            if cause.is_none() && !is_marginal && symptom.outlasts_rounding() {
                 cause = symptom.biased_rounding(storage);
                 if cause.is_none() && !symptom.is_shared_by_reference() {
                     let run = if wider.is_some() { ", when run wider" } else { "" };
@@ -262,14 +269,12 @@ impl<'a> Inquiry<'a, '_> {
             if output.any(|value| !value.is_finite()) {
                 continue;
             }
-            let floor = bench.tail_error(output).powi(2);
-            let measure = bench.leniently_with(
-                &trial,
-                self.output,
-                self.loose(),
-                Allowance { floor, ..Allowance::of(output) },
-            )?;
-            if measure.holds() || measure.offenders.iter().any(|sample| !sample.truth.is_finite()) {
+            let allowance = Allowance { floor: bench.tail_error(output).powi(2), ..Allowance::of(output) };
+            let measure = bench.leniently_with(&trial, self.output, self.loose(), allowance)?;
+            if measure.holds()
+                || measure.offenders.iter().any(|sample| !sample.truth.is_finite())
+                || (measure.is_rare() && bench.leniently_with(&trial, self.output, self.backward(), allowance)?.holds())
+            {
                 continue;
             }
             let symptom = Symptom::new(bench, &trial, self.output, &measure)?;

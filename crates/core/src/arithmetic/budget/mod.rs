@@ -151,7 +151,8 @@ impl<'a> Budget<'a> {
             };
             inexact.push(node.op != Op::Map(Map::Settled) && (own || node.args.iter().any(|&arg| inexact[arg])));
         }
-        let gradients: Vec<Id> = formula.outputs.iter().filter(|o| o.gradient.is_some()).map(|o| o.node).collect();
+        let gradients = (0..formula.outputs.len()).filter(|&output| !formula.differentiated_by(output).is_empty());
+        let gradients: Vec<Id> = gradients.map(|output| formula.outputs[output].node).collect();
         let (working, wide) = (Rounding::to(model.working), Rounding::to(model.wide));
         Self { formula, model, working, wide, inexact, routes_gradient: formula.needed(&gradients), understated: false }
     }
