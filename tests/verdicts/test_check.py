@@ -257,6 +257,11 @@ def in_turn(x):
     return torch.from_numpy(np.array(x.numpy().cumsum(-1)[..., -1]))
 
 
+def cut(x):
+    """To bfloat16 by dropping bits."""
+    return (x.float().view(torch.int32) & -0x10000).view(torch.float32)
+
+
 def to_yuv(x):
     red, green, blue = x.unbind(-1)
     luma = 0.299 * red + 0.587 * green + 0.114 * blue
@@ -303,6 +308,11 @@ RIGHT_KERNELS = {
         lambda x: (x.half() * (x.half() * torch.tensor(1 / 6).half() + 0.5).clamp(0, 1)).to(x.dtype),
         F.hardswish,
         lambda: [torch.cat([torch.randn(2000), torch.tensor([-2.992] * 3), torch.randn(2000)]).half()],
+    ),
+    "casts that drop bits": (
+        lambda a, b: cut(cut(cut(a) * cut(b.float().sigmoid())) * 3).to(a.dtype),
+        lambda a, b: a * b.sigmoid() * 3,
+        lambda: list(torch.randn(2, 4000).bfloat16()),
     ),
     "mixed dtypes": (
         lambda x, w: x * w.half(),

@@ -43,6 +43,9 @@ impl Narrowing {
 pub struct Step {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub round: Option<Format>,
+    /// That rounding is toward zero. Only a verdict tries this, so no stored plan has it.
+    #[serde(skip)]
+    pub(crate) truncates: bool,
     /// A product that goes into its addition unrounded.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub fused: bool,

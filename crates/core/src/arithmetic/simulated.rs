@@ -9,7 +9,7 @@ use crate::Format;
 use crate::eval::{Block, Span};
 use crate::formula::{Id, Map, Op};
 use crate::order::{Merge, Order, Split};
-use crate::plan::{Plan, Summation};
+use crate::plan::{Narrowing, Plan, Summation};
 
 pub(crate) struct Simulated<'a>(pub &'a Plan);
 
@@ -82,8 +82,12 @@ impl Simulated<'_> {
         if !step.fused && (node.rounds() || (matches!(node.op, Op::Constant(_)) && !node.integer)) {
             self.0.working.round_all(values);
         }
-        if let Some(format) = step.round {
-            format.round_all(values);
+        match step.round {
+            Some(format) if step.truncates => {
+                values.iter_mut().for_each(|value| *value = Narrowing::Truncate(format).apply(*value))
+            }
+            Some(format) => format.round_all(values),
+            None => {}
         }
     }
 

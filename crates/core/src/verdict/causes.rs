@@ -7,7 +7,7 @@ use super::variations::{Variation, variable};
 use super::{Finding, Kind, Short};
 use crate::arithmetic::{LONGEST_CHAIN, Model};
 use crate::formula::{Formula, Map, Node, Op};
-use crate::plan::{Finish, Narrowing, Order, Summation};
+use crate::plan::{Finish, Narrowing, Order, Plan, Step, Summation};
 use crate::{Format, forms};
 
 /// A budget that an error fills less than this, as a root mean square of z, is no evidence for its form.
@@ -31,7 +31,7 @@ impl Symptom<'_, '_> {
             Op::Input(input) => formula.inputs[input].dtype.format().is_some_and(|format| format > storage),
             _ => false,
         };
-        let round = |step: &mut crate::plan::Step| step.round = Some(storage);
+        let round = |step: &mut Step| step.round = Some(storage);
         let constants =
             formula.ancestry(&[formula.outputs[self.output].node]).filter(|(id, _)| is_narrowed(formula, *id));
         for (id, value) in constants.filter_map(|(id, node)| Some((id, node.constant()?))).take(6) {
@@ -56,6 +56,33 @@ impl Symptom<'_, '_> {
             (!plan.steps.is_empty() && self.is_simulated_by(&plan))
                 .then(|| found("TF32 factors reproduce the error".into()))?
         })
+    }
+
+    /// Casts that drop bits, as a shift to bfloat16 does. A small wrong factor leans the same way, so only
+    /// equal bits are evidence, unless the error `collapses` in a wider dtype.
+    pub fn truncation(&self, collapses: bool) -> Option<Finding> {
+        let (formula, storage) = (self.bench.formula, self.bench.storage);
+        let toggled = |plan: &Plan, id| {
+            let truncates = !plan.step(id).truncates;
+            plan.clone().with(id, |step| *step = Step { round: truncates.then_some(storage), truncates, ..*step })
+        };
+        let ancestry = formula.ancestry(&[formula.outputs[self.output].node]);
+        let steps: Vec<usize> = ancestry.filter(|(_, node)| node.rounds()).map(|(id, _)| id).collect();
+        let mut plan = steps.iter().fold(self.accurate_plan(), |plan, &id| toggled(&plan, id));
+        let mut left = self.left_by_plan(&plan);
+        let affordable = (1 << 24) / self.bench.schedule(self.output).work.max(1 << 18);
+        for &id in steps.iter().cycle().take(affordable.min(2 * steps.len())) {
+            let other = toggled(&plan, id);
+            let other_left = self.left_by_plan(&other);
+            if other_left < left {
+                (plan, left) = (other, other_left);
+            }
+        }
+        let how = match self.has_bits_of(&plan) {
+            true => "reproduces",
+            false => (collapses && self.is_simulated_by(&plan)).then_some("fits")?,
+        };
+        Some(Finding::new(Kind::RoundedIntermediate, format!("rounding toward zero to {storage} {how} the error")))
     }
 
     /// Whether a form's budget covers the error, is much wider than the one that was broken, and is used

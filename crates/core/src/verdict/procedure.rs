@@ -214,14 +214,18 @@ impl<'a> Inquiry<'a, '_> {
         // A float32 chain errs just as much when 16-bit inputs are widened.
         let collapses = storage < Format::Float32 && wider.is_some_and(|wider| wider.measure.holds());
         let mut cause = if collapses { None } else { own.long_chain() };
+        // A clean wider run may have run other code, so then it is the 16-bit one that is examined.
+        let wider = wider.filter(|_| !(collapses && own.is_coarse()));
         let (trial, measure) = wider.map_or((&*bench.base, tight), |wider| (&*wider.trial, &wider.measure));
         if !measure.holds() && cause.is_none() {
             let symptom = Symptom::in_units_of(held, bench, trial, self.output, measure)?;
-            cause = symptom.unstable_form(self.tight());
+            cause = if collapses { None } else { symptom.unstable_form(self.tight()) };
             // The additions of another form may lean one way too, in the last wide bits of a few elements.
             let is_marginal = measure.is_rare() && measure.is_mild() && !symptom.is_coarse();
-            if cause.is_none() && !is_marginal && symptom.outlasts_rounding() {
-                cause = symptom.biased_rounding(storage);
+            if cause.is_none() && !is_marginal && symptom.outlasts_rounding(collapses) {
+                cause = (symptom.biased_rounding(storage))
+                    .or_else(|| collapses.then(|| symptom.unstable_form(self.loose()))?)
+                    .or_else(|| symptom.truncation(collapses));
                 if cause.is_none() && !symptom.is_shared_by_reference() {
                     let run = if wider.is_some() { ", when run wider" } else { "" };
                     self.show(measure, format!("the budget for {} intermediates{run}", self.tight().wide));

@@ -120,7 +120,7 @@ impl<'a, 'b> Symptom<'a, 'b> {
 
     /// Whether the error stays where rounding error would not. A value that hardly moves, such as a
     /// saturated sigmoid, rounds the same way after a nudge; so a kernel that rounds every step is the control.
-    pub fn outlasts_rounding(&self) -> bool {
+    pub fn outlasts_rounding(&self, collapses: bool) -> bool {
         let (bench, eager) = (self.bench, self.accurate_plan().rounding_results(self.bench.storage));
         let errors_of_control = |trial: &Trial| {
             let simulated = Bench::values(&eager.formula, Simulated(&eager), trial, self.output, &self.samples).ok()?;
@@ -140,7 +140,7 @@ impl<'a, 'b> Symptom<'a, 'b> {
                 && self.varied(Variation::Shake) == Some(Nudged::Persists)
         };
         !self.is_coarse()
-            || lasting > self.harmless_bias()
+            || lasting > self.harmless_bias(collapses)
                 && (changes_rounding(Variation::Nudge(1)) != Some(false) || survives_shaking())
     }
 
@@ -150,11 +150,12 @@ impl<'a, 'b> Symptom<'a, 'b> {
     }
 
     /// The lasting error that a right 16-bit kernel of another form may have. Where it can fold several
-    /// constants into one, that one's rounding reaches the square root of 3 deviations.
-    fn harmless_bias(&self) -> f64 {
+    /// constants into one, that one's rounding reaches the square root of 3 deviations. A kernel whose error
+    /// `collapses` in a wider dtype is allowed as much.
+    fn harmless_bias(&self, collapses: bool) -> f64 {
         let (formula, storage) = (self.bench.formula, self.bench.storage);
         let constants = formula.ancestry(&[formula.outputs[self.output].node]).filter_map(|(_, node)| node.constant());
-        if constants.filter(|&value| !storage.holds(value)).count() > 1 { 3f64.sqrt() } else { 1.0 }
+        if collapses || constants.filter(|&value| !storage.holds(value)).count() > 1 { 3f64.sqrt() } else { 1.0 }
     }
 
     /// The share of the error's energy that is left beside some other computation's values.
@@ -173,13 +174,21 @@ impl<'a, 'b> Symptom<'a, 'b> {
         left.sum::<f64>() / energy(&self.own_errors())
     }
 
-    fn left_by_plan(&self, plan: &Plan) -> f64 {
+    pub fn left_by_plan(&self, plan: &Plan) -> f64 {
         Bench::values(&plan.formula, Simulated(plan), self.trial, self.output, &self.samples)
             .map_or(1.0, |values| self.left_by(&values))
     }
 
     pub fn is_simulated_by(&self, plan: &Plan) -> bool {
         self.left_by_plan(plan) < REPRODUCED
+    }
+
+    /// Whether a plan gives the very values of nearly all the samples, which are not few.
+    pub fn has_bits_of(&self, plan: &Plan) -> bool {
+        Bench::values(&plan.formula, Simulated(plan), self.trial, self.output, &self.samples).is_ok_and(|values| {
+            let gaps = self.errors(self.samples.iter().map(|sample| sample.actual), &values);
+            gaps.len() >= 64 && 20 * gaps.iter().filter(|gap| **gap != 0.0).count() < gaps.len()
+        })
     }
 
     /// For a plan that rounds only constants. Some constant often moves the result much as a small bug does,
