@@ -28,7 +28,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)} (default: all)")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3, help="a time is the least of so many turns")
+    parser.add_argument("--rounds", type=int, default=7, help="a time is the least of so many turns")
     parser.add_argument("--seeds", type=int, default=3, help="of the accuracy section")
     parser.add_argument("--verbose", action="store_true", help="print every kernel case and every mistake")
     options = parser.parse_args()
