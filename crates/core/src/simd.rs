@@ -76,9 +76,9 @@ pub(crate) fn level() -> Level {
 #[cfg(test)]
 pub(crate) fn on_every_level(mut test: impl FnMut()) {
     let best = Level::new();
-    let mut levels = vec![best, Level::baseline()];
+    let levels = [best, Level::baseline()];
     #[cfg(target_arch = "x86_64")]
-    levels.extend(best.as_avx2().map(Level::Avx2));
+    let levels = levels.into_iter().chain(best.as_avx2().map(Level::Avx2));
     for level in levels {
         FORCED.set(Some(level));
         test();
