@@ -116,12 +116,18 @@ impl<F: Format, const I: usize, const P: usize> Sweep<'_, F, I, P> {
         elements
     }
 
-    /// The hardware does not foresee a walk down the rows of a strip, so each row asks for its place in the next one.
+    /// The hardware foresees no walk down the rows of a strip, and does not run far enough ahead along one row.
     #[inline(always)]
     fn prefetch(self, at: usize) {
         for input in 0..I {
             prefetch(self.inputs[input], at, F::LANES);
         }
+    }
+
+    /// How many elements on to prefetch: at least a strip, and far enough to cover the wait for memory.
+    #[inline(always)]
+    fn ahead(pitch: usize) -> usize {
+        (STRIP * pitch).max((8 << 10) / size_of::<F::Stored>())
     }
 
     /// The parameters of one cell in every lane or, for columns, those of the cells from there on.
@@ -153,6 +159,7 @@ impl<F: Format, const I: usize, const P: usize> Sweep<'_, F, I, P> {
                 let chain_end = end.min(at + CHAIN * F::LANES);
                 let mut chain = [identity; K];
                 while at < chain_end {
+                    self.prefetch(at + Self::ahead(1));
                     let mut values = term.apply(self.elements(simd, at), parameters);
                     if end - at < F::LANES {
                         std::hint::cold_path();
@@ -195,7 +202,7 @@ impl<F: Format, const I: usize, const P: usize> Sweep<'_, F, I, P> {
                     let mut joined = [Lanes::<S, F>::splat(simd, identity); K];
                     for row in strip..len.min(strip + STRIP) {
                         let at = start + row * tile.pitch + column;
-                        self.prefetch(at + STRIP * tile.pitch);
+                        self.prefetch(at + Self::ahead(tile.pitch));
                         let values = term.apply(self.elements(simd, at), parameters);
                         for k in 0..K {
                             joined[k] = T::JOIN.lanes(joined[k], values[k]);
@@ -223,6 +230,7 @@ impl<F: Format, const I: usize, const P: usize> Sweep<'_, F, I, P> {
             for row in 0..outer {
                 let parameters = self.parameters(simd, tile.first_cell + row, false);
                 for at in (row * len..(row + 1) * len).step_by(F::LANES) {
+                    prefetch(out, at + Self::ahead(1) / 4, F::LANES);
                     term.apply(self.elements(simd, tile.first_element + at), parameters)[0].store(&mut out[at..]);
                 }
             }
@@ -234,8 +242,8 @@ impl<F: Format, const I: usize, const P: usize> Sweep<'_, F, I, P> {
                     let parameters = self.parameters(simd, tile.first_cell + plane * inner + column, true);
                     for row in strip..len.min(strip + STRIP) {
                         let at = (plane * len + row) * inner + column;
-                        self.prefetch(tile.first_element + at + STRIP * inner);
-                        prefetch(out, at + STRIP * inner, F::LANES);
+                        self.prefetch(tile.first_element + at + Self::ahead(inner));
+                        prefetch(out, at + Self::ahead(inner), F::LANES);
                         term.apply(self.elements(simd, tile.first_element + at), parameters)[0].store(&mut out[at..]);
                     }
                 }
