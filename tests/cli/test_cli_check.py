@@ -82,7 +82,8 @@ def test_exit_status(tmp_path, options, status):
         (["--op=p_norm", "--impl=tensorflow"], "unknown implementation"),
         (["--op=p_norm", "--impl=missing.py"], "missing.py"),
         (["--op=p_norm", "--draw=normal(1)"], "unknown draw"),
-        (["--op=p_norm", "--only=9"], "no case to run"),
+        (["--op=p_norm", "--only=1,9"], "there is no case 9"),
+        (["--op=p_norm", "--dtype=int8"], "no case to run"),
         ([], "give --op or --reference"),
     ],
 )
@@ -180,6 +181,7 @@ def test_an_audit_finds_the_lottery_and_what_decides_it(tmp_path):
     ("options", "conclusion", "status"),
     [
         (["--impl=lastbit", "--impl=plan:accurate"], "fair", 0),
+        (["--impl=lastbit", "--impl=plan:narrow-accumulator"], "fair", 1),
         (["--impl=plan:narrow-accumulator", "--impl=lastbit"], "impossible", 1),
         (["--impl=lastbit", "--draw=normal(0,1e-5)", "--rule=paddle-api-test"], "weak", 1),
     ],

@@ -266,3 +266,20 @@ def test_judge_binds_saved_lists_and_positions_and_does_not_guess_at_names(tmp_p
     save_file({"left": a, "another": b}, "renamed.safetensors")
     run = judge("renamed.safetensors", "outputs.pt")
     assert (run.status, "but Model takes first, rest, dim" in run.err) == (2, True)
+
+
+def test_judge_uses_what_a_checkpoint_holds_beside_tensors(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x, bias = torch.randn(2, 6, 40), torch.randn(6)
+    torch.save(torch.nn.functional.group_norm(x, 3, None, bias, 0.5), "y.pt")
+
+    def judge(inputs, *options):
+        torch.save(inputs, "inputs.pt")
+        return lastbit("judge", "--op=group_norm", "--inputs=inputs.pt", "--output=y.pt", *options)
+
+    named = {"x": x, "weight": None, "bias": bias, "num_groups": 3, "eps": 0.5}
+    assert (judge(named).status, judge(named, "--attr=eps=0.1").status) == (0, 1)
+    assert judge((x, None, bias), "--attr=num_groups=3", "--attr=eps=0.5").status == 0
+    refused = judge((x, 3, None, bias))
+    assert (refused.status, "item 1 is no tensor" in refused.err) == (2, True)
+    assert "are not compared" in lastbit("diff", "inputs.pt", "inputs.pt").err

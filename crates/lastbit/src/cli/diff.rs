@@ -143,6 +143,9 @@ pub fn diff(options: &Diff) -> Result<u8> {
     );
     let read = |path: &Path| files::read(path, &hints);
     let (mut actual, mut expected) = (read(&options.actual)?, read(&options.expected)?);
+    if let Some(name) = actual.values.keys().chain(expected.values.keys()).next() {
+        super::warn(&format!("values that are no tensors, such as {name:?}, are not compared"));
+    }
     let mut truth = options.truth.as_deref().map(read).transpose()?.unwrap_or_default();
     shape_like(&mut actual, &expected.tensors);
     shape_like(&mut expected, &actual.tensors);

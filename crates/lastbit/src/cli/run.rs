@@ -54,7 +54,7 @@ struct Agenda {
 impl Agenda {
     /// Offers each job in turn, until one is declined. Cases are read as they are needed.
     fn each_job(&self, offer: &mut dyn FnMut(Job) -> bool) -> Result<()> {
-        let mut ordinal = 0;
+        let (mut ordinal, mut unmet) = (0, self.filter.only.clone());
         for Source { path, name, reference, saved } in &self.sources {
             let one = |body| {
                 Box::new(std::iter::once(Case { path: path.clone(), number: 1, line: 1, body }))
@@ -64,6 +64,7 @@ impl Agenda {
             let is_unreadable = cases.is_err();
             for case in cases.unwrap_or_else(|cause| one(Body::Invalid(cause.0))) {
                 ordinal += 1;
+                unmet.retain(|range| !is_unreadable && !range.contains(&case.number));
                 if !is_unreadable && !self.filter.takes(&case, ordinal) {
                     continue;
                 }
@@ -96,7 +97,7 @@ impl Agenda {
                 }
             }
         }
-        Ok(())
+        unmet.first().map_or(Ok(()), |range| bail!("--only: there is no case {}", range.start()))
     }
 
     /// A digest of all that decides a record. Filters are left out, so a run may resume with more cases.

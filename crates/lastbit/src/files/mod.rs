@@ -14,7 +14,7 @@ use indexmap::IndexMap;
 use lastbit_core::tensor::{Storage, checked_count};
 use lastbit_core::{DType, Error, Result, Tensor, bail, ensure};
 
-use crate::cases::{files_below, has_extension};
+use crate::cases::{Value, files_below, has_extension};
 use crate::text::in_file;
 
 const EXTENSIONS: [&str; 7] = ["npy", "npz", "safetensors", "pt", "pth", "bin", "raw"];
@@ -95,6 +95,8 @@ pub struct Hints {
 pub struct Contents {
     /// A file's only tensor may have no name.
     pub tensors: IndexMap<String, Tensor>,
+    /// What a `.pt` file holds beside its tensors, named as they are.
+    pub values: IndexMap<String, Value>,
     pub metadata: IndexMap<String, String>,
     /// The tensors that are flat only because nothing says their shape.
     pub shapeless: Vec<String>,
@@ -133,10 +135,9 @@ pub fn parse(bytes: Bytes, path: &Path, hints: &Hints) -> Result<Contents> {
         [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => {
             let mut archive = archive::Archive::open(bytes)?;
             if torch::is_checkpoint(&archive) {
-                torch::parse(&mut archive)?
-            } else {
-                npy::parse_archive(&mut archive, hints)?
+                return torch::parse(&mut archive);
             }
+            npy::parse_archive(&mut archive, hints)?
         }
         _ if has_extension(path, &["safetensors"]) => return safetensors::parse(&bytes),
         _ if has_extension(path, &["pt", "pth"]) => {
@@ -161,7 +162,8 @@ pub fn read(path: &Path, hints: &Hints) -> Result<Contents> {
     let mut all = Contents::default();
     for file in files_below(path)?.into_iter().filter(|file| has_extension(file, &EXTENSIONS)) {
         let stem = file.strip_prefix(path).unwrap_or(&file).with_extension("").display().to_string();
-        let Contents { tensors, shapeless, .. } = read(&file, hints)?;
+        let Contents { tensors, values, shapeless, .. } = read(&file, hints)?;
+        all.values.extend(values.into_iter().map(|(name, value)| (format!("{stem}/{name}"), value)));
         all.shapeless.extend(shapeless.iter().map(|_| stem.clone()));
         let alone = tensors.len() == 1;
         for (name, tensor) in tensors {

@@ -15,6 +15,9 @@ pub(super) type Ref = usize;
 
 pub(super) enum Object {
     Other,
+    None,
+    Bool(bool),
+    Float(f64),
     Int(i64),
     Text(String),
     Global(String),
@@ -116,8 +119,9 @@ impl<'a> Machine<'a> {
             b'e' | 0x90 => return self.extend(None, Object::Sequence),
             b's' => return self.extend(Some(2), Object::Dict),
             b'u' => return self.extend(None, Object::Dict),
-            b'N' | 0x88 | 0x89 => Object::Other,
-            b'G' => self.take(8).map(|_| Object::Other)?,
+            b'N' => Object::None,
+            0x88 | 0x89 => Object::Bool(code == 0x88),
+            b'G' => Object::Float(f64::from_bits((self.number(8)? as u64).swap_bytes())),
             b'B' | b'C' | 0x8e => self.counted([4, 1, 8][usize::from(code - b'B').min(2)]).map(|_| Object::Other)?,
             b'K' => Object::Int(self.number(1)? as i64),
             b'M' => Object::Int(self.number(2)? as i64),

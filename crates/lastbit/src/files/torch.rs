@@ -2,13 +2,14 @@
 
 use std::collections::HashMap;
 
-use indexmap::IndexMap;
 use lastbit_core::tensor::Storage;
 use lastbit_core::{DType, Error, Result, Tensor, bail, ensure};
 
 use super::archive::Archive;
-use super::byte_count;
 use super::pickle::{self, Object, Ref};
+use super::{Contents, byte_count};
+use crate::cases::Value;
+use crate::record::Real;
 
 const DEEPEST: usize = 32;
 const MOST_VISITS: usize = 1 << 18;
@@ -30,10 +31,10 @@ struct Walker<'a> {
     visits: usize,
     /// How many more bytes the tensors may show.
     allowance: usize,
-    tensors: IndexMap<String, Tensor>,
+    contents: Contents,
 }
 
-pub(super) fn parse(archive: &mut Archive) -> Result<IndexMap<String, Tensor>> {
+pub(super) fn parse(archive: &mut Archive) -> Result<Contents> {
     let folder = archive.names.iter().find_map(|name| name.strip_suffix("/data.pkl")).unwrap_or_default().to_string();
     let (objects, root) = pickle::parse(archive.member(&format!("{folder}/data.pkl"))?.as_ref())?;
     let big_endian = archive.member(&format!("{folder}/byteorder")).is_ok_and(|order| order.as_ref() == b"big");
@@ -45,10 +46,21 @@ pub(super) fn parse(archive: &mut Archive) -> Result<IndexMap<String, Tensor>> {
         big_endian,
         storages: HashMap::new(),
         visits: 0,
-        tensors: IndexMap::new(),
+        contents: Contents::default(),
     };
     walker.walk(root, "", 0)?;
-    Ok(walker.tensors)
+    Ok(walker.contents)
+}
+
+fn plain_value(object: &Object) -> Option<Value> {
+    Some(match *object {
+        Object::None => Value::None,
+        Object::Bool(flag) => Value::Bool(flag),
+        Object::Int(number) => Value::Int(number),
+        Object::Float(number) => Value::Float(Real(number)),
+        Object::Text(ref text) => Value::Text(text.clone()),
+        _ => return None,
+    })
 }
 
 impl<'a> Walker<'a> {
@@ -99,13 +111,16 @@ impl<'a> Walker<'a> {
                     bail!("it holds an object made by {other}, which is not run: save plain tensors, lists and dicts")
                 }
             },
-            _ => Ok(()),
+            other => {
+                self.contents.values.extend(plain_value(other).map(|value| (name.into(), value)));
+                Ok(())
+            }
         }
     }
 
     fn add(&mut self, name: &str, arguments: &[Ref]) -> Result<()> {
         let tensor = self.tensor(arguments).map_err(|cause| Error(format!("tensor {name:?}: {cause}")))?;
-        ensure!(self.tensors.insert(name.into(), tensor).is_none(), "two tensors are named {name:?}");
+        ensure!(self.contents.tensors.insert(name.into(), tensor).is_none(), "two tensors are named {name:?}");
         Ok(())
     }
 

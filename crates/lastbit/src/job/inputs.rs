@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use indexmap::IndexMap;
 use lastbit_core::formula::builtin::{Builtin, UPSTREAM};
 use lastbit_core::random::Key;
 use lastbit_core::verdict::Problem;
@@ -67,6 +68,19 @@ fn described(tensor: &Tensor) -> Value {
     Value::Tensor(TensorSpec { dtype: tensor.dtype().into(), shape: tensor.shape().into(), ..TensorSpec::default() })
 }
 
+/// Gathers values named like `size.0` and `size.1` into a list.
+fn with_lists(values: IndexMap<String, Value>) -> IndexMap<String, Value> {
+    let mut gathered = IndexMap::new();
+    for (name, value) in values {
+        let list = name.rsplit_once('.').filter(|(_, nth)| nth.parse::<usize>().is_ok()).map(|(list, _)| list);
+        match list.map(|list| gathered.entry(list.to_string()).or_insert(Value::List(Vec::new()))) {
+            Some(Value::List(items)) => items.push(value),
+            _ => drop(gathered.insert(name, value)),
+        }
+    }
+    gathered
+}
+
 impl Inputs {
     pub fn of(job: &Job) -> Result<Self> {
         match &job.case.body {
@@ -121,18 +135,28 @@ impl Inputs {
             }
         }
 
+        // A `.pt` file may hold the other arguments too.
+        let (mut placed, values): (Vec<_>, Vec<_>) =
+            with_lists(contents.values).into_iter().partition(|(name, _)| position(name).is_some());
+        let values = values.into_iter().map(|(name, value)| Argument { name: Some(name), value });
+        others.extend(values.filter(|own| attributes.arguments.iter().all(|given| given.name != own.name)));
         let by_position = named.len() == 1 || named.keys().all(|name| position(name).is_some());
+        placed.extend(named.iter().map(|(name, tensor)| (name.clone(), described(tensor))));
         if by_position {
-            named.sort_by_cached_key(|name, _| position(name));
+            placed.sort_by_cached_key(|(name, _)| position(name));
         }
-        for (nth, (name, tensor)) in named.into_iter().enumerate() {
+        for (nth, (name, value)) in placed.into_iter().enumerate() {
+            ensure!(
+                job.settings.op.is_none() || matches!(value, Value::Tensor(_) | Value::None),
+                "item {name} is no tensor: with --op, a list holds x, weight and bias, and the rest go by name or --attr"
+            );
+            inputs.tensors.extend(named.get(&name).cloned());
             let name = match (by_position, &job.settings.op) {
                 (true, Some(_)) => Some(["x", "weight", "bias"].get(nth).map_or(name, |usual| usual.to_string())),
                 (true, None) if position(&name).is_some() => None,
                 _ => Some(name),
             };
-            inputs.call.arguments.push(Argument { name, value: described(&tensor) });
-            inputs.tensors.push(tensor);
+            inputs.call.arguments.push(Argument { name, value });
         }
         inputs.call.arguments.extend(others.into_iter().chain(attributes.arguments.clone()));
         Ok(inputs)

@@ -83,6 +83,8 @@ pub struct Summary {
     pub skipped: usize,
     pub weak: usize,
     pub unfair: usize,
+    /// Cases with a `wrong` or `lossy` verdict, whatever a rule says.
+    at_fault: usize,
     pub audits: usize,
     pub standings: IndexMap<String, Standing>,
     /// Results that pass by their verdict but fail the rule, and the other way round.
@@ -129,6 +131,8 @@ impl Summary {
         self.skipped += usize::from(
             record.invalid.is_none() && record.impls.values().any(|outcomes| outcomes.status == Status::Skipped),
         );
+        self.at_fault +=
+            usize::from(record.impls.values().any(|outcomes| matches!(outcomes.label(), "wrong" | "lossy")));
         self.weak += usize::from(record.weak);
         self.audits += usize::from(record.audit.is_some());
         self.unfair += usize::from(record.audit.as_ref().is_some_and(|audit| audit.conclusion != "fair"));
@@ -146,7 +150,7 @@ impl Summary {
 
     /// Skipped cases are no passes, so a run of nothing else is as bad as unreadable input.
     pub fn exit_status(&self) -> u8 {
-        let failing = if self.audits == self.cases { self.unfair } else { self.failing };
+        let failing = if self.audits == self.cases { self.unfair + self.at_fault } else { self.failing };
         let proves_nothing = self.skipped == self.cases || self.missing() > 0;
         if self.invalid > 0 || (proves_nothing && failing == 0) { 2 } else { u8::from(failing > 0) }
     }
