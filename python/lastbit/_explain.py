@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from lastbit import _adapters, _native
-from lastbit._arguments import Arguments, is_tensor
+from lastbit._arguments import Arguments, is_tensor, leaves
 from lastbit._problem import native, prepare
 from lastbit._results import notebook_text
 
@@ -55,6 +55,11 @@ class Plan:
         return "\n".join(self._plan.steps())
 
 
+def attributes_of(arguments: Arguments) -> dict[str, Any]:
+    named = (*leaves(arguments.args, "input"), *leaves(arguments.kwargs, "keyword"))
+    return {name: value for name, value in named if not is_tensor(value)}
+
+
 @dataclass(frozen=True, repr=False)
 class Explanation:
     """The simplest plan that was found to reproduce a kernel's bits, or the nearest one."""
@@ -69,13 +74,17 @@ class Explanation:
     _inputs: list[_native.Tensor] = field(compare=False)
     _argument_count: int
     _upstream: range
+    _attributes: dict[str, Any]
 
     def run(self, *inputs: Any, upstream: Any = None, **kwargs: Any) -> Any:
         """The formula under the plan, for tensors of the shapes that were explained.
 
-        Other arguments are part of the formula, and are ignored here. With gradients, the result is the
-        outputs and then the gradients, under `upstream` or all ones.
+        Other arguments are part of the formula: they may be left out, but not changed. With gradients, the result
+        is the outputs and then the gradients, under `upstream` or all ones.
         """
+        for name, value in attributes_of(Arguments(inputs, kwargs)).items():
+            if self._attributes.get(name, value) != value:
+                raise ValueError(f"the plan was found with {name} = {self._attributes[name]!r}, not {value!r}")
         given = [value for _, value in Arguments(inputs, kwargs).tensors()]
         if len(given) != self._argument_count:
             raise TypeError(f"the plan takes {self._argument_count} tensors, not {len(given)}")
@@ -124,5 +133,12 @@ def explain(
         plan, matched, ambiguities, summary = problem.native.explain(saved, None)
     layout = problem.layout
     return Explanation(
-        Plan(plan), matched, tuple(ambiguities), summary, operands, layout.argument_count, layout.upstream
+        Plan(plan),
+        matched,
+        tuple(ambiguities),
+        summary,
+        operands,
+        layout.argument_count,
+        layout.upstream,
+        attributes_of(layout.arguments),
     )

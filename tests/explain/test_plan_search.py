@@ -170,6 +170,14 @@ def test_weights_are_part_of_the_plan_and_results_come_in_the_callers_kind():
         why.run(normal(8, 64))
 
 
+def test_a_plan_refuses_other_attributes_than_it_was_found_with():
+    x = torch.randn(16, 64).half()
+    why = lastbit.explain(torch.mul, torch.mul, (x, 3.0))
+    assert torch.equal(why.run(x), 3 * x)
+    with pytest.raises(ValueError, match=r"found with input_1 = 3\.0, not 2\.0"):
+        why.run(x, 2.0)
+
+
 def test_a_plan_of_the_first_format_version_still_gives_its_bits():
     plan, x = lastbit.Plan.load(Path(__file__).with_name("stored_statistics.v1.json")), normal(4, 64) + 20
     assert torch.equal(plan.run(x), stored_statistics(x))
