@@ -159,7 +159,11 @@ def prepare(
         problem = of_reference(Reference(reference, devices=devices), arguments, grad, precision, 0)
     else:
         problem = of_foreign_reference(Reference(reference, framework, devices), arguments, grad, precision)
-    return problem, problem.runner(candidate, framework, devices)
+    views = enumerate(tensor for _, tensor in arguments.tensors() if framework == "torch")
+    offsets = {
+        nth: x.storage_offset() for nth, x in views if x.numel() and "strided" in str(x.layout) and x.storage_offset()
+    }
+    return problem, replace(problem.runner(candidate, framework, devices), offsets=offsets)
 
 
 def of_foreign_reference(reference: Reference, arguments: Arguments, grad: bool, precision: str | None) -> Problem:

@@ -53,6 +53,8 @@ class Runner:
     order: dict[str, Any] | None = None
     # For a function that is known to leave its inputs alone: hands it one without a copy.
     lend: Callable[[Tensor, str], Any] | None = None
+    # Where the caller's PyTorch tensors begin in their storages: a kernel may mishandle that.
+    offsets: dict[int, int] = field(default_factory=dict)
 
     def device(self, index: int) -> str:
         return self.devices[min(index, len(self.devices) - 1)]
@@ -93,6 +95,11 @@ class Runner:
         convert = self.lend or adapter.from_native
 
         def copies() -> list[Any]:
-            return [convert(x, self.device(index)) if index in used else None for index, x in enumerate(inputs)]
+            tensors = [convert(x, self.device(index)) if index in used else None for index, x in enumerate(inputs)]
+            for index, offset in self.offsets.items():
+                tensors[index] = importlib.import_module("lastbit._adapters.torch_adapter").with_offset(
+                    tensors[index], offset
+                )
+            return tensors
 
         return [_adapters.to_native(output) for output in self.passes(copies)]

@@ -86,6 +86,8 @@ ZOO = {
     **{f"norm {p}": (lambda x, p=p: x.norm(p, 1), M) for p in (0, 0.5, 1, 2, 2.3, 3, -1, math.inf, -math.inf)},
     "cumsum": (lambda x: x.cumsum(2), IMAGE),
     "cumprod": (lambda x: x.cumprod(1), positive(5, 7)),
+    "kthvalue": (lambda x: x.kthvalue(3, 0), M),
+    "median": (lambda x: x.median(1), M),
     "topk": (lambda x: x.topk(5, 0), M),
     "stable sort": (lambda x: x.sort(stable=True, descending=True), M),
     "softmax": (lambda x: x.softmax(1), IMAGE),

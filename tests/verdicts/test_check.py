@@ -139,6 +139,56 @@ def test_gradients_are_judged_under_both_upstreams(x):
     assert result.outputs == {"output": "sound", "grad_input_0": "wrong", "grad_input_0_ones": "sound"}
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_autograd_may_go_through_the_maximum_that_a_softmax_subtracts(dtype):
+    def log_softmax(x):
+        shifted = x - x.amax(-1, keepdim=True)
+        return shifted - shifted.exp().sum(-1, keepdim=True).log()
+
+    def logsumexp(x):
+        return (x - x.amax(-1, keepdim=True)).exp().sum(-1).log() + x.amax(-1)
+
+    def without_projection(x, grad):
+        return softmax(x) * grad
+
+    x = torch.randn(32, 1024).to(dtype)
+    lastbit.assert_accurate(eager_softmax, softmax, (x,), grad=True)
+    lastbit.assert_accurate(log_softmax, lambda x: x.log_softmax(-1), (x,), grad=True)
+    lastbit.assert_accurate(logsumexp, lambda x: x.logsumexp(-1), (x[:, :300].abs(),), grad=True)
+    assert lastbit.check(with_backward(softmax, without_projection), softmax, (x,), grad=True).verdict == "wrong"
+
+
+def test_every_run_gets_the_callers_strides_and_offset():
+    x, seen = torch.randn(8, 512).bfloat16().chunk(2, 1)[1], set()
+
+    def unbiased_if_strided(x):
+        seen.add((x.stride(), x.storage_offset()))
+        return (x - x.mean(1, keepdim=True)) / (x.var(1, not x.is_contiguous(), keepdim=True) + 1e-5).sqrt()
+
+    def ignoring_the_offset(x):
+        return x.as_strided(x.shape, x.stride(), 0).relu()
+
+    assert lastbit.check(unbiased_if_strided, lambda x: F.layer_norm(x, (256,)), (x,)).verdict == "wrong"
+    assert seen == {((512, 1), 256)}
+    assert lastbit.check(ignoring_the_offset, torch.relu, (x,)).verdict == "wrong"
+
+
+def test_a_sampled_truth_that_passes_through_float32_is_not_taken_for_exact():
+    def rotate(x, angles):
+        pairs = torch.view_as_complex(x.float().view(8, -1, 2))
+        return torch.view_as_real(pairs * torch.polar(torch.ones(angles.shape), angles.float())).flatten(1).type_as(x)
+
+    def in_float64(x, angles, stretch=1):
+        (a, b), angles = x.double().view(8, -1, 2).unbind(-1), stretch * angles.double()
+        turned = (a * angles.cos() - b * angles.sin(), a * angles.sin() + b * angles.cos())
+        return torch.stack(turned, -1).flatten(1).type_as(x)
+
+    inputs = (torch.randn(8, 64), torch.randn(8, 32))
+    result = lastbit.check(in_float64, rotate, inputs)
+    assert (result.verdict, result.basis) == ("sound", "sampled")
+    assert lastbit.check(lambda *inputs: in_float64(*inputs, 1.001), rotate, inputs).verdict == "wrong"
+
+
 def test_a_modules_parameters_get_gradients():
     class Detached(torch.nn.Linear):
         def forward(self, x):

@@ -131,6 +131,12 @@ def test_gives_no_finding_rather_than_a_guess():
     assert (result.verdict, result.findings) == ("wrong", ())
 
 
+def test_two_wrong_rows_are_no_period():
+    spoilt = torch.zeros(64, 1).index_fill(0, torch.tensor([12, 63]), 1)
+    result = lastbit.check(lambda x: x.relu() + spoilt, torch.relu, (torch.randn(64, 64),))
+    assert (result.verdict, [finding.kind for finding in result.findings]) == ("wrong", ["offset"])
+
+
 def test_reports_runs_that_differ_although_each_is_sound():
     orders = itertools.cycle([lambda x: x, lambda x: x.flip(1)])
     result = lastbit.check(lambda x: next(orders)(x).sum(1), row_sum, (torch.randn(64, 500),))

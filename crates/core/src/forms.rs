@@ -2,6 +2,7 @@
 
 use crate::Result;
 use crate::formula::{Builder, Fold, Formula, Id, Map, Node, Op};
+use crate::tensor::layout::Layout;
 
 /// A sum of squared differences: the sum's node, and the two sides of the difference.
 pub(crate) fn squared_distance(formula: &Formula, id: Id) -> Option<(Id, [Id; 2])> {
@@ -63,4 +64,51 @@ pub(crate) fn one_pass(formula: &Formula) -> Result<Option<Formula>> {
         variance => Ok(variance),
     };
     Ok(Some(formula.rewrite(replace)?.0))
+}
+
+/// For a softmax or an `exp(x - c)` with one `c` for each line: the difference, and the view that spreads `c`.
+fn shifted_exponent(formula: &Formula, id: Id) -> Option<(Id, &Layout)> {
+    let id = formula.behind_reshapes(id);
+    let exponential = formula.args_of(id, Map::Div).map_or(id, |args| formula.behind_reshapes(args[0]));
+    let exponent = formula.behind_reshapes(formula.args_of(exponential, Map::Exp)?[0]);
+    match &formula.nodes[formula.behind_reshapes(formula.args_of(exponent, Map::Sub)?[1])].op {
+        Op::View(spread) if spread.axes().iter().any(|axis| axis.1 == 0) => Some((exponent, spread)),
+        _ => None,
+    }
+}
+
+/// The formula with the gradient that autograd sends through the maximum that a hand-written softmax subtracts.
+/// It is zero, but brings the errors of a whole line to the line's largest element. None if there is no softmax.
+pub(crate) fn through_maximum(formula: &Formula) -> Option<Formula> {
+    let summed: Vec<Id> = formula
+        .nodes
+        .iter()
+        .filter(|node| node.is_sum() && node.args.len() == 1)
+        .map(|node| formula.behind_views(node.args[0]))
+        .collect();
+    // The gradient of a softmax or a logsumexp is a product; that of a log-softmax, a difference with one.
+    let softmax_in = |id: Id| {
+        let product = formula.args_of(id, Map::Sub).map_or(id, |args| formula.behind_reshapes(args[1]));
+        let is_term = product == id && summed.contains(&id);
+        let factors = formula
+            .args_of(product, Map::Mul)
+            .filter(|_| !is_term && formula.backward_start.is_some_and(|start| id >= start))?;
+        factors.iter().find_map(|&factor| shifted_exponent(formula, factor))
+    };
+    (formula.backward_start?..formula.nodes.len()).find_map(softmax_in)?;
+    let replace = |f: &Builder, id: Id, moved: &[Id]| {
+        let Some((exponent, spread)) = softmax_in(id) else { return Ok(None) };
+        let shape: Vec<usize> = spread.axes().iter().rev().map(|axis| axis.0).collect();
+        let line: Vec<usize> =
+            spread.axes().iter().rev().enumerate().filter(|(_, axis)| axis.1 == 0).map(|(nth, _)| nth).collect();
+        let node = &formula.nodes[id];
+        let gradient = f.push(Node { args: node.args.iter().map(|&arg| moved[arg]).collect(), ..node.clone() })?;
+        let (gradient, exponent) = (f.reshape(gradient, &shape)?, f.reshape(moved[exponent], &shape)?);
+        let total = f.sum(gradient, &line)?;
+        let error = f.sub(f.unary(Map::Settled, total)?, total)?;
+        let error = f.choose(f.unary(Map::IsNan, error)?, 0.0, error)?;
+        let is_largest = f.equal(exponent, f.reduce(Fold::Max, exponent, &line)?)?;
+        f.choose(is_largest, f.add(gradient, error)?, gradient).map(Some)
+    };
+    formula.rewrite(replace).ok().map(|(formula, _)| formula)
 }

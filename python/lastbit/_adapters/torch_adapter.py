@@ -43,6 +43,13 @@ def from_native(tensor: Tensor, device: str) -> torch.Tensor:
     return elements.as_strided(tensor.shape, tensor.strides).detach()
 
 
+def with_offset(tensor: torch.Tensor, offset: int) -> torch.Tensor:
+    """A copy of a tensor that fills its storage, moved back in it. A large offset keeps only its alignment."""
+    offset, elements = min(offset, 4096 + offset % 4096), tensor.untyped_storage().nbytes() // tensor.element_size()
+    memory = torch.cat([tensor.new_zeros(offset), tensor.as_strided((elements,), (1,))])
+    return memory.as_strided(tensor.shape, tensor.stride(), offset).detach()
+
+
 def device(tensor: torch.Tensor) -> str:
     return str(tensor.device)
 

@@ -119,6 +119,20 @@ def topk(x: Term, k: int, dim: int, largest: bool, sorted: bool, **_: Any) -> An
     return ordered(x, dim, k, largest, True) if sorted or k <= 1 else NotImplemented
 
 
+@rule("kthvalue")
+def kthvalue(f: Builder, x: Term, k: int, dim: int, **_: Any) -> list[Term]:
+    axis, in_order = axis_of(x, dim), ordered(x, dim, k, False, True)
+    place = f.constant(k - 1, [1 if nth == axis else size for nth, size in enumerate(in_order[0].shape)], True)
+    return [part.gather(axis, place) for part in in_order]
+
+
+@rule("median.dim")
+def median(f: Builder, x: Term, dim: int, **_: Any) -> list[Term]:
+    largest = ordered(x, dim, 1, True, True)
+    middle = kthvalue(f, x, (with_an_axis(x).shape[axis_of(x, dim)] + 1) // 2, dim)
+    return [f.map("isnan", largest[0]).choose(*parts) for parts in zip(largest, middle, strict=True)]
+
+
 @rule("cummax")
 def cummax(x: Term, dim: int, **_: Any) -> list[Term]:
     return [with_an_axis(x).scan("max", axis_of(x, dim))]

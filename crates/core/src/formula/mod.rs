@@ -380,6 +380,9 @@ impl Formula {
         let roots: Vec<Id> = self.outputs.iter().map(|output| output.node).chain(choices).collect();
         let mut moved = vec![Id::MAX; self.nodes.len()];
         for (id, node) in self.ancestry(&roots) {
+            if self.backward_start.is_some_and(|start| id >= start) {
+                builder.set_backward(true);
+            }
             builder.set_backward(node.backward);
             moved[id] = match replace(&builder, id, &moved)? {
                 Some(replacement) => builder.reshape(replacement, &node.shape)?,
@@ -396,6 +399,7 @@ impl Formula {
             choice: output.choice.map(|c| Choice { keys: moved[c.keys], indices: moved[c.indices], ..c }),
             ..output.clone()
         });
-        Ok((builder.finish(outputs.collect())?, moved))
+        let unordered = self.unordered.iter().map(|&id| moved[id]).collect();
+        Ok((Formula { unordered, ..builder.finish(outputs.collect())? }, moved))
     }
 }

@@ -94,6 +94,20 @@ impl Tensor {
         changed.permuted(&back)
     }
 
+    /// These values with the strides of `model`, gaps and repeats included. Of repeats the last value stays.
+    pub(crate) fn with_strides_of(self, model: &Self) -> Self {
+        if self.strides == model.strides || self.count() == 0 || model.strides.iter().any(|&stride| stride < 0) {
+            return self;
+        }
+        let (layout, size) = (Layout::new(&self.shape, &model.strides, 0), self.dtype.size());
+        let (values, mut bytes) = (self.bytes(0, self.count()), Zeroed::<u8>::new(layout.reach(self.count()) * size));
+        let mut values = values.chunks(size);
+        layout.carry(Run::range(0, self.count()), |run| {
+            run.indices().zip(&mut values).for_each(|(at, value)| bytes[at * size..][..size].copy_from_slice(value));
+        });
+        Self { strides: model.strides.clone(), offset: 0, layout, storage: Arc::new(bytes), ..self.clone() }
+    }
+
     /// The same view of a copy of the storage.
     pub fn copied(&self) -> Self {
         let mut bytes = Zeroed::new(self.memory().0.len());

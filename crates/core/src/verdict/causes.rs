@@ -58,6 +58,11 @@ impl Symptom<'_, '_> {
         })
     }
 
+    /// Whether rounding every step reproduces the error. That can lean one way by more than a budget expects.
+    pub fn is_eager(&self) -> bool {
+        self.is_simulated_by(&self.accurate_plan().rounding_results(self.bench.storage))
+    }
+
     /// Casts that drop bits, as a shift to bfloat16 does. A small wrong factor leans the same way, so only
     /// equal bits are evidence, unless the error `collapses` in a wider dtype.
     pub fn truncation(&self, collapses: bool) -> Option<Finding> {
@@ -207,8 +212,8 @@ impl Symptom<'_, '_> {
             .find_map(|format| Some((format, self.fits(self.bench.formula, Model::loose(format))?)))?;
         let storage = self.bench.storage;
         let evidence = match fit.score.rms_z() {
-            USED.. => format!("the error fits intermediates rounded to {format}, although the data is {storage}"),
-            _ => format!("the error is no more than a step rounded to {format} gives, although the data is {storage}"),
+            USED.. => format!("the error fits intermediates rounded to {format}, where {storage} is expected"),
+            _ => format!("the error is no more than a step rounded to {format} gives, where {storage} is expected"),
         };
         // Any small error flips integers at random, a bug's too.
         let is_plausible = self.allowance.format.is_some() && (fit.score.rms_z() >= USED || format == Format::Float32);
@@ -220,7 +225,6 @@ impl Symptom<'_, '_> {
         let (bench, count) = (self.bench, self.samples.len());
         let non_finite = self.samples.iter().filter(|s| s.truth.is_finite() && !s.actual.is_finite()).count();
         let zeros = self.samples.iter().filter(|sample| sample.actual == 0.0).count();
-        let eager = self.accurate_plan().rounding_results(bench.storage);
         if non_finite == 0 && 2 * zeros < count {
             return None;
         }
@@ -231,7 +235,7 @@ impl Symptom<'_, '_> {
             let trial = bench.rerun(recipe(first?)).ok()?;
             Some(bench.leniently(&trial, self.output, Model::loose(bench.storage)).is_ok_and(|m| m.is_mild()))
         };
-        let confirmed = match self.is_simulated_by(&eager) {
+        let confirmed = match self.is_eager() {
             // Zeros may as well be unwritten, so without a simulation they need both signs.
             false if non_finite == 0 => collapses && holds_near_one() == Some(true),
             is_simulated => collapses || holds_near_one().unwrap_or(is_simulated),

@@ -44,7 +44,8 @@ fn regions_along(seen: &[usize], size: usize, axis: &str) -> Vec<(f64, usize, St
     let mut regions = vec![(share(tail), tail, stretch("last", tail)), (share(head), head, stretch("first", head))];
     match seen.iter().fold(0, |step, at| gcd(step, at - first)) {
         0 => regions.push((share(1), size, format!("index {first} of {axis}"))),
-        1 => {}
+        // Any two places share some step.
+        step if step == 1 || (seen.len() < 4 && seen.len() < 3.max(size / step)) => {}
         step => {
             regions.push((1.0 / step as f64, step * step, format!("indices {} modulo {step} of {axis}", first % step)))
         }

@@ -8,7 +8,7 @@ use super::variations::{Variation, widened};
 use super::{Case, Implementation, Judgement, Verdict, malformed, procedure, sampled, screen};
 use crate::arithmetic::Model;
 use crate::formula::Formula;
-use crate::{DType, Error, Format, Result, Tensor};
+use crate::{DType, Error, Format, Result, Tensor, forms};
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Basis {
@@ -109,7 +109,8 @@ impl Problem<'_> {
                 implementation.as_deref_mut().map(|implementation| implementation as &mut dyn Implementation);
             let reference = self.reference.as_deref_mut().map(|reference| reference as &mut dyn Implementation);
             let case = Case { inputs: &self.inputs, outputs, implementation, precision: self.precision };
-            let judgement = procedure::judge(Bench::new(&formula, case, reference));
+            let other_form = forms::through_maximum(&formula);
+            let judgement = procedure::judge(Bench::new(other_form.as_ref().unwrap_or(&formula), case, reference));
             if self.reference.is_some() && has_long_integers(outputs) {
                 self.basis = Basis::Sampled("integers beyond 2^53".into());
             } else if judgement.verdict() < Verdict::Lossy || self.confirm(false) {

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::bench::{Bench, Measure, Recipe, Trial, unchanged};
 use super::score::{Allowance, Sample, score, z_limit};
 use super::symptom::{Nudged, Symptom};
-use super::variations::probes;
+use super::variations::{Variation, probes};
 use super::{
     Excess, Finding, Judgement, Kind, OutputJudgement, Verdict, conservation, patterns, picture, quick_budget,
 };
@@ -171,6 +171,7 @@ impl<'a> Inquiry<'a, '_> {
         Ok(match nudged {
             // A few elements may well be exact in the next run.
             Some(Nudged::Changes | Nudged::Vanishes) if loose.is_mild() => true,
+            _ if loose.score.max_z <= 3.0 * z_limit(loose.score.count) && symptom.is_eager() => true,
             Some(nudged) if nudged == Nudged::Changes || loose.is_rare() => {
                 self.bench.leniently(&self.bench.base, self.output, self.backward())?.holds()
                     && symptom.narrow_accumulator(false, false).is_none()
@@ -215,7 +216,9 @@ impl<'a> Inquiry<'a, '_> {
         let collapses = storage < Format::Float32 && wider.is_some_and(|wider| wider.measure.holds());
         let mut cause = if collapses { None } else { own.long_chain() };
         // A clean wider run may have run other code, so then it is the 16-bit one that is examined.
-        let wider = wider.filter(|_| !(collapses && own.is_coarse()));
+        // Not so a gradient, which autograd may have computed in quite another form.
+        let is_gradient = bench.formula.outputs[self.output].gradient.is_some();
+        let wider = wider.filter(|_| !collapses || !own.is_coarse() || is_gradient);
         let (trial, measure) = wider.map_or((&*bench.base, tight), |wider| (&*wider.trial, &wider.measure));
         if !measure.holds() && cause.is_none() {
             let symptom = Symptom::in_units_of(held, bench, trial, self.output, measure)?;
@@ -267,6 +270,12 @@ impl<'a> Inquiry<'a, '_> {
         let affordable = (PROBE_WORK / (bench.schedule(self.output).work + bench.bytes()).max(1)).clamp(2, 32);
         let formula_probes = probes(&bench.base.inputs, &bench.fixed).into_iter().filter(|_| bench.sampler.is_none());
         for probe in formula_probes.take(affordable) {
+            // Tiny inputs make values nearly equal, and those round alike. A wrong epsilon errs more, and all
+            // over; but so may a step of autograd's that underflows.
+            let is_tiny = matches!(probe, Variation::Scaled { exponent: ..0, .. });
+            if is_tiny && bench.formula.outputs[self.output].gradient.is_some() {
+                continue;
+            }
             let Ok(trial) = bench.rerun(Recipe { probe: Some(probe), ..Recipe::default() }) else { continue };
             bench.note_step("probe");
             let output = &trial.outputs[self.output];
@@ -276,6 +285,7 @@ impl<'a> Inquiry<'a, '_> {
             let allowance = Allowance { floor: bench.tail_error(output).powi(2), ..Allowance::of(output) };
             let measure = bench.leniently_with(&trial, self.output, self.loose(), allowance)?;
             if measure.holds()
+                || (is_tiny && (measure.is_rare() || measure.score.max_z < 4.0 * z_limit(measure.score.count)))
                 || measure.offenders.iter().any(|sample| !sample.truth.is_finite())
                 || (measure.is_rare() && bench.leniently_with(&trial, self.output, self.backward(), allowance)?.holds())
             {
@@ -310,7 +320,13 @@ impl<'a> Inquiry<'a, '_> {
         let overflows = loose.offenders.iter().any(is_lost) && bench.truth_overflows(self.output)?;
         ensure!(!overflows, "a step of the reference overflows even in float64; give it in a stable form");
         self.show(loose, "the rounding budget");
+        let shrinks = |wide: &Measure| {
+            wide.score.rms_error() < self.report.rms_error / 1024.0
+                && wide.offenders.iter().all(|sample| sample.error().is_finite())
+        };
         let collapses = match wider {
+            // Where the budget is zero, as another form's need not be, only the size of the error tells.
+            Some(wider) if shrinks(&wider.measure) => true,
             Some(wider) if !wider.measure.holds() && !wider.pinned => {
                 bench.leniently(&wider.trial, self.output, self.loose())?.holds()
             }

@@ -9,13 +9,18 @@ use std::sync::Arc;
 
 use super::bench::{Bench, Trial};
 use super::score::{beyond_f64, median};
+use super::variations::variable;
 use super::{Case, Implementation, Judgement, OutputJudgement, Variation, Verdict, malformed, procedure};
 use crate::compare::{Limits, compare};
 use crate::formula::{Builder, Formula, Map, Output};
+use crate::random::Key;
 use crate::{DType, Error, Format, Result, Tensor, ensure};
 
 /// Inputs and outputs of more elements than this get one nudge, not four.
 const MANY: usize = 1 << 22;
+
+/// As a share of an input: enough to change every float32 rounding, and too little to show a curve.
+const TINY_STEP: f64 = 1.0 / (1 << 19) as f64;
 
 fn cast_floats(inputs: &[Tensor], dtype: DType) -> Vec<Tensor> {
     inputs.iter().map(|input| if input.dtype().is_float() { input.cast(dtype) } else { input.clone() }).collect()
@@ -48,6 +53,35 @@ fn own_errors(
     }
     squares.iter_mut().flatten().for_each(|total| *total = (*total / runs).sqrt());
     (runs > 0.0).then_some(squares)
+}
+
+/// The error of each element of the truth itself, for the outputs that have any: a reference that casts to
+/// float32 rounds in its float64 run too. A second difference over a tiny step leaves only that rounding.
+fn noise_of_truth(
+    reference: &mut dyn Implementation,
+    inputs: &[Tensor],
+    fixed: &[bool],
+    truth: &[Tensor],
+) -> Option<Vec<Option<Vec<f64>>>> {
+    let (wide, moving) = (cast_floats(inputs, DType::Float64), variable(inputs, fixed));
+    let mut run_at = |step: f64| {
+        let mut moved = wide.clone();
+        let change = |_, value: f64| value + value * step * (1.0 + Key::new(0).uniform(value.to_bits() >> 20));
+        moving.iter().for_each(|&input| moved[input] = wide[input].map(DType::Float64, change));
+        reference.run(&moved).ok().filter(|outputs| same_shapes(outputs, truth))
+    };
+    let (above, below) = (run_at(TINY_STEP)?, run_at(-TINY_STEP)?);
+    let of_output = |((truth, above), below): ((&Tensor, Tensor), Tensor)| {
+        let values = truth.to_vec();
+        let size = median(values.iter().filter(|t| **t != 0.0).map(|t| t.abs()));
+        let bends =
+            values.iter().zip(above.to_vec()).zip(below.to_vec()).map(|((t, a), b)| (t, (a - t + (b - t)).abs()));
+        // More than this is a jump of the function.
+        let noise: Vec<f64> = bends.map(|(t, bend)| if bend < 1e-3 * (t.abs() + size) { bend } else { 0.0 }).collect();
+        let noisy = noise.iter().zip(&values).filter(|(e, t)| **e > 1e-8 * (t.abs() + size)).count();
+        (8 * noisy >= noise.len().max(1)).then(|| deviations(&noise, &values, Format::Float32.unit_roundoff()))
+    };
+    Some(truth.iter().zip(above).zip(below).map(of_output).collect())
 }
 
 /// A few runs estimate one element's error poorly, so the output's typical errors join it.
@@ -83,6 +117,7 @@ fn operands(
         (None, None) => crate::bail!("the reference runs in float64 only, so its rounding error cannot be sampled"),
     };
     let computes = base.iter().flatten().any(|&error| error > 0.0);
+    let noise = noise_of_truth(reference, inputs, fixed, truth).unwrap_or_default();
     let mut operands = Vec::new();
     for (output, truth) in truth.iter().enumerate() {
         let values = truth.to_vec();
@@ -95,7 +130,7 @@ fn operands(
             };
             sampled.iter().map(move |deviation| deviation * ratio)
         };
-        let tight: Vec<f64> =
+        let mut tight: Vec<f64> =
             scaled(storage.max(Format::Float32), if storage == Format::Float64 { 2.0 } else { 1.0 }).collect();
         let mut loose: Vec<f64> = match &own {
             Some(own) => scaled(storage, 0.25).zip(&own[output]).map(|(scaled, own)| scaled.max(*own)).collect(),
@@ -105,6 +140,11 @@ fn operands(
         if computes && truth.dtype().is_float() {
             let floor = storage.unit_roundoff() * median(values.iter().filter(|t| **t != 0.0).map(|t| t.abs()));
             loose.iter_mut().for_each(|deviation| *deviation += floor);
+        }
+        if let Some(Some(noise)) = noise.get(output) {
+            for budget in [&mut tight, &mut loose] {
+                budget.iter_mut().zip(noise).for_each(|(deviation, noise)| *deviation += noise);
+            }
         }
         let tensor = |values| Tensor::from_values(DType::Float64, truth.shape(), values);
         operands.extend([truth.clone(), tensor(&tight)?, tensor(&loose)?]);

@@ -76,7 +76,8 @@ pub(crate) fn variable(inputs: &[Tensor], fixed: &[bool]) -> Vec<usize> {
 pub(super) fn widened(inputs: &[Tensor], storage: Format) -> Option<Vec<Tensor>> {
     let wider = if storage < Format::Float32 { DType::Float32 } else { DType::Float64 };
     let widens = |tensor: &Tensor| tensor.dtype().is_float() && (2..wider.size()).contains(&tensor.dtype().size());
-    let widen = |tensor: &Tensor| if widens(tensor) { tensor.cast(wider) } else { tensor.clone() };
+    let widen =
+        |tensor: &Tensor| if widens(tensor) { tensor.cast(wider).with_strides_of(tensor) } else { tensor.clone() };
     inputs.iter().any(widens).then(|| inputs.iter().map(widen).collect())
 }
 
@@ -108,7 +109,9 @@ impl Variation {
             Self::Ends { input, .. } | Self::Scaled { input, .. } | Self::Shifted { input, .. } => vec![input],
         };
         let mut varied = inputs.to_vec();
-        changed.into_iter().for_each(|input| varied[input] = self.change(&inputs[input]));
+        changed
+            .into_iter()
+            .for_each(|input| varied[input] = self.change(&inputs[input]).with_strides_of(&inputs[input]));
         varied
     }
 

@@ -280,8 +280,9 @@ impl Arithmetic for Budget<'_> {
     }
 
     fn misplaced(&self, index: Span, updates: Span) -> f64 {
-        let doubted = updates.values().iter().zip(index.plane(1)).filter(|(_, doubt)| **doubt > 0.0);
-        doubted.map(|(update, _)| or_zero(update * update / 4.0)).sum()
+        let (values, variances) = (updates.values(), updates.plane(1));
+        let doubted = (0..updates.len).filter(|&at| index.plane(1)[at] > 0.0);
+        doubted.map(|at| or_zero(values[at] * values[at] / 4.0) + variances[at]).sum()
     }
 
     fn may_swap(&self, id: Id, keys: Span, first: usize, second: usize) -> bool {
