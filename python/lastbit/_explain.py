@@ -82,10 +82,11 @@ class Explanation:
         Other arguments are part of the formula: they may be left out, but not changed. With gradients, the result
         is the outputs and then the gradients, under `upstream` or all ones.
         """
-        for name, value in attributes_of(Arguments(inputs, kwargs)).items():
+        arguments = Arguments(inputs, kwargs)
+        for name, value in attributes_of(arguments).items():
             if self._attributes.get(name, value) != value:
                 raise ValueError(f"the plan was found with {name} = {self._attributes[name]!r}, not {value!r}")
-        given = [value for _, value in Arguments(inputs, kwargs).tensors()]
+        given = [value for _, value in arguments.tensors()]
         if len(given) != self._argument_count:
             raise TypeError(f"the plan takes {self._argument_count} tensors, not {len(given)}")
         tensors = given + self._inputs[len(given) :]

@@ -80,6 +80,7 @@ fn shifted_exponent(formula: &Formula, id: Id) -> Option<(Id, &Layout)> {
 /// The formula with the gradient that autograd sends through the maximum that a hand-written softmax subtracts.
 /// It is zero, but brings the errors of a whole line to the line's largest element. None if there is no softmax.
 pub(crate) fn through_maximum(formula: &Formula) -> Option<Formula> {
+    let start = formula.backward_start?;
     let summed: Vec<Id> = formula
         .nodes
         .iter()
@@ -90,12 +91,10 @@ pub(crate) fn through_maximum(formula: &Formula) -> Option<Formula> {
     let softmax_in = |id: Id| {
         let product = formula.args_of(id, Map::Sub).map_or(id, |args| formula.behind_reshapes(args[1]));
         let is_term = product == id && summed.contains(&id);
-        let factors = formula
-            .args_of(product, Map::Mul)
-            .filter(|_| !is_term && formula.backward_start.is_some_and(|start| id >= start))?;
+        let factors = formula.args_of(product, Map::Mul).filter(|_| !is_term && id >= start)?;
         factors.iter().find_map(|&factor| shifted_exponent(formula, factor))
     };
-    (formula.backward_start?..formula.nodes.len()).find_map(softmax_in)?;
+    (start..formula.nodes.len()).find_map(softmax_in)?;
     let replace = |f: &Builder, id: Id, moved: &[Id]| {
         let Some((exponent, spread)) = softmax_in(id) else { return Ok(None) };
         let shape: Vec<usize> = spread.axes().iter().rev().map(|axis| axis.0).collect();

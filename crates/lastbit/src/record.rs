@@ -399,6 +399,11 @@ impl Outcomes {
         }
     }
 
+    /// Unlike an error or an undecided result, these verdicts blame the implementation.
+    pub(crate) fn is_at_fault(&self) -> bool {
+        self.status == Status::Done && matches!(self.verdict, Some(Verdict::Lossy | Verdict::Wrong))
+    }
+
     /// By its verdict.
     pub fn passes(&self, strict: bool) -> bool {
         self.label() == "sound" || (self.label() == "rounded" && !strict)

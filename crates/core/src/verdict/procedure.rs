@@ -93,6 +93,10 @@ impl<'a> Inquiry<'a, '_> {
         self.bench.formula.output_shape(self.output)
     }
 
+    fn is_gradient(&self) -> bool {
+        self.bench.formula.outputs[self.output].gradient.is_some()
+    }
+
     fn tight(&self) -> Model {
         Model::tight(self.bench.storage)
     }
@@ -217,8 +221,7 @@ impl<'a> Inquiry<'a, '_> {
         let mut cause = if collapses { None } else { own.long_chain() };
         // A clean wider run may have run other code, so then it is the 16-bit one that is examined.
         // Not so a gradient, which autograd may have computed in quite another form.
-        let is_gradient = bench.formula.outputs[self.output].gradient.is_some();
-        let wider = wider.filter(|_| !collapses || !own.is_coarse() || is_gradient);
+        let wider = wider.filter(|_| !collapses || !own.is_coarse() || self.is_gradient());
         let (trial, measure) = wider.map_or((&*bench.base, tight), |wider| (&*wider.trial, &wider.measure));
         if !measure.holds() && cause.is_none() {
             let symptom = Symptom::in_units_of(held, bench, trial, self.output, measure)?;
@@ -273,7 +276,7 @@ impl<'a> Inquiry<'a, '_> {
             // Tiny inputs make values nearly equal, and those round alike. A wrong epsilon errs more, and all
             // over; but so may a step of autograd's that underflows.
             let is_tiny = matches!(probe, Variation::Scaled { exponent: ..0, .. });
-            if is_tiny && bench.formula.outputs[self.output].gradient.is_some() {
+            if is_tiny && self.is_gradient() {
                 continue;
             }
             let Ok(trial) = bench.rerun(Recipe { probe: Some(probe), ..Recipe::default() }) else { continue };

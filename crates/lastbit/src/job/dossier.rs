@@ -180,10 +180,8 @@ pub(super) fn write<'a>(mut session: Session<'a>, context: &'a Context<'a>, reco
     write_text(&folder.join("reproduce.py"), &script(job))?;
     write_text(&folder.join("analysis.md"), &crate::report::markdown::analysis(record, None))?;
     (context.tell)(Event::Provisional(Box::new(record.clone())));
-    let failing = record
-        .impls
-        .iter()
-        .filter(|(_, outcomes)| matches!(outcomes.label(), "wrong" | "lossy") && job.settings.mode == Mode::Check);
+    let failing =
+        record.impls.iter().filter(|(_, outcomes)| outcomes.is_at_fault() && job.settings.mode == Mode::Check);
     let smaller = failing
         .max_by_key(|(_, outcomes)| outcomes.verdict)
         .and_then(|(name, outcomes)| shrink::shrink(job, context, name, outcomes));

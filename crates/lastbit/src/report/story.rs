@@ -58,7 +58,7 @@ pub fn story(record: &Record) -> Vec<String> {
             {
                 *sentence += &format!(" {more}");
             }
-        } else if matches!(outcomes.label(), "wrong" | "lossy") {
+        } else if outcomes.is_at_fault() {
             sentences.push(format!(
                 "{name} is {}, yet passes {} against {}: the rule misses it.",
                 outcomes.label(),

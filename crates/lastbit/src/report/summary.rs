@@ -121,7 +121,7 @@ impl Summary {
             self.standings.entry(name.clone()).or_default().add(&record, outcomes);
             if let Some(rule) = &outcomes.rule {
                 self.rejected += usize::from(!rule.passed && outcomes.passes(false));
-                self.missed += usize::from(rule.passed && matches!(outcomes.label(), "wrong" | "lossy"));
+                self.missed += usize::from(rule.passed && outcomes.is_at_fault());
             }
             self.unread += usize::from(record.invalid.is_some() && outcomes.status == Status::Skipped);
             self.devices.extend(outcomes.device.clone().filter(|device| !self.devices.contains(device)));
@@ -131,8 +131,7 @@ impl Summary {
         self.skipped += usize::from(
             record.invalid.is_none() && record.impls.values().any(|outcomes| outcomes.status == Status::Skipped),
         );
-        self.at_fault +=
-            usize::from(record.impls.values().any(|outcomes| matches!(outcomes.label(), "wrong" | "lossy")));
+        self.at_fault += usize::from(record.impls.values().any(Outcomes::is_at_fault));
         self.weak += usize::from(record.weak);
         self.audits += usize::from(record.audit.is_some());
         self.unfair += usize::from(record.audit.as_ref().is_some_and(|audit| audit.conclusion != "fair"));
