@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +33,8 @@ def check(
     precision: Any = None,
     *,
     kwargs: Mapping[str, Any] | None = None,
+    hold: str | Sequence[str] = (),
+    reruns: bool = True,
 ) -> Result:
     """Judges `candidate(*inputs, **kwargs)` against the true result of `reference`.
 
@@ -45,10 +47,13 @@ def check(
         strict: Fail `rounded` too.
         precision: The format that intermediates may be rounded to, if not the narrowest in the call.
         kwargs: Keyword arguments for both functions.
+        hold: The names of inputs that keep their values in every rerun.
+        reruns: With False the candidate is called once, and only those outputs are judged.
     """
     strict = strict or SESSION.strict
     problem, runner = prepare(candidate, reference, Arguments.of(inputs, kwargs), grad, precision)
-    text, message = problem.native.judge(runner(problem.native.inputs), runner)
+    problem.hold([hold] if isinstance(hold, str) else hold, reference)
+    text, message = problem.native.judge(runner(problem.native.inputs), runner if reruns else None)
     record = json.loads(text)
     if (
         runner.framework != "torch"
@@ -70,10 +75,12 @@ def assert_accurate(
     precision: Any = None,
     *,
     kwargs: Mapping[str, Any] | None = None,
+    hold: str | Sequence[str] = (),
+    reruns: bool = True,
 ) -> Result:
     """Like `check`, but raises AssertionError unless the candidate passes."""
     __tracebackhide__ = True
-    result = check(candidate, reference, inputs, grad, strict, precision, kwargs=kwargs)
+    result = check(candidate, reference, inputs, grad, strict, precision, kwargs=kwargs, hold=hold, reruns=reruns)
     if not result.passed:
         raise AssertionError(result)
     return result

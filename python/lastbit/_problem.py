@@ -50,6 +50,17 @@ class Problem:
             )
         return Runner(candidate, self.layout, framework, devices, shared)
 
+    def hold(self, names: Sequence[str], reference: Callable[..., Any] | str) -> None:
+        """Makes reruns keep the values of the named arguments."""
+        positional = (
+            _native.builtin_parameters(reference) if isinstance(reference, str) else positional_names(reference)
+        )
+        known = [name for name, _ in self.layout.arguments.tensors(positional)]
+        for name in names:
+            if name not in known:
+                raise ValueError(f"hold names {name!r}, but the tensors are {', '.join(known)}")
+            self.native.hold(known.index(name))
+
     def shared_state(self, candidate: Callable[..., Any]) -> dict[str, int]:
         """Pairs the candidate's state with the reference's by value, and among equals by name."""
         inputs, free, shared = self.native.inputs, dict(self.state), {}

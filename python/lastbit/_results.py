@@ -42,6 +42,12 @@ class Result:
     # The steps of the method that ran.
     steps: tuple[str, ...]
     _message: str
+    # The share of elements that could not be judged, since rounding alone can move them as far as they are large.
+    unjudged: float = 0.0
+    # The row of the decision table that gave the verdict.
+    row: str = ""
+    # The steps that were left out, each with its reason.
+    skipped: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
         return self.passed
@@ -66,6 +72,9 @@ def result_of(record: dict[str, Any], message: str, strict: bool) -> Result:
         outputs={output["name"]: output["verdict"] for output in record.get("outputs", ())},
         steps=tuple(record.get("steps", ())),
         _message=message.replace("rounded:", "rounded, which strict mode fails:", 1) if refused else message,
+        unjudged=record.get("unjudged", 0.0),
+        row=record.get("row", ""),
+        skipped=tuple(record.get("skipped", ())),
     )
 
 

@@ -120,6 +120,11 @@ impl Problem {
         wrap_all(&self.inputs)
     }
 
+    /// Makes reruns keep an input's values.
+    fn hold(&mut self, input: usize) {
+        self.fixed[input] = true;
+    }
+
     /// What stands in the way of a formula.
     #[getter]
     fn obstacle(&self) -> Option<&str> {

@@ -101,6 +101,10 @@ impl Builder {
         self.with(|f| f.set_backward(backward));
     }
 
+    fn begin_call(&self, name: &str, dtype: &str) -> PyResult<()> {
+        self.with(|f| DType::parse(dtype).map(|dtype| f.begin_call(name, dtype))).or_raise()
+    }
+
     fn input(&self, name: &str, dtype: &str, shape: Vec<usize>, fixed: bool) -> PyResult<Term> {
         self.term(|f| f.input(name, DType::parse(dtype)?, &shape, fixed))
     }

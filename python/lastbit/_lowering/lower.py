@@ -100,6 +100,8 @@ class Lowering:
         for call in needed_calls(trace):
             if outermost:
                 self.builder.set_backward(call.backward)
+                result_dtype = next(filter(None, views_in(call.results))).dtype
+                self.builder.begin_call(functional(call.op).overloadpacket.__name__, dtype_name(result_dtype))
                 call = kept_quantization(call, trace)
             results = self.apply(call, memory)
             for place, result in zip(views_in(call.results), results, strict=False):

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
-use super::{Choice, Curve, Fold, Formula, Id, Input, Map, Node, Number, Op, Output};
+use super::{Choice, Curve, Fold, Formula, Id, Input, Map, Node, Number, Op, Origin, Output};
 use crate::{DType, Format, Result, ensure};
 
 #[derive(Debug, Clone, Copy)]
@@ -30,6 +30,7 @@ pub struct Builder {
     formula: RefCell<Formula>,
     known: RefCell<HashMap<Node, Id>>,
     backward: Cell<bool>,
+    origin: RefCell<Origin>,
     choices: RefCell<HashMap<Id, Choice>>,
 }
 
@@ -59,12 +60,16 @@ pub(super) fn broadcast_shapes(a: &[usize], b: &[usize]) -> Result<Vec<usize>> {
 impl Builder {
     pub(crate) fn push(&self, node: Node) -> Result<Id> {
         let mut formula = self.formula.borrow_mut();
+        let origin = self.origin.borrow();
         if let Some(&id) = self.known.borrow().get(&node) {
+            formula.origins[id].format = formula.origins[id].format.min(origin.format);
             return Ok(id);
         }
         let id = formula.nodes.len();
         formula.check_node(&node, id)?;
         formula.nodes.push(node.clone());
+        formula.origins.resize(id, Origin::default());
+        formula.origins.push(origin.clone());
         self.known.borrow_mut().insert(node, id);
         Ok(id)
     }
@@ -106,6 +111,21 @@ impl Builder {
         self.backward.set(backward);
         let formula = &mut *self.formula.borrow_mut();
         formula.backward_start = formula.backward_start.or(backward.then_some(formula.nodes.len()));
+    }
+
+    /// Says which call of the reference the nodes that follow belong to, and the dtype of its result.
+    pub fn begin_call(&self, name: &str, dtype: DType) {
+        self.set_origin(Origin { call: Some(name.into()), format: dtype.format(), cast: None });
+    }
+
+    pub(super) fn set_origin(&self, origin: Origin) {
+        self.origin.replace(origin);
+    }
+
+    pub(super) fn note_cast(&self, id: Id, to: Format) {
+        if let Some(origin) = self.formula.borrow_mut().origins.get_mut(id) {
+            origin.cast = Some(origin.cast.map_or(to, |format| format.min(to)));
+        }
     }
 
     /// Names a node, unless it has a name.
@@ -203,7 +223,10 @@ impl Builder {
             (_, Some(to)) => {
                 let narrowest = self.formula.borrow().narrowest_cast;
                 self.formula.borrow_mut().narrowest_cast = Some(narrowest.map_or(to, |format| format.min(to)));
-                if self.node(x).rounds() || self.is_held_by(x, to, 8) { Ok(x) } else { retyped(Map::Cast, false) }
+                let is_a_rounding_point = self.node(x).rounds() || self.is_held_by(x, to, 8);
+                let cast = if is_a_rounding_point { x } else { retyped(Map::Cast, false)? };
+                self.note_cast(cast, to);
+                Ok(cast)
             }
         }
     }

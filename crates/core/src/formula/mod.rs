@@ -221,6 +221,17 @@ impl Output {
     }
 }
 
+/// The call of the reference that a node came from.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(crate) struct Origin {
+    /// The operator's name, such as "clamp". The nodes of one call share the allocation.
+    pub call: Option<Arc<str>>,
+    /// The format of the call's result, where the reference is known to have one.
+    pub format: Option<Format>,
+    /// The narrowest format that the reference casts the node to.
+    pub cast: Option<Format>,
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Formula {
     pub(crate) inputs: Vec<Input>,
@@ -238,6 +249,9 @@ pub struct Formula {
     /// The first node of a backward pass. Plans do not keep this either.
     #[serde(skip)]
     pub(crate) backward_start: Option<Id>,
+    /// For each node. Nor do plans keep these.
+    #[serde(skip)]
+    pub(crate) origins: Vec<Origin>,
 }
 
 impl Formula {
@@ -259,6 +273,11 @@ impl Formula {
         let dtypes = filled.map(|input| input.dtype).chain(self.outputs.iter().map(|output| output.dtype));
         let formats = dtypes.filter_map(DType::format).chain(self.narrowest_cast);
         formats.filter(|format| *format >= Format::BFloat16).min().unwrap_or(Format::Float32)
+    }
+
+    pub(crate) fn origin(&self, id: Id) -> &Origin {
+        static UNKNOWN: Origin = Origin { call: None, format: None, cast: None };
+        self.origins.get(id).unwrap_or(&UNKNOWN)
     }
 
     pub fn check_inputs(&self, tensors: &[Tensor]) -> Result<()> {
@@ -384,12 +403,16 @@ impl Formula {
                 builder.set_backward(true);
             }
             builder.set_backward(node.backward);
+            builder.set_origin(Origin { cast: None, ..self.origin(id).clone() });
             moved[id] = match replace(&builder, id, &moved)? {
                 Some(replacement) => builder.reshape(replacement, &node.shape)?,
                 None => {
                     builder.push(Node { args: node.args.iter().map(|&arg| moved[arg]).collect(), ..node.clone() })?
                 }
             };
+            if let Some(format) = self.origin(id).cast {
+                builder.note_cast(moved[id], format);
+            }
             if let Some(label) = self.labels.get(&id) {
                 builder.label(moved[id], label);
             }
