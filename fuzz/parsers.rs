@@ -12,7 +12,9 @@ use lastbit_core::{DType, Tensor};
 
 /// The text's encoding, the cutting into cases, and the JSON format.
 pub fn cases(bytes: &[u8]) -> bool {
-    let text = lastbit::text::decoded(Cursor::new(bytes)).expect("memory can be read");
+    let decoded = || lastbit::text::decoded(Cursor::new(bytes)).expect("memory can be read");
+    assert!(!std::io::read_to_string(decoded()).expect("it is UTF-8").contains('\r'), "a line end was missed");
+    let text = decoded();
     let (mut last, mut accepted) = (0, false);
     for case in cases::parse("cases".as_ref(), text) {
         assert!(case.number > last, "two cases would share an id");
@@ -60,6 +62,7 @@ pub fn safetensors(bytes: &[u8]) -> bool {
     tensors(bytes, "x.safetensors")
 }
 
+/// Both formats of `torch.save`, and the bare pickles of `paddle.save` and `pickle.dump`.
 pub fn checkpoint(bytes: &[u8]) -> bool {
     tensors(bytes, "x.pt")
 }
@@ -80,7 +83,8 @@ pub fn rule(bytes: &[u8]) -> bool {
     let Ok(rule) = Rule::from_toml("rule", &String::from_utf8_lossy(bytes)) else { return false };
     for dtype in [DType::Float16, DType::Float32, DType::Int8] {
         let x = &Tensor::from_values(dtype, &[3], &[0.0, 1.0, -3.0]).expect("three values");
-        if let Ok(pair) = rule.apply(Sides { candidate: x, other: x, truth: Some(x), from_floats: true }) {
+        let sides = Sides { candidate: x, other: x, truth: Some(x), from_floats: true };
+        for pair in ["output", "grad_x"].into_iter().flat_map(|name| rule.for_output(name).apply(sides)) {
             assert!(pair.failures.iter().all(|failure| failure.ends_with(">= 0")), "{:?}", pair.failures);
         }
     }

@@ -22,18 +22,29 @@ from unittest import mock
 MOST_LOSSES = 3
 # Marks the address of a cluster that `cluster` started.
 LOCAL = "local:"
+THREAD_COUNTS = ("RAYON_NUM_THREADS", "OMP_NUM_THREADS")
+
+
+def share_of_cpus(resource: str) -> int:
+    """Of this node, which has a worker for each unit of the resource."""
+    ray = importlib.import_module("ray")
+    here = ray.get_runtime_context().get_node_id()
+    [resources] = [node["Resources"] for node in ray.nodes() if node["NodeID"] == here]
+    return max(1, int(resources["CPU"] // resources[resource]))
 
 
 class RemoteWorker:
     """An actor around a worker process, so that a crash of the code under test leaves the actor standing."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, resource: str, chosen_threads: dict[str, str]) -> None:
+        threads = dict.fromkeys(THREAD_COUNTS, str(share_of_cpus(resource))) | chosen_threads
         self.process = subprocess.Popen(
             [sys.executable, "-u", "-m", "lastbit._worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             cwd=folder if os.path.isdir(folder) else None,
+            env=os.environ | threads,
             start_new_session=True,
             text=True,
             errors="replace",
@@ -44,6 +55,12 @@ class RemoteWorker:
         self.tail: deque[str] = deque(maxlen=20)
         self.listener = threading.Thread(target=self.tail.extend, args=(self.process.stderr,), daemon=True)
         self.listener.start()
+        threading.Thread(target=self.reap, daemon=True).start()
+
+    def reap(self) -> None:
+        """Ends what a dead worker has forked, which would keep its output open."""
+        self.process.wait()
+        self.watchdog.communicate()
 
     def exchange(self, job: str | None) -> str | tuple[int, str]:
         """Sends a job, if any. Returns the next event, or the worker's exit status and last output."""
@@ -53,7 +70,6 @@ class RemoteWorker:
         if line := self.process.stdout.readline():
             return line
         status = self.process.wait()
-        self.watchdog.communicate()
         self.listener.join(1)
         return status, "".join(self.tail)
 
@@ -111,6 +127,7 @@ def read_jobs(jobs: SimpleQueue[str]) -> None:
 def relay(address: str, resource: str) -> None:
     output, jobs = private_output(), SimpleQueue[str]()
     threading.Thread(target=read_jobs, args=(jobs,), daemon=True).start()
+    chosen_threads = {name: os.environ[name] for name in THREAD_COUNTS if name in os.environ}
     if address.startswith(LOCAL):
         loopback_only()
     ray = importlib.import_module("ray")
@@ -124,7 +141,7 @@ def relay(address: str, resource: str) -> None:
             if not isinstance(event, str):
                 die_like(*event)
             output.write(event)
-            if event.startswith('{"Done"'):
+            if event.startswith(('{"Done"', '{"Failed"')):
                 return
             job = None
 
@@ -132,10 +149,10 @@ def relay(address: str, resource: str) -> None:
     for job in iter(jobs.get, None):
         for losses in range(1, MOST_LOSSES + 1):
             try:
-                actor = actor or remote.remote(os.getcwd())
+                actor = actor or remote.remote(os.getcwd(), resource, chosen_threads)
                 run(actor, job)
                 break
-            except ray.exceptions.RayActorError as error:
+            except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
                 if losses == MOST_LOSSES:
                     die_like(1, str(error))
                 actor = None

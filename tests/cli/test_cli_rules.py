@@ -168,6 +168,14 @@ def test_flash_attention(failures, diff, tmp_path):
     assert (run.status, "--truth" in run.err) == (2, True)
 
 
+def test_flash_attention_allows_gradients_three_times_the_error(diff, tmp_path):
+    errors = {"output": 0.75, "grad_q": 0.75, "grad_k": next_up(0.75, SINGLE)}
+    for side, values in enumerate([errors.values(), [0.25] * 3, [0.0] * 3]):
+        torch.save(dict(zip(errors, map(torch.tensor, values), strict=True)), tmp_path / f"{side}.pt")
+    run = diff(tmp_path / "0.pt", tmp_path / "1.pt", "--truth", tmp_path / "2.pt", "--rule=flash-attention", "--json")
+    assert [pair["passed"] for pair in json.loads(run.out).values()] == [False, True, False]
+
+
 def test_a_rule_of_ones_own(failures, tmp_path):
     (rule := tmp_path / "ours.toml").write_text('extends = "torch"\natol = 0.25\n[fp16]\natol = "2^-1"\n', "utf-16")
     assert [bool(failures(rule, SINGLE, [value], [0])) for value in (0.25, 0.26)] == [False, True]
@@ -179,6 +187,7 @@ def test_a_rule_of_ones_own(failures, tmp_path):
     ("source", "cause"),
     [
         ("atoll = 1", "unknown field `atoll`"),
+        ("atol = 1\n[gradients]\natoll = 1", "unknown field `atoll`"),
         ("atol = -1", "must not be -1"),
         ('atol = "small"', "atol"),
         ("rtol = 1\nclose_share = 99", "must not be 99"),

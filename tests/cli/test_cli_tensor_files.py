@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import struct
 from collections import OrderedDict
 
@@ -75,8 +76,23 @@ def test_each_dtype_and_layout_reads_back(holds, tmp_path, dtype):
         np.save(tmp_path / "fortran.npy", array.copy(order="F"))
         np.savez(tmp_path / "x.npz", array)
         np.savez_compressed(tmp_path / "compressed.npz", x=array)
-        for name in ("x.pt", "x.safetensors", "x.npy", "fortran.npy", "x.npz", "compressed.npz"):
+        torch.save(x, tmp_path / "legacy.pt", _use_new_zipfile_serialization=False)
+        for name in ("x.pt", "legacy.pt", "x.safetensors", "x.npy", "fortran.npy", "x.npz", "compressed.npz"):
             holds(tmp_path / name, x)
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_pickled_arrays_read_back(holds, tmp_path, dtype, protocol):
+    x = random_bits(dtype)
+    array, order = as_numpy(x).copy(), (1, 3, 0, 2)
+    forms = [(array, x), (array.copy(order="F"), x), (array.transpose(order), x.permute(order)), (array[:0], x[:0])]
+    if dtype in NUMPY_DTYPES:
+        forms.append((array.byteswap().view(array.dtype.newbyteorder()), x))
+        forms += [(x[1:, 1], x[1:, 1])] * (not dtype.startswith("uint"))
+    for saved, expected in forms:
+        (tmp_path / "x.pkl").write_bytes(pickle.dumps(saved, protocol))
+        holds(tmp_path / "x.pkl", expected)
 
 
 @pytest.mark.parametrize("dtype", NUMPY_DTYPES)
@@ -170,14 +186,17 @@ ENTRY = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
         ("x.npy", npy(HEADER % ("<f4", (2**40, 2**40))), "overflows"),
         ("x.npy", npy(HEADER % ("|O", (1,)), bytes(8)), "not a real number"),
         ("x.npy", npy(HEADER % ("<c8", (1,)), bytes(8)), "not a real number"),
+        ("x.npy", npy("{'shape': " + "(" * 5000), "records"),
         ("x.npy", b"\x93NUMPY\x02\x00\xff\xff\xff\xff", "header claims"),
         ("x.safetensors", struct.pack("<Q", 2**60), "header claims"),
         ("x.safetensors", safetensors({"x": ENTRY}, bytes(7)), "truncated"),
-        ("x.safetensors", safetensors({"x": ENTRY, "y": ENTRY}, bytes(8)), "says 16 bytes"),
-        ("x.safetensors", safetensors({"x": {**ENTRY, "shape": [3]}}, bytes(8)), "not the 12"),
+        ("x.safetensors", safetensors({"x": ENTRY, "y": ENTRY}, bytes(8)), "invalid offset"),
+        ("x.safetensors", safetensors({"x": ENTRY}, bytes(9)), "says 8 bytes"),
+        ("x.safetensors", safetensors({"x": {**ENTRY, "shape": [3]}}, bytes(8)), "invalid shape"),
         ("x.safetensors", safetensors('{"x":' + "[" * 100_000), "bad header"),
         ("x.pt", b"PK\x03\x04" + bytes(40), "damaged or truncated"),
-        ("x.pt", b"\x80\x02\x8a\x0a", "since PyTorch 1.6"),
+        ("x.pt", b"\x80\x02\x8a\x0a", "malformed or truncated"),
+        ("x.pt", b"version 1", "does not begin"),
         ("x.bin", bytes(8), "name its dtype"),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else value,
@@ -188,6 +207,19 @@ def test_bad_files_are_refused_by_name(diff, tmp_path, name, content, cause):
     assert (run.status, run.out) == (2, "")
     assert run.err.startswith(f"lastbit: {path}: ")
     assert cause in run.err
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "{'descr': '<f4', 'fortran_order': False, 'shape': (2L, 1L), }   \n",
+        '{"shape":(2,1),"descr":"=f4","fortran_order":False}\0\0',
+    ],
+)
+def test_npy_headers_of_other_writers(holds, tmp_path, header):
+    x = torch.tensor([[1.0], [2.0]])
+    (tmp_path / "x.npy").write_bytes(npy(header, raw_bytes(x)))
+    holds(tmp_path / "x.npy", x)
 
 
 def test_bombs_are_refused(diff, tmp_path):
@@ -212,7 +244,7 @@ def test_a_pickle_is_never_run(diff, tmp_path):
 
     torch.save({"x": torch.ones(1), "other": MakesAFolder()}, tmp_path / "x.pt")
     run = diff(tmp_path / "x.pt", tmp_path / "x.pt")
-    assert (run.status, "mkdir, which is not run" in run.err, (tmp_path / "ran").exists()) == (2, True, False)
+    assert (run.status, "not compared: other" in run.err, (tmp_path / "ran").exists()) == (0, True, False)
 
 
 def test_judge_takes_any_format_and_pairs_outputs_by_name(tmp_path):

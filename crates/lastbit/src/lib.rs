@@ -2,6 +2,7 @@
 //!
 //! This library serves the `lastbit` command and the Python package; its Rust interface is not stable.
 
+pub mod atomic;
 pub mod cases;
 pub mod cli;
 pub mod files;
@@ -12,3 +13,4 @@ pub mod report;
 pub mod rules;
 pub mod sweep;
 pub mod text;
+pub mod tree;

@@ -20,6 +20,9 @@ static BUILT_IN: LazyLock<Table> =
 /// The candidate is cast to the golden dtype, which also chooses the limits.
 const IN_GOLDEN_DTYPE: &str = "in_golden_dtype";
 
+/// The table that changes gates for the outputs named `grad_*`, whatever their dtype.
+const GRADIENTS: &str = "gradients";
+
 /// Gates for every dtype, and tables that change some of them for one dtype.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Rule {
@@ -97,13 +100,28 @@ impl Rule {
     fn checked(name: &str, table: Table) -> Result<Self> {
         let rule = Self { name: name.into(), table: extended(table)? };
         let mut dtypes = vec![DType::Float32];
-        for (key, _) in rule.table.iter().filter(|(_, value)| value.is_table()) {
+        for (key, _) in rule.table.iter().filter(|(key, value)| value.is_table() && *key != GRADIENTS) {
             dtypes.push(DType::parse(key)?);
         }
+        let of_gradients = rule.for_output("grad_x");
+        dtypes.iter().try_for_each(|&dtype| of_gradients.gates(dtype).map(drop))?;
         let gates = dtypes.into_iter().map(|dtype| rule.gates(dtype)).collect::<Result<Vec<_>>>()?;
         ensure!(gates.iter().any(has_gate), "rule {name} has no gate, so nothing could fail it");
         ensure!(rule.table.get(IN_GOLDEN_DTYPE).is_none_or(Value::is_bool), "{IN_GOLDEN_DTYPE} must be true or false");
         Ok(rule)
+    }
+
+    /// The rule as it applies to the output of this name.
+    pub fn for_output(&self, name: &str) -> Self {
+        let mut rule = self.clone();
+        let is_gradient = name.rsplit(['/', '.']).next().is_some_and(|last| last.starts_with("grad_"));
+        if let Some(Value::Table(changes)) = self.table.get(GRADIENTS).filter(|_| is_gradient) {
+            for dtype in rule.table.iter_mut().filter_map(|(_, value)| value.as_table_mut()) {
+                dtype.retain(|key, _| !changes.contains_key(key));
+            }
+            rule.table.extend(changes.clone());
+        }
+        rule
     }
 
     pub fn gates(&self, dtype: DType) -> Result<Gates> {

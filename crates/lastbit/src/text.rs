@@ -1,10 +1,11 @@
-//! Text files as people save them: UTF-8 or UTF-16, with or without a byte-order mark, or GBK.
+//! Text files as people save them: in any common encoding, with any line ends.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek};
 use std::path::{Path, PathBuf};
 
-use encoding_rs::{DecoderResult, Encoding, GB18030, UTF_8, UTF_16BE, UTF_16LE};
+use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
+use encoding_rs::{Encoding, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use lastbit_core::{Error, Result, ensure};
 
@@ -20,33 +21,58 @@ pub fn absolute(path: &Path) -> Result<PathBuf> {
     Ok(whole)
 }
 
-fn is_valid(file: &mut (impl Read + Seek), encoding: &'static Encoding) -> std::io::Result<bool> {
-    let (mut decoder, mut bytes, mut text) = (encoding.new_decoder(), vec![0; 1 << 14], vec![0; 1 << 17]);
-    file.rewind()?;
-    loop {
-        let count = file.read(&mut bytes)?;
-        match decoder.decode_to_utf8_without_replacement(&bytes[..count], &mut text, count == 0).0 {
-            DecoderResult::Malformed(..) => return Ok(false),
-            _ if count == 0 => return Ok(true),
-            _ => {}
+/// The detector is slow, so it sees this many blocks from the first that is not ASCII.
+const BLOCKS_DETECTED: usize = 16;
+
+fn encoding_of(file: &mut impl Read) -> std::io::Result<&'static Encoding> {
+    let (mut detector, mut block, mut left) =
+        (EncodingDetector::new(Iso2022JpDetection::Deny), Vec::new(), BLOCKS_DETECTED);
+    while left > 0 && file.by_ref().take(1 << 16).read_to_end(&mut block)? > 0 {
+        // The detector knows no UTF-16, and only a byte-order mark tells the decoder of it.
+        match block[..] {
+            [1..=127, 0, _, 0, ..] => return Ok(UTF_16LE),
+            [0, 1..=127, 0, _, ..] => return Ok(UTF_16BE),
+            _ => left -= usize::from(detector.feed(&block, false)),
         }
+        block.clear();
+    }
+    // A few words fit many encodings. Most case files that are not UTF-8 come from China.
+    Ok(detector.guess(Some(b"cn"), Utf8Detection::Allow))
+}
+
+/// Makes every line end a line feed. Carriage returns before a line feed belong to it, however many.
+struct LineFeeds<R> {
+    text: R,
+    returns: usize,
+}
+
+impl<R: BufRead> Read for LineFeeds<R> {
+    fn read(&mut self, out: &mut [u8]) -> std::io::Result<usize> {
+        while self.text.fill_buf()?.starts_with(b"\r") {
+            self.text.consume(1);
+            self.returns += 1;
+        }
+        let ahead = self.text.fill_buf()?;
+        if self.returns > 0 && !ahead.starts_with(b"\n") {
+            let count = self.returns.min(out.len());
+            out[..count].fill(b'\n');
+            self.returns -= count;
+            return Ok(count);
+        }
+        let count = ahead.iter().take(out.len()).take_while(|&&byte| byte != b'\r').count();
+        out[..count].copy_from_slice(&ahead[..count]);
+        self.text.consume(count);
+        self.returns = 0;
+        Ok(count)
     }
 }
 
-/// A reader of UTF-8. Bytes that fit no encoding become U+FFFD, and spoil only their own line.
+/// A reader of UTF-8 lines. Bytes that do not fit the encoding become U+FFFD, and spoil only their own line.
 pub fn decoded(mut file: impl Read + Seek) -> std::io::Result<impl BufRead> {
-    let mut start = Vec::new();
-    file.by_ref().take(4).read_to_end(&mut start)?;
-    let encoding = match start[..] {
-        [1..=127, 0, _, 0] => UTF_16LE,
-        [0, 1..=127, 0, _] => UTF_16BE,
-        _ if !is_valid(&mut file, UTF_8)? && is_valid(&mut file, GB18030)? => GB18030,
-        _ => UTF_8,
-    };
+    let encoding = encoding_of(&mut file)?;
     file.rewind()?;
-    Ok(BufReader::new(
-        DecodeReaderBytesBuilder::new().encoding(Some(encoding)).bom_override(true).strip_bom(true).build(file),
-    ))
+    let text = DecodeReaderBytesBuilder::new().encoding(Some(encoding)).bom_override(true).strip_bom(true).build(file);
+    Ok(BufReader::new(LineFeeds { text: BufReader::new(text), returns: 0 }))
 }
 
 pub fn open(path: &Path) -> Result<impl BufRead + use<>> {

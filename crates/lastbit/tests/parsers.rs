@@ -41,7 +41,7 @@ fn mutated(mut bytes: Vec<u8>, key: Key) -> Vec<u8> {
 
 fn survives_mutations(name: &str, accepts: fn(&[u8]) -> bool) {
     let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fuzz/seeds").join(name);
-    let files = lastbit::cases::files_below(&folder).unwrap();
+    let files = lastbit::tree::Tree::of(&folder).unwrap().files;
     let seeds: Vec<Vec<u8>> = files.iter().map(|file| std::fs::read(file).unwrap()).collect();
     for (file, seed) in files.iter().zip(&seeds) {
         assert!(accepts(seed), "{} is refused", file.display());

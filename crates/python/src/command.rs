@@ -2,7 +2,8 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use lastbit::cases::Call;
 use lastbit::implementations::Spec;
@@ -35,6 +36,16 @@ impl Host for Object {
             .unwrap_or_default()
             .into_iter()
             .collect()
+    }
+
+    fn enter(&self, file: Option<&Path>) {
+        let entered = attached(|py| self.0.call_method1(py, "enter", (file.and_then(Path::to_str),)).map(drop));
+        // Code that ran with another file's imports could pass for it.
+        entered.expect("the worker cannot switch to the imports of the code under test");
+    }
+
+    fn leave(&self) -> Vec<String> {
+        attached(|py| self.0.call_method0(py, "leave")?.extract(py)).expect("the worker cannot reopen its streams")
     }
 }
 
@@ -79,7 +90,7 @@ fn private(stream: impl std::os::windows::io::AsHandle) -> std::io::Result<File>
 pub fn serve(py: Python, host: Py<PyAny>) -> PyResult<()> {
     let (input, output) = (private(std::io::stdin())?, private(std::io::stdout())?);
     host.call_method0(py, "detach_streams")?;
-    py.detach(|| lastbit::sweep::serve::serve(&Object(host), input, output)).or_raise()
+    py.detach(|| lastbit::sweep::serve::serve(Rc::new(Object(host)), input, output)).or_raise()
 }
 
 /// Writes records and their reports to a folder, in place of what an earlier run left there.

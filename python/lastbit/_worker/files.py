@@ -2,27 +2,50 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 import importlib
 import importlib.util
+import os
 import sys
 import zlib
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from lastbit._worker.imports import SourceLoader, imported_by, imports
 
-@functools.cache
+# Each file's module, and the custom operators that it defined as it ran.
+LOADED: dict[str, tuple[ModuleType, dict[str, Any]]] = {}
+
+
+def custom_operators() -> dict[str, Any]:
+    """What `torch.library.custom_op` has defined. A later definition silently replaces one of the same name."""
+    return dict(getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {}))
+
+
 def load(path: str) -> ModuleType:
-    """Runs a file once. It may import the files beside it."""
+    """Runs a file once, and again if another has replaced its operators. It may import the files beside it."""
+    path = os.path.abspath(path)
+    imports().enter(path)
+    before = custom_operators()
+    if path in LOADED:
+        module, own = LOADED[path]
+        if all(before.get(name) is operator for name, operator in own.items()):
+            return module
+        imports().scope.forget()
+    module = run(path)
+    LOADED[path] = module, {name: op for name, op in custom_operators().items() if before.get(name) is not op}
+    return module
+
+
+def run(path: str) -> ModuleType:
     name = f"lastbit_user_{zlib.crc32(path.encode()):x}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    if spec is None or spec.loader is None:
+    loader = SourceLoader(name, path)
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    if spec is None or not path.lower().endswith(".py"):
         raise ImportError(f"{path} is not a Python file")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(Path(path).parent))
-    spec.loader.exec_module(module)
+    loader.exec_module(module)
     return module
 
 
@@ -34,17 +57,18 @@ def member(path: str, name: str) -> Any:
 
 
 @functools.cache
-def imports_of(path: str) -> frozenset[str]:
-    nodes = list(ast.walk(ast.parse(Path(path).read_bytes())))
-    plain = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    return frozenset(
-        name.partition(".")[0] for name in plain + [n.module or "" for n in nodes if isinstance(n, ast.ImportFrom)]
-    )
+def with_helpers(path: str) -> tuple[str, ...]:
+    """A file, and the files beside it that it imports, directly or not."""
+    found = [path]
+    for file in found:
+        beside = (Path(path).with_name(f"{name}.py") for name in sorted(imported_by(file)))
+        found += [str(helper) for helper in beside if helper.is_file() and str(helper) not in found]
+    return tuple(found)
 
 
 def framework_of(path: str, usual: str) -> str:
     """The kind of tensors that a file takes: its FRAMEWORK, or else what it imports."""
-    imported = [name for name in (usual, "torch", "paddle", "numpy") if name in imports_of(path)]
+    imported = [name for name in (usual, "torch", "paddle", "numpy") if name in imported_by(path)]
     return str(getattr(load(path), "FRAMEWORK", imported[0] if imported else usual))
 
 
@@ -52,10 +76,15 @@ def device_of(path: str, framework: str) -> str:
     """Where a file's tensors go: its DEVICE, or else an accelerator that the file is evidently for."""
     if framework != "torch" or hasattr(load(path), "DEVICE"):
         return str(getattr(load(path), "DEVICE", "cpu"))
-    torch, source = importlib.import_module("torch"), Path(path).read_text(errors="replace")
-    if "torch_npu" in imports_of(path) and torch.npu.is_available():
-        return "npu"
-    is_for_gpu = "triton" in imports_of(path) or "load_inline" in source or "cuda" in source
+    torch, files = importlib.import_module("torch"), with_helpers(path)
+    imported = {name for file in files for name in imported_by(file)}
+    # Triton for Ascend needs no import of torch_npu.
+    if imported & {"torch_npu", "triton"} and importlib.util.find_spec("torch_npu"):
+        importlib.import_module("torch_npu")
+        if torch.npu.is_available():
+            return "npu"
+    source = Path(path).read_text(errors="replace")
+    is_for_gpu = "triton" in imported or "load_inline" in source or "cuda" in source
     return "cuda" if is_for_gpu and torch.cuda.is_available() else "cpu"
 
 

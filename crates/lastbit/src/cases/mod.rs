@@ -1,6 +1,7 @@
 //! Cases: calls without values, read one at a time from the formats in use.
 
 mod entries;
+mod keys;
 pub mod npu;
 pub mod paddle;
 
@@ -15,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::record::Real;
 use crate::text::{self, in_file};
+use crate::tree::Tree;
 pub use entries::Entries;
 
 /// Values may nest this deep.
@@ -199,9 +201,16 @@ pub struct Case {
     /// Where it starts.
     pub line: usize,
     pub body: Body,
+    /// What was ignored in reading it, and may be a mistake.
+    #[serde(skip)]
+    pub warnings: Vec<String>,
 }
 
 impl Case {
+    pub fn whole_file(path: &Path, body: Body) -> Self {
+        Self { path: path.into(), number: 1, line: 1, body, warnings: Vec::new() }
+    }
+
     /// The file and line, for a message.
     pub fn place(&self) -> String {
         match self.body {
@@ -213,25 +222,6 @@ impl Case {
 
 pub fn has_extension(path: &Path, extensions: &[&str]) -> bool {
     path.extension().is_some_and(|own| extensions.iter().any(|extension| own.eq_ignore_ascii_case(extension)))
-}
-
-/// The files below a folder, in the order of their leading numbers and then their names.
-pub fn files_below(folder: &Path) -> Result<Vec<PathBuf>> {
-    let mut entries = in_file(folder, std::fs::read_dir(folder).and_then(Iterator::collect::<Result<Vec<_>, _>>))?;
-    let name = |entry: &std::fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
-    entries.retain(|entry| !name(entry).starts_with('.') && name(entry) != "__pycache__");
-    let number =
-        |name: &str| name.split(|c: char| !c.is_ascii_digit()).next().and_then(|digits| digits.parse::<u64>().ok());
-    entries.sort_by_key(|entry| (number(&name(entry)), name(entry)));
-    let mut files = Vec::new();
-    for entry in entries {
-        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-            files.extend(files_below(&entry.path())?)
-        } else {
-            files.push(entry.path())
-        }
-    }
-    Ok(files)
 }
 
 /// The case files among some files and folders.
@@ -253,7 +243,7 @@ pub fn case_files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
             in_file(path, path.metadata())?;
         }
         if path.is_dir() {
-            let found: Vec<PathBuf> = files_below(path)?.into_iter().filter(is_case_file).collect();
+            let found: Vec<PathBuf> = Tree::of(path)?.files.into_iter().filter(is_case_file).collect();
             ensure!(!found.is_empty(), "{}: the folder holds no case file", path.display());
             files.extend(found);
         } else {
@@ -266,12 +256,14 @@ pub fn case_files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
 /// The cases of a text, each with its number. A bad one comes as [`Body::Invalid`].
 pub fn parse<'a>(path: &'a Path, reader: impl BufRead + 'a) -> impl Iterator<Item = Case> + 'a {
     Entries::new(reader).map(move |entry| {
-        let call = entry
-            .text
-            .and_then(|text| if text.starts_with(['{', '[']) { npu::parse(&text) } else { paddle::parse(&text) });
+        let mut warnings = Vec::new();
+        let call = entry.text.and_then(|text| match text.starts_with(['{', '[']) {
+            true => npu::parse_noting(&text, &mut warnings),
+            false => paddle::parse(&text),
+        });
         let body =
             call.map_or_else(|cause| Body::Invalid(format!("{}:{}: {cause}", path.display(), entry.line)), Body::Call);
-        Case { path: path.into(), number: entry.number, line: entry.line, body }
+        Case { path: path.into(), number: entry.number, line: entry.line, body, warnings }
     })
 }
 
@@ -285,7 +277,7 @@ pub fn read(path: &Path) -> Result<Box<dyn Iterator<Item = Case> + '_>> {
         path.display()
     );
     Ok(match has_extension(path, &["py"]) {
-        true => Box::new(std::iter::once(Case { path: path.into(), number: 1, line: 1, body: Body::Task })),
+        true => Box::new(std::iter::once(Case::whole_file(path, Body::Task))),
         false => Box::new(parse(path, Cursor::new(start).chain(reader))),
     })
 }

@@ -4,7 +4,7 @@ use lastbit_core::tensor::checked_count;
 use lastbit_core::{DType, Error, Result, bail, ensure};
 use serde_json::{Value as Json, json};
 
-use super::{Argument, Call, DEEPEST, TensorSpec, Value};
+use super::{Argument, Call, DEEPEST, TensorSpec, Value, keys};
 use crate::record::Real;
 
 /// Python writes these bare words, which JSON lacks; they are read as text.
@@ -17,6 +17,11 @@ fn quote_non_finite(text: &str) -> String {
 }
 
 pub fn parse(text: &str) -> Result<Call> {
+    parse_noting(text, &mut Vec::new())
+}
+
+/// Adds a warning for each key that it does not know.
+pub fn parse_noting(text: &str, warnings: &mut Vec<String>) -> Result<Call> {
     let case: Json = serde_json::from_str(text)
         .or_else(|cause| serde_json::from_str(&quote_non_finite(text)).map_err(|_| cause))
         .map_err(|cause| {
@@ -26,11 +31,15 @@ pub fn parse(text: &str) -> Result<Call> {
                 if cause.line() == 1 { message.replace(" line 1 ", " ") } else { message + " of this case" }
             ))
         })?;
+    let case = keys::normalised(&case)?;
+    warnings.extend(keys::unknown_in_case(&case));
     let Some(inputs) = case.get("inputs").and_then(Json::as_array) else {
         bail!("the case has no list named \"inputs\"")
     };
     let mut arguments: Vec<Argument> = Vec::new();
     for (nth, input) in inputs.iter().enumerate() {
+        let input = &keys::normalised(input)?;
+        warnings.extend(keys::unknown_in_input(input));
         let Some(name) = input["name"].as_str().map(str::trim) else { bail!("input {} has no name", nth + 1) };
         ensure!(arguments.iter().all(|known| known.name.as_deref() != Some(name)), "{name} is given twice");
         let value = argument(input).map_err(|cause| Error(format!("{name}: {cause}")))?;
@@ -68,17 +77,17 @@ fn tensor(input: &Json, shape: &Json) -> Result<Value> {
 
 fn argument(input: &Json) -> Result<Value> {
     let field = |name: &str| input.get(name).ok_or_else(|| Error(format!("it has no {name:?}")));
-    match input["type"].as_str().map(|kind| kind.trim().to_lowercase()).as_deref() {
-        Some("tensor") if field("shape")?.is_null() => Ok(Value::None),
-        Some("tensor") => tensor(input, &input["shape"]),
-        Some("tensor_list") => {
+    match &keys::kind(input)[..] {
+        "tensor" if field("shape")?.is_null() => Ok(Value::None),
+        "tensor" => tensor(input, &input["shape"]),
+        "tensor_list" => {
             let Some(shapes) = field("shapes")?.as_array() else { bail!("its shapes are not a list") };
             shapes.iter().map(|shape| tensor(input, shape)).collect::<Result<_>>().map(Value::List)
         }
-        Some("attr" | "scalar") => {
+        kind @ ("attr" | "scalar") => {
             let dtype = input["dtype"].as_str().unwrap_or_default().to_lowercase();
             let value = match input.get("value").or(input.get("range_values")) {
-                Some(Json::Array(ends)) if input["type"] == "scalar" && input.get("value").is_none() => ends.last(),
+                Some(Json::Array(ends)) if kind == "scalar" && input.get("value").is_none() => ends.last(),
                 value => value,
             };
             Ok(match attribute(value.map_or_else(|| field("value"), Ok)?, 0)? {

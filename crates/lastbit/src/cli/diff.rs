@@ -1,18 +1,17 @@
 //! `diff`: the tensors of two files or folders, matched by name.
 
 use std::fmt::Write;
-use std::path::Path;
 use std::sync::Arc;
 
 use console::style;
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use lastbit_core::rule::Sides;
 use lastbit_core::verdict::Short;
 use lastbit_core::{Result, Tensor, ensure};
 
+use super::matching::{self, Side};
 use super::options::{self, Diff};
-use crate::files::{self, Contents};
-use crate::implementations::stem;
+use crate::files::Omission;
 use crate::record::Pair;
 use crate::report::{plural, printable};
 use crate::rules::Rule;
@@ -21,7 +20,8 @@ use crate::rules::Rule;
 const MOST_AXES: usize = 5;
 const MOST_ELEMENTS: usize = 1 << 26;
 
-type Tensors = IndexMap<String, Tensor>;
+/// How many values that are no tensors get named.
+const MOST_LISTED: usize = 100;
 
 fn permutations(rank: usize) -> Vec<Vec<usize>> {
     let extend = |orders: Vec<Vec<usize>>, axis: usize| {
@@ -95,23 +95,21 @@ fn pair(rule: &Rule, actual: Option<&Tensor>, expected: Option<&Tensor>, truth: 
     Ok(Pair { note: (!pair.passed).then(|| twin(actual, expected)).flatten().or(pair.note), ..pair })
 }
 
-/// Raw data without a shape takes that of the other side's tensor.
-fn shape_like(contents: &mut Contents, others: &Tensors) {
-    let alone = contents.tensors.len() == 1 && others.len() == 1;
-    for name in contents.shapeless.clone() {
-        if let Some(other) = if alone { others.values().next() } else { others.get(&name) } {
-            contents.suggest_shape(&name, other.shape());
-        }
-    }
-}
-
-fn table(pairs: &IndexMap<String, Pair>, rule: &str) -> String {
+fn table(pairs: &IndexMap<String, Pair>, rule: &str, omitted: &[Omission]) -> String {
     let failing = pairs.values().filter(|pair| !pair.passed).count();
     let (tensors, rule) = (plural(pairs.len(), "tensor"), printable(rule));
     let mut text = match failing {
+        0 if omitted.iter().any(|omission| omission.hides_tensors) => format!(
+            "{}  The rule {rule} accepts {tensors}, but not every tensor could be read.\n",
+            style("INCOMPLETE").yellow().bold()
+        ),
         0 => format!("{}  The rule {rule} accepts {tensors}.\n", style("PASS").green().bold()),
         _ => format!("{}  The rule {rule} rejects {failing} of {tensors}.\n", style("FAIL").red().bold()),
     };
+    if !omitted.is_empty() {
+        text += "\nNot compared:\n";
+        text.extend(omitted.iter().map(|Omission { name, cause, .. }| printable(&format!("  {name}: {cause}\n"))));
+    }
     for (name, pair) in
         pairs.iter().filter(|(_, pair)| !pair.passed).chain(pairs.iter().filter(|(_, pair)| pair.passed))
     {
@@ -141,37 +139,30 @@ pub fn diff(options: &Diff) -> Result<u8> {
         "{} weighs two sides against the truth: give --truth FILE",
         rule.name
     );
-    let read = |path: &Path| files::read(path, &hints);
-    let (mut actual, mut expected) = (read(&options.actual)?, read(&options.expected)?);
-    if let Some(name) = actual.values.keys().chain(expected.values.keys()).next() {
-        super::warn(&format!("values that are no tensors, such as {name:?}, are not compared"));
-    }
-    let mut truth = options.truth.as_deref().map(read).transpose()?.unwrap_or_default();
-    shape_like(&mut actual, &expected.tensors);
-    shape_like(&mut expected, &actual.tensors);
-    shape_like(&mut truth, &expected.tensors);
-    let [mut actual, mut expected, mut truth] = [actual, expected, truth].map(|contents| contents.tensors);
-    let are_lone = actual.len() == 1 && expected.len() == 1 && !(options.actual.is_dir() && options.expected.is_dir());
-    let common =
-        actual.keys().chain(expected.keys()).find(|name| !name.is_empty()).cloned().unwrap_or(stem(&options.actual));
-    for (tensors, path) in [
-        (&mut actual, &*options.actual),
-        (&mut expected, &*options.expected),
-        (&mut truth, options.truth.as_deref().unwrap_or(".".as_ref())),
-    ] {
-        if tensors.len() == 1 && (are_lone || tensors.contains_key("")) {
-            *tensors = tensors
-                .drain(..)
-                .map(|(_, tensor)| (if are_lone { common.clone() } else { stem(path) }, tensor))
-                .collect();
-        }
+    let (actual, expected) = (Side::read(&options.actual, &hints)?, Side::read(&options.expected, &hints)?);
+    let truth = options.truth.as_deref().map(|path| Side::read(path, &hints)).transpose()?;
+    let omitted = matching::omissions(&actual, &expected);
+    let others: IndexSet<&String> = actual.contents.others.iter().chain(&expected.contents.others).collect();
+    if !others.is_empty() {
+        let names: Vec<&str> = others.iter().take(MOST_LISTED).map(|name| &name[..]).collect();
+        let more = (others.len() > MOST_LISTED).then(|| format!(" and {} more", others.len() - MOST_LISTED));
+        let list = names.join(", ") + &more.unwrap_or_default();
+        super::warn(&format!("values that are no tensors are not compared: {list}"));
     }
     let mut pairs = IndexMap::new();
-    for name in actual.keys().chain(expected.keys().filter(|name| !actual.contains_key(*name))) {
-        let lacks_truth = options.truth.is_some() && actual.contains_key(name) && !truth.contains_key(name);
-        ensure!(!lacks_truth, "--truth has no tensor named {name}");
-        pairs.insert(name.clone(), pair(&rule, actual.get(name), expected.get(name), truth.get(name))?);
+    for (name, [actual, expected, truth]) in matching::matched(actual, expected, truth) {
+        ensure!(options.truth.is_none() || actual.is_none() || truth.is_some(), "--truth has no tensor named {name}");
+        let pair = pair(&rule.for_output(&name), actual.as_ref(), expected.as_ref(), truth.as_ref())?;
+        pairs.insert(name, pair);
     }
-    super::print(&if options.json { format!("{:#}\n", serde_json::json!(pairs)) } else { table(&pairs, &rule.name) });
-    Ok(pairs.values().any(|pair| !pair.passed).into())
+    if options.json {
+        omitted.iter().for_each(|Omission { name, cause, .. }| super::warn(&format!("not compared: {name}: {cause}")));
+        super::print(&format!("{:#}\n", serde_json::json!(pairs)));
+    } else {
+        super::print(&table(&pairs, &rule.name, &omitted));
+    }
+    Ok(match pairs.values().all(|pair| pair.passed) {
+        true if omitted.iter().any(|omission| omission.hides_tensors) => 2,
+        all_pass => u8::from(!all_pass),
+    })
 }

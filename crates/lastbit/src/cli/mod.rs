@@ -2,8 +2,10 @@
 
 mod diff;
 mod filter;
+mod matching;
 mod options;
 mod run;
+mod sources;
 mod workers;
 
 use std::ffi::OsString;

@@ -106,6 +106,9 @@ pub struct Judging {
     /// Let an acceptance rule decide the exit status: npu-verifier, bitwise, torch, paddle-api-test, kernelbench, flash-attention, cann-single, cann-mixed, cann-l0, cann-l1, cann-l2, allclose(RTOL,ATOL) or a .toml file
     #[arg(long)]
     pub rule: Option<String>,
+    /// Judge a result of another dtype than the reference's, in that dtype
+    #[arg(long)]
+    pub no_check_dtype: bool,
     /// Seeds the inputs and the reference's parameters
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
@@ -174,7 +177,7 @@ pub struct Workers {
     /// How many run at once [default: one, or one per device]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     pub jobs: Option<u16>,
-    /// Pin each worker to one of these devices
+    /// Pin each worker to one of these devices, counted among those that are visible
     #[arg(long, value_name = "0-15", value_delimiter = ',', value_parser = range, conflicts_with = "ray")]
     pub devices: Vec<RangeInclusive<usize>>,
     /// The longest that one call may take [default: 300]
@@ -210,7 +213,7 @@ pub struct Saved {
 
 #[derive(Args)]
 pub struct Diff {
-    /// A .npy, .npz, .safetensors, .pt or raw file, or a folder of them
+    /// A file of NumPy, safetensors, torch.save or paddle.save, raw data, or a folder of them
     pub actual: PathBuf,
     /// The golden side
     pub expected: PathBuf,

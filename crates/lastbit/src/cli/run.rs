@@ -12,6 +12,7 @@ use lastbit_core::{Draw, Error, Result, bail, ensure};
 use sha2::{Digest, Sha256};
 
 use super::options::{self, Filter, Saved, Sweep};
+use super::sources::labels;
 use super::workers::{pool, total_memory};
 use crate::cases::{self, Argument, Body, Call, Case, Value, npu};
 use crate::implementations::{Named, Spec, split_name, stem};
@@ -20,6 +21,7 @@ use crate::record::Run;
 use crate::report;
 use crate::rules::Rule;
 use crate::sweep::store::{Existing, Store};
+use crate::sweep::{devices, helpers};
 use crate::text::{self, in_file};
 
 const DEFAULT_FOLDER: &str = "lastbit-results";
@@ -37,6 +39,8 @@ struct Source {
     path: PathBuf,
     /// Begins its ids, and differs from every other source's.
     name: String,
+    /// The `source` of its records.
+    label: String,
     reference: Option<PathBuf>,
     saved: Option<Call>,
 }
@@ -55,11 +59,8 @@ impl Agenda {
     /// Offers each job in turn, until one is declined. Cases are read as they are needed.
     fn each_job(&self, offer: &mut dyn FnMut(Job) -> bool) -> Result<()> {
         let (mut ordinal, mut unmet) = (0, self.filter.only.clone());
-        for Source { path, name, reference, saved } in &self.sources {
-            let one = |body| {
-                Box::new(std::iter::once(Case { path: path.clone(), number: 1, line: 1, body }))
-                    as Box<dyn Iterator<Item = Case>>
-            };
+        for Source { path, name, label, reference, saved } in &self.sources {
+            let one = |body| Box::new(std::iter::once(Case::whole_file(path, body))) as Box<dyn Iterator<Item = Case>>;
             let cases = saved.clone().map_or_else(|| cases::read(path), |call| Ok(one(Body::Saved(call))));
             let is_unreadable = cases.is_err();
             for case in cases.unwrap_or_else(|cause| one(Body::Invalid(cause.0))) {
@@ -68,7 +69,8 @@ impl Agenda {
                 if !is_unreadable && !self.filter.takes(&case, ordinal) {
                     continue;
                 }
-                let mut job = Job { case, reference: reference.clone(), ..self.template.clone() };
+                let mut job =
+                    Job { case, source: label.clone(), reference: reference.clone(), ..self.template.clone() };
                 let is_paddle = matches!(&job.case.body, Body::Call(call) if call.api.is_some());
                 if job.implementations.is_empty() {
                     job.implementations.push(Named::parse(if job.settings.op.is_some() {
@@ -156,19 +158,21 @@ fn sources(sweep: &Sweep, saved: &Saved) -> Result<Vec<Source>> {
         return Ok(vec![Source {
             path: path.clone(),
             name: stem(path),
+            label: labels(std::slice::from_ref(path)).concat(),
             reference,
             saved: Some(Call { api: None, arguments }),
         }]);
     }
     ensure!(!sweep.cases.is_empty(), "name at least one case file");
     let mut names = HashSet::new();
-    let source = |path: PathBuf| {
+    let paths = cases::case_files(&sweep.cases)?;
+    let source = |(label, path): (String, PathBuf)| {
         text::absolute(&path)?;
         let sibling = Some(path.with_extension("py")).filter(|sibling| sweep.judging.op.is_none() && sibling.is_file());
         let reference = reference.clone().or(sibling.as_deref().map(absolute).transpose()?);
-        Ok(Source { name: distinct(&stem(&path), &mut names), path, reference, saved: None })
+        Ok(Source { name: distinct(&stem(&path), &mut names), label, path, reference, saved: None })
     };
-    cases::case_files(&sweep.cases)?.into_iter().map(source).collect()
+    labels(&paths).into_iter().zip(paths).map(source).collect()
 }
 
 fn implementations(sweep: &Sweep, saved: &Saved) -> Result<Vec<Named>> {
@@ -208,6 +212,7 @@ fn agenda(sweep: &Sweep, saved: &Saved, mode: Mode) -> Result<Agenda> {
         strict: judging.strict,
         precision: judging.precision.map(|format| format.to_string()),
         rule: judging.rule.as_ref().map(rule).transpose()?,
+        any_dtype: judging.no_check_dtype,
         hints: options::hints(saved.raw_dtype, saved.shape.as_ref()),
     };
     let template = Job {
@@ -233,8 +238,12 @@ pub fn run(sweep: Sweep, saved: Saved, mode: Mode, environment: Environment) -> 
     // Judging saved tensors leaves nothing behind unless it is asked to.
     let is_transient = saved.inputs.is_some() && sweep.judging.out.is_none() && mode == Mode::Check;
     let mut agenda = agenda(&sweep, &saved, mode)?;
-    let mut total = 0;
-    agenda.each_job(&mut |_| {
+    let (mut total, mut warned) = (0, HashSet::new());
+    agenda.each_job(&mut |job| {
+        for warning in job.case.warnings.iter().filter(|&warning| warned.insert((job.source.clone(), warning.clone())))
+        {
+            super::warn(&format!("{}:{}: {warning}", job.case.path.display(), job.case.line));
+        }
         total += 1;
         true
     })?;
@@ -258,7 +267,7 @@ pub fn run(sweep: Sweep, saved: Saved, mode: Mode, environment: Environment) -> 
         .unwrap_or_else(|| default_folder(existing));
     let settings = &agenda.template.settings;
     let rule = settings.rule.as_ref().map(|(_, rule)| rule.name.clone());
-    let run = Run {
+    let mut run = Run {
         flags: environment.flags,
         strict: settings.strict,
         rule,
@@ -266,9 +275,21 @@ pub fn run(sweep: Sweep, saved: Saved, mode: Mode, environment: Environment) -> 
         fingerprint: agenda.fingerprint(),
         ..Run::default()
     };
-    let (mut store, done) = Store::open(&folder, existing, &run.fingerprint)?;
+    let devices = devices::visibility(
+        &sweep.workers.devices.iter().flat_map(|range| range.clone().take(1024)).collect::<Vec<_>>(),
+    )?;
+    let mut store;
+    (store, agenda.done) = Store::open(&folder, existing, &run.fingerprint)?;
+    // The filters may have changed, and then the records at hand must not stand in for cases that never run.
+    if !agenda.done.is_empty() {
+        run.planned = agenda.done.len();
+        agenda.each_job(&mut |_| {
+            run.planned += 1;
+            true
+        })?;
+    }
 
-    let (pool, keeper) = pool(&sweep.workers, &agenda.template, environment.python, sweep.case_folders)?;
+    let (pool, keeper) = pool(&sweep.workers, devices, &agenda.template, environment.python, sweep.case_folders)?;
     // Before and after the jobs there is nothing to clean up, and a signal ends the process as usual.
     let is_idle = Arc::new(AtomicBool::new(false));
     for signal in [signal_hook::consts::SIGINT, signal_hook::consts::SIGTERM] {
@@ -276,18 +297,22 @@ pub fn run(sweep: Sweep, saved: Saved, mode: Mode, environment: Environment) -> 
         let _ = signal_hook::flag::register(signal, pool.stopping.clone());
     }
     let local_workers = if pool.ray.is_some() { 1 } else { pool.workers };
-    agenda.template.memory_limit = sweep.workers.memory_limit.unwrap_or(total_memory() / 5 / local_workers);
+    let share = || total_memory().map(|total| total / 5 / local_workers);
+    agenda.template.memory_limit = sweep.workers.memory_limit.map_or_else(share, Ok)?;
     agenda.template.out = text::absolute(&folder)?;
     let style =
         ProgressStyle::with_template("{bar:32} {pos}/{len}  {eta} left  {msg}").unwrap_or(ProgressStyle::default_bar());
-    let progress = ProgressBar::new(total as u64).with_style(style).with_position(done.len() as u64);
-    agenda.done = done;
+    let progress = ProgressBar::new(run.planned as u64).with_style(style).with_position(agenda.done.len() as u64);
 
-    let mut failures = 0;
+    let (mut failures, mut noted) = (0, HashSet::new());
     let finished = pool.run(
         move |offer| drop(agenda.each_job(offer)),
         |mut record| {
             record.run.versions.shift_insert(0, "lastbit".into(), env!("CARGO_PKG_VERSION").into());
+            record
+                .run
+                .versions
+                .retain(|path, version| !helpers::is_digest(version) || noted.insert(format!("{path} {version}")));
             record.run = Run { versions: record.run.versions, threads: record.run.threads, ..run.clone() };
             if let Some(message) = &record.invalid {
                 progress.suspend(|| super::warn(message));
@@ -303,9 +328,10 @@ pub fn run(sweep: Sweep, saved: Saved, mode: Mode, environment: Environment) -> 
     if let Some(mut keeper) = keeper {
         keeper.dismiss(Duration::from_secs(20));
     }
-    if !finished? {
-        let hint = format!("; to go on, give the same command with --resume --out {}", folder.display());
-        super::warn(&format!("interrupted{}", if is_transient { "" } else { &hint }));
+    let hint = format!("; to go on, give the same command with --resume --out {}", folder.display());
+    let hint = if is_transient { "" } else { &hint };
+    if !finished.map_err(|cause| Error(format!("{cause}\nThe run has stopped{hint}")))? {
+        super::warn(&format!("interrupted{hint}"));
         return Ok(INTERRUPTED);
     }
     let summary = report::render(&folder)?;

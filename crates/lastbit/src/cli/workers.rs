@@ -6,21 +6,29 @@ use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use lastbit_core::{Error, Result, ensure};
+use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use super::options::Workers;
 use crate::implementations::{Named, Spec};
 use crate::job::Job;
 use crate::sweep::{Launch, Pool, Worker};
 
-/// Of this machine, or of its container.
-pub fn total_memory() -> usize {
-    let number = |text: &str| text.split_whitespace().find_map(|word| word.parse::<usize>().ok());
-    let read = |path| std::fs::read_to_string(path).ok().as_deref().and_then(number);
-    [read("/proc/meminfo").map(|kib| kib << 10), read("/sys/fs/cgroup/memory.max")]
-        .into_iter()
-        .flatten()
-        .min()
-        .unwrap_or(16 << 30)
+/// What Slurm has granted, which a cluster need not enforce through a control group.
+fn slurm_memory() -> Option<u64> {
+    let number = |name| std::env::var(name).ok()?.parse::<u64>().ok().filter(|&number| number > 0);
+    let per_cpu = || number("SLURM_MEM_PER_CPU")?.checked_mul(number("SLURM_CPUS_ON_NODE")?);
+    number("SLURM_MEM_PER_NODE").or_else(per_cpu)?.checked_mul(1 << 20)
+}
+
+/// Of this machine, or of the container or the job that this process is in.
+pub fn total_memory() -> Result<usize> {
+    let unknown = |cause| Error(format!("the size of memory is unknown: {cause}; give --memory-limit"));
+    let (mut system, us) = (System::new().map_err(unknown)?, Pid::from_u32(std::process::id()));
+    system.refresh_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[us]), false, ProcessRefreshKind::nothing());
+    let groups = [system.cgroup_limits(), system.process(us).and_then(|us| us.cgroup_limits())];
+    let limits = groups.into_iter().flatten().map(|limits| limits.total_memory).chain(slurm_memory());
+    Ok(limits.fold(system.total_memory(), u64::min) as usize)
 }
 
 #[derive(serde::Deserialize)]
@@ -43,8 +51,13 @@ fn ray_resources(implementations: &[Named]) -> &'static [&'static str] {
 }
 
 /// The workers, and the process that keeps a Ray cluster up for them.
-pub fn pool(workers: &Workers, job: &Job, python: PathBuf, dossiers: usize) -> Result<(Pool, Option<Worker>)> {
-    let devices: Vec<usize> = workers.devices.iter().flat_map(|range| range.clone().take(1024)).collect();
+pub fn pool(
+    workers: &Workers,
+    devices: Vec<Vec<(String, String)>>,
+    job: &Job,
+    python: PathBuf,
+    dossiers: usize,
+) -> Result<(Pool, Option<Worker>)> {
     let timeout = Duration::from_secs_f64(workers.timeout.unwrap_or(300.0));
     let count = workers.jobs.map(usize::from);
     let mut pool = Pool {

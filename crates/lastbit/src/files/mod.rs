@@ -1,11 +1,15 @@
 //! Tensor files. They are mapped, not loaded, and nothing in them is trusted or executed.
 
 mod archive;
+pub mod folder;
+mod ndarray;
 mod npy;
+mod objects;
 mod pickle;
 pub mod safetensors;
 mod torch;
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
@@ -14,10 +18,8 @@ use indexmap::IndexMap;
 use lastbit_core::tensor::{Storage, checked_count};
 use lastbit_core::{DType, Error, Result, Tensor, bail, ensure};
 
-use crate::cases::{Value, files_below, has_extension};
+use crate::cases::{Value, has_extension};
 use crate::text::in_file;
-
-const EXTENSIONS: [&str; 7] = ["npy", "npz", "safetensors", "pt", "pth", "bin", "raw"];
 
 const DTYPE_FLAGS: &str = "--dtype (diff) or --raw-dtype (judge)";
 
@@ -57,6 +59,19 @@ impl Bytes {
         mapping::map(file).map(Self::new).map_err(|cause| Error(cause.to_string()))
     }
 
+    fn open(path: &Path) -> Result<Self> {
+        File::open(path).map_err(|cause| Error(cause.to_string())).and_then(|file| Self::of(&file))
+    }
+
+    fn len(&self) -> usize {
+        self.range.len()
+    }
+
+    /// Removes the first `len` bytes, and returns them.
+    fn split_off(&mut self, len: usize) -> Result<Self> {
+        self.part(0, len).inspect(|_| self.range.start += len)
+    }
+
     fn part(&self, start: usize, len: usize) -> Result<Self> {
         let available = self.range.len().saturating_sub(start);
         ensure!(
@@ -91,12 +106,31 @@ pub struct Hints {
     pub shape: Option<Vec<usize>>,
 }
 
+/// A file or a tensor that was left out.
+pub struct Omission {
+    pub name: String,
+    pub cause: String,
+    /// It is a tensor, or may well hold some. A README does not.
+    pub hides_tensors: bool,
+}
+
+impl Omission {
+    fn unread(name: &str, cause: &str) -> Self {
+        Self { name: name.into(), cause: cause.into(), hides_tensors: true }
+    }
+}
+
 #[derive(Default)]
 pub struct Contents {
     /// A file's only tensor may have no name.
     pub tensors: IndexMap<String, Tensor>,
-    /// What a `.pt` file holds beside its tensors, named as they are.
+    /// The plain values that a checkpoint holds beside its tensors, named as they are.
     pub values: IndexMap<String, Value>,
+    /// The names of all its parts that hold no tensor.
+    pub others: Vec<String>,
+    pub omitted: Vec<Omission>,
+    /// Where each tensor is.
+    pub origins: HashMap<String, folder::Origin>,
     pub metadata: IndexMap<String, String>,
     /// The tensors that are flat only because nothing says their shape.
     pub shapeless: Vec<String>,
@@ -117,7 +151,7 @@ fn raw(bytes: Bytes, hints: &Hints) -> Result<Tensor> {
     let Some(dtype) = hints.dtype else {
         bail!("it is no known format; if it is raw data, name its dtype with {DTYPE_FLAGS}")
     };
-    let len = bytes.range.len();
+    let len = bytes.len();
     let shape = hints.shape.clone().unwrap_or(vec![len / dtype.size()]);
     ensure!(
         byte_count(dtype, &shape)? == len,
@@ -127,54 +161,78 @@ fn raw(bytes: Bytes, hints: &Hints) -> Result<Tensor> {
     Tensor::contiguous(dtype, &shape, bytes.in_native_order(dtype, false))
 }
 
-/// The tensors in some bytes. The format is told by the content, and failing that by the extension.
-pub fn parse(bytes: Bytes, path: &Path, hints: &Hints) -> Result<Contents> {
-    let unnamed = |tensor| IndexMap::from([(String::new(), tensor)]);
-    let tensors = match bytes.as_ref() {
-        [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => unnamed(npy::parse(&bytes, hints)?),
-        [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => {
-            let mut archive = archive::Archive::open(bytes)?;
-            if torch::is_checkpoint(&archive) {
-                return torch::parse(&mut archive);
-            }
-            npy::parse_archive(&mut archive, hints)?
-        }
-        _ if has_extension(path, &["safetensors"]) => return safetensors::parse(&bytes),
-        _ if has_extension(path, &["pt", "pth"]) => {
-            bail!("it is not the zip file that torch.save has written since PyTorch 1.6")
-        }
-        _ if has_extension(path, &["npy", "npz"]) => bail!("it does not begin as a NumPy file does"),
-        _ => {
-            let shapeless = hints.shape.is_none().then(String::new).into_iter().collect();
-            return Ok(Contents { tensors: unnamed(raw(bytes, hints)?), shapeless, ..Contents::default() });
-        }
-    };
-    Ok(Contents { tensors, ..Contents::default() })
+#[derive(Clone, Copy, PartialEq)]
+enum Format {
+    Npy,
+    Zip,
+    Safetensors,
+    LegacyTorch,
+    Pickle,
 }
 
-/// The tensors of a file, or of every tensor file below a folder, named by their paths.
-pub fn read(path: &Path, hints: &Hints) -> Result<Contents> {
-    if !path.is_dir() {
-        let contents = in_file(path, parse(in_file(path, Bytes::of(&in_file(path, File::open(path))?))?, path, hints))?;
-        ensure!(!contents.tensors.is_empty(), "{}: it holds no tensor", path.display());
-        return Ok(contents);
+impl Format {
+    /// By the content. The extension only tells a damaged file from raw data.
+    fn of(bytes: &[u8], path: &Path, hints: &Hints) -> Result<Option<Self>> {
+        // Raw data may begin as a pickle does, by chance.
+        let may_be_raw = hints.dtype.is_some() && !bytes.ends_with(b".") && !has_extension(path, &["pt", "pth"]);
+        Ok(Some(match bytes {
+            _ if bytes.starts_with(npy::MAGIC) => Self::Npy,
+            [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => Self::Zip,
+            [_, _, _, _, 0, 0, 0, 0, b'{', b'"', b' '..=0xff, ..] => Self::Safetensors,
+            _ if torch::is_legacy(bytes) => Self::LegacyTorch,
+            _ if has_extension(path, &["safetensors"]) => Self::Safetensors,
+            [0x80, 2..=5, ..] if !may_be_raw => Self::Pickle,
+            _ if has_extension(path, &["pt", "pth"]) => bail!("it does not begin as a file of torch.save does"),
+            _ if has_extension(path, &["npy", "npz"]) => bail!("it does not begin as a NumPy file does"),
+            _ => return Ok(None),
+        }))
     }
-    let mut all = Contents::default();
-    for file in files_below(path)?.into_iter().filter(|file| has_extension(file, &EXTENSIONS)) {
-        let stem = file.strip_prefix(path).unwrap_or(&file).with_extension("").display().to_string();
-        let Contents { tensors, values, shapeless, .. } = read(&file, hints)?;
-        all.values.extend(values.into_iter().map(|(name, value)| (format!("{stem}/{name}"), value)));
-        all.shapeless.extend(shapeless.iter().map(|_| stem.clone()));
-        let alone = tensors.len() == 1;
-        for (name, tensor) in tensors {
-            let name = if alone { stem.clone() } else { format!("{stem}/{name}") };
-            ensure!(
-                all.tensors.insert(name.clone(), tensor).is_none(),
-                "{}: two files hold a tensor named {name}",
-                path.display()
-            );
+}
+
+/// Without a format, the bytes are raw data.
+fn parse_as(format: Option<Format>, bytes: Bytes, hints: &Hints) -> Result<Contents> {
+    let unnamed = |tensor| Contents { tensors: IndexMap::from([(String::new(), tensor)]), ..Contents::default() };
+    match format {
+        Some(Format::Npy) => npy::parse(&bytes, hints).map(unnamed),
+        Some(Format::Zip) => match archive::Archive::open(bytes)? {
+            mut archive if torch::is_checkpoint(&archive) => torch::parse(&mut archive, hints),
+            mut archive => npy::parse_archive(&mut archive, hints),
+        },
+        Some(Format::Safetensors) => safetensors::parse(&bytes),
+        Some(Format::LegacyTorch) => torch::parse_legacy(&bytes, hints),
+        Some(Format::Pickle) => objects::parse(&bytes, hints),
+        None => {
+            let shapeless = hints.shape.is_none().then(String::new).into_iter().collect();
+            Ok(Contents { shapeless, ..unnamed(raw(bytes, hints)?) })
         }
     }
-    ensure!(!all.tensors.is_empty(), "{}: the folder holds no tensor file", path.display());
-    Ok(all)
+}
+
+/// The tensors in some bytes.
+pub fn parse(bytes: Bytes, path: &Path, hints: &Hints) -> Result<Contents> {
+    parse_as(Format::of(bytes.as_ref(), path, hints)?, bytes, hints)
+}
+
+fn first_unread(contents: &Contents, path: &Path) -> Result<()> {
+    let Some(Omission { name, cause, .. }) = contents.omitted.iter().find(|omission| omission.hides_tensors) else {
+        return Ok(());
+    };
+    bail!("{}: {name}{}{cause}", path.display(), if name.is_empty() { "" } else { ": " })
+}
+
+/// What can be read of a file or a folder, and what was left out.
+pub fn survey(path: &Path, hints: &Hints) -> Result<Contents> {
+    let contents = if path.is_dir() { folder::read(path, hints)? } else { in_file(path, folder::lone(path, hints))? };
+    if contents.tensors.is_empty() {
+        first_unread(&contents, path)?;
+        let cause = if path.is_dir() { "the folder holds no tensor file" } else { "it holds no tensor" };
+        bail!("{}: {cause}", path.display());
+    }
+    Ok(contents)
+}
+
+/// The tensors of a file, or of every tensor file below a folder. One that cannot be read is an error.
+pub fn read(path: &Path, hints: &Hints) -> Result<Contents> {
+    let contents = survey(path, hints)?;
+    first_unread(&contents, path).map(|()| contents)
 }

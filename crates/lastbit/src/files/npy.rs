@@ -1,22 +1,19 @@
 //! NumPy's `.npy`, and `.npz` archives of them.
 
-use indexmap::IndexMap;
 use lastbit_core::tensor::row_major_strides;
 use lastbit_core::{DType, Error, Result, Tensor, bail, ensure};
+use py_literal::Value;
 
 use super::archive::Archive;
-use super::{Bytes, DTYPE_FLAGS, Hints, byte_count};
+use super::{Bytes, Contents, DTYPE_FLAGS, Hints, Omission, byte_count};
 
+pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
 const LONGEST_HEADER: usize = 1 << 16;
 
-/// What follows `'key':` in the header, which is a Python dict.
-fn field<'a>(header: &'a str, key: &str) -> Result<&'a str> {
-    let after = ['\'', '"'].into_iter().find_map(|quote| header.split_once(&format!("{quote}{key}{quote}")));
-    let value = after.and_then(|(_, rest)| rest.trim_start().strip_prefix(':'));
-    value.map(str::trim_start).ok_or_else(|| Error(format!("its header has no {key}")))
-}
+/// A header of numbers opens two brackets. Each further one can double the time to parse it.
+const MOST_BRACKETS: usize = 4;
 
-fn dtype_of(code: &str, hints: &Hints) -> Result<DType> {
+pub(super) fn dtype_of(code: &str, hints: &Hints) -> Result<DType> {
     let hinted = |size: usize| hints.dtype.filter(|dtype| dtype.size() == size && dtype.is_float());
     Ok(match (code.get(..1), code.get(1..).and_then(|size| size.parse::<usize>().ok())) {
         // NumPy has no bfloat16 or float8, so they are saved as raw bytes, or as integers.
@@ -36,49 +33,57 @@ fn dtype_of(code: &str, hints: &Hints) -> Result<DType> {
     })
 }
 
+/// An array whose data is all of `data`.
+pub(super) fn tensor(data: Bytes, dtype: DType, shape: &[usize], big_endian: bool, is_fortran: bool) -> Result<Tensor> {
+    let (needed, present) = (byte_count(dtype, shape)?, data.len());
+    ensure!(present <= needed, "its header says {needed} bytes of data, but {present} follow");
+    let data = data.part(0, needed)?.in_native_order(dtype, big_endian);
+    if !is_fortran {
+        return Tensor::contiguous(dtype, shape, data);
+    }
+    let reversed: Vec<usize> = shape.iter().rev().copied().collect();
+    Tensor::strided(dtype, shape, &row_major_strides(&reversed).into_iter().rev().collect::<Vec<_>>(), 0, data)
+}
+
 pub(super) fn parse(bytes: &Bytes, hints: &Hints) -> Result<Tensor> {
-    let (start, len) = match *bytes.as_ref() {
-        [0x93, b'N', b'U', b'M', b'P', b'Y', 1, _, a, b, ..] => (10, usize::from(u16::from_le_bytes([a, b]))),
-        [0x93, b'N', b'U', b'M', b'P', b'Y', 2 | 3, _, a, b, c, d, ..] => {
-            (12, u32::from_le_bytes([a, b, c, d]) as usize)
-        }
+    let (start, len) = match bytes.as_ref().strip_prefix(MAGIC) {
+        Some(&[1, _, a, b, ..]) => (10, usize::from(u16::from_le_bytes([a, b]))),
+        Some(&[2 | 3, _, a, b, c, d, ..]) => (12, u32::from_le_bytes([a, b, c, d]) as usize),
         _ => bail!("it is truncated, or not of .npy version 1, 2 or 3"),
     };
     ensure!(len <= LONGEST_HEADER, "its header claims {len} bytes; the limit is {LONGEST_HEADER}");
-    let header = String::from_utf8_lossy(bytes.part(start, len)?.as_ref()).into_owned();
-    let descr = field(&header, "descr")?.strip_prefix(['\'', '"']).and_then(|rest| rest.split(['\'', '"']).next());
-    let Some(descr) = descr else { bail!("it holds records, not numbers") };
+    let mut rest = bytes.clone();
+    rest.split_off(start)?;
+    // Python 2 wrote sizes as `3L`, and some writers in C pad with zeros.
+    let header = String::from_utf8_lossy(rest.split_off(len)?.as_ref()).replace(['L', '\0', '\n'], " ");
+    ensure!(header.matches(['(', '[', '{']).count() <= MOST_BRACKETS, "it holds records, not numbers");
+    let Ok(Value::Dict(fields)) = header.trim().parse() else { bail!("its header is no Python dict") };
+    let field = |key: &str| {
+        let field = fields.iter().find(|field| field.0.as_string().is_some_and(|own| own == key));
+        field.map(|field| &field.1).ok_or_else(|| Error(format!("its header has no {key}")))
+    };
+    let Some(descr) = field("descr")?.as_string() else { bail!("it holds records, not numbers") };
     let dtype = dtype_of(descr.trim_start_matches(['<', '>', '|', '=']), hints)?;
-    let sizes =
-        field(&header, "shape")?.strip_prefix('(').and_then(|rest| rest.split_once(')')).map(|(sizes, _)| sizes);
-    let size = |size: &str| size.trim().trim_end_matches('L').parse::<usize>().ok();
-    let shape = sizes.and_then(|sizes| {
-        sizes.split(',').filter(|size| !size.trim().is_empty()).map(size).collect::<Option<Vec<_>>>()
-    });
+    let size = |size: &Value| usize::try_from(size.as_integer()?).ok();
+    let shape = field("shape")?.as_tuple().and_then(|sizes| sizes.iter().map(size).collect::<Option<Vec<_>>>());
     let Some(shape) = shape else { bail!("its header's shape is not a list of sizes") };
-
-    let (needed, present) = (byte_count(dtype, &shape)?, bytes.range.len() - start - len);
-    ensure!(present <= needed, "its header says {needed} bytes of data, but {present} follow");
-    let data = bytes.part(start + len, needed)?.in_native_order(dtype, descr.starts_with('>'));
-    let order = field(&header, "fortran_order")?;
-    ensure!(order.starts_with("True") || order.starts_with("False"), "its fortran_order is neither True nor False");
-    if order.starts_with("False") {
-        return Tensor::contiguous(dtype, &shape, data);
-    }
-    let reversed: Vec<usize> = shape.iter().rev().copied().collect();
-    Tensor::strided(dtype, &shape, &row_major_strides(&reversed).into_iter().rev().collect::<Vec<_>>(), 0, data)
+    let Some(is_fortran) = field("fortran_order")?.as_boolean() else {
+        bail!("its fortran_order is neither True nor False")
+    };
+    tensor(rest, dtype, &shape, descr.starts_with('>'), is_fortran)
 }
 
-pub(super) fn parse_archive(archive: &mut Archive, hints: &Hints) -> Result<IndexMap<String, Tensor>> {
-    let mut tensors = IndexMap::new();
+pub(super) fn parse_archive(archive: &mut Archive, hints: &Hints) -> Result<Contents> {
+    let mut contents = Contents::default();
     for name in archive.names.clone() {
-        if let Some(stem) = name.strip_suffix(".npy") {
-            let tensor = archive
-                .member(&name)
-                .and_then(|bytes| parse(&bytes, hints))
-                .map_err(|cause| Error(format!("{name}: {cause}")))?;
-            tensors.insert(stem.into(), tensor);
+        match name.strip_suffix(".npy") {
+            Some(stem) => match parse(&archive.member(&name)?, hints) {
+                Ok(tensor) => drop(contents.tensors.insert(stem.into(), tensor)),
+                Err(cause) => contents.omitted.push(Omission::unread(stem, &cause.0)),
+            },
+            None if name.ends_with('/') => {}
+            None => contents.others.push(name),
         }
     }
-    Ok(tensors)
+    Ok(contents)
 }

@@ -1,98 +1,86 @@
-//! The safetensors format: a length, a JSON header, and the data.
+//! The safetensors format: a length, a header, and the data. The library reads, checks and writes the header;
+//! the data is mapped, and written a block at a time.
 
 use std::io::Write;
 use std::path::Path;
 
 use indexmap::IndexMap;
 use lastbit_core::{DType, Error, Result, Tensor, bail, ensure};
-use serde::{Deserialize, Serialize};
+use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::{Bytes, Contents, byte_count};
+use super::{Bytes, Contents, Omission, byte_count};
+use crate::atomic;
 use crate::text::in_file;
 
 const LONGEST_HEADER: u64 = 16 << 20;
-const METADATA: &str = "__metadata__";
-
-#[derive(Serialize, Deserialize)]
-struct Entry {
-    dtype: String,
-    shape: Vec<usize>,
-    data_offsets: [usize; 2],
-}
 
 pub(super) fn parse(bytes: &Bytes) -> Result<Contents> {
     let Some(len) = bytes.as_ref().first_chunk().copied().map(u64::from_le_bytes) else {
         bail!("it is truncated before its header")
     };
     ensure!(len <= LONGEST_HEADER, "its header claims {len} bytes; the limit is {LONGEST_HEADER}");
-    let (header, start) = (bytes.part(8, len as usize)?, 8 + len as usize);
-    let bad_header = |cause| Error(format!("bad header: {cause}"));
-    let entries: IndexMap<String, &serde_json::value::RawValue> =
-        serde_json::from_slice(header.as_ref()).map_err(bad_header)?;
-    let mut contents = Contents::default();
-    for (name, entry) in entries {
-        if name == METADATA {
-            contents.metadata = serde_json::from_str::<Option<_>>(entry.get()).map_err(bad_header)?.unwrap_or_default();
-            continue;
+    let mut data = bytes.part(8, bytes.len() - 8)?;
+    let header: Metadata = serde_json::from_slice(data.split_off(len as usize)?.as_ref())
+        .map_err(|cause| Error(format!("bad header: {cause}")))?;
+    let (claimed, present) = (header.data_len(), data.len());
+    ensure!(present <= claimed, "its header says {claimed} bytes of data, but {present} follow");
+    let metadata = header.metadata().clone().into_iter().flatten().collect();
+    let mut contents = Contents { metadata, ..Contents::default() };
+    let mut entries: Vec<_> = header.tensors().into_iter().collect();
+    entries.sort_by(|a, b| (a.1.data_offsets, &a.0).cmp(&(b.1.data_offsets, &b.0)));
+    for (name, TensorInfo { dtype, shape, data_offsets: (first, end) }) in entries {
+        let data = data.part(*first, end - first)?;
+        match DType::parse(&dtype.to_string()) {
+            Ok(dtype) => {
+                byte_count(dtype, shape).map_err(|cause| Error(format!("{name}: {cause}")))?;
+                contents.tensors.insert(name, Tensor::contiguous(dtype, shape, data.in_native_order(dtype, false))?);
+            }
+            Err(cause) => contents.omitted.push(Omission::unread(&name, &cause.0)),
         }
-        let tensor = || {
-            let Entry { dtype, shape, data_offsets: [first, end] } =
-                serde_json::from_str(entry.get()).map_err(bad_header)?;
-            let dtype = DType::parse(&dtype)?;
-            let needed = byte_count(dtype, &shape)?;
-            ensure!(
-                end.checked_sub(first) == Some(needed),
-                "bytes {first} to {end} are not the {needed} that {dtype} {shape:?} takes"
-            );
-            Tensor::contiguous(
-                dtype,
-                &shape,
-                bytes.part(start.saturating_add(first), needed)?.in_native_order(dtype, false),
-            )
-        };
-        contents.tensors.insert(name.clone(), tensor().map_err(|cause| Error(format!("{name}: {cause}")))?);
     }
-    let claimed = contents.tensors.values().map(|tensor| tensor.count() * tensor.dtype().size());
-    let (claimed, present) = (claimed.fold(0, usize::saturating_add), bytes.range.len() - start);
-    ensure!(claimed == present, "its header says {claimed} bytes of data, but {present} follow");
     Ok(contents)
 }
 
-fn code(dtype: DType) -> String {
-    let name = dtype.name().replace("e4m3fn", "e4m3").replace("bfloat", "bf").replace("float", "f");
-    name.replace("uint", "u").replace("int", "i").to_uppercase()
+fn header(
+    tensors: &[(&str, &Tensor)],
+    metadata: &IndexMap<String, String>,
+) -> Result<Vec<u8>, Box<dyn std::error::Error>> {
+    let (mut entries, mut end) = (Vec::new(), 0);
+    for (name, tensor) in tensors {
+        let code = tensor.dtype().name().replace("e4m3fn", "e4m3").replace("bfloat", "bf").replace("float", "f");
+        let dtype = serde_json::from_value(code.replace("uint", "u").replace("int", "i").to_uppercase().into())?;
+        let data_offsets = (end, end + tensor.count() * tensor.dtype().size());
+        entries.push((name.to_string(), TensorInfo { dtype, shape: tensor.shape().into(), data_offsets }));
+        end = data_offsets.1;
+    }
+    let metadata = (!metadata.is_empty()).then(|| metadata.clone().into_iter().collect());
+    let mut header = serde_json::to_vec(&Metadata::new(metadata, entries)?)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+    Ok(header)
 }
 
+/// A name that repeats gets a number.
 pub fn write<'a>(
     path: &Path,
     tensors: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
     metadata: &IndexMap<String, String>,
 ) -> Result<()> {
-    // The widest go first, so that each is aligned.
-    let mut tensors: Vec<(&str, &Tensor)> = tensors.into_iter().collect();
-    let (mut header, mut end) =
-        (serde_json::Map::from_iter(tensors.iter().map(|(name, _)| (name.to_string(), ().into()))), 0);
-    ensure!(header.len() == tensors.len(), "{}: two tensors have one name", path.display());
-    tensors.sort_by_key(|(_, tensor)| std::cmp::Reverse(tensor.dtype().size()));
-    for (name, tensor) in &tensors {
-        let data_offsets = [end, end + tensor.count() * tensor.dtype().size()];
-        header[*name] =
-            serde_json::json!(Entry { dtype: code(tensor.dtype()), shape: tensor.shape().into(), data_offsets });
-        end = data_offsets[1];
+    let mut named: IndexMap<String, &Tensor> = IndexMap::new();
+    for (name, tensor) in tensors {
+        let mut names = [name.to_string()].into_iter().chain((2..).map(|nth| format!("{name}~{nth}")));
+        named.insert(names.find(|name| !named.contains_key(name)).unwrap_or_default(), tensor);
     }
-    header.insert(METADATA.into(), serde_json::json!(metadata));
-    let mut header = serde_json::Value::Object(header).to_string().into_bytes();
-    header.resize(header.len().next_multiple_of(8), b' ');
-    let write_all = || {
-        let mut file = std::io::BufWriter::new(std::fs::File::create(path)?);
+    let mut tensors: Vec<(&str, &Tensor)> = named.iter().map(|(name, tensor)| (&name[..], *tensor)).collect();
+    // The widest go first, so that each is aligned.
+    tensors.sort_by_key(|(_, tensor)| std::cmp::Reverse(tensor.dtype().size()));
+    let header = in_file(path, header(&tensors, metadata))?;
+    atomic::write_with(path, |file| {
         file.write_all(&(header.len() as u64).to_le_bytes())?;
         file.write_all(&header)?;
-        for (_, tensor) in &tensors {
+        tensors.iter().try_for_each(|(_, tensor)| {
             (0..tensor.count())
                 .step_by(1 << 20)
-                .try_for_each(|start| file.write_all(&tensor.bytes(start, (tensor.count() - start).min(1 << 20))))?;
-        }
-        file.flush()
-    };
-    in_file(path, write_all())
+                .try_for_each(|start| file.write_all(&tensor.bytes(start, (tensor.count() - start).min(1 << 20))))
+        })
+    })
 }

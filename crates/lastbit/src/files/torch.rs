@@ -1,4 +1,5 @@
-//! What `torch.save` writes: a zip of a pickle and the storages that it refers to.
+//! What `torch.save` writes: a pickle, and the storages that it refers to. Since PyTorch 1.6 they are the
+//! members of a zip archive; in the legacy format they follow each other.
 
 use std::collections::HashMap;
 
@@ -6,150 +7,132 @@ use lastbit_core::tensor::Storage;
 use lastbit_core::{DType, Error, Result, Tensor, bail, ensure};
 
 use super::archive::Archive;
-use super::pickle::{self, Object, Ref};
-use super::{Contents, byte_count};
-use crate::cases::Value;
-use crate::record::Real;
+use super::pickle::{Object, Pickle, Ref};
+use super::{Bytes, Contents, Hints, Omission, byte_count, objects};
 
-const DEEPEST: usize = 32;
-const MOST_VISITS: usize = 1 << 18;
+/// The number that a legacy file pickles first.
+const LEGACY_MAGIC: [u8; 10] = [0x6c, 0xfc, 0x9c, 0x46, 0xf9, 0x20, 0x6a, 0xa8, 0x50, 0x19];
 
-/// Views may repeat a storage: all tensors together may show this many bytes, plus `MOST_REPEATS` times the file's.
-const ALWAYS_SHOWN: usize = 1 << 30;
-const MOST_REPEATS: usize = 200;
+/// The data of a pickle's tensors, by their keys.
+#[derive(Default)]
+pub(super) struct Storages {
+    data: HashMap<String, Bytes>,
+    big_endian: bool,
+    /// Many views may share a storage whose bytes had to be swapped or decoded.
+    native: HashMap<(String, DType), Storage>,
+    inline: HashMap<Ref, (DType, Storage)>,
+}
 
 pub(super) fn is_checkpoint(archive: &Archive) -> bool {
     archive.names.iter().any(|name| name.ends_with("/data.pkl"))
 }
 
-struct Walker<'a> {
-    archive: &'a mut Archive,
-    objects: &'a [Object],
-    folder: String,
-    big_endian: bool,
-    storages: HashMap<(String, DType), Storage>,
-    visits: usize,
-    /// How many more bytes the tensors may show.
-    allowance: usize,
-    contents: Contents,
+pub(super) fn is_legacy(bytes: &[u8]) -> bool {
+    bytes.starts_with(&[0x80]) && bytes.windows(LEGACY_MAGIC.len()).take(16).any(|window| window == LEGACY_MAGIC)
 }
 
-pub(super) fn parse(archive: &mut Archive) -> Result<Contents> {
+pub(super) fn parse(archive: &mut Archive, hints: &Hints) -> Result<Contents> {
     let folder = archive.names.iter().find_map(|name| name.strip_suffix("/data.pkl")).unwrap_or_default().to_string();
-    let (objects, root) = pickle::parse(archive.member(&format!("{folder}/data.pkl"))?.as_ref())?;
+    let pickle = Pickle::parse(&archive.member(&format!("{folder}/data.pkl"))?)?;
     let big_endian = archive.member(&format!("{folder}/byteorder")).is_ok_and(|order| order.as_ref() == b"big");
-    let mut walker = Walker {
-        allowance: ALWAYS_SHOWN + MOST_REPEATS * archive.len(),
-        archive,
-        objects: &objects,
-        folder,
-        big_endian,
-        storages: HashMap::new(),
-        visits: 0,
-        contents: Contents::default(),
-    };
-    walker.walk(root, "", 0)?;
-    Ok(walker.contents)
+    let (mut storages, prefix) = (Storages { big_endian, ..Storages::default() }, format!("{folder}/data/"));
+    for name in archive.names.clone() {
+        if let Some(key) = name.strip_prefix(&prefix) {
+            storages.data.insert(key.into(), archive.member(&name)?);
+        }
+    }
+    let mut contents = objects::contents(&pickle, storages, archive.len(), hints)?;
+    if archive.names.iter().any(|name| name.starts_with(&format!("{folder}/constants/"))) {
+        contents.omitted.push(Omission::unread("constants", "the constants of TorchScript code are not read"));
+    }
+    Ok(contents)
 }
 
-fn plain_value(object: &Object) -> Option<Value> {
-    Some(match *object {
-        Object::None => Value::None,
-        Object::Bool(flag) => Value::Bool(flag),
-        Object::Int(number) => Value::Int(number),
-        Object::Float(number) => Value::Float(Real(number)),
-        Object::Text(ref text) => Value::Text(text.clone()),
-        _ => return None,
-    })
+pub(super) fn parse_legacy(bytes: &Bytes, hints: &Hints) -> Result<Contents> {
+    let (pickle, storages) = legacy(bytes)?;
+    objects::contents(&pickle, storages, bytes.len(), hints)
 }
 
-impl<'a> Walker<'a> {
-    fn items(&self, object: Ref) -> &'a [Ref] {
-        if let Object::Sequence(items) = &self.objects[object] { items } else { &[] }
+/// Five pickles, of which the fourth is what was saved and the fifth lists the storages that follow.
+fn legacy(bytes: &Bytes) -> Result<(Pickle, Storages)> {
+    let mut rest = bytes.clone();
+    let mut next = || Pickle::parse(&rest).and_then(|pickle| rest.split_off(pickle.bytes.len()).map(|_| pickle));
+    for _magic_version_system in 0..3 {
+        next()?;
+    }
+    let (pickle, keys) = (next()?, next()?);
+    let ids = pickle.objects.iter().filter_map(|object| match *object {
+        Object::Persistent(id) if let [_, class, key, ..] = *pickle.items(id) => Some((pickle.text(key), class)),
+        _ => None,
+    });
+    let (classes, mut storages): (HashMap<_, _>, _) = (ids.collect(), Storages::default());
+    for key in keys.items(keys.root).iter().map(|&key| keys.text(key)) {
+        let Some(&class) = classes.get(&key) else { bail!("no tensor refers to its storage {key}") };
+        let count = rest.split_off(8)?.as_ref().iter().rev().fold(0, |count, &byte| count << 8 | usize::from(byte));
+        storages.data.insert(key, rest.split_off(count.saturating_mul(element_size(&pickle.text(class))?))?);
+    }
+    ensure!(rest.len() == 0, "{} bytes follow its last storage", rest.len());
+    Ok((pickle, storages))
+}
+
+/// Of a storage's class, or of a dtype's name.
+fn dtype_of(name: &str) -> Result<DType> {
+    match name.trim_end_matches("Storage") {
+        "Byte" | "Untyped" => Ok(DType::UInt8),
+        "Char" => Ok(DType::Int8),
+        name => DType::parse(name),
+    }
+}
+
+/// A storage that cannot be read must still be stepped over.
+fn element_size(class: &str) -> Result<usize> {
+    match class.trim_end_matches("Storage") {
+        "ComplexDouble" => Ok(16),
+        "ComplexFloat" => Ok(8),
+        "QInt32" => Ok(4),
+        "QInt8" | "QUInt8" | "QUInt4x2" | "QUInt2x4" => Ok(1),
+        _ => dtype_of(class).map(DType::size),
+    }
+}
+
+impl Storages {
+    /// A storage that the pickle refers to by its key. `stated` overrides the dtype of its class.
+    fn referred(&mut self, pickle: &Pickle, storage: Ref, stated: Option<DType>) -> Result<(DType, Storage)> {
+        let Object::Persistent(id) = pickle.objects[storage] else { bail!("it has no storage") };
+        let [_, class, key, ref rest @ ..] = *pickle.items(id) else { bail!("it has no storage") };
+        let is_view = rest.get(2).is_some_and(|&view| !pickle.items(view).is_empty());
+        ensure!(!is_view, "its storage is a view, as before PyTorch 0.4: load it and save it again");
+        let (key, dtype) = (pickle.text(key), stated.map_or_else(|| dtype_of(&pickle.text(class)), Ok)?);
+        let bytes = self.data.get(&key).ok_or_else(|| Error(format!("its storage {key} is missing")))?;
+        let native = self.native.entry((key, dtype));
+        Ok((dtype, native.or_insert_with(|| bytes.clone().in_native_order(dtype, self.big_endian)).clone()))
     }
 
-    fn text(&self, object: Ref) -> String {
-        match &self.objects[object] {
-            Object::Text(text) | Object::Global(text) => text.chars().take(400).collect(),
-            Object::Int(number) => number.to_string(),
-            _ => "?".into(),
+    /// Under plain `pickle.dump`, each storage is a legacy file of its own inside the pickle.
+    fn storage(&mut self, pickle: &Pickle, storage: Ref, stated: Option<DType>) -> Result<(DType, Storage)> {
+        let Some(&[file]) = pickle.call_of(storage, "_load_from_bytes").map(|call| pickle.items(call.arguments)) else {
+            return self.referred(pickle, storage, stated);
+        };
+        if let Some(known) = self.inline.get(&file) {
+            return Ok(known.clone());
         }
+        let (inner, mut storages) = legacy(&pickle.data(file)?)?;
+        storages.referred(&inner, inner.root, stated).inspect(|read| drop(self.inline.insert(file, read.clone())))
     }
 
-    fn size(&self, object: Ref) -> Result<usize> {
-        if let Object::Int(size @ 0..) = self.objects[object] {
-            Ok(size as usize)
-        } else {
-            bail!("a size, stride or offset is no natural number")
-        }
-    }
-
-    fn walk(&mut self, object: Ref, name: &str, depth: usize) -> Result<()> {
-        self.visits += 1;
-        ensure!(
-            depth <= DEEPEST && self.visits <= MOST_VISITS,
-            "it nests deeper than {DEEPEST}, or holds over {MOST_VISITS} objects"
-        );
-        let below = |key: String| if name.is_empty() { key } else { format!("{name:.400}.{key}") };
-        match &self.objects[object] {
-            Object::Sequence(items) => {
-                (0..).zip(items).try_for_each(|(nth, &item)| self.walk(item, &below(format!("{nth}")), depth + 1))
-            }
-            Object::Dict(items) => {
-                items.chunks_exact(2).try_for_each(|pair| self.walk(pair[1], &below(self.text(pair[0])), depth + 1))
-            }
-            &Object::Call(function, arguments) => match (self.text(function).as_str(), self.items(arguments)) {
-                ("_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_tensor_v3", arguments) => {
-                    self.add(name, arguments)
-                }
-                ("_rebuild_parameter" | "_rebuild_parameter_with_state", [data, ..]) => {
-                    self.walk(*data, name, depth + 1)
-                }
-                ("_rebuild_from_type_v2", [_, _, arguments, ..]) => self.add(name, self.items(*arguments)),
-                ("OrderedDict" | "defaultdict" | "Size" | "device" | "set" | "_encode" | "encode", _) => Ok(()),
-                (other, _) => {
-                    bail!("it holds an object made by {other}, which is not run: save plain tensors, lists and dicts")
-                }
-            },
-            other => {
-                self.contents.values.extend(plain_value(other).map(|value| (name.into(), value)));
-                Ok(())
-            }
-        }
-    }
-
-    fn add(&mut self, name: &str, arguments: &[Ref]) -> Result<()> {
-        let tensor = self.tensor(arguments).map_err(|cause| Error(format!("tensor {name:?}: {cause}")))?;
-        ensure!(self.contents.tensors.insert(name.into(), tensor).is_none(), "two tensors are named {name:?}");
-        Ok(())
-    }
-
-    fn tensor(&mut self, arguments: &[Ref]) -> Result<Tensor> {
-        let [storage, offset, shape, strides, rest @ ..] = arguments else { bail!("its description is incomplete") };
-        let Object::Persistent(id) = self.objects[*storage] else { bail!("it has no storage") };
-        let [_, kind, key, ..] = *self.items(id) else { bail!("it has no storage") };
-        let is_negated = |&flags: &Ref| matches!(&self.objects[flags], Object::Dict(items) if !items.is_empty());
+    /// From the arguments of `_rebuild_tensor`, in any of its versions.
+    pub fn tensor(&mut self, pickle: &Pickle, arguments: &[Ref]) -> Result<Tensor> {
+        let [storage, offset, shape, strides, ref rest @ ..] = *arguments else {
+            bail!("its description is incomplete")
+        };
+        let stated = rest.get(2).filter(|&&dtype| matches!(pickle.objects[dtype], Object::Global(_)));
+        let stated = stated.map(|&dtype| dtype_of(&pickle.text(dtype))).transpose()?;
+        let (dtype, storage) = self.storage(pickle, storage, stated)?;
+        let is_negated = |&flags: &Ref| matches!(&pickle.objects[flags], Object::Dict(items) if !items.is_empty());
         ensure!(!rest.iter().any(is_negated), "it is a lazily negated view: call resolve_neg() before saving");
-        let stated = rest.get(2).filter(|&&dtype| matches!(self.objects[dtype], Object::Global(_)));
-        let dtype = match stated.map_or_else(|| self.text(kind), |&dtype| self.text(dtype)).trim_end_matches("Storage")
-        {
-            "Byte" => DType::UInt8,
-            "Char" => DType::Int8,
-            name => DType::parse(name)?,
-        };
-        let [shape, strides] = [shape, strides]
-            .map(|&list| self.items(list).iter().take(99).map(|&n| self.size(n)).collect::<Result<Vec<_>>>());
-        let (shape, strides, key) =
-            (shape?, strides?.into_iter().map(|stride| stride as isize).collect::<Vec<_>>(), (self.text(key), dtype));
-        if !self.storages.contains_key(&key) {
-            let bytes = self.archive.member(&format!("{}/data/{}", self.folder, key.0))?;
-            self.storages.insert(key.clone(), bytes.in_native_order(dtype, self.big_endian));
-        }
-        let storage = self.storages[&key].clone();
-        let Some(left) = self.allowance.checked_sub(byte_count(dtype, &shape)?) else {
-            bail!("its shape {shape:?} is far larger than its data")
-        };
-        self.allowance = left;
-        Tensor::strided(dtype, &shape, &strides, self.size(*offset)?, storage)
+        let shape = pickle.sizes(shape)?;
+        byte_count(dtype, &shape)?;
+        let strides: Vec<isize> = pickle.sizes(strides)?.into_iter().map(|stride| stride as isize).collect();
+        Tensor::strided(dtype, &shape, &strides, pickle.size(offset)?, storage)
     }
 }

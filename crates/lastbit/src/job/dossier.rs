@@ -9,6 +9,7 @@ use lastbit_core::{Result, Tensor};
 use super::inputs::{ATTRIBUTES, SEED, is_upstream};
 use super::judge::Session;
 use super::{Context, Event, Job, Mode, shrink};
+use crate::atomic;
 use crate::cases::{Body, Call, Value};
 use crate::files::safetensors;
 use crate::implementations::Named;
@@ -77,7 +78,7 @@ impl Job {
             .flatten();
         valued
             .chain(
-                [("--grad", settings.grad), ("--strict", settings.strict)]
+                [("--grad", settings.grad), ("--strict", settings.strict), ("--no-check-dtype", settings.any_dtype)]
                     .into_iter()
                     .filter(|flag| flag.1)
                     .map(|flag| flag.0.into()),
@@ -103,10 +104,6 @@ impl Job {
         };
         start.into_iter().chain(self.options().into_iter().map(shortened)).collect()
     }
-}
-
-fn write_text(path: &Path, text: &str) -> Result<()> {
-    in_file(path, std::fs::write(path, text))
 }
 
 fn save_tensors(session: &mut Session, folder: &Path) -> Result<()> {
@@ -177,8 +174,8 @@ pub(super) fn write<'a>(mut session: Session<'a>, context: &'a Context<'a>, reco
     }
     // Written once now, in case a smaller case kills the worker.
     let folder = job.folder()?;
-    write_text(&folder.join("reproduce.py"), &script(job))?;
-    write_text(&folder.join("analysis.md"), &crate::report::markdown::analysis(record, None))?;
+    atomic::write(&folder.join("reproduce.py"), &script(job))?;
+    atomic::write(&folder.join("analysis.md"), &crate::report::markdown::analysis(record, None))?;
     (context.tell)(Event::Provisional(Box::new(record.clone())));
     let failing =
         record.impls.iter().filter(|(_, outcomes)| outcomes.is_at_fault() && job.settings.mode == Mode::Check);
@@ -197,6 +194,6 @@ pub(super) fn write<'a>(mut session: Session<'a>, context: &'a Context<'a>, reco
     {
         save_tensors(&mut session, &folder)?;
     }
-    write_text(&folder.join("reproduce.py"), &script(session.job))?;
-    write_text(&folder.join("analysis.md"), &crate::report::markdown::analysis(record, shrunk.as_ref()))
+    atomic::write(&folder.join("reproduce.py"), &script(session.job))?;
+    atomic::write(&folder.join("analysis.md"), &crate::report::markdown::analysis(record, shrunk.as_ref()))
 }

@@ -7,7 +7,6 @@ use lastbit_core::plan::Plan;
 use super::folder_name;
 use super::judge::Session;
 use crate::record::{Explanation, Record};
-use crate::text::in_file;
 
 pub(super) fn explain(session: &mut Session, record: &mut Record, emit: Option<&str>) -> Result<()> {
     let (mut first, language): (Option<Plan>, _) = (None, emit.map(Language::parse).transpose()?);
@@ -25,8 +24,7 @@ pub(super) fn explain(session: &mut Session, record: &mut Record, emit: Option<&
             }
         };
         let stem = session.job.folder()?.join(folder_name(&runner.name));
-        let save =
-            |extension: &str, text: &str| in_file(&stem, std::fs::write(stem.with_added_extension(extension), text));
+        let save = |extension: &str, text: &str| crate::atomic::write(&stem.with_added_extension(extension), text);
         save("plan.json", &found.plan.to_json())?;
         let source = language.map(|language| match explain::emit(&found.plan, language) {
             Ok(source) => save(language.extension(), &source).map(|()| source),

@@ -7,7 +7,7 @@ mod inputs;
 mod judge;
 mod shrink;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 use lastbit_core::verdict::{Implementation, Problem};
@@ -45,12 +45,17 @@ pub struct Settings {
     /// The rule that was named, and how.
     pub rule: Option<(String, Rule)>,
     pub hints: Hints,
+    /// A result may have another dtype than the reference's. Left out when off, as in the fingerprints of older runs.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub any_dtype: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Job {
     pub id: String,
     pub case: Case,
+    /// What the record calls the case's file.
+    pub source: String,
     /// Without one, tensors are normal unless the case gives their range.
     pub draw: Option<String>,
     pub seed: u64,
@@ -79,10 +84,16 @@ pub enum Event {
         rerun: bool,
         loading: bool,
     },
+    /// The running code raised this error.
+    Raised(String),
+    /// It imported these files of the user's, which have these digests.
+    Imported(Versions),
     Returned,
     /// The record as it stands, in case what follows kills the worker.
     Provisional(Box<Record>),
     Done(Box<Record>),
+    /// The case's files could not be written, so it has no record.
+    Failed(String),
     /// The job went to another machine, and starts over.
     Restarted,
 }
@@ -93,6 +104,12 @@ pub trait Host {
     fn prepare(&self, job: &Job, call: &Call, tensors: &[Tensor]) -> Result<Box<dyn Prepared>>;
 
     fn versions(&self) -> Versions;
+
+    /// Code of this file is about to run, and is to see its own imports.
+    fn enter(&self, file: Option<&Path>);
+
+    /// It has returned. Reopens the standard streams, and names the user's files that it imported.
+    fn leave(&self) -> Vec<String>;
 }
 
 pub trait Prepared {
@@ -148,7 +165,7 @@ impl Job {
         Record {
             schema: SCHEMA,
             id: self.id.clone(),
-            source: self.case.path.file_name().unwrap_or_default().to_string_lossy().into(),
+            source: self.source.clone(),
             case_idx: self.case.number,
             draw: self.draw_name().into(),
             seed: self.seed,
@@ -201,27 +218,30 @@ impl Job {
         (bytes > self.memory_limit).then(|| self.abandoned(Status::Skipped, &reason()))
     }
 
-    pub fn run(&self, context: &Context) -> Record {
-        let attempt = || match self.settings.mode {
-            Mode::Audit { seeds } => audit::audit(self, context, seeds),
-            _ => judge::Session::open(self, context).and_then(|session| self.finish(context, session)),
-        };
-        let mut record = self.refusal().unwrap_or_else(|| attempt().unwrap_or_else(|record| *record));
-        record.run.versions.extend(context.host.map(Host::versions).unwrap_or_default());
-        record.run.threads = rayon::current_num_threads();
-        record
+    pub fn is_answered_by(&self, record: &Record) -> bool {
+        record.id == self.id && self.implementations.iter().all(|named| record.impls.contains_key(&named.name))
     }
 
-    fn finish(&self, context: &Context, mut session: judge::Session) -> Result<Record, Box<Record>> {
-        let mut record = session.judge();
-        let explained = if let Mode::Explain { emit } = &self.settings.mode {
-            explain::explain(&mut session, &mut record, emit.as_deref())
-        } else {
-            Ok(())
+    /// Fails if the case's files cannot be written. It then has no record, so that `--resume` runs it again.
+    pub fn run(&self, context: &Context) -> Result<Record> {
+        let mut record = match (self.refusal(), &self.settings.mode) {
+            (Some(record), _) => record,
+            (None, &Mode::Audit { seeds }) => audit::audit(self, context, seeds).unwrap_or_else(|record| *record),
+            (None, _) => match judge::Session::open(self, context) {
+                Ok(session) => self.finish(context, session)?,
+                Err(record) => *record,
+            },
         };
-        if let Err(cause) = explained.and_then(|()| dossier::write(session, context, &mut record)) {
-            record.invalid = Some(cause.0);
-        }
+        record.run.versions.extend(context.host.map(Host::versions).unwrap_or_default());
+        record.run.threads = rayon::current_num_threads();
         Ok(record)
+    }
+
+    fn finish(&self, context: &Context, mut session: judge::Session) -> Result<Record> {
+        let mut record = session.judge();
+        if let Mode::Explain { emit } = &self.settings.mode {
+            explain::explain(&mut session, &mut record, emit.as_deref())?;
+        }
+        dossier::write(session, context, &mut record).map(|()| record)
     }
 }

@@ -1,6 +1,6 @@
 //! What got worse and what got better between two runs.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt::Write;
 use std::path::Path;
 
@@ -21,12 +21,9 @@ fn rank(label: &str) -> Option<usize> {
 }
 
 /// A case is known by its call where it has one, since lines move when a file is edited.
-fn identity(record: &Record, seen: &mut HashMap<String, usize>) -> String {
-    let call = if record.call.is_empty() {
-        record.id.clone()
-    } else {
-        format!("{}\n{}\n{}", record.source, record.call, record.draw)
-    };
+fn identity(record: &Record, source: &str, seen: &mut HashMap<String, usize>) -> String {
+    let call =
+        if record.call.is_empty() { record.id.clone() } else { format!("{source}\n{}\n{}", record.call, record.draw) };
     let repeats = seen.entry(call.clone()).or_default();
     *repeats += 1;
     format!("{call}\n{repeats}")
@@ -34,9 +31,10 @@ fn identity(record: &Record, seen: &mut HashMap<String, usize>) -> String {
 
 /// The text, and whether anything got worse.
 pub fn compare(new: &Path, old: &Path) -> Result<(String, bool)> {
-    let (mut before, mut seen) = (HashMap::new(), HashMap::new());
+    let (mut before, mut seen, mut sources) = (HashMap::new(), HashMap::new(), HashSet::new());
     store::read(old, |record| {
-        let case = identity(&record, &mut seen);
+        sources.insert(record.source.clone());
+        let case = identity(&record, &record.source, &mut seen);
         before.extend(
             record
                 .impls
@@ -48,7 +46,10 @@ pub fn compare(new: &Path, old: &Path) -> Result<(String, bool)> {
     let (mut worse, mut better, mut unjudged, mut unchanged, mut added) = (Vec::new(), Vec::new(), Vec::new(), 0, 0);
     seen.clear();
     store::read(new, |record| {
-        let case = identity(&record, &mut seen);
+        // A source has folders only where its run had several files of that name.
+        let mut endings = std::iter::successors(Some(&record.source[..]), |path| Some(path.split_once('/')?.1));
+        let source = endings.find(|ending| sources.contains(*ending)).unwrap_or(&record.source);
+        let case = identity(&record, source, &mut seen);
         for (name, outcomes) in &record.impls {
             let (label, fails) = (outcomes.label(), record.fails(outcomes));
             let Some((was, failed)) = before.remove(&(case.clone(), name.clone())) else {

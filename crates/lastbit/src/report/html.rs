@@ -1,32 +1,33 @@
 //! `report.html`: one file that works offline. The records go in as JSON, and the page's script puts
 //! them on the screen as text, a page of rows at a time.
 
-use std::fs::File;
-use std::io::{BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::io::{Result, Write};
+use std::path::Path;
 
-use lastbit_core::Result;
 use serde_json::{Value, json};
 
 use super::story::story;
 use super::summary::{LABELS, Standing, urgency};
-use super::{Summary, message, shell_command};
+use super::{Summary, each_record, message, shell_command};
 use crate::record::Record;
-use crate::text::in_file;
 
 /// Of each urgency, this many cases get their details; the rest get a row.
 const MOST_DETAILED: usize = 500;
 
-pub struct Page {
-    path: PathBuf,
-    file: BufWriter<File>,
+pub fn write(file: impl Write, results: &Path, summary: &Summary) -> Result<()> {
+    let mut page = Page::begin(file)?;
+    each_record(results, |record| page.add(record))?;
+    page.finish(summary)
+}
+
+struct Page<W> {
+    file: W,
     detailed: [usize; 5],
 }
 
-impl Page {
-    pub fn create(path: &Path) -> Result<Self> {
-        let mut page =
-            Self { path: path.into(), file: BufWriter::new(in_file(path, File::create(path))?), detailed: [0; 5] };
+impl<W: Write> Page<W> {
+    fn begin(file: W) -> Result<Self> {
+        let mut page = Self { file, detailed: [0; 5] };
         let (style, body) = (include_str!("page/style.css"), include_str!("page/body.html"));
         let head = "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n<meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">";
         page.write(&format!("{head}\n<title>lastbit report</title>\n<style>\n{style}</style>\n{body}<script type=\"application/json\" id=\"data\">["))?;
@@ -34,7 +35,7 @@ impl Page {
     }
 
     fn write(&mut self, text: &str) -> Result<()> {
-        in_file(&self.path, self.file.write_all(text.as_bytes()))
+        self.file.write_all(text.as_bytes())
     }
 
     /// With `<` escaped, no text can end the script element.
@@ -42,7 +43,7 @@ impl Page {
         self.write(&(value.to_string().replace('<', "\\u003c") + after))
     }
 
-    pub fn add(&mut self, record: &Record) -> Result<()> {
+    fn add(&mut self, record: &Record) -> Result<()> {
         let is_notable = record.needs_a_look() || record.has_answer();
         let rank = if is_notable { usize::from(urgency(record)) } else { self.detailed.len() };
         let details = self.detailed.get_mut(rank).filter(|count| **count < MOST_DETAILED).map(|count| {
@@ -60,7 +61,7 @@ impl Page {
         self.write_json(&json!([record.id, format!("{:.120}", record.call), rank, record.weak, cells, details]), ",\n")
     }
 
-    pub fn finish(mut self, summary: &Summary) -> Result<()> {
+    fn finish(mut self, summary: &Summary) -> Result<()> {
         let standing = |(name, standing): (&String, &Standing)| json!({"name": name, "counts": standing.counts, "worst": standing.worst});
         let head = json!({"status": summary.status(), "headline": summary.headline(), "remarks": summary.remarks(),
                           "labels": LABELS, "names": summary.standings.keys().collect::<Vec<_>>(),
@@ -72,7 +73,6 @@ impl Page {
             "<script>\n{}{}</script>\n</html>\n",
             include_str!("page/charts.js"),
             include_str!("page/page.js")
-        ))?;
-        in_file(&self.path, self.file.flush())
+        ))
     }
 }

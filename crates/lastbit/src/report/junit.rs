@@ -1,84 +1,64 @@
 //! `junit.xml`: a test case for each case and implementation. It is written as it goes, so that a
 //! run of any size needs no more memory.
 
-use std::fs::File;
-use std::io::{BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::io::{self, Write};
+use std::path::Path;
 
-use lastbit_core::Result;
+use quick_xml::Writer;
+use quick_xml::events::{BytesDecl, BytesText, Event};
 
 use super::story::story;
 use super::summary::LABELS;
-use super::{Summary, message, printable};
+use super::{Summary, each_record, message, printable};
 use crate::record::{Record, Status};
-use crate::text::in_file;
 
-fn escaped(text: &str) -> String {
-    printable(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
+fn counts(summary: &Summary) -> [(&'static str, usize); 4] {
+    let total = |labels: &[&str]| -> usize {
+        let counts = summary.standings.values().flat_map(|standing| LABELS.iter().zip(standing.counts));
+        counts.filter(|(label, _)| labels.contains(label)).map(|(_, count)| count).sum()
+    };
+    let (errors, skipped) = (total(&["error", "crashed", "timeout"]), total(&["skipped"]));
+    let failures = summary.standings.values().map(|standing| standing.failing).sum::<usize>() - errors;
+    // A line that cannot be read must not leave a build green.
+    [
+        ("tests", total(&LABELS)),
+        ("failures", failures),
+        ("errors", errors + summary.unread),
+        ("skipped", skipped - summary.unread),
+    ]
 }
 
-pub struct Suite {
-    path: PathBuf,
-    file: BufWriter<File>,
-}
-
-impl Suite {
-    pub fn create(path: &Path, summary: &Summary) -> Result<Self> {
-        let total = |labels: &[&str]| -> usize {
-            summary
-                .standings
-                .values()
-                .flat_map(|standing| LABELS.iter().zip(standing.counts))
-                .filter(|(label, _)| labels.contains(label))
-                .map(|(_, count)| count)
-                .sum()
+fn test_cases(xml: &mut Writer<impl Write>, record: &Record) -> io::Result<()> {
+    for (name, outcomes) in &record.impls {
+        let test = xml.create_element("testcase");
+        let test = test.with_attributes([("classname", &printable(name)[..]), ("name", &printable(&record.id)[..])]);
+        let element = match outcomes.status {
+            Status::Skipped if record.invalid.is_none() => "skipped",
+            Status::Done if record.fails(outcomes) => "failure",
+            Status::Done => {
+                test.write_empty()?;
+                continue;
+            }
+            _ => "error",
         };
-        let (tests, errors, skipped) = (total(&LABELS), total(&["error", "crashed", "timeout"]), total(&["skipped"]));
-        let failures = summary.standings.values().map(|standing| standing.failing).sum::<usize>() - errors;
-        // A line that cannot be read must not leave a build green.
-        let (errors, skipped) = (errors + summary.unread, skipped - summary.unread);
-        let counts =
-            format!(r#"name="lastbit" tests="{tests}" failures="{failures}" errors="{errors}" skipped="{skipped}""#);
-        let mut suite = Self { path: path.into(), file: BufWriter::new(in_file(path, File::create(path))?) };
-        suite
-            .write(&format!(
-                "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites {counts}>\n<testsuite {counts}>\n"
-            ))
-            .map(|()| suite)
+        let whole = printable(&[vec![message::message(outcomes)], story(record)].concat().join("\n"));
+        test.write_inner_content(|xml| {
+            let element =
+                xml.create_element(element).with_attribute(("message", whole.lines().next().unwrap_or_default()));
+            element.write_text_content(BytesText::new(&whole)).map(drop)
+        })?;
     }
+    Ok(())
+}
 
-    fn write(&mut self, text: &str) -> Result<()> {
-        in_file(&self.path, self.file.write_all(text.as_bytes()))
-    }
-
-    pub fn add(&mut self, record: &Record) -> Result<()> {
-        for (name, outcomes) in &record.impls {
-            let element = match outcomes.status {
-                Status::Skipped if record.invalid.is_none() => Some("skipped"),
-                Status::Done => record.fails(outcomes).then_some("failure"),
-                _ => Some("error"),
-            };
-            let body = element.map(|element| {
-                let whole =
-                    [message::message(outcomes)].into_iter().chain(story(record)).collect::<Vec<_>>().join("\n");
-                format!(
-                    r#"<{element} message="{}">{}</{element}>"#,
-                    escaped(whole.lines().next().unwrap_or_default()),
-                    escaped(&whole)
-                )
-            });
-            self.write(&format!(
-                "<testcase classname=\"{}\" name=\"{}\">{}</testcase>\n",
-                escaped(name),
-                escaped(&record.id),
-                body.unwrap_or_default()
-            ))?;
-        }
-        Ok(())
-    }
-
-    pub fn finish(mut self) -> Result<()> {
-        self.write("</testsuite>\n</testsuites>\n")?;
-        in_file(&self.path, self.file.flush())
-    }
+pub fn write(file: impl Write, results: &Path, summary: &Summary) -> io::Result<()> {
+    let mut xml = Writer::new_with_indent(file, b' ', 1);
+    let counts = counts(summary).map(|(name, count)| (name, count.to_string()));
+    let attributes = || [("name", "lastbit")].into_iter().chain(counts.iter().map(|(name, count)| (*name, &count[..])));
+    xml.write_event(Event::Decl(BytesDecl::new("1.0", Some("UTF-8"), None)))?;
+    xml.create_element("testsuites").with_attributes(attributes()).write_inner_content(|xml| {
+        let suite = xml.create_element("testsuite").with_attributes(attributes());
+        suite.write_inner_content(|xml| each_record(results, |record| test_cases(xml, record))).map(drop)
+    })?;
+    xml.get_mut().write_all(b"\n")
 }

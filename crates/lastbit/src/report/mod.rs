@@ -9,14 +9,15 @@ mod story;
 mod summary;
 pub mod terminal;
 
+use std::io;
 use std::path::Path;
 
-use lastbit_core::Result;
 use lastbit_core::verdict::Short;
+use lastbit_core::{Error, Result};
 
-use crate::record::Pair;
+use crate::atomic;
+use crate::record::{Pair, Record};
 use crate::sweep::store;
-use crate::text::in_file;
 pub use summary::Summary;
 
 /// Writes `report.md`, `report.html` and `junit.xml` beside the results.
@@ -27,12 +28,15 @@ pub fn render(results: &Path) -> Result<Summary> {
         summary.add(record);
         Ok(())
     })?;
-    let path = folder.join("report.md");
-    in_file(&path, std::fs::write(&path, markdown::report(&summary)))?;
-    let (mut page, mut suite) =
-        (html::Page::create(&folder.join("report.html"))?, junit::Suite::create(&folder.join("junit.xml"), &summary)?);
-    store::read(results, |record| page.add(&record).and_then(|()| suite.add(&record)))?;
-    page.finish(&summary).and(suite.finish()).map(|()| summary)
+    atomic::write(&folder.join("report.md"), &markdown::report(&summary))?;
+    atomic::write_with(&folder.join("report.html"), |file| html::write(file, results, &summary))?;
+    atomic::write_with(&folder.join("junit.xml"), |file| junit::write(file, results, &summary))?;
+    Ok(summary)
+}
+
+fn each_record(results: &Path, mut write: impl FnMut(&Record) -> io::Result<()>) -> io::Result<()> {
+    let read = store::read(results, |record| write(&record).map_err(|cause| Error(cause.to_string())));
+    read.map(drop).map_err(io::Error::other)
 }
 
 /// Text from a user's file without the control characters that a terminal or XML would act on.

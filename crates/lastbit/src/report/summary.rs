@@ -6,6 +6,7 @@ use indexmap::IndexMap;
 
 use super::plural;
 use crate::record::{Outcomes, Record, Run, Status};
+use crate::sweep::helpers;
 
 /// In the order that reports list them.
 pub const LABELS: [&str; 9] =
@@ -235,7 +236,8 @@ impl Summary {
 
     /// Versions, devices, threads, seed and flags.
     pub fn provenance(&self) -> String {
-        let versions = self.run.versions.iter().map(|(name, version)| format!("{name} {version}"));
+        let versions = self.run.versions.iter().filter(|(_, version)| !helpers::is_digest(version));
+        let versions = versions.map(|(name, version)| format!("{name} {version}"));
         let rest = [plural(self.run.threads, "thread"), format!("seed {}", self.seed)];
         versions
             .chain(self.devices.iter().map(|device| format!("device {device}")))

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::path::PathBuf;
 use std::process::{Child, ChildStdin, Command, ExitStatus, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
@@ -15,6 +16,17 @@ use crate::job::{Event, Job};
 
 /// How much of a worker's latest output is kept, in bytes.
 const TAIL: usize = 1500;
+
+/// In a worker's output, this ends what the code that ran so far has printed.
+const MARK: u8 = 0;
+
+/// A worker may fail to start this many times in a row.
+const MOST_STARTS: usize = 5;
+
+/// In a worker: what was printed so far has no place in the reason for a later crash.
+pub(super) fn forget_output() {
+    let _ = std::io::stderr().write_all(&[MARK]);
+}
 
 /// The workers that are alive.
 static GROUPS: Mutex<Vec<u32>> = Mutex::new(Vec::new());
@@ -65,15 +77,13 @@ impl Worker {
         command.arg("-m").args(&launch.arguments).envs(launch.environment.iter().cloned()).env("PYTHONUNBUFFERED", "1");
         #[cfg(unix)]
         std::os::unix::process::CommandExt::process_group(&mut command, 0);
-        let cannot_start = |cause: String| {
-            let python = launch.python.display();
-            Error(format!(
-                "cannot run {python} -m {}: {cause}\nThis needs the lastbit Python package; LASTBIT_PYTHON names the Python that has it.",
-                launch.arguments[0]
-            ))
+        let cannot_start = |cause: String, may_lack_it: bool| {
+            let advice = "\nThis needs the lastbit Python package; LASTBIT_PYTHON names the Python that has it.";
+            let (python, module) = (launch.python.display(), &launch.arguments[0]);
+            Error(format!("cannot run {python} -m {module}: {cause}{}", if may_lack_it { advice } else { "" }))
         };
         let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = piped.spawn().map_err(|cause| cannot_start(cause.to_string()))?;
+        let mut child = piped.spawn().map_err(|cause| cannot_start(cause.to_string(), true))?;
         GROUPS.lock().iter_mut().for_each(|groups| groups.push(child.id()));
         let (Some(output), Some(mut errors)) = (child.stdout.take(), child.stderr.take()) else {
             unreachable!("both are piped")
@@ -86,7 +96,8 @@ impl Worker {
         let listener = std::thread::spawn(move || {
             let mut bytes = [0; 8192];
             while let (Ok(count @ 1..), Ok(mut tail)) = (errors.read(&mut bytes), kept.lock()) {
-                tail.extend(&bytes[..count]);
+                let start = bytes[..count].iter().rposition(|&byte| byte == MARK).inspect(|_| tail.clear());
+                tail.extend(&bytes[start.map_or(0, |mark| mark + 1)..count]);
                 let surplus = tail.len().saturating_sub(TAIL);
                 tail.drain(..surplus);
             }
@@ -97,18 +108,24 @@ impl Worker {
             Some(line) => Ok((worker, line)),
             None => {
                 let (status, output) = worker.stop();
-                Err(cannot_start(status + &output))
+                Err(cannot_start(status + &output, output.contains("No module named")))
             }
         }
     }
 
-    pub fn start(launch: &Launch) -> Result<Self> {
-        Self::greet(launch).map(|(worker, _)| worker)
+    /// Tries again, since a machine that is short of memory kills whatever starts.
+    pub fn start(launch: &Launch, stopping: &AtomicBool) -> Result<Self> {
+        let mut started = Self::greet(launch);
+        for _ in 1..MOST_STARTS {
+            if started.is_err() && !stopping.load(Ordering::Relaxed) {
+                started = Self::greet(launch);
+            }
+        }
+        started.map(|(worker, _)| worker)
     }
 
     /// A worker that cannot be written to has died, which its next event shows.
     pub fn send(&mut self, job: &Job) {
-        self.tail.lock().iter_mut().for_each(|tail| tail.clear());
         if let (Some(input), Ok(line)) = (&mut self.input, serde_json::to_string(job)) {
             let _ = input.write_all((line + "\n").as_bytes());
         }

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 
-use lastbit_core::{Error, Result, ensure};
+use lastbit_core::{Error, Result, bail, ensure};
 
 use crate::job::folder_name;
 use crate::record::{Record, SCHEMA};
@@ -81,6 +81,9 @@ impl Store {
                     record.run.fingerprint == fingerprint,
                     "cannot resume {shown}: a case file, an implementation or a setting has changed since"
                 );
+                if let Some(helper) = super::helpers::edited(&record.run.versions) {
+                    bail!("cannot resume {shown}: {helper} has changed since");
+                }
                 done.insert(record.id);
                 Ok(())
             })?;

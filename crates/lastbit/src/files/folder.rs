@@ -1,0 +1,173 @@
+//! The tensors of every file below a folder, named by their paths, and the files that were left out.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use indexmap::IndexMap;
+use lastbit_core::{Result, ensure};
+
+use super::{Bytes, Contents, Format, Hints, Omission, parse_as};
+use crate::cases::has_extension;
+use crate::text::in_file;
+use crate::tree::Tree;
+
+/// A file with one of these that cannot be read is an error.
+const READABLE: &[&str] = &["npy", "npz", "safetensors", "pt", "pth", "bin", "raw"];
+const RAW: &[&str] = &["bin", "raw"];
+
+/// A file with one of these holds tensors, even if it is in no known format.
+const OF_TENSORS: &[&str] = &[
+    "ckpt",
+    "distcp",
+    "gguf",
+    "h5",
+    "hdf5",
+    "mat",
+    "msgpack",
+    "onnx",
+    "pb",
+    "pdiparams",
+    "pdopt",
+    "pdparams",
+    "pdtensor",
+    "pkl",
+    "tar",
+    "tflite",
+];
+
+/// Where a tensor is.
+#[derive(Clone)]
+pub struct Origin {
+    /// Below the folder that was read.
+    pub folder: PathBuf,
+    /// Within its file.
+    pub name: String,
+    /// Its file may be one of several, among which the tensors were split in any way.
+    pub is_shard: bool,
+}
+
+/// One file of a folder.
+struct Member {
+    /// Below the folder.
+    path: PathBuf,
+    contents: Contents,
+}
+
+/// For `model-00001-of-00003`: `model` and 3.
+fn shard_of(stem: &str) -> Option<(&str, usize)> {
+    let (rest, count) = stem.rsplit_once("-of-")?;
+    let (whole, nth) = rest.rsplit_once('-')?;
+    nth.parse::<usize>().ok().and(count.parse().ok()).map(|count| (whole, count))
+}
+
+/// A path without its extension, of which `.pth.tar` is one.
+fn stem(path: &Path) -> String {
+    let stem = path.with_extension("");
+    let is_double = has_extension(path, &["tar"]) && has_extension(&stem, &["pth", "pt", "ckpt"]);
+    if is_double { stem.with_extension("") } else { stem }.display().to_string()
+}
+
+fn parse(format: Option<Format>, bytes: Bytes, path: &Path, folder: &Path, hints: &Hints) -> Result<Contents> {
+    let mut contents = parse_as(format, bytes, hints)?;
+    let is_shard = format == Some(Format::Safetensors) || shard_of(&stem(path)).is_some();
+    let origin = |name: &String| (name.clone(), Origin { folder: folder.into(), name: name.clone(), is_shard });
+    contents.origins = contents.tensors.keys().map(origin).collect();
+    Ok(contents)
+}
+
+/// A file that was named by itself, which is raw data if it is nothing else.
+pub(super) fn lone(path: &Path, hints: &Hints) -> Result<Contents> {
+    let bytes = Bytes::open(path)?;
+    parse(Format::of(bytes.as_ref(), path, hints)?, bytes, path, "".as_ref(), hints)
+}
+
+/// Nothing, if the file is in no known format.
+fn member(file: &Path, path: &Path, hints: &Hints) -> Result<Option<Contents>> {
+    // Opening a pipe would wait for ever.
+    if !file.is_file() && !has_extension(file, READABLE) {
+        return Ok(None);
+    }
+    ensure!(file.is_file(), "it is no regular file, or a link to nothing");
+    let bytes = Bytes::open(file)?;
+    let format = Format::of(bytes.as_ref(), file, hints)?;
+    let is_known = format.is_some() || has_extension(file, RAW);
+    is_known.then(|| parse(format, bytes, path, path.parent().unwrap_or(path), hints)).transpose()
+}
+
+impl Member {
+    /// A shard's tensors are named as the whole file's would be. A file's only tensor takes the file's name.
+    fn name_of(&self, inner: &str, in_full: bool) -> String {
+        let stem = if in_full { self.path.display().to_string() } else { stem(&self.path) };
+        match shard_of(&stem).filter(|_| !in_full && !inner.is_empty()) {
+            Some((whole, _)) => format!("{whole}/{inner}"),
+            None if self.contents.tensors.len() == 1 => stem,
+            None => format!("{stem}/{inner}"),
+        }
+    }
+
+    fn names(&self) -> impl Iterator<Item = String> {
+        self.contents.tensors.keys().map(|inner| self.name_of(inner, false))
+    }
+}
+
+fn missing_shards(members: &[Member]) -> Vec<Omission> {
+    let mut present: IndexMap<(String, usize), usize> = IndexMap::new();
+    for member in members {
+        if let Some((whole, count)) = shard_of(&stem(&member.path)) {
+            *present.entry((whole.into(), count)).or_default() += 1;
+        }
+    }
+    let omission = |((whole, count), found): ((String, usize), usize)| {
+        (found < count).then(|| Omission::unread(&whole, &format!("only {found} of its {count} shards are there")))
+    };
+    present.into_iter().filter_map(omission).collect()
+}
+
+pub(super) fn read(folder: &Path, hints: &Hints) -> Result<Contents> {
+    let (tree, mut all, mut members) = (Tree::of(folder)?, Contents::default(), Vec::new());
+    let below = |file: &Path| file.strip_prefix(folder).unwrap_or(file).to_path_buf();
+    let mut omit = |file: &Path, cause: &str, hides_tensors| {
+        all.omitted.push(Omission { name: below(file).display().to_string(), cause: cause.into(), hides_tensors })
+    };
+    for file in &tree.files {
+        match member(file, &below(file), hints) {
+            Ok(Some(contents)) if contents.tensors.is_empty() && contents.omitted.is_empty() => {
+                omit(file, "no tensor was found in it", false)
+            }
+            Ok(Some(contents)) => members.push(Member { path: below(file), contents }),
+            Ok(None) => omit(file, "it is in no known tensor format", has_extension(file, OF_TENSORS)),
+            Err(cause) if has_extension(file, READABLE) => return in_file(file, Err(cause)),
+            Err(cause) => omit(file, &cause.0, true),
+        }
+    }
+    tree.hidden.iter().for_each(|path| omit(path, "it is hidden", false));
+    all.omitted.extend(missing_shards(&members));
+
+    let mut uses: HashMap<String, usize> = HashMap::new();
+    members.iter().flat_map(Member::names).for_each(|name| *uses.entry(name).or_default() += 1);
+    for member in &members {
+        // Files such as `x.npy` and `x.ckpt` keep their extensions.
+        let in_full = member.names().any(|name| uses[&name] > 1);
+        let Member { path, contents } = member;
+        for (inner, tensor) in &contents.tensors {
+            let name = member.name_of(inner, in_full);
+            all.shapeless.extend(contents.shapeless.iter().map(|_| name.clone()));
+            all.origins.insert(name.clone(), contents.origins[inner].clone());
+            let is_new = all.tensors.insert(name.clone(), tensor.clone()).is_none();
+            ensure!(is_new, "{}: two files hold a tensor named {name}", folder.display());
+        }
+        let within = |inner: &str| format!("{}/{inner}", stem(path));
+        all.values.extend(contents.values.iter().map(|(inner, value)| (within(inner), value.clone())));
+        all.others.extend(contents.others.iter().map(|inner| within(inner)));
+        all.omitted.extend(contents.omitted.iter().map(|omission| {
+            Omission::unread(format!("{}/{}", path.display(), omission.name).trim_end_matches('/'), &omission.cause)
+        }));
+    }
+    Ok(all)
+}
+
+/// Whether two files have the same bytes.
+pub fn are_identical(a: &Path, b: &Path) -> bool {
+    let bytes = |path: &Path| path.is_file().then(|| Bytes::open(path).ok()).flatten();
+    bytes(a).zip(bytes(b)).is_some_and(|(a, b)| a.as_ref() == b.as_ref())
+}

@@ -1,0 +1,161 @@
+//! One job on a worker, again and again until it has its record. This decides whom a failure is blamed on.
+
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::RecvTimeoutError;
+use std::time::Duration;
+
+use lastbit_core::{Error, Result, ensure};
+
+use super::{Pool, Worker};
+use crate::job::{Event, Job};
+use crate::record::{Outcomes, Record, Status, Versions};
+
+/// Loading a framework or a kernel's file may take this much longer than a call.
+const LOADING_GRACE: Duration = Duration::from_secs(60);
+
+/// After these errors a device refuses all further work from the process.
+const STICKY_ERRORS: &[&str] = &[
+    "illegal memory access",
+    "illegal instruction",
+    "misaligned address",
+    "device-side assert",
+    "launch failure",
+    "launch timed out",
+    "aicore exception",
+    "aicore execution is abnormal",
+    "aicore execution times out",
+    "aicore trap",
+    "vector core exception",
+    "vector core execution is abnormal",
+    "vector core execution times out",
+    "vector core trap",
+];
+
+/// After these the process may go on, but what it has leaked or fragmented would fail later cases too.
+const MEMORY_ERRORS: &[&str] =
+    &["memoryerror", "out of memory", "allocate memory", "unable to allocate", "bad_alloc", "resourceexhausted"];
+
+fn mentions(message: &str, errors: &[&str]) -> bool {
+    let message = message.to_lowercase();
+    errors.iter().any(|words| message.contains(words))
+}
+
+/// Whether anything in a record speaks of such an error, the reference included.
+fn record_mentions(record: &Record, job: &Job, errors: &[&str]) -> bool {
+    let fresh = record.impls.iter().filter(|(name, _)| !job.lost.contains_key(*name));
+    let messages = fresh.flat_map(|(_, outcomes)| [Some(&outcomes.reason), outcomes.obstacle.as_ref()]);
+    messages.chain([record.invalid.as_ref()]).flatten().any(|message| mentions(message, errors))
+}
+
+/// The first implementation whose error left the worker unfit for those after it.
+fn spoiler<'a>(record: &'a Record, job: &Job) -> Option<(&'a String, &'a Outcomes)> {
+    record.impls.iter().find(|(name, outcomes)| {
+        outcomes.status == Status::Error
+            && !job.lost.contains_key(*name)
+            && (mentions(&outcomes.reason, STICKY_ERRORS) || mentions(&outcomes.reason, MEMORY_ERRORS))
+    })
+}
+
+/// What a worker said of one job.
+#[derive(Default)]
+struct Account {
+    /// Whose code was running, and whether in a rerun; without a name, the reference's.
+    running: Option<(Option<String>, bool)>,
+    limit: Option<Duration>,
+    provisional: Option<Record>,
+    /// Some call ran out of memory or spoiled the device, even if the record does not show it.
+    is_unfit: bool,
+}
+
+enum Ending {
+    Done(Box<Record>),
+    /// A rerun left the device unusable. The method would go on without that rerun, and so hide the error.
+    Spoiled(String),
+    Dead(RecvTimeoutError),
+}
+
+impl Pool {
+    fn follow(&self, job: &Job, worker: &mut Worker, imported: &mut Versions) -> Result<(Ending, Account)> {
+        let mut account = Account::default();
+        worker.send(job);
+        let ending = loop {
+            match worker.next(account.limit) {
+                Ok(Event::Done(record)) if job.is_answered_by(&record) => break Ending::Done(record),
+                Ok(Event::Provisional(record)) if job.is_answered_by(&record) => account.provisional = Some(*record),
+                // A worker that answers what it was not asked cannot be trusted with anything.
+                Ok(Event::Done(_) | Event::Provisional(_)) => break Ending::Dead(RecvTimeoutError::Disconnected),
+                Ok(Event::Running { name, rerun, loading }) => {
+                    account.limit = Some(self.timeout + if loading { LOADING_GRACE } else { Duration::ZERO });
+                    account.running = Some((name, rerun));
+                }
+                Ok(Event::Raised(message)) => {
+                    if matches!(account.running, Some((_, true))) && mentions(&message, STICKY_ERRORS) {
+                        break Ending::Spoiled(message);
+                    }
+                    account.is_unfit |= mentions(&message, MEMORY_ERRORS) || mentions(&message, STICKY_ERRORS);
+                }
+                Ok(Event::Imported(digests)) => imported.extend(digests),
+                Ok(Event::Returned | Event::Ready | Event::Restarted) => {
+                    (account.running, account.limit) = (None, None)
+                }
+                Ok(Event::Failed(cause)) => return Err(Error(cause)),
+                Err(death) => break Ending::Dead(death),
+            }
+        };
+        Ok((ending, account))
+    }
+
+    /// Runs a job to its record. Each death costs one implementation, and the job starts over without it.
+    pub(super) fn attempt(&self, mut job: Job, slot: usize, worker: &mut Option<Worker>) -> Result<Record> {
+        let (mut imported, mut had_second_chance) = (Versions::new(), false);
+        let mut record = loop {
+            ensure!(!self.stopping.load(Ordering::Relaxed), "the run is stopping");
+            let is_fresh = worker.is_none();
+            let running = match worker {
+                Some(running) => running,
+                None => worker.insert(Worker::start(&self.launch(slot), &self.stopping)?),
+            };
+            let (ending, account) = self.follow(&job, running, &mut imported)?;
+            let mut last_words = || worker.take().map(Worker::stop).unwrap_or_default();
+            let (status, what) = match ending {
+                Ending::Done(record) => {
+                    let is_spoiled = record_mentions(&record, &job, STICKY_ERRORS);
+                    if !is_spoiled && !account.is_unfit && !record_mentions(&record, &job, MEMORY_ERRORS) {
+                        break *record;
+                    }
+                    *worker = None;
+                    match spoiler(&record, &job) {
+                        // The memory may have gone to earlier cases.
+                        _ if !is_spoiled && !is_fresh => {}
+                        Some((name, outcomes)) => drop(job.lost.insert(name.clone(), outcomes.clone())),
+                        None => break *record,
+                    }
+                    continue;
+                }
+                Ending::Spoiled(message) => (Status::Error, message + &last_words().1),
+                Ending::Dead(RecvTimeoutError::Timeout) => {
+                    let seconds = account.limit.unwrap_or_default().as_secs_f64();
+                    (Status::Timeout, format!("no answer within {seconds} s{}", last_words().1))
+                }
+                Ending::Dead(RecvTimeoutError::Disconnected) => {
+                    let (how, output) = last_words();
+                    (Status::Crashed, how + &output)
+                }
+            };
+            let reason = format!("{}: {what}", job.case.place());
+            match (account.provisional, account.running) {
+                (Some(record), _) => break record,
+                (_, Some((Some(name), true))) if !job.once.contains(&name) => job.once.push(name),
+                (_, Some((Some(name), _))) if !job.lost.contains_key(&name) => {
+                    drop(job.lost.insert(name, Outcomes::without_verdict(status, reason)))
+                }
+                // A corrupt heap from an earlier case, or a kill while the frameworks load, must not cost this case.
+                _ if status != Status::Timeout && !had_second_chance => had_second_chance = true,
+                (_, Some(_)) => break job.abandoned(status, &format!("in the reference: {reason}")),
+                (_, None) => break job.abandoned(status, &format!("outside any call, while judging: {reason}")),
+            }
+        };
+        record.run.versions.extend(imported);
+        Ok(record)
+    }
+}
