@@ -61,6 +61,7 @@ def gated(x, p):
             os.environ.get("ASCEND_RT_VISIBLE_DEVICES"),
             file=log,
         )
+    Path("threads").write_text(f"{os.environ.get('RAYON_NUM_THREADS')} {os.environ.get('OMP_NUM_THREADS')}")
     if len(x) == 13 and Path("gate").exists():
         child = subprocess.Popen(["sleep", "600"])
         Path("pids").write_text(f"{os.getpid()} {child.pid} {os.getppid()}")

@@ -157,3 +157,11 @@ def test_files_of_one_name_have_sources_of_their_own(tmp_path, monkeypatch):
 
     lastbit("check", "suite/b/cases.json", "--op=p_norm", out=tmp_path / "old")
     assert "and 1 stayed" in lastbit("report", "new", "--baseline=old").out
+
+
+def test_a_task_with_groups_of_inputs_has_a_case_for_each_line_beside_it(tmp_path):
+    (task := tmp_path / "task.py").write_text("def get_input_groups(): ...")
+    write_cases(tmp_path / "task.json", [GOOD, "", GOOD, GOOD])
+    # With --op a task is refused, so PyTorch need not start.
+    run = lastbit("check", task, "--op=group_norm", out=tmp_path / "out")
+    assert [record["id"] for record in run.records] == ["task-1-task", "task-2-task", "task-3-task"]

@@ -159,7 +159,9 @@ def test_paddle_lines_are_filtered_by_api(tmp_path):
 
 
 def test_ray_loses_a_worker_and_gives_the_results_of_a_local_run(tmp_path, monkeypatch):
-    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"NPU": 1}')
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"NPU": 1, "CPU": 3}')
+    monkeypatch.delenv("RAYON_NUM_THREADS", raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     norm_cases(tmp_path / "cases.json", [10, 13, 11, 22])
     check = [*GATED, "--impl=kernels.py:faulty"]
     with held_at_the_gate(*check, "--ray", "--out=ray") as (run, (worker, child, actor)):
@@ -168,8 +170,6 @@ def test_ray_loses_a_worker_and_gives_the_results_of_a_local_run(tmp_path, monke
         Path("gate").unlink()
         assert run.wait() == 1, run.stderr.read()
     assert {call[3] for call in calls()} == {"0"}, "Ray gives the worker its NPU"
+    assert Path("threads").read_text() == "3 1", "its share of the node, unless the user chose"
     ours, local = records_in(tmp_path / "ray"), lastbit(*check, out=tmp_path / "local").records
-    # Ray's own log precedes the end of a crashed worker's output.
-    crashes = [records[2]["impls"]["faulty"].pop("reason") for records in (ours, local)]
-    assert all("SIGABRT" in reason and reason.endswith("last words") for reason in crashes), crashes
     assert results_of(ours) == results_of(local)

@@ -267,6 +267,13 @@ pub fn parse<'a>(path: &'a Path, reader: impl BufRead + 'a) -> impl Iterator<Ite
     })
 }
 
+/// A task of NPUKernelBench makes one group of inputs for each case of the file beside it.
+fn tasks_in(path: &Path) -> Result<usize> {
+    let (source, cases) = (text::read(path)?, path.with_extension("json"));
+    let has_groups = source.contains("def get_input_groups") && !source.contains("def get_inputs") && cases.is_file();
+    Ok(if has_groups { Entries::new(text::open(&cases)?).count().max(1) } else { 1 })
+}
+
 pub fn read(path: &Path) -> Result<Box<dyn Iterator<Item = Case> + '_>> {
     let mut reader = text::open(path)?;
     let mut start = Vec::new();
@@ -277,7 +284,7 @@ pub fn read(path: &Path) -> Result<Box<dyn Iterator<Item = Case> + '_>> {
         path.display()
     );
     Ok(match has_extension(path, &["py"]) {
-        true => Box::new(std::iter::once(Case::whole_file(path, Body::Task))),
+        true => Box::new((1..=tasks_in(path)?).map(|number| Case { number, ..Case::whole_file(path, Body::Task) })),
         false => Box::new(parse(path, Cursor::new(start).chain(reader))),
     })
 }
