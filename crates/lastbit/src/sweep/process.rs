@@ -20,8 +20,9 @@ const TAIL: usize = 1500;
 /// In a worker's output, this ends what the code that ran so far has printed.
 const MARK: u8 = 0;
 
-/// A worker may fail to start this many times in a row.
-const MOST_STARTS: usize = 5;
+/// A worker may be killed as it starts this many times in a row.
+const MOST_STARTS: usize = 50;
+const KILLED: &str = "killed by";
 
 /// In a worker: what was printed so far has no place in the reason for a later crash.
 pub(super) fn forget_output() {
@@ -63,7 +64,7 @@ fn describe(status: ExitStatus) -> String {
     if let Some(signal) = std::os::unix::process::ExitStatusExt::signal(&status) {
         let name = signal_hook::low_level::signal_name(signal).unwrap_or("a signal");
         return format!(
-            "killed by {name} (signal {signal}){}",
+            "{KILLED} {name} (signal {signal}){}",
             if name == "SIGKILL" { ", as when memory runs out" } else { "" }
         );
     }
@@ -113,11 +114,11 @@ impl Worker {
         }
     }
 
-    /// Tries again, since a machine that is short of memory kills whatever starts.
+    /// Tries again after a signal, since a machine that is short of memory kills whatever starts.
     pub fn start(launch: &Launch, stopping: &AtomicBool) -> Result<Self> {
         let mut started = Self::greet(launch);
         for _ in 1..MOST_STARTS {
-            if started.is_err() && !stopping.load(Ordering::Relaxed) {
+            if started.as_ref().is_err_and(|cause| cause.0.contains(KILLED)) && !stopping.load(Ordering::Relaxed) {
                 started = Self::greet(launch);
             }
         }
