@@ -82,6 +82,15 @@ def test_the_helper_beside_a_file_comes_before_any_other(out, monkeypatch, elsew
     assert (run.labels("old"), run.labels("new")) == (SOUND, WRONG)
 
 
+@pytest.mark.parametrize("wanted", ["SCALE", "ONLY_IN_THE_CHECKOUT"])
+def test_a_checkout_on_the_path_comes_before_the_installed_package(out, wanted):
+    write({"checkout/iniconfig/__init__.py": "SCALE = ONLY_IN_THE_CHECKOUT = 2"})
+    write({"old/kernel.py": f"{NORM}import iniconfig as helper\nhelper.SCALE = 1{USE}"})
+    write({"new/kernel.py": f"{NORM}sys.path.insert(0, 'checkout')\nimport iniconfig as helper\nhelper.{wanted}{USE}"})
+    run = lastbit(*CHECK, *SIDES, out=out)
+    assert (run.labels("old"), run.labels("new")) == (SOUND, WRONG)
+
+
 def test_a_package_that_both_sides_import_is_loaded_once_and_no_file_hides_a_library(out):
     once = "import os\nassert 'LOADED' not in os.environ\nos.environ['LOADED'] = '1'\nfrom . import helper"
     write({"project/__init__.py": once, "project/helper.py": "SCALE = 1"})
@@ -90,6 +99,12 @@ def test_a_package_that_both_sides_import_is_loaded_once_and_no_file_hides_a_lib
     write({"old/kernel.py": NORM + source, "new/jinja2.py": Path("new/jinja2.py").read_text() + source})
     run = lastbit(*CHECK, SIDES[0], "--impl=new=new/jinja2.py:f", out=out)
     assert (run.labels("old"), run.labels("new")) == (SOUND, SOUND)
+
+
+def test_a_broken_helper_fails_only_the_file_that_imports_it(out):
+    write({"k/helper.py": "def (", "k/bad.py": "import helper", "k/good.py": NORM})
+    run = lastbit(*CHECK, "--impl=k/bad.py:f", "--impl=k/good.py:steady", out=out)
+    assert (run.labels("f"), run.labels("steady")) == (["error"] * 4, SOUND)
 
 
 def test_the_reference_has_its_own_imports(out):
@@ -196,7 +211,7 @@ def test_a_spoiled_device_is_not_blamed_on_the_next_kernel(out, good_calls, word
     assert ("called again" if good_calls else words) in run.records[0]["impls"]["f"]["reason"]
 
 
-@pytest.mark.parametrize(("kills", "status"), [(2, 0), (99, 2)])
+@pytest.mark.parametrize(("kills", "status"), [(10, 0), (99, 2)])
 def test_a_worker_that_is_killed_as_it_starts_is_started_again(out, tmp_path, kills, status):
     killer = f'echo >> starts\n[ $(wc -l < starts) -gt {kills} ] || kill -9 $$\nexec "{sys.executable}" "$@"'
     write({"python": f"#!/bin/sh\n{killer}"})

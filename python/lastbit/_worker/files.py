@@ -33,7 +33,15 @@ def load(path: str) -> ModuleType:
         if all(before.get(name) is operator for name, operator in own.items()):
             return module
         imports().scope.forget()
-    module = run(path)
+    try:
+        module = run(path)
+        is_misled = imports().scope.claim_shadowed(path)
+    except (ImportError, AttributeError):
+        if not (is_misled := imports().scope.claim_shadowed(path)):
+            raise
+    if is_misled:
+        imports().scope.forget()
+        module = run(path)
     LOADED[path] = module, {name: op for name, op in custom_operators().items() if before.get(name) is not op}
     return module
 

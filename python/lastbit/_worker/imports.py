@@ -32,7 +32,11 @@ INSTALLED = [entry for entry in FIRST_PATH if os.path.abspath(entry) != os.getcw
 @functools.cache
 def imported_by(path: str) -> frozenset[str]:
     """The top-level names that a source file imports."""
-    nodes = list(ast.walk(ast.parse(Path(path).read_bytes())))
+    try:
+        nodes = list(ast.walk(ast.parse(Path(path).read_bytes())))
+    except (OSError, SyntaxError):
+        # Only the files that import this one are to fail.
+        return frozenset()
     plain = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     return frozenset(
         name.partition(".")[0] for name in plain + [n.module or "" for n in nodes if isinstance(n, ast.ImportFrom)]
@@ -104,6 +108,25 @@ class Scope:
         """The open scope's modules will be loaded again."""
         take(set(self.packages))
         self.packages = {}
+
+    def claim_shadowed(self, file: str) -> bool:
+        """Hides the installed modules that a file got only because another had imported them first.
+
+        It has put its own copy of them on the path. Returns whether there were any.
+        """
+        sources = [file, *(source for package in self.packages.values() for source in package.sources)]
+        shared = {name for source in sources for name in imported_by(source)} - self.reserved - set(self.packages)
+        shadowed = {
+            name
+            for name in shared & set(sys.modules)
+            if (own := PathFinder.find_spec(name))
+            and own.origin
+            and not in_a_library(own.origin)
+            and places_of(own) != places_of(getattr(sys.modules[name], "__spec__", None))
+        }
+        self.beside |= shadowed
+        self.hidden |= take(shadowed)
+        return bool(shadowed)
 
     def can_lend(self, name: str) -> bool:
         """Whether the open scope would get the same code, if it loaded this scope's package again."""
