@@ -37,6 +37,21 @@ impl Narrowing {
     }
 }
 
+/// A sum of wide partial sums, each added in turn to a narrow total.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Tiles {
+    pub terms: usize,
+    pub total: Format,
+    /// Each partial sum is rounded before it is added.
+    pub rounded: bool,
+}
+
+impl Tiles {
+    pub fn add(self, total: f64, tile: f64) -> f64 {
+        self.total.round(total + if self.rounded { self.total.round(tile) } else { tile })
+    }
+}
+
 /// How one node departs from plain arithmetic in the plan's working format.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -46,6 +61,9 @@ pub struct Step {
     /// That rounding is toward zero. Only a verdict tries this, so no stored plan has it.
     #[serde(skip)]
     pub(crate) truncates: bool,
+    /// Only the running total of a sum is narrow. No stored plan has this either.
+    #[serde(skip)]
+    pub(crate) tiles: Option<Tiles>,
     /// A product that goes into its addition unrounded.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub fused: bool,

@@ -137,6 +137,15 @@ pub struct Outcomes {
     /// The steps of the method that ran.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub steps: Vec<String>,
+    /// The steps that were left out, in whole or in part, each with its reason.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub skipped: Vec<String>,
+    /// The row of the decision table that gave the verdict.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub row: Option<String>,
+    /// The share of elements that rounding alone can move as far as they are large, if there are any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unjudged: Option<f64>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub outputs: Vec<Output>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -375,6 +384,9 @@ impl Outcomes {
             findings: findings.collect(),
             weak: judgement.weak(),
             steps: judgement.steps.iter().map(|step| step.to_string()).collect(),
+            skipped: judgement.skipped.clone(),
+            row: judgement.worst().map(|output| output.row.name().into()),
+            unjudged: Some(judgement.unjudged()).filter(|share| *share > 0.0),
             outputs: judgement.outputs.iter().map(Output::from).collect(),
             ..Self::default()
         }

@@ -1,11 +1,13 @@
-//! The arithmetics that a formula is evaluated in: exact, with an error budget, or under a plan.
+//! The arithmetics that a formula is evaluated in: exact, edited, with an error budget, or under a plan.
 
 mod budget;
+mod edited;
 mod exact;
 mod gemm;
 mod simulated;
 
-pub(crate) use budget::{Budget, LONGEST_CHAIN, Model};
+pub(crate) use budget::{Budget, Detail, LONGEST_CHAIN, Model};
+pub(crate) use edited::{Change, Edited};
 pub(crate) use exact::Exact;
 pub(crate) use simulated::Simulated;
 
@@ -27,14 +29,14 @@ pub(crate) trait Factors {
 }
 
 /// Room for an arithmetic's temporaries.
-pub(crate) struct Scratch([Vec<f64>; 4]);
+pub(crate) struct Scratch([Vec<f64>; 6]);
 
 impl Scratch {
     pub fn new(capacity: usize) -> Self {
         Self(std::array::from_fn(|_| vec![0.0; capacity]))
     }
 
-    fn take(&mut self, len: usize) -> [&mut [f64]; 4] {
+    fn take(&mut self, len: usize) -> [&mut [f64]; 6] {
         self.0.each_mut().map(|buffer| &mut buffer[..len])
     }
 }

@@ -9,7 +9,7 @@ use crate::Format;
 use crate::eval::{Block, Span};
 use crate::formula::{Id, Map, Op};
 use crate::order::{Merge, Order, Split};
-use crate::plan::{Narrowing, Plan, Summation};
+use crate::plan::{Narrowing, Plan, Summation, Tiles};
 
 pub(crate) struct Simulated<'a>(pub &'a Plan);
 
@@ -20,6 +20,8 @@ pub(crate) struct Sum {
     split: Split,
     partials: Vec<f64>,
     count: usize,
+    /// With the total of the finished tiles.
+    tiles: Option<(Tiles, f64)>,
 }
 
 /// A narrow accumulator takes its sum from float32 arithmetic, as hardware has it.
@@ -35,11 +37,21 @@ impl Sum {
     fn new(how: Summation, terms: usize) -> Self {
         let split = how.order.split(terms);
         let partials = vec![0.0; if how.order == Order::Exact { 0 } else { split.parts }];
-        Self { how, exact: Compensated::default(), split, partials, count: 0 }
+        Self { how, exact: Compensated::default(), split, partials, count: 0, tiles: None }
     }
 
     fn add(&mut self, mut terms: &[f64]) {
         let (accumulator, Split { parts, length, interleaved }) = (self.how.accumulator, self.split);
+        if let Some((tiles, total)) = &mut self.tiles {
+            for &term in terms {
+                self.exact.add(term);
+                self.count += 1;
+                if self.count.is_multiple_of(tiles.terms) {
+                    *total = tiles.add(*total, std::mem::take(&mut self.exact).value());
+                }
+            }
+            return;
+        }
         if self.how.order == Order::Exact {
             return self.exact.add_all(terms);
         }
@@ -59,6 +71,9 @@ impl Sum {
 
     fn value(&self) -> f64 {
         let plus = |a, b| plus(self.how.accumulator, a, b);
+        if let Some((tiles, total)) = self.tiles {
+            return tiles.add(total, self.exact.value());
+        }
         if self.how.order == Order::Exact {
             return self.how.accumulator.round(self.exact.value());
         }
@@ -110,7 +125,7 @@ impl Arithmetic for Simulated<'_> {
     }
 
     fn start_sum(&self, id: Id, terms: usize) -> Sum {
-        Sum::new(self.summation(id), terms)
+        Sum { tiles: self.0.step(id).tiles.map(|tiles| (tiles, 0.0)), ..Sum::new(self.summation(id), terms) }
     }
 
     fn add_terms(&self, sum: &mut Sum, terms: Span) {
@@ -128,6 +143,14 @@ impl Arithmetic for Simulated<'_> {
             Some(narrowing) => values.iter().map(|&value| narrowing.apply(value)).collect(),
             None => values.to_vec(),
         };
+        if let Some(tiles) = self.0.step(id).tiles {
+            for (first, depth) in pieces(terms, tiles.terms) {
+                let ([a, b], mut tile) = (factors.piece(first, depth), vec![0.0; out.len()]);
+                gemm::add_product(&mut tile, a.values(), b.values(), depth);
+                out.plane_mut(0).iter_mut().zip(tile).for_each(|(total, tile)| *total = tiles.add(*total, tile));
+            }
+            return self.round(id, out.plane_mut(0));
+        }
         let mut sums = vec![Sum::new(how, terms); if how.order == Order::Exact { 0 } else { out.len() }];
         let mut products = Vec::new();
         for (first, depth) in pieces(terms, factors.usual_depth()) {

@@ -75,10 +75,11 @@ pub fn explain(
         outputs: kept.iter().map(|&nth| outputs[nth].clone()).collect(),
     };
     let fixed: Vec<bool> = formula.inputs.iter().map(|input| input.fixed).collect();
-    let first_variable = variable(inputs, &fixed).first().copied();
+    let variable = variable(inputs, &fixed);
+    let first_variable = variable.first().copied();
     let mut rerun = |variations: &[Variation]| {
         first_variable?;
-        let varied = variations.iter().fold(inputs.to_vec(), |inputs, variation| variation.apply(&inputs, &fixed));
+        let varied = variations.iter().fold(inputs.to_vec(), |inputs, variation| variation.apply(&inputs, &variable));
         let outputs = implementation.as_deref_mut()?.run(&varied).ok()?;
         formula.mismatch(&outputs).is_none().then(|| trial(varied, &outputs))
     };

@@ -4,6 +4,7 @@ mod builder;
 pub mod builtin;
 mod map;
 mod movement;
+pub(crate) mod names;
 mod operators;
 mod validate;
 

@@ -2,20 +2,22 @@
 
 use std::collections::HashMap;
 
-use super::bench::{Bench, Trial};
-use super::score::{Allowance, Sample, z_limit};
+use super::limits::z_limit;
+use super::oracle::Budgets;
+use super::score::{Allowance, Sample};
+use super::trials::Trial;
 use super::{Finding, Kind, Short};
 use crate::Result;
 use crate::arithmetic::Model;
-use crate::formula::{Curve, Fold, Gradient, Map, Op};
+use crate::formula::{Curve, Fold, Formula, Gradient, Map, Op};
 
 /// Larger gradients are not read element by element.
 const LARGEST: usize = 1 << 24;
 
-fn every_element(bench: &Bench, trial: &Trial, output: usize, model: Model) -> Result<Vec<Sample>> {
+fn every_element(budgets: &Budgets, trial: &Trial, output: usize, model: Model) -> Result<Vec<Sample>> {
     let actual = &trial.outputs[output];
     let indices: Vec<usize> = (0..actual.count()).collect();
-    bench.samples(bench.formula, (trial, output), model, Allowance::of(actual), &indices)
+    budgets.samples(None, (trial, output), (model, Allowance::of(actual)), &indices)
 }
 
 /// A weighted sum of an output: the implementation's, the true one, and how far rounding may part them.
@@ -54,22 +56,22 @@ impl Total {
 
 /// Tied maxima may share a gradient in any way, but the shares must sum to the whole. Moving all
 /// inputs of one size outwards together keeps their ties, so the gradient along that move is unique.
-pub(super) fn tied_shares_add_up(bench: &Bench, trial: &Trial, output: usize, model: Model) -> Result<bool> {
-    let outputs = &bench.formula.outputs;
+pub(super) fn tied_shares_add_up(budgets: &Budgets, (trial, output): (&Trial, usize), model: Model) -> Result<bool> {
+    let outputs = &budgets.formula.outputs;
     if let Some(of) = outputs[output].gradient {
         let gradients = outputs.iter().enumerate().filter_map(|(nth, output)| Some((nth, output.gradient?)));
         let together = gradients.filter(|(_, gradient)| gradient.upstream == of.upstream);
-        return sums_by_size_hold(bench, trial, together.map(|(nth, gradient)| (nth, gradient.input)), model);
+        return sums_by_size_hold(budgets, trial, together.map(|(nth, gradient)| (nth, gradient.input)), model);
     }
-    let inputs = bench.formula.differentiated_by(output);
+    let inputs = budgets.formula.differentiated_by(output);
     inputs.iter().try_fold(inputs.is_empty(), |holds, &input| {
-        Ok(holds || sums_by_size_hold(bench, trial, [(output, input)].into_iter(), model)?)
+        Ok(holds || sums_by_size_hold(budgets, trial, [(output, input)].into_iter(), model)?)
     })
 }
 
 /// `gradients` pairs outputs with the inputs that they belong to.
 fn sums_by_size_hold(
-    bench: &Bench,
+    budgets: &Budgets,
     trial: &Trial,
     gradients: impl Iterator<Item = (usize, usize)>,
     model: Model,
@@ -80,7 +82,7 @@ fn sums_by_size_hold(
         if input.count() > LARGEST {
             return Ok(true);
         }
-        for sample in every_element(bench, trial, output, model)? {
+        for sample in every_element(budgets, trial, output, model)? {
             let value = input.get(sample.index);
             let sign = if value < 0.0 { -1.0 } else { 1.0 };
             classes.entry(value.abs().to_bits()).or_default().add(&sample, sign, allowance);
@@ -90,8 +92,7 @@ fn sums_by_size_hold(
 }
 
 /// Whether an output is a linear function of one input, the others held.
-fn is_linear(bench: &Bench, output: usize, input: usize) -> bool {
-    let formula = bench.formula;
+fn is_linear(formula: &Formula, output: usize, input: usize) -> bool {
     // For each node: None if it does not depend on the input, else whether it is linear in it.
     let mut linear: Vec<Option<bool>> = Vec::new();
     for node in &formula.nodes {
@@ -110,17 +111,16 @@ fn is_linear(bench: &Bench, output: usize, input: usize) -> bool {
 }
 
 /// The two findings that compare an implementation with itself. The truth only says that they apply.
-pub(super) fn findings(bench: &Bench, output: usize) -> Result<Vec<Finding>> {
-    let (trial, model) = (&*bench.base, Model::loose(bench.storage));
-    let Some(Gradient { input, output: Some(forward), upstream }) = bench.formula.outputs[output].gradient else {
+pub(super) fn findings(budgets: &Budgets, (trial, output): (&Trial, usize), model: Model) -> Result<Vec<Finding>> {
+    let Some(Gradient { input, output: Some(forward), upstream }) = budgets.formula.outputs[output].gradient else {
         return Ok(Vec::new());
     };
     let (dx, y) = (&trial.outputs[output], &trial.outputs[forward]);
-    if dx.count().max(y.count()) > LARGEST || !is_linear(bench, forward, input) {
+    if dx.count().max(y.count()) > LARGEST || !is_linear(budgets.formula, forward, input) {
         return Ok(Vec::new());
     }
     let upstream_at = |index: usize| upstream.map_or(1.0, |upstream| trial.operands[upstream].get(index));
-    let (gradient, mut findings) = (every_element(bench, trial, output, model)?, Vec::new());
+    let (gradient, mut findings) = (every_element(budgets, trial, output, model)?, Vec::new());
 
     let (sum, given) = (Total::of(&gradient, |_| 1.0, Allowance::of(dx)), (0..y.count()).map(upstream_at).sum::<f64>());
     if (sum.truth - given).abs() <= 1e-9 * sum.size && sum.is_off() {
@@ -131,7 +131,7 @@ pub(super) fn findings(bench: &Bench, output: usize) -> Result<Vec<Finding>> {
         ));
     }
     let backward = Total::of(&gradient, |index| trial.operands[input].get(index), Allowance::of(dx));
-    let forward = Total::of(&every_element(bench, trial, forward, model)?, upstream_at, Allowance::of(y));
+    let forward = Total::of(&every_element(budgets, trial, forward, model)?, upstream_at, Allowance::of(y));
     let is_transpose = (backward.truth - forward.truth).abs() <= 1e-9 * (backward.size + forward.size);
     if is_transpose && (backward.actual - forward.actual).abs() > backward.slack() + forward.slack() {
         let (forward, backward) = (Short(forward.actual, 6), Short(backward.actual, 6));

@@ -1,32 +1,40 @@
-//! Judges an implementation against the truth, with no tolerance to choose. `docs/verdicts.md` gives
-//! the method; `procedure` follows it step by step.
+//! Judges an implementation against the truth, with no tolerance to choose. `docs/verdicts.md` gives the method.
+//!
+//! `evidence` gathers facts about one output of one run, `decide` turns them into a row of the table, and
+//! `inquiry` says which runs are made and which of them count.
 
-mod bench;
-mod causes;
-mod choices;
+mod case;
 mod conservation;
+mod decide;
+mod effort;
+mod evidence;
+mod hypotheses;
+mod inquiry;
+mod limits;
+mod measure;
+mod oracle;
 mod patterns;
 mod picture;
+mod probes;
 mod problem;
-mod procedure;
-mod sampled;
+mod report;
+mod residual;
 mod score;
 mod screen;
-mod symptom;
+mod trials;
 mod variations;
+mod wording;
 
 use std::fmt;
 
-pub use bench::kept;
+pub use decide::Row;
 pub use picture::Picture;
 pub use problem::{Basis, Problem};
+pub use trials::kept;
 pub use variations::{Statistics, statistics};
 pub(crate) use variations::{Variation, variable};
 
-use crate::arithmetic::{Budget, Model};
-use crate::eval::Evaluation;
-use crate::formula::Formula;
-use crate::{Format, Result, Tensor};
+use crate::{Result, Tensor};
 
 /// Inputs in, outputs out. The procedure may call it many times, with other values and wider dtypes.
 pub trait Implementation {
@@ -63,6 +71,7 @@ impl Verdict {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
+    Edit,
     NarrowAccumulator,
     UnstableForm,
     Overflow,
@@ -80,6 +89,7 @@ pub enum Kind {
 impl Kind {
     pub fn name(self) -> &'static str {
         match self {
+            Self::Edit => "edit",
             Self::NarrowAccumulator => "narrow_accumulator",
             Self::UnstableForm => "unstable_form",
             Self::Overflow => "overflow",
@@ -127,11 +137,15 @@ pub struct Excess {
 pub struct OutputJudgement {
     pub name: String,
     pub verdict: Verdict,
+    /// The row of the decision table that gave the verdict.
+    pub row: Row,
     /// Why, in a clause.
     pub reason: String,
     pub elements: usize,
-    /// Against the truth, over the elements that are finite on both sides.
+    /// Against the truth, over the elements that are finite on both sides. NaN if all are wrong and none is.
     pub rms_error: f64,
+    /// The share of elements that rounding alone can move as far as they are large.
+    pub unjudged: f64,
     /// Zeros, or an unchanged input, would pass too.
     pub weak: bool,
     pub excess: Option<Excess>,
@@ -142,15 +156,13 @@ pub struct OutputJudgement {
 }
 
 impl OutputJudgement {
-    fn sound(name: &str) -> Self {
-        Self::plain(name, Verdict::Sound, "as accurate as wide intermediates with one final rounding")
-    }
-
-    fn plain(name: &str, verdict: Verdict, reason: impl Into<String>) -> Self {
+    fn plain(name: &str, row: Row, reason: impl Into<String>) -> Self {
         let (name, reason) = (name.into(), reason.into());
         Self {
             name,
-            verdict,
+            verdict: row.verdict(),
+            row,
+            unjudged: 0.0,
             reason,
             elements: 0,
             rms_error: 0.0,
@@ -168,17 +180,20 @@ pub struct Judgement {
     pub outputs: Vec<OutputJudgement>,
     /// The steps of the method that ran.
     pub steps: Vec<&'static str>,
+    /// Those that were left out, in whole or in part, each with its reason.
+    pub skipped: Vec<String>,
     /// The outputs have the wrong number, shape or dtype, so their values were not looked at.
     pub malformed: bool,
 }
 
 impl Judgement {
     pub fn undecided(reason: impl Into<String>) -> Self {
-        Self {
-            outputs: vec![OutputJudgement::plain("output", Verdict::Undecided, reason)],
-            steps: Vec::new(),
-            malformed: false,
-        }
+        Self::at_once("output", Row::NoTruth, reason)
+    }
+
+    fn at_once(output: &str, row: Row, reason: impl Into<String>) -> Self {
+        let outputs = vec![OutputJudgement::plain(output, row, reason)];
+        Self { outputs, steps: Vec::new(), skipped: Vec::new(), malformed: row == Row::Malformed }
     }
 
     /// The first output with the worst verdict.
@@ -193,31 +208,12 @@ impl Judgement {
     pub fn weak(&self) -> bool {
         self.outputs.iter().all(|output| output.weak)
     }
-}
 
-/// What is judged.
-struct Case<'a> {
-    inputs: &'a [Tensor],
-    /// The implementation's outputs for the inputs.
-    outputs: &'a [Tensor],
-    /// Without it, as for saved outputs, the steps that rerun it are skipped.
-    implementation: Option<&'a mut dyn Implementation>,
-    /// Overrides the storage format.
-    precision: Option<Format>,
-}
-
-/// Why `outputs` cannot be the formula's, if they cannot.
-fn malformed(formula: &Formula, outputs: &[Tensor]) -> Option<Judgement> {
-    let (name, reason) = formula.mismatch(outputs)?;
-    Some(Judgement {
-        outputs: vec![OutputJudgement::plain(name, Verdict::Wrong, reason)],
-        steps: Vec::new(),
-        malformed: true,
-    })
-}
-
-fn quick_budget<'a>(formula: &'a Formula, inputs: &'a [Tensor], storage: Format) -> Result<Evaluation<'a, Budget<'a>>> {
-    Evaluation::new(formula, inputs, Budget::new(formula, Model::tight(storage)), &formula.roots())
+    /// The share of all outputs' elements that could not be judged.
+    pub fn unjudged(&self) -> f64 {
+        let elements: usize = self.outputs.iter().map(|output| output.elements).sum();
+        self.outputs.iter().map(|output| output.unjudged * output.elements as f64).sum::<f64>() / elements.max(1) as f64
+    }
 }
 
 /// A number to a few significant digits.

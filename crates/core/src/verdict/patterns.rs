@@ -1,12 +1,10 @@
 //! Patterns in the wrong elements: where they lie, and how they relate to the truth.
 
-use super::bench::Measure;
+use super::limits::CHANCE;
+use super::measure::Measure;
 use super::score::Sample;
 use super::{Finding, Kind, Short};
 use crate::tensor::row_major_strides;
-
-/// A region is named only if chance would put all offenders in it less often than this.
-const CHANCE: f64 = 1e-3;
 
 /// For each axis, the distinct coordinates that some index has, in order.
 fn coordinates_by_axis(indices: &[usize], shape: &[usize]) -> Vec<Vec<usize>> {
@@ -100,12 +98,13 @@ fn explains(samples: &[&Sample], measure: &Measure, predicted: impl Fn(f64) -> f
     after < 0.01 * before
 }
 
-/// A simple function that turns the truth into the wrong elements.
-pub(super) fn relation(measure: &Measure) -> Option<Finding> {
+/// A simple function that turns the truth into the wrong elements. `stays_nan` says whether NaN is no result of
+/// arithmetic.
+pub(super) fn relation(measure: &Measure, stays_nan: impl Fn() -> bool) -> Option<Finding> {
     let (suspects, count) = (measure.suspects(), measure.score.outside);
     let first = suspects.first()?.actual;
-    let all_same = suspects.iter().all(|sample| sample.actual.to_bits() == first.to_bits() || sample.actual == first);
-    if all_same && count > 0 && (first == 0.0 || first.is_nan()) {
+    let all_same = suspects.iter().all(|sample| (sample.actual.is_nan() && first.is_nan()) || sample.actual == first);
+    if all_same && count > 0 && (first == 0.0 || (first.is_nan() && stays_nan())) {
         return Some(Finding::new(
             Kind::Unwritten,
             format!("all {count} wrong elements are {first}, as if never written"),

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::bench::Measure;
-use super::score::{Sample, z_limit};
+use super::limits::z_limit;
+use super::measure::Measure;
+use super::score::Sample;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Picture {

@@ -2,11 +2,17 @@
 
 use std::sync::Arc;
 
-use super::bench::{Bench, bytes_of, kept};
-use super::score::beyond_f64;
-use super::variations::{Variation, widened};
-use super::{Case, Implementation, Judgement, Verdict, malformed, procedure, sampled, screen};
+use super::case::Case;
+use super::effort::{Effort, RERUN_WHEN_SOUND};
+use super::oracle::sampled::{self, Sampled};
+use super::oracle::{Budgets, Oracle};
+use super::score::{Allowance, beyond_f64};
+use super::trials::{Recipe, Trial, Trials, bytes_of, kept};
+use super::variations::{Variation, variable, widened};
+use super::{Implementation, Judgement, OutputJudgement, Row, Verdict, inquiry, screen};
 use crate::arithmetic::Model;
+use crate::compare::{Limits, compare};
+use crate::eval::Schedule;
 use crate::formula::Formula;
 use crate::{DType, Error, Format, Result, Tensor, forms};
 
@@ -68,7 +74,7 @@ impl Problem<'_> {
         let (Basis::Formula(formula), Some(reference)) = (&self.basis, self.reference.as_deref_mut()) else {
             return matches!(self.basis, Basis::Formula(_));
         };
-        let nudged = fresh.then(|| Variation::Nudge(0).apply(&self.inputs, &self.fixed));
+        let nudged = fresh.then(|| Variation::Nudge(0).apply(&self.inputs, &variable(&self.inputs, &self.fixed)));
         // A reference may refuse nudged inputs, which can leave its domain. Its own kernel may be
         // lossy, so its wider run counts too.
         let agreement = nudged.iter().chain([&self.inputs]).find_map(|inputs| {
@@ -93,7 +99,7 @@ impl Problem<'_> {
         mut implementation: Option<&mut (dyn Implementation + '_)>,
     ) -> Judgement {
         if let Basis::Formula(formula) = &self.basis {
-            let is_large = bytes_of(self.inputs.iter().chain(outputs)) > procedure::ALWAYS_REPEATED;
+            let is_large = bytes_of(self.inputs.iter().chain(outputs)) > RERUN_WHEN_SOUND;
             let storage = self.precision.unwrap_or(formula.storage());
             let screened = || {
                 (is_large && !has_long_integers(outputs))
@@ -105,12 +111,11 @@ impl Problem<'_> {
         }
         let outputs = &if implementation.is_some() { kept(outputs) } else { outputs.to_vec() };
         if let Basis::Formula(formula) = self.basis.clone() {
-            let implementation =
-                implementation.as_deref_mut().map(|implementation| implementation as &mut dyn Implementation);
-            let reference = self.reference.as_deref_mut().map(|reference| reference as &mut dyn Implementation);
-            let case = Case { inputs: &self.inputs, outputs, implementation, precision: self.precision };
             let other_form = forms::through_maximum(&formula);
-            let judgement = procedure::judge(Bench::new(other_form.as_ref().unwrap_or(&formula), case, reference));
+            let given = given_run(&self.inputs, self.inputs.clone(), outputs);
+            let oracle = other_form.as_ref().unwrap_or(&formula);
+            let rules = Rules { fixed: &self.fixed, storage: formula.storage(), precision: self.precision };
+            let judgement = rules.judge(oracle, given, implementation.as_deref_mut());
             if self.reference.is_some() && has_long_integers(outputs) {
                 self.basis = Basis::Sampled("integers beyond 2^53".into());
             } else if judgement.verdict() < Verdict::Lossy || self.confirm(false) {
@@ -123,19 +128,86 @@ impl Problem<'_> {
                 Basis::Formula(_) => "there is no reference",
             });
         };
-        let implementation = implementation.map(|implementation| implementation as &mut dyn Implementation);
-        let case = Case { inputs: &self.inputs, outputs, implementation, precision: self.precision };
-        sampled::judge(reference, case, &self.fixed, &self.names).unwrap_or_else(|cause| Judgement::undecided(cause.0))
+        let sampled = match Sampled::new(reference, (&self.inputs, outputs), &self.fixed, &self.names, self.precision) {
+            Ok(sampled) => sampled,
+            Err(cause) => return Judgement::undecided(cause.0),
+        };
+        malformed(sampled.formula(), outputs).unwrap_or_else(|| {
+            let rules = Rules { fixed: &self.fixed, storage: sampled.storage, precision: self.precision };
+            let mut judgement =
+                rules.judge(&sampled, given_run(&self.inputs, sampled.given.clone(), outputs), implementation);
+            for ((report, actual), truth) in judgement.outputs.iter_mut().zip(outputs).zip(sampled.truth()) {
+                let differs = || compare(actual, truth, Limits::EXACT).is_ok_and(|metrics| metrics.max_abs_diff > 0.0);
+                if report.verdict == Verdict::Sound && has_long_integers(std::slice::from_ref(truth)) && differs() {
+                    *report = OutputJudgement::plain(
+                        &report.name,
+                        Row::Unexplained,
+                        "its integers differ in their last digits",
+                    );
+                }
+            }
+            judgement
+        })
     }
 }
 
-/// None if the reference refuses the inputs.
+/// What the user's call says about reruns and rounding.
+struct Rules<'a> {
+    fixed: &'a [bool],
+    storage: Format,
+    precision: Option<Format>,
+}
+
+impl Rules<'_> {
+    fn judge(
+        &self,
+        oracle: &dyn Oracle,
+        given: Trial,
+        implementation: Option<&mut (dyn Implementation + '_)>,
+    ) -> Judgement {
+        let (formula, storage) = (oracle.formula(), self.precision.unwrap_or(self.storage));
+        let effort = Effort::new(
+            Schedule::new(formula, &formula.roots()).work + bytes_of(given.inputs.iter().chain(&given.outputs)),
+        );
+        let implementation = implementation.map(|implementation| implementation as &mut dyn Implementation);
+        inquiry::judge(&Case {
+            oracle,
+            formula,
+            storage,
+            is_named: self.precision.is_some(),
+            trials: Trials::new(given, self.fixed, storage, oracle, implementation),
+            budgets: Budgets::new(formula, &effort),
+            effort: &effort,
+        })
+    }
+}
+
+fn given_run(inputs: &[Tensor], operands: Vec<Tensor>, outputs: &[Tensor]) -> Trial {
+    Trial { recipe: Recipe::default(), inputs: inputs.to_vec(), operands, outputs: outputs.to_vec() }
+}
+
+/// Why `outputs` cannot be the formula's, if they cannot.
+fn malformed(formula: &Formula, outputs: &[Tensor]) -> Option<Judgement> {
+    formula.mismatch(outputs).map(|(name, reason)| Judgement::at_once(name, Row::Malformed, reason))
+}
+
+/// Whether the reference's own run is near the formula, however it rounds. None if it refuses the inputs.
 fn agrees(formula: &Formula, inputs: &[Tensor], reference: &mut dyn Implementation) -> Option<bool> {
-    let (outputs, storage) = (reference.run(inputs).ok()?, formula.storage());
-    let bench = Bench::new(formula, Case { inputs, outputs: &outputs, implementation: None, precision: None }, None);
-    let matches = |output: usize| {
-        outputs[output].shape() == formula.output_shape(output)
-            && bench.leniently(&bench.base, output, Model::loose(storage)).is_ok_and(|measure| measure.is_mild())
+    let (run, effort) = (given_run(inputs, inputs.to_vec(), &reference.run(inputs).ok()?), Effort::default());
+    let (budgets, model) = (
+        Budgets::new(formula, &effort),
+        Model { tf32: formula.storage() == Format::Float32, ..Model::everywhere(formula.storage()) },
+    );
+    let matches = |(output, own): (usize, &Tensor)| {
+        let (place, allowance) = ((&run, output), Allowance::of(own));
+        own.shape() == formula.output_shape(output)
+            && (budgets.measure_once(None, place, (model, allowance)).is_ok_and(|measure| measure.holds())
+                || budgets.measure(place, model, allowance).is_ok_and(|measure| measure.nearly_holds()))
     };
-    Some(outputs.len() == formula.outputs.len() && !has_long_integers(&outputs) && (0..outputs.len()).all(matches))
+    let outputs = &run.outputs;
+    Some(
+        outputs.len() == formula.outputs.len()
+            && !has_long_integers(outputs)
+            && outputs.iter().enumerate().all(matches),
+    )
 }

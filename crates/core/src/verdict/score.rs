@@ -1,5 +1,7 @@
 //! Scores an output against a budget: `z = max(0, |y - truth| - ulp / 2) / sigma` for each element.
 
+use super::effort::SAMPLES;
+use super::limits::z_limit;
 use crate::Format;
 use crate::Tensor;
 use crate::arithmetic::Budget;
@@ -8,17 +10,6 @@ use crate::formula::Id;
 use crate::random::Key;
 use crate::simd::{total_of, vectorised};
 use crate::tensor::{BLOCK, TASK};
-
-/// The most that the root mean square of z may be under a loose budget.
-const RMS_LIMIT: f64 = 2.0;
-
-/// Elements that the analysis of a failure looks at, of each kind.
-const SAMPLES: usize = 1 << 14;
-
-/// The largest z allowed among `count` elements. It grows as the largest of so many normal values does.
-pub(super) fn z_limit(count: usize) -> f64 {
-    6.0 * ((count as f64).ln() / 1e4f64.ln()).max(1.0).sqrt()
-}
 
 /// Whether an integer may have lost digits on its way into f64.
 pub(super) fn beyond_f64(value: f64) -> bool {
@@ -32,6 +23,13 @@ pub(super) fn median(values: impl Iterator<Item = f64>) -> f64 {
     if values.is_empty() { 0.0 } else { *values.select_nth_unstable_by(middle, f64::total_cmp).1 }
 }
 
+pub(super) fn root_mean_square(values: impl Iterator<Item = f64>) -> f64 {
+    let values: Vec<f64> = values.collect();
+    // Squares of float64's largest and smallest numbers leave its range.
+    let largest = values.iter().fold(f64::MIN_POSITIVE, |largest, value| value.abs().max(largest));
+    largest * (values.iter().map(|value| (value / largest).powi(2)).sum::<f64>() / values.len().max(1) as f64).sqrt()
+}
+
 /// What is forgiven before the budget is charged.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Allowance {
@@ -39,11 +37,13 @@ pub(super) struct Allowance {
     pub format: Option<Format>,
     /// Added to every variance.
     pub floor: f64,
+    /// Added to the variance of a true zero.
+    pub at_zero: f64,
 }
 
 impl Allowance {
     pub fn of(output: &Tensor) -> Self {
-        Self { format: output.dtype().format(), floor: 0.0 }
+        Self { format: output.dtype().format(), floor: 0.0, at_zero: 0.0 }
     }
 
     pub fn half_ulp(self, actual: f64, truth: f64) -> f64 {
@@ -76,9 +76,14 @@ impl Allowance {
         if error.is_finite() { (error - self.half_ulp(actual, truth)).max(0.0) } else { f64::INFINITY }
     }
 
+    #[inline(always)]
+    fn widen(self, truth: f64, variance: f64) -> f64 {
+        variance + self.floor + if truth == 0.0 { self.at_zero } else { 0.0 }
+    }
+
     pub fn z(self, actual: f64, truth: f64, variance: f64) -> f64 {
         let excess = self.excess(actual, truth);
-        if excess == 0.0 || variance == f64::INFINITY { 0.0 } else { excess / (variance + self.floor).sqrt() }
+        if excess == 0.0 || variance == f64::INFINITY { 0.0 } else { excess / self.widen(truth, variance).sqrt() }
     }
 }
 
@@ -86,16 +91,16 @@ impl Allowance {
 pub(super) struct Score {
     pub count: usize,
     pub outside: usize,
-    /// Elements that are off the truth, but that rounding alone could give any value.
-    pub unbounded: usize,
+    /// Those of them that are NaN or infinite, or should be.
+    pub lost: usize,
     /// Indices of elements outside, in order; thinned in very large tensors.
     pub offenders: Vec<usize>,
     pub max_z: f64,
     pub worst: usize,
-    z_squares: f64,
-    error_squares: f64,
-    zeros_fail: bool,
-    unchanged_fails: bool,
+    pub z_squares: f64,
+    pub error_squares: f64,
+    pub zeros_fail: bool,
+    pub unchanged_fails: bool,
 }
 
 impl Score {
@@ -104,16 +109,11 @@ impl Score {
     }
 
     pub fn rms_error(&self) -> f64 {
-        (self.error_squares / self.count.max(1) as f64).sqrt()
+        if self.count == 0 { 0.0 } else { (self.error_squares / (self.count - self.lost) as f64).sqrt() }
     }
 
     pub fn weak(&self) -> bool {
         !(self.zeros_fail && self.unchanged_fails)
-    }
-
-    /// Whether the root mean square is as small as rounding leaves it. A few elements are no average.
-    pub fn spread_holds(&self, slack: f64) -> bool {
-        self.rms_z() <= slack * RMS_LIMIT.max(z_limit(1) / (self.count as f64).sqrt())
     }
 
     fn merge(mut self, next: Self) -> Self {
@@ -122,7 +122,7 @@ impl Score {
         }
         self.count += next.count;
         self.outside += next.outside;
-        self.unbounded += next.unbounded;
+        self.lost += next.lost;
         self.offenders.extend(next.offenders);
         self.z_squares += next.z_squares;
         self.error_squares += next.error_squares;
@@ -137,12 +137,12 @@ fn plain_block(allowance: Allowance, actual: &[f64], truth: &[f64], variance: &[
     let (mut squares, mut errors) = ([0.0; BLOCK], [0.0; BLOCK]);
     let (squares, errors) = (&mut squares[..actual.len()], &mut errors[..actual.len()]);
     let largest = vectorised!({
-        let (half_ulp, floor) = (allowance.plain_half_ulp(), allowance.floor);
+        let half_ulp = allowance.plain_half_ulp();
         for ((((square, error), &y), &t), &variance) in
             squares.iter_mut().zip(&mut *errors).zip(actual).zip(truth).zip(variance)
         {
             let excess = (y - t).abs() - half_ulp(y, t);
-            *square = if excess > 0.0 { excess * excess / (variance + floor) } else { 0.0 };
+            *square = if excess > 0.0 { excess * excess / allowance.widen(t, variance) } else { 0.0 };
             *error = y - t;
         }
         // Numbers that are not negative are in the order of their bits.
@@ -174,11 +174,6 @@ pub(super) fn score(
             });
         output.read(start, actual);
         score.count += span.len;
-        if total_of(variance, |variance| variance) == f64::INFINITY {
-            let is_excused =
-                |&at: &usize| variance[at] == f64::INFINITY && allowance.excess(actual[at], truth[at]) > 0.0;
-            score.unbounded += (0..span.len).filter(is_excused).count();
-        }
 
         let (largest, z_squares, error_squares) = plain_block(allowance, actual, truth, variance);
         if (z_squares + error_squares).is_finite() && largest.sqrt() <= score.max_z.min(limit) {
@@ -195,6 +190,7 @@ pub(super) fn score(
             }
             if z > limit {
                 score.outside += 1;
+                score.lost += usize::from(!error.is_finite());
                 if score.offenders.len() < kept_per_task {
                     score.offenders.push(start + at);
                 }
@@ -235,7 +231,7 @@ pub(super) fn samples(
             index,
             actual,
             truth,
-            deviation: (variance + allowance.floor).sqrt(),
+            deviation: allowance.widen(truth, variance).sqrt(),
             z: allowance.z(actual, truth, variance),
         }
     };

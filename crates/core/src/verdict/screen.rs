@@ -4,9 +4,12 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::bench::unchanged;
-use super::score::{Allowance, samples, spread_over, z_limit};
-use super::{Judgement, OutputJudgement};
+use super::effort::Step;
+use super::limits::{HOPELESS_Z, SHALLOW, z_limit};
+use super::measure::{Power, unchanged};
+use super::oracle::depth;
+use super::score::{Allowance, samples, spread_over};
+use super::{Judgement, OutputJudgement, Row, wording};
 use crate::arithmetic::{Budget, Model};
 use crate::eval::{Evaluation, Span};
 use crate::formula::{Formula, Id};
@@ -14,16 +17,15 @@ use crate::simd::{Aligned, total_of, vectorised};
 use crate::tensor::{BLOCK, TASK};
 use crate::{Format, Tensor};
 
-/// Zeros must miss the narrower budget by this much, to be sure that they miss the tight one.
-const DECISIVE: f64 = 1e3;
-
-/// None unless every output is sound, and the case is plainly not weak.
+/// None unless every output is sound, the budget is plainly realistic, and the case is plainly not weak.
 pub(super) fn screen(formula: &Formula, inputs: &[Tensor], outputs: &[Tensor], storage: Format) -> Option<Judgement> {
     let model = Model::tight(storage);
     let cheap = Evaluation::new(formula, inputs, Budget::understated(formula, model), &formula.roots()).ok()?;
     let detailed = cheap.continued_in(Budget::new(formula, model));
     let pairs = || formula.outputs.iter().zip(outputs);
-    let weak: Vec<bool> = pairs().map(|(expected, y)| !is_telling(&detailed, expected.node, y, inputs)).collect();
+    let weak: Vec<bool> = pairs()
+        .map(|(expected, y)| is_weak(formula, (&detailed, model), expected.node, y, inputs))
+        .collect::<Option<_>>()?;
     if weak.iter().all(|&weak| weak) || formula.outputs.iter().any(|output| output.choice.is_some()) {
         return None;
     }
@@ -31,19 +33,36 @@ pub(super) fn screen(formula: &Formula, inputs: &[Tensor], outputs: &[Tensor], s
         let is_narrow = y.dtype().format().is_some_and(|format| format < model.wide);
         let squares = error_squares(if is_narrow { &cheap } else { &detailed }, &detailed, expected.node, y)?;
         let rms_error = (squares / y.count().max(1) as f64).sqrt();
-        Some(OutputJudgement { elements: y.count(), rms_error, weak, ..OutputJudgement::sound(&expected.name) })
+        Some(OutputJudgement {
+            elements: y.count(),
+            rms_error,
+            weak,
+            ..OutputJudgement::plain(&expected.name, Row::Tight, wording::SOUND)
+        })
     };
     let outputs = pairs().zip(weak).map(judge).collect::<Option<_>>()?;
-    Some(Judgement { outputs, steps: vec!["budget"], malformed: false })
+    let skipped = vec![format!("{}: {}", Step::Repeat.name(), wording::LARGE_AND_SOUND)];
+    Some(Judgement { outputs, steps: vec![Step::Budget.name()], skipped, malformed: false })
 }
 
-fn is_telling(budget: &Evaluation<Budget>, node: Id, output: &Tensor, inputs: &[Tensor]) -> bool {
-    let (allowance, indices) = (Allowance::of(output), spread_over(output.count()).step_by(16).collect::<Vec<_>>());
+/// Whether zeros or an unchanged input might pass. None if the budget's power is in doubt.
+fn is_weak(
+    formula: &Formula,
+    (budget, model): (&Evaluation<Budget>, Model),
+    node: Id,
+    output: &Tensor,
+    inputs: &[Tensor],
+) -> Option<bool> {
+    let (allowance, indices) = (Allowance::of(output), spread_over(output.count()).step_by(4).collect::<Vec<_>>());
     let samples = samples(budget, node, output, allowance, &indices);
+    // They must miss this narrower budget by far, to be sure that they miss the tight one.
     let fails = |value: &dyn Fn(usize) -> f64| {
-        samples.iter().any(|s| allowance.z(value(s.index), s.truth, s.deviation * s.deviation) > DECISIVE)
+        samples.iter().any(|s| allowance.z(value(s.index), s.truth, s.deviation * s.deviation) > HOPELESS_Z)
     };
-    fails(&|_| 0.0) && unchanged(inputs, output).is_none_or(|input| fails(&|index| input.get(index)))
+    let (power, zeros_fail) = (Power::new(&samples, output.count(), model, allowance), fails(&|_| 0.0));
+    let is_realistic = depth(formula, node) <= SHALLOW || !power.is_coarse;
+    let has_power = is_realistic && power.unjudged == 0.0 && (zeros_fail || power.truth_is_zero);
+    has_power.then(|| !zeros_fail || unchanged(inputs, output).is_some_and(|input| !fails(&|index| input.get(index))))
 }
 
 #[derive(Default)]

@@ -12,8 +12,16 @@ pub(crate) enum Variation {
     Shake(u64),
     /// Large values at the ends of one axis of one input, where dropped tails and padded lanes hide.
     Ends { input: usize, axis: usize, deviations: u8 },
-    /// One input scaled to a size near 2^exponent, where a wrong epsilon shows.
-    Scaled { input: usize, exponent: i32 },
+    /// One input, or all, scaled to a size near 2^exponent, where a wrong epsilon shows.
+    Scaled { input: Option<usize>, exponent: i32 },
+    /// One input, or all, multiplied by 2^exponent, where a missing clamp shows.
+    Times { input: Option<usize>, exponent: i32 },
+    /// An input of zeros or ones, moved away from them.
+    Spread { input: usize },
+    /// The same values in another order.
+    Shuffled { input: Option<usize> },
+    /// Every input rolled by one along its first axis, which keeps each row whole. Vectors stay.
+    Turned,
     /// One input moved to a mean of so many deviations.
     Shifted { input: usize, deviations: u8 },
 }
@@ -27,7 +35,7 @@ pub struct Statistics {
 }
 
 impl Statistics {
-    fn size(self) -> f64 {
+    pub(super) fn size(self) -> f64 {
         self.mean.hypot(self.deviation)
     }
 
@@ -81,37 +89,37 @@ pub(super) fn widened(inputs: &[Tensor], storage: Format) -> Option<Vec<Tensor>>
     inputs.iter().any(widens).then(|| inputs.iter().map(widen).collect())
 }
 
-/// Every probe, the most telling first.
-pub(super) fn probes(inputs: &[Tensor], fixed: &[bool]) -> Vec<Variation> {
-    let variable = variable(inputs, fixed);
-    let mut ranked = Vec::new();
-    for (nth, &input) in variable.iter().enumerate() {
-        let axes = inputs[input].shape().iter().enumerate().rev().filter(|(_, size)| **size > 1);
-        for (inner, (axis, _)) in axes.enumerate() {
-            ranked.push((nth + inner, Variation::Ends { input, axis, deviations: 32 }));
-            ranked.push((nth + inner + 1, Variation::Ends { input, axis, deviations: 4 }));
-        }
-        if nth == 0 {
-            ranked.push((0, Variation::Scaled { input, exponent: -8 }));
-            ranked.push((1, Variation::Shifted { input, deviations: 4 }));
-            ranked.push((2, Variation::Scaled { input, exponent: -12 }));
-            ranked.push((2, Variation::Scaled { input, exponent: 1 }));
-        }
-    }
-    ranked.sort_by_key(|entry| entry.0);
-    ranked.into_iter().map(|entry| entry.1).collect()
+/// Whether a float input is all zeros or all ones, as a bias or a weight is before training.
+pub(super) fn is_neutral(tensor: &Tensor) -> bool {
+    let is_all = |value: f64| tensor.get(0) == value && !tensor.any(|other| other != value);
+    tensor.dtype().is_float() && tensor.count() > 0 && (is_all(0.0) || is_all(1.0))
 }
 
 impl Variation {
-    pub fn apply(self, inputs: &[Tensor], fixed: &[bool]) -> Vec<Tensor> {
-        let changed = match self {
-            Self::Nudge(_) | Self::Shake(_) => variable(inputs, fixed),
-            Self::Ends { input, .. } | Self::Scaled { input, .. } | Self::Shifted { input, .. } => vec![input],
-        };
+    /// The one input that it changes, unless it changes all.
+    pub(super) fn input(self) -> Option<usize> {
+        match self {
+            Self::Nudge(_) | Self::Shake(_) | Self::Turned => None,
+            Self::Scaled { input, .. } | Self::Times { input, .. } | Self::Shuffled { input } => input,
+            Self::Ends { input, .. } | Self::Shifted { input, .. } | Self::Spread { input } => Some(input),
+        }
+    }
+
+    /// Whether any right kernel can be expected to cope with it. Steps may leave float16's short range at other
+    /// sizes, and an input of ones may be a mask.
+    pub(super) fn is_ordinary(self, storage: Format) -> bool {
+        match self {
+            Self::Scaled { exponent: ..0, .. } | Self::Times { .. } => storage != Format::Float16,
+            _ => !matches!(self, Self::Spread { .. }),
+        }
+    }
+
+    /// `variable` lists the inputs that may change.
+    pub fn apply(self, inputs: &[Tensor], variable: &[usize]) -> Vec<Tensor> {
         let mut varied = inputs.to_vec();
-        changed
-            .into_iter()
-            .for_each(|input| varied[input] = self.change(&inputs[input]).with_strides_of(&inputs[input]));
+        for input in self.input().map_or(variable.to_vec(), |input| vec![input]) {
+            varied[input] = self.change(&inputs[input]).with_strides_of(&inputs[input]);
+        }
         varied
     }
 
@@ -146,22 +154,21 @@ impl Variation {
                 let factor = (f64::from(exponent) - stats.size().max(1e-300).log2().round()).exp2();
                 tensor.map(dtype, |_, value| value * factor)
             }
+            Self::Times { exponent, .. } => tensor.map(dtype, |_, value| value * f64::from(exponent).exp2()),
+            Self::Spread { .. } => tensor.map(dtype, |index, value| value + Key::new(0).uniform(index as u64) - 0.5),
+            Self::Shuffled { .. } => {
+                let mut values = tensor.to_vec();
+                (1..values.len()).for_each(|last| values.swap(last, Key::new(0).below(last as u64, last + 1)));
+                tensor.map(dtype, |index, _| values[index])
+            }
+            Self::Turned if tensor.shape().len() < 2 => tensor.clone(),
+            Self::Turned => {
+                let (values, row) = (tensor.to_vec(), tensor.count() / tensor.shape()[0]);
+                tensor.map(dtype, |index, _| values[(index + row) % values.len()])
+            }
             Self::Shifted { deviations, .. } => {
                 let shift = f64::from(deviations) * stats.spread() - stats.mean;
                 tensor.map(dtype, |_, value| if value == 0.0 && deviations > 0 { value } else { value + shift })
-            }
-        }
-    }
-
-    pub(super) fn describe(self, name: impl Fn(usize) -> String) -> String {
-        match self {
-            Self::Nudge(_) | Self::Shake(_) => "the inputs nudged".into(),
-            Self::Ends { input, axis, deviations } => {
-                format!("values of {deviations} deviations at the ends of axis {axis} of {}", name(input))
-            }
-            Self::Scaled { input, exponent } => format!("{} scaled to about 2^{exponent}", name(input)),
-            Self::Shifted { input, deviations } => {
-                format!("{} moved to a mean of {deviations} deviations", name(input))
             }
         }
     }

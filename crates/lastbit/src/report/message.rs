@@ -12,8 +12,11 @@ fn worst_element(excess: &Excess) -> String {
     // Enough digits to show where the two part.
     let digits = (3.0 + (truth.abs() / error).log10().ceil()).clamp(4.0, 17.0) as usize;
     let (actual, truth) = (Short(actual, digits.max(4)), Short(truth, digits.max(4)));
-    let (index, error, allowed) = (&excess.worst_index, Short(error, 3), Short(allowed, 3));
-    format!("worst at {index:?}: {actual}, but the truth is {truth}; off by {error} where the budget is {allowed}")
+    let how_far = match error.is_finite() {
+        true => format!("; off by {} where the budget is {}", Short(error, 3), Short(allowed, 3)),
+        false => String::new(),
+    };
+    format!("worst at {:?}: {actual}, but the truth is {truth}{how_far}", excess.worst_index)
 }
 
 /// The lines that follow the verdict and its reason.
@@ -31,7 +34,7 @@ pub fn details(outcomes: &Outcomes) -> Vec<String> {
     }
     lines.extend(worst.wider.clone());
     let mut kinds = Vec::new();
-    for finding in &outcomes.findings {
+    for finding in outcomes.findings.iter().filter(|finding| !outcomes.reason.starts_with(&finding.evidence)) {
         if !kinds.contains(&&finding.kind) && kinds.len() < MOST_FINDINGS {
             kinds.push(&finding.kind);
             let place = if finding.output == worst.name { String::new() } else { format!(" in {}", finding.output) };

@@ -1,6 +1,6 @@
 //! How errors pass through a pointwise function, and what the function adds.
 
-use super::{Budget, FIRST_SAMPLE, REACH, Rounding, or_zero, too_close};
+use super::{Budget, Detail, FIRST_SAMPLE, REACH, Rounding, UNBOUNDED, make_realistic, or_zero, too_close};
 use crate::arithmetic::{Scratch, values_of};
 use crate::eval::{Block, Span};
 use crate::formula::{Accuracy, Curve, Id, Map, Op};
@@ -12,6 +12,9 @@ const FLIP: f64 = 0.25;
 
 /// A tied maximum's share is unconstrained here; the shares' sum is checked on its own.
 const ANY_SHARE: f64 = 1e12;
+
+/// An addend this many times larger than the other, and than 1, is a mask.
+const MASKING: f64 = 64.0;
 
 /// Runs a statement for each index of slices of one length.
 macro_rules! each {
@@ -30,7 +33,7 @@ macro_rules! each {
 impl Budget<'_> {
     pub(super) fn map_errors(&self, id: Id, map: Map, args: &[Span], out: &mut Block, scratch: &mut Scratch) {
         let node = &self.formula.nodes[id];
-        let [slopes, own, moved, image] = scratch.take(out.len());
+        let [slopes, own, moved, image, is_followed, sampled] = scratch.take(out.len());
         let [a, b, c] = values_of(args);
         let mut planes = out.planes_mut();
         let (Some(y), Some(variance)) = (planes.next(), planes.next()) else { return };
@@ -40,54 +43,78 @@ impl Budget<'_> {
         with_result[args.len()] = y;
 
         if node.rounds() {
-            self.own_error(map, &with_result, variance, slopes);
+            self.own_error(id, map, &with_result, variance, slopes);
         } else {
             variance.fill(0.0);
         }
-        if self.model.thorough {
+        let is_realistic = self.model.detail == Detail::Realistic;
+        if self.model.has_samples() {
             own.copy_from_slice(variance);
+            sampled.fill(0.0);
             samples.iter_mut().for_each(|plane| plane.fill(0.0));
         }
         // A reduction folds with this too, and then both arguments are as inexact as itself.
-        let inexact = |which: usize| !matches!(node.op, Op::Map(_)) || self.inexact[node.args[which]];
+        let (is_fold, is_certain) = (!matches!(node.op, Op::Map(_)), self.decides_on_inputs(id));
+        let inexact = |which: usize| is_fold || (self.inexact[node.args[which]] && !is_certain);
         for (which, arg) in args.iter().enumerate().filter(|(which, _)| inexact(*which)) {
             map.slopes(which, &with_result, slopes);
+            let incoming = arg.plane(1);
+            if matches!(map, Map::Add | Map::Sub) {
+                // A padded token's score is unbounded, but its mask still leaves it no weight.
+                let (x, other) = if which == 0 { (a, b) } else { (b, a) };
+                each!(|i; mut slopes, incoming, x, other| {
+                    let is_masked = incoming[i] >= UNBOUNDED && other[i].abs() > MASKING * x[i].abs().max(1.0);
+                    slopes[i] = if is_masked { 0.0 } else { slopes[i] }
+                });
+            }
             for (k, errors) in samples.iter_mut().enumerate() {
                 let (errors, incoming) = (&mut **errors, arg.plane(FIRST_SAMPLE + k));
                 each!(|i; mut errors, slopes, incoming| errors[i] += if incoming[i] == 0.0 { 0.0 } else { slopes[i] * incoming[i] });
             }
-            let incoming = arg.plane(1);
+            if is_realistic {
+                // Only where the derivative is infinite, or says nothing of a jump, do the samples miss the error.
+                let is_smooth = map.curve() != Curve::Step;
+                each!(|i; mut is_followed, slopes| is_followed[i] = if is_smooth && slopes[i].is_finite() { 1.0 } else { 0.0 });
+            }
             if which == usize::from(matches!(map, Map::Div | Map::CopySign)) {
-                secants(map, which, &with_result, incoming, slopes, moved, image);
+                let is_positive = is_realistic && !is_fold && self.traits[node.args[which]].positive;
+                secants(map, (which, is_positive), &with_result, incoming, slopes, moved, image);
             }
             each!(|i; mut variance, slopes, incoming, y| {
                 let passed = or_zero(slopes[i] * slopes[i] * incoming[i]);
                 variance[i] += if y[i].is_finite() { passed } else { 0.0 }
             });
+            if is_realistic {
+                each!(|i; mut sampled, is_followed, slopes, incoming| sampled[i] += or_zero(is_followed[i] * slopes[i] * slopes[i] * incoming[i]));
+            }
         }
         if (0..args.len()).all(inexact) || !matches!(map, Map::Mul | Map::Square) {
-            self.beyond_derivatives(map, node.backward, args, variance);
+            self.beyond_derivatives(id, map, args, variance);
         }
-        if self.model.thorough {
-            self.add_samples(id, out, own, slopes);
+        if is_realistic {
+            each!(|i; mut own, variance, sampled| own[i] = own[i].max(or_zero(variance[i] - sampled[i])));
+        }
+        if self.model.has_samples() {
+            self.add_samples(id, out, (!node.rounds()).then_some(a), own, slopes);
+        }
+        if is_realistic && !self.traits[id].unsampled {
+            make_realistic(out, slopes);
         }
     }
 
     /// The variance that computing the function adds. `args` ends with its values.
-    fn own_error(&self, map: Map, args: &[&[f64]; 4], variance: &mut [f64], slopes: &mut [f64]) {
-        let (x, y, wide) = (args[0], args[map.arity()], self.wide.relative);
+    fn own_error(&self, id: Id, map: Map, args: &[&[f64]; 4], variance: &mut [f64], slopes: &mut [f64]) {
+        let (x, y, wide, working) = (args[0], args[map.arity()], self.wide.relative, self.traits[id].rounding);
         let extra_roundings = match map.accuracy() {
             Accuracy::Library => 16.0,
             Accuracy::Fast => 3.0,
             _ => 0.0,
         };
-        let rounding = Rounding { relative: self.working.relative + extra_roundings * wide, ..self.working };
+        let rounding = Rounding { relative: working.relative + extra_roundings * wide, ..working };
         each!(|i; mut variance, y| variance[i] = if y[i].is_finite() { rounding.of(y[i]) } else { 0.0 });
 
         let absolute = match map {
-            Map::Log1p | Map::Expm1 | Map::Tanh if self.model.naive_near_zero => {
-                4.0 * self.working.relative + 16.0 * wide
-            }
+            Map::Log1p | Map::Expm1 | Map::Tanh if self.model.naive_near_zero => 4.0 * working.relative + 16.0 * wide,
             // These come from forms such as 1 - e^(..), whose error does not shrink with the result.
             Map::Erf | Map::Tanh | Map::Lgamma => 12.0 * wide,
             // A GPU's fast versions are only good in absolute terms.
@@ -120,8 +147,8 @@ impl Budget<'_> {
     }
 
     /// What first derivatives miss: products of errors, and choices that may go the other way.
-    fn beyond_derivatives(&self, map: Map, backward: bool, args: &[Span], variance: &mut [f64]) {
-        let [a, b, _] = values_of(args);
+    fn beyond_derivatives(&self, id: Id, map: Map, args: &[Span], variance: &mut [f64]) {
+        let ([a, b, _], backward) = (values_of(args), self.formula.nodes[id].backward);
         let (va, vb) = (args[0].plane(1), args[1 % args.len()].plane(1));
         match map {
             // A product of errors has a long tail, hence the factors.
@@ -158,9 +185,10 @@ impl Budget<'_> {
                     }
                     _ => FLIP,
                 };
+                let when_close = if self.decides_on_inputs(id) { 0.0 } else { FLIP };
                 each!(|i; mut variance, a, b, va, vb| {
                     let tie = if a[i] == b[i] { on_a_tie } else { 0.0 };
-                    variance[i] = if too_close(a[i], b[i], va[i], vb[i]) { tie.max(FLIP) } else { tie }
+                    variance[i] = if too_close(a[i], b[i], va[i], vb[i]) { tie.max(when_close) } else { tie }
                 });
             }
             _ => {}
@@ -169,10 +197,10 @@ impl Budget<'_> {
 }
 
 /// Where the function bends within reach of an argument's error, replaces its derivative by the
-/// steeper secant to the ends of that reach.
+/// steeper secant to the ends of that reach. An argument that `is_positive` cannot reach a pole.
 fn secants(
     map: Map,
-    which: usize,
+    (which, is_positive): (usize, bool),
     args: &[&[f64]; 4],
     variance: &[f64],
     slopes: &mut [f64],
@@ -196,6 +224,9 @@ fn secants(
     let score = if curve == Curve::Step { 2.0 } else { REACH };
     for direction in [REACH, -REACH] {
         each!(|i; mut moved, x, variance| moved[i] = x[i] + direction * variance[i].sqrt());
+        if is_positive {
+            each!(|i; mut moved, x| moved[i] = moved[i].max(x[i] / REACH));
+        }
         let mut shifted = *args;
         shifted[which] = moved;
         map.values(&shifted, image);

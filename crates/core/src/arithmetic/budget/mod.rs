@@ -3,17 +3,22 @@
 //! Variances treat errors as independent. A *thorough* budget also carries eight signed samples of the
 //! error, propagated by derivatives, which see what variances miss: one error broadcast and summed,
 //! and equal values rounding alike. It costs five times as much, so it runs only before an accusation.
+//!
+//! Through many softmaxes and norms, variances grow without bound, since they never cancel. Samples do
+//! cancel. So a *realistic* budget holds each variance to a small multiple of what its samples show.
 
 mod maps;
+mod model;
 mod products;
 mod sums;
 
+pub(crate) use model::{Detail, Model};
 pub(crate) use sums::LONGEST_CHAIN;
 
 use super::{Arithmetic, Factors, MOST_PLANES, Scratch};
 use crate::Format;
 use crate::eval::{Block, Span};
-use crate::formula::{Formula, Id, Map, Node, Op};
+use crate::formula::{Curve, Formula, Id, Map, Node, Op};
 use crate::random::Key;
 use crate::simd::vectorised;
 
@@ -23,55 +28,11 @@ const FIRST_SAMPLE: usize = 2;
 /// How many deviations from its true value a right kernel's value is taken to reach.
 const REACH: f64 = 6.0;
 
-/// Which kernels a budget covers.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) struct Model {
-    /// Every node's result is rounded to this.
-    pub working: Format,
-    /// The format of library functions and of arithmetic before that rounding.
-    pub wide: Format,
-    pub accumulator: Format,
-    /// Chains of additions may be as long as their sums.
-    pub any_order: bool,
-    /// Short sums may stay in the working format, and float32 factors may be TF32.
-    pub loose: bool,
-    /// Inputs wider than the working format are rounded to it.
-    pub narrows_inputs: bool,
-    /// Every float input is taken to be rounded once: what a backward-stable form may cost.
-    pub perturbs_inputs: bool,
-    pub thorough: bool,
-    /// Exactly tied maxima may share a gradient in any way.
-    pub free_ties: bool,
-    /// `log1p`, `expm1` and `tanh` go through a number near 1.
-    pub naive_near_zero: bool,
-    /// A wide running total may grow so large that it loses its terms.
-    pub stalls: bool,
-}
+/// A realistic variance is at most this multiple of its samples' mean square, which eight samples give only roughly.
+const SAMPLING_MARGIN: f64 = 4.0;
 
-impl Model {
-    /// Wide intermediates and short chains of additions.
-    pub fn tight(storage: Format) -> Self {
-        let wide = storage.max(Format::Float32);
-        Self {
-            working: wide,
-            wide,
-            accumulator: wide,
-            any_order: false,
-            loose: false,
-            narrows_inputs: false,
-            perturbs_inputs: false,
-            thorough: false,
-            free_ties: false,
-            naive_near_zero: false,
-            stalls: false,
-        }
-    }
-
-    /// Intermediates in the storage format, wide accumulators.
-    pub fn loose(storage: Format) -> Self {
-        Self { working: storage, any_order: true, loose: true, narrows_inputs: true, ..Self::tight(storage) }
-    }
-}
+/// A variance from here on stands for a value that rounding has left unbounded.
+const UNBOUNDED: f64 = 1e100;
 
 /// The variance of one rounding.
 #[derive(Debug, Clone, Copy)]
@@ -124,8 +85,9 @@ fn too_close(a: f64, b: f64, variance_a: f64, variance_b: f64) -> bool {
 pub(crate) struct Budget<'a> {
     formula: &'a Formula,
     model: Model,
-    working: Rounding,
     wide: Rounding,
+    /// For each node, what is known of it before any value is.
+    traits: Vec<Traits>,
     /// For each node, whether its variance can be other than zero.
     inexact: Vec<bool>,
     /// For each node, whether a backward pass routes a gradient by it.
@@ -133,28 +95,68 @@ pub(crate) struct Budget<'a> {
     understated: bool,
 }
 
+#[derive(Clone, Copy)]
+struct Traits {
+    format: Format,
+    rounding: Rounding,
+    /// A kernel has to compute it. What only moves inputs has the same value in every right kernel.
+    computed: bool,
+    /// It is never negative, however large its error.
+    positive: bool,
+    /// Since the last sum, doubt about indices has joined its variance but not its samples.
+    unsampled: bool,
+}
+
 impl<'a> Budget<'a> {
     pub fn new(formula: &'a Formula, model: Model) -> Self {
-        let mut inexact: Vec<bool> = Vec::with_capacity(formula.nodes.len());
-        for node in &formula.nodes {
-            let own = match node.op {
-                Op::Input(input) => {
-                    let format = formula.inputs[input].dtype.format();
-                    format
-                        .is_some_and(|format| model.narrows_inputs && (model.perturbs_inputs || format > model.working))
-                }
-                Op::Constant(number) => !node.integer && !model.working.holds(number.0),
-                Op::Map(Map::Accumulated) => !node.integer,
-                Op::Map(Map::Uncertain) | Op::Scatter { .. } => true,
-                Op::Select { .. } => model.free_ties,
-                _ => node.rounds() || node.backward,
+        let (mut inexact, mut traits) = (Vec::<bool>::new(), Vec::<Traits>::new());
+        for (id, node) in formula.nodes.iter().enumerate() {
+            let format = model.format_of(formula, id);
+            let stored_in = if let Op::Input(input) = node.op { formula.inputs[input].dtype.format() } else { None };
+            let is_rounded = match node.op {
+                Op::Input(_) => stored_in.is_some_and(|stored_in| model.loose && stored_in > format),
+                Op::Constant(number) => !node.integer && !format.holds(number.0),
+                Op::Map(Map::Uncertain) => true,
+                _ => node.rounds(),
             };
-            inexact.push(node.op != Op::Map(Map::Settled) && (own || node.args.iter().any(|&arg| inexact[arg])));
+            let has_doubt = match node.op {
+                Op::Input(_) => model.loose && stored_in.is_some(),
+                Op::Map(Map::Accumulated) => !node.integer,
+                Op::Scatter { .. } => true,
+                Op::Select { .. } => model.free_ties,
+                _ => node.backward,
+            };
+            let args = || node.args.iter().map(|&arg| traits[arg]);
+            let positive = match node.op {
+                Op::Map(Map::Exp | Map::Exp2 | Map::Square | Map::Abs) => true,
+                Op::Constant(number) => number.0 > 0.0,
+                Op::Map(Map::Add | Map::Mul | Map::Div | Map::Sqrt | Map::Cast) | Op::View(_) | Op::Reduce { .. } => {
+                    args().all(|arg| arg.positive)
+                }
+                _ => false,
+            };
+            let unsampled = match node.op {
+                Op::Scatter { .. } if inexact[node.args[1]] => true,
+                _ => !node.is_sum() && args().any(|arg| arg.unsampled),
+            };
+            let (is_settled, rounding) = (node.op == Op::Map(Map::Settled), Rounding::to(format));
+            let computed = !is_settled && (is_rounded || args().any(|arg| arg.computed));
+            inexact.push(!is_settled && (is_rounded || has_doubt || node.args.iter().any(|&arg| inexact[arg])));
+            traits.push(Traits { format, rounding, computed, positive, unsampled });
         }
         let gradients = (0..formula.outputs.len()).filter(|&output| !formula.differentiated_by(output).is_empty());
-        let gradients: Vec<Id> = gradients.map(|output| formula.outputs[output].node).collect();
-        let (working, wide) = (Rounding::to(model.working), Rounding::to(model.wide));
-        Self { formula, model, working, wide, inexact, routes_gradient: formula.needed(&gradients), understated: false }
+        let routes_gradient = formula.needed(&gradients.map(|output| formula.outputs[output].node).collect::<Vec<_>>());
+        Self { formula, model, wide: Rounding::to(model.wide), traits, inexact, routes_gradient, understated: false }
+    }
+
+    /// Whether a node decides something about values that every right kernel has exactly.
+    fn decides_on_inputs(&self, id: Id) -> bool {
+        let node = &self.formula.nodes[id];
+        let decides = match node.op {
+            Op::Map(map) => matches!(map.curve(), Curve::Comparison | Curve::Step),
+            _ => matches!(node.op, Op::Select { .. }),
+        };
+        decides && node.args.iter().all(|&arg| !self.traits[arg].computed)
     }
 
     /// A cheaper budget that is nowhere wider. It follows no error through pointwise functions as large
@@ -185,10 +187,10 @@ impl<'a> Budget<'a> {
     }
 
     /// Adds a node's own rounding to its signed samples. The signs depend on the significand alone,
-    /// as real rounding errors do.
-    fn add_samples(&self, id: Id, out: &mut Block, own: &[f64], signs: &mut [f64]) {
-        let (key, values) = (Key::new(id as u64), out.span().values());
-        let vanishes = self.model.working.ulp(0.0) / 2.0;
+    /// as real rounding errors do: that of the node's value, or of `source` for a node that does not round.
+    fn add_samples(&self, id: Id, out: &mut Block, source: Option<&[f64]>, own: &[f64], signs: &mut [f64]) {
+        let (key, values) = (Key::new(id as u64), source.unwrap_or(out.span().values()));
+        let vanishes = self.traits[id].format.ulp(0.0) / 2.0;
         vectorised!({
             for (signs, &value) in signs.iter_mut().zip(values) {
                 *signs = f64::from_bits(sample_signs(key, value, vanishes));
@@ -203,6 +205,21 @@ impl<'a> Budget<'a> {
             });
         }
     }
+}
+
+/// Holds each bounded variance to what its samples show.
+fn make_realistic(out: &mut Block, squares: &mut [f64]) {
+    squares.fill(0.0);
+    for plane in (FIRST_SAMPLE..MOST_PLANES).map(|plane| out.span().plane(plane)) {
+        vectorised!({ squares.iter_mut().zip(plane).for_each(|(total, error)| *total += error * error) });
+    }
+    let (variances, margin) = (out.plane_mut(1), SAMPLING_MARGIN / (MOST_PLANES - FIRST_SAMPLE) as f64);
+    vectorised!({
+        for (variance, squares) in variances.iter_mut().zip(&*squares) {
+            *variance =
+                if *variance < UNBOUNDED && margin * squares < *variance { margin * squares } else { *variance };
+        }
+    });
 }
 
 /// One sign bit per sample. A value that underflows always errs towards zero.
@@ -225,19 +242,20 @@ impl Arithmetic for Budget<'_> {
     type Sum = sums::Sum;
 
     fn planes(&self) -> usize {
-        if self.model.thorough { MOST_PLANES } else { FIRST_SAMPLE }
+        if self.model.has_samples() { MOST_PLANES } else { FIRST_SAMPLE }
     }
 
     fn leaf(&self, id: Id, block: &mut Block) {
         if !self.inexact[id] {
             return;
         }
+        let rounding = self.traits[id].rounding;
         let own: Vec<f64> =
-            block.span().values().iter().map(|&v| if v.is_finite() { self.working.of(v) } else { 0.0 }).collect();
+            block.span().values().iter().map(|&v| if v.is_finite() { rounding.of(v) } else { 0.0 }).collect();
         block.plane_mut(1).copy_from_slice(&own);
-        if self.model.thorough {
+        if self.model.has_samples() {
             block.planes_mut().skip(FIRST_SAMPLE).for_each(|plane| plane.fill(0.0));
-            self.add_samples(id, block, &own, &mut own.clone());
+            self.add_samples(id, block, None, &own, &mut own.clone());
         }
     }
 
@@ -257,7 +275,7 @@ impl Arithmetic for Budget<'_> {
     }
 
     fn merger(&self) -> Option<fn(&mut sums::Sum, &sums::Sum)> {
-        (!self.model.thorough).then_some(sums::Sum::merge)
+        (!self.model.has_samples()).then_some(sums::Sum::merge)
     }
 
     fn finish_sum(&self, id: Id, sum: &sums::Sum, element: &mut [f64; MOST_PLANES]) {
@@ -289,6 +307,7 @@ impl Arithmetic for Budget<'_> {
         let (values, variances) = (keys.values(), keys.plane(1));
         let is_free = self.routes_gradient[id] || self.formula.unordered.contains(&id);
         let tied = self.model.free_ties && is_free && values[first] == values[second];
-        tied || too_close(values[first], values[second], variances[first], variances[second])
+        let is_close = too_close(values[first], values[second], variances[first], variances[second]);
+        tied || (is_close && !self.decides_on_inputs(id))
     }
 }

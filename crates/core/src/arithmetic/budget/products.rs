@@ -1,6 +1,6 @@
 //! The error of a matrix product: a sum of products, with each total found by a GEMM.
 
-use super::{Budget, FIRST_SAMPLE, Rounding, or_zero};
+use super::{Budget, FIRST_SAMPLE, Rounding, UNBOUNDED, or_zero};
 use crate::Format;
 use crate::arithmetic::gemm::add_product;
 use crate::arithmetic::{Factors, MOST_PLANES, pieces};
@@ -42,7 +42,7 @@ impl Trace {
 
 impl Budget<'_> {
     pub(super) fn product(&self, id: Id, factors: &mut dyn Factors, out: &mut Block) {
-        let ((rows, terms, columns), thorough) = (factors.sizes(), self.model.thorough);
+        let ((rows, terms, columns), thorough) = (factors.sizes(), self.model.has_samples());
         let inexact = [0, 1].map(|which| self.inexact[self.formula.nodes[id].args[which]]);
         let (mut squares, mut trace, mut depth) = (vec![0.0; out.len()], Trace::default(), factors.usual_depth());
         if thorough {
@@ -86,15 +86,16 @@ impl Budget<'_> {
 
     fn add_own_errors(&self, id: Id, terms: usize, squares: &[f64], trace: &Trace, out: &mut Block) {
         let (model, chain) = (self.model, self.chain(terms));
-        let accumulator = Rounding::to(self.accumulator(terms));
+        let accumulator = Rounding::to(self.accumulator(id, terms));
+        let working = self.traits[id].rounding;
         // TF32 rounds, or truncates, both factors; truncation also shrinks the whole sum.
-        let tf32 =
-            if model.loose && model.working == Format::Float32 { Rounding::to(Format::Tf32).relative } else { 0.0 };
-        let per_term = self.working.relative + 4.0 * tf32;
+        let tf32 = if model.tf32 { Rounding::to(Format::Tf32).relative } else { 0.0 };
+        // Rounded products cost no more than the rounded factors that a loose budget has already.
+        let per_term = self.wide.relative + 4.0 * tf32;
         let of_any_order = |total: f64, squares: f64| {
-            let underflow = if squares > 0.0 { terms as f64 * self.working.floor } else { 0.0 };
+            let underflow = if squares > 0.0 { terms as f64 * working.floor } else { 0.0 };
             let products = per_term * squares + underflow + 2.0 * tf32 * total * total;
-            or_zero(Self::additions(accumulator, chain, total, squares) + products + self.working.of(total))
+            or_zero(Self::additions(accumulator, chain, total, squares) + products + working.of(total))
         };
         let mut planes: Vec<&mut [f64]> = out.planes_mut().collect();
         if let [totals, variances] = &mut planes[..] {
@@ -102,7 +103,8 @@ impl Budget<'_> {
             return vectorised!({
                 for ((variance, &total), &squares) in variances.iter_mut().zip(&**totals).zip(squares) {
                     let own = if rounds { of_any_order(total, squares) } else { 0.0 };
-                    *variance = if total.is_finite() { *variance + own } else { 0.0 };
+                    let widened = if *variance < UNBOUNDED { *variance + own } else { f64::INFINITY };
+                    *variance = if total.is_finite() { widened } else { 0.0 };
                 }
             });
         }

@@ -3,7 +3,9 @@
 //! Each addition rounds a partial sum. For `n` terms in an unknown order with total `S`, the partial
 //! sums' squares add up to about `n (S^2 / 3 + sum(t^2) / 2)`: a steady climb plus a random walk.
 
-use super::{Budget, FIRST_SAMPLE, Rounding, mean_square, or_zero, sample_signs, signed};
+use super::{
+    Budget, Detail, FIRST_SAMPLE, Rounding, SAMPLING_MARGIN, UNBOUNDED, mean_square, or_zero, sample_signs, signed,
+};
 use crate::Format;
 use crate::arithmetic::MOST_PLANES;
 use crate::arithmetic::exact::Compensated;
@@ -55,9 +57,9 @@ struct Trace {
 }
 
 impl Budget<'_> {
-    pub(super) fn accumulator(&self, terms: usize) -> Format {
+    pub(super) fn accumulator(&self, id: Id, terms: usize) -> Format {
         if self.model.loose && terms <= SHORT_SUM {
-            self.model.working.min(self.model.accumulator)
+            self.traits[id].format.min(self.model.accumulator)
         } else {
             self.model.accumulator
         }
@@ -78,13 +80,17 @@ impl Budget<'_> {
     #[inline(always)]
     pub(super) fn settle(&self, id: Id, own: f64, element: &mut [f64; MOST_PLANES]) {
         let own = if self.formula.nodes[id].integer { 0.0 } else { own };
-        element[1] += own;
-        if self.model.thorough {
+        element[1] = if element[1] < UNBOUNDED { element[1] + own } else { f64::INFINITY };
+        if self.model.has_samples() {
+            let is_realistic = self.model.detail == Detail::Realistic && element[1] < UNBOUNDED;
+            let is_unsampled = || self.formula.nodes[id].args.iter().any(|&arg| self.traits[arg].unsampled);
+            let added = if is_realistic && is_unsampled() { element[1] } else { own };
             let signs = sample_signs(Key::new(id as u64), element[0], 0.0);
             for (sample, error) in element[FIRST_SAMPLE..].iter_mut().enumerate() {
-                *error += signed(own.sqrt(), signs, sample);
+                *error += signed(added.sqrt(), signs, sample);
             }
-            element[1] = element[1].max(mean_square(element[FIRST_SAMPLE..].iter().copied()));
+            let shown = mean_square(element[FIRST_SAMPLE..].iter().copied());
+            element[1] = element[1].max(shown).min(if is_realistic { SAMPLING_MARGIN * shown } else { f64::INFINITY });
         }
         if !element[0].is_finite() {
             element[1..].fill(0.0);
@@ -95,9 +101,9 @@ impl Budget<'_> {
 impl Sum {
     pub(super) fn new(budget: &Budget, id: Id, length: usize) -> Self {
         let node = &budget.formula.nodes[id];
-        let trace = budget.model.thorough.then(|| {
+        let trace = budget.model.has_samples().then(|| {
             Box::new(Trace {
-                accumulator: budget.accumulator(length),
+                accumulator: budget.accumulator(id, length),
                 wide: budget.model.wide,
                 chain: budget.chain(length).max(1),
                 samples: Default::default(),
@@ -143,7 +149,7 @@ impl Sum {
     #[inline]
     pub(super) fn finish(&self, budget: &Budget, id: Id, element: &mut [f64; MOST_PLANES]) {
         let total = self.total.value();
-        let (rounding, chain) = (Rounding::to(budget.accumulator(self.length)), budget.chain(self.count));
+        let (rounding, chain) = (Rounding::to(budget.accumulator(id, self.length)), budget.chain(self.count));
         let mut own = Budget::additions(rounding, chain, total, self.squares);
         if let Some(trace) = &self.trace {
             element[FIRST_SAMPLE..].copy_from_slice(&trace.samples);
@@ -153,7 +159,7 @@ impl Sum {
         }
         let is_copy = self.count <= 1 && !matches!(budget.formula.nodes[id].op, Op::Reduce { .. });
         (element[0], element[1]) = (total, self.variance);
-        budget.settle(id, if is_copy { 0.0 } else { or_zero(own + budget.working.of(total)) }, element);
+        budget.settle(id, if is_copy { 0.0 } else { or_zero(own + budget.traits[id].rounding.of(total)) }, element);
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use crate::explain::words::{Names, known_as, role};
+use crate::explain::words::Names;
+use crate::formula::names::{known_as, role};
 use crate::formula::{Fold, Id, Map, Op};
 use crate::order::{Order, Split};
 use crate::plan::{Plan, Step, Summation};

@@ -1,12 +1,13 @@
 //! Outputs of indices, where equal keys make several answers right.
 
-use crate::Result;
 use crate::formula::{Builder, Choice, Formula, Map, Output};
+use crate::verdict::trials::Trial;
+use crate::{Result, Tensor};
 
-/// The formula with one more input, an implementation's indices. Output `output` then equals them
-/// wherever they point at a key as good as the true one.
-pub(super) fn accepting(formula: &Formula, output: usize, choice: Choice) -> Result<Formula> {
-    let Choice { keys, indices, axis, distinct } = choice;
+/// For an output of indices: the formula and its operands with one more input, the run's own indices. The output
+/// then equals them wherever they point at a key as good as the true one.
+pub(super) fn accepting(formula: &Formula, output: usize, trial: &Trial) -> Result<Option<(Formula, Vec<Tensor>)>> {
+    let Some(Choice { keys, indices, axis, distinct }) = formula.outputs[output].choice else { return Ok(None) };
     let (f, original) = (Builder::from(formula.clone()), &formula.outputs[output]);
     let given = f.input("indices", original.dtype, formula.output_shape(output), true)?;
     let given = f.reshape(given, &f.shape(indices))?;
@@ -24,5 +25,5 @@ pub(super) fn accepting(formula: &Formula, output: usize, choice: Choice) -> Res
     let node = f.reshape(f.choose(right, given, best)?, formula.output_shape(output))?;
     let mut outputs = formula.outputs.clone();
     outputs[output] = Output { node, choice: None, ..original.clone() };
-    f.finish(outputs)
+    Ok(Some((f.finish(outputs)?, [&trial.operands[..], &trial.outputs[output..=output]].concat())))
 }

@@ -4,16 +4,17 @@
 //! nudged inputs, so it cannot see a fault that the reference shares.
 
 use std::cell::RefCell;
-use std::rc::Rc;
 use std::sync::Arc;
 
-use super::bench::{Bench, Trial};
-use super::score::{beyond_f64, median};
-use super::variations::variable;
-use super::{Case, Implementation, Judgement, OutputJudgement, Variation, Verdict, malformed, procedure};
+use super::Oracle;
 use crate::compare::{Limits, compare};
 use crate::formula::{Builder, Formula, Map, Output};
 use crate::random::Key;
+use crate::verdict::Implementation;
+use crate::verdict::limits::{NOISIEST_TRUTH, TAIL};
+use crate::verdict::score::{median, root_mean_square};
+use crate::verdict::trials::same_shapes;
+use crate::verdict::variations::{Variation, variable};
 use crate::{DType, Error, Format, Result, Tensor, ensure};
 
 /// Inputs and outputs of more elements than this get one nudge, not four.
@@ -26,8 +27,22 @@ fn cast_floats(inputs: &[Tensor], dtype: DType) -> Vec<Tensor> {
     inputs.iter().map(|input| if input.dtype().is_float() { input.cast(dtype) } else { input.clone() }).collect()
 }
 
-fn same_shapes(a: &[Tensor], b: &[Tensor]) -> bool {
-    a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a.shape() == b.shape())
+/// The typical size of the values that are not negligible. Most of a matrix may be zero but for rounding.
+fn typical_size(truth: &[f64]) -> f64 {
+    let least = TAIL * root_mean_square(truth.iter().copied().filter(|value| value.is_finite())) / 256.0;
+    median(truth.iter().map(|value| value.abs()).filter(|size| *size > least))
+}
+
+/// Each float input moved by up to one rounding in its own dtype, as float64.
+fn perturbed(inputs: &[Tensor]) -> Vec<Tensor> {
+    let moved = |input: &Tensor| match input.dtype().format().map(|format| format.max(Format::BFloat16)) {
+        Some(format) => input.map(DType::Float64, |_, value| {
+            let share = Key::new(1).uniform(value.abs().to_bits() >> 20) - 0.5;
+            if value.fract() == 0.0 { value } else { value + format.ulp(value) * share }
+        }),
+        None => input.clone(),
+    };
+    inputs.iter().map(moved).collect()
 }
 
 /// The root mean square error of each element of each output, when the reference runs on `narrow(inputs)`.
@@ -73,11 +88,18 @@ fn noise_of_truth(
     let (above, below) = (run_at(TINY_STEP)?, run_at(-TINY_STEP)?);
     let of_output = |((truth, above), below): ((&Tensor, Tensor), Tensor)| {
         let values = truth.to_vec();
-        let size = median(values.iter().filter(|t| **t != 0.0).map(|t| t.abs()));
+        let size = typical_size(&values);
         let bends =
             values.iter().zip(above.to_vec()).zip(below.to_vec()).map(|((t, a), b)| (t, (a - t + (b - t)).abs()));
-        // More than this is a jump of the function.
-        let noise: Vec<f64> = bends.map(|(t, bend)| if bend < 1e-3 * (t.abs() + size) { bend } else { 0.0 }).collect();
+        let bends: Vec<f64> =
+            bends.map(|(t, bend)| if bend.is_finite() { bend / (t.abs() + size) } else { 0.0 }).collect();
+        // Far more than is usual is a jump of the function.
+        let largest = (1e3 * median(bends.iter().copied())).max(1e-3);
+        let noise: Vec<f64> = bends
+            .iter()
+            .zip(&values)
+            .map(|(&bend, t)| if bend < largest { bend * (t.abs() + size) } else { 0.0 })
+            .collect();
         let noisy = noise.iter().zip(&values).filter(|(e, t)| **e > 1e-8 * (t.abs() + size)).count();
         (8 * noisy >= noise.len().max(1)).then(|| deviations(&noise, &values, Format::Float32.unit_roundoff()))
     };
@@ -89,8 +111,10 @@ fn deviations(errors: &[f64], truth: &[f64], unit: f64) -> Vec<f64> {
     if errors.iter().all(|&error| error == 0.0) {
         return errors.to_vec();
     }
-    let (typical, relative) =
-        (median(errors.iter().copied()), median(errors.iter().zip(truth).map(|(e, t)| e / t.abs())));
+    // The error of a value near zero says nothing about relative errors.
+    let least = TAIL * typical_size(truth);
+    let relative = median(errors.iter().zip(truth).filter(|(_, t)| t.abs() >= least).map(|(e, t)| e / t.abs()));
+    let typical = median(errors.iter().copied());
     let of = |(error, t): (&f64, &f64)| {
         if t.is_finite() { 3.0 * error + 2.0 * typical + (2.0 * relative + 2.0 * unit) * t.abs() } else { 0.0 }
     };
@@ -106,7 +130,7 @@ fn operands(
     storage: Format,
 ) -> Result<Vec<Tensor>> {
     let nudges = if inputs.iter().chain(truth).map(Tensor::count).sum::<usize>() > MANY { 1 } else { 4 };
-    let nudged = (0..nudges).map(|round| Variation::Nudge(100 + round).apply(inputs, fixed));
+    let nudged = (0..nudges).map(|round| Variation::Nudge(100 + round).apply(inputs, &variable(inputs, fixed)));
     let variants: Vec<Vec<Tensor>> = [inputs.to_vec()].into_iter().chain(nudged).collect();
     let single = own_errors(reference, &variants, truth, |inputs| cast_floats(inputs, DType::Float32));
     let own =
@@ -118,6 +142,8 @@ fn operands(
     };
     let computes = base.iter().flatten().any(|&error| error > 0.0);
     let noise = noise_of_truth(reference, inputs, fixed, truth).unwrap_or_default();
+    let moved = (storage < Format::Float32).then(|| reference.run(&perturbed(inputs)).ok()).flatten();
+    let moved = moved.filter(|moved| same_shapes(moved, truth));
     let mut operands = Vec::new();
     for (output, truth) in truth.iter().enumerate() {
         let values = truth.to_vec();
@@ -138,10 +164,18 @@ fn operands(
         };
         // The reference may be exact where a right kernel is not: by symmetry, or by a wider accumulator.
         if computes && truth.dtype().is_float() {
-            let floor = storage.unit_roundoff() * median(values.iter().filter(|t| **t != 0.0).map(|t| t.abs()));
+            let moved = moved.as_ref().map_or(values.clone(), |moved| moved[output].to_vec());
+            let by_inputs = median(moved.iter().zip(&values).map(|(moved, truth)| (moved - truth).abs()));
+            let floor = by_inputs.max(storage.unit_roundoff() * typical_size(&values));
             loose.iter_mut().for_each(|deviation| *deviation += floor);
         }
         if let Some(Some(noise)) = noise.get(output) {
+            let noisiest = (NOISIEST_TRUTH * Format::Float32.unit_roundoff()).max(storage.unit_roundoff() / 2.0);
+            let share = median(noise.iter().copied()) / typical_size(&values);
+            ensure!(
+                share.is_nan() || share <= noisiest,
+                "the reference does not really run in float64: given float64, it is only good to about {share:.0e}"
+            );
             for budget in [&mut tight, &mut loose] {
                 budget.iter_mut().zip(noise).for_each(|(deviation, noise)| *deviation += noise);
             }
@@ -162,68 +196,82 @@ fn uncertain_formula(names: &[String], truth: &[Tensor], dtypes: impl Iterator<I
 }
 
 /// The reference's outputs in float64.
-pub(super) fn truth(reference: &mut dyn Implementation, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+pub(in crate::verdict) fn truth(reference: &mut dyn Implementation, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let refused = |cause: Error| Error(format!("the reference does not run in float64: {:.200}", cause.0));
     reference.run(&cast_floats(inputs, DType::Float64)).map_err(refused)
 }
 
-/// `names` are the outputs' names, and `fixed` says which inputs reruns must keep.
-pub(super) fn judge(
-    reference: &mut dyn Implementation,
-    case: Case,
-    fixed: &[bool],
-    names: &[String],
-) -> Result<Judgement> {
-    let (truth, again) = (truth(reference, case.inputs)?, truth(reference, case.inputs)?);
-    let repeats = |(a, b)| {
-        compare(a, b, Limits { rtol: 1e-9, atol: 1e-12, ..Limits::EXACT }).is_ok_and(|metrics| metrics.allclose())
-    };
-    ensure!(
-        same_shapes(&truth, &again) && truth.iter().zip(&again).all(repeats),
-        "the reference is random: two runs of it differ"
-    );
-    let numbered: Vec<String> = (0..truth.len()).map(|nth| format!("output_{nth}")).collect();
-    let names = if names.len() == truth.len() { names } else { &numbered };
+pub(in crate::verdict) struct Sampled<'a> {
+    formula: Formula,
+    pub storage: Format,
+    /// The operands for the user's inputs.
+    pub given: Vec<Tensor>,
+    reference: RefCell<&'a mut dyn Implementation>,
+}
 
-    let own = reference.run(case.inputs).unwrap_or_else(|_| case.outputs.to_vec());
-    let formula = uncertain_formula(names, &truth, own.iter().map(Tensor::dtype))?;
-    if let Some(judgement) = malformed(&formula, case.outputs) {
-        ensure!(same_shapes(&own, &truth), "the shape of the reference's output depends on its dtype");
-        return Ok(judgement);
+impl<'a> Sampled<'a> {
+    /// `names` are the outputs' names, and `fixed` says which inputs reruns must keep.
+    pub fn new(
+        reference: &'a mut dyn Implementation,
+        (inputs, outputs): (&[Tensor], &[Tensor]),
+        fixed: &[bool],
+        names: &[String],
+        precision: Option<Format>,
+    ) -> Result<Self> {
+        let (truth, again) = (truth(reference, inputs)?, truth(reference, inputs)?);
+        let repeats = |(a, b)| {
+            compare(a, b, Limits { rtol: 1e-9, atol: 1e-12, ..Limits::EXACT }).is_ok_and(|metrics| metrics.allclose())
+        };
+        ensure!(
+            same_shapes(&truth, &again) && truth.iter().zip(&again).all(repeats),
+            "the reference is random: two runs of it differ"
+        );
+        let numbered: Vec<String> = (0..truth.len()).map(|nth| format!("output_{nth}")).collect();
+        let names = if names.len() == truth.len() { names } else { &numbered };
+
+        let own = reference.run(inputs).unwrap_or_else(|_| outputs.to_vec());
+        let formula = uncertain_formula(names, &truth, own.iter().map(Tensor::dtype))?;
+        let is_malformed = formula.mismatch(outputs).is_some();
+        ensure!(!is_malformed || same_shapes(&own, &truth), "the shape of the reference's output depends on its dtype");
+        let formats = inputs.iter().chain(&own).filter_map(|tensor| tensor.dtype().format());
+        let storage =
+            precision.or(formats.filter(|format| *format >= Format::BFloat16).min()).unwrap_or(Format::Float32);
+        // Integers that equal the truth need no budget, and sampling one costs ten more runs.
+        let is_exact = |(actual, truth): (&Tensor, &Tensor)| {
+            !truth.dtype().is_float() && compare(actual, truth, Limits::EXACT).is_ok_and(|metrics| metrics.allclose())
+        };
+        let given = if is_malformed || outputs.iter().zip(&truth).all(is_exact) {
+            let zeros = |shape: &[usize]| Tensor::strided(DType::Bool, shape, &vec![0; shape.len()], 0, Arc::new([0]));
+            let parts = truth.iter().flat_map(|truth| [Ok(truth.clone()), zeros(truth.shape()), zeros(truth.shape())]);
+            parts.collect::<Result<_>>()?
+        } else {
+            operands(reference, inputs, fixed, &truth, storage)?
+        };
+        Ok(Self { formula, storage, given, reference: RefCell::new(reference) })
     }
-    let formats = case.inputs.iter().chain(&own).filter_map(|tensor| tensor.dtype().format());
-    let storage =
-        case.precision.or(formats.filter(|format| *format >= Format::BFloat16).min()).unwrap_or(Format::Float32);
-    // Integers that equal the truth need no budget, and sampling one costs ten more runs.
-    let is_exact = |(actual, truth): (&Tensor, &Tensor)| {
-        !truth.dtype().is_float() && compare(actual, truth, Limits::EXACT).is_ok_and(|metrics| metrics.allclose())
-    };
-    let base_operands = if case.outputs.iter().zip(&truth).all(is_exact) {
-        let zeros = |shape: &[usize]| Tensor::strided(DType::Bool, shape, &vec![0; shape.len()], 0, Arc::new([0]));
-        let parts = truth.iter().flat_map(|truth| [Ok(truth.clone()), zeros(truth.shape()), zeros(truth.shape())]);
-        parts.collect::<Result<_>>()?
-    } else {
-        operands(reference, case.inputs, fixed, &truth, storage)?
-    };
 
-    let (inputs, outputs) = (case.inputs.to_vec(), case.outputs.to_vec());
-    let implementation = case.implementation.map(|implementation| implementation as &mut dyn Implementation);
-    let mut bench = Bench::new(&formula, Case { implementation, precision: Some(storage), ..case }, None);
-    bench.fixed = fixed.to_vec();
-    bench.base = Rc::new(Trial { recipe: Default::default(), inputs, operands: base_operands.clone(), outputs });
-    // Nudged inputs get their own truth, and keep the budget.
-    bench.sampler = Some(RefCell::new(Box::new(|inputs: &[Tensor]| {
-        let (mut operands, nudged) = (base_operands.clone(), reference.run(&cast_floats(inputs, DType::Float64))?);
-        ensure!(same_shapes(&nudged, &truth), "the reference's outputs then have other shapes");
+    pub fn truth(&self) -> impl Iterator<Item = &Tensor> {
+        self.given.iter().step_by(3)
+    }
+}
+
+impl Oracle for Sampled<'_> {
+    fn formula(&self) -> &Formula {
+        &self.formula
+    }
+
+    /// Nudged inputs get their own truth, and keep the budget.
+    fn operands(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let (mut operands, nudged) = (self.given.clone(), truth(*self.reference.borrow_mut(), inputs)?);
+        ensure!(
+            same_shapes(&nudged, &self.truth().cloned().collect::<Vec<_>>()),
+            "the reference's outputs then have other shapes"
+        );
         operands.iter_mut().step_by(3).zip(nudged).for_each(|(operand, truth)| *operand = truth);
         Ok(operands)
-    })));
-    let mut judgement = procedure::judge(bench);
-    for ((report, actual), truth) in judgement.outputs.iter_mut().zip(case.outputs).zip(&truth) {
-        let is_long = !truth.dtype().is_float() && truth.any(beyond_f64);
-        if is_long && report.verdict == Verdict::Sound && compare(actual, truth, Limits::EXACT)?.max_abs_diff > 0.0 {
-            *report = OutputJudgement::plain(&report.name, Verdict::Wrong, "its integers differ in their last digits");
-        }
     }
-    Ok(judgement)
+
+    fn has_steps(&self) -> bool {
+        false
+    }
 }

@@ -1,0 +1,49 @@
+//! All that the outputs of one judgement share.
+
+use std::rc::Rc;
+
+use super::effort::{Effort, Step};
+use super::oracle::{Budgets, Oracle};
+use super::trials::{Recipe, Trial, Trials};
+use crate::arithmetic::Model;
+use crate::formula::Formula;
+use crate::{Error, Format, Result};
+
+pub(super) struct Case<'a> {
+    pub oracle: &'a dyn Oracle,
+    pub formula: &'a Formula,
+    /// The narrowest format that anything may be rounded to.
+    pub storage: Format,
+    /// Whether the user named that format. Then any step may be rounded to it, and none to TF32 unless it is that.
+    pub is_named: bool,
+    pub trials: Trials<'a>,
+    pub budgets: Budgets<'a>,
+    pub effort: &'a Effort,
+}
+
+impl Case<'_> {
+    /// The budget of harmless rounding.
+    pub fn harmless(&self, storage: Format) -> Model {
+        match storage {
+            Format::Tf32 => Model { tf32: true, ..Model::everywhere(Format::Float32) },
+            _ if self.is_named => Model::everywhere(storage),
+            _ => Model::harmless(storage),
+        }
+    }
+
+    /// Runs the implementation again, as part of a step.
+    pub fn rerun(&self, step: Step, recipe: Recipe) -> Result<Rc<Trial>> {
+        if let Some(obstacle) = self.trials.obstacle() {
+            self.effort.skip(step, obstacle);
+            return Err(Error(obstacle.into()));
+        }
+        let trial = self.trials.get(recipe)?;
+        self.effort.note(step);
+        Ok(trial)
+    }
+
+    /// Roughly the element operations of one run and one evaluation of an output.
+    pub fn work(&self, output: usize) -> usize {
+        self.budgets.schedule(output).work + self.trials.bytes()
+    }
+}

@@ -1,0 +1,369 @@
+//! The facts about one output of one run. Those that need other runs are worked out when they are first asked for.
+
+use std::cell::OnceCell;
+use std::collections::HashSet;
+use std::rc::Rc;
+
+use super::case::Case;
+use super::decide::{Facts, Size, Standing};
+use super::effort::{FEW_NUDGES, LARGE, Step};
+use super::hypotheses::{self, Match, Prediction};
+use super::limits::{
+    COLLAPSE, FAR_WORSE, LARGEST_BIAS, LASTING, LOST_SHARE, NOTHING_LEFT, NUDGES, PASSING, TAIL, USUAL_RMS,
+};
+use super::measure::Measure;
+use super::patterns;
+use super::residual::{Replay, Residual, energy};
+use super::score::{Allowance, Sample, root_mean_square};
+use super::trials::{Recipe, Trial};
+use super::variations::Variation;
+use crate::arithmetic::{Exact, Model, Simulated};
+use crate::eval::{Evaluation, Span};
+use crate::formula::{Id, Map, Node, Op};
+use crate::plan::Plan;
+use crate::{Format, Result, Tensor};
+
+pub(super) struct Evidence<'a> {
+    pub case: &'a Case<'a>,
+    pub trial: Rc<Trial>,
+    pub output: usize,
+    /// The case's, or for a wider run the wide format.
+    pub storage: Format,
+    pub size: Size,
+    pub tight: Measure,
+    /// Against harmless rounding, unless the tight budget holds.
+    pub harmless: Option<Measure>,
+    focus: OnceCell<Option<(Replay<'a>, Residual)>>,
+    persistence: OnceCell<Option<Persistence>>,
+    wider: OnceCell<Wider>,
+    simulation: OnceCell<Option<Prediction>>,
+    prediction: OnceCell<Option<Prediction>>,
+    edit: OnceCell<Option<Match>>,
+}
+
+/// What becomes of an error when the inputs are nudged.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Persistence {
+    /// With its largest mean over the runs, in deviations of harmless rounding.
+    Stays(f64),
+    /// It is as large and different, as rounding error is.
+    Changes,
+    /// The error disappears on the nudged inputs.
+    Vanishes,
+}
+
+impl Persistence {
+    pub fn is_beyond_bias(self) -> bool {
+        matches!(self, Self::Stays(size) if size > LARGEST_BIAS)
+    }
+}
+
+/// What a run in the next wider dtype showed.
+pub(super) enum Wider {
+    /// With the reason.
+    NotRun(String),
+    /// It is far worse, as when a kernel reads any bytes as its own dtype.
+    Garbage,
+    /// Its output still has only values of the narrow format, and is still off.
+    Pinned,
+    /// It is within the tight budget.
+    Collapses(Rc<Trial>),
+    /// It is not, but the error is far smaller.
+    Shrinks(Rc<Trial>, Box<Measure>),
+    Stays(Rc<Trial>, Box<Measure>),
+}
+
+/// What is forgiven beside harmless rounding, for an output whose typical value is `scale`.
+pub(super) fn harmless_allowance(trial: &Trial, output: usize, storage: Format, scale: f64) -> Allowance {
+    // In another order, steps may pass through the subnormals where the formula's do not. Nobody asked
+    // about the tails of a probe at all.
+    let largest = if trial.recipe.probe.is_some() { f64::INFINITY } else { storage.smallest_normal() };
+    let floor = TAIL * (storage.unit_roundoff() * scale).min(largest);
+    Allowance { floor: floor * floor, ..Allowance::of(&trial.outputs[output]) }
+}
+
+pub(super) fn holds_all(format: Format, tensor: &Tensor) -> bool {
+    !tensor.any(|value| !format.holds(value))
+}
+
+impl<'a> Evidence<'a> {
+    pub fn new(case: &'a Case<'a>, trial: Rc<Trial>, output: usize) -> Result<Self> {
+        let storage = if trial.recipe.wider { case.storage.max(Format::Float32) } else { case.storage };
+        let tight =
+            case.budgets.measure((&trial, output), Model::tight(storage), Allowance::of(&trial.outputs[output]))?;
+        let mut evidence = Self {
+            case,
+            trial,
+            output,
+            storage,
+            size: Size::Tight,
+            tight,
+            harmless: None,
+            focus: OnceCell::new(),
+            persistence: OnceCell::new(),
+            wider: OnceCell::new(),
+            simulation: OnceCell::new(),
+            prediction: OnceCell::new(),
+            edit: OnceCell::new(),
+        };
+        if !evidence.tight.holds() {
+            let (size, harmless) = evidence.against_harmless_rounding()?;
+            (evidence.size, evidence.harmless) = (size, Some(harmless));
+        }
+        Ok(evidence)
+    }
+
+    fn against_harmless_rounding(&self) -> Result<(Size, Measure)> {
+        let (budgets, scale) = (&self.case.budgets, self.tight.power.scale);
+        let allowance = harmless_allowance(&self.trial, self.output, self.storage, scale);
+        // What only moves data has no cause to round it.
+        if !self.has(|node| node.rounds() || node.op == Op::Map(Map::Uncertain)) {
+            return Ok((Size::Beyond, budgets.measure(self.place(), self.tight.model, self.tight.allowance)?));
+        }
+        let harmless = budgets.measure(self.place(), self.case.harmless(self.storage), allowance)?;
+        // Another form may reach a true zero by cancelling.
+        let at_zero = Allowance { at_zero: (self.storage.unit_roundoff() * scale).powi(2), ..allowance };
+        let cancels = || {
+            harmless.offenders.iter().any(|sample| sample.truth == 0.0)
+                && budgets.measure_once(None, self.place(), (harmless.model, at_zero)).is_ok_and(|m| m.nearly_holds())
+        };
+        let size = match harmless.holds() {
+            true if harmless.averages_under(USUAL_RMS) => Size::Harmless,
+            true => Size::Full,
+            false if harmless.nearly_holds() || cancels() => Size::Marginal,
+            false => Size::Beyond,
+        };
+        Ok((size, harmless))
+    }
+
+    pub fn place(&self) -> (&Trial, usize) {
+        (&self.trial, self.output)
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = (Id, &'a Node)> + use<'a> {
+        self.case.formula.ancestry(&[self.case.formula.outputs[self.output].node])
+    }
+
+    pub fn has(&self, test: impl Fn(&Node) -> bool) -> bool {
+        self.nodes().any(|(_, node)| test(node))
+    }
+
+    /// The widest budget that the error breaks.
+    pub fn broken(&self) -> &Measure {
+        self.harmless.as_ref().filter(|_| self.size >= Size::Marginal).unwrap_or(&self.tight)
+    }
+
+    /// The budget that would pass the error.
+    pub fn deciding(&self) -> &Measure {
+        let licensed =
+            if self.size == Size::Beyond { self.prediction().and_then(|p| p.licence.as_ref()) } else { None };
+        licensed.or(self.harmless.as_ref()).unwrap_or(&self.tight)
+    }
+
+    /// The elements that hypotheses are tried on, and how to evaluate them.
+    pub fn focus(&self) -> Option<(&Replay<'a>, &Residual)> {
+        let choose = || {
+            let (broken, harmless, budgets) = (self.broken(), self.harmless.as_ref()?, &self.case.budgets);
+            // The first part of a large output costs only that part of the work.
+            let is_large = self.case.work(self.output) > LARGE;
+            let has_enough = |end: &usize| {
+                16 * broken.suspects().iter().filter(|s| s.index < *end).count() > broken.suspects().len().max(1024)
+            };
+            let end = Some(broken.score.count / 8).filter(|end| is_large && has_enough(end)).unwrap_or(usize::MAX);
+            let indices_of =
+                |samples: &[Sample]| samples.iter().map(|s| s.index).filter(|&index| index < end).collect::<Vec<_>>();
+            let mut indices = indices_of(broken.suspects());
+            let (suspects, taken) = (indices.len(), indices.iter().copied().collect::<HashSet<_>>());
+            indices.extend(indices_of(&broken.spread).into_iter().filter(|index| !taken.contains(index)));
+            let [tight, loose] =
+                [&self.tight, harmless].map(|m| budgets.samples(None, self.place(), (m.model, m.allowance), &indices));
+            let residual = Residual::new(&tight.ok()?, &loose.ok()?, suspects, self.tight.allowance);
+            Some((Replay::new(self.case.formula, self.output, indices), residual))
+        };
+        let is_a_choice = self.case.formula.outputs[self.output].choice.is_some();
+        let focus = self.focus.get_or_init(|| if is_a_choice { None } else { choose() });
+        focus.as_ref().map(|(replay, residual)| (replay, residual))
+    }
+
+    /// The same elements in a run on nudged inputs.
+    pub fn nudged(&self, nudge: Variation) -> Option<(Rc<Trial>, Residual)> {
+        let (replay, residual) = self.focus().filter(|_| !self.case.trials.variable.is_empty())?;
+        let trial = self.case.rerun(Step::Nudge, Recipe { nudge: Some(nudge), ..self.trial.recipe }).ok()?;
+        let actual = replay.indices.iter().map(|&index| trial.outputs[self.output].get(index));
+        let moved = residual.moved(actual, &replay.values(Exact, &trial.operands).ok()?);
+        Some((trial, moved))
+    }
+
+    /// What becomes of the distance from the truth, or from a plan. None if the inputs cannot be nudged.
+    pub fn follow(&self, nudge: fn(u64) -> Variation, plan: Option<&Plan>) -> Option<Persistence> {
+        let (replay, residual) = self.focus()?;
+        let errors_in = |trial: &Trial, residual: &Residual| match plan {
+            Some(plan) => Some(residual.errors(&replay.values(Simulated(plan), &trial.operands).ok()?)),
+            None => Some(residual.errors(&residual.truth())),
+        };
+        let mut sums = errors_in(&self.trial, residual)?;
+        let (first, mut later) = (energy(&sums), 0.0);
+        let rounds = if self.case.work(self.output) > 4 * LARGE { FEW_NUDGES } else { NUDGES };
+        for round in 1..=rounds {
+            // Beyond harmless rounding the verdict needs the nudges, whatever they cost.
+            if self.size < Size::Marginal && !self.case.effort.spend(Step::Nudge, replay.work) {
+                return None;
+            }
+            let (trial, moved) = self.nudged(nudge(round))?;
+            let errors = errors_in(&trial, &moved)?;
+            later += energy(&errors);
+            sums.iter_mut().zip(errors).for_each(|(sum, error)| *sum += error);
+            let shared = energy(&sums) / (round + 1) as f64 / (first + later);
+            if shared.is_nan() || shared < if round < rounds { PASSING } else { LASTING } {
+                let vanishes = later < 10.0 * NOTHING_LEFT * first * round as f64;
+                return Some(if vanishes { Persistence::Vanishes } else { Persistence::Changes });
+            }
+        }
+        Some(Persistence::Stays(sums.iter().fold(0.0, |largest, sum| sum.abs().max(largest)) / (rounds + 1) as f64))
+    }
+
+    pub fn persistence(&self) -> Option<Persistence> {
+        *self.persistence.get_or_init(|| self.follow(Variation::Nudge, None))
+    }
+
+    pub fn wider(&self) -> &Wider {
+        self.wider.get_or_init(|| self.run_wider().unwrap_or_else(|cause| Wider::NotRun(cause.0)))
+    }
+
+    fn run_wider(&self) -> Result<Wider> {
+        crate::ensure!(!self.trial.recipe.wider, "{}", super::wording::NO_WIDER_DTYPE);
+        let trial = self.case.rerun(Step::Wider, Recipe { wider: true, ..self.trial.recipe })?;
+        let output = &trial.outputs[self.output];
+        let is_pinned = output.dtype().is_float() && holds_all(self.storage, output);
+        let format = output.dtype().format().map(|own| if is_pinned { own.min(self.storage) } else { own });
+        let allowance = Allowance { format, ..Allowance::of(output) };
+        let wide = self.case.budgets.measure((&trial, self.output), Model::tight(self.storage), allowance)?;
+        let (before, after) = (&self.tight.score, &wide.score);
+        let harmless = self.harmless.iter().flat_map(|measure| &measure.spread).map(|sample| sample.deviation);
+        let expected = before.rms_error().max(root_mean_square(harmless.filter(|deviation| deviation.is_finite())));
+        Ok(match () {
+            _ if wide.holds() => Wider::Collapses(trial),
+            _ if after.lost > before.lost || (before.lost == 0 && after.rms_error() > FAR_WORSE * expected) => {
+                Wider::Garbage
+            }
+            _ if after.lost == 0 && COLLAPSE * after.rms_error() < before.rms_error() => {
+                Wider::Shrinks(trial, wide.into())
+            }
+            _ if is_pinned => Wider::Pinned,
+            _ => Wider::Stays(trial, wide.into()),
+        })
+    }
+
+    /// Whether the error goes away in a wider dtype. None if no wider run can tell.
+    pub fn collapses(&self) -> Option<bool> {
+        match self.wider() {
+            Wider::Collapses(_) | Wider::Shrinks(..) => Some(true),
+            Wider::Stays(..) => Some(false),
+            Wider::NotRun(_) | Wider::Garbage | Wider::Pinned => None,
+        }
+    }
+
+    /// Whether the error is as far outside the wider dtype's own budget. An unstable form is unstable in every
+    /// format, while a bug in one dtype's code leaves the wider run clean.
+    fn is_unstable_when_wider(&self) -> bool {
+        let (Wider::Collapses(trial) | Wider::Shrinks(trial, _)) = self.wider() else { return false };
+        let wider = if self.storage < Format::Float32 { Format::Float32 } else { Format::Float64 };
+        let output = &trial.outputs[self.output];
+        self.case.oracle.has_steps()
+            && !holds_all(self.storage, output)
+            && self
+                .case
+                .budgets
+                .measure((trial, self.output), Model::tight(wider), Allowance::of(output))
+                .is_ok_and(|m| !m.holds())
+    }
+
+    /// Whether the wrong elements lie in one region, and not by chance.
+    pub fn has_pattern(&self) -> bool {
+        let shape = self.case.formula.output_shape(self.output);
+        patterns::region(self.broken(), shape).is_some() && self.persistence() != Some(Persistence::Changes)
+    }
+
+    /// The rounding plan that best reproduces the error.
+    pub fn simulation(&self) -> Option<&Prediction> {
+        self.simulation.get_or_init(|| hypotheses::best_simulation(self)).as_ref()
+    }
+
+    /// The form that predicts the error.
+    pub fn prediction(&self) -> Option<&Prediction> {
+        self.prediction.get_or_init(|| hypotheses::best_form(self)).as_ref()
+    }
+
+    /// The edit that reproduces the error.
+    pub fn edit(&self) -> Option<&Match> {
+        self.edit.get_or_init(|| hypotheses::best_edit(self)).as_ref()
+    }
+
+    /// Whether finite inputs give an infinite exponential on the way to the output.
+    fn truth_overflows(&self) -> bool {
+        let (formula, operands) = (self.case.formula, &self.trial.operands);
+        let root = formula.behind_views(formula.outputs[self.output].node);
+        let grows = |node: &Node| matches!(node.op, Op::Map(Map::Exp | Map::Exp2 | Map::Expm1 | Map::Sinh | Map::Cosh));
+        let steps: Vec<Id> = self.nodes().filter(|(id, node)| *id != root && grows(node)).map(|(id, _)| id).collect();
+        let note = |seen: &mut bool, _, span: Span| *seen |= span.values().iter().any(|value| value.is_infinite());
+        let overflows = |exact: Evaluation<Exact>| steps.iter().any(|&id| exact.stream(id, note).contains(&true));
+        Evaluation::new(formula, operands, Exact, &steps).is_ok_and(overflows)
+            && !operands.iter().any(|operand| operand.any(|value| value == f64::INFINITY))
+    }
+}
+
+impl Facts for Evidence<'_> {
+    fn has_truth(&self) -> bool {
+        let is_lost = |sample: &Sample| sample.actual.is_finite() && !sample.truth.is_finite();
+        self.size == Size::Tight || !self.broken().offenders.iter().any(is_lost) || !self.truth_overflows()
+    }
+
+    fn size(&self) -> Size {
+        self.size
+    }
+
+    fn has_power(&self) -> bool {
+        // A gradient under all ones may well cancel. Its twin under the random upstream is the proof.
+        let gradients = || self.case.formula.outputs.iter().filter_map(|output| output.gradient);
+        let own = self.case.formula.outputs[self.output].gradient.filter(|own| own.upstream.is_none());
+        self.deciding().has_power()
+            || own.is_some_and(|own| gradients().any(|twin| twin.input == own.input && twin.upstream.is_some()))
+    }
+
+    fn is_an_edit(&self) -> bool {
+        hypotheses::may_accuse(self) && self.edit().is_some_and(|found| found.accuses(self))
+    }
+
+    fn lasts(&self) -> bool {
+        self.persistence().is_some_and(Persistence::is_beyond_bias)
+    }
+
+    fn form(&self) -> Option<Standing> {
+        self.prediction().map(Prediction::standing)
+    }
+
+    fn is_noise(&self) -> Option<bool> {
+        self.persistence().map(|persistence| !persistence.is_beyond_bias()).or_else(|| self.collapses())
+    }
+
+    fn is_lost_digits(&self) -> bool {
+        let is_small = || {
+            let (broken, largest) = (self.broken(), LOST_SHARE * self.tight.power.scale);
+            broken.allowance.format.is_some() && broken.offenders.iter().all(|sample| sample.error().abs() < largest)
+        };
+        let repeats = || {
+            let again = self.case.rerun(Step::Repeat, Recipe { again: true, ..self.trial.recipe });
+            let (replay, residual) = self.focus()?;
+            let values: Vec<f64> = replay
+                .indices
+                .iter()
+                .map(|&index| Some(again.as_ref().ok()?.outputs[self.output].get(index)))
+                .collect::<Option<_>>()?;
+            Some(residual.left_by(&values) < super::limits::EDIT_LEAVES)
+        };
+        let changes = self.persistence() == Some(Persistence::Changes);
+        !self.has_pattern()
+            && (self.is_unstable_when_wider()
+                || (changes && (self.collapses() == Some(true) || is_small()) && repeats() == Some(true)))
+    }
+}

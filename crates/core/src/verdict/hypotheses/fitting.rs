@@ -1,0 +1,89 @@
+//! Finds the number with which an edit comes nearest to a kernel, by least squares over all elements.
+
+use crate::verdict::Short;
+use crate::verdict::limits::{FORM_LEAVES, NOTHING_LEFT};
+use crate::verdict::residual::{Point, Residual};
+
+/// Gauss-Newton steps. One is enough where the number enters linearly.
+const STEPS: usize = 10;
+
+/// The output near one value of the number: its values there, and their slopes.
+struct Line<'a> {
+    residual: &'a Residual,
+    number: f64,
+    values: Vec<f64>,
+    slopes: Vec<f64>,
+}
+
+impl Line<'_> {
+    fn at(&self, number: f64) -> Vec<f64> {
+        self.values.iter().zip(&self.slopes).map(|(value, slope)| value + slope * (number - self.number)).collect()
+    }
+
+    /// The change from `number` that takes most from the squares of `gap`.
+    fn step(&self, number: f64, gap: impl Fn(&Point, f64) -> Option<f64>) -> f64 {
+        let (mut along, mut squares) = (0.0, 0.0);
+        for ((point, value), slope) in self.residual.points.iter().zip(self.at(number)).zip(&self.slopes) {
+            let weight = Residual::weight(point);
+            if let Some((gap, slope)) = gap(point, value).map(|gap| (gap / weight, slope / weight))
+                && (gap * gap + slope * slope).is_finite()
+            {
+                (along, squares) = (along + gap * slope, squares + slope * slope);
+            }
+        }
+        if squares > 0.0 { along / squares } else { 0.0 }
+    }
+
+    /// Plain least squares, and from there on only what the output's own rounding does not account for.
+    fn best(&self) -> f64 {
+        let excess = |point: &Point, value: f64| {
+            Some(self.residual.excess(point, value).copysign(point.actual - value)).filter(|gap| *gap != 0.0)
+        };
+        let plain = self.number + self.step(self.number, |point, value| Some(point.actual - value));
+        (0..STEPS / 2).fold(plain, |number, _| number + self.step(number, excess))
+    }
+
+    /// The number with the fewest digits that does as well as the best.
+    fn shortest(&self) -> f64 {
+        let (best, left) = (self.best(), |number| self.residual.left_by(&self.at(number)));
+        let enough = 1.1 * left(best) + NOTHING_LEFT / 10.0;
+        let rounded = (1..10).filter_map(|digits| Short(best, digits).to_string().parse().ok());
+        [0.0].into_iter().chain(rounded).find(|&number| left(number) <= enough).unwrap_or(best)
+    }
+}
+
+/// `values` gives the output for a number; at `start` it is the truth. None if no number comes near.
+pub(super) fn fit(residual: &Residual, start: f64, values: impl Fn(f64) -> Option<Vec<f64>>) -> Option<f64> {
+    let line = |number: f64, here: Vec<f64>| {
+        // Small beside the number, yet large enough to show in float64 where the number is an epsilon.
+        let step = 1e-5 * number.abs() + 1e-13;
+        let slope =
+            |(there, here): (f64, &f64)| Some((there - here) / step).filter(|slope| slope.is_finite()).unwrap_or(0.0);
+        Some(Line {
+            residual,
+            number,
+            slopes: values(number + step)?.into_iter().zip(&here).map(slope).collect(),
+            values: here,
+        })
+    };
+    let (mut near, mut left) = (line(start, residual.truth())?, 1.0);
+    for _ in 0..STEPS {
+        let best = near.best();
+        let promised = residual.left_by(&near.at(best));
+        if promised > (1.0 - FORM_LEAVES / 2.0) * left {
+            break;
+        }
+        // Where the whole step overshoots, a part of it may help.
+        let mut shorter = [1.0, 0.5, 0.125].into_iter().map(|share| near.number + share * (best - near.number));
+        let tried = |number: f64| values(number).map(|there| (residual.left_by(&there), number, there));
+        let Some((less, number, there)) = shorter.find_map(|number| tried(number).filter(|tried| tried.0 < left))
+        else {
+            break;
+        };
+        (near, left) = (line(number, there)?, less);
+        if left < NOTHING_LEFT / 100.0 {
+            break;
+        }
+    }
+    (left < FORM_LEAVES).then(|| near.shortest())
+}

@@ -1,0 +1,144 @@
+//! Finds the edit that reproduces a kernel, and says whether rounding could have done the same.
+
+use std::f64::consts::LOG2_E;
+
+use super::edits::{self, Edit};
+use super::{fits, fitting};
+use crate::formula::{Map, Op};
+use crate::verdict::decide::Size;
+use crate::verdict::effort::Step;
+use crate::verdict::evidence::Evidence;
+use crate::verdict::limits::{
+    EDIT_LEAD, EDIT_LEAVES, FEWEST_REPRODUCED, NAMED_LEAVES, NAMED_SHARE, NOTHING_LEFT, RANK_LEAD, SAME_ROUNDING,
+};
+use crate::verdict::residual::{Replay, Unedited};
+use crate::verdict::variations::Variation;
+use crate::{Format, Tensor};
+
+/// An edit that reproduces a kernel.
+pub(in crate::verdict) struct Match {
+    pub edit: Edit,
+    pub is_fitted: bool,
+    /// The share of the error's energy that it leaves.
+    left: f64,
+    /// The share of elements that then have the bits of a sound kernel.
+    matched: f64,
+}
+
+fn values(replay: &Replay, edit: &Edit, operands: &[Tensor], unedited: &Unedited) -> Option<Vec<f64>> {
+    if let Edit::Exchanged(first, second) = *edit {
+        let mut exchanged = operands.to_vec();
+        exchanged.swap(first, second);
+        return replay.edited(&[], &exchanged, &Unedited::default()).ok();
+    }
+    replay.edited(&edit.changes(replay.formula), operands, unedited).ok()
+}
+
+/// Whether an edit could be told from rounding here. The last bits of a wide output hold too many small
+/// biases, but under a 16-bit rounding the very bits can show a bug.
+pub(in crate::verdict) fn may_accuse(evidence: &Evidence) -> bool {
+    let is_coarse = evidence.storage < Format::Float32 && evidence.case.oracle.has_steps();
+    evidence.size >= Size::Marginal || (is_coarse && evidence.tight.score.outside >= FEWEST_REPRODUCED)
+}
+
+/// The edit that leaves least, if it leaves far less than any form.
+pub(in crate::verdict) fn best_edit(evidence: &Evidence) -> Option<Match> {
+    let ((replay, residual), unedited) = (evidence.focus()?, Unedited::default());
+    let (formula, effort) = (evidence.case.formula, evidence.case.effort);
+    let values_of = |edit: &Edit| {
+        effort.spend(Step::Edits, replay.work).then(|| values(replay, edit, &evidence.trial.operands, &unedited))?
+    };
+    let fitted = |mut edit: Edit| {
+        let with = |number: f64| {
+            let mut edit = edit.clone();
+            *edit.number()? = number;
+            values_of(&edit)
+        };
+        let number = fitting::fit(residual, *edit.clone().number()?, with)?;
+        *edit.number()? = number;
+        Some((edit, true))
+    };
+    effort.note(Step::Edits);
+    let plain = edits::plain(formula, replay.root).into_iter().map(|edit| (edit, false));
+    // A number can be fitted to any few elements.
+    let with_numbers =
+        edits::with_numbers(formula, replay.root).into_iter().filter(|_| residual.suspects >= FEWEST_REPRODUCED);
+
+    let mut best: Option<Match> = None;
+    for (edit, is_fitted) in plain.chain(with_numbers.filter_map(fitted)) {
+        let Some(values) = values_of(&edit) else { continue };
+        let left = residual.left_by(&values);
+        if left < best.as_ref().map_or(EDIT_LEAVES, |best| best.left / RANK_LEAD) {
+            let found = best.insert(Match { edit, is_fitted, left, matched: residual.share_matched(&values) });
+            if left < NOTHING_LEFT && found.matched == 1.0 {
+                break;
+            }
+        }
+    }
+    let is_rounding = |left: f64| {
+        evidence.simulation().and_then(|form| form.left).is_some_and(|form| form <= EDIT_LEAD * left + NOTHING_LEFT)
+    };
+    best.filter(|best| !is_rounding(best.left) && fits::overflow(evidence).is_none())
+}
+
+impl Match {
+    /// Whether it comes near enough to be called the cause.
+    pub fn can_be_named(&self, evidence: &Evidence) -> bool {
+        let has_enough =
+            evidence.focus().is_some_and(|(_, residual)| residual.suspects > 1 || residual.points.len() == 1);
+        has_enough && (self.matched >= NAMED_SHARE || self.left < NAMED_LEAVES)
+    }
+
+    pub fn is_exact(&self) -> bool {
+        self.matched >= NAMED_SHARE && self.left < NOTHING_LEFT
+    }
+
+    /// Whether it predicts the other runs too, and no rounding could have had its effect.
+    pub fn accuses(&self, evidence: &Evidence) -> bool {
+        let predicts = |round| {
+            let (trial, moved) = evidence.nudged(Variation::Nudge(round))?;
+            Some(
+                moved.left_by(&values(evidence.focus()?.0, &self.edit, &trial.operands, &Unedited::default())?)
+                    < EDIT_LEAD * EDIT_LEAVES,
+            )
+        };
+        let could_be_rounding = match evidence.size {
+            Size::Beyond => evidence.trial.recipe.wider && self.is_a_rounded_constant(evidence),
+            Size::Marginal => self.is_a_rounded_constant(evidence),
+            _ => self.edit.omits() || self.is_a_rounded_constant(evidence),
+        };
+        // One rounded statistic looks like a factor, but like another in the next run.
+        let holds_elsewhere = || match [1, 2].map(predicts) {
+            [Some(first), Some(second)] => first && second,
+            _ => evidence.size >= Size::Marginal || (!self.is_fitted && self.is_exact()),
+        };
+        !could_be_rounding && holds_elsewhere()
+    }
+
+    /// Whether the change is what rounding gives a constant that a kernel might fold from the formula's.
+    fn is_a_rounded_constant(&self, evidence: &Evidence) -> bool {
+        let ratio = match self.edit {
+            Edit::Constant { old, new, .. } => new / old,
+            Edit::Factor { factor, .. } => factor,
+            _ => return false,
+        };
+        let (formula, format) = (evidence.case.formula, evidence.case.storage);
+        let mut factors = vec![1.0];
+        for (_, node) in evidence.nodes() {
+            let own: Vec<f64> = match node.op {
+                Op::Map(Map::Mul | Map::Div | Map::Pow) => {
+                    node.args.iter().filter_map(|&arg| formula.nodes[arg].constant()).collect()
+                }
+                Op::Map(Map::Exp | Map::Log) => vec![LOG2_E],
+                _ => Vec::new(),
+            };
+            factors.extend(own.into_iter().filter(|factor| !factors.contains(factor)).collect::<Vec<_>>());
+        }
+        let folded =
+            factors.iter().flat_map(|a| factors.iter().flat_map(move |b| [a * b, a / b, 1.0 / (a * b), 1.0 - a * b]));
+        let mut roundings = folded.map(|constant| (format.round(constant) / constant).ln().abs());
+        roundings.any(|rounding| {
+            (rounding - ratio.ln().abs()).abs() < SAME_ROUNDING * format.unit_roundoff() && rounding > 0.0
+        })
+    }
+}

@@ -1,0 +1,174 @@
+//! Which runs an output is held to, and how their rows add up to its verdict.
+//!
+//! The user's own run is judged first. If it passes, other runs may still show a bug, by the same table.
+
+use std::rc::Rc;
+
+use super::case::Case;
+use super::decide::{Facts, Row, Size, decide};
+use super::effort::{RERUN_WHEN_SOUND, Step};
+use super::evidence::{Evidence, Wider, harmless_allowance};
+use super::report::{self, Decision};
+use super::trials::{Recipe, Trial};
+use super::variations::{Variation, statistics};
+use super::{Judgement, OutputJudgement, Verdict, probes, wording};
+use crate::compare::{Limits, compare};
+use crate::{Format, Result};
+
+pub(super) fn judge<'a>(case: &'a Case<'a>) -> Judgement {
+    let judge_output = |output: usize| {
+        let undecided =
+            |cause: crate::Error| OutputJudgement::plain(&case.formula.outputs[output].name, Row::NoTruth, cause.0);
+        judge_output(case, output).unwrap_or_else(undecided)
+    };
+    let outputs = (0..case.formula.outputs.len()).map(judge_output).collect();
+    Judgement { outputs, steps: case.effort.steps.take(), skipped: case.effort.skipped.take(), malformed: false }
+}
+
+fn judge_output<'a>(case: &'a Case<'a>, output: usize) -> Result<OutputJudgement> {
+    let given = Evidence::new(case, case.trials.given.clone(), output)?;
+    if given.size == Size::Tight && given.has_power() && case.trials.bytes() > RERUN_WHEN_SOUND {
+        case.effort.skip(Step::Repeat, wording::LARGE_AND_SOUND);
+        return Ok(report::of(&given, &Decision::given(Row::Tight), 0));
+    }
+    // Before any other run, which might change a kernel that keeps state.
+    let again = case.rerun(Step::Repeat, Recipe { again: true, ..Recipe::default() }).ok();
+    let differing = again.as_ref().map_or(0, |again| differing(again, &given.trial, output));
+
+    let mut decision = Decision::given(decide(&given));
+    if decision.row == Row::NoPower {
+        decision = on_telling_inputs(&given).unwrap_or(decision);
+    }
+    if decision.row.passes() {
+        let repeated = || unrepeatable(&given, again.filter(|_| differing > 0)?);
+        let failure = repeated().or_else(|| stale(&given)).or_else(|| when_wider(&given)).or_else(|| on_probes(&given));
+        decision = failure.unwrap_or(decision);
+    }
+    Ok(report::of(&given, &decision, differing))
+}
+
+/// How many elements of an output have other bits in two runs.
+fn differing(first: &Trial, second: &Trial, output: usize) -> usize {
+    let metrics = compare(&first.outputs[output], &second.outputs[output], Limits::EXACT);
+    metrics.map_or(0, |metrics| metrics.total_elements - metrics.bit_equal_count)
+}
+
+fn examine<'a>(given: &Evidence<'a>, trial: Rc<Trial>) -> Option<(Row, Evidence<'a>)> {
+    let evidence = Evidence::new(given.case, trial, given.output).ok()?;
+    Some((decide(&evidence), evidence))
+}
+
+/// A run on inputs that the user did not give, and whether it is within the margin of harmless rounding.
+fn probe(given: &Evidence, variation: Variation) -> Option<(Rc<Trial>, bool)> {
+    let (case, recipe) = (given.case, Recipe::probing(variation));
+    let trial = case.rerun(Step::Probe, recipe).ok()?;
+    let scale = statistics(&trial.outputs[given.output]).size();
+    let budget = (case.harmless(case.storage), harmless_allowance(&trial, given.output, case.storage, scale));
+    let (place, budgets) = ((&*trial, given.output), &case.budgets);
+    let holds = budgets.measure_once(None, place, budget).ok()?.holds()
+        || budgets.measure(place, budget.0, budget.1).ok()?.nearly_holds();
+    Some((trial, holds))
+}
+
+/// Where the given inputs prove nothing, a pass must come from others that do.
+fn on_telling_inputs<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
+    let case = given.case;
+    let first = *case.trials.variable.first()?;
+    let smaller = [0, -3].map(|exponent| Variation::Scaled { input: None, exponent });
+    let others = [Variation::Shifted { input: first, deviations: 0 }]
+        .into_iter()
+        .chain(smaller)
+        .filter(|_| case.oracle.has_steps());
+    [Variation::Shake(1)].into_iter().chain(others).find_map(|variation| {
+        let (row, evidence) = examine(given, case.rerun(Step::Probe, Recipe::probing(variation)).ok()?)?;
+        if row.passes() && !evidence.tight.power.truth_is_zero {
+            let row = if given.size == Size::Tight && row == Row::Tight { Row::Tight } else { Row::Harmless };
+            return Some(Decision { row, other: None, proved_by: Some(variation) });
+        }
+        accusation(given, variation, row, evidence)
+    })
+}
+
+/// Two identical runs may differ by rounding, and by no more.
+fn unrepeatable<'a>(given: &Evidence<'a>, again: Rc<Trial>) -> Option<Decision<'a>> {
+    let (row, evidence) = examine(given, again)?;
+    (row.verdict() >= Verdict::Lossy && evidence.size == Size::Beyond)
+        .then(|| Decision::by(Row::Unrepeatable, evidence))
+}
+
+/// A kernel that is right only on the first inputs that it saw.
+fn stale<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
+    given.case.trials.variable.first()?;
+    let fails = |variation| probe(given, variation).filter(|(_, holds)| !holds).map(|(trial, _)| trial);
+    let fresh = fails(Variation::Shake(1))?;
+    // Other values may break a precondition. But sums and norms survive a turn of the rows, and order, zeros
+    // and symmetry survive a doubling.
+    let fails_whatever_holds = || {
+        given.case.oracle.has_steps()
+            && [Variation::Turned, Variation::Times { input: None, exponent: 1 }]
+                .into_iter()
+                .all(|v| fails(v).is_some())
+    };
+    let is_stale = differing(&fresh, &given.trial, given.output) == 0 || fails_whatever_holds();
+    let (row, evidence) = is_stale.then(|| examine(given, fresh))??;
+    (row.verdict() == Verdict::Wrong).then(|| Decision::by(Row::Stale, evidence))
+}
+
+/// In a wider dtype rounding error collapses, and a bug stays. Casts that the kernel hard-codes stay too, so
+/// only a bug counts.
+fn when_wider<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
+    let (Wider::Stays(trial, _) | Wider::Shrinks(trial, _)) = (given.size > Size::Tight).then(|| given.wider())? else {
+        return None;
+    };
+    let (row, evidence) = examine(given, trial.clone())?;
+    match row {
+        Row::Edit | Row::Lasting if evidence.size >= Size::Marginal => Some(Decision::by(row, evidence)),
+        Row::Unexplained
+            if evidence.persistence().is_none()
+                && given.collapses() == Some(false)
+                && given.storage < Format::Float32 =>
+        {
+            Some(Decision::by(Row::WiderUnknown, evidence))
+        }
+        _ => None,
+    }
+}
+
+fn on_probes<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
+    let case = given.case;
+    if !case.oracle.has_steps() || case.trials.obstacle().is_some() {
+        return None;
+    }
+    let mut variations = probes::for_holes(given);
+    if given.size > Size::Tight {
+        variations
+            .extend(probes::usual(given).into_iter().filter(|usual| !variations.contains(usual)).collect::<Vec<_>>());
+    }
+    let is_affordable = |variation: &Variation| {
+        case.trials.has(Recipe::probing(*variation)) || case.effort.spend(Step::Probe, case.work(given.output))
+    };
+    variations.into_iter().filter(is_affordable).find_map(|variation| {
+        let (trial, _) = probe(given, variation).filter(|(_, holds)| !holds)?;
+        let (row, evidence) = examine(given, trial)?;
+        accusation(given, variation, row, evidence)
+    })
+}
+
+/// Whether a row on inputs that the user did not give counts against the kernel. Lost digits and lost range do not.
+fn accusation<'a>(
+    given: &Evidence<'a>,
+    variation: Variation,
+    row: Row,
+    evidence: Evidence<'a>,
+) -> Option<Decision<'a>> {
+    let is_a_bug = match row {
+        Row::Edit => evidence.size >= Size::Marginal,
+        Row::Lasting => evidence.size == Size::Beyond && variation.is_ordinary(given.storage),
+        _ => false,
+    };
+    let is_finite = evidence.broken().offenders.iter().all(|sample| sample.error().is_finite());
+    // A kernel that fails on the same values in another order relies on their structure, which a probe may break.
+    let has_no_precondition =
+        || probe(given, Variation::Shuffled { input: variation.input() }).is_some_and(|(_, holds)| holds);
+    (is_a_bug && is_finite && has_no_precondition()).then(|| Decision::by(row, evidence))
+}

@@ -1,0 +1,110 @@
+//! One output of one run, against one budget: how far outside it is, and what being inside would prove.
+
+use super::limits::{
+    LARGEST_RMS, MARGIN, MOST_UNJUDGED, TRUSTED_ROUNDINGS, TRUSTED_WIDE_ROUNDINGS, ZERO_DEVIATIONS, z_limit,
+};
+use super::score::{Allowance, Sample, Score, median, root_mean_square, samples, score, spread_over};
+use crate::arithmetic::{Budget, Model};
+use crate::eval::Evaluation;
+use crate::formula::Id;
+use crate::{Format, Tensor};
+
+pub(super) struct Measure {
+    pub model: Model,
+    pub allowance: Allowance,
+    pub score: Score,
+    pub power: Power,
+    /// Elements from all over the output, and elements outside the budget, the worst one first.
+    pub spread: Vec<Sample>,
+    pub offenders: Vec<Sample>,
+}
+
+impl Measure {
+    /// `inputs` are the implementation's.
+    pub fn new(
+        budget: &Evaluation<Budget>,
+        node: Id,
+        (inputs, actual): (&[Tensor], &Tensor),
+        model: Model,
+        allowance: Allowance,
+    ) -> Self {
+        let score = score(budget, node, actual, allowance, unchanged(inputs, actual));
+        let others = spread_over(score.offenders.len()).map(|nth| score.offenders[nth]);
+        let worst = (score.max_z > 0.0).then_some(score.worst);
+        let offenders: Vec<usize> = worst.into_iter().chain(others.filter(|&index| Some(index) != worst)).collect();
+        let spread: Vec<usize> = spread_over(actual.count()).collect();
+        let [spread, offenders] = [spread, offenders].map(|indices| samples(budget, node, actual, allowance, &indices));
+        Self { power: Power::new(&spread, score.count, model, allowance), model, allowance, score, spread, offenders }
+    }
+
+    /// Whether the root mean square of `z` is within `limit`. A few elements are no average.
+    pub fn averages_under(&self, limit: f64) -> bool {
+        self.score.rms_z() <= limit.max(z_limit(1) / (self.score.count as f64).sqrt())
+    }
+
+    pub fn holds(&self) -> bool {
+        self.score.outside == 0 && (!self.model.loose || self.averages_under(LARGEST_RMS))
+    }
+
+    /// Outside by no more than the margin, and only here and there.
+    pub fn nearly_holds(&self) -> bool {
+        self.score.max_z <= MARGIN * z_limit(self.score.count) && self.averages_under(LARGEST_RMS)
+    }
+
+    /// Whether a wrong kernel would be outside. A truth of zeros leaves nothing to tell.
+    pub fn has_power(&self) -> bool {
+        self.power.unjudged <= MOST_UNJUDGED && (self.score.zeros_fail || self.power.truth_is_zero)
+    }
+
+    /// The elements that make the budget fail: those outside, or all if it is their average that does.
+    pub fn suspects(&self) -> &[Sample] {
+        let is_the_average =
+            !self.averages_under(LARGEST_RMS) && self.score.max_z <= MARGIN * z_limit(self.score.count);
+        if is_the_average { &self.spread } else { &self.offenders }
+    }
+}
+
+/// What a budget can tell, from elements all over an output.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Power {
+    /// The root mean square of the finite true values.
+    pub scale: f64,
+    /// The share of elements whose budget is as large as the scale, and as their own value.
+    pub unjudged: f64,
+    pub truth_is_zero: bool,
+    /// The budget is so wide that, in a deep formula, variances alone may overstate it.
+    pub is_coarse: bool,
+}
+
+impl Power {
+    pub fn new(spread: &[Sample], count: usize, model: Model, allowance: Allowance) -> Self {
+        let finite = || spread.iter().filter(|sample| sample.truth.is_finite());
+        let scale = root_mean_square(finite().map(|sample| sample.truth));
+        // What is left of terms that cancel, and what underflows.
+        let cancelled = ZERO_DEVIATIONS * Format::Float64.unit_roundoff() / model.wide.unit_roundoff();
+        let underflows = z_limit(1) * Format::Float32.smallest_normal();
+        let is_zero = |sample: &Sample| {
+            let is_tiny = allowance.excess(0.0, sample.truth) <= underflows;
+            is_tiny || (sample.truth.abs() <= cancelled * sample.deviation && sample.deviation.is_finite())
+        };
+        let truth_is_zero = finite().all(is_zero);
+        let is_unjudged = |sample: &&Sample| {
+            let is_wide = z_limit(count) * sample.deviation > scale.max(sample.truth.abs());
+            if truth_is_zero { sample.deviation.is_infinite() } else { is_wide }
+        };
+        let trusted = (TRUSTED_WIDE_ROUNDINGS * model.wide.unit_roundoff())
+            .max(TRUSTED_ROUNDINGS * model.working.unit_roundoff())
+            .max(allowance.half_ulp(1.0, 1.0) / z_limit(1));
+        Self {
+            scale,
+            unjudged: finite().filter(is_unjudged).count() as f64 / spread.len().max(1) as f64,
+            truth_is_zero,
+            is_coarse: median(finite().map(|sample| sample.deviation).filter(|d| *d > 0.0)) > trusted * scale,
+        }
+    }
+}
+
+/// The first input that has an output's shape and dtype.
+pub(super) fn unchanged<'a>(inputs: &'a [Tensor], output: &Tensor) -> Option<&'a Tensor> {
+    inputs.iter().find(|input| input.shape() == output.shape() && input.dtype() == output.dtype())
+}

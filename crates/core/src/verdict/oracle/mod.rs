@@ -1,0 +1,35 @@
+//! What says which outputs are right: the truth, and how far rounding may move it.
+
+mod budgets;
+mod choices;
+pub(super) mod sampled;
+
+pub(super) use budgets::{Budgets, depth};
+
+use crate::formula::Formula;
+use crate::{Result, Tensor};
+
+pub(super) trait Oracle {
+    /// Its value is the truth, and its budget the rounding allowed.
+    fn formula(&self) -> &Formula;
+
+    /// The formula's inputs for a run on `inputs`.
+    fn operands(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>>;
+
+    /// Whether the formula has the reference's steps, so that it can be edited and its budget follows any inputs.
+    fn has_steps(&self) -> bool;
+}
+
+impl Oracle for Formula {
+    fn formula(&self) -> &Formula {
+        self
+    }
+
+    fn operands(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        Ok(inputs.to_vec())
+    }
+
+    fn has_steps(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,104 @@
+//! Chooses other inputs to call a kernel with, where the given ones could hide a bug.
+
+use super::effort::{LARGE, Step};
+use super::evidence::Evidence;
+use super::hypotheses::{Edit, omissions};
+use super::limits::{TAIL, VISIBLE_ROUNDINGS, VISIBLE_SHARE};
+use super::residual::{Replay, Unedited};
+use super::score::root_mean_square;
+use super::trials::Recipe;
+use super::variations::{Variation, is_neutral};
+use crate::Tensor;
+use crate::formula::{Formula, Map, Op};
+
+/// How many inputs are varied one at a time.
+const MOST_INPUTS: usize = 4;
+
+/// Variations that keep the inputs' structure, the mildest first.
+fn candidates(evidence: &Evidence) -> Vec<Variation> {
+    let trials = &evidence.case.trials;
+    let each = trials.variable.iter().copied().take(MOST_INPUTS);
+    let targets: Vec<Option<usize>> =
+        each.clone().map(Some).chain((trials.variable.len() > 1).then_some(None)).collect();
+    let neutral =
+        (0..trials.fixed.len()).filter(|&input| !trials.fixed[input] && is_neutral(&trials.given.inputs[input]));
+    let times = |exponent| targets.iter().map(move |&input| Variation::Times { input, exponent });
+    let scaled = |exponent| targets.iter().map(move |&input| Variation::Scaled { input, exponent });
+    let shifted = |deviations| each.clone().map(move |input| Variation::Shifted { input, deviations });
+    let mild = neutral.map(|input| Variation::Spread { input }).chain(times(3)).chain(scaled(-8)).chain(shifted(0));
+    mild.chain(times(6)).chain(scaled(-12)).chain(shifted(4)).chain(times(10)).collect()
+}
+
+/// No scaling makes a value equal to another, or NaN.
+fn needs_special_values(formula: &Formula, edit: &Edit) -> bool {
+    let Edit::Without(path) = edit else { return false };
+    let condition = formula.args_of(path[0].0, Map::Where).map(|args| &formula.nodes[formula.behind_views(args[0])]);
+    condition.is_some_and(|condition| !matches!(condition.op, Op::Map(Map::Less | Map::LessEqual)))
+}
+
+/// A step that the given inputs cannot tell from its absence is a hole in the test. These variations fill the holes.
+pub(super) fn for_holes(evidence: &Evidence) -> Vec<Variation> {
+    let (case, count) = (evidence.case, evidence.tight.score.count);
+    let end = if case.work(evidence.output) > LARGE / 16 { count.div_ceil(16) } else { count };
+    let indices = evidence.tight.spread.iter().map(|sample| sample.index).filter(|&index| index < end);
+    let replay = Replay::new(case.formula, evidence.output, indices.collect());
+    let visible = VISIBLE_SHARE.max(VISIBLE_ROUNDINGS * case.storage.unit_roundoff());
+    // Removes the edits that the inputs show, and says whether there were any.
+    let take_visible = |edits: &mut Vec<Edit>, inputs: &[Tensor]| {
+        let (unedited, before) = (Unedited::default(), edits.len());
+        let evaluate = |changes: &[_]| {
+            case.effort.spend(Step::Edits, replay.work).then(|| replay.edited(changes, inputs, &unedited).ok())?
+        };
+        let truth = evaluate(&[])?;
+        let least = TAIL * root_mean_square(truth.iter().copied().filter(|value| value.is_finite()));
+        let differs = |(edited, truth): (f64, &f64)| {
+            edited.is_finite() && (edited - truth).abs() > visible * truth.abs().max(least)
+        };
+        edits.retain(|edit| {
+            evaluate(&edit.changes(case.formula)).is_some_and(|edited| !edited.into_iter().zip(&truth).any(differs))
+        });
+        Some(edits.len() < before)
+    };
+    let (mut holes, mut chosen) = (omissions(case.formula, replay.root), Vec::new());
+    holes.retain(|edit| !needs_special_values(case.formula, edit));
+    let candidates = candidates(evidence);
+    if candidates.is_empty() || holes.is_empty() || take_visible(&mut holes, &evidence.trial.inputs).is_none() {
+        return chosen;
+    }
+    for variation in candidates {
+        if holes.is_empty() || !case.effort.spend(Step::Edits, case.trials.bytes()) {
+            break;
+        }
+        let inputs = case.trials.inputs(Recipe::probing(variation));
+        let overflows =
+            |(varied, given): (&Tensor, &Tensor)| varied.any(f64::is_infinite) && !given.any(f64::is_infinite);
+        let may_overflow = matches!(variation, Variation::Times { .. });
+        if !(may_overflow && inputs.iter().zip(&evidence.trial.inputs).any(overflows))
+            && take_visible(&mut holes, &inputs) == Some(true)
+        {
+            chosen.push(variation);
+        }
+    }
+    chosen
+}
+
+/// Probes for bugs that are no edit, the most telling first: large values at the ends of each axis, where dropped
+/// tails and padded lanes hide, and the first input at other sizes.
+pub(super) fn usual(evidence: &Evidence) -> Vec<Variation> {
+    let (trials, mut ranked) = (&evidence.case.trials, Vec::new());
+    for (nth, &input) in trials.variable.iter().enumerate() {
+        let axes = trials.given.inputs[input].shape().iter().enumerate().rev().filter(|(_, size)| **size > 1);
+        for (inner, (axis, _)) in axes.enumerate() {
+            ranked.push((nth + inner, Variation::Ends { input, axis, deviations: 32 }));
+            ranked.push((nth + inner + 1, Variation::Ends { input, axis, deviations: 4 }));
+        }
+        if nth == 0 {
+            ranked.push((0, Variation::Scaled { input: Some(input), exponent: -8 }));
+            ranked.push((1, Variation::Shifted { input, deviations: 4 }));
+            ranked.push((2, Variation::Scaled { input: Some(input), exponent: -12 }));
+            ranked.push((2, Variation::Scaled { input: Some(input), exponent: 1 }));
+        }
+    }
+    ranked.sort_by_key(|entry| entry.0);
+    ranked.into_iter().map(|entry| entry.1).collect()
+}

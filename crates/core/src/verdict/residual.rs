@@ -1,0 +1,180 @@
+//! An error at some thousands of elements, and how much of it another computation leaves.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::limits::{CAP, SLACK_DEVIATIONS};
+use super::score::{Allowance, Sample};
+use crate::arithmetic::{Arithmetic, Change, Edited};
+use crate::eval::{Block, Demand, Evaluation};
+use crate::formula::{Formula, Id, Op};
+use crate::{Result, Tensor};
+
+/// Stored nodes are kept for the next edit up to this many elements.
+const MOST_KEPT: usize = 1 << 25;
+
+/// Evaluates one output at some of its elements.
+pub(super) struct Replay<'a> {
+    pub formula: &'a Formula,
+    pub root: Id,
+    pub indices: Vec<usize>,
+    demand: Demand,
+    /// Roughly the element operations of one evaluation.
+    pub work: usize,
+}
+
+/// The stored nodes of the formula as it is, for one set of operands. An edit recomputes only those after it.
+#[derive(Default)]
+pub(super) struct Unedited(RefCell<HashMap<Id, Arc<Block>>>);
+
+impl<'a> Replay<'a> {
+    pub fn new(formula: &'a Formula, output: usize, indices: Vec<usize>) -> Self {
+        let root = formula.outputs[output].node;
+        let demand = Demand::of(formula, [(root, indices.iter().max().map_or(0, |last| last + 1))]);
+        // A matrix product does many operations at once.
+        let of_node = |(id, node): (Id, &crate::formula::Node)| {
+            demand.work(formula, id) / if node.op == Op::Contract { 16 } else { 1 } + 256
+        };
+        Self { work: formula.ancestry(&[root]).map(of_node).sum(), formula, root, indices, demand }
+    }
+
+    fn read(
+        &self,
+        arithmetic: impl Arithmetic,
+        operands: &[Tensor],
+        recall: impl FnMut(Id, &dyn Fn() -> Block) -> Arc<Block>,
+    ) -> Result<Vec<f64>> {
+        let evaluation =
+            Evaluation::partial(self.formula, operands, arithmetic, &[self.root], self.demand.clone(), recall)?;
+        Ok(evaluation.at(self.root, &self.indices).span().values().to_vec())
+    }
+
+    pub fn values(&self, arithmetic: impl Arithmetic, operands: &[Tensor]) -> Result<Vec<f64>> {
+        self.read(arithmetic, operands, |_, compute| Arc::new(compute()))
+    }
+
+    pub fn edited(&self, changes: &[(Id, Change)], operands: &[Tensor], unedited: &Unedited) -> Result<Vec<f64>> {
+        let mut is_changed = vec![false; self.root + 1];
+        changes.iter().for_each(|change| is_changed[change.0] = true);
+        for id in 0..=self.root {
+            is_changed[id] |= self.formula.nodes[id].args.iter().any(|&arg| is_changed[arg]);
+        }
+        let kept = &mut *unedited.0.borrow_mut();
+        let mut room = MOST_KEPT.saturating_sub(kept.values().map(|block| block.len()).sum());
+        self.read(Edited(changes), operands, |id, compute| match kept.get(&id) {
+            Some(block) if !is_changed[id] => block.clone(),
+            _ => {
+                let block = Arc::new(compute());
+                if !is_changed[id] && block.len() <= room {
+                    room -= block.len();
+                    kept.insert(id, block.clone());
+                }
+                block
+            }
+        })
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Point {
+    pub actual: f64,
+    pub truth: f64,
+    /// One deviation of harmless rounding, the output's own included.
+    pub unit: f64,
+    /// What wide arithmetic may add.
+    slack: f64,
+}
+
+/// The suspects of a broken budget, and after them elements from all over the output.
+#[derive(Clone)]
+pub(super) struct Residual {
+    pub points: Vec<Point>,
+    pub suspects: usize,
+    pub allowance: Allowance,
+}
+
+impl Residual {
+    /// `tight` and `harmless` have the same elements.
+    pub fn new(tight: &[Sample], harmless: &[Sample], suspects: usize, allowance: Allowance) -> Self {
+        let point = |(tight, harmless): (&Sample, &Sample)| Point {
+            actual: tight.actual,
+            truth: tight.truth,
+            unit: (harmless.deviation + allowance.half_ulp(tight.truth, tight.truth)).max(1e-300),
+            slack: SLACK_DEVIATIONS * tight.deviation,
+        };
+        Self { points: tight.iter().zip(harmless).map(point).collect(), suspects, allowance }
+    }
+
+    /// The same elements in a run on slightly different inputs.
+    pub fn moved(&self, actual: impl Iterator<Item = f64>, truth: &[f64]) -> Self {
+        let point = |((point, actual), &truth): ((&Point, f64), &f64)| Point { actual, truth, ..*point };
+        Self { points: self.points.iter().zip(actual).zip(truth).map(point).collect(), ..*self }
+    }
+
+    pub fn suspects(&self) -> &[Point] {
+        &self.points[..self.suspects]
+    }
+
+    pub fn truth(&self) -> Vec<f64> {
+        self.points.iter().map(|point| point.truth).collect()
+    }
+
+    /// The suspects' distances from `expected`, rounded as the output is: signed, in units, and capped.
+    pub fn errors(&self, expected: &[f64]) -> Vec<f64> {
+        let rounded = |value: f64| self.allowance.format.map_or(value, |format| format.round(value));
+        let error = |(point, &expected): (&Point, &f64)| {
+            let (actual, expected) = (rounded(point.actual), rounded(expected));
+            let is_equal = actual == expected || (actual.is_nan() && expected.is_nan());
+            let error = if is_equal { 0.0 } else { (actual - expected) / point.unit };
+            if error.is_nan() { CAP } else { error.clamp(-CAP, CAP) }
+        };
+        self.suspects().iter().zip(expected).map(error).collect()
+    }
+
+    /// How far an element is from `expected`, beyond what a sound kernel may be.
+    pub fn excess(&self, point: &Point, expected: f64) -> f64 {
+        // An edit may move a value that had no error at all.
+        let slack = point.slack + self.wide_slack() * (expected - point.truth).abs().min(f64::MAX);
+        (self.allowance.excess(point.actual, expected) - slack).max(0.0)
+    }
+
+    fn wide_slack(&self) -> f64 {
+        let wide = self.allowance.format.unwrap_or(crate::Format::Float64).max(crate::Format::Float32);
+        CAP * wide.unit_roundoff()
+    }
+
+    /// The size that an element's error is measured against. A large error is its own measure, so that a near
+    /// miss of it counts as near.
+    pub fn weight(point: &Point) -> f64 {
+        let error = (point.actual - point.truth).abs();
+        if error.is_finite() { point.unit.max(error / CAP) } else { point.unit }
+    }
+
+    fn energy(&self, points: &[Point], expected: impl Iterator<Item = f64>) -> f64 {
+        let square = |(point, expected): (&Point, f64)| {
+            let excess = self.excess(point, expected) / Self::weight(point);
+            if excess.is_nan() { 0.0 } else { excess.min(2.0 * CAP).powi(2) }
+        };
+        points.iter().zip(expected).map(square).sum()
+    }
+
+    /// The share of the suspects' error energy that is left beside `values`, with any that these add elsewhere.
+    pub fn left_by(&self, values: &[f64]) -> f64 {
+        let (suspects, others) = self.points.split_at(self.suspects);
+        let own = |points: &[Point]| self.energy(points, points.iter().map(|point| point.truth));
+        let added = self.energy(others, values[self.suspects..].iter().copied()) - own(others);
+        let left = (self.energy(suspects, values.iter().copied()) + added.max(0.0)) / own(suspects);
+        if left.is_nan() { f64::INFINITY } else { left }
+    }
+
+    /// The share of elements that a sound kernel for `values` could have given.
+    pub fn share_matched(&self, values: &[f64]) -> f64 {
+        let is_matched = |&(point, &value): &(&Point, &f64)| self.excess(point, value) <= point.slack + point.unit / CAP;
+        self.points.iter().zip(values).filter(is_matched).count() as f64 / self.points.len() as f64
+    }
+}
+
+pub(super) fn energy(errors: &[f64]) -> f64 {
+    errors.iter().map(|error| error * error).sum()
+}

@@ -1,0 +1,106 @@
+//! An edit in the user's terms: the reference's own operators, arguments and numbers.
+
+use crate::formula::names::{known_as, role};
+use crate::formula::{Formula, Id, Map, Op};
+use crate::verdict::Short;
+use crate::verdict::hypotheses::Edit;
+
+/// As Python prints it, which is how the user wrote it.
+fn number(value: f64) -> String {
+    match Short(value, 7).to_string().split_once("e-") {
+        Some((digits, exponent)) => format!("{digits}e-{exponent:0>2}"),
+        None => Short(value, 7).to_string(),
+    }
+}
+
+/// The operator that the reference called, as its user knows it.
+fn call(formula: &Formula, id: Id) -> Option<String> {
+    let name = formula.origin(id).call.as_deref()?.trim_start_matches('_');
+    Some(name.trim_start_matches("native_").trim_end_matches("_data").trim_end_matches("_forward").into())
+}
+
+fn value(formula: &Formula, id: Id) -> String {
+    let id = formula.behind_views(id);
+    match (&formula.nodes[id].op, known_as(formula, id)) {
+        (Op::Constant(constant), _) => number(constant.0),
+        (Op::Map(Map::Cast | Map::Accumulated), _) => value(formula, formula.nodes[id].args[0]),
+        (Op::Input(_), Some(name)) if !["captured", "constant"].contains(&&name[..]) => name,
+        (Op::Input(_), _) => "a captured tensor".into(),
+        (Op::Map(Map::Mul), None) => {
+            let [a, b] = [0, 1].map(|which| &formula.nodes[formula.behind_views(formula.nodes[id].args[which])]);
+            let names = || [0, 1].map(|which| value(formula, formula.nodes[id].args[which])).join(" * ");
+            if a.args.is_empty() && b.args.is_empty() { names() } else { "the product".into() }
+        }
+        _ => format!("the {}", role(formula, id)),
+    }
+}
+
+/// One step that passes on its argument `kept`.
+fn without(formula: &Formula, id: Id, kept: usize) -> String {
+    let node = &formula.nodes[id];
+    let other = || value(formula, node.args[1 - kept]);
+    let named = |otherwise: &str| call(formula, id).unwrap_or(otherwise.into());
+    match node.op {
+        Op::Map(Map::Add) => format!("adding {}", other()),
+        Op::Map(Map::Sub) => format!("subtracting {}", other()),
+        Op::Map(Map::Mul) => format!("multiplying by {}", other()),
+        Op::Map(Map::Div) => format!("dividing by {}", other()),
+        Op::Map(Map::Max) => format!("the {}'s lower limit, {}", named("maximum"), other()),
+        Op::Map(Map::Min) => format!("the {}'s upper limit, {}", named("minimum"), other()),
+        Op::Map(Map::Where) => format!("the {}'s choice", named("where")),
+        Op::Map(Map::Abs) => "the abs".into(),
+        Op::Map(Map::Neg) => "the minus sign".into(),
+        _ => format!("the {}", role(formula, id)),
+    }
+}
+
+fn sum(formula: &Formula, sums: &[Id]) -> String {
+    match sums {
+        [id] => known_as(formula, *id)
+            .or(call(formula, *id).filter(|call| call != "mm"))
+            .map_or_else(|| value(formula, *id), |name| format!("the {name}")),
+        _ => "each sum".into(),
+    }
+}
+
+pub(in crate::verdict) fn edit(formula: &Formula, output: usize, edit: &Edit) -> String {
+    let how = match *edit {
+        Edit::Without(ref path) => match path[..] {
+            [(id, kept)] => format!("without {}", without(formula, id, kept)),
+            _ => format!("without the {}", call(formula, path[0].0).unwrap_or_default()),
+        },
+        Edit::Constant { ref uses, old, new } => {
+            let place = known_as(formula, uses[0].0).filter(|_| uses.len() == 1).map(|name| format!(" in the {name}"));
+            format!("with {} in place of {}{}", number(new), number(old), place.unwrap_or_default())
+        }
+        Edit::Factor { node, factor } if node == formula.behind_views(formula.outputs[output].node) => {
+            format!("times {}", number(factor))
+        }
+        Edit::Factor { node, factor } => format!("with {} times {}", value(formula, node), number(factor)),
+        Edit::Added { at: (id, 1), amount } => {
+            format!("with {} added to the divisor, {}", number(amount), value(formula, formula.nodes[id].args[1]))
+        }
+        Edit::Added { at: (id, _), amount } => {
+            format!("with {} added inside the {}", number(amount), role(formula, id))
+        }
+        Edit::Sibling { sibling, .. } => format!("with {}", sibling.words),
+        Edit::Epsilon { epsilon, outside, .. } => {
+            format!("with {} added {} the root", number(epsilon), if outside { "outside" } else { "inside" })
+        }
+        Edit::Index { at: (id, _), by } => match formula.nodes[id].op {
+            Op::Input(_) => {
+                format!("with {0} {1} 1 in place of {0}", value(formula, id), if by > 0.0 { "+" } else { "-" })
+            }
+            _ => format!("with an index off by one in the {}", call(formula, id).unwrap_or_else(|| role(formula, id))),
+        },
+        Edit::Shortened { ref sums, kept, terms, .. } => {
+            format!("without the last {} of the {terms} terms of {}", terms - kept, sum(formula, sums))
+        }
+        Edit::FirstTerm { sum: id, times: 0.0 } => format!("without the first term of {}", sum(formula, &[id])),
+        Edit::FirstTerm { sum: id, .. } => format!("with the first term of {} counted twice", sum(formula, &[id])),
+        Edit::Exchanged(first, second) => {
+            format!("with {} and {} exchanged", formula.inputs[first].name, formula.inputs[second].name)
+        }
+    };
+    format!("it computes the reference {how}")
+}
