@@ -418,7 +418,8 @@ impl Outcomes {
 
     /// By its verdict.
     pub fn passes(&self, strict: bool) -> bool {
-        self.label() == "sound" || (self.label() == "rounded" && !strict)
+        let changes_input = self.findings.iter().any(|finding| finding.kind == "changes_input");
+        (self.label() == "sound" && !(strict && changes_input)) || (self.label() == "rounded" && !strict)
     }
 
     /// The first output with the worst verdict.

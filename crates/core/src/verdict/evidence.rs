@@ -299,6 +299,13 @@ impl<'a> Evidence<'a> {
         self.edit.get_or_init(|| hypotheses::best_edit(self)).as_ref()
     }
 
+    /// The edit that reproduces the very bits of a 16-bit kernel, however few of them show it.
+    pub fn suspected_edit(&self) -> Option<&Match> {
+        (self.size > Size::Tight && self.storage < Format::Float32)
+            .then(|| self.edit())?
+            .filter(|found| found.is_exact())
+    }
+
     /// Whether finite inputs give an infinite exponential on the way to the output.
     fn truth_overflows(&self) -> bool {
         let (formula, operands) = (self.case.formula, &self.trial.operands);

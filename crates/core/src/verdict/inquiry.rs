@@ -170,5 +170,6 @@ fn accusation<'a>(
     // A kernel that fails on the same values in another order relies on their structure, which a probe may break.
     let has_no_precondition =
         || probe(given, Variation::Shuffled { input: variation.input() }).is_some_and(|(_, holds)| holds);
-    (is_a_bug && is_finite && has_no_precondition()).then(|| Decision::by(row, evidence))
+    let shows_when_given = || row == Row::Edit && given.suspected_edit().is_some();
+    (is_a_bug && is_finite && (shows_when_given() || has_no_precondition())).then(|| Decision::by(row, evidence))
 }

@@ -1,14 +1,17 @@
 //! Chooses other inputs to call a kernel with, where the given ones could hide a bug.
 
+use std::cell::OnceCell;
+
 use super::effort::{LARGE, Step};
 use super::evidence::Evidence;
 use super::hypotheses::{Edit, omissions};
-use super::limits::{TAIL, VISIBLE_ROUNDINGS, VISIBLE_SHARE};
+use super::limits::{MARGIN, TAIL, VISIBLE_ROUNDINGS, VISIBLE_SHARE, z_limit};
 use super::residual::{Replay, Unedited};
 use super::score::root_mean_square;
 use super::trials::Recipe;
 use super::variations::{Variation, is_neutral};
 use crate::Tensor;
+use crate::arithmetic::Model;
 use crate::formula::{Formula, Map, Op};
 
 /// How many inputs are varied one at a time.
@@ -43,25 +46,41 @@ pub(super) fn for_holes(evidence: &Evidence) -> Vec<Variation> {
     let indices = evidence.tight.spread.iter().map(|sample| sample.index).filter(|&index| index < end);
     let replay = Replay::new(case.formula, evidence.output, indices.collect());
     let visible = VISIBLE_SHARE.max(VISIBLE_ROUNDINGS * case.storage.unit_roundoff());
+    let model = Model { detail: evidence.deciding().model.detail, ..case.harmless(case.storage) };
     // Removes the edits that the inputs show, and says whether there were any.
     let take_visible = |edits: &mut Vec<Edit>, inputs: &[Tensor]| {
-        let (unedited, before) = (Unedited::default(), edits.len());
+        let (unedited, before, deviations) = (Unedited::default(), edits.len(), OnceCell::new());
         let evaluate = |changes: &[_]| {
             case.effort.spend(Step::Edits, replay.work).then(|| replay.edited(changes, inputs, &unedited).ok())?
         };
         let truth = evaluate(&[])?;
         let least = TAIL * root_mean_square(truth.iter().copied().filter(|value| value.is_finite()));
-        let differs = |(edited, truth): (f64, &f64)| {
-            edited.is_finite() && (edited - truth).abs() > visible * truth.abs().max(least)
+        // The budget is evaluated only for a change that is large enough to be worth it.
+        let deviation =
+            |at: usize| deviations.get_or_init(|| replay.deviations(model, inputs)).as_ref().map_or(0.0, |all| all[at]);
+        let differs = |(at, edited): (usize, f64)| {
+            let change = (edited - truth[at]).abs();
+            edited.is_finite()
+                && change > visible * truth[at].abs().max(least)
+                && change > MARGIN * z_limit(count) * deviation(at)
         };
         edits.retain(|edit| {
-            evaluate(&edit.changes(case.formula)).is_some_and(|edited| !edited.into_iter().zip(&truth).any(differs))
+            evaluate(&edit.changes(case.formula)).is_some_and(|edited| !edited.into_iter().enumerate().any(differs))
         });
         Some(edits.len() < before)
     };
     let (mut holes, mut chosen) = (omissions(case.formula, replay.root), Vec::new());
     holes.retain(|edit| !needs_special_values(case.formula, edit));
-    let candidates = candidates(evidence);
+    // An edit that reproduces the kernel here, but too faintly to accuse, is the first to look for elsewhere.
+    let suspected = evidence.suspected_edit().map(|found| found.edit.clone());
+    let ends = usual(evidence).into_iter().filter_map(|probe| match probe {
+        Variation::Ends { input, axis, deviations: 32 } if suspected.is_some() => {
+            Some([32, 1024].map(|deviations| Variation::Ends { input, axis, deviations }))
+        }
+        _ => None,
+    });
+    let candidates: Vec<Variation> = candidates(evidence).into_iter().chain(ends.flatten()).collect();
+    holes.splice(0..0, suspected);
     if candidates.is_empty() || holes.is_empty() || take_visible(&mut holes, &evidence.trial.inputs).is_none() {
         return chosen;
     }

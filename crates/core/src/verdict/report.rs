@@ -81,7 +81,7 @@ fn excess(evidence: &Evidence, measure: &Measure) -> Option<Excess> {
 /// A wider run has more digits to tell edits apart, so it is asked where the narrow one leaves doubt.
 fn named_edit(evidence: &Evidence) -> Option<Finding> {
     let name = |evidence: &Evidence| {
-        let found = evidence.edit().filter(|found| found.can_be_named(evidence))?;
+        let found = evidence.edit().filter(|found| found.can_be_named())?;
         Some(Finding::new(Kind::Edit, wording::edit(evidence.case.formula, evidence.output, &found.edit)))
     };
     let is_certain = evidence.edit().is_some_and(|found| found.is_exact() && !found.is_fitted);

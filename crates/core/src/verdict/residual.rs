@@ -1,18 +1,21 @@
 //! An error at some thousands of elements, and how much of it another computation leaves.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::limits::{CAP, SLACK_DEVIATIONS};
 use super::score::{Allowance, Sample};
-use crate::arithmetic::{Arithmetic, Change, Edited};
+use crate::arithmetic::{Arithmetic, Budget, Change, Edited, Model};
 use crate::eval::{Block, Demand, Evaluation};
-use crate::formula::{Formula, Id, Op};
+use crate::formula::{Formula, Id, Node, Op};
 use crate::{Result, Tensor};
 
 /// Stored nodes are kept for the next edit up to this many elements.
 const MOST_KEPT: usize = 1 << 25;
+
+/// Setting a node up costs as much as this many element operations.
+const NODE_WORK: usize = 4096;
 
 /// Evaluates one output at some of its elements.
 pub(super) struct Replay<'a> {
@@ -33,8 +36,8 @@ impl<'a> Replay<'a> {
         let root = formula.outputs[output].node;
         let demand = Demand::of(formula, [(root, indices.iter().max().map_or(0, |last| last + 1))]);
         // A matrix product does many operations at once.
-        let of_node = |(id, node): (Id, &crate::formula::Node)| {
-            demand.work(formula, id) / if node.op == Op::Contract { 16 } else { 1 } + 256
+        let of_node = |(id, node): (Id, &Node)| {
+            demand.work(formula, id) / if node.op == Op::Contract { 16 } else { 1 } + NODE_WORK
         };
         Self { work: formula.ancestry(&[root]).map(of_node).sum(), formula, root, indices, demand }
     }
@@ -44,14 +47,22 @@ impl<'a> Replay<'a> {
         arithmetic: impl Arithmetic,
         operands: &[Tensor],
         recall: impl FnMut(Id, &dyn Fn() -> Block) -> Arc<Block>,
-    ) -> Result<Vec<f64>> {
+    ) -> Result<Block> {
         let evaluation =
             Evaluation::partial(self.formula, operands, arithmetic, &[self.root], self.demand.clone(), recall)?;
-        Ok(evaluation.at(self.root, &self.indices).span().values().to_vec())
+        Ok(evaluation.at(self.root, &self.indices))
     }
 
     pub fn values(&self, arithmetic: impl Arithmetic, operands: &[Tensor]) -> Result<Vec<f64>> {
-        self.read(arithmetic, operands, |_, compute| Arc::new(compute()))
+        Ok(self.read(arithmetic, operands, |_, compute| Arc::new(compute()))?.span().values().to_vec())
+    }
+
+    pub fn deviations(&self, model: Model, operands: &[Tensor]) -> Result<Vec<f64>> {
+        let block = self.read(Budget::new(self.formula, model), operands, |_, compute| Arc::new(compute()))?;
+        Ok(Budget::variances(block.span(), &mut vec![0.0; block.len()])
+            .iter()
+            .map(|variance| variance.sqrt())
+            .collect())
     }
 
     pub fn edited(&self, changes: &[(Id, Change)], operands: &[Tensor], unedited: &Unedited) -> Result<Vec<f64>> {
@@ -62,7 +73,7 @@ impl<'a> Replay<'a> {
         }
         let kept = &mut *unedited.0.borrow_mut();
         let mut room = MOST_KEPT.saturating_sub(kept.values().map(|block| block.len()).sum());
-        self.read(Edited(changes), operands, |id, compute| match kept.get(&id) {
+        let block = self.read(Edited(changes), operands, |id, compute| match kept.get(&id) {
             Some(block) if !is_changed[id] => block.clone(),
             _ => {
                 let block = Arc::new(compute());
@@ -72,7 +83,8 @@ impl<'a> Replay<'a> {
                 }
                 block
             }
-        })
+        })?;
+        Ok(block.span().values().to_vec())
     }
 }
 
@@ -168,10 +180,17 @@ impl Residual {
         if left.is_nan() { f64::INFINITY } else { left }
     }
 
-    /// The share of elements that a sound kernel for `values` could have given.
-    pub fn share_matched(&self, values: &[f64]) -> f64 {
-        let is_matched = |&(point, &value): &(&Point, &f64)| self.excess(point, value) <= point.slack + point.unit / CAP;
-        self.points.iter().zip(values).filter(is_matched).count() as f64 / self.points.len() as f64
+    /// The share of elements that are within so many units of what a sound kernel for `values` could give.
+    pub fn share_within(&self, units: f64, values: &[f64]) -> f64 {
+        let is_within =
+            |&(point, &value): &(&Point, &f64)| self.excess(point, value) <= point.slack + units * point.unit;
+        self.points.iter().zip(values).filter(is_within).count() as f64 / self.points.len() as f64
+    }
+
+    /// How many different true values the suspects have, beyond what rounding would tell apart.
+    pub fn distinct_truths(&self) -> usize {
+        let code = |point: &Point| if point.truth.abs() < point.unit { 0 } else { (point.truth as f32).to_bits() };
+        self.suspects().iter().map(code).collect::<HashSet<_>>().len()
     }
 }
 

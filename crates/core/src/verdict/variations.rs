@@ -11,7 +11,7 @@ pub(crate) enum Variation {
     /// A nudge that also moves each value by up to a quarter.
     Shake(u64),
     /// Large values at the ends of one axis of one input, where dropped tails and padded lanes hide.
-    Ends { input: usize, axis: usize, deviations: u8 },
+    Ends { input: usize, axis: usize, deviations: u16 },
     /// One input, or all, scaled to a size near 2^exponent, where a wrong epsilon shows.
     Scaled { input: Option<usize>, exponent: i32 },
     /// One input, or all, multiplied by 2^exponent, where a missing clamp shows.

@@ -49,6 +49,9 @@ pub fn details(outcomes: &Outcomes) -> Vec<String> {
     if !others.is_empty() {
         lines.push(format!("also failing: {}", others.join(", ")));
     }
+    lines.extend(
+        outcomes.skipped.iter().find(|entry| entry.starts_with("gradient")).map(|entry| format!("skipped {entry}")),
+    );
     if let Some(obstacle) = &outcomes.obstacle {
         lines.push(format!("judged on a sampled basis: {obstacle}"));
     }

@@ -237,6 +237,9 @@ fn secants(
                 || (curve == Curve::Edge && image[i].is_nan())
                 || (variance[i].is_infinite() && y[i] != 0.0);
             let secant = (image[i] - y[i]).abs() / (score * variance[i].sqrt());
+            // Rounding to whole numbers passes an error on, and adds no more than a flip.
+            let is_to_whole = matches!(map, Map::Floor | Map::Ceil | Map::Trunc | Map::Round);
+            let secant = if is_to_whole { secant.min((1.0 + FLIP / variance[i]).sqrt()) } else { secant };
             slopes[i] = if unbounded { f64::INFINITY } else { slopes[i].max(secant) };
         }
     }

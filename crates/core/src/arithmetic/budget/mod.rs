@@ -120,7 +120,6 @@ impl<'a> Budget<'a> {
                 _ => node.rounds(),
             };
             let has_doubt = match node.op {
-                Op::Input(_) => model.loose && stored_in.is_some(),
                 Op::Map(Map::Accumulated) => !node.integer,
                 Op::Scatter { .. } => true,
                 Op::Select { .. } => model.free_ties,
@@ -140,8 +139,9 @@ impl<'a> Budget<'a> {
                 _ => !node.is_sum() && args().any(|arg| arg.unsampled),
             };
             let (is_settled, rounding) = (node.op == Op::Map(Map::Settled), Rounding::to(format));
-            let computed = !is_settled && (is_rounded || args().any(|arg| arg.computed));
-            inexact.push(!is_settled && (is_rounded || has_doubt || node.args.iter().any(|&arg| inexact[arg])));
+            let computed = !is_settled && (is_rounded || has_doubt || args().any(|arg| arg.computed));
+            let is_perturbed = model.loose && stored_in.is_some();
+            inexact.push(!is_settled && (computed || is_perturbed || node.args.iter().any(|&arg| inexact[arg])));
             traits.push(Traits { format, rounding, computed, positive, unsampled });
         }
         let gradients = (0..formula.outputs.len()).filter(|&output| !formula.differentiated_by(output).is_empty());

@@ -86,9 +86,7 @@ fn narrow_result(evidence: &Evidence) -> Option<Prediction> {
     let (output, offenders) = (&evidence.trial.outputs[evidence.output], &evidence.broken().offenders);
     let is_narrow = |format: &Format| {
         let telling = offenders.iter().filter(|sample| sample.actual != 0.0 && !format.holds(sample.truth)).count();
-        output.dtype().format() > Some(*format)
-            && telling >= FEWEST_REPRODUCED
-            && holds_all(*format, output)
+        output.dtype().format() > Some(*format) && telling >= FEWEST_REPRODUCED && holds_all(*format, output)
     };
     let format = narrow_formats(evidence).into_iter().rev().find(is_narrow).filter(|_| !evidence.lasts())?;
     fits(evidence, None, Model::everywhere(format)).map(|_| Prediction::fitting(Form::NarrowResult(format)))
@@ -123,9 +121,9 @@ fn long_chain(evidence: &Evidence) -> Option<Prediction> {
     let is_possible = evidence.size < Size::Marginal && has_long_sum(evidence) && is_wide_arithmetic(evidence);
     let chain = is_possible.then(|| fits(evidence, None, model))??;
     // At a large mean a one-pass variance errs as much, but scales the result where a chain shifts it.
-    let rival = forms::one_pass(evidence.case.formula)
-        .ok()?
-        .and_then(|form| measure(evidence, &evidence.trial, Some(&form), model));
+    let budget = (model, evidence.tight.allowance);
+    let against = |form: Formula| evidence.case.budgets.measure_once(Some(&form), evidence.place(), budget).ok();
+    let rival = forms::one_pass(evidence.case.formula).ok()?.and_then(against);
     let is_other = rival.is_some_and(|rival| rival.nearly_holds() && likeness(&rival) > likeness(&chain) + 0.02);
     (!is_other).then(|| Prediction::fitting(Form::LongChain(model.wide)))
 }
@@ -202,6 +200,14 @@ fn lost_small_results(evidence: &Evidence) -> Option<Prediction> {
         .then(|| Prediction::fitting(Form::LostSmallResults(finest, wide)))
 }
 
+/// Integers that rounding took past the end of their dtype, and so to its other end.
+pub(super) fn wraps(evidence: &Evidence) -> Option<Prediction> {
+    let (least, most) = evidence.trial.outputs[evidence.output].dtype().integer_range()?;
+    let wrapped = |s: &Sample| s.deviation > 0.0 && most - least + 1.0 - s.error().abs() <= z_limit(1) * s.deviation;
+    (evidence.size >= Size::Marginal && evidence.broken().suspects().iter().all(wrapped))
+        .then(|| Prediction::fitting(Form::Wraps))
+}
+
 /// An intermediate that leaves its format's range although the result is inside it. It must go away with more
 /// range or with inputs near 1, or be simulated.
 pub(super) fn overflow(evidence: &Evidence) -> Option<Prediction> {
@@ -210,6 +216,9 @@ pub(super) fn overflow(evidence: &Evidence) -> Option<Prediction> {
     if evidence.size < Size::Marginal
         || (to_zeros && 2 * suspects.iter().filter(|s| s.actual == 0.0).count() < suspects.len())
     {
+        return None;
+    }
+    if to_zeros && lost_small_results(evidence).is_some() {
         return None;
     }
     let holds = |trial: &Trial| {

@@ -9,9 +9,11 @@ use crate::verdict::decide::Size;
 use crate::verdict::effort::Step;
 use crate::verdict::evidence::Evidence;
 use crate::verdict::limits::{
-    EDIT_LEAD, EDIT_LEAVES, FEWEST_REPRODUCED, NAMED_LEAVES, NAMED_SHARE, NOTHING_LEFT, RANK_LEAD, SAME_ROUNDING,
+    CAP, EDIT_LEAD, EDIT_LEAVES, FEWEST_REPRODUCED, MARGIN, NAMED_LEAVES, NAMED_SHARE, NOTHING_LEFT, RANK_LEAD,
+    SAME_ROUNDING, z_limit,
 };
 use crate::verdict::residual::{Replay, Unedited};
+use crate::verdict::trials::Recipe;
 use crate::verdict::variations::Variation;
 use crate::{Format, Tensor};
 
@@ -23,6 +25,8 @@ pub(in crate::verdict) struct Match {
     left: f64,
     /// The share of elements that then have the bits of a sound kernel.
     matched: f64,
+    /// The share that are then within harmless rounding.
+    near: f64,
 }
 
 fn values(replay: &Replay, edit: &Edit, operands: &[Tensor], unedited: &Unedited) -> Option<Vec<f64>> {
@@ -58,6 +62,10 @@ pub(in crate::verdict) fn best_edit(evidence: &Evidence) -> Option<Match> {
         *edit.number()? = number;
         Some((edit, true))
     };
+    // Many edits lead to zeros, and an output that was never written needs none.
+    if residual.points.len() > 1 && residual.points.iter().all(|point| point.actual == 0.0) {
+        return None;
+    }
     effort.note(Step::Edits);
     let plain = edits::plain(formula, replay.root).into_iter().map(|edit| (edit, false));
     // A number can be fitted to any few elements.
@@ -69,24 +77,27 @@ pub(in crate::verdict) fn best_edit(evidence: &Evidence) -> Option<Match> {
         let Some(values) = values_of(&edit) else { continue };
         let left = residual.left_by(&values);
         if left < best.as_ref().map_or(EDIT_LEAVES, |best| best.left / RANK_LEAD) {
-            let found = best.insert(Match { edit, is_fitted, left, matched: residual.share_matched(&values) });
-            if left < NOTHING_LEFT && found.matched == 1.0 {
+            let [matched, near] = [1.0 / CAP, z_limit(1)].map(|units| residual.share_within(units, &values));
+            best = Some(Match { edit, is_fitted, left, matched, near });
+            if left < NOTHING_LEFT && matched == 1.0 {
                 break;
             }
         }
     }
-    let is_rounding = |left: f64| {
-        evidence.simulation().and_then(|form| form.left).is_some_and(|form| form <= EDIT_LEAD * left + NOTHING_LEFT)
+    // A form that does as well is preferred where it would pass, or where it says what a fitted number means.
+    let is_given = evidence.trial.recipe == Recipe::default();
+    let is_rounding = |best: &Match| {
+        let rival = || evidence.simulation().and_then(|form| form.left);
+        (evidence.size < Size::Beyond || best.is_fitted || !is_given)
+            && rival().is_some_and(|rival| rival <= EDIT_LEAD * best.left + NOTHING_LEFT)
     };
-    best.filter(|best| !is_rounding(best.left) && fits::overflow(evidence).is_none())
+    best.filter(|best| !is_rounding(best) && fits::overflow(evidence).is_none())
 }
 
 impl Match {
     /// Whether it comes near enough to be called the cause.
-    pub fn can_be_named(&self, evidence: &Evidence) -> bool {
-        let has_enough =
-            evidence.focus().is_some_and(|(_, residual)| residual.suspects > 1 || residual.points.len() == 1);
-        has_enough && (self.matched >= NAMED_SHARE || self.left < NAMED_LEAVES)
+    pub fn can_be_named(&self) -> bool {
+        self.matched >= NAMED_SHARE || (self.left < NAMED_LEAVES && self.near >= NAMED_SHARE)
     }
 
     pub fn is_exact(&self) -> bool {
@@ -103,7 +114,7 @@ impl Match {
             )
         };
         let could_be_rounding = match evidence.size {
-            Size::Beyond => evidence.trial.recipe.wider && self.is_a_rounded_constant(evidence),
+            Size::Beyond => evidence.trial.recipe != Recipe::default() && self.is_a_rounded_constant(evidence),
             Size::Marginal => self.is_a_rounded_constant(evidence),
             _ => self.edit.omits() || self.is_a_rounded_constant(evidence),
         };
@@ -123,6 +134,12 @@ impl Match {
             _ => return false,
         };
         let (formula, format) = (evidence.case.formula, evidence.case.storage);
+        // Where the values are few, as under an upstream of ones, any of them may be the rounded one.
+        let has_few_values =
+            evidence.focus().is_none_or(|(_, residual)| residual.distinct_truths() < FEWEST_REPRODUCED);
+        if has_few_values && ratio.ln().abs() <= MARGIN * format.unit_roundoff() {
+            return true;
+        }
         let mut factors = vec![1.0];
         for (_, node) in evidence.nodes() {
             let own: Vec<f64> = match node.op {

@@ -41,6 +41,7 @@ pub(super) enum Form {
     NarrowSteps(Format),
     /// With the largest error that it makes, and the format of the larger number.
     LostSmallResults(f64, Format),
+    Wraps,
     /// To zeros, or else to NaN or infinity.
     Overflow {
         to_zeros: bool,
@@ -72,5 +73,8 @@ impl Prediction {
 
 /// An overflow, since a simulation of it would not say so; then the best simulation; then the first fit.
 pub(super) fn best_form(evidence: &Evidence) -> Option<Prediction> {
-    fits::overflow(evidence).or_else(|| simulations::predicting(evidence)).or_else(|| fits::first(evidence))
+    fits::overflow(evidence)
+        .or_else(|| fits::wraps(evidence))
+        .or_else(|| simulations::predicting(evidence))
+        .or_else(|| fits::first(evidence))
 }

@@ -85,10 +85,8 @@ fn rounding_plans(evidence: &Evidence, accurate: &Plan) -> Vec<(Form, Plan)> {
             rounding(narrowed.clone(), ids_of(|node| node.op == Op::Contract), format),
         ));
         plans.push((Form::NarrowMatmul(format), narrowed));
-        if evidence.lasts() {
-            let steps = ids_of(|node| node.rounds()).take(MOST_STEPS);
-            plans.extend(steps.map(|id| (Form::OneStep(id, format), rounding(plain(), [id], format))));
-        }
+        let steps = ids_of(|node| node.rounds()).take(MOST_STEPS).filter(|_| format == evidence.case.storage);
+        plans.extend(steps.map(|id| (Form::OneStep(id, format), rounding(plain(), [id], format))));
     }
     plans
 }

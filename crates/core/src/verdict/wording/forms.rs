@@ -47,6 +47,9 @@ pub(in crate::verdict) fn form(formula: &Formula, prediction: &Prediction) -> Fi
                 Short(largest, 1)
             ),
         ),
+        Form::Wraps => {
+            (Kind::Overflow, "rounding takes integers past the end of their dtype, and they wrap around".into())
+        }
         Form::Overflow { to_zeros } => {
             let symptom = if to_zeros { "zero" } else { "NaN or infinite" };
             (
