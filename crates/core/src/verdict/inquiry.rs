@@ -10,7 +10,7 @@ use super::effort::{RERUN_WHEN_SOUND, Step};
 use super::evidence::{Evidence, Wider, harmless_allowance};
 use super::report::{self, Decision};
 use super::trials::{Recipe, Trial};
-use super::variations::{Variation, statistics};
+use super::variations::Variation;
 use super::{Judgement, OutputJudgement, Verdict, probes, wording};
 use crate::compare::{Limits, compare};
 use crate::{Format, Result};
@@ -58,15 +58,14 @@ fn examine<'a>(given: &Evidence<'a>, trial: Rc<Trial>) -> Option<(Row, Evidence<
     Some((decide(&evidence), evidence))
 }
 
-/// A run on inputs that the user did not give, and whether it is within the margin of harmless rounding.
+/// A run on inputs that the user did not give, and whether it is within harmless rounding.
 fn probe(given: &Evidence, variation: Variation) -> Option<(Rc<Trial>, bool)> {
     let (case, recipe) = (given.case, Recipe::probing(variation));
     let trial = case.rerun(Step::Probe, recipe).ok()?;
-    let scale = statistics(&trial.outputs[given.output]).size();
-    let budget = (case.harmless(case.storage), harmless_allowance(&trial, given.output, case.storage, scale));
-    let (place, budgets) = ((&*trial, given.output), &case.budgets);
-    let holds = budgets.measure_once(None, place, budget).ok()?.holds()
-        || budgets.measure(place, budget.0, budget.1).ok()?.nearly_holds();
+    let (place, model) = ((&*trial, given.output), case.harmless(case.storage));
+    let allowance = |scale| harmless_allowance(&trial, given.output, case.storage, scale);
+    let quick = case.budgets.measure_once(None, place, (model, allowance(0.0))).ok()?;
+    let holds = quick.holds() || case.budgets.measure(place, model, allowance(quick.power.scale)).ok()?.holds();
     Some((trial, holds))
 }
 
@@ -85,7 +84,7 @@ fn on_telling_inputs<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
             let row = if given.size == Size::Tight && row == Row::Tight { Row::Tight } else { Row::Harmless };
             return Some(Decision { row, other: None, proved_by: Some(variation) });
         }
-        accusation(given, variation, row, evidence)
+        accusation(given, variation, row, evidence).filter(|_| may_vary(given, variation))
     })
 }
 
@@ -148,10 +147,18 @@ fn on_probes<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
         case.trials.has(Recipe::probing(*variation)) || case.effort.spend(Step::Probe, case.work(given.output))
     };
     variations.into_iter().filter(is_affordable).find_map(|variation| {
-        let (trial, _) = probe(given, variation).filter(|(_, holds)| !holds)?;
+        let (trial, _) = probe(given, variation).filter(|(_, holds)| !holds && may_vary(given, variation))?;
         let (row, evidence) = examine(given, trial)?;
         accusation(given, variation, row, evidence)
     })
+}
+
+/// A kernel that fails on the same values in another order relies on their structure, which a probe may break.
+/// But an edit that shows on the given inputs already is no precondition.
+fn may_vary(given: &Evidence, variation: Variation) -> bool {
+    let has_no_precondition =
+        || probe(given, Variation::Shuffled { input: variation.input() }).is_some_and(|(_, holds)| holds);
+    given.suspected_edit().is_some() || has_no_precondition()
 }
 
 /// Whether a row on inputs that the user did not give counts against the kernel. Lost digits and lost range do not.
@@ -167,9 +174,5 @@ fn accusation<'a>(
         _ => false,
     };
     let is_finite = evidence.broken().offenders.iter().all(|sample| sample.error().is_finite());
-    // A kernel that fails on the same values in another order relies on their structure, which a probe may break.
-    let has_no_precondition =
-        || probe(given, Variation::Shuffled { input: variation.input() }).is_some_and(|(_, holds)| holds);
-    let shows_when_given = || row == Row::Edit && given.suspected_edit().is_some();
-    (is_a_bug && is_finite && (shows_when_given() || has_no_precondition())).then(|| Decision::by(row, evidence))
+    (is_a_bug && is_finite && !evidence.tight.power.truth_is_zero).then(|| Decision::by(row, evidence))
 }

@@ -17,6 +17,9 @@ use crate::formula::{Formula, Map, Op};
 /// How many inputs are varied one at a time.
 const MOST_INPUTS: usize = 4;
 
+/// How many of the usual probes are tried. A kernel may be slow, as in an interpreter.
+const MOST_USUAL: usize = 16;
+
 /// Variations that keep the inputs' structure, the mildest first.
 fn candidates(evidence: &Evidence) -> Vec<Variation> {
     let trials = &evidence.case.trials;
@@ -119,5 +122,5 @@ pub(super) fn usual(evidence: &Evidence) -> Vec<Variation> {
         }
     }
     ranked.sort_by_key(|entry| entry.0);
-    ranked.into_iter().map(|entry| entry.1).collect()
+    ranked.into_iter().map(|entry| entry.1).take(MOST_USUAL).collect()
 }

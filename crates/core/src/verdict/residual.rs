@@ -5,11 +5,11 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::limits::{CAP, SLACK_DEVIATIONS};
-use super::score::{Allowance, Sample};
+use super::score::{Allowance, Sample, root_mean_square};
 use crate::arithmetic::{Arithmetic, Budget, Change, Edited, Model};
 use crate::eval::{Block, Demand, Evaluation};
 use crate::formula::{Formula, Id, Node, Op};
-use crate::{Result, Tensor};
+use crate::{Format, Result, Tensor};
 
 /// Stored nodes are kept for the next edit up to this many elements.
 const MOST_KEPT: usize = 1 << 25;
@@ -152,7 +152,7 @@ impl Residual {
     }
 
     fn wide_slack(&self) -> f64 {
-        let wide = self.allowance.format.unwrap_or(crate::Format::Float64).max(crate::Format::Float32);
+        let wide = self.allowance.format.unwrap_or(Format::Float64).max(Format::Float32);
         CAP * wide.unit_roundoff()
     }
 
@@ -172,19 +172,29 @@ impl Residual {
     }
 
     /// The share of the suspects' error energy that is left beside `values`, with any that these add elsewhere.
+    /// NaN if there is no error on either side.
     pub fn left_by(&self, values: &[f64]) -> f64 {
         let (suspects, others) = self.points.split_at(self.suspects);
         let own = |points: &[Point]| self.energy(points, points.iter().map(|point| point.truth));
         let added = self.energy(others, values[self.suspects..].iter().copied()) - own(others);
-        let left = (self.energy(suspects, values.iter().copied()) + added.max(0.0)) / own(suspects);
-        if left.is_nan() { f64::INFINITY } else { left }
+        (self.energy(suspects, values.iter().copied()) + added.max(0.0)) / own(suspects)
     }
 
-    /// The share of elements that are within so many units of what a sound kernel for `values` could give.
-    pub fn share_within(&self, units: f64, values: &[f64]) -> f64 {
-        let is_within =
-            |&(point, &value): &(&Point, &f64)| self.excess(point, value) <= point.slack + units * point.unit;
-        self.points.iter().zip(values).filter(is_within).count() as f64 / self.points.len() as f64
+    /// The share of elements that a sound kernel for `values` could have given.
+    pub fn share_matched(&self, values: &[f64]) -> f64 {
+        let is_matched =
+            |&(point, &value): &(&Point, &f64)| self.excess(point, value) <= point.slack + point.unit / CAP;
+        self.points.iter().zip(values).filter(is_matched).count() as f64 / self.points.len() as f64
+    }
+
+    /// The root mean square distance from `values`, in deviations of harmless rounding. Where a value is larger
+    /// than the truth, so is its rounding.
+    pub fn rms_beside(&self, values: &[f64], storage: Format) -> f64 {
+        let z = |(point, &value): (&Point, &f64)| {
+            let growth = (value.abs() - point.truth.abs()).max(0.0);
+            (self.excess(point, value) / (point.unit + CAP * storage.unit_roundoff() * growth)).min(CAP)
+        };
+        root_mean_square(self.points.iter().zip(values).map(z))
     }
 
     /// How many different true values the suspects have, beyond what rounding would tell apart.

@@ -158,6 +158,13 @@ impl Edit {
         }
     }
 
+    /// Whether it changes the limit of a clamp or a branch, which has no effect until some value passes it.
+    pub fn is_a_limit(&self, formula: &Formula) -> bool {
+        let limits =
+            |&(id, _): &Use| matches!(formula.nodes[id].op, Op::Map(Map::Less | Map::LessEqual | Map::Max | Map::Min));
+        matches!(self, Self::Constant { uses, old, .. } if *old != 0.0 && uses.iter().all(limits))
+    }
+
     /// Whether it leaves something out. Rounding does too, where that is small beside the rest.
     pub fn omits(&self) -> bool {
         match self {

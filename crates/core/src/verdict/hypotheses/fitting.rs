@@ -42,14 +42,27 @@ impl Line<'_> {
         let plain = self.number + self.step(self.number, |point, value| Some(point.actual - value));
         (0..STEPS / 2).fold(plain, |number, _| number + self.step(number, excess))
     }
+}
 
-    /// The number with the fewest digits that does as well as the best.
-    fn shortest(&self) -> f64 {
-        let (best, left) = (self.best(), |number| self.residual.left_by(&self.at(number)));
-        let enough = 1.1 * left(best) + NOTHING_LEFT / 10.0;
-        let rounded = (1..10).filter_map(|digits| Short(best, digits).to_string().parse().ok());
-        [0.0].into_iter().chain(rounded).find(|&number| left(number) <= enough).unwrap_or(best)
-    }
+/// The number with the fewest digits that leaves as little as the best.
+fn shortest(best: f64, left: impl Fn(f64) -> f64) -> f64 {
+    let enough = 1.1 * left(best) + NOTHING_LEFT / 10.0;
+    let rounded = (1..10).filter_map(|digits| Short(best, digits).to_string().parse().ok());
+    [0.0].into_iter().chain(rounded).find(|&number| left(number) <= enough).unwrap_or(best)
+}
+
+/// Like [`fit`], for a number that has no slope to follow: by powers of two, and then by ever smaller steps.
+pub(super) fn search(residual: &Residual, start: f64, values: impl Fn(f64) -> Option<Vec<f64>>) -> Option<f64> {
+    let left = |number: f64| values(number).map_or(f64::INFINITY, |values| residual.left_by(&values));
+    let least = |a: (f64, f64), number: f64| Some((left(number), number)).filter(|b| b.0 < a.0).unwrap_or(a);
+    let coarse = (-8..=4).map(|exponent| start * f64::from(exponent).exp2()).fold((1.0, start), least);
+    let refine = |best: (f64, f64), halvings: i32| {
+        [-1.0, 1.0].map(|sign| best.1 * (sign * 0.5f64.powi(halvings)).exp2()).into_iter().fold(best, least)
+    };
+    // A limit that is near its old value shows only in the small steps.
+    let rough = (1..=4).fold(coarse, refine);
+    let (remaining, best) = (5..=2 * STEPS as i32).take_while(|_| rough.0 < 1.0).fold(rough, refine);
+    (remaining < FORM_LEAVES).then(|| shortest(best, left))
 }
 
 /// `values` gives the output for a number; at `start` it is the truth. None if no number comes near.
@@ -85,5 +98,5 @@ pub(super) fn fit(residual: &Residual, start: f64, values: impl Fn(f64) -> Optio
             break;
         }
     }
-    (left < FORM_LEAVES).then(|| near.shortest())
+    (left < FORM_LEAVES).then(|| shortest(near.best(), |number| residual.left_by(&near.at(number))))
 }

@@ -9,10 +9,10 @@ use crate::verdict::decide::Size;
 use crate::verdict::effort::Step;
 use crate::verdict::evidence::Evidence;
 use crate::verdict::limits::{
-    CAP, EDIT_LEAD, EDIT_LEAVES, FEWEST_REPRODUCED, MARGIN, NAMED_LEAVES, NAMED_SHARE, NOTHING_LEFT, RANK_LEAD,
-    SAME_ROUNDING, z_limit,
+    EDIT_LEAD, EDIT_LEAVES, FEWEST_REPRODUCED, LARGEST_RMS, MARGIN, NAMED_LEAVES, NAMED_SHARE, NOTHING_LEFT, RANK_LEAD,
+    SAME_ROUNDING,
 };
-use crate::verdict::residual::{Replay, Unedited};
+use crate::verdict::residual::{Replay, Residual, Unedited};
 use crate::verdict::trials::Recipe;
 use crate::verdict::variations::Variation;
 use crate::{Format, Tensor};
@@ -25,8 +25,6 @@ pub(in crate::verdict) struct Match {
     left: f64,
     /// The share of elements that then have the bits of a sound kernel.
     matched: f64,
-    /// The share that are then within harmless rounding.
-    near: f64,
 }
 
 fn values(replay: &Replay, edit: &Edit, operands: &[Tensor], unedited: &Unedited) -> Option<Vec<f64>> {
@@ -58,7 +56,10 @@ pub(in crate::verdict) fn best_edit(evidence: &Evidence) -> Option<Match> {
             *edit.number()? = number;
             values_of(&edit)
         };
-        let number = fitting::fit(residual, *edit.clone().number()?, with)?;
+        let number = match *edit.clone().number()? {
+            start if edit.is_a_limit(formula) => fitting::search(residual, start, with)?,
+            start => fitting::fit(residual, start, with)?,
+        };
         *edit.number()? = number;
         Some((edit, true))
     };
@@ -76,9 +77,10 @@ pub(in crate::verdict) fn best_edit(evidence: &Evidence) -> Option<Match> {
     for (edit, is_fitted) in plain.chain(with_numbers.filter_map(fitted)) {
         let Some(values) = values_of(&edit) else { continue };
         let left = residual.left_by(&values);
-        if left < best.as_ref().map_or(EDIT_LEAVES, |best| best.left / RANK_LEAD) {
-            let [matched, near] = [1.0 / CAP, z_limit(1)].map(|units| residual.share_within(units, &values));
-            best = Some(Match { edit, is_fitted, left, matched, near });
+        let is_better = left < best.as_ref().map_or(EDIT_LEAVES, |best| best.left / RANK_LEAD);
+        if is_better && residual.rms_beside(&values, evidence.storage) <= LARGEST_RMS {
+            let matched = residual.share_matched(&values);
+            best = Some(Match { edit, is_fitted, left, matched });
             if left < NOTHING_LEFT && matched == 1.0 {
                 break;
             }
@@ -86,10 +88,11 @@ pub(in crate::verdict) fn best_edit(evidence: &Evidence) -> Option<Match> {
     }
     // A form that does as well is preferred where it would pass, or where it says what a fitted number means.
     let is_given = evidence.trial.recipe == Recipe::default();
-    let is_rounding = |best: &Match| {
-        let rival = || evidence.simulation().and_then(|form| form.left);
-        (evidence.size < Size::Beyond || best.is_fitted || !is_given)
-            && rival().is_some_and(|rival| rival <= EDIT_LEAD * best.left + NOTHING_LEFT)
+    let is_rounding = |best: &Match| match evidence.simulation().and_then(|form| form.left) {
+        Some(form) if evidence.size == Size::Beyond && is_given && !best.is_fitted => {
+            EDIT_LEAD * form + NOTHING_LEFT < best.left
+        }
+        form => form.is_some_and(|form| form <= EDIT_LEAD * best.left + NOTHING_LEFT),
     };
     best.filter(|best| !is_rounding(best) && fits::overflow(evidence).is_none())
 }
@@ -97,7 +100,7 @@ pub(in crate::verdict) fn best_edit(evidence: &Evidence) -> Option<Match> {
 impl Match {
     /// Whether it comes near enough to be called the cause.
     pub fn can_be_named(&self) -> bool {
-        self.matched >= NAMED_SHARE || (self.left < NAMED_LEAVES && self.near >= NAMED_SHARE)
+        self.matched >= NAMED_SHARE || self.left < NAMED_LEAVES
     }
 
     pub fn is_exact(&self) -> bool {
@@ -108,10 +111,9 @@ impl Match {
     pub fn accuses(&self, evidence: &Evidence) -> bool {
         let predicts = |round| {
             let (trial, moved) = evidence.nudged(Variation::Nudge(round))?;
-            Some(
-                moved.left_by(&values(evidence.focus()?.0, &self.edit, &trial.operands, &Unedited::default())?)
-                    < EDIT_LEAD * EDIT_LEAVES,
-            )
+            let values = values(evidence.focus()?.0, &self.edit, &trial.operands, &Unedited::default())?;
+            let left = Residual { suspects: moved.points.len(), ..moved }.left_by(&values);
+            (!left.is_nan()).then_some(left < EDIT_LEAD * EDIT_LEAVES)
         };
         let could_be_rounding = match evidence.size {
             Size::Beyond => evidence.trial.recipe != Recipe::default() && self.is_a_rounded_constant(evidence),
@@ -120,7 +122,8 @@ impl Match {
         };
         // One rounded statistic looks like a factor, but like another in the next run.
         let holds_elsewhere = || match [1, 2].map(predicts) {
-            [Some(first), Some(second)] => first && second,
+            [Some(true), Some(true)] => true,
+            [Some(false), _] | [_, Some(false)] => false,
             _ => evidence.size >= Size::Marginal || (!self.is_fitted && self.is_exact()),
         };
         !could_be_rounding && holds_elsewhere()
