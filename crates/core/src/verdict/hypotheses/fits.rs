@@ -103,8 +103,9 @@ pub(super) fn within_tf32(evidence: &Evidence) -> Option<Measure> {
 }
 
 fn tf32(evidence: &Evidence) -> Option<Prediction> {
-    let licence = within_tf32(evidence).filter(|fit| fit.holds() && fit.score.rms_z() >= LEAST_TF32_FILL)?;
-    (evidence.is_noise() != Some(false)).then_some(Prediction { form: Form::Tf32, left: None, licence: Some(licence) })
+    let licence = (evidence.is_noise() != Some(false)).then(|| within_tf32(evidence))?;
+    let licence = licence.filter(|fit| fit.holds() && fit.score.rms_z() >= LEAST_TF32_FILL)?;
+    Some(Prediction { form: Form::Tf32, left: None, licence: Some(licence) })
 }
 
 /// From 0 to 1, how closely the size of the errors follows a budget from element to element.

@@ -15,6 +15,7 @@ pub(super) use simulations::best_simulation;
 
 use super::decide::Standing;
 use super::evidence::Evidence;
+use super::limits::LOST_SHARE;
 use super::measure::Measure;
 use crate::Format;
 use crate::formula::{Id, Map};
@@ -73,6 +74,12 @@ impl Prediction {
 
 /// An overflow, since a simulation of it would not say so; then the best simulation; then the first fit.
 pub(super) fn best_form(evidence: &Evidence) -> Option<Prediction> {
+    // Through a deep network a form's budget soon covers anything, so only a wider run could speak for one.
+    let score = &evidence.tight.score;
+    let is_gross = score.lost == 0 && score.rms_error() > LOST_SHARE * evidence.tight.power.scale;
+    if is_gross && evidence.case.budgets.is_deep(evidence.output) && evidence.collapses() != Some(true) {
+        return None;
+    }
     fits::overflow(evidence)
         .or_else(|| fits::wraps(evidence))
         .or_else(|| simulations::predicting(evidence))

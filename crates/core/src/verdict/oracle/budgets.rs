@@ -47,6 +47,10 @@ impl<'a> Budgets<'a> {
         Schedule::new(self.formula, &[self.formula.outputs[output].node])
     }
 
+    pub fn is_deep(&self, output: usize) -> bool {
+        depth(self.formula, self.formula.outputs[output].node) > SHALLOW
+    }
+
     fn is_recent(&self, trial: &Trial, model: Model) -> bool {
         self.recent.borrow().iter().any(|entry| entry.0 == key(trial, model))
     }
@@ -139,7 +143,7 @@ impl<'a> Budgets<'a> {
     /// tied maxima shared freely.
     pub fn measure(&self, of: (&Trial, usize), model: Model, allowance: Allowance) -> Result<Measure> {
         let mut measure = self.measure_once(None, of, (model, allowance))?;
-        let (power, is_deep) = (measure.power, depth(self.formula, self.formula.outputs[of.1].node) > SHALLOW);
+        let (power, is_deep) = (measure.power, self.is_deep(of.1));
         let far_outside = measure.spread.iter().filter(|sample| sample.z > HOPELESS_Z).count();
         let is_hopeless =
             || far_outside * HOPELESS_SHARE > measure.spread.len() && self.schedule(of.1).work > LARGE / 4;
