@@ -19,6 +19,7 @@ TOPICS = {
     "pointwise": "Pointwise functions, casts and new tensors",
     "reductions": "Reductions, scans, sorting and matrix products",
     "layers": "Normalisation, attention and losses",
+    "cells": "Fused recurrent cells",
     "windows": "Convolution, pooling and interpolation",
     "indexing": "Indexing and data movement",
 }

@@ -1,11 +1,16 @@
-"""The arguments of a call, as a list of tensors and the structure around them."""
+"""The arguments and results of a call, as a list of tensors and the structure around them."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
+import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections import UserDict
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,39 +18,104 @@ import numpy as np
 from lastbit import _adapters
 from lastbit._native import Tensor
 
+# The keys, indices and attributes that lead to a value.
+Path = tuple[str, ...]
+
 
 def is_tensor(value: object) -> bool:
     return isinstance(value, Tensor) or _adapters.framework_of(value) is not None
 
 
-def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """Everything inside nested tuples, lists and dicts, each with a name."""
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from leaves(item, f"{name}_{key}")
-    elif isinstance(value, (tuple, list)):
-        for index, item in enumerate(value):
-            yield from leaves(item, f"{name}_{index}")
-    else:
-        yield name, value
+def is_cache(value: object) -> bool:
+    """Whether it is one of Hugging Face's caches, or a layer of one."""
+    return any(kind.__module__ == "transformers.cache_utils" for kind in type(value).__mro__)
 
 
-def replaced(value: Any, tensors: Iterator[Any]) -> Any:
-    """The same structure with the next of `tensors` in place of each tensor."""
+def is_record(value: object) -> bool:
+    return isinstance(value, SimpleNamespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type))
+
+
+def parts(value: Any, inside: tuple[Any, ...]) -> list[tuple[Any, Any]] | None:
+    """A container's keys and items. None for anything else, and for a link back to what it is `inside` of."""
+    if is_tensor(value) or any(value is outer for outer in inside):
+        return None
     if isinstance(value, Mapping):
-        return {key: replaced(item, tensors) for key, item in value.items()}
+        return list(value.items())
     if isinstance(value, (tuple, list)):
-        items = [replaced(item, tensors) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return next(tensors) if is_tensor(value) else value
+        return list(enumerate(value))
+    if not (is_record(value) or is_cache(value)) or callable(value):
+        return None
+    fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
+    names = dict.fromkeys([*fields, *getattr(value, "__dict__", ())])
+    return [(name, getattr(value, name)) for name in names if hasattr(value, name)]
+
+
+def walk(value: Any, path: Path, inside: tuple[Any, ...] = ()) -> Iterator[tuple[Path, Any, tuple[Any, ...]]]:
+    """Everything inside nested containers, with its path and the containers that it lies in."""
+    found = parts(value, inside)
+    if found is None:
+        yield path, value, inside
+    for key, item in found or ():
+        yield from walk(item, (*path, str(key)), (*inside, value))
+
+
+def name_of(path: Path) -> str:
+    return "_".join(path)
+
+
+def is_named(path: Path, name: str) -> bool:
+    """Whether a user's name, such as `batch.x` or `layers[0]`, means the value at a path or what holds it."""
+
+    def plain(text: str) -> str:
+        return re.sub(r"[.\[]", "_", re.sub(r"[\]'\"]", "", text))
+
+    return any(plain(name) == plain(name_of(path[:length])) for length in range(1, len(path) + 1))
+
+
+def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    return ((name_of(path), item) for path, item, _ in walk(value, (name,)))
+
+
+def needs_a_copy(record: Any) -> bool:
+    """A record that holds tensors does, and a cache, which a call fills. A configuration stays itself."""
+    return is_cache(record) or any(
+        is_tensor(item) or any(map(is_cache, inside)) for _, item, inside in walk(record, ())
+    )
+
+
+def replaced(value: Any, tensors: Iterator[Any], inside: tuple[Any, ...] = ()) -> Any:
+    """A copy of the structure, with the next of `tensors` in place of each tensor."""
+    found = parts(value, inside)
+    if found is None:
+        return next(tensors) if is_tensor(value) else value
+    items = {key: replaced(item, tensors, (*inside, value)) for key, item in found}
+    if isinstance(value, (tuple, list)):
+        return type(value)(*items.values()) if hasattr(value, "_fields") else type(value)(list(items.values()))
+    if isinstance(value, Mapping):
+        # Copying another kind of mapping may share its contents with the caller's.
+        if not isinstance(value, (dict, UserDict)):
+            return items
+        mapping: MutableMapping[Any, Any] = copy.copy(value)
+        for key, item in items.items():
+            mapping[key] = item
+        return mapping
+    if not needs_a_copy(value):
+        return value
+    record = copy.copy(value)
+    for name, item in items.items():
+        object.__setattr__(record, name, item)
+    return record
 
 
 def outputs_of(result: Any) -> list[tuple[str, Any]]:
-    """The tensors and numbers that a function returned."""
-    found = [(name, value) for name, value in leaves(result, "output") if value is not None]
-    for name, value in found:
-        if not is_tensor(value) and not isinstance(value, (int, float, np.generic)):
-            raise TypeError(f"{name} is a {type(value).__name__}, not a tensor")
+    """The tensors and numbers that a function returned. A record's text and a cache's numbers are settings."""
+    found = []
+    for path, value, inside in walk(result, ("output",)):
+        is_number = isinstance(value, (int, float, np.generic))
+        if is_tensor(value) or (is_number and not any(map(is_cache, inside))):
+            found.append((name_of(path), value))
+        elif value is not None and not any(is_record(outer) or is_cache(outer) for outer in inside):
+            raise TypeError(f"{name_of(path)} is a {type(value).__name__}, not a tensor")
     return found
 
 
@@ -65,14 +135,13 @@ class Arguments:
     def of(cls, inputs: Any, kwargs: Mapping[str, Any] | None) -> Arguments:
         if isinstance(inputs, Mapping):
             return cls((), {**inputs, **(kwargs or {})})
-        return cls(tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,), kwargs or {})
+        return cls(tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,), dict(kwargs or {}))
 
-    def tensors(self, names: Sequence[str] = ()) -> list[tuple[str, Any]]:
-        """Each tensor with its name; `names` are those of the positional arguments."""
+    def tensors(self, names: Sequence[str] = ()) -> list[tuple[Path, Any]]:
+        """Each tensor with its path; `names` are those of the positional arguments."""
         named = [(names[nth] if nth < len(names) else f"input_{nth}", value) for nth, value in enumerate(self.args)]
-        return [
-            leaf for name, value in (*named, *self.kwargs.items()) for leaf in leaves(value, name) if is_tensor(leaf[1])
-        ]
+        found = (leaf for name, value in (*named, *self.kwargs.items()) for leaf in walk(value, (name,)))
+        return [(path, value) for path, value, _ in found if is_tensor(value)]
 
     def with_tensors(self, tensors: Sequence[Any]) -> Arguments:
         return Arguments(*replaced((self.args, self.kwargs), iter(tensors)))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lastbit import _native
 from lastbit._arguments import Arguments
+from lastbit._gradients import Grad
 from lastbit._problem import native, prepare
 from lastbit._results import Metrics, Result, metrics_of, result_of
 
@@ -18,7 +19,8 @@ class Session:
     """What the pytest plugin sets and collects."""
 
     strict: bool = False
-    listeners: list[Callable[[dict[str, Any], _native.Problem, bool], None]] = field(default_factory=list)
+    # Each gets a result's record, the call's tensors, and whether the check was strict.
+    listeners: list[Callable[[dict[str, Any], list[Any], bool], None]] = field(default_factory=list)
 
 
 SESSION = Session()
@@ -28,12 +30,13 @@ def check(
     candidate: Callable[..., Any],
     reference: Callable[..., Any] | str,
     inputs: Any,
-    grad: bool = False,
+    grad: Grad = False,
     strict: bool = False,
     precision: Any = None,
     *,
     kwargs: Mapping[str, Any] | None = None,
     hold: str | Sequence[str] = (),
+    check_dtype: bool = True,
     reruns: bool = True,
 ) -> Result:
     """Judges `candidate(*inputs, **kwargs)` against the true result of `reference`.
@@ -42,18 +45,31 @@ def check(
         candidate: The kernel. It gets copies of the inputs, and may be called again with other values
             and a wider dtype; it may refuse those by raising.
         reference: A PyTorch function or module, or the name of a built-in operator.
-        inputs: A tuple of arguments, or a dict of keyword arguments. Tensors may be nested in lists.
-        grad: Also judge the gradient of each float input and parameter.
-        strict: Fail `rounded` too.
+        inputs: A tuple of arguments, or a dict of keyword arguments. Tensors may lie in lists, dicts, dataclasses
+            and Hugging Face's caches. An argument that the reference changes is judged like an output.
+        grad: Also judge gradients: of each float input and parameter, or of the named ones.
+        strict: Fail `rounded` too, and a candidate that changes an input which the reference leaves alone.
         precision: The format that intermediates may be rounded to, if not the narrowest in the call.
         kwargs: Keyword arguments for both functions.
-        hold: The names of inputs that keep their values in every rerun.
+        hold: The names of inputs that keep their values in every run.
+        check_dtype: With False a result of another dtype than the reference's is judged, in that dtype.
         reruns: With False the candidate is called once, and only those outputs are judged.
     """
-    strict = strict or SESSION.strict
-    problem, runner = prepare(candidate, reference, Arguments.of(inputs, kwargs), grad, precision)
-    problem.hold([hold] if isinstance(hold, str) else hold, reference)
-    text, message = problem.native.judge(runner(problem.native.inputs), runner if reruns else None)
+    __tracebackhide__ = True
+    strict, arguments = strict or SESSION.strict, Arguments.of(inputs, kwargs)
+
+    def announce(record: dict[str, Any]) -> None:
+        for listener in SESSION.listeners:
+            listener(record, [tensor for _, tensor in arguments.tensors()], strict)
+
+    try:
+        problem, runner = prepare(candidate, reference, arguments, grad, precision, hold=hold, check_dtype=check_dtype)
+        runner = runner if reruns else replace(runner, once=True)
+        first = runner.first_run(problem.native.inputs)
+        text, message = problem.native.judge(first, runner if reruns else None, check_dtype)
+    except Exception as error:
+        announce({"status": "error", "reason": f"{type(error).__name__}: {error}"})
+        raise
     record = json.loads(text)
     if (
         runner.framework != "torch"
@@ -61,8 +77,8 @@ def check(
         and (record["verdict"], record["basis"]) == ("wrong", "formula")
     ):
         message += f"\n  the reference was taken for PyTorch code, where {runner.framework} may have other defaults"
-    for listener in SESSION.listeners:
-        listener({**record, "device": runner.device(0)}, problem.native, strict)
+    record["skipped"] = [*record.get("skipped", ()), *problem.signature.skipped, *first.skipped]
+    announce({**record, "device": runner.main_device})
     return result_of(record, message, strict)
 
 
@@ -70,17 +86,19 @@ def assert_accurate(
     candidate: Callable[..., Any],
     reference: Callable[..., Any] | str,
     inputs: Any,
-    grad: bool = False,
+    grad: Grad = False,
     strict: bool = False,
     precision: Any = None,
     *,
     kwargs: Mapping[str, Any] | None = None,
     hold: str | Sequence[str] = (),
+    check_dtype: bool = True,
     reruns: bool = True,
 ) -> Result:
     """Like `check`, but raises AssertionError unless the candidate passes."""
     __tracebackhide__ = True
-    result = check(candidate, reference, inputs, grad, strict, precision, kwargs=kwargs, hold=hold, reruns=reruns)
+    options: dict[str, Any] = {"kwargs": kwargs, "hold": hold, "check_dtype": check_dtype, "reruns": reruns}
+    result = check(candidate, reference, inputs, grad, strict, precision, **options)
     if not result.passed:
         raise AssertionError(result)
     return result

@@ -12,8 +12,12 @@ import numpy as np
 
 from lastbit import _adapters, _native
 from lastbit._arguments import Arguments, is_tensor, leaves
+from lastbit._effects import same_bits
+from lastbit._gradients import Grad
+from lastbit._placement import Placement
 from lastbit._problem import native, prepare
 from lastbit._results import notebook_text
+from lastbit._signature import Role, Signature
 
 
 class Plan:
@@ -72,9 +76,7 @@ class Explanation:
     _summary: str
     # The formula's inputs: the arguments, weights, upstream gradients and captured tensors.
     _inputs: list[_native.Tensor] = field(compare=False)
-    _argument_count: int
-    _upstream: range
-    _attributes: dict[str, Any]
+    _signature: Signature = field(compare=False)
 
     def run(self, *inputs: Any, upstream: Any = None, **kwargs: Any) -> Any:
         """The formula under the plan, for tensors of the shapes that were explained.
@@ -82,20 +84,29 @@ class Explanation:
         Other arguments are part of the formula: they may be left out, but not changed. With gradients, the result
         is the outputs and then the gradients, under `upstream` or all ones.
         """
-        arguments = Arguments(inputs, kwargs)
+        arguments, signature = Arguments(inputs, kwargs), self._signature
+        attributes, places = attributes_of(signature.arguments), signature.places(Role.UPSTREAM)
         for name, value in attributes_of(arguments).items():
-            if self._attributes.get(name, value) != value:
-                raise ValueError(f"the plan was found with {name} = {self._attributes[name]!r}, not {value!r}")
-        given = [value for _, value in arguments.tensors()]
-        if len(given) != self._argument_count:
-            raise TypeError(f"the plan takes {self._argument_count} tensors, not {len(given)}")
+            if attributes.get(name, value) != value:
+                raise ValueError(f"the plan was found with {name} = {attributes[name]!r}, not {value!r}")
+        given, explained = [value for _, value in arguments.tensors()], signature.placement
+        if len(given) != len(explained.sources):
+            raise TypeError(f"the plan takes {len(explained.sources)} tensors, not {len(given)}")
+        if len(explained.members) < len(given):
+            placement = Placement(given)
+            if [source[:2] for source in placement.sources] != [source[:2] for source in explained.sources]:
+                raise ValueError("the plan was found with arguments that share memory, so these must share it too")
+            given = placement.inputs
         tensors = given + self._inputs[len(given) :]
+        for index in signature.pinned:
+            if not same_bits(native(tensors[index]), self._inputs[index]):
+                raise ValueError(f"the plan holds only for the values that {signature.slots[index].name} had")
         seeds = [upstream] if is_tensor(upstream) else upstream
         if seeds is None:
-            seeds = [np.ones(self._inputs[index].shape, np.float32) for index in self._upstream]
-        if len(seeds) != len(self._upstream):
-            raise TypeError(f"the plan takes {len(self._upstream)} upstream gradients, not {len(seeds)}")
-        for index, seed in zip(self._upstream, seeds, strict=True):
+            seeds = [np.ones(self._inputs[index].shape, np.float32) for index in places]
+        if len(seeds) != len(places):
+            raise TypeError(f"the plan takes {len(places)} upstream gradients, not {len(seeds)}")
+        for index, seed in zip(places, seeds, strict=True):
             tensors[index] = native(seed)
         return self.plan.run(*tensors)
 
@@ -114,7 +125,7 @@ def explain(
     candidate: Callable[..., Any] | Any,
     reference: Callable[..., Any] | str,
     inputs: Any,
-    grad: bool = False,
+    grad: Grad = False,
     *,
     kwargs: Mapping[str, Any] | None = None,
 ) -> Explanation:
@@ -125,21 +136,13 @@ def explain(
     """
     if grad and not callable(candidate):
         raise TypeError("grad=True needs a function; for a saved gradient, give the backward pass as the reference")
-    problem, runner = prepare(candidate, reference, Arguments.of(inputs, kwargs), grad, None)
+    problem, runner = prepare(
+        candidate, reference, Arguments.of(inputs, kwargs), grad, None, effects=callable(candidate)
+    )
     operands = problem.native.inputs
     if callable(candidate):
         plan, matched, ambiguities, summary = problem.native.explain(runner(operands), runner)
     else:
         saved = [native(value) for _, value in Arguments.of(candidate, None).tensors()]
         plan, matched, ambiguities, summary = problem.native.explain(saved, None)
-    layout = problem.layout
-    return Explanation(
-        Plan(plan),
-        matched,
-        tuple(ambiguities),
-        summary,
-        operands,
-        layout.argument_count,
-        layout.upstream,
-        attributes_of(layout.arguments),
-    )
+    return Explanation(Plan(plan), matched, tuple(ambiguities), summary, operands, problem.signature)

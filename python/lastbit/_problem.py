@@ -7,69 +7,69 @@ import importlib.util
 import json
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from lastbit import _adapters, _native
+from lastbit import _adapters, _effects, _gradients, _native
+from lastbit._adapters import dlpack
 from lastbit._arguments import Arguments, is_tensor, positional_names
+from lastbit._effects import Output, same_bits
+from lastbit._gradients import Grad, NothingToDifferentiate, is_wanted, names_in
+from lastbit._modules import state_of
 from lastbit._native import Tensor
-from lastbit._runner import Layout, Runner, state_of
+from lastbit._runner import Runner
+from lastbit._signature import Role, Signature, Slot
+
+native = _adapters.to_native
 
 
-def native(tensor: Any) -> Tensor:
-    return tensor if isinstance(tensor, Tensor) else _adapters.to_native(tensor)
-
-
-def upstream_for(outputs: Sequence[tuple[str, Sequence[int]]], seed: int) -> list[Tensor]:
-    """A random upstream gradient for each dtype and shape."""
-    return [_native.draw("normal", seed, f"upstream {nth}", dtype, shape) for nth, (dtype, shape) in enumerate(outputs)]
-
-
-def gradient_names(names: Sequence[str]) -> list[str]:
-    return [f"grad_{name}{suffix}" for suffix in ("", "_ones") for name in names]
+@dataclass(frozen=True)
+class Options:
+    grad: Grad = False
+    precision: str | None = None
+    seed: int = 0
+    hold: str | Sequence[str] = ()
+    # A kernel must give every gradient, unless the caller has marked some inputs.
+    asks_for_all: bool = False
+    # What the reference does to its arguments counts.
+    effects: bool = True
 
 
 @dataclass(frozen=True)
 class Problem:
     native: _native.Problem
-    layout: Layout
-    # The reference module's parameters and buffers, each with its place among the inputs.
-    state: dict[str, int] = field(default_factory=dict)
+    signature: Signature
 
-    def runner(self, candidate: Callable[..., Any], framework: str, devices: Sequence[str]) -> Runner:
-        shared = self.shared_state(candidate)
-        missing = [
-            name
-            for name, index in self.state.items()
-            if index in (self.layout.leaves or ()) and index not in shared.values()
-        ]
-        if missing:
-            raise ValueError(
-                f"the candidate has no parameter equal to the reference's {missing[0]!r}, so their gradients cannot be "
-                "compared: build both modules after the same seed, or load one's state_dict into the other"
-            )
-        return Runner(candidate, self.layout, framework, devices, shared)
+    def runner(
+        self, candidate: Callable[..., Any], framework: str, devices: Sequence[str], check_dtype: bool = True
+    ) -> Runner:
+        """`devices` has one for each argument input, or one for all."""
+        signature, state = self.signature, state_of(candidate)
+        shared, inputs = self.shared_state(state, check_dtype), self.native.inputs
+        for index in signature.places(Role.WEIGHT):
+            if index in (signature.leaves or ()) and index not in shared.values():
+                raise ValueError(
+                    f"the candidate has no parameter equal to the reference's {signature.slots[index].name!r}, so "
+                    "their gradients cannot be compared: build both modules after the same seed, or load one's "
+                    "state_dict into the other"
+                )
+        casts = {name: (f"torch.{inputs[index].dtype}", state[name].dtype) for name, index in shared.items()}
+        casts = {name: pair for name, pair in casts.items() if pair[0] != str(pair[1])}
+        homes = {index: str(state[name].device) for name, index in shared.items()}
+        usual = next((device for device in (*devices, *homes.values()) if device != "cpu"), "cpu")
+        given = dict(enumerate(devices[: len(signature.placement.members)]))
+        everywhere = [(given | homes).get(index, usual) for index in range(len(signature.slots))]
+        return Runner(candidate, signature, framework, everywhere or [usual], shared, casts, is_kernel=True)
 
-    def hold(self, names: Sequence[str], reference: Callable[..., Any] | str) -> None:
-        """Makes reruns keep the values of the named arguments."""
-        positional = (
-            _native.builtin_parameters(reference) if isinstance(reference, str) else positional_names(reference)
-        )
-        known = [name for name, _ in self.layout.arguments.tensors(positional)]
-        for name in names:
-            if name not in known:
-                raise ValueError(f"hold names {name!r}, but the tensors are {', '.join(known)}")
-            self.native.hold(known.index(name))
-
-    def shared_state(self, candidate: Callable[..., Any]) -> dict[str, int]:
+    def shared_state(self, state: dict[str, Any], check_dtype: bool) -> dict[str, int]:
         """Pairs the candidate's state with the reference's by value, and among equals by name."""
-        inputs, free, shared = self.native.inputs, dict(self.state), {}
-        for name, value in sorted(state_of(candidate).items(), key=lambda item: item[0] not in self.state):
+        inputs, shared = self.native.inputs, {}
+        free = {self.signature.slots[index].name: index for index in self.signature.places(Role.WEIGHT)}
+        for name, value in sorted(state.items(), key=lambda item: item[0] not in free) if free else ():
             ours = native(value)
             for theirs in sorted(free, key=lambda other: other != name):
                 other = inputs[free[theirs]]
-                alike = (ours.shape, ours.dtype) == (other.shape, other.dtype)
-                if alike and json.loads(_native.compare(ours, other, None, "bitwise"))["passed"]:
+                if ours.shape == other.shape and same_bits(ours, other if check_dtype else other.cast(ours.dtype)):
                     shared[name] = free.pop(theirs)
                     break
         return shared
@@ -84,19 +84,37 @@ def attribute(value: Any) -> Any:
     return value if is_plain else str(value)
 
 
-def of_builtin(operator: str, arguments: Arguments, grad: bool, precision: str | None, seed: int) -> Problem:
+def as_asked(signature: Signature, options: Options) -> Signature:
+    signature = signature.changing(signature.named("hold", names_in(options.hold)), held=True)
+    if options.asks_for_all and not any(signature.placement.marked):
+        signature = signature.changing(range(len(signature.placement.members)), marked=True)
+    return replace(signature, has_effects=options.effects)
+
+
+def of_builtin(operator: str, arguments: Arguments, options: Options) -> Problem:
     names = _native.builtin_parameters(operator)
     if len(arguments.args) > len(names):
         raise TypeError(f"{operator} takes at most {len(names)} arguments: {', '.join(names)}")
     named = {**dict(zip(names, arguments.args, strict=False)), **arguments.kwargs}
-    tensors = [(name, native(value)) for name, value in named.items() if is_tensor(value)]
     attributes = json.dumps({name: attribute(value) for name, value in named.items() if not is_tensor(value)})
-    formula, shape = _native.builtin_formula(operator, attributes, tensors, grad)
-    inputs, layout = [tensor for _, tensor in tensors], Layout(arguments, len(tensors))
-    if grad:
-        layout = replace(layout, leaves=list(range(len(inputs))), upstream=range(len(inputs), len(inputs) + 1))
-        inputs += upstream_for([(dict(tensors).get("x", inputs[0]).dtype, shape)], seed)
-    return Problem(_native.Problem(inputs, [], [], formula, None, precision), layout)
+    signature = Signature.of(arguments, names)
+    if len(signature.slots) < len(signature.placement.sources):
+        # The formula has an input for each parameter.
+        copies = [_adapters.adapter_of(x).packed(x) for _, x in arguments.tensors()]
+        signature = Signature.of(arguments.with_tensors(copies), names)
+    signature, inputs = as_asked(signature, options), list(signature.placement.inputs)
+    tensors = list(zip(signature.argument_names(), inputs, strict=True))
+    formula, shape = _native.builtin_formula(operator, attributes, tensors, is_wanted(options.grad))
+    if is_wanted(options.grad):
+        signature = _gradients.with_leaves(signature, inputs, options.grad, frozenset())
+        if not signature.leaves:
+            raise NothingToDifferentiate("grad names no input")
+        signature = replace(signature, returned=("output",))
+        formula = formula.keeping(signature.output_names())
+        output = Output(dict(tensors).get("x", inputs[0]).dtype, shape)
+        signature, upstream = _gradients.with_upstream(signature, [output], options.seed)
+        inputs += upstream
+    return Problem(_native.Problem(inputs, signature.for_core(), [], formula, None, options.precision), signature)
 
 
 @dataclass(frozen=True)
@@ -105,50 +123,127 @@ class Reference:
 
     function: Callable[..., Any]
     framework: str = "torch"
+    # One for each argument input, or one for all.
     devices: Sequence[str] = ("cpu",)
     # Why it gets no formula, where that is known beforehand.
     obstacle: str | None = None
     order: dict[str, Any] | None = None
-    # The argument tensors, such as labels, that keep their values in reruns and have no gradient.
+    # The argument inputs, such as labels, that keep their values in reruns and have no gradient.
     held: frozenset[int] = frozenset()
 
 
-def of_reference(reference: Reference, arguments: Arguments, grad: bool, precision: str | None, seed: int) -> Problem:
-    named = arguments.tensors(positional_names(reference.function))
-    layout, state = Layout(arguments, len(named)), state_of(reference.function)
-    places = {name: len(named) + nth for nth, name in enumerate(state)}
-    named += state.items()
-    names, inputs = [name for name, _ in named], [native(value) for _, value in named]
-    runner = Runner(reference.function, layout, reference.framework, reference.devices, places, reference.order)
+def results_of(runner: Runner, inputs: Sequence[Tensor], traced: Any) -> tuple[Signature, list[Output]]:
+    """The signature with the reference's results, from its trace where that shows no write to an argument."""
+    if traced is not None and not (traced.written and runner.signature.has_effects):
+        return traced.signature, traced.outputs
+    try:
+        return _effects.by_running(runner, inputs)
+    except (RuntimeError, TypeError):
+        # Not every operator runs in 16 bits, and the truth needs only float64.
+        if all(x.dtype == "float64" for x in inputs if x.is_float):
+            raise
+        signature, outputs = _effects.by_running(runner, _effects.widened(inputs))
+        usual = next(x.dtype for x in inputs if x.is_float)
+        wide = [y._replace(dtype=usual) if y.dtype == "float64" else y for y in outputs]
+        return signature, wide
+
+
+def of_reference(reference: Reference, arguments: Arguments, options: Options) -> Problem:
+    signature, state = Signature.of(arguments, positional_names(reference.function)), state_of(reference.function)
+    places = {name: len(signature.slots) + nth for nth, name in enumerate(state)}
+    weights = (Slot(name, Role.WEIGHT, (tuple(name.split(".")),), marked=x.requires_grad) for name, x in state.items())
+    signature = as_asked(signature.adding(weights), options).changing(reference.held, held=True)
+    inputs = [*signature.placement.inputs, *map(native, state.values())]
+    runner = Runner(
+        reference.function, signature, reference.framework, reference.devices, places, order=reference.order
+    )
     lowering = None if reference.obstacle else importlib.import_module("lastbit._lowering")
-    # Weights keep their values in reruns: a candidate may hold a transformed copy of them.
-    fixed = [index >= layout.argument_count or index in reference.held for index in range(len(inputs))]
-    output_names: list[str] = []
-    if grad:
-        trainable = [
-            not fixed[index] or getattr(value, "requires_grad", False) for index, (_, value) in enumerate(named)
-        ]
-        leaves = [index for index, tensor in enumerate(inputs) if tensor.is_float and trainable[index]]
-        outputs = (lowering and lowering.signature(runner, inputs)) or signature_by_running(runner, inputs)
-        upstream = upstream_for([(dtype, shape) for _, dtype, shape in outputs if "float" in dtype], seed)
-        layout = replace(layout, leaves=leaves, upstream=range(len(inputs), len(inputs) + len(upstream)))
-        runner = replace(runner, layout=layout)
-        output_names = [name for name, _, _ in outputs] + gradient_names([names[index] for index in leaves])
-        inputs, fixed = inputs + upstream, fixed + [False] * len(upstream)
-        names += ["upstream"] if len(upstream) == 1 else [f"upstream_{nth}" for nth in range(len(upstream))]
-    if lowering is None:
+
+    traced = lowering and lowering.forward_trace(runner, inputs)
+    obstacle = traced if isinstance(traced, str) else reference.obstacle
+    traced = None if obstacle else traced
+    signature, outputs = results_of(runner, inputs, traced)
+    if not outputs and options.effects:
+        raise ValueError("there is nothing to judge: the reference returns no tensor and changes no argument")
+    signature, inputs = _effects.poisoned(replace(runner, signature=signature), inputs)
+    if is_wanted(options.grad):
+        signature = _gradients.with_leaves(signature, inputs, options.grad, reference.held)
+        signature, upstream = _gradients.with_upstream(signature, outputs, options.seed)
+        inputs += upstream
+
+    def traced_whole(signature: Signature) -> Any:
+        """The trace of every pass, or what stands in its way."""
+        whole = replace(runner, signature=signature)
+        if lowering is not None and not obstacle:
+            return lowering.whole_trace(whole, inputs, traced)
+        return obstacle
+
+    def differentiated(signature: Signature) -> tuple[Any, bool]:
+        """Also whether any input has a gradient."""
+        whole = traced_whole(signature)
+        if not isinstance(whole, str):
+            return whole, whole.has_gradient
+        with (own := replace(runner, signature=signature)).running():
+            return whole, any(gradient is not None for gradient in own.attempt(inputs, ones=False)[1])
+
+    if signature.leaves is None or not options.effects:
+        whole = traced_whole(signature)
+    else:
+        try:
+            whole, has_gradient = differentiated(signature)
+        except RuntimeError:
+            signature = _gradients.without_refused(signature, differentiated)
+            whole, has_gradient = differentiated(signature)
+        if not has_gradient:
+            raise NothingToDifferentiate("no result of the reference has a gradient for the chosen inputs")
+    runner = replace(runner, signature=signature)
+    if lowering is None or isinstance(whole, str):
+        names = signature.output_names()
         return Problem(
-            _native.Problem(inputs, fixed, output_names, str(reference.obstacle), runner, precision), layout, places
+            _native.Problem(inputs, signature.for_core(), names, whole, runner, options.precision), signature
         )
-    return Problem(lowering.problem(runner, inputs, names, fixed, output_names, precision), layout, places)
+    return Problem(*lowering.problem(runner, inputs, whole, options.precision))
 
 
-def signature_by_running(runner: Runner, inputs: Sequence[Tensor]) -> list[tuple[str, str, Sequence[int]]]:
-    outputs = runner(inputs)
-    return [("output" if len(outputs) == 1 else f"output_{nth}", y.dtype, y.shape) for nth, y in enumerate(outputs)]
+def on_cpu_first(reference: Reference, arguments: Arguments, options: Options) -> Problem:
+    """A device may lack float64, and has fused operators of its own. Some references run only there, though."""
+    try:
+        return of_reference(replace(reference, devices=["cpu"]), arguments, options)
+    except Exception:
+        if set(reference.devices) == {"cpu"}:
+            raise
+    return of_reference(reference, arguments, options)
 
 
-def placement(arguments: Arguments, function: Callable[..., Any]) -> tuple[str, list[str]]:
+def of_foreign_reference(reference: Reference, arguments: Arguments, options: Options) -> Problem:
+    """Beside other tensors the reference is taken for PyTorch, unless it only runs on their kind."""
+    own = replace(reference, obstacle=f"the reference is written in {reference.framework}, not PyTorch")
+    if importlib.util.find_spec("torch") is None:
+        return of_reference(own, arguments, options)
+    try:
+        return of_reference(Reference(reference.function), arguments, options)
+    except (TypeError, ValueError, AttributeError, RuntimeError):
+        return of_reference(own, arguments, options)
+
+
+def carried_by_torch(candidate: Callable[..., Any], arguments: Arguments) -> tuple[Callable[..., Any], Arguments]:
+    """Arrays that NumPy cannot read become PyTorch tensors, and the candidate gets them back in their own kind."""
+    given = [x for _, x in arguments.tensors()]
+    foreign = [x for x in given if _adapters.framework_of(x) == "numpy"]
+    if all(_adapters.framework_of(dlpack.readable(x)) == "numpy" for x in foreign):
+        return candidate, arguments
+    torch = importlib.import_module("torch")
+    makers = [dlpack.maker(x) for x in given]
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        passed = Arguments(args, kwargs)
+        own = passed.with_tensors([make(x) for make, (_, x) in zip(makers, passed.tensors(), strict=True)])
+        return candidate(*own.args, **own.kwargs)
+
+    return call, arguments.with_tensors([torch.from_dlpack(x) for x in given])
+
+
+def whereabouts(arguments: Arguments, function: Callable[..., Any]) -> tuple[str, list[str]]:
     """The framework of the caller's tensors, and the device of each."""
     tensors = [value for _, value in arguments.tensors()] or list(state_of(function).values())
     frameworks = {_adapters.framework_of(tensor) or "numpy" for tensor in tensors} or {"torch"}
@@ -159,30 +254,28 @@ def placement(arguments: Arguments, function: Callable[..., Any]) -> tuple[str, 
 
 
 def prepare(
-    candidate: Callable[..., Any], reference: Callable[..., Any] | str, arguments: Arguments, grad: bool, precision: Any
+    candidate: Callable[..., Any],
+    reference: Callable[..., Any] | str,
+    arguments: Arguments,
+    grad: Grad,
+    precision: Any,
+    *,
+    hold: str | Sequence[str] = (),
+    check_dtype: bool = True,
+    effects: bool = True,
 ) -> tuple[Problem, Runner]:
     """The problem and the candidate's runner, for a call from Python."""
-    framework, devices = placement(arguments, candidate)
+    candidate, arguments = carried_by_torch(candidate, arguments)
+    framework, devices = whereabouts(arguments, candidate)
+    if set(devices) != {"cpu"} and arguments.tensors():
+        devices = [devices[members[0]] for members in Signature.of(arguments).placement.members]
     precision = None if precision is None else getattr(precision, "__name__", str(precision))
+    options = Options(grad, precision, hold=hold, effects=effects)
     if isinstance(reference, str):
-        problem = of_builtin(reference, arguments, grad, precision, 0)
+        problem = of_builtin(reference, arguments, options)
     elif framework == "torch":
-        problem = of_reference(Reference(reference, devices=devices), arguments, grad, precision, 0)
+        homes = [str(weight.device) for weight in state_of(reference).values()]
+        problem = on_cpu_first(Reference(reference, devices=[*devices, *homes]), arguments, options)
     else:
-        problem = of_foreign_reference(Reference(reference, framework, devices), arguments, grad, precision)
-    views = enumerate(tensor for _, tensor in arguments.tensors() if framework == "torch")
-    offsets = {
-        nth: x.storage_offset() for nth, x in views if x.numel() and "strided" in str(x.layout) and x.storage_offset()
-    }
-    return problem, replace(problem.runner(candidate, framework, devices), offsets=offsets)
-
-
-def of_foreign_reference(reference: Reference, arguments: Arguments, grad: bool, precision: str | None) -> Problem:
-    """Beside other tensors the reference is taken for PyTorch, unless it only runs on their kind."""
-    own = replace(reference, obstacle=f"the reference is written in {reference.framework}, not PyTorch")
-    if importlib.util.find_spec("torch") is None:
-        return of_reference(own, arguments, grad, precision, 0)
-    try:
-        return of_reference(Reference(reference.function), arguments, grad, precision, 0)
-    except (TypeError, ValueError, AttributeError, RuntimeError):
-        return of_reference(own, arguments, grad, precision, 0)
+        problem = of_foreign_reference(Reference(reference, framework, devices), arguments, options)
+    return problem, problem.runner(candidate, framework, devices, check_dtype)

@@ -20,7 +20,7 @@ MOST_LISTED = 20
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("lastbit")
-    group.addoption("--lastbit-strict", action="store_true", help="fail `rounded` verdicts too")
+    group.addoption("--lastbit-strict", action="store_true", help="fail `rounded` verdicts and changed inputs too")
     group.addoption(
         "--lastbit-report", metavar="DIR", help="write results.jsonl and the reports to DIR, replacing earlier ones"
     )
@@ -47,8 +47,9 @@ class Collector:
         self.pending: list[dict[str, Any]] = []
         self.records: list[dict[str, Any]] = []
 
-    def note(self, outcomes: dict[str, Any], problem: _native.Problem, strict: bool) -> None:
-        first = next(iter(problem.inputs), None)
+    def note(self, outcomes: dict[str, Any], tensors: list[Any], strict: bool) -> None:
+        described = [(str(getattr(x, "dtype", "")).rpartition(".")[2], list(getattr(x, "shape", ()))) for x in tensors]
+        dtype, shape = next(iter(described), ("", []))
         frameworks: list[str] = [name for name in ("lastbit", "torch", "paddle") if name in sys.modules]
         versions = {name: str(sys.modules[name].__version__) for name in frameworks}
         run = {"versions": versions, "threads": os.cpu_count() or 1, "strict": strict}
@@ -60,16 +61,18 @@ class Collector:
                 "weak": outcomes.get("weak", False),
                 "pairs": {},
                 "run": run,
-                "shape": list(first.shape) if first else [],
-                "dtype": first.dtype if first else "",
-                "call": ", ".join(map(repr, problem.inputs)),
+                "shape": shape,
+                "dtype": dtype,
+                "call": ", ".join(f"{dtype} {shape}" for dtype, shape in described),
                 "impls": {"candidate": outcomes},
             }
         )
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        report = yield
+    # The newer `wrapper=True` would break every pytest run under pluggy 1.0.
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, None]:
+        outcome = yield
+        report = outcome.get_result()
         source, line, _ = item.location
         setattr(
             report,
@@ -77,7 +80,6 @@ class Collector:
             [{**record, "id": item.nodeid, "source": source, "case_idx": (line or 0) + 1} for record in self.pending],
         )
         self.pending = []
-        return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self.records += getattr(report, PROPERTY, [])
@@ -93,7 +95,7 @@ class Collector:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if not self.records:
             return
-        verdicts = [(record["impls"]["candidate"]["verdict"], record) for record in self.records]
+        verdicts = [(record["impls"]["candidate"].get("verdict", "error"), record) for record in self.records]
         counts = Counter(verdict for verdict, _ in verdicts) + Counter(
             weak=sum(record["weak"] for record in self.records)
         )

@@ -61,7 +61,11 @@ class Result:
 
 def result_of(record: dict[str, Any], message: str, strict: bool) -> Result:
     verdict = record["verdict"]
-    refused = strict and verdict == "rounded"
+    changes_input = any(finding["kind"] == "changes_input" for finding in record["findings"])
+    refused = strict and (verdict == "rounded" or (verdict == "sound" and changes_input))
+    if refused:
+        why = "which" if verdict == "rounded" else "but it changes an input, which"
+        message = message.replace(f"{verdict}:", f"{verdict}, {why} strict mode fails:", 1)
     return Result(
         verdict=verdict,
         passed=verdict in ("sound", "rounded") and not refused,
@@ -71,7 +75,7 @@ def result_of(record: dict[str, Any], message: str, strict: bool) -> Result:
         reason=record["reason"],
         outputs={output["name"]: output["verdict"] for output in record.get("outputs", ())},
         steps=tuple(record.get("steps", ())),
-        _message=message.replace("rounded:", "rounded, which strict mode fails:", 1) if refused else message,
+        _message=message,
         unjudged=record.get("unjudged", 0.0),
         row=record.get("row", ""),
         skipped=tuple(record.get("skipped", ())),

@@ -2,104 +2,235 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from lastbit import _adapters
-from lastbit._arguments import Arguments, outputs_of
+from lastbit._arguments import Arguments, leaves, name_of, outputs_of
+from lastbit._modules import TURN, Borrowed, state_of
 from lastbit._native import Tensor
+from lastbit._placement import Placed, bits
+from lastbit._signature import Role, Signature
 
 
-def is_module(function: object) -> bool:
-    return any(kind.__module__ == "torch.nn.modules.module" for kind in type(function).__mro__)
+class Called(NamedTuple):
+    """One forward pass, in the framework's own tensors."""
+
+    returned: list[tuple[str, Any]]
+    # The arguments by name, as they were passed and as the function left them.
+    before: dict[str, Any]
+    after: dict[str, Any]
 
 
-def state_of(function: Any) -> dict[str, Any]:
-    """A PyTorch module's parameters and buffers; nothing for any other function."""
-    return dict((*function.named_parameters(), *function.named_buffers())) if is_module(function) else {}
+class FirstRun(NamedTuple):
+    """The fields of `call::FirstRun`."""
+
+    outputs: list[Tensor]
+    left_out: list[int]
+    skipped: list[str]
+    changes: list[tuple[int, str]]
+    layout: str | None
 
 
-@dataclass(frozen=True)
-class Layout:
-    """Where things are in a problem's inputs: arguments, then module state, then upstream gradients."""
+@dataclass
+class Habits:
+    """What earlier runs have shown."""
 
-    arguments: Arguments
-    argument_count: int
-    # The inputs whose gradients are judged; None without gradients.
-    leaves: list[int] | None = None
-    upstream: range = range(0)
-    # The outputs' names in the order of the first run, so that dicts are matched by key.
-    output_order: list[str] = field(default_factory=list)
-
-    def ordered(self, result: Any) -> list[tuple[str, Any]]:
-        outputs = outputs_of(result)
-        self.output_order[:] = self.output_order or [name for name, _ in outputs]
-        is_alike = sorted(self.output_order) == sorted(name for name, _ in outputs)
-        return sorted(outputs, key=lambda output: self.output_order.index(output[0])) if is_alike else outputs
+    uses_autograd: bool = False
 
 
 @dataclass(frozen=True)
 class Runner:
     function: Callable[..., Any]
-    layout: Layout
+    signature: Signature
     framework: str
-    # One per argument tensor; the last also serves the rest.
+    # One for each of the first inputs. The others go to the first accelerator.
     devices: Sequence[str]
     # The input that stands in for each of the module's parameters and buffers.
     state: dict[str, int] = field(default_factory=dict)
+    # Those of them that the module keeps in another dtype than the reference, with both dtypes.
+    casts: Mapping[str, tuple[str, Any]] = field(default_factory=dict)
     # For a function that has other names for the keyword arguments: their order, and defaults for gaps.
     order: dict[str, Any] | None = None
     # For a function that is known to leave its inputs alone: hands it one without a copy.
     lend: Callable[[Tensor, str], Any] | None = None
-    # Where the caller's PyTorch tensors begin in their storages: a kernel may mishandle that.
-    offsets: dict[int, int] = field(default_factory=dict)
+    # The code under test gets poisoned memory, and no autograd unless it needs it.
+    is_kernel: bool = False
+    # The function gets row-major copies that share no memory.
+    packs: bool = False
+    # One call of the function, so no gradients under an all-ones upstream.
+    once: bool = False
+    surroundings: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+    habits: Habits = field(default_factory=Habits)
+
+    @functools.cached_property
+    def adapter(self) -> _adapters.Adapter:
+        return _adapters.named(self.framework)
+
+    @functools.cached_property
+    def modules(self) -> Borrowed:
+        given = self.signature.arguments
+        involved = [self.function, getattr(self.function, "__self__", None)]
+        return Borrowed(involved + [value for _, value in leaves([given.args, given.kwargs], "")], self.is_kernel)
+
+    @functools.cached_property
+    def main_device(self) -> str:
+        return next((device for device in self.devices if device != "cpu"), "cpu")
 
     def device(self, index: int) -> str:
-        return self.devices[min(index, len(self.devices) - 1)]
+        return self.devices[index] if index < len(self.devices) else self.main_device
 
-    def call(self, tensors: Sequence[Any]) -> list[tuple[str, Any]]:
-        """The forward pass on the framework's own tensors."""
-        adapter, count = _adapters.named(self.framework), self.layout.argument_count
-        call = self.layout.arguments.with_tensors([adapter.tracked(tensor) for tensor in tensors[:count]])
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Where copies are made and results read. The caller's modules are whole again afterwards."""
+        with TURN.lock, self.surroundings(), self.adapter.running([self.main_device], as_kernel=False):
+            replaced = (tensor for name, tensor in state_of(self.function).items() if name in self.state)
+            with self.modules.running(replaced):
+                yield
+
+    def call(self, tensors: Sequence[Any]) -> Called:
+        """The forward pass, given the framework's tensor for each input."""
+        adapter, signature = self.adapter, self.signature
+        tracked = [adapter.tracked(tensor) for tensor in tensors[: len(signature.placement.members)]]
+        passed = signature.placement.arguments(tracked, adapter)
+        given = call = signature.arguments.with_tensors([adapter.packed(x) for x in passed] if self.packs else passed)
+
+        def by_name() -> dict[str, Any]:
+            return {name_of(path): tensor for path, tensor in given.tensors(signature.parameters)}
+
+        before = by_name()
         if self.order is not None:
             call = Arguments(tuple(call.kwargs.get(name, default) for name, default in self.order.items()), {})
         if not self.state:
-            return self.layout.ordered(self.function(*call.args, **call.kwargs))
+            return Called(outputs_of(self.function(*call.args, **call.kwargs)), before, by_name())
         state = {name: tensors[index] for name, index in self.state.items()}
+        state |= {
+            name: state[name].to(own) for name, (usual, own) in self.casts.items() if str(state[name].dtype) == usual
+        }
         functional_call = importlib.import_module("torch.func").functional_call
-        return self.layout.ordered(functional_call(self.function, state, call.args, dict(call.kwargs)))
-
-    def passes(self, fresh: Callable[[], Sequence[Any]]) -> list[Any]:
-        """The outputs, then the gradients under the random upstream, then under all ones."""
-        adapter, layout = _adapters.named(self.framework), self.layout
-
-        def forward() -> list[Any]:
-            return [value for _, value in self.call(tensors)]
-
-        tensors = fresh()
-        if layout.leaves is None:
-            return adapter.run(forward)
-        upstream = [tensors[index] for index in layout.upstream]
-        outputs, gradients = adapter.differentiate(forward, [tensors[index] for index in layout.leaves], upstream)
-        tensors = fresh()
-        return (
-            outputs + gradients + adapter.differentiate(forward, [tensors[index] for index in layout.leaves], None)[1]
+        return Called(
+            outputs_of(functional_call(self.function, state, call.args, dict(call.kwargs))), before, by_name()
         )
 
+    def outputs(self, called: Called) -> list[Any]:
+        """What it returned, in the reference's order, and then the arguments that the reference changes."""
+        signature, returned = self.signature, dict(called.returned)
+        values = [value for _, value in called.returned]
+        if signature.returned is None:
+            return values
+        if not signature.returned and signature.changed:
+            values = []
+        elif not returned and len(signature.echoes) == len(signature.returned):
+            values = [called.after.get(signature.echoes[name]) for name in signature.returned]
+        elif sorted(returned) == sorted(signature.returned) and len(returned) == len(values):
+            values = [returned[name] for name in signature.returned]
+        return [value for value in values + [called.after.get(name) for name in signature.changed] if value is not None]
+
+    def forward(self, tensors: Sequence[Any]) -> Called:
+        return self.adapter.run(lambda: self.call(tensors), autograd=True)  # type: ignore[no-any-return]
+
+    def one_pass(self, tensors: Sequence[Any], ones: bool = False) -> tuple[list[Any], list[Any | None]]:
+        """The outputs, and each leaf's gradient if it has one."""
+        signature = self.signature
+
+        def forward() -> list[Any]:
+            return self.outputs(self.call(tensors))
+
+        if signature.leaves is None:
+            return self.adapter.run(forward, autograd=self.habits.uses_autograd or not self.is_kernel), []
+        upstream = [None if ones else tensors[index] for index in signature.places(Role.UPSTREAM)]
+        return self.adapter.differentiate(forward, [tensors[index] for index in signature.leaves], upstream)
+
+    def or_zeros(self, gradients: Sequence[Any | None], tensors: Sequence[Any]) -> list[Any]:
+        pairs = zip(gradients, self.signature.leaves or (), strict=True)
+        return [self.adapter.zeros_like(tensors[leaf]) if gradient is None else gradient for gradient, leaf in pairs]
+
+    def copies(self, inputs: Sequence[Tensor]) -> tuple[list[Any], Placed]:
+        """The framework's tensor for each input that the function gets."""
+        signature, devices = self.signature, [self.device(index) for index in range(len(inputs))]
+        if self.lend is None:
+            placed = signature.placement.place(inputs, self.adapter, devices)
+        else:
+            placed = Placed({n: self.lend(inputs[n], devices[n]) for n in range(len(signature.placement.members))})
+        convert = self.lend or self.adapter.from_native
+        others = {*self.state.values(), *signature.places(Role.UPSTREAM)}
+        tensors = [convert(x, devices[n]) if n in others else placed.tensors.get(n) for n, x in enumerate(inputs)]
+        return tensors, placed
+
+    def attempt(self, inputs: Sequence[Tensor], ones: bool) -> tuple[list[Any], list[Any | None], list[Any], Placed]:
+        tensors, placed = self.copies(inputs)
+        try:
+            with self.adapter.running([self.main_device, *self.devices], self.is_kernel):
+                return *self.one_pass(tensors, ones), tensors, placed
+        except RuntimeError as error:
+            if self.habits.uses_autograd or self.signature.leaves is not None or "require grad" not in str(error):
+                raise
+        # A backward kernel may use autograd inside.
+        self.habits.uses_autograd = True
+        return self.attempt(inputs, ones)
+
+    def run(self, inputs: Sequence[Tensor], observe: bool) -> FirstRun:
+        """The outputs, then the gradients under the random upstream, then under all ones.
+
+        They are views, which a function that reuses its buffers overwrites in its next run.
+        """
+        signature = self.signature
+        with self.running():
+            outputs, gradients, tensors, placed = self.attempt(inputs, ones=False)
+            results = [_adapters.to_native(y) for y in (*outputs, *self.or_zeros(gradients, tensors))]
+            changes = list(self.changes(inputs, tensors, placed)) if observe and signature.has_effects else []
+            if gradients and not self.once:
+                results = [y.copied() for y in results]
+                _, under_ones, tensors, _ = self.attempt(inputs, ones=True)
+                results += [_adapters.to_native(y) for y in self.or_zeros(under_ones, tensors)]
+            elif gradients:
+                results += results[len(outputs) :]
+            if self.modules.roots and self.is_kernel:
+                # A result may be one of the module's buffers, which is about to get its values back.
+                results = [y.copied() for y in results]
+        return FirstRun(results, *self.left_out(len(outputs), gradients), changes, None)
+
+    def left_out(self, first: int, gradients: Sequence[Any | None]) -> tuple[list[int], list[str]]:
+        """The gradients that are not to be judged, by their places among the outputs, and why."""
+        slots, count = [self.signature.slots[leaf] for leaf in self.signature.leaves or ()], len(gradients)
+        excused = [nth for nth, slot in enumerate(slots) if gradients[nth] is None and not slot.marked]
+        places = {first + nth + shift for nth in excused for shift in (0, count)}
+        said = [f"grad_{slots[nth].name}: the kernel gives none, and the caller did not ask for it" for nth in excused]
+        if self.once and count:
+            places |= set(range(first + count, first + 2 * count))
+            said.append("the gradients under an all-ones upstream: they need a second call")
+        return sorted(places), said
+
+    def changes(self, inputs: Sequence[Tensor], tensors: Sequence[Any], placed: Placed) -> Iterator[tuple[int, str]]:
+        for index in self.signature.places(Role.ARGUMENT):
+            before, after = inputs[index], _adapters.to_native(tensors[index])
+            if (before.shape, before.dtype) != (after.shape, after.dtype):
+                yield index, f"it turns this input into {after}"
+            elif count := np.count_nonzero(bits(before) != bits(after)):
+                yield index, f"it changes {count} of the {bits(before).size} elements of this input"
+        for block, before, memory in placed.blocks:
+            if count := block.strays(before, _adapters.to_native(memory)):
+                yield min(block.views), f"it writes to {count} elements of the memory around this input"
+
+    def first_run(self, inputs: Sequence[Tensor]) -> FirstRun:
+        first, signature = self.run(inputs, observe=True), self.signature
+        if signature.leaves and set(range(len(first.outputs))[-2 * len(signature.leaves) :]) <= set(first.left_out):
+            raise ValueError("there is nothing to differentiate: the kernel gives no input a gradient")
+        return first._replace(layout=signature.placement.oddity(signature.argument_names()))
+
+    def run_packed(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return replace(self, packs=True)(inputs)
+
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Views of the outputs, which a function that reuses its buffers overwrites in its next run."""
-        adapter, layout = _adapters.named(self.framework), self.layout
-        used = {*range(layout.argument_count), *self.state.values(), *(layout.leaves or ()), *layout.upstream}
-        convert = self.lend or adapter.from_native
-
-        def copies() -> list[Any]:
-            tensors = [convert(x, self.device(index)) if index in used else None for index, x in enumerate(inputs)]
-            for index, offset in self.offsets.items():
-                tensors[index] = importlib.import_module("lastbit._adapters.torch_adapter").with_offset(
-                    tensors[index], offset
-                )
-            return tensors
-
-        return [_adapters.to_native(output) for output in self.passes(copies)]
+        given = self.signature.placement.inputs
+        for index in self.signature.pinned if self.is_kernel else ():
+            if index < len(given) and inputs[index].dtype != given[index].dtype and bits(given[index]).size > 1:
+                raise ValueError(f"in another dtype, {self.signature.slots[index].name} may lead to other choices")
+        return self.run(inputs, observe=False).outputs

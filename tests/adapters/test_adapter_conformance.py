@@ -119,8 +119,8 @@ def test_gradients_are_judged(with_autograd, layout):
 
 def test_an_unused_input_has_a_gradient_of_zero(with_autograd):
     inputs = [tensor_of(with_autograd, normal(5)) for _ in range(2)]
-    assert lastbit.check(lambda x, y: x + 1, lambda x, y: x + 1 + 0 * y, inputs, grad=True).verdict == "sound"
-    assert lastbit.check(lambda x, y: x + y.detach(), lambda x, y: x + y, inputs, grad=True).verdict == "wrong"
+    assert lastbit.check(lambda x, y: x + 1, lambda x, y: x + 1 + 0 * y, inputs, grad=["x", "y"]).verdict == "sound"
+    assert lastbit.check(lambda x, y: x + y.detach(), lambda x, y: x + y, inputs, grad=["x", "y"]).verdict == "wrong"
 
 
 def test_numpy_says_that_it_has_no_gradients():

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
+import subprocess
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -40,6 +44,13 @@ def test_every_variant_compiles_for_sm_80_and_sm_90() -> None:
     for cubin in cubins:
         assert cubin.startswith(b"\x7fELF")
         assert all(kernel in cubin for kernel in (b"p_norm_backward", b"pool_backward", b"group_norm_backward"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs NVIDIA's wheel")
+def test_the_wheels_nvrtc_comes_before_the_systems(tmp_path: Path) -> None:
+    subprocess.run(["cc", "-shared", "-xc", os.devnull, "-o", tmp_path / "libnvrtc.so"], check=True)
+    script = "import lastbit; lastbit.ops.cuda.compile('float32', 80)"
+    subprocess.run([sys.executable, "-c", script], env={**os.environ, "LD_LIBRARY_PATH": str(tmp_path)}, check=True)
 
 
 def test_an_unknown_architecture_is_an_error() -> None:

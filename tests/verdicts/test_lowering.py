@@ -14,6 +14,8 @@ FLOAT32_INSIDE = {"hardsigmoid", "rotary", "trace", "avg_pool3d", "adaptive_avg_
 # The square of a small norm underflows in float16, and the gradient is NaN where the truth is finite.
 LOSSY_IN_PYTORCH = {("norm -1", torch.float16)}
 
+WITHOUT_GRADIENT = {"argmax", "argmin", "isfinite", "count_nonzero", "gt", "eq", "quantize", "norm 0"}
+
 
 @pytest.mark.parametrize("name", ZOO)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -21,7 +23,7 @@ def test_pytorch_passes_on_a_formula(name, dtype):
     function, *specs = ZOO[name]
     if dtype == torch.float64 and name in FLOAT32_INSIDE:
         pytest.skip("PyTorch's float64 run is not float64")
-    result = lastbit.check(function, function, arguments(specs, dtype), grad=True)
+    result = lastbit.check(function, function, arguments(specs, dtype), grad=name not in WITHOUT_GRADIENT)
     assert result.basis == "formula", result
     assert result.verdict == "lossy" if (name, dtype) in LOSSY_IN_PYTORCH else result.passed, result
 

@@ -23,3 +23,11 @@ def test_the_summary_and_the_report(pytester):
 def test_strict_fails_rounded(pytester):
     pytester.makepyfile(TESTS)
     pytester.runpytest_inprocess("--lastbit-strict").assert_outcomes(passed=1, failed=2)
+
+
+def test_a_kernel_that_raises_is_an_error_in_the_reports(pytester):
+    pytester.makepyfile("import torch, lastbit\ndef test_it(): lastbit.check(lambda x: x[9], torch.sin, torch.ones(2))")
+    result = pytester.runpytest_inprocess("--lastbit-report", "report")
+    result.stdout.fnmatch_lines(["1 error", "error *::test_it"])
+    outcomes = json.loads((pytester.path / "report/results.jsonl").read_text())["impls"]["candidate"]
+    assert (outcomes["status"], outcomes["reason"].startswith("IndexError: index 9")) == ("error", True)

@@ -24,6 +24,7 @@ pub mod random;
 pub mod rule;
 mod simd;
 pub mod tensor;
+pub mod threads;
 pub mod verdict;
 
 pub use draw::Draw;

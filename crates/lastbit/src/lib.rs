@@ -3,6 +3,7 @@
 //! This library serves the `lastbit` command and the Python package; its Rust interface is not stable.
 
 pub mod atomic;
+pub mod call;
 pub mod cases;
 pub mod cli;
 pub mod files;

@@ -5,18 +5,20 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use lastbit::call::{Kernel, Signature};
 use lastbit::cases::Call;
 use lastbit::implementations::Spec;
 use lastbit::job::{Host, Job, Prepared};
 use lastbit::record::{Record, Versions};
 use lastbit::sweep::store::{Existing, Store};
-use lastbit_core::verdict::{self, Implementation};
+use lastbit_core::verdict;
 use lastbit_core::{Error, Result};
 use pyo3::prelude::*;
 
 use crate::OrRaise;
-use crate::judge::{Interrupt, Problem, Runner};
+use crate::judge::{Problem, Runner};
 use crate::tensor::{unwrap_all, wrap_all};
+use crate::worker::Caller;
 
 /// An object of the Python package, called by method name.
 struct Object(Py<PyAny>);
@@ -50,17 +52,19 @@ impl Host for Object {
 }
 
 impl Prepared for Object {
-    fn problem(&self) -> Result<verdict::Problem<'static>> {
+    fn problem(&self) -> Result<(verdict::Problem<'static>, Signature)> {
         attached(|py| {
-            Ok(self.0.bind(py).call_method0("problem")?.cast::<Problem>()?.borrow().open(py, &Interrupt::default())())
+            let problem = self.0.bind(py).call_method0("problem")?.cast::<Problem>()?.borrow().clone();
+            let signature = problem.signature.clone();
+            Ok((problem.open(&Caller::default()), signature))
         })
     }
 
-    fn implementation(&self, spec: &Spec) -> Result<(Box<dyn Implementation>, String)> {
+    fn implementation(&self, spec: &Spec) -> Result<(Box<dyn Kernel>, String)> {
         let (runner, device) = attached(|py| {
             self.0.call_method1(py, "implementation", (serde_json::json!(spec).to_string(),))?.extract(py)
         })?;
-        Ok((Box::new(Runner(runner, Interrupt::default())), device))
+        Ok((Box::new(Runner(std::sync::Arc::new(runner), Caller::default())), device))
     }
 
     fn inputs(&self) -> Vec<lastbit_core::Tensor> {

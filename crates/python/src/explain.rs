@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 
 use crate::OrRaise;
 use crate::tensor::{Tensor, unwrap_all, wrap_all};
+use crate::worker::interruptibly;
 
 #[pyclass(frozen, module = "lastbit._native")]
 pub struct Plan(pub lastbit_core::plan::Plan);
@@ -33,6 +34,7 @@ impl Plan {
     }
 
     fn run(&self, py: Python, inputs: Vec<Tensor>) -> PyResult<Vec<Tensor>> {
-        Ok(wrap_all(&py.detach(|| self.0.run(&unwrap_all(inputs))).or_raise()?))
+        let plan = self.0.clone();
+        Ok(wrap_all(&interruptibly(py, move |_| plan.run(&unwrap_all(inputs)))?.or_raise()?))
     }
 }

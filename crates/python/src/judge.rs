@@ -1,87 +1,106 @@
 //! Judging and comparing. Results cross as the JSON of their records.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use lastbit::record::Outcomes;
+use lastbit::call::{self, Dtypes, FirstRun, Kernel, Role, Signature, Slot};
 use lastbit::rules::Rule;
 use lastbit_core::formula::builtin::{self, Builtin};
 use lastbit_core::rule::Sides;
 use lastbit_core::verdict::{self, Basis, Implementation, kept};
-use lastbit_core::{DType, Error, Format, Result};
-use pyo3::exceptions::PyException;
+use lastbit_core::{DType, Format, Result};
 use pyo3::prelude::*;
 
 use crate::OrRaise;
 use crate::explain::Plan;
 use crate::tensor::{Tensor, unwrap_all, wrap_all};
 use crate::term::Formula;
+use crate::worker::{Caller, briefly, interruptibly};
 
-/// An interrupt in the code under test. It stops every later call, and is raised once Rust returns.
-pub type Interrupt = Arc<Mutex<Option<PyErr>>>;
+/// The package's `Runner`: a Python function from a list of tensors to a list of tensors.
+pub struct Runner(pub Arc<Py<PyAny>>, pub Caller);
 
-/// A Python function from a list of tensors to a list of tensors.
-pub struct Runner(pub Py<PyAny>, pub Interrupt);
+/// The package's `FirstRun`.
+#[derive(FromPyObject)]
+struct Observed {
+    outputs: Vec<Tensor>,
+    left_out: Vec<usize>,
+    skipped: Vec<String>,
+    changes: Vec<(usize, String)>,
+    layout: Option<String>,
+}
+
+impl From<Observed> for FirstRun {
+    fn from(Observed { outputs, left_out, skipped, changes, layout }: Observed) -> Self {
+        Self { outputs: unwrap_all(outputs), left_out, skipped, changes, layout }
+    }
+}
+
+impl Runner {
+    fn outputs(&self, method: &'static str, inputs: &[lastbit_core::Tensor]) -> Result<Vec<lastbit_core::Tensor>> {
+        let (runner, inputs) = (self.0.clone(), wrap_all(inputs));
+        self.1.call(move |py| Ok(kept(&unwrap_all(runner.call_method1(py, method, (inputs,))?.extract(py)?))))
+    }
+}
 
 impl Implementation for Runner {
     fn run(&mut self, inputs: &[lastbit_core::Tensor]) -> Result<Vec<lastbit_core::Tensor>> {
-        if self.1.lock().is_ok_and(|interrupt| interrupt.is_some()) {
-            return Err(Error("interrupted".into()));
-        }
-        Python::attach(|py| {
-            let outputs = self.0.bind(py).call1((wrap_all(inputs),)).and_then(|outputs| outputs.extract());
-            outputs.map(|outputs| kept(&unwrap_all(outputs))).map_err(|cause: PyErr| {
-                let message = Error(cause.to_string());
-                if let Ok(mut interrupt) = self.1.lock()
-                    && !cause.is_instance_of::<PyException>(py)
-                {
-                    *interrupt = Some(cause);
-                }
-                message
-            })
+        self.outputs("__call__", inputs)
+    }
+}
+
+impl Kernel for Runner {
+    fn first_run(&mut self, inputs: &[lastbit_core::Tensor]) -> Result<FirstRun> {
+        let (runner, inputs) = (self.0.clone(), wrap_all(inputs));
+        self.1.call(move |py| {
+            let first = FirstRun::from(runner.call_method1(py, "first_run", (inputs,))?.extract::<Observed>(py)?);
+            Ok(FirstRun { outputs: kept(&first.outputs), ..first })
         })
+    }
+
+    fn run_packed(&mut self, inputs: &[lastbit_core::Tensor]) -> Result<Vec<lastbit_core::Tensor>> {
+        self.outputs("run_packed", inputs)
     }
 }
 
 #[pyclass(module = "lastbit._native")]
+#[derive(Clone)]
 pub struct Problem {
     inputs: Vec<lastbit_core::Tensor>,
-    fixed: Vec<bool>,
+    pub signature: Signature,
     names: Vec<String>,
     basis: Basis,
-    reference: Option<Py<PyAny>>,
+    reference: Option<Arc<Py<PyAny>>>,
     precision: Option<Format>,
 }
 
 impl Problem {
     /// The core's view of this.
-    pub fn open(&self, py: Python, interrupt: &Interrupt) -> impl FnOnce() -> verdict::Problem<'static> + Send + use<> {
-        let reference = self.reference.as_ref().map(|reference| Runner(reference.clone_ref(py), interrupt.clone()));
-        let (inputs, fixed, names, basis, precision) =
-            (self.inputs.clone(), self.fixed.clone(), self.names.clone(), self.basis.clone(), self.precision);
-        move || verdict::Problem {
-            inputs,
-            fixed,
-            names,
-            basis,
-            reference: reference.map(|runner| Box::new(runner) as _),
-            precision,
+    pub fn open(self, caller: &Caller) -> verdict::Problem<'static> {
+        verdict::Problem {
+            inputs: self.inputs,
+            fixed: self.signature.fixed(),
+            names: self.names,
+            basis: self.basis,
+            reference: self.reference.map(|reference| Box::new(Runner(reference, caller.clone())) as _),
+            precision: self.precision,
         }
     }
 
-    /// Works on the problem while other Python threads run.
-    pub fn solve<T: Send>(
+    fn solve<T: Send + 'static>(
         &mut self,
         py: Python,
-        work: impl FnOnce(&mut verdict::Problem, &Interrupt) -> T + Send,
+        runner: Option<Py<PyAny>>,
+        work: impl FnOnce(&mut verdict::Problem, Option<&mut Runner>) -> T + Send + 'static,
     ) -> PyResult<T> {
-        let interrupt = Interrupt::default();
-        let open = self.open(py, &interrupt);
-        let (result, basis) = py.detach(|| {
-            let mut problem = open();
-            (work(&mut problem, &interrupt), problem.basis)
-        });
+        // Held here too, so that Python's objects are freed now and not by the other thread.
+        let (copy, runner) = (self.clone(), runner.map(Arc::new));
+        let lent = runner.clone();
+        let (result, basis) = interruptibly(py, move |caller| {
+            let mut problem = copy.open(&caller);
+            (work(&mut problem, lent.map(|runner| Runner(runner, caller)).as_mut()), problem.basis)
+        })?;
         self.basis = basis;
-        interrupt.lock().ok().and_then(|mut interrupt| interrupt.take()).map_or(Ok(result), Err)
+        Ok(result)
     }
 }
 
@@ -93,36 +112,35 @@ enum FormulaOrObstacle {
 
 #[pymethods]
 impl Problem {
+    /// Each slot is an input's name and role, and whether it is held.
     #[new]
     fn new(
         inputs: Vec<Tensor>,
-        fixed: Vec<bool>,
+        signature: (Vec<(String, String, bool)>, Vec<String>),
         names: Vec<String>,
         basis: FormulaOrObstacle,
         reference: Option<Py<PyAny>>,
         precision: Option<&str>,
     ) -> PyResult<Self> {
         let (inputs, precision) = (unwrap_all(inputs), precision.map(Format::parse).transpose().or_raise()?);
-        Ok(match basis {
-            FormulaOrObstacle::Obstacle(obstacle) => {
-                Self { inputs, fixed, names, basis: Basis::Sampled(obstacle), reference, precision }
-            }
+        let (slots, skipped) = signature;
+        let slot = |(name, role, held): (String, String, bool)| {
+            serde_json::from_value::<Role>(role.into()).map(|role| Slot { name, role, held }).or_raise()
+        };
+        let signature = Signature { slots: slots.into_iter().map(slot).collect::<PyResult<_>>()?, skipped };
+        let (names, basis) = match basis {
+            FormulaOrObstacle::Obstacle(obstacle) => (names, Basis::Sampled(obstacle)),
             FormulaOrObstacle::Formula(formula) => {
-                let verdict::Problem { inputs, fixed, names, basis, .. } =
-                    verdict::Problem::new(formula.0, inputs).or_raise()?;
-                Self { inputs, fixed, names, basis, reference, precision }
+                let posed = || verdict::Problem::new(formula.0, inputs.clone()).map(|posed| (posed.names, posed.basis));
+                lastbit_core::threads::with_live_threads(posed).or_raise()?
             }
-        })
+        };
+        Ok(Self { inputs, signature, names, basis, reference: reference.map(Arc::new), precision })
     }
 
     #[getter]
     fn inputs(&self) -> Vec<Tensor> {
         wrap_all(&self.inputs)
-    }
-
-    /// Makes reruns keep an input's values.
-    fn hold(&mut self, input: usize) {
-        self.fixed[input] = true;
     }
 
     /// What stands in the way of a formula.
@@ -133,19 +151,25 @@ impl Problem {
 
     /// Drops the formula unless it agrees with the reference on fresh inputs.
     fn confirm(&mut self, py: Python) -> PyResult<bool> {
-        self.solve(py, |problem, _| problem.confirm(true))
+        self.solve(py, None, |problem, _| problem.confirm(true))
     }
 
     fn truth(&mut self, py: Python) -> PyResult<Vec<Tensor>> {
-        Ok(wrap_all(&self.solve(py, |problem, _| problem.truth())?.or_raise()?))
+        Ok(wrap_all(&self.solve(py, None, |problem, _| problem.truth())?.or_raise()?))
     }
 
     /// The record of the result, and its message.
-    fn judge(&mut self, py: Python, outputs: Vec<Tensor>, runner: Option<Py<PyAny>>) -> PyResult<(String, String)> {
-        let outcomes = self.solve(py, |problem, interrupt| {
-            let mut runner = runner.map(|runner| Runner(runner, interrupt.clone()));
-            let judgement = problem.judge(&unwrap_all(outputs), runner.as_mut().map(|runner| runner as _));
-            Outcomes::new(&judgement, &problem.basis)
+    fn judge(
+        &mut self,
+        py: Python,
+        first: Observed,
+        runner: Option<Py<PyAny>>,
+        check_dtype: bool,
+    ) -> PyResult<(String, String)> {
+        let (first, signature) = (FirstRun::from(first), self.signature.clone());
+        let dtypes = if check_dtype { Dtypes::Same { option: "check_dtype=False" } } else { Dtypes::Any };
+        let outcomes = self.solve(py, runner, move |problem, runner| {
+            call::judge(problem, &signature, &first, runner.map(|runner| runner as _), dtypes).outcomes
         })?;
         Ok((serde_json::to_string(&outcomes).or_raise()?, lastbit::report::message::message(&outcomes)))
     }
@@ -157,15 +181,9 @@ impl Problem {
         outputs: Vec<Tensor>,
         runner: Option<Py<PyAny>>,
     ) -> PyResult<(Plan, f64, Vec<String>, String)> {
-        let found = self.solve(py, |problem, interrupt| {
-            let mut runner = runner.map(|runner| Runner(runner, interrupt.clone()));
+        let found = self.solve(py, runner, |problem, runner| {
             let (formula, outputs) = (problem.formula()?, kept(&unwrap_all(outputs)));
-            lastbit_core::explain::explain(
-                &formula,
-                &problem.inputs,
-                &outputs,
-                runner.as_mut().map(|runner| runner as _),
-            )
+            lastbit_core::explain::explain(&formula, &problem.inputs, &outputs, runner.map(|runner| runner as _))
         })?;
         let found = found.or_raise()?;
         let summary = found.summary();
@@ -202,5 +220,5 @@ pub fn compare(py: Python, actual: Tensor, expected: Tensor, truth: Option<Tenso
         truth: truth.as_ref().map(|truth| &truth.0),
         from_floats: false,
     };
-    serde_json::to_string(&py.detach(|| Rule::parse(rule)?.apply(sides)).or_raise()?).or_raise()
+    serde_json::to_string(&briefly(py, || Rule::parse(rule)?.apply(sides)).or_raise()?).or_raise()
 }

@@ -6,6 +6,7 @@ mod judge;
 mod ops;
 mod tensor;
 mod term;
+mod worker;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -23,6 +24,8 @@ impl<T, E: std::fmt::Display> OrRaise<T> for Result<T, E> {
 
 #[pymodule]
 mod _native {
+    use pyo3::prelude::*;
+
     #[pymodule_export]
     use crate::command::{main, serve, write_report};
     #[pymodule_export]
@@ -38,4 +41,10 @@ mod _native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// Names this process as the owner of the threads, before anything can fork.
+    #[pymodule_init]
+    fn init(_module: &Bound<PyModule>) -> PyResult<()> {
+        lastbit_core::threads::with_live_threads(|| Ok(()))
+    }
 }

@@ -18,7 +18,7 @@ pub mod module {
     #[pymodule_export]
     use super::{
         adaptive_avg_pool2d, adaptive_avg_pool2d_backward, compatible_by_environment, compile_cuda, group_norm,
-        group_norm_backward, p_norm, p_norm_backward, require_gpu,
+        group_norm_backward, p_norm, p_norm_backward, prefer_nvrtc, require_gpu,
     };
 }
 
@@ -255,4 +255,9 @@ fn require_gpu(device: usize) -> PyResult<()> {
 fn compile_cuda(py: Python, dtype: &str, capability: u32, wide_index: bool) -> PyResult<Vec<u8>> {
     let variant = Variant { dtype: parse_dtype("compile", dtype)?, wide_index };
     py.detach(|| cuda::compile(variant, capability)).map_err(raise)
+}
+
+#[pyfunction]
+fn prefer_nvrtc(library: std::path::PathBuf) {
+    cuda::prefer_nvrtc(library);
 }

@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
 use crate::OrRaise;
+use crate::worker::briefly;
 
 mod foreign {
     //! Borrows the memory of a Python array. Unsafe because only Python knows that it is there.
@@ -72,6 +73,11 @@ impl Tensor {
     }
 
     #[getter]
+    fn itemsize(&self) -> usize {
+        self.0.dtype().size()
+    }
+
+    #[getter]
     fn is_float(&self) -> bool {
         self.0.dtype().is_float()
     }
@@ -105,9 +111,14 @@ impl Tensor {
         Ok(interface)
     }
 
+    /// The same view of a copy of the memory.
+    fn copied(&self) -> Self {
+        Self(self.0.copied())
+    }
+
     fn cast(&self, py: Python, dtype: &str) -> PyResult<Self> {
         let dtype = DType::parse(dtype).or_raise()?;
-        Ok(Self(py.detach(|| self.0.cast(dtype))))
+        Ok(Self(briefly(py, || self.0.cast(dtype))))
     }
 
     fn __repr__(&self) -> String {
@@ -119,5 +130,5 @@ impl Tensor {
 #[pyfunction]
 pub fn draw(py: Python, draw: &str, seed: u64, name: &str, dtype: &str, shape: Vec<usize>) -> PyResult<Tensor> {
     let (draw, dtype) = (Draw::parse(draw).or_raise()?[0], DType::parse(dtype).or_raise()?);
-    Ok(Tensor(py.detach(|| draw.tensor(Key::new(seed).named(name), dtype, &shape))))
+    Ok(Tensor(briefly(py, || draw.tensor(Key::new(seed).named(name), dtype, &shape))))
 }

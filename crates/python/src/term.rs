@@ -18,6 +18,17 @@ use crate::OrRaise;
 #[derive(Clone)]
 pub struct Formula(pub Arc<formula::Formula>);
 
+#[pymethods]
+impl Formula {
+    /// The formula with only the named outputs, in that order.
+    fn keeping(&self, names: Vec<String>) -> PyResult<Self> {
+        let place = |name: &String| {
+            self.0.outputs().iter().position(|output| output.name == *name).ok_or(format!("no output is named {name}"))
+        };
+        Ok(Self(Arc::new(self.0.keeping(&names.iter().map(place).collect::<Result<Vec<_>, _>>().or_raise()?))))
+    }
+}
+
 #[pyclass(frozen, module = "lastbit._native")]
 #[derive(Clone, Default)]
 pub struct Builder(Arc<Mutex<formula::Builder>>);

@@ -3,12 +3,29 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
 
 from lastbit._native import Tensor
 
-Forward = Callable[[], list[Any]]
+
+class View(NamedTuple):
+    """Where a tensor's elements lie in flat memory. Strides and offset count elements."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    def span(self) -> range:
+        reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return range(
+            self.offset + sum(reach for reach in reaches if reach < 0),
+            self.offset + sum(reach for reach in reaches if reach > 0) + 1,
+        )
+
+    def moved(self, distance: int) -> View:
+        return self._replace(offset=self.offset + distance)
 
 
 class Adapter(Protocol):
@@ -16,23 +33,49 @@ class Adapter(Protocol):
         """A view of the tensor's memory, or of a copy where it lies on a device."""
 
     def from_native(self, tensor: Tensor, device: str) -> Any:
-        """A copy, with the same strides where the framework has strides."""
+        """A copy with the same strides."""
 
     def device(self, tensor: Any) -> str: ...
 
-    def run(self, forward: Forward) -> list[Any]:
-        """Calls `forward` without recording gradients."""
+    def locate(self, tensor: Any) -> tuple[Hashable, View] | None:
+        """What identifies the tensor's storage, and its place there. None if it has no plain strided memory."""
+
+    def memory(self, tensor: Any, span: range) -> Tensor:
+        """A stretch of the tensor's storage, flat."""
+
+    def view(self, base: Any, view: View) -> Any:
+        """A view of the memory of `base`, at an offset from its first element. Gradients flow to `base`."""
+
+    def detached(self, tensor: Any) -> Any:
+        """The same memory, as a tensor that autograd takes for unrelated."""
+
+    def packed(self, tensor: Any) -> Any:
+        """A row-major copy. Gradients flow to the original."""
+
+    def is_marked(self, tensor: Any) -> bool:
+        """Whether the caller asks for the tensor's gradient."""
+
+    def version(self, tensor: Any) -> int:
+        """A number that grows with each write that the framework knows of."""
+
+    def running(self, devices: Sequence[str], as_kernel: bool) -> AbstractContextManager[None]:
+        """The state to run a function in. Its work on the devices is finished at the end."""
+
+    def run(self, forward: Callable[[], Any], autograd: bool) -> Any:
+        """Calls `forward`, with autograd on or off."""
 
     def differentiate(
-        self, forward: Forward, leaves: Sequence[Any], upstream: Sequence[Any] | None
-    ) -> tuple[list[Any], list[Any]]:
-        """The outputs, and each leaf's gradient: zeros if it has none.
+        self, forward: Callable[[], list[Any]], leaves: Sequence[Any], upstream: Sequence[Any | None]
+    ) -> tuple[list[Any], list[Any | None]]:
+        """The outputs, and each leaf's gradient if it has one.
 
-        `upstream` has one tensor per float output; without it they are all ones.
+        `upstream` has a gradient for each of the first float outputs. None stands for all ones.
         """
 
+    def zeros_like(self, tensor: Any) -> Any: ...
+
     def tracked(self, leaf: Any) -> Any:
-        """A tensor that passes its gradient to `leaf`, and that a function may change in place."""
+        """A tensor with the strides of `leaf` that passes its gradient on, and that a function may change in place."""
 
 
 def named(framework: str) -> Adapter:
@@ -49,5 +92,9 @@ def framework_of(value: object) -> str | None:
     return "numpy" if hasattr(type(value), "__dlpack__") else None
 
 
+def adapter_of(value: Any) -> Adapter:
+    return named(framework_of(value) or "numpy")
+
+
 def to_native(value: Any) -> Tensor:
-    return named(framework_of(value) or "numpy").to_native(value)
+    return value if isinstance(value, Tensor) else adapter_of(value).to_native(value)

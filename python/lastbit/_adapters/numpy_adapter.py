@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from lastbit._adapters import Forward
+from lastbit._adapters import View, dlpack, named
 from lastbit._native import Tensor
 
 
 def to_native(tensor: Any, dtype: str | None = None) -> Tensor:
     """`dtype` names the real type of an array that only carries its bits."""
-    is_foreign = hasattr(tensor, "__dlpack__") and not hasattr(tensor, "__array__")
-    array = np.from_dlpack(tensor) if is_foreign else np.asarray(tensor)
-    if not array.dtype.isnative or any(stride < 0 or stride % array.itemsize for stride in array.strides):
+    array = dlpack.readable(tensor)
+    if not isinstance(array, np.ndarray):
+        return named("torch").to_native(array)
+    if not has_whole_strides(array) or any(stride < 0 for stride in array.strides):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     strides = [stride // array.itemsize for stride in array.strides]
     if array.flags.c_contiguous:
@@ -26,6 +28,10 @@ def to_native(tensor: Any, dtype: str | None = None) -> Tensor:
         reach = 1 + sum((size - 1) * stride for size, stride in zip(array.shape, strides, strict=True))
         elements = as_strided(array.view(f"u{array.itemsize}"), (reach,), (array.itemsize,))
     return Tensor(np.ascontiguousarray(elements).view(np.uint8), dtype or array.dtype.name, array.shape, strides)
+
+
+def has_whole_strides(array: Any) -> bool:
+    return array.dtype.isnative and not any(stride % array.itemsize for stride in array.strides)
 
 
 def from_native(tensor: Tensor, device: str = "cpu", carrier: str | None = None) -> Any:
@@ -41,15 +47,69 @@ def device(tensor: Any) -> str:
     return "cpu"
 
 
-def run(forward: Forward) -> list[Any]:
-    with np.errstate(all="ignore"):
-        return forward()
+def root_of(array: Any) -> Any:
+    """The array that owns a view's memory."""
+    root, base = array, array.base
+    while base is not None:
+        root = base if isinstance(base, np.ndarray) and base.flags.forc else root
+        base = getattr(base, "base", None)
+    return root
+
+
+def locate(tensor: Any) -> tuple[Hashable, View] | None:
+    array = dlpack.readable(tensor)
+    if not isinstance(array, np.ndarray) or array.size == 0 or not has_whole_strides(array):
+        return None
+    start, size = root_of(array).ctypes.data, array.itemsize
+    offset, rest = divmod(array.ctypes.data - start, size)
+    view = View(array.shape, tuple(stride // size for stride in array.strides), offset)
+    return ((start, rest), view) if view.span().start >= 0 else None
+
+
+def memory(tensor: Any, span: range) -> Tensor:
+    array, place = dlpack.readable(tensor), locate(tensor)
+    assert place is not None
+    return to_native(view(array, View((len(span),), (1,), span.start - place[1].offset)))
+
+
+def view(base: Any, view: View) -> Any:
+    size = base.itemsize
+    first = as_strided(base.view(f"u{size}"), (2,), (view.offset * size,))[1:]
+    return as_strided(first, view.shape, [stride * size for stride in view.strides]).view(base.dtype)
+
+
+def detached(tensor: Any) -> Any:
+    return tensor
+
+
+def packed(tensor: Any) -> Any:
+    return np.array(tensor, order="C")
+
+
+def is_marked(tensor: Any) -> bool:
+    return False
+
+
+def version(tensor: Any) -> int:
+    return 0
+
+
+def running(devices: Sequence[str], as_kernel: bool) -> AbstractContextManager[None]:
+    return np.errstate(all="ignore")
+
+
+def run(forward: Callable[[], Any], autograd: bool) -> Any:
+    return forward()
 
 
 def differentiate(
-    forward: Forward, leaves: Sequence[Any], upstream: Sequence[Any] | None
-) -> tuple[list[Any], list[Any]]:
+    forward: Callable[[], list[Any]], leaves: Sequence[Any], upstream: Sequence[Any | None]
+) -> tuple[list[Any], list[Any | None]]:
     raise TypeError("NumPy has no gradients: use PyTorch or Paddle tensors, or judge the backward kernel by itself")
+
+
+def zeros_like(tensor: Any) -> Any:
+    return np.zeros_like(tensor)
 
 
 def tracked(leaf: Any) -> Any:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import paddle
 
-from lastbit._adapters import Forward, numpy_adapter
+from lastbit._adapters import View, numpy_adapter
 from lastbit._native import Tensor
 
 TENSOR = paddle.Tensor
@@ -45,28 +46,77 @@ def device(tensor: Any) -> str:
     return str(tensor.place).removeprefix("Place(").removesuffix(")")
 
 
-def run(forward: Forward) -> list[Any]:
-    return forward()
+def locate(tensor: Any) -> tuple[Hashable, View] | None:
+    if 0 in tensor.shape or not tensor.is_dense():
+        return None
+    view = View(tuple(tensor.shape), tuple(tensor.strides), tensor.offset // tensor.element_size())
+    return tensor.data_ptr() - tensor.offset, view
+
+
+def memory(tensor: Any, span: range) -> Tensor:
+    return to_native(paddle.as_strided(tensor.detach(), [len(span)], [1], span.start * tensor.element_size()))
+
+
+def view(base: Any, view: View) -> Any:
+    return paddle.as_strided(
+        base, list(view.shape), list(view.strides), base.offset + view.offset * base.element_size()
+    )
+
+
+def detached(tensor: Any) -> Any:
+    return tensor.detach()
+
+
+def packed(tensor: Any) -> Any:
+    return tensor.contiguous().clone()
+
+
+def is_marked(tensor: Any) -> bool:
+    return not tensor.stop_gradient
+
+
+def version(tensor: Any) -> int:
+    return int(tensor.inplace_version)
+
+
+@contextlib.contextmanager
+def running(devices: Sequence[str], as_kernel: bool) -> Iterator[None]:
+    yield
+    for name in set(devices) - {"cpu"}:
+        paddle.device.synchronize(name)
+
+
+def run(forward: Callable[[], Any], autograd: bool) -> Any:
+    with paddle.set_grad_enabled(autograd):
+        return forward()
 
 
 def differentiate(
-    forward: Forward, leaves: Sequence[Any], upstream: Sequence[Any] | None
-) -> tuple[list[Any], list[Any]]:
+    forward: Callable[[], list[Any]], leaves: Sequence[Any], upstream: Sequence[Any | None]
+) -> tuple[list[Any], list[Any | None]]:
     for leaf in leaves:
         leaf.stop_gradient = False
-    outputs = forward()
+    outputs = run(forward, autograd=True)
     floats = [y for y in outputs if isinstance(y, paddle.Tensor) and y.is_floating_point()]
-    seeds = upstream or [paddle.ones(y.shape, "float32") for y in floats]
-    pairs = [(y, g.astype(y.dtype)) for y, g in zip(floats, seeds, strict=False) if y.shape == g.shape]
-    pairs = [(y, g) for y, g in pairs if not y.stop_gradient]
-    gradients = [None] * len(leaves)
-    if pairs and leaves:
-        gradients = paddle.grad([y for y, _ in pairs], list(leaves), [g for _, g in pairs], allow_unused=True)
-    return outputs, [paddle.zeros_like(x) if g is None else g for x, g in zip(leaves, gradients, strict=True)]
+    pairs = [
+        (y, (paddle.ones(y.shape, "float32") if g is None else g).astype(y.dtype))
+        for y, g in zip(floats, upstream, strict=False)
+        if not y.stop_gradient and (g is None or y.shape == g.shape)
+    ]
+    if not (pairs and leaves):
+        return outputs, [None] * len(leaves)
+    return outputs, paddle.grad([y for y, _ in pairs], list(leaves), [g for _, g in pairs], allow_unused=True)
+
+
+def zeros_like(tensor: Any) -> Any:
+    return paddle.zeros_like(tensor)
 
 
 def tracked(leaf: Any) -> Any:
-    return leaf if leaf.stop_gradient or not leaf.is_contiguous() else leaf.clone()
+    if leaf.stop_gradient:
+        return leaf
+    # Paddle has no way to make a view writable, and its clone is packed.
+    return leaf.clone() if leaf.is_contiguous() and leaf.offset == 0 else leaf
 
 
 def random_state(device: str) -> list[Any]:
@@ -91,19 +141,25 @@ def flag_values(flags: Sequence[Sequence[str]]) -> dict[str, Any]:
     return values
 
 
+@contextlib.contextmanager
+def configuration(device: str, flags: dict[str, Any]) -> Iterator[None]:
+    earlier_device, earlier_flags = paddle.get_device(), paddle.get_flags(list(flags))
+    try:
+        paddle.set_device(device)
+        paddle.set_flags(flags)
+        yield
+    finally:
+        paddle.set_flags(earlier_flags)
+        paddle.set_device(earlier_device)
+
+
 def configured(function: Callable[..., Any], device: str, flags: Sequence[Sequence[str]] = ()) -> Callable[..., Any]:
     """The function, with Paddle's device and flags set while it runs."""
     values = flag_values(flags)
 
     @functools.wraps(function, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
-        earlier_device, earlier_flags = paddle.get_device(), paddle.get_flags(list(values))
-        try:
-            paddle.set_device(device)
-            paddle.set_flags(values)
+        with configuration(device, values):
             return function(*args, **kwargs)
-        finally:
-            paddle.set_flags(earlier_flags)
-            paddle.set_device(earlier_device)
 
     return call

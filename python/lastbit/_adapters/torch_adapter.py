@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from lastbit._adapters import Forward
+from lastbit._adapters import View, torch_poison
 from lastbit._native import Tensor
+
+FIRST_PROCESS = os.getpid()
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -24,58 +28,135 @@ def to_native(tensor: torch.Tensor) -> Tensor:
     if tensor._is_zerotensor():
         # Autograd's zeros have no memory.
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype)
-    tensor = tensor.cpu().resolve_neg()
-    shape, strides = tensor.shape, tensor.stride()
+    tensor = tensor.resolve_neg()
+    shape, strides = tuple(tensor.shape), tensor.stride()
     if tensor.numel() == 0:
         return Tensor(np.empty(0, np.uint8), dtype_name(tensor.dtype), shape, strides)
-    reach = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    return Tensor(tensor.as_strided((reach,), (1,)).view(torch.uint8).numpy(), dtype_name(tensor.dtype), shape, strides)
+    # A copy from a device packs a slice, so the memory crosses flat, gaps and all.
+    elements = tensor.as_strided((len(View(shape, strides, 0).span()),), (1,)).cpu()
+    return Tensor(elements.view(torch.uint8).numpy(), dtype_name(tensor.dtype), shape, strides)
+
+
+def load_backend(device: str) -> None:
+    if device.startswith("npu"):
+        importlib.import_module("torch_npu")
 
 
 def from_native(tensor: Tensor, device: str) -> torch.Tensor:
-    if device.startswith("npu"):
-        importlib.import_module("torch_npu")
+    load_backend(device)
     dtype = getattr(torch, tensor.dtype)
     if 0 in tensor.shape:
         return torch.empty(tensor.shape, dtype=dtype, device=device)
     # NumPy makes the copy because it asks for huge pages, which saves most of the time.
     elements = torch.from_numpy(np.array(tensor)).view(dtype).to(device)
+    if elements.dtype != dtype:
+        raise TypeError(f"{device} has no {tensor.dtype}")
     return elements.as_strided(tensor.shape, tensor.strides).detach()
-
-
-def with_offset(tensor: torch.Tensor, offset: int) -> torch.Tensor:
-    """A copy of a tensor that fills its storage, moved back in it. A large offset keeps only its alignment."""
-    offset, elements = min(offset, 4096 + offset % 4096), tensor.untyped_storage().nbytes() // tensor.element_size()
-    memory = torch.cat([tensor.new_zeros(offset), tensor.as_strided((elements,), (1,))])
-    return memory.as_strided(tensor.shape, tensor.stride(), offset).detach()
 
 
 def device(tensor: torch.Tensor) -> str:
     return str(tensor.device)
 
 
-def run(forward: Forward) -> list[Any]:
-    # Gradients stay on: a backward kernel's reference may use autograd inside.
-    with torch.enable_grad():
+def locate(tensor: torch.Tensor) -> tuple[Hashable, View] | None:
+    if tensor.layout != torch.strided or tensor.numel() == 0 or tensor.is_neg() or tensor._is_zerotensor():
+        return None
+    return tensor.untyped_storage()._cdata, View(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+
+def memory(tensor: torch.Tensor, span: range) -> Tensor:
+    return to_native(tensor.detach().as_strided((len(span),), (1,), span.start))
+
+
+def view(base: torch.Tensor, view: View) -> torch.Tensor:
+    return base.as_strided(view.shape, view.strides, base.storage_offset() + view.offset)
+
+
+def detached(tensor: torch.Tensor) -> torch.Tensor:
+    # Unlike `detach`, this does not share the count of writes.
+    return tensor.data
+
+
+def packed(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def is_marked(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad
+
+
+def version(tensor: torch.Tensor) -> int:
+    return int(tensor._version)
+
+
+@contextlib.contextmanager
+def running(devices: Sequence[str], as_kernel: bool) -> Iterator[None]:
+    if os.getpid() != FIRST_PROCESS:
+        # OpenMP would wait for threads that the fork left behind.
+        torch.set_num_threads(1)
+    for name in devices:
+        load_backend(name)
+    accelerators = [place for place in map(torch.device, dict.fromkeys(devices)) if place.type != "cpu"]
+    backends = [(getattr(torch, place.type, None), place) for place in accelerators]
+
+    def synchronize() -> None:
+        for backend, place in backends:
+            if backend is not None and hasattr(backend, "synchronize"):
+                backend.synchronize(*([] if place.type == "mps" else [place]))
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        # Triton launches on the current device, wherever its tensors are.
+        for backend, place in backends[:1]:
+            if backend is not None and hasattr(backend, "device"):
+                stack.enter_context(backend.device(place))
+        if as_kernel:
+            stack.enter_context(torch_poison.poisoning())
+        # A kernel may read its inputs, and write its outputs, on a stream of its own.
+        synchronize()
+        yield
+        synchronize()
+
+
+def run(forward: Callable[[], Any], autograd: bool) -> Any:
+    with torch.set_grad_enabled(autograd):
         return forward()
 
 
 def differentiate(
-    forward: Forward, leaves: Sequence[Any], upstream: Sequence[Any] | None
-) -> tuple[list[Any], list[Any]]:
+    forward: Callable[[], list[Any]], leaves: Sequence[Any], upstream: Sequence[Any | None]
+) -> tuple[list[Any], list[Any | None]]:
     for leaf in leaves:
         leaf.requires_grad_()
-    outputs = run(forward)
+    outputs = run(forward, autograd=True)
     floats = [y for y in outputs if isinstance(y, torch.Tensor) and y.is_floating_point()]
-    seeds = upstream or [torch.ones_like(y) for y in floats]
-    # A seed of the wrong shape is left out, so that the verdict can name the output's shape instead.
-    pairs = [(y, g.to(y.device, y.dtype)) for y, g in zip(floats, seeds, strict=False) if y.shape == g.shape]
-    pairs = [(y, g) for y, g in pairs if y.requires_grad]
-    gradients: Sequence[torch.Tensor | None] = [None] * len(leaves)
-    if pairs and leaves:
-        gradients = torch.autograd.grad([y for y, _ in pairs], leaves, [g for _, g in pairs], allow_unused=True)
-    return outputs, [torch.zeros_like(x) if g is None else g for x, g in zip(leaves, gradients, strict=True)]
+    # A gradient of the wrong shape is left out, so that the verdict can name the output's shape instead.
+    pairs = [
+        (y, torch.ones_like(y) if g is None else g.to(y.device, y.dtype))
+        for y, g in zip(floats, upstream, strict=False)
+        if y.requires_grad and (g is None or y.shape == g.shape)
+    ]
+    if not (pairs and leaves):
+        return outputs, [None] * len(leaves)
+    return outputs, list(torch.autograd.grad([y for y, _ in pairs], leaves, [g for _, g in pairs], allow_unused=True))
+
+
+def zeros_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.zeros_like(tensor)
+
+
+class SameMemory(torch.autograd.Function):
+    """A leaf may not be changed in place, and its clone has other strides."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        return gradient
 
 
 def tracked(leaf: torch.Tensor) -> torch.Tensor:
-    return leaf.clone() if leaf.requires_grad else leaf
+    return SameMemory.apply(leaf) if leaf.requires_grad else leaf

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,11 +18,15 @@ import torch
 
 from lastbit import _native
 from lastbit._adapters import torch_adapter
-from lastbit._lowering import indexing, layers, pointwise, reductions, windows  # noqa: F401  (they fill the table)
+from lastbit._effects import Output, with_results
+from lastbit._lowering import cells, indexing, layers, pointwise, reductions, windows  # noqa: F401  (they fill the table)
 from lastbit._lowering.lower import Lowering
-from lastbit._lowering.trace import Trace, Unsupported, is_dense, record
+from lastbit._lowering.recorder import NeedsValues, record
+from lastbit._lowering.trace import Trace, Unsupported, is_dense
+from lastbit._modules import TURN
 from lastbit._native import Tensor
 from lastbit._runner import Runner
+from lastbit._signature import Role, Signature, Slot
 
 CACHED_FORMULAS = 256
 
@@ -53,43 +57,88 @@ def for_tracing(tensor: Tensor, device: str) -> torch.Tensor:
     return view if is_dense(view.shape, view.stride()) else view.contiguous()
 
 
-def trace_of(runner: Runner, inputs: Sequence[Tensor]) -> tuple[Trace, list[str]]:
-    """The trace of every pass, and without gradients the outputs' names."""
-    tensors = [for_tracing(tensor, runner.device(index)) for index, tensor in enumerate(inputs)]
-    names: list[str] = []
+@dataclass(frozen=True)
+class Traced:
+    trace: Trace
+    signature: Signature
+    has_gradient: bool = False
+    # The inputs that the reference writes to.
+    written: frozenset[int] = frozenset()
 
-    def forward() -> list[Any]:
-        named = runner.call(tensors)
-        names.extend(name for name, _ in named)
-        return [value for _, value in named]
-
-    def passes() -> list[Any]:
-        return runner.passes(lambda: [tensor.detach() for tensor in tensors])
-
-    with torch.enable_grad():
-        return record(forward if runner.layout.leaves is None else passes, tensors), names
+    @property
+    def outputs(self) -> list[Output]:
+        return [Output(torch_adapter.dtype_name(view.dtype), view.shape) for view in self.trace.outputs]
 
 
-def signature(runner: Runner, inputs: Sequence[Tensor]) -> list[tuple[str, str, Sequence[int]]] | None:
-    """Each output's name, dtype and shape, if a trace can tell."""
+def trace_of(runner: Runner, inputs: Sequence[Tensor], function: Callable[[list[torch.Tensor]], list[Any]]) -> Trace:
+    # A lone float that a reference reads, such as a scale or a step count, is a setting.
+    slots = zip(inputs, runner.signature.slots, strict=True)
+    discrete = {nth for nth, (x, slot) in enumerate(slots) if slot.held or not x.is_float or math.prod(x.shape) == 1}
+
+    def attempt(owned: bool) -> Trace:
+        with runner.running():
+            tensors = [for_tracing(tensor, runner.device(index)) for index, tensor in enumerate(inputs)]
+            tensors = [tensor.clone() for tensor in tensors] if owned else tensors
+            return record(lambda: function(tensors), tensors, discrete, owned=owned)
+
     try:
-        trace, names = trace_of(runner, inputs)
-    except Unsupported:
-        return None
-    return [(name, torch_adapter.dtype_name(y.dtype), y.shape) for name, y in zip(names, trace.outputs, strict=True)]
+        return attempt(owned=False)
+    except NeedsValues:
+        return attempt(owned=True)
 
 
-def lower(trace: Trace, runner: Runner, names: list[str], fixed: list[bool], output_names: list[str]) -> Lowered:
-    lowering, layout = Lowering(), runner.layout
-    leaves, forward = layout.leaves or [], len(trace.outputs) - 2 * len(layout.leaves or [])
+def forward_trace(runner: Runner, inputs: Sequence[Tensor]) -> Traced | str:
+    """The forward pass as if it changed no argument in place, or what stands in the way of a trace."""
+    signatures = []
+
+    def forward(tensors: list[torch.Tensor]) -> list[Any]:
+        called = runner.forward(tensors)
+        signatures.append(with_results(runner.signature, called, ()))
+        return replace(runner, signature=signatures[-1]).outputs(called)
+
+    try:
+        trace = trace_of(runner, inputs, forward)
+    except Unsupported as obstacle:
+        return str(obstacle)
+    return Traced(trace, signatures[-1], written=trace.written)
+
+
+def whole_trace(runner: Runner, inputs: Sequence[Tensor], forward: Traced) -> Traced | str:
+    """Every output and gradient of the runner's signature."""
+    signature, found = runner.signature, []
+    if signature.leaves is None and signature.changed == forward.signature.changed:
+        return replace(forward, signature=signature)
+
+    def one_pass(tensors: list[torch.Tensor], ones: bool) -> tuple[list[Any], list[Any]]:
+        if signature.leaves is not None:
+            tensors = [x.detach().clone() if nth in forward.written else x.detach() for nth, x in enumerate(tensors)]
+        outputs, gradients = runner.one_pass(tensors, ones)
+        found.extend(gradient is not None for gradient in gradients)
+        return outputs, runner.or_zeros(gradients, tensors)
+
+    def passes(tensors: list[torch.Tensor]) -> list[Any]:
+        outputs, gradients = one_pass(tensors, ones=False)
+        return outputs + gradients + (one_pass(tensors, ones=True)[1] if gradients else [])
+
+    try:
+        trace = trace_of(runner, inputs, passes)
+    except Unsupported as obstacle:
+        return str(obstacle)
+    return Traced(trace, signature, any(found), forward.written | trace.written)
+
+
+def lower(trace: Trace, signature: Signature) -> Lowered:
+    lowering, leaves, upstream = Lowering(), signature.leaves or (), signature.places(Role.UPSTREAM)
+    forward = len(trace.outputs) - 2 * len(leaves)
     floats = [nth for nth, output in enumerate(trace.outputs[:forward]) if output.dtype.is_floating_point]
-    only = floats[0] if len(floats) == 1 else None
-    upstreams = (layout.upstream[0] if layout.upstream else None, None)
-    roles = [None] * forward + [(leaf, only, upstream) for upstream in upstreams for leaf in leaves]
+    only = floats[0] if len(upstream) == 1 else None
+    roles = [None] * forward + [(leaf, only, seed) for seed in (next(iter(upstream), None), None) for leaf in leaves]
     try:
-        terms = [lowering.input(name, view, keep) for name, view, keep in zip(names, trace.inputs, fixed, strict=True)]
+        slots = zip(signature.slots, trace.inputs, strict=True)
+        terms = [lowering.input(slot.name, view, slot.is_fixed) for slot, view in slots]
         terms += [lowering.input("captured", view, True) for view in trace.captured]
-        outputs = zip(output_names, lowering.inline(trace, terms, outermost=True), trace.outputs, roles, strict=True)
+        results = lowering.inline(trace, terms, outermost=True)
+        outputs = zip(signature.output_names(), results, trace.outputs, roles, strict=True)
         declared = [(name, term, torch_adapter.dtype_name(view.dtype), role) for name, term, view, role in outputs]
         return Lowered(lowering.builder.finish(declared), [torch_adapter.to_native(x) for x in lowering.constants])
     except (Unsupported, ValueError) as obstacle:
@@ -97,28 +146,23 @@ def lower(trace: Trace, runner: Runner, names: list[str], fixed: list[bool], out
 
 
 def problem(
-    runner: Runner,
-    inputs: list[Tensor],
-    names: list[str],
-    fixed: list[bool],
-    output_names: list[str],
-    precision: str | None,
-) -> _native.Problem:
-    try:
-        trace, forward_names = trace_of(runner, inputs)
-    except Unsupported as obstacle:
-        return _native.Problem(inputs, fixed, output_names or ["output"], str(obstacle), runner, precision)
-    output_names = output_names or forward_names
-    key = (trace, *names, *fixed, *output_names)
-    lowered = CACHE[key] = CACHE.pop(key) if key in CACHE else lower(trace, runner, names, fixed, output_names)
-    if len(CACHE) > CACHED_FORMULAS:
-        CACHE.popitem(last=False)
+    runner: Runner, inputs: list[Tensor], traced: Traced, precision: str | None
+) -> tuple[_native.Problem, Signature]:
+    trace, signature = traced.trace, runner.signature
+    specialised = replace(signature.changing(trace.pinned, held=True), pinned=trace.pinned)
+    names = signature.output_names()
+    key = (trace, *((slot.name, slot.role, slot.is_fixed) for slot in specialised.slots), *names)
+    with TURN.lock, torch_adapter.running([], as_kernel=False):
+        lowered = CACHE[key] = CACHE.pop(key) if key in CACHE else lower(trace, specialised)
+        if len(CACHE) > CACHED_FORMULAS:
+            CACHE.popitem(last=False)
     if not isinstance(lowered.basis, str):
-        inputs = inputs + [torch_adapter.to_native(tensor) for tensor in trace.captured_values] + lowered.constants
-    if not trace.writes_inputs():
+        constants = [torch_adapter.to_native(tensor) for tensor in trace.captured_values] + lowered.constants
+        inputs, signature = inputs + constants, specialised.adding([Slot("constant", Role.CONSTANT)] * len(constants))
+    if not traced.written and all(source.view is None for source in signature.placement.sources):
         runner = replace(runner, lend=for_tracing)
-    result = _native.Problem(inputs, fixed, output_names, lowered.basis, runner, precision)
+    result = _native.Problem(inputs, signature.for_core(), names, lowered.basis, runner, precision)
     elements = sum(math.prod(view.shape) for view in (*trace.inputs, *trace.captured, *trace.outputs))
     if not lowered.confirmed and elements <= LARGEST_CONFIRMED_AT_ONCE:
         lowered.confirmed = result.confirm()
-    return result
+    return result, signature

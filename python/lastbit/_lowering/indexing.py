@@ -150,7 +150,7 @@ class Indexed:
         self, f: Builder, x: Term, indices: Sequence[Term | None], dtypes: Sequence[torch.dtype | None]
     ) -> None:
         if any(dtype in (torch.bool, torch.uint8) for dtype in dtypes):
-            raise Unsupported("indexing by a mask has no formula")
+            raise Unsupported("indexing by a mask that depends on a float input has no formula")
         used = [axis for axis, index in enumerate(indices) if index is not None]
         others = [axis for axis in range(len(x.shape)) if axis not in used]
         self.leading = used[0] if used[-1] - used[0] + 1 == len(used) else 0

@@ -9,8 +9,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from lastbit._lowering.reductions import logsumexp
 from lastbit._lowering.table import RULES, along, rule
-from lastbit._lowering.trace import Unsupported
+from lastbit._lowering.trace import Unsupported, View
 from lastbit._native import Builder, Term
 
 
@@ -54,7 +55,13 @@ def across_channels(x: Term) -> list[int]:
     return [axis for axis in range(len(x.shape)) if axis != 1]
 
 
-@rule("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training", "cudnn_batch_norm")
+@rule(
+    "native_batch_norm",
+    "_native_batch_norm_legit",
+    "_native_batch_norm_legit_no_training",
+    "cudnn_batch_norm",
+    "miopen_batch_norm",
+)
 def batch_norm(x: Term, weight: Term | None, bias: Term | None, training: bool = False, **given: Any) -> list[Term]:
     if training:
         mean, variance = x.moments(across_channels(x), 0)
@@ -77,6 +84,7 @@ def batch_norm_backward(x: Term, input: Term, weight: Term | None, train: bool, 
 RULES["cudnn_batch_norm_backward"] = lambda x, grad_output, weight, save_mean, save_var, epsilon, **_: (
     batch_norm_backward(grad_output, x, weight, True, epsilon, save_mean=save_mean, save_invstd=save_var)
 )
+RULES["miopen_batch_norm_backward"] = RULES["cudnn_batch_norm_backward"]
 
 
 class Attention:
@@ -95,7 +103,7 @@ class Attention:
             scores = f.map("le", f.positions([key.shape[2]]), f.positions([query.shape[2], 1])).choose(
                 scores, -math.inf
             )
-        self.weights = scores.softmax(3, False)
+        self.scores, self.weights = scores, scores.softmax(3, False)
         if mask is not None:
             self.weights = scores.reduce("max", [3]).equal(-math.inf).choose(0, self.weights)
 
@@ -111,14 +119,24 @@ class Attention:
 
 ATTENTION = [
     f"_scaled_dot_product_{kind}"
-    for kind in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+    for kind in (
+        "flash_attention_for_cpu",
+        "flash_attention",
+        "efficient_attention",
+        "cudnn_attention",
+        "fused_attention_overrideable",
+    )
 ]
 
 
 @rule(*ATTENTION)
-def attention(f: Builder, x: Term, key: Term, value: Term, **given: Any) -> Term:
-    layer = Attention(f, x, key, value, given)
-    return layer.weights @ layer.value
+def attention(f: Builder, x: Term, key: Term, value: Term, results: Sequence[View], **given: Any) -> list[Term]:
+    layer, (rows, places) = Attention(f, x, key, value, given), (x.shape[2], results[1].shape)
+    if math.prod(places) < math.prod(x.shape[:3]):
+        return [layer.weights @ layer.value]
+    # Efficient attention pads each row of logsumexps, with values that mean nothing.
+    padded = [row if row < rows else None for row in range(places[2])]
+    return [layer.weights @ layer.value, logsumexp(f, layer.scores, 3).take(2, padded, math.nan)]
 
 
 @rule(*(f"{name}_backward" for name in ATTENTION))
@@ -126,11 +144,15 @@ def attention_backward(f: Builder, x: Term, query: Term, key: Term, value: Term,
     layer = Attention(f, query, key, value, given)
     # Fused kernels take the row sums from the saved output, whose rounding is then part of the budget.
     row_sums = (x * (layer.weights @ layer.value)).reduce("sum", [3])
-    scores = layer.weights * (x @ layer.value.swap_axes(2, 3) - row_sums) * layer.scale
+    unscaled = layer.weights * (x @ layer.value.swap_axes(2, 3) - row_sums)
+    scores, bias = unscaled * layer.scale, given.get("attn_bias")
+    sizes = unscaled.shape if bias is None else (1,) * (4 - len(bias.shape)) + bias.shape
+    shared = [axis for axis, size in enumerate(sizes) if size != unscaled.shape[axis]]
     return [
         scores @ layer.key,
         layer.per_group(scores.swap_axes(2, 3) @ query),
         layer.per_group(layer.weights.swap_axes(2, 3) @ x),
+        unscaled.reduce("sum", shared) if shared else unscaled,
     ]
 
 

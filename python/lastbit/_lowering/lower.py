@@ -12,8 +12,9 @@ from torch._decomp import decomposition_table
 
 from lastbit._adapters.torch_adapter import dtype_name
 from lastbit._lowering.no_dynamo import without_dynamo
+from lastbit._lowering.recorder import record
 from lastbit._lowering.table import RULES
-from lastbit._lowering.trace import Call, Trace, Unsupported, View, each, is_dense, record, tensors_in
+from lastbit._lowering.trace import Call, Trace, Unsupported, View, each, is_dense, tensors_in
 from lastbit._native import Builder, Term
 
 DEEPEST_DECOMPOSITION = 12
@@ -125,7 +126,9 @@ class Lowering:
             bound = {name: each(View, lazily(memory), value) for name, value in {**given, "x": first}.items()}
             dtypes = {name: each(View, lambda view: view.dtype, value) for name, value in {**given, "x": first}.items()}
             try:
-                result = rule(**{**bound, "f": self.builder, "out": next(filter(None, views)), "dtypes": dtypes})
+                result = rule(
+                    **{**bound, "f": self.builder, "out": next(filter(None, views)), "results": views, "dtypes": dtypes}
+                )
             except (AttributeError, TypeError):
                 # If the rule did need such a by-product, reading it says so.
                 each(View, memory.read, (call.args, tuple(kwargs.values())))

@@ -11,9 +11,9 @@ Rule = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
 
 # By operator name, or by "name.overload". A rule takes the schema's arguments by name, with `x` for
-# the first and terms for tensors; `dtypes` has their dtypes, `out` is the view of the first result, and
-# `f` the builder. It returns a term per result, in any shape of the right size, or NotImplemented to ask
-# for the decomposition.
+# the first and terms for tensors; `dtypes` has their dtypes, `out` is the view of the first of the
+# `results`, and `f` the builder. It returns a term per result, in any shape of the right size, or NotImplemented
+# to ask for the decomposition.
 RULES: dict[str, Rule] = {}
 
 

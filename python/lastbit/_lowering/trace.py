@@ -1,7 +1,7 @@
-"""Records the ATen calls that a function makes, and the memory that each reads and writes.
+"""The ATen calls that a function made.
 
 A tensor is recorded as a view of a numbered storage. So views need no rules, and in-place calls and
-`as_strided` mean what they mean in PyTorch. Calls on large inputs are not computed, only shaped.
+`as_strided` mean what they mean in PyTorch.
 """
 
 from __future__ import annotations
@@ -12,16 +12,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lastbit._lowering.no_dynamo import without_dynamo
 
-# Shaping a call on the meta device costs as much as computing about this many elements.
-LARGEST_COMPUTED = 1 << 18
-
-ESCAPES = frozenset({"numpy", "__array__", "tolist", "data_ptr", "__dlpack__"})
 ALIASES = frozenset({"_unsafe_view", "lift_fresh", "unsafe_split", "unsafe_split_with_sizes"})
 
 
@@ -52,11 +45,10 @@ class Trace:
     captured: tuple[View, ...]
     calls: tuple[Call, ...]
     outputs: tuple[View, ...]
+    # The inputs that it writes to, and those whose values it is specialised on.
+    written: frozenset[int]
+    pinned: frozenset[int]
     captured_values: list[torch.Tensor] = field(compare=False)
-
-    def writes_inputs(self) -> bool:
-        """Whether it may, through a call that works in place."""
-        return any(traits(call.op).writes or traits(call.op).writes_secretly for call in self.calls)
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -89,8 +81,8 @@ class Traits(NamedTuple):
     is_random: bool
     # The position and name of each argument that it writes to.
     writes: tuple[tuple[int, str], ...]
-    # It updates running statistics without saying so.
-    writes_secretly: bool
+    # Its result, or the shape of it, is a Python value that depends on its arguments' values.
+    reads_values: bool
 
 
 @functools.cache
@@ -100,7 +92,7 @@ def traits(op: Any) -> Traits:
         is_view=op.is_view or torch.Tag.inplace_view in op.tags or name in ALIASES,
         is_random=torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name,
         writes=tuple((nth, a.name) for nth, a in arguments if a.alias_info is not None and a.alias_info.is_write),
-        writes_secretly="batch_norm" in name,
+        reads_values=bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)),
     )
 
 
@@ -126,135 +118,3 @@ def shaped(op: Any, args: Sequence[Any], kwargs: dict[str, Any], device: torch.d
         raise Unsupported(f"{op} cannot be traced without its values") from error
     results = each(torch.Tensor, hollow, result)
     return list(results) if isinstance(result, list) else results
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self, inputs: Sequence[torch.Tensor], hollow: bool) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.numbers: dict[StorageWeakRef, int] = {}
-        self.count = 0
-        self.calls: list[Call] = []
-        self.captured: list[View] = []
-        self.captured_values: list[torch.Tensor] = []
-        self.obstacle: Unsupported | None = None
-        self.inputs = tuple(self.view(tensor, is_result=True) for tensor in inputs)
-        # Storages that depend on the inputs; that belong to the caller; and whose contents are not real.
-        self.dependent = {view.storage for view in self.inputs}
-        self.foreign = set(self.dependent)
-        self.hollow = set(self.dependent) if hollow else set()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # Skipping imports Dynamo, which takes seconds.
-        return False
-
-    def number(self, tensor: torch.Tensor) -> int | None:
-        if tensor.layout != torch.strided or tensor.is_complex():
-            raise Unsupported("a sparse or complex tensor")
-        return self.numbers.get(StorageWeakRef(tensor.untyped_storage()))
-
-    def view(self, tensor: torch.Tensor, is_result: bool = False) -> View:
-        number = self.number(tensor)
-        if number is None:
-            number = self.numbers[StorageWeakRef(tensor.untyped_storage())] = self.count
-            self.count += 1
-            if not is_result:
-                self.capture(number, tensor)
-        return View(number, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
-
-    def capture(self, number: int, tensor: torch.Tensor) -> None:
-        size = tensor.untyped_storage().nbytes() // tensor.element_size()
-        whole = tensor.detach().as_strided((size,), (1,), 0)
-        self.foreign.add(number)
-        self.captured.append(View(number, (size,), (1,), 0, tensor.dtype))
-        self.captured_values.append(
-            whole.clone() if size <= LARGEST_COMPUTED or not whole.is_floating_point() else whole
-        )
-
-    def is_unknown(self, tensor: torch.Tensor) -> bool:
-        """Whether a formula could not treat the tensor's values as constants."""
-        number = self.number(tensor)
-        return number in self.dependent or number in self.hollow
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        try:
-            return op(*args, **(kwargs or {})) if traits(op).is_view else self.call(op, args, kwargs or {})
-        except Unsupported as obstacle:
-            self.obstacle = self.obstacle or obstacle
-            raise
-
-    def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        kind = traits(op)
-        if kind.is_random:
-            raise Unsupported(f"{op} is random")
-        read = list(tensors_in((args, tuple(kwargs.values()))))
-        written = list(tensors_in([args[nth] if nth < len(args) else kwargs.get(name) for nth, name in kind.writes]))
-        dependent = any(self.is_unknown(tensor) for tensor in read)
-        is_real = not (
-            any(self.number(tensor) in self.hollow for tensor in read)
-            or (dependent and (kind.writes_secretly or any(tensor.numel() > LARGEST_COMPUTED for tensor in read)))
-            or any(
-                self.number(x) in self.foreign or self.number(x) is None
-                for x in written
-                if dependent or x.is_floating_point()
-            )
-        )
-        result, is_real = self.compute(op, args, kwargs, read, is_real)
-        results = list(tensors_in(result))
-        if dependent and not results:
-            raise Unsupported(f"{op} reads a value into Python")
-        if not dependent and not any(tensor.is_floating_point() for tensor in results):
-            # Indices computed from constants are semantics, float32 rounding and all: keep their values.
-            for tensor in written:
-                self.numbers.pop(StorageWeakRef(tensor.untyped_storage()), None)
-            return result
-        arg_views, kwarg_views = each(torch.Tensor, self.view, (args, tuple(kwargs.items())))
-        result_views = each(torch.Tensor, lambda tensor: self.view(tensor, is_result=True), result)
-        self.calls.append(Call(op, arg_views, kwarg_views, result_views, torch._C._current_graph_task_id() != -1))
-        numbers = {self.view(tensor).storage for tensor in results}
-        self.dependent |= numbers if dependent else set()
-        self.hollow |= set() if is_real else numbers
-        return result
-
-    def compute(
-        self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], read: list[torch.Tensor], real: bool
-    ) -> tuple[Any, bool]:
-        if real:
-            try:
-                return op(*args, **kwargs), True
-            except RuntimeError as error:
-                if not read or "not implemented for" not in str(error):
-                    raise
-        return shaped(op, args, kwargs, read[0].device), False
-
-
-class EscapeGuard(TorchFunctionMode):
-    """Catches the ways out of PyTorch, which would freeze a value into the formula."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self.recorder = recorder
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in ESCAPES and self.recorder.is_unknown(args[0]):
-            self.recorder.obstacle = Unsupported(f"Tensor.{func.__name__} takes values out of PyTorch")
-            raise self.recorder.obstacle
-        return func(*args, **(kwargs or {}))
-
-
-def record(function: Callable[[], Sequence[Any]], inputs: Sequence[torch.Tensor], hollow: bool = False) -> Trace:
-    """Traces a function of `inputs`, which are dense and share no memory; `hollow` ones hold no values."""
-    recorder = Recorder(inputs, hollow)
-    try:
-        with EscapeGuard(recorder), recorder:
-            outputs = function()
-    except Exception:
-        # The function may have wrapped the obstacle in an error of its own.
-        if recorder.obstacle is None:
-            raise
-    if recorder.obstacle is not None:
-        raise recorder.obstacle
-    if not all(isinstance(output, torch.Tensor) for output in outputs):
-        raise Unsupported("the reference returns something other than PyTorch tensors")
-    views = tuple(recorder.view(output) for output in outputs)
-    return Trace(recorder.inputs, tuple(recorder.captured), tuple(recorder.calls), views, recorder.captured_values)

@@ -25,8 +25,9 @@ from lastbit._native import Problem as NativeProblem
 from lastbit._paddle import api, table
 from lastbit._paddle.row import Function, bind, signature_of
 from lastbit._paddle.values import USUAL, Slot, Unmodelled, slots_in, zeros_and_ones
-from lastbit._problem import Problem, Reference, of_reference
-from lastbit._runner import Layout, Runner
+from lastbit._problem import Options, Problem, Reference, of_reference
+from lastbit._runner import Runner
+from lastbit._signature import Signature
 
 UNINITIALISED = ("empty", "empty_like", "new_empty")
 BAD_CALL = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
@@ -177,30 +178,34 @@ class Line:
             (name, builder.constant(0, y.shape, not y.is_floating_point()), dtype_name(y.dtype), None)
             for name, y in outputs
         ]
-        return NativeProblem([], [], [], builder.finish(sizes), None, None)
+        return NativeProblem([], ([], []), [], builder.finish(sizes), None, None)
 
     def problem(self, grad: bool, precision: str | None, device: str, memory_limit: int) -> Problem:
         """Raises what the reference raises if it refuses the call. Where that is Paddle, it runs on `device`."""
-        pose = functools.partial(of_reference, arguments=self.arguments, grad=grad, precision=precision, seed=self.seed)
-        inputs = [tensor for _, tensor in self.arguments.tensors()]
-        layout = Layout(self.arguments, len(inputs))
+        # A row says what a call returns, and not what it does to its arguments.
+        options = Options(grad, precision, self.seed, asks_for_all=True, effects=False)
+        pose = functools.partial(of_reference, arguments=self.arguments, options=options)
+        signature = Signature.of(self.arguments)
+        inputs = signature.placement.inputs
         if (oversized := self.oversized(memory_limit)) is not None:
-            return Problem(oversized, layout)
+            return Problem(oversized, signature)
         if not self.gap:
             with self.declining():
                 problem = pose(Reference(self.in_torch("cpu"), held=self.held))
                 if problem.native.obstacle is not None:
                     # A trace that stopped early has not met what the row would decline or refuse later.
                     wide = [x.cast("float64") if x.is_float else x for x in inputs]
-                    Runner(self.in_torch("cpu"), layout, "torch", ["cpu"])(wide)
+                    Runner(self.in_torch("cpu"), signature, "torch", ["cpu"])(wide)
                 return problem
         own, state = (
             paddle_adapter.configured(self.function("paddle", device), device),
             paddle_adapter.random_state(device),
         )
-        Runner(own, layout, "paddle", [device])(inputs)
+        Runner(own, signature, "paddle", [device])(inputs)
         if paddle_adapter.random_state(device) != state or self.name.rpartition(".")[2] in UNINITIALISED:
             obstacle = f"the result of {self.name} is random or unspecified"
-            return Problem(NativeProblem(inputs, [False] * len(inputs), ["output"], obstacle, None, precision), layout)
+            return Problem(
+                NativeProblem(inputs, signature.for_core(), ["output"], obstacle, None, precision), signature
+            )
         obstacle = f"{self.gap}, so the truth is Paddle's own float64 run, which cannot show a logic error"
         return pose(Reference(own, "paddle", [device], obstacle=obstacle, held=self.held))

@@ -14,9 +14,11 @@ from typing import Any
 
 from lastbit import _adapters, _native
 from lastbit._arguments import Arguments
+from lastbit._modules import is_module
 from lastbit._native import Tensor
-from lastbit._problem import Problem, Reference, native, of_builtin, of_reference
-from lastbit._runner import Layout, Runner, is_module
+from lastbit._problem import Options, Problem, Reference, native, of_builtin, of_reference
+from lastbit._runner import Runner
+from lastbit._signature import Signature
 from lastbit._worker import builtins, files
 
 Function = Callable[..., Any]
@@ -99,25 +101,37 @@ class PreparedCase:
 
     def redraw(self) -> None:
         """Fills a task's first float tensor from the draw that was asked for."""
-        tensors = self.inputs()
-        first = next((nth for nth, tensor in enumerate(tensors) if tensor.is_float), None)
-        if self.job["draw"] and first is not None:
-            tensors[first] = _native.draw(
-                self.job["draw"], self.seed, "task", tensors[first].dtype, tensors[first].shape
-            )
-        self.arguments = self.arguments.with_tensors(tensors)
+        tensors = [tensor for _, tensor in self.arguments.tensors()]
+        first = next((x for x in tensors if native(x).is_float), None) if self.job["draw"] else None
+        if first is not None:
+            drawn = _native.draw(self.job["draw"], self.seed, "task", native(first).dtype, first.shape)
+            self.arguments = self.arguments.with_tensors([drawn if x is first else x for x in tensors])
 
     def inputs(self) -> list[Tensor]:
-        return [native(tensor) for _, tensor in self.arguments.tensors()]
+        return Signature.of(self.arguments).placement.inputs
+
+    def posed(self, reference: Reference, options: Options) -> Problem:
+        """On the CPU, or else on the device that the reference or an implementation is for."""
+        try:
+            return of_reference(reference, self.arguments, options)
+        except Exception:
+            named = [named["spec"].get("device") for named in self.job["implementations"]]
+            wanted = [files.device_of(self.job["reference"], "torch"), *filter(None, named)]
+            device = next((device for device in wanted if device != "cpu"), None)
+            if device is None:
+                raise
+        importlib.import_module("lastbit._adapters.torch_adapter").load_backend(device)
+        model = copy.deepcopy(reference.function).to(device)  # type: ignore[attr-defined]
+        return of_reference(replace(reference, function=model, devices=[device]), self.arguments, options)
 
     @functools.cached_property
     def outcome(self) -> Problem | Refusal:
-        options = (self.arguments, self.settings["grad"], self.settings["precision"], self.seed)
+        options = Options(self.settings["grad"], self.settings["precision"], self.seed, asks_for_all=True)
         if self.settings["op"]:
-            return of_builtin(self.settings["op"], *options)
+            return of_builtin(self.settings["op"], self.arguments, options)
         try:
             if self.reference is not None:
-                return of_reference(self.reference, *options)
+                return self.posed(self.reference, options)
             specs = (named["spec"] for named in self.job["implementations"])
             device = next((spec["device"] for spec in specs if spec["kind"] == "paddle"), "cpu")
             problem: Problem = self.line.problem(
@@ -155,27 +169,27 @@ class PreparedCase:
         device = files.device_of(spec["path"], framework)
         return self.line.adapted(function, framework, device) if self.api else function, framework, device
 
-    def implementation(self, text: str) -> tuple[Callable[[list[Tensor]], list[Tensor]], str]:
+    def implementation(self, text: str) -> tuple[Runner, str]:
         spec = json.loads(text)
         function, framework, device = self.function_of(spec)
         # Imported while loading, a framework's slow start is not charged to the first call.
         _adapters.named(framework)
-        if device.startswith("npu") and framework == "torch":
-            importlib.import_module("torch_npu")
-        if isinstance(self.outcome, Problem):
-            runner = self.outcome.runner(function, framework, [device])
-        else:
-            runner = Runner(function, Layout(self.arguments, len(self.inputs())), framework, [device])
-        if not self.api:
-            runner = replace(runner, order=positions(function, list(self.arguments.kwargs), self.usual))
+        if framework == "torch":
+            importlib.import_module("lastbit._adapters.torch_adapter").load_backend(device)
         if is_module(function):
             function.to(device)  # type: ignore[attr-defined]
+        if isinstance(self.outcome, Problem):
+            runner = self.outcome.runner(function, framework, [device], not self.settings.get("any_dtype"))
+        else:
+            runner = Runner(function, Signature.of(self.arguments), framework, [device])
+        if not self.api:
+            runner = replace(runner, order=positions(function, list(self.arguments.kwargs), self.usual))
         if spec.get("compile"):
             runner = compiled(runner)
         if framework == "paddle":
-            return importlib.import_module("lastbit._adapters.paddle_adapter").configured(
-                runner, device, spec.get("flags", ())
-            ), device
+            paddle = importlib.import_module("lastbit._adapters.paddle_adapter")
+            flags = paddle.flag_values(spec.get("flags", ()))
+            runner = replace(runner, surroundings=functools.partial(paddle.configuration, device, flags))
         return runner, device
 
 

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import importlib.util
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -40,11 +40,12 @@ def host_build() -> Iterator[None]:
 
 @functools.cache
 def load_nvrtc() -> None:
-    """Loads NVRTC from NVIDIA's wheel, if there is one: the system's loader does not look in site-packages."""
+    """Prefers the newest NVRTC of NVIDIA's wheels: the system's loader does not look in site-packages."""
     spec = importlib.util.find_spec("nvidia")
-    for folder in (spec and spec.submodule_search_locations) or ():
+    folders = map(Path, (spec and spec.submodule_search_locations) or ())
+    libraries = [library for folder in folders for library in folder.glob("*/lib/libnvrtc.so.*")]
+    for library in sorted(libraries, key=lambda library: library.name)[-1:]:
         # NVRTC opens its builtins by name, so they must be loaded too.
-        for pattern in ("*/lib/libnvrtc-builtins.so.*", "*/lib/libnvrtc.so.*"):
-            for library in Path(folder).glob(pattern):
-                with suppress(OSError):
-                    ctypes.CDLL(str(library))
+        for builtins in library.parent.glob("libnvrtc-builtins.so.*"):
+            ctypes.CDLL(str(builtins))
+        _kernels.prefer_nvrtc(str(library))

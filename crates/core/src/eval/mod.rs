@@ -153,6 +153,13 @@ impl Formula {
         self.outputs.iter().map(|output| output.node).collect()
     }
 
+    /// The same mathematics, with its results rounded to other dtypes.
+    pub fn with_output_dtypes(&self, dtypes: &[DType]) -> Self {
+        let mut formula = self.clone();
+        formula.outputs.iter_mut().zip(dtypes).for_each(|(output, &dtype)| output.dtype = dtype);
+        formula
+    }
+
     /// The true outputs: float64 where they are floats.
     pub fn truth(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let exact = Evaluation::new(self, inputs, crate::arithmetic::Exact, &self.roots())?;

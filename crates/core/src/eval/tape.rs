@@ -10,6 +10,7 @@ use crate::arithmetic::{Arithmetic, Scratch};
 use crate::formula::{Id, Map, Node, Op, Segment};
 use crate::tensor::BLOCK;
 use crate::tensor::layout::{Layout, Run, push_run, steps_within};
+use crate::threads::Cancellation;
 
 enum Instruction<'a> {
     View {
@@ -60,6 +61,7 @@ pub(super) struct Tape<'a, A> {
     capacity: usize,
     computed: HashMap<(Id, usize), usize>,
     viewed: HashMap<(&'a Layout, usize), usize>,
+    cancellation: Cancellation,
 }
 
 #[derive(Default, Clone)]
@@ -97,6 +99,7 @@ impl<'a, A: Arithmetic> Tape<'a, A> {
             capacity,
             computed,
             viewed,
+            cancellation: Cancellation::current(),
         };
         tape.result = tape.compile(root, 0);
         tape
@@ -169,6 +172,7 @@ pub(super) struct Machine<'a, A> {
 impl<A: Arithmetic> Machine<'_, A> {
     /// Evaluates at most a block of elements.
     pub fn read(&mut self, runs: &[Run]) -> Span<'_> {
+        self.tape.cancellation.unwind_if_cancelled();
         self.selections[0].clear();
         runs.iter().filter(|run| run.len > 0).for_each(|&run| self.selections[0].push(run));
         for instruction in &self.tape.instructions {

@@ -14,7 +14,7 @@ pub(crate) mod p_norm;
 pub(crate) mod pool;
 mod stream;
 
-pub use nvrtc::compile;
+pub use nvrtc::{compile, prefer_nvrtc};
 pub use stream::Stream;
 
 use crate::DType;

@@ -1,46 +1,85 @@
 //! Compiles the kernels to machine code. It needs NVRTC, but no GPU.
-#![expect(unsafe_code, reason = "cudarc's safe wrapper stops at PTX, which a driver older than NVRTC refuses")]
+#![expect(unsafe_code, reason = "NVRTC is a C library, and cudarc can neither be told which one nor give a cubin")]
 
-use std::ffi::{CStr, CString};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::path::PathBuf;
+use std::ptr::{null, null_mut};
+use std::sync::OnceLock;
 
-use cudarc::nvrtc::{result, sys};
+use libloading::Library;
 
 use super::Variant;
 use crate::{Error, Result};
 
+type Program = *mut c_void;
+type Texts = *const *const c_char;
+
+static PREFERRED: OnceLock<PathBuf> = OnceLock::new();
+
+/// Names the NVRTC to try before the system's, which may be too old for the GPU. Call it before anything is compiled.
+pub fn prefer_nvrtc(library: PathBuf) {
+    PREFERRED.get_or_init(|| library);
+}
+
+fn library() -> Result<&'static Library> {
+    static LIBRARY: OnceLock<Option<Library>> = OnceLock::new();
+    let system = cudarc::get_lib_name_candidates("nvrtc").into_iter().map(PathBuf::from);
+    let mut paths = PREFERRED.get().cloned().into_iter().chain(system);
+    // SAFETY: NVRTC's initialisers have no preconditions.
+    let library = LIBRARY.get_or_init(|| paths.find_map(|path| unsafe { Library::new(path) }.ok()));
+    let missing = "NVRTC was not found: install the CUDA toolkit, or the nvidia-cuda-nvrtc wheel";
+    library.as_ref().ok_or_else(|| Error::Cuda(missing.into()))
+}
+
+/// Calls a function of NVRTC, and fails unless it returns success.
+macro_rules! nvrtc {
+    ($name:ident($($argument:expr => $type:ty),*)) => {{
+        let symbol = library()?.get::<unsafe extern "C" fn($($type),*) -> c_int>(stringify!($name));
+        match symbol.map_err(|cause| Error::Cuda(format!("NVRTC is too old: {cause}")))?($($argument),*) {
+            0 => Ok(()),
+            status => Err(Error::Cuda(format!("{} failed with status {status}", stringify!($name)))),
+        }
+    }};
+}
+
 /// A cubin with every kernel of `variant`, for a compute capability such as 80 or 90.
 pub fn compile(variant: Variant, capability: u32) -> Result<Vec<u8>> {
-    // SAFETY: this only loads the library. Without the check, cudarc panics if it is missing.
-    if !unsafe { sys::is_culib_present() } {
-        return Err(Error::Cuda(
-            "NVRTC was not found: install the CUDA toolkit, or the nvidia-cuda-nvrtc wheel".into(),
-        ));
-    }
-    let failed = |error: result::NvrtcError| Error::Cuda(format!("NVRTC failed: {:?}", error.0));
     let source = CString::new(variant.source()).expect("the source is text");
-    // A fused multiply-add would skip roundings that the compatible mode must make.
-    let options = [format!("--gpu-architecture=sm_{capability}"), "--fmad=false".into(), "--std=c++17".into()];
-    let program = Program(result::create_program(&source, Some(c"lastbit.cu")).map_err(failed)?);
-    // SAFETY: the program is alive until it drops, and each buffer has the size that NVRTC asked for.
+    let mut program: Program = null_mut();
+    // SAFETY: the types are those of nvrtc.h, and the program is destroyed once, after its last use.
     unsafe {
-        if let Err(error) = result::compile_program(program.0, &options) {
-            let log = result::get_program_log(program.0).map_err(failed)?;
-            let log = CStr::from_bytes_until_nul(bytemuck::cast_slice(&log)).unwrap_or_default().to_string_lossy();
-            return Err(Error::Cuda(format!("NVRTC cannot compile for sm_{capability} ({:?}): {log}", error.0)));
-        }
-        let mut size = 0;
-        sys::nvrtcGetCUBINSize(program.0, &mut size).result().map_err(failed)?;
-        let mut cubin = vec![0u8; size];
-        sys::nvrtcGetCUBIN(program.0, cubin.as_mut_ptr().cast()).result().map_err(failed)?;
-        Ok(cubin)
+        nvrtc!(nvrtcCreateProgram(
+            &mut program => *mut Program, source.as_ptr() => *const c_char, c"lastbit.cu".as_ptr() => *const c_char,
+            0 => c_int, null() => Texts, null() => Texts
+        ))?;
+        let cubin = build(program, capability);
+        nvrtc!(nvrtcDestroyProgram(&mut program => *mut Program))?;
+        cubin
     }
 }
 
-struct Program(sys::nvrtcProgram);
-
-impl Drop for Program {
-    fn drop(&mut self) {
-        // SAFETY: the program was created, and this is its only owner.
-        let _ = unsafe { result::destroy_program(self.0) };
+/// # Safety
+///
+/// `program` must be alive.
+unsafe fn build(program: Program, capability: u32) -> Result<Vec<u8>> {
+    let architecture = CString::new(format!("--gpu-architecture=sm_{capability}")).expect("the option is text");
+    // A fused multiply-add would skip roundings that the compatible mode must make.
+    let options = [architecture.as_ptr(), c"--fmad=false".as_ptr(), c"--std=c++17".as_ptr()];
+    let mut size = 0;
+    // SAFETY: the types are those of nvrtc.h, and each buffer has the size that NVRTC asked for.
+    unsafe {
+        if nvrtc!(nvrtcCompileProgram(program => Program, options.len() as c_int => c_int, options.as_ptr() => Texts))
+            .is_err()
+        {
+            nvrtc!(nvrtcGetProgramLogSize(program => Program, &mut size => *mut usize))?;
+            let mut log = vec![0u8; size];
+            nvrtc!(nvrtcGetProgramLog(program => Program, log.as_mut_ptr() => *mut u8))?;
+            let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+            return Err(Error::Cuda(format!("NVRTC cannot compile for sm_{capability}: {log}")));
+        }
+        nvrtc!(nvrtcGetCUBINSize(program => Program, &mut size => *mut usize))?;
+        let mut cubin = vec![0u8; size];
+        nvrtc!(nvrtcGetCUBIN(program => Program, cubin.as_mut_ptr() => *mut u8))?;
+        Ok(cubin)
     }
 }

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use lastbit_core::random::Key;
 use lastbit_core::{Result, Tensor};
 
-use super::inputs::{ATTRIBUTES, SEED, is_upstream};
+use super::inputs::{ATTRIBUTES, SEED};
 use super::judge::Session;
 use super::{Context, Event, Job, Mode, shrink};
 use crate::atomic;
@@ -119,20 +119,8 @@ fn save_tensors(session: &mut Session, folder: &Path) -> Result<()> {
     };
     let metadata =
         IndexMap::from([(ATTRIBUTES.to_string(), attributes.line()), (SEED.into(), session.job.seed.to_string())]);
-    let names: Vec<String> = match session.problem.formula() {
-        Ok(formula) => formula.inputs().iter().map(|input| input.name.clone()).collect(),
-        Err(_) => call
-            .arguments
-            .iter()
-            .filter(|a| matches!(a.value, Value::Tensor(_)))
-            .filter_map(|a| a.name.clone())
-            .collect(),
-    };
-    let names: Vec<String> = (0..session.problem.inputs.len())
-        .map(|nth| names.get(nth).cloned().unwrap_or(format!("input_{nth}")))
-        .collect();
-    let is_argument = |nth: &usize| !session.problem.fixed[*nth] || is_upstream(&names[*nth]);
-    let inputs = (0..names.len()).filter(is_argument).map(|nth| (&names[nth][..], &session.problem.inputs[nth]));
+    let inputs = session.signature.slots.iter().zip(&session.problem.inputs);
+    let inputs = inputs.filter(|(slot, _)| slot.is_given()).map(|(slot, tensor)| (&slot.name[..], tensor));
     safetensors::write(&folder.join("inputs.safetensors"), inputs, &metadata)?;
 
     let mut files: Vec<(String, Vec<Tensor>)> =

@@ -13,7 +13,8 @@ pub(super) fn explain(session: &mut Session, record: &mut Record, emit: Option<&
     for runner in &mut session.runners {
         let problem = runner.narrowed.as_ref().unwrap_or(&session.problem);
         let found = problem.formula().and_then(|formula| {
-            explain::explain(&formula, &problem.inputs, &runner.outputs, runner.implementation.as_deref_mut())
+            let kernel = runner.implementation.as_deref_mut().map(|kernel| kernel as _);
+            explain::explain(&formula, &problem.inputs, &runner.outputs, kernel)
         });
         let found = match found {
             Ok(found) => found,

@@ -9,6 +9,7 @@ use lastbit_core::verdict::Problem;
 use lastbit_core::{DType, Draw, Error, Result, Tensor, ensure};
 
 use super::Job;
+use crate::call::{Role, Signature, Slot};
 use crate::cases::{Argument, Body, Call, TensorSpec, Value, npu};
 use crate::files;
 
@@ -18,7 +19,7 @@ pub(super) const ATTRIBUTES: &str = "lastbit.attributes";
 /// And the seed that made the reference's parameters, which are not saved.
 pub(super) const SEED: &str = "lastbit.seed";
 
-pub(super) fn is_upstream(name: &str) -> bool {
+fn is_upstream(name: &str) -> bool {
     let suffix = name.strip_prefix(UPSTREAM);
     suffix.is_some_and(|suffix| {
         suffix.is_empty() || suffix.strip_prefix('_').is_some_and(|nth| nth.parse::<usize>().is_ok())
@@ -163,8 +164,11 @@ impl Inputs {
     }
 
     /// Puts the saved upstream gradients in place of those that a reference's problem drew.
-    pub fn restore_upstream(&self, problem: &mut Problem) -> Result<()> {
-        for (drawn, saved) in problem.inputs.iter_mut().rev().zip(self.upstream.iter().rev()) {
+    pub fn restore_upstream(&self, problem: &mut Problem, signature: &Signature) -> Result<()> {
+        let (saved, wanted) = (self.upstream.len(), signature.places(Role::Upstream).count());
+        ensure!(saved == 0 || saved == wanted, "it holds {saved} upstream gradients, but the reference takes {wanted}");
+        for (place, saved) in signature.places(Role::Upstream).zip(&self.upstream) {
+            let drawn = &mut problem.inputs[place];
             let fits = (drawn.dtype(), drawn.shape()) == (saved.dtype(), saved.shape());
             ensure!(fits, "the upstream gradient is {saved:?}, but the output is {drawn:?}");
             *drawn = saved.clone();
@@ -172,7 +176,7 @@ impl Inputs {
         Ok(())
     }
 
-    pub fn builtin(&self, job: &Job, operator: &str) -> Result<(Builtin, Problem<'static>)> {
+    pub fn builtin(&self, job: &Job, operator: &str) -> Result<(Builtin, Problem<'static>, Signature)> {
         ensure!(
             self.call.api.is_none() && job.case.body != Body::Task,
             "--op applies to JSON cases and saved tensors only"
@@ -191,6 +195,10 @@ impl Inputs {
             let drawn = || Draw::NORMAL.tensor(Key::new(job.seed).named("upstream 0"), upstream.dtype, &upstream.shape);
             inputs.push(self.upstream.first().cloned().unwrap_or_else(drawn));
         }
-        Ok((builtin, Problem::new(Arc::new(formula), inputs)?))
+        let role = |nth: usize| if nth < self.tensors.len() { Role::Argument } else { Role::Upstream };
+        let slots = formula.inputs().iter().enumerate();
+        let slots = slots.map(|(nth, input)| Slot { name: input.name.clone(), role: role(nth), held: input.fixed });
+        let signature = Signature { slots: slots.collect(), ..Signature::default() };
+        Ok((builtin, Problem::new(Arc::new(formula), inputs)?, signature))
     }
 }

@@ -10,6 +10,7 @@ use lastbit_core::{Error, Format, Result, Tensor, bail, ensure};
 
 use super::inputs::{Inputs, position};
 use super::{Context, Event, Job, Prepared};
+use crate::call::{self, Dtypes, FirstRun, Kernel, Pure, Signature};
 use crate::cases::Body;
 use crate::files;
 use crate::implementations::{self, Named, Spec};
@@ -19,7 +20,7 @@ const THE_TRUTH: &str = "the truth";
 
 /// Tells the supervisor when code under test runs, so that it knows whom to blame.
 struct Watched {
-    inner: Box<dyn Implementation>,
+    inner: Box<dyn Kernel>,
     name: Option<String>,
     calls: usize,
     tell: Rc<dyn Fn(Event)>,
@@ -37,16 +38,32 @@ fn watched<T>(
     result
 }
 
+impl Watched {
+    fn call<T>(&mut self, call: impl FnOnce(&mut dyn Kernel) -> Result<T>) -> Result<T> {
+        self.calls += 1;
+        watched(&*self.tell, self.name.clone(), (self.calls > 1, false), || call(&mut *self.inner))
+    }
+}
+
 impl Implementation for Watched {
     fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        self.calls += 1;
-        watched(&*self.tell, self.name.clone(), (self.calls > 1, false), || self.inner.run(inputs))
+        self.call(|kernel| kernel.run(inputs))
+    }
+}
+
+impl Kernel for Watched {
+    fn first_run(&mut self, inputs: &[Tensor]) -> Result<FirstRun> {
+        self.call(|kernel| kernel.first_run(inputs))
+    }
+
+    fn run_packed(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        self.call(|kernel| kernel.run_packed(inputs))
     }
 }
 
 impl Runner {
     pub fn placed(&self) -> impl Iterator<Item = (usize, &Tensor)> {
-        self.places.iter().copied().zip(&self.outputs)
+        self.places.iter().copied().zip(&self.outputs).filter(|(place, _)| !self.first.left_out.contains(place))
     }
 }
 
@@ -56,7 +73,8 @@ pub(super) struct Runner {
     pub outputs: Vec<Tensor>,
     /// Which of the problem's outputs each of them is.
     places: Vec<usize>,
-    pub implementation: Option<Box<dyn Implementation>>,
+    first: FirstRun,
+    pub implementation: Option<Box<dyn Kernel>>,
     device: Option<String>,
     /// For saved outputs: the problem with only the outputs that were saved.
     pub narrowed: Option<Problem<'static>>,
@@ -67,6 +85,7 @@ pub(super) struct Session<'a> {
     context: &'a Context<'a>,
     pub inputs: Inputs,
     pub problem: Problem<'static>,
+    pub signature: Signature,
     builtin: Option<Builtin>,
     prepared: Option<Box<dyn Prepared>>,
     pub runners: Vec<Runner>,
@@ -89,23 +108,23 @@ impl<'a> Session<'a> {
             watched(&*context.tell, None, (false, true), || host.prepare(&job, &inputs.call, &inputs.tensors))
         };
         let prepared = context.host.filter(|_| job.needs_python()).map(prepare).transpose().map_err(invalid)?;
-        let (builtin, mut problem) = match (builtin, &prepared) {
-            (Some((builtin, problem)), _) => (Some(builtin), problem),
+        let (builtin, mut problem, signature) = match (builtin, &prepared) {
+            (Some((builtin, problem, signature)), _) => (Some(builtin), problem, signature),
             (None, Some(prepared)) => {
                 let problem = watched(&*context.tell, None, (false, true), || prepared.problem());
-                let mut problem = problem.map_err(|cause| match job.case.body {
+                let (mut problem, signature) = problem.map_err(|cause| match job.case.body {
                     Body::Saved(_) => invalid(Error(format!("the reference refuses these inputs: {cause}"))),
                     _ => Box::new(refused(job, context, &**prepared, cause)),
                 })?;
-                inputs.restore_upstream(&mut problem).map_err(invalid)?;
-                (None, problem)
+                inputs.restore_upstream(&mut problem, &signature).map_err(invalid)?;
+                (None, problem, signature)
             }
             (None, None) => return Err(invalid(Error("a reference needs Python".into()))),
         };
         problem.precision = job.settings.precision.as_deref().map(Format::parse).transpose().map_err(invalid)?;
-        problem.reference = problem
-            .reference
-            .map(|inner| Box::new(Watched { inner, name: None, calls: 1, tell: context.tell.clone() }) as _);
+        problem.reference = problem.reference.map(|inner| {
+            Box::new(Watched { inner: Box::new(Pure(inner)), name: None, calls: 1, tell: context.tell.clone() }) as _
+        });
         if let Basis::Formula(formula) = &problem.basis {
             let bytes = |(nth, output): (usize, &lastbit_core::formula::Output)| {
                 formula.output_shape(nth).iter().product::<usize>() * output.dtype.size()
@@ -116,10 +135,10 @@ impl<'a> Session<'a> {
                 return Err(Box::new(record));
             }
         }
-        Ok(Self { job, context, inputs, problem, builtin, prepared, runners: Vec::new(), truth: None })
+        Ok(Self { job, context, inputs, problem, signature, builtin, prepared, runners: Vec::new(), truth: None })
     }
 
-    fn load(&self, spec: &Spec) -> Result<(Box<dyn Implementation>, String)> {
+    fn load(&self, spec: &Spec) -> Result<(Box<dyn Kernel>, String)> {
         let native = match (spec, &self.prepared, &self.builtin) {
             (Spec::NamedPlan { name }, ..) => implementations::named_plan(name, self.problem.formula()?),
             (Spec::SavedPlan { path }, ..) => implementations::saved_plan(path)?,
@@ -130,7 +149,7 @@ impl<'a> Session<'a> {
             (_, Some(prepared), _) => return prepared.implementation(spec),
             _ => bail!("it needs Python"),
         };
-        Ok((native, "cpu".into()))
+        Ok((Box::new(Pure(native)), "cpu".into()))
     }
 
     /// Saved outputs, matched to the problem's by name; a file with one tensor holds the first.
@@ -155,7 +174,7 @@ impl<'a> Session<'a> {
             bail!("{shown}: it holds {name}, which is none of {}", names.join(", "));
         }
         let mut kept: Vec<usize> = (0..names.len()).filter(|&nth| tensors.contains_key(&names[nth])).collect();
-        let outputs = if kept.is_empty() {
+        let outputs: Vec<Tensor> = if kept.is_empty() {
             let by_position = tensors.len() <= names.len() && tensors.keys().all(|name| position(name).is_some());
             ensure!(by_position || tensors.len() == 1, "{shown}: none of its tensors is named {}", names.join(" or "));
             tensors.sort_by_cached_key(|name, _| position(name));
@@ -171,7 +190,8 @@ impl<'a> Session<'a> {
             .then(narrow)
             .transpose()?
             .map(|problem| Problem { precision: self.problem.precision, ..problem });
-        Ok(Runner { name: name.into(), outputs, places: kept, implementation: None, device: None, narrowed })
+        let first = FirstRun { outputs: outputs.clone(), ..FirstRun::default() };
+        Ok(Runner { name: name.into(), outputs, first, places: kept, implementation: None, device: None, narrowed })
     }
 
     pub fn start(&self, Named { name, spec }: &Named) -> Result<Runner> {
@@ -181,10 +201,11 @@ impl<'a> Session<'a> {
         let tell = self.context.tell.clone();
         let (inner, device) = watched(&*tell, Some(name.clone()), (false, true), || self.load(spec))?;
         let mut watched = Watched { inner, name: Some(name.clone()), calls: 0, tell };
-        let outputs = watched.run(&self.problem.inputs)?;
+        let first = watched.first_run(&self.problem.inputs)?;
+        let outputs = first.outputs.clone();
         let implementation = (!self.job.once.contains(name)).then(|| Box::new(watched) as _);
         let places = (0..outputs.len()).collect();
-        Ok(Runner { name: name.clone(), outputs, places, implementation, device: Some(device), narrowed: None })
+        Ok(Runner { name: name.clone(), outputs, first, places, implementation, device: Some(device), narrowed: None })
     }
 
     pub fn truth(&mut self) -> Result<Vec<Tensor>> {
@@ -228,9 +249,10 @@ impl<'a> Session<'a> {
 
     fn verdict(&mut self, runner: &mut Runner) -> Outcomes {
         let problem = runner.narrowed.as_mut().unwrap_or(&mut self.problem);
-        let judgement = problem.judge(&runner.outputs, runner.implementation.as_deref_mut());
-        let mut outcomes = Outcomes { device: runner.device.clone(), ..Outcomes::new(&judgement, &problem.basis) };
-        if judgement.malformed {
+        let dtypes = Dtypes::Same { option: "--no-check-dtype" };
+        let judged = call::judge(problem, &self.signature, &runner.first, runner.implementation.as_deref_mut(), dtypes);
+        let mut outcomes = Outcomes { device: runner.device.clone(), ..judged.outcomes };
+        if judged.malformed {
             return Outcomes::without_verdict(Status::Error, format!("{}: {}", self.job.case.place(), outcomes.reason));
         }
         if self.job.once.contains(&runner.name) {

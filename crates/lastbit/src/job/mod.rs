@@ -10,12 +10,13 @@ mod shrink;
 use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
-use lastbit_core::verdict::{Implementation, Problem};
+use lastbit_core::verdict::Problem;
 use lastbit_core::{DType, Result, Tensor};
 use serde::{Deserialize, Serialize};
 
 pub use dossier::folder_name;
 
+use crate::call::{Kernel, Signature};
 use crate::cases::{Body, Call, Case, Value};
 use crate::files::Hints;
 use crate::implementations::{Named, Spec};
@@ -114,10 +115,10 @@ pub trait Host {
 
 pub trait Prepared {
     /// Or why the reference refuses the call.
-    fn problem(&self) -> Result<Problem<'static>>;
+    fn problem(&self) -> Result<(Problem<'static>, Signature)>;
 
     /// With the device that it runs on.
-    fn implementation(&self, spec: &Spec) -> Result<(Box<dyn Implementation>, String)>;
+    fn implementation(&self, spec: &Spec) -> Result<(Box<dyn Kernel>, String)>;
 
     /// The inputs to try an implementation on when the reference refuses them.
     fn inputs(&self) -> Vec<Tensor>;

@@ -1,0 +1,181 @@
+//! Judges a call as its user makes it, for the Python functions and the command line alike.
+//!
+//! The core's verdict sees tensors in and tensors out. This layer knows what they are to the call: which arguments
+//! are written, which gradients a kernel need not give, and how the caller's tensors lie in memory.
+
+mod dtypes;
+mod signature;
+
+use std::sync::Arc;
+
+use lastbit_core::verdict::{Basis, Implementation, Judgement, Problem, Verdict, kept};
+use lastbit_core::{DType, Result, Tensor, bail};
+
+pub use signature::{Role, Signature, Slot};
+
+use crate::record::{Finding, Outcomes};
+
+pub const CHANGES_INPUT: &str = "changes_input";
+pub const STRIDES: &str = "strides";
+
+/// A kernel's run on the call's own inputs, and what was seen beside its outputs.
+#[derive(Debug, Clone, Default)]
+pub struct FirstRun {
+    pub outputs: Vec<Tensor>,
+    /// The outputs that only hold a place, and are not to be judged.
+    pub left_out: Vec<usize>,
+    /// Why, in words.
+    pub skipped: Vec<String>,
+    /// Each input that it changed though the reference does not, and how.
+    pub changes: Vec<(usize, String)>,
+    /// How the inputs differ from packed copies, if they do.
+    pub layout: Option<String>,
+}
+
+/// An implementation that works on a framework's tensors, where it can do more than return outputs.
+pub trait Kernel: Implementation {
+    fn first_run(&mut self, inputs: &[Tensor]) -> Result<FirstRun> {
+        Ok(FirstRun { outputs: self.run(inputs)?, ..FirstRun::default() })
+    }
+
+    /// Runs on row-major copies that share no memory.
+    fn run_packed(&mut self, _inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        bail!("it has no other layout")
+    }
+}
+
+/// An implementation that can only read its inputs.
+pub struct Pure(pub Box<dyn Implementation>);
+
+impl Implementation for Pure {
+    fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        self.0.run(inputs)
+    }
+}
+
+impl Kernel for Pure {}
+
+/// What to do with an output of another dtype than the reference's.
+#[derive(Debug, Clone, Copy)]
+pub enum Dtypes {
+    Any,
+    /// Refuse it, and name the option that would accept it.
+    Same {
+        option: &'static str,
+    },
+}
+
+pub struct Judged {
+    pub outcomes: Outcomes,
+    /// The outputs have the wrong number, shape or dtype, so their values were not looked at.
+    pub malformed: bool,
+}
+
+fn without<T: Clone>(items: &[T], left_out: &[usize]) -> Vec<T> {
+    items.iter().enumerate().filter(|(nth, _)| !left_out.contains(nth)).map(|(_, item)| item.clone()).collect()
+}
+
+/// The problem without some outputs. It borrows the reference.
+fn narrowed<'a>(problem: &'a mut Problem, left_out: &'a [usize]) -> Problem<'a> {
+    let basis = match &problem.basis {
+        Basis::Formula(formula) if !left_out.is_empty() => {
+            let all: Vec<usize> = (0..formula.outputs().len()).collect();
+            Basis::Formula(Arc::new(formula.keeping(&without(&all, left_out))))
+        }
+        basis => basis.clone(),
+    };
+    let reference = problem.reference.as_deref_mut().map(|reference| {
+        Box::new(move |inputs: &[Tensor]| Ok(without(&reference.run(inputs)?, left_out))) as Box<dyn Implementation>
+    });
+    Problem {
+        inputs: problem.inputs.clone(),
+        fixed: problem.fixed.clone(),
+        names: without(&problem.names, left_out),
+        basis,
+        reference,
+        precision: problem.precision,
+    }
+}
+
+/// The core's verdict on the outputs that count, and its basis.
+fn verdict(
+    whole: &mut Problem,
+    (outputs, left_out): (&[Tensor], &[usize]),
+    mut rerun: Option<&mut (dyn Implementation + '_)>,
+    dtypes: Dtypes,
+) -> (Judgement, Basis) {
+    let (mut problem, outputs) = (narrowed(whole, left_out), without(outputs, left_out));
+    let given: Vec<DType> = problem.inputs.iter().map(Tensor::dtype).collect();
+    let mut judgement = loop {
+        let had_formula = matches!(problem.basis, Basis::Formula(_));
+        let casts = if let Dtypes::Any = dtypes { dtypes::accept(&mut problem, &outputs) } else { Vec::new() };
+        // With wider inputs the reference's float outputs are wider too.
+        let fitted = |outputs: Vec<Tensor>, is_wider: bool| -> Vec<Tensor> {
+            let fit = |(nth, output): (usize, Tensor)| match casts.get(nth) {
+                Some(&Some(dtype)) if !(is_wider && dtype.is_float()) => dtypes::converted(&output, dtype),
+                _ => output,
+            };
+            outputs.into_iter().enumerate().map(fit).collect()
+        };
+        let mut rerun = rerun.as_deref_mut().map(|rerun| {
+            |inputs: &[Tensor]| {
+                let is_wider = inputs.iter().zip(&given).any(|(input, &dtype)| input.dtype() != dtype);
+                Ok(fitted(without(&rerun.run(inputs)?, left_out), is_wider))
+            }
+        });
+        let judgement = problem.judge(&fitted(outputs.clone(), false), rerun.as_mut().map(|rerun| rerun as _));
+        let lost_formula = had_formula && matches!(problem.basis, Basis::Sampled(_));
+        if !(judgement.malformed && lost_formula && matches!(dtypes, Dtypes::Any)) {
+            break judgement;
+        }
+    };
+    if let (true, Dtypes::Same { option }) = (judgement.malformed, dtypes) {
+        let expected = dtypes::expected(&mut problem);
+        if expected.len() == outputs.len() && outputs.iter().zip(expected).any(|(own, dtype)| own.dtype() != dtype) {
+            judgement
+                .outputs
+                .iter_mut()
+                .for_each(|output| output.reason += &format!("; {option} accepts another dtype"));
+        }
+    }
+    let basis = problem.basis.clone();
+    drop(problem);
+    if let Basis::Sampled(_) = basis {
+        whole.basis = basis.clone();
+    }
+    (judgement, basis)
+}
+
+/// Judges a kernel's first run. Without the kernel, as for saved outputs, the steps that rerun it are skipped.
+pub fn judge(
+    problem: &mut Problem,
+    signature: &Signature,
+    first: &FirstRun,
+    mut kernel: Option<&mut (dyn Kernel + '_)>,
+    dtypes: Dtypes,
+) -> Judged {
+    let rerun = kernel.as_deref_mut().map(|kernel| kernel as &mut dyn Implementation);
+    let (judgement, basis) = verdict(problem, (&first.outputs, &first.left_out), rerun, dtypes);
+    let mut outcomes = Outcomes::new(&judgement, &basis);
+
+    let is_at_fault = judgement.verdict() >= Verdict::Lossy && !judgement.malformed;
+    if let (true, Some(layout), Some(kernel)) = (is_at_fault, &first.layout, kernel)
+        && let Ok(outputs) = kernel.run_packed(&problem.inputs).map(|outputs| kept(&outputs))
+    {
+        let mut rerun = |inputs: &[Tensor]| kernel.run_packed(inputs);
+        let packed = verdict(problem, (&outputs, &first.left_out), Some(&mut rerun), dtypes).0.verdict();
+        if packed <= Verdict::Rounded {
+            let output = judgement.worst().map(|output| output.name.clone()).unwrap_or_default();
+            let evidence = format!("it is {} on packed copies of the inputs; in this call {layout}", packed.name());
+            // It is the cause of a wrong result. Lost digits have their own.
+            let place = if judgement.verdict() == Verdict::Wrong { 0 } else { outcomes.findings.len() };
+            outcomes.findings.insert(place, Finding { kind: STRIDES.into(), output, evidence });
+        }
+    }
+    outcomes.findings.extend(first.changes.iter().map(|(input, how)| Finding {
+        kind: CHANGES_INPUT.into(),
+        output: signature.slots[*input].name.clone(),
+        evidence: format!("{how}, which the reference leaves alone"),
+    }));
+    Judged { outcomes, malformed: judgement.malformed }
+}

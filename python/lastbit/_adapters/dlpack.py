@@ -1,0 +1,27 @@
+"""Arrays that NumPy cannot read, such as CuPy's or any in bfloat16. PyTorch carries them."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+def readable(array: Any) -> Any:
+    """The same memory as a NumPy array, or else as a PyTorch tensor."""
+    if isinstance(array, (np.ndarray, np.generic)) or not hasattr(array, "__dlpack__"):
+        return np.asarray(array)
+    try:
+        return np.from_dlpack(array)
+    except (BufferError, RuntimeError, TypeError):
+        return importlib.import_module("torch").from_dlpack(array)
+
+
+def maker(array: Any) -> Callable[[Any], Any]:
+    """What turns a PyTorch tensor into an array of this one's library. Without such a function it stays a tensor."""
+    namespace = getattr(array, "__array_namespace__", None)
+    library = namespace() if namespace else sys.modules.get(type(array).__module__.partition(".")[0])
+    return getattr(library, "from_dlpack", lambda tensor: tensor)

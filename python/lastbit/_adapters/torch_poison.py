@@ -1,0 +1,54 @@
+"""Fills what `torch.empty` returns, so that memory which a kernel never writes cannot hold a right result.
+
+The two allocating operators get a kernel under a dispatch key that PyTorch leaves unused, and that only the thread
+under test turns on. Unlike a dispatch mode, that reaches into custom operators and C++ extensions, and changes neither
+the algorithms that PyTorch picks nor what `torch.compile` compiles.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+KEY_NAME = "TESTING_ONLY_GenericMode"
+INTERNALS: Any = torch._C
+KEY = INTERNALS._dispatch_key_parse(KEY_NAME)
+ONLY_KEY = INTERNALS.DispatchKeySet(KEY)
+
+
+def poison_of(dtype: torch.dtype) -> float:
+    if dtype.is_floating_point or dtype.is_complex:
+        return math.nan
+    # Negated or incremented, this is still no plausible count or index.
+    return True if dtype == torch.bool else torch.iinfo(dtype).max - 36
+
+
+def allocate(op: Any, *args: Any, **kwargs: Any) -> Any:
+    with INTERNALS._ExcludeDispatchKeyGuard(ONLY_KEY):
+        tensor = op(*args, **kwargs)
+        # A compiler that is tracing must not record the fill.
+        if tensor.layout == torch.strided and not tensor.is_meta and not INTERNALS._len_torch_dispatch_stack():
+            # Packed and quantised dtypes cannot be filled.
+            with contextlib.suppress(RuntimeError, TypeError):
+                tensor.fill_(poison_of(tensor.dtype))
+        return tensor
+
+
+@functools.cache
+def libraries() -> tuple[torch.library.Library, ...]:
+    others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    others.fallback(torch.library.fallthrough_kernel, KEY_NAME)
+    for op in (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default):
+        aten.impl(op, functools.partial(allocate, op), KEY_NAME)
+    return others, aten
+
+
+def poisoning() -> AbstractContextManager[None]:
+    libraries()
+    guard: AbstractContextManager[None] = INTERNALS._IncludeDispatchKeyGuard(KEY)
+    return guard

@@ -1,0 +1,139 @@
+"""Finds what a reference does to its arguments, and poisons the memory that it only writes."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lastbit import _adapters, _native
+from lastbit._native import Tensor
+from lastbit._placement import bits, from_bits
+from lastbit._runner import Called, Runner
+from lastbit._signature import Role, Signature
+
+
+class Output(NamedTuple):
+    dtype: str
+    shape: Sequence[int]
+
+
+def widened(inputs: Sequence[Tensor]) -> list[Tensor]:
+    return [x.cast("float64") if x.is_float else x for x in inputs]
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    return first.dtype == second.dtype and np.array_equal(bits(first), bits(second))
+
+
+def with_results(signature: Signature, called: Called, in_place: Sequence[str]) -> Signature:
+    """Adds what one run of the reference returned, and which arguments it left changed."""
+    returned = tuple(name for name, _ in called.returned)
+    if not signature.has_effects:
+        return replace(signature, returned=returned)
+    # A cache that the function fills and returns is judged once.
+    values = {id(value) for _, value in called.returned}
+    replaced = {name for name, x in called.after.items() if x is not called.before.get(name) and id(x) not in values}
+    changed = tuple(name for name in called.after if name in replaced or name in in_place)
+    echoes = {name: own for name, value in called.returned for own in changed if value is called.after[own]}
+    sources = zip(signature.argument_names(), signature.placement.sources, strict=True)
+    updated = signature.changing((source.input for name, source in sources if name in in_place), role=Role.UPDATED)
+    return replace(updated, returned=returned, changed=changed, echoes=echoes)
+
+
+def by_running(runner: Runner, inputs: Sequence[Tensor]) -> tuple[Signature, list[Output]]:
+    """The signature with the reference's results, and what its outputs are like."""
+    adapter, signature = runner.adapter, runner.signature
+    with runner.running():
+        tensors = runner.copies(inputs)[0]
+        passed = signature.placement.arguments(tensors, adapter)
+        earlier = [(adapter.version(x), _adapters.to_native(x).copied()) for x in passed]
+        called = runner.forward(tensors)
+        # A write may leave the bits as they were, and a raw pointer's write is not counted.
+        in_place = [
+            name
+            for (name, x), (version, values), source in zip(
+                called.before.items(), earlier, signature.placement.sources, strict=True
+            )
+            if not same_bits(values, _adapters.to_native(x))
+            or (adapter.version(x) != version and len(signature.placement.members[source.input]) == 1)
+        ]
+        signature = with_results(signature, called, in_place)
+        outputs = map(_adapters.to_native, replace(runner, signature=signature).outputs(called))
+        return signature, [Output(y.dtype, y.shape) for y in outputs]
+
+
+def filled(tensor: Tensor, where: Any, values: Any) -> Tensor:
+    """The tensor with other bits at some elements."""
+    return from_bits(np.where(where, values, bits(tensor)), tensor.dtype)
+
+
+def bits_of(value: float, dtype: str) -> Any:
+    return bits(from_bits(np.array([value], np.float64), "float64").cast(dtype))[0]
+
+
+def opposite(tensor: Tensor) -> Any:
+    return bits(tensor) ^ 1 if tensor.dtype == "bool" else ~bits(tensor)
+
+
+class Trial:
+    """Runs the reference with other values in one input, to see whether it reads them."""
+
+    def __init__(self, runner: Runner, inputs: Sequence[Tensor]) -> None:
+        self.runner = runner
+        self.usual = self.results(inputs)
+
+    def results(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """The outputs, and the argument inputs as the reference leaves them."""
+        with self.runner.running():
+            tensors = self.runner.copies(inputs)[0]
+            outputs = self.runner.outputs(self.runner.forward(tensors))
+            left = tensors[: len(self.runner.signature.placement.members)]
+            return [_adapters.to_native(y).copied() for y in outputs], [_adapters.to_native(x) for x in left]
+
+    def unread(self, inputs: Sequence[Tensor], index: int) -> Any:
+        """Which elements of an input the reference overwrites without reading them; None if none."""
+        given, (outputs, left) = inputs[index], self.usual
+
+        def with_other(where: Any, values: Any) -> tuple[list[Tensor], list[Tensor]]:
+            return self.results([*inputs[:index], filled(given, where, values), *inputs[index + 1 :]])
+
+        if given.is_float:
+            # A maximum or a comparison can ignore any one of these.
+            others = [bits_of(value, given.dtype) for value in (math.nan, math.inf, -math.inf, 0)]
+        else:
+            others = [opposite(given), bits(given) ^ 1, bits(given) & 0]
+        where = bits(with_other(True, others[0])[1][index]) == bits(left[index])
+        where &= bits(left[index]) != others[0]
+        is_unread = where.any() and all(all(map(same_bits, with_other(where, x)[0], outputs)) for x in others)
+        return where if is_unread else None
+
+
+def poisoned(runner: Runner, inputs: Sequence[Tensor]) -> tuple[Signature, list[Tensor]]:
+    """Gives what the reference only writes values that no kernel can pass with, by leaving them or adding to them."""
+    signature, inputs = runner.signature, list(inputs)
+    updated = [index for index in signature.places(Role.UPDATED) if not signature.slots[index].held]
+    trial = None
+    for index in updated:
+        # A reference that refuses other values reads them.
+        with contextlib.suppress(Exception):
+            trial = trial or Trial(runner, inputs)
+            if (where := trial.unread(inputs, index)) is None:
+                continue
+            given, right = inputs[index], trial.usual[1][index]
+            if not given.is_float:
+                inputs[index] = filled(given, where, opposite(right))
+            elif where.all():
+                inputs[index] = filled(given, where, bits_of(math.nan, given.dtype))
+            else:
+                # The rest of a cache holds numbers, so a kernel may rely on finite ones here too.
+                noise = _native.draw("uniform(1,2)", 0, "poison", given.dtype, given.shape)
+                harmless = (bits(given) << 1 == 0) | (bits(given) == bits(right))
+                inputs[index] = filled(given, where & harmless, bits(noise))
+            if where.all():
+                signature = signature.changing([index], role=Role.WRITTEN)
+    return signature, inputs

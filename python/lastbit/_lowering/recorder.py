@@ -1,0 +1,257 @@
+"""Records the ATen calls that a function makes, and the memory that each reads and writes.
+
+Calls on large inputs are not computed, only shaped. Where the function reads a discrete value, such as a length or a
+mask, the trace is specialised on it, and says which inputs must therefore keep their values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lastbit._lowering.trace import Call, Trace, Unsupported, View, each, shaped, tensors_in, traits
+
+aten = torch.ops.aten
+
+# Shaping a call on the meta device costs as much as computing about this many elements.
+LARGEST_COMPUTED = 1 << 18
+
+ESCAPES = frozenset({"numpy", "__array__", "tolist", "data_ptr", "__dlpack__"})
+# Their indices are discrete, whatever their keys are.
+SELECTIONS = frozenset({"topk", "sort", "argmax", "argmin", "max", "min", "kthvalue"})
+INDEXING = frozenset({"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index_put"})
+BATCH_NORMS = frozenset({"native_batch_norm", "_native_batch_norm_legit", "cudnn_batch_norm", "miopen_batch_norm"})
+
+
+class NeedsValues(Unsupported):
+    """The function reads a discrete value that was only shaped."""
+
+
+def is_mask(index: torch.Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8) and index.ndim > 0
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, inputs: Sequence[torch.Tensor], discrete: Collection[int], hollow: bool, owned: bool) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.numbers: dict[StorageWeakRef, int] = {}
+        self.count = 0
+        self.calls: list[Call] = []
+        self.captured: list[View] = []
+        self.captured_values: list[torch.Tensor] = []
+        self.obstacle: Unsupported | None = None
+        self.computes_all = owned
+        # Storages that the function made from constants alone.
+        self.made: set[StorageWeakRef] = set()
+        self.inputs = tuple(self.view(tensor, is_result=True) for tensor in inputs)
+        # The inputs that each storage depends on, if any.
+        self.sources = {view.storage: frozenset([nth]) for nth, view in enumerate(self.inputs)}
+        # Storages that change with a float input; that belong to the caller; and whose contents are not real.
+        self.continuous = {view.storage for nth, view in enumerate(self.inputs) if nth not in discrete}
+        self.foreign = set() if owned else set(self.sources)
+        self.hollow = set(self.sources) if hollow else set()
+        self.written: set[int | None] = set()
+        self.pinned: set[int] = set()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Skipping imports Dynamo, which takes seconds.
+        return False
+
+    def number(self, tensor: torch.Tensor) -> int | None:
+        if tensor.layout != torch.strided or tensor.is_complex():
+            raise Unsupported("a sparse or complex tensor")
+        return self.numbers.get(StorageWeakRef(tensor.untyped_storage()))
+
+    def view(self, tensor: torch.Tensor, is_result: bool = False) -> View:
+        number = self.number(tensor)
+        if number is None:
+            number = self.numbers[StorageWeakRef(tensor.untyped_storage())] = self.count
+            self.count += 1
+            if not is_result:
+                self.capture(number, tensor)
+        return View(number, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
+
+    def capture(self, number: int, tensor: torch.Tensor) -> None:
+        size = tensor.untyped_storage().nbytes() // tensor.element_size()
+        whole, is_own = (
+            tensor.detach().as_strided((size,), (1,), 0),
+            StorageWeakRef(tensor.untyped_storage()) in self.made,
+        )
+        self.foreign |= set() if is_own else {number}
+        self.captured.append(View(number, (size,), (1,), 0, tensor.dtype))
+        may_change = is_own or size <= LARGEST_COMPUTED or not whole.is_floating_point()
+        self.captured_values.append(whole.clone() if may_change else whole)
+
+    def is_unknown(self, tensor: torch.Tensor) -> bool:
+        """Whether a formula could not treat the tensor's values as constants."""
+        number = self.number(tensor)
+        return number in self.sources or number in self.hollow
+
+    def specialise(self, tensors: Iterable[torch.Tensor]) -> bool:
+        """Takes the tensors' values for constants, unless one of them changes with a float input."""
+        numbers = {number for number in map(self.number, tensors) if number is not None}
+        if numbers & self.continuous:
+            return False
+        if numbers & self.hollow:
+            raise NeedsValues("it reads a value that tracing does not compute")
+        self.pinned.update(*(self.sources.get(number, ()) for number in numbers))
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return self.dispatch(op, args, kwargs or {})
+        except Unsupported as obstacle:
+            self.obstacle = self.obstacle or obstacle
+            raise
+
+    def dispatch(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        kind, name = traits(op), op.overloadpacket.__name__
+        if kind.is_view:
+            result = op(*args, **kwargs)
+            self.made |= {StorageWeakRef(result.untyped_storage())} if name == "lift_fresh" else set()
+            return result
+        if kind.is_random:
+            raise Unsupported(f"{op} is random")
+        if name.startswith("_assert"):
+            return None
+        if name in INDEXING:
+            return self.call(op, (args[0], self.without_masks(args[1]), *args[2:]), kwargs)
+        if op is aten.masked_select.default and args[1].ndim and self.specialise([args[1]]):
+            x, mask = torch.broadcast_tensors(*args)
+            return self.call(aten.index.Tensor, (x, list(mask.nonzero(as_tuple=True))), {})
+        if op is aten.masked_scatter.default and args[1].shape == args[0].shape != () and self.specialise([args[1]]):
+            places = args[1].nonzero(as_tuple=True)
+            with self:
+                return args[0].index_put(places, args[2].reshape(-1)[: len(places[0])])
+        if name in BATCH_NORMS and len(args) == 8 and args[5] and args[3] is not None:
+            self.update_statistics(args[0], args[3], args[4], args[6])
+            plain = aten.native_batch_norm.default if name == "_native_batch_norm_legit" else op
+            return self.call(plain, (*args[:3], None, None, *args[5:]), kwargs)
+        if kind.reads_values:
+            if not self.specialise(tensors_in((args, tuple(kwargs.values())))):
+                raise Unsupported(f"{op} reads a value that depends on a float input")
+            return self.constant(op(*args, **kwargs))
+        return self.call(op, args, kwargs)
+
+    def without_masks(self, indices: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+        masks = [index for index in indices if index is not None and is_mask(index)]
+        if not masks or not self.specialise(masks):
+            return list(indices)
+        spelt = (index.nonzero(as_tuple=True) if index is not None and is_mask(index) else [index] for index in indices)
+        return [part for parts in spelt for part in parts]
+
+    def update_statistics(self, x: torch.Tensor, mean: torch.Tensor, variance: torch.Tensor, momentum: float) -> None:
+        """Spells out what a batch norm does without saying so."""
+        with self:
+            statistics = torch.var_mean(x.to(mean.dtype), [axis for axis in range(x.ndim) if axis != 1])
+            for running, new in zip((variance, mean), statistics, strict=True):
+                running.copy_(running * (1 - momentum) + new * momentum)
+
+    def constant(self, result: Any) -> Any:
+        self.made |= {StorageWeakRef(x.untyped_storage()) for x in tensors_in(result) if self.number(x) is None}
+        return result
+
+    def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        kind = traits(op)
+        read = list(tensors_in((args, tuple(kwargs.values()))))
+        written = list(tensors_in([args[nth] if nth < len(args) else kwargs.get(name) for nth, name in kind.writes]))
+        dependent = any(self.is_unknown(tensor) for tensor in read)
+        if dependent or any(x.is_floating_point() for x in written):
+            # Captured before the call changes them.
+            each(torch.Tensor, self.view, (args, tuple(kwargs.values())))
+        numbers = {number for number in map(self.number, read) if number is not None}
+        self.written |= set(map(self.number, written))
+        is_large = not self.computes_all and any(tensor.numel() > LARGEST_COMPUTED for tensor in read)
+        is_real = not (
+            numbers & self.hollow
+            or (dependent and is_large)
+            or any(self.number(x) in self.foreign for x in written if dependent or x.is_floating_point())
+        )
+        result, is_real = self.compute(op, args, kwargs, read, is_real)
+        results = list(tensors_in(result))
+        if dependent and not (results and {id(x) for x in written} <= {id(x) for x in results}):
+            raise Unsupported(f"{op} has no formula")
+        if not dependent and not any(tensor.is_floating_point() for tensor in results):
+            # Indices computed from constants are semantics, float32 rounding and all: keep their values.
+            for tensor in written:
+                self.numbers.pop(StorageWeakRef(tensor.untyped_storage()), None)
+            return result if written else self.constant(result)
+        arg_views, kwarg_views = each(torch.Tensor, self.view, (args, tuple(kwargs.items())))
+        result_views = each(torch.Tensor, lambda tensor: self.view(tensor, is_result=True), result)
+        self.calls.append(Call(op, arg_views, kwarg_views, result_views, torch._C._current_graph_task_id() != -1))
+        sources = frozenset().union(*(self.sources.get(number, ()) for number in numbers))
+        for tensor in results:
+            number = self.view(tensor).storage
+            is_choice = op.overloadpacket.__name__ in SELECTIONS and not tensor.is_floating_point()
+            self.sources |= {number: sources} if sources else {}
+            self.continuous |= {number} if numbers & self.continuous and not is_choice else set()
+            self.hollow |= set() if is_real else {number}
+        return result
+
+    def compute(
+        self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], read: list[torch.Tensor], real: bool
+    ) -> tuple[Any, bool]:
+        if real:
+            try:
+                return op(*args, **kwargs), True
+            except RuntimeError as error:
+                if not read or "not implemented for" not in str(error):
+                    raise
+        return shaped(op, args, kwargs, read[0].device), False
+
+
+class EscapeGuard(TorchFunctionMode):
+    """Catches the ways out of PyTorch, which would freeze a value into the formula."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        try:
+            # Through anything but a list, the function could also write.
+            is_escape = name in ESCAPES and self.recorder.is_unknown(args[0])
+            if is_escape and not (name == "tolist" and self.recorder.specialise([args[0]])):
+                raise Unsupported(f"Tensor.{name} takes values out of PyTorch")
+        except Unsupported as obstacle:
+            self.recorder.obstacle = self.recorder.obstacle or obstacle
+            raise
+        return func(*args, **(kwargs or {}))
+
+
+def record(
+    function: Callable[[], Sequence[Any]],
+    inputs: Sequence[torch.Tensor],
+    discrete: Collection[int] = (),
+    *,
+    hollow: bool = False,
+    owned: bool = False,
+) -> Trace:
+    """Traces a function of `inputs`, which are dense and share no memory.
+
+    It may read values that come from `discrete` inputs. `hollow` inputs hold no values. `owned` ones may be written to,
+    and then every call is computed.
+    """
+    recorder = Recorder(inputs, discrete, hollow, owned)
+    try:
+        with EscapeGuard(recorder), recorder:
+            outputs = function()
+    except Exception:
+        # The function may have wrapped the obstacle in an error of its own.
+        if recorder.obstacle is None:
+            raise
+    if recorder.obstacle is not None:
+        raise recorder.obstacle
+    if not all(isinstance(output, torch.Tensor) for output in outputs):
+        raise Unsupported("the reference returns something other than PyTorch tensors")
+    views = tuple(recorder.view(output) for output in outputs)
+    written = frozenset(nth for nth, view in enumerate(recorder.inputs) if view.storage in recorder.written)
+    calls, pinned = tuple(recorder.calls), frozenset(recorder.pinned)
+    return Trace(recorder.inputs, tuple(recorder.captured), calls, views, written, pinned, recorder.captured_values)

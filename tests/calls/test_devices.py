@@ -1,0 +1,101 @@
+"""Devices, without hardware."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from call_support import verdict
+
+import lastbit
+
+HERE = Path(__file__).parent
+needs_python_devices = pytest.mark.skipif(not hasattr(torch._C, "_acc"), reason="needs PyTorch's devices in Python")
+
+
+@needs_python_devices
+def test_on_a_toy_device():
+    """A process has one accelerator, and keeps it."""
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", HERE / "on_toy_device.py"]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout
+
+
+TASK = f"""
+import sys, torch
+sys.path.append({str(HERE)!r})
+import toy_device
+DEVICE = "toy"
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        assert x.device.type == "toy"
+        return x.exp()
+
+def get_inputs():
+    return [torch.randn(6, 40)[:, :20]]
+
+def packed(x):
+    return x.as_strided(x.shape, (20, 1)).exp()
+"""
+
+
+@needs_python_devices
+def test_a_sweep_runs_a_reference_on_the_device_if_it_must(tmp_path):
+    (tmp_path / "task.py").write_text(TASK)
+    options = ["--impl=right=torch:toy", "--impl=task.py:packed", "--out=out", "--case-folders=0"]
+    subprocess.run([sys.executable, "-m", "lastbit", "check", "task.py", *options], cwd=tmp_path, capture_output=True)
+    results = json.loads((tmp_path / "out/results.jsonl").read_text())["impls"]
+    assert [(result.get("verdict"), result["device"]) for result in results.values()] == [
+        ("sound", "toy"),
+        ("wrong", "toy"),
+    ]
+    assert results["packed"]["findings"][0]["kind"] == "strides"
+
+
+def test_flash_attentions_logsumexp_has_a_formula():
+    def plain(q, k, v):
+        scores = (q @ k.mT / 4).masked_fill(torch.ones(9, 9).tril() == 0, -torch.inf)
+        return scores.softmax(-1) @ v, scores.logsumexp(-1)
+
+    def flash(q, k, v):
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, is_causal=True)
+
+    result = lastbit.check(plain, flash, list(torch.randn(3, 2, 2, 9, 16)))
+    assert (result.passed, result.basis) == (True, "formula"), result
+
+
+class Foreign:
+    """Like a CuPy array, it speaks DLPack and refuses to become a NumPy array."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __dlpack__(self, **options):
+        return self.tensor.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.tensor.__dlpack_device__()
+
+    def __array__(self, *arguments, **options):
+        raise TypeError("implicit conversion to a NumPy array is not allowed")
+
+    def __array_namespace__(self):
+        return Foreign
+
+    @staticmethod
+    def from_dlpack(tensor):
+        return Foreign(torch.from_dlpack(tensor))
+
+
+def test_dlpack_arrays_that_numpy_cannot_read():
+    x = torch.randn(8, 30)
+    narrow = Foreign(x.bfloat16()[:, :20])
+    assert lastbit.compare(Foreign(x), x).bit_equal_ratio == 1
+    assert lastbit.compare(narrow, narrow.tensor).bit_equal_ratio == 1
+    assert verdict(lambda x: Foreign(x.tensor.exp()), torch.exp, (narrow,)) == "sound"
+    assert verdict(lambda x: Foreign(x.tensor.exp2()), torch.exp, (narrow,)) == "wrong"
+    assert verdict(np.exp, torch.exp, (Foreign(x),)) == "sound"

@@ -1,0 +1,125 @@
+"""Threads, forks, interrupts, and the caller's modules."""
+
+import copy
+import os
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from call_support import verdict
+
+import lastbit
+
+
+class Stateful(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.tables = torch.nn.BatchNorm1d(8), {}
+
+    def forward(self, x):
+        self.last = x
+        return self.norm(x) * self.tables.setdefault(x.dtype, torch.arange(8).to(x.dtype))
+
+
+def test_modules_are_as_the_caller_left_them():
+    reference, candidate = Stateful(), Stateful()
+    candidate.norm.running_mean += 1
+    modules = (reference, candidate)
+    before = [(copy.deepcopy(module.state_dict()), list(module.parameters())) for module in modules]
+    assert lastbit.check(candidate, reference, (torch.randn(20, 8),), grad=True)
+    assert lastbit.check(candidate.forward, reference.forward, (torch.randn(20, 8),))
+    for module, (state, parameters) in zip(modules, before, strict=True):
+        torch.testing.assert_close(module.state_dict(), state, rtol=0, atol=0)
+        assert [id(p) for p in module.parameters()] == [id(p) for p in parameters]
+        assert (module.tables, hasattr(module, "last"), parameters[0].grad) == ({}, False, None)
+
+
+def test_a_module_keeps_its_state_from_one_run_to_the_next():
+    class NeverCleared(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(30))
+
+        def forward(self, x):
+            return self.total.add_(x.sum(0))
+
+    kernel = NeverCleared()
+    result = lastbit.check(kernel, lambda x: x.sum(0), (torch.randn(4, 30),))
+    assert "nondeterministic" in [finding.kind for finding in result.findings]
+    assert not kernel.total.any()
+
+
+def test_threads_may_share_a_module():
+    model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.GELU())
+    weight, inputs = model[0].weight, list(torch.randn(12, 4, 16))
+
+    def judged(nth):
+        kernel = [model, lambda x: model(x), lambda x: model(x) + 0.1][nth % 3]
+        return verdict(kernel, model if nth % 3 == 0 else lambda x: model(x), (inputs[nth],), grad=True)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(judged, range(12))) == ["sound", "sound", "wrong"] * 4
+    assert model[0].weight is weight
+
+
+def test_a_kernel_runs_on_the_callers_thread():
+    threads = set()
+
+    def kernel(x):
+        threads.add(threading.get_ident())
+        return x * x.sigmoid()
+
+    lastbit.check(kernel, torch.nn.functional.silu, (torch.randn(99).half(),))
+    assert threads == {threading.get_ident()}
+
+
+FORKING = """
+import multiprocessing, torch, lastbit
+def work(_=None):
+    x = torch.randn(600, 600)
+    return lastbit.check(torch.sin, torch.sin, (x,), grad=True).verdict, lastbit.compare(x, x).passed
+torch.set_num_threads(2)
+work()
+with multiprocessing.get_context("fork").Pool(1) as pool: print(*pool.apply_async(work).get(60))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forking is unsafe elsewhere")
+def test_a_check_works_after_a_fork():
+    run = subprocess.run(
+        [sys.executable, "-c", FORKING], env={**os.environ, "RAYON_NUM_THREADS": "2"}, capture_output=True
+    )
+    assert run.stdout.split() == [b"sound", b"True"], run.stderr
+
+
+ENDLESS = """
+import torch, lastbit
+def kernel(x):
+    print("called", flush=True)
+    return x[0, :1].clone()
+def reference(x):
+    rows = x.sin()
+    for _ in range(200):
+        rows = rows @ rows
+    return rows.sum().view(1)
+try:
+    lastbit.check(kernel, reference, (torch.randn(3000, 3000),))
+except KeyboardInterrupt:
+    print("interrupted", lastbit.check(torch.sin, torch.sin, (torch.randn(9),)).verdict)
+"""
+
+
+def test_an_interrupt_ends_a_truth_that_would_take_minutes():
+    with subprocess.Popen([sys.executable, "-c", ENDLESS], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout.readline() == "called\n"
+            with pytest.raises(subprocess.TimeoutExpired):
+                process.wait(0.5)
+            process.send_signal(signal.SIGINT)
+            assert process.communicate(timeout=60)[0] == "interrupted sound\n"
+        finally:
+            process.kill()
