@@ -56,7 +56,7 @@ def without_refused(signature: Signature, differentiate: Callable[[Signature], o
             leaves.append(leaf)
         except RuntimeError as error:
             cause = str(error).strip().partition("\n")[0][:160]
-            skipped.append(f"grad_{signature.slots[leaf].name}: the reference cannot differentiate it: {cause}")
+            skipped.append(f"gradient of {signature.slots[leaf].name}: the reference cannot differentiate it: {cause}")
     if not leaves:
         raise NothingToDifferentiate("; ".join(skipped))
     return replace(signature, leaves=tuple(leaves), skipped=tuple(skipped))

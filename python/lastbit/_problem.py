@@ -33,6 +33,8 @@ class Options:
     asks_for_all: bool = False
     # What the reference does to its arguments counts.
     effects: bool = True
+    # What the caller has already left out.
+    skipped: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ def as_asked(signature: Signature, options: Options) -> Signature:
     signature = signature.changing(signature.named("hold", names_in(options.hold)), held=True)
     if options.asks_for_all and not any(signature.placement.marked):
         signature = signature.changing(range(len(signature.placement.members)), marked=True)
-    return replace(signature, has_effects=options.effects)
+    return replace(signature, has_effects=options.effects, skipped=options.skipped)
 
 
 def of_builtin(operator: str, arguments: Arguments, options: Options) -> Problem:

@@ -202,10 +202,13 @@ class Runner:
         slots, count = [self.signature.slots[leaf] for leaf in self.signature.leaves or ()], len(gradients)
         excused = [nth for nth, slot in enumerate(slots) if gradients[nth] is None and not slot.marked]
         places = {first + nth + shift for nth in excused for shift in (0, count)}
-        said = [f"grad_{slots[nth].name}: the kernel gives none, and the caller did not ask for it" for nth in excused]
+        said = [
+            f"gradient of {slots[nth].name}: the kernel gives none, and the caller did not ask for it"
+            for nth in excused
+        ]
         if self.once and count:
             places |= set(range(first + count, first + 2 * count))
-            said.append("the gradients under an all-ones upstream: they need a second call")
+            said.append("gradients under an all-ones upstream: they need a second call")
         return sorted(places), said
 
     def changes(self, inputs: Sequence[Tensor], tensors: Sequence[Any], placed: Placed) -> Iterator[tuple[int, str]]:
@@ -216,8 +219,8 @@ class Runner:
             elif count := np.count_nonzero(bits(before) != bits(after)):
                 yield index, f"it changes {count} of the {bits(before).size} elements of this input"
         for block, before, memory in placed.blocks:
-            if count := block.strays(before, _adapters.to_native(memory)):
-                yield min(block.views), f"it writes to {count} elements of the memory around this input"
+            if strays := block.strays(before, _adapters.to_native(memory)):
+                yield min(block.views), f"it writes to {strays} elements of the memory around this input"
 
     def first_run(self, inputs: Sequence[Tensor]) -> FirstRun:
         first, signature = self.run(inputs, observe=True), self.signature

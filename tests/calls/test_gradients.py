@@ -67,7 +67,7 @@ def test_a_missing_gradient_is_skipped_only_if_nobody_asked_for_it(pair):
 
     result = lastbit.check(kernel, product, pair, grad=True)
     assert (result.verdict, list(result.outputs)) == ("sound", ["output", "grad_a", "grad_a_ones"])
-    assert any(line.startswith("grad_b: the kernel gives none") for line in result.skipped)
+    assert any(line.startswith("gradient of b: the kernel gives none") for line in result.skipped)
     assert verdict(kernel, product, pair, grad=("a", "b")) == "wrong"
     assert verdict(kernel, product, (pair[0], pair[1].requires_grad_()), grad=True) == "wrong"
 
@@ -78,7 +78,7 @@ def test_an_input_that_the_reference_cannot_differentiate_is_listed():
 
     result = lastbit.check(loss, loss, (torch.randn(9, 5), torch.randint(5, (9,)), torch.rand(5)), grad=True)
     assert (result.passed, result.basis, "grad_logits" in result.outputs) == (True, "formula", True)
-    assert any(line.startswith("grad_weight: the reference cannot differentiate it") for line in result.skipped)
+    assert any(line.startswith("gradient of weight: the reference cannot differentiate it") for line in result.skipped)
 
 
 def test_a_forgotten_stop_of_the_gradient_is_wrong(pair):

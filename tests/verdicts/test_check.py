@@ -94,7 +94,7 @@ def test_a_candidate_that_changes_its_inputs_affects_nothing(x):
 
     original = x.clone()
     assert lastbit.check(destructive, softmax, (x,)).verdict == "rounded"
-    assert lastbit.check(torch.relu, torch.relu_, (x,)).verdict == "sound"
+    assert lastbit.check(torch.relu_, torch.relu_, (x,)).verdict == "sound"
     assert torch.equal(x, original)
 
 
@@ -169,7 +169,8 @@ def test_every_run_gets_the_callers_strides_and_offset():
         return x.as_strided(x.shape, x.stride(), 0).relu()
 
     assert lastbit.check(unbiased_if_strided, lambda x: F.layer_norm(x, (256,)), (x,)).verdict == "wrong"
-    assert seen == {((512, 1), 256)}
+    # A failure is tried on a packed copy too.
+    assert seen == {((512, 1), 256), ((256, 1), 0)}
     assert lastbit.check(ignoring_the_offset, torch.relu, (x,)).verdict == "wrong"
 
 

@@ -111,3 +111,12 @@ def test_writing_to_an_empty_view():
 def test_a_random_reference_is_undecided():
     result = lastbit.check(F.dropout, F.dropout, (torch.randn(100),))
     assert (result.verdict, result.passed) == ("undecided", False)
+
+
+@pytest.mark.parametrize("rows", [4, 5000])
+def test_a_norms_statistics_have_the_dtype_that_the_real_call_gives_them(rows):
+    def batch_norm(x):
+        return torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)
+
+    result = lastbit.check(batch_norm, batch_norm, (torch.randn(rows, 8, 8).bfloat16(),))
+    assert (result.passed, result.basis) == (True, "formula"), result

@@ -159,4 +159,4 @@ class SameMemory(torch.autograd.Function):
 
 
 def tracked(leaf: torch.Tensor) -> torch.Tensor:
-    return SameMemory.apply(leaf) if leaf.requires_grad else leaf
+    return SameMemory.apply(leaf) if leaf.requires_grad else leaf  # type: ignore[no-untyped-call]

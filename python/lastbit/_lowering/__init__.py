@@ -105,7 +105,8 @@ def forward_trace(runner: Runner, inputs: Sequence[Tensor]) -> Traced | str:
 
 def whole_trace(runner: Runner, inputs: Sequence[Tensor], forward: Traced) -> Traced | str:
     """Every output and gradient of the runner's signature."""
-    signature, found = runner.signature, []
+    signature = runner.signature
+    found: list[bool] = []
     if signature.leaves is None and signature.changed == forward.signature.changed:
         return replace(forward, signature=signature)
 

@@ -26,6 +26,7 @@ ESCAPES = frozenset({"numpy", "__array__", "tolist", "data_ptr", "__dlpack__"})
 SELECTIONS = frozenset({"topk", "sort", "argmax", "argmin", "max", "min", "kthvalue"})
 INDEXING = frozenset({"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index_put"})
 BATCH_NORMS = frozenset({"native_batch_norm", "_native_batch_norm_legit", "cudnn_batch_norm", "miopen_batch_norm"})
+NORMS = BATCH_NORMS | {"native_layer_norm", "native_group_norm"}
 
 
 class NeedsValues(Unsupported):
@@ -173,7 +174,10 @@ class Recorder(TorchDispatchMode):
             or (dependent and is_large)
             or any(self.number(x) in self.foreign for x in written if dependent or x.is_floating_point())
         )
-        result, is_real = self.compute(op, args, kwargs, read, is_real)
+        # The meta device gives a 16-bit norm float32 statistics, whatever the real device does.
+        needs_dtypes = op.overloadpacket.__name__ in NORMS and read[0].element_size() == 2 and not written
+        result, is_computed = self.compute(op, args, kwargs, read, is_real or needs_dtypes)
+        is_real = is_real and is_computed
         results = list(tensors_in(result))
         if dependent and not (results and {id(x) for x in written} <= {id(x) for x in results}):
             raise Unsupported(f"{op} has no formula")

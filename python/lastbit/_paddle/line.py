@@ -8,7 +8,6 @@ import inspect
 import math
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -33,12 +32,12 @@ UNINITIALISED = ("empty", "empty_like", "new_empty")
 BAD_CALL = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
 
 
-@dataclass(frozen=True)
 class Attribute:
     """A tensor that stands for an axis, a shape or the like. Paddle gets the tensor, and a row the numbers."""
 
-    tensor: Tensor
-    numbers: Any
+    # No dataclass, whose tensor would be taken for an input.
+    def __init__(self, tensor: Tensor, numbers: Any) -> None:
+        self.tensor, self.numbers = tensor, numbers
 
 
 def converted(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:

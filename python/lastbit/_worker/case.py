@@ -68,6 +68,7 @@ class PreparedCase:
         self.arguments = Arguments(
             tuple(v for name, v in values if name is None), {n: v for n, v in values if n is not None}
         )
+        self.skipped: tuple[str, ...] = ()
         self.init_inputs: Sequence[Any] = ()
         # The order and defaults of the reference's parameters.
         self.usual: dict[str, Any] = {}
@@ -88,9 +89,7 @@ class PreparedCase:
         self.init_inputs = files.seeded(self.seed, getattr(task, "get_init_inputs", tuple))
         model = files.seeded(self.seed, files.member(path, "Model"), *self.init_inputs)
         if self.job["case"]["body"] == "Task":
-            self.arguments = Arguments.of(
-                files.seeded(self.seed, files.member(self.job["case"]["path"], "get_inputs")), None
-            )
+            self.arguments = Arguments.of(self.task_inputs(self.job["case"]["path"]), None)
             self.redraw()
         self.usual = {name: None if p.default is p.empty else p.default for name, p in parameters_of(model).items()}
         order = positions(model, list(self.arguments.kwargs), self.usual)
@@ -98,6 +97,14 @@ class PreparedCase:
         if "Saved" in self.job["case"]["body"] and order and (len(order) > 1 or self.arguments.args):
             raise Refusal(f"the inputs are named {', '.join(order)}, but Model takes {', '.join(self.usual)}")
         self.reference = Reference(model, order=order)
+
+    def task_inputs(self, path: str) -> Any:
+        if hasattr(files.load(path), "get_inputs") or not hasattr(files.load(path), "get_input_groups"):
+            return files.seeded(self.seed, files.member(path, "get_inputs"))
+        groups, number = files.seeded(self.seed, files.member(path, "get_input_groups")), self.job["case"]["number"]
+        if len(groups) > 1:
+            self.skipped = (f"{len(groups) - 1} more input groups: sweep the task's case file for those",)
+        return groups[number - 1]
 
     def redraw(self) -> None:
         """Fills a task's first float tensor from the draw that was asked for."""
@@ -126,7 +133,9 @@ class PreparedCase:
 
     @functools.cached_property
     def outcome(self) -> Problem | Refusal:
-        options = Options(self.settings["grad"], self.settings["precision"], self.seed, asks_for_all=True)
+        options = Options(
+            self.settings["grad"], self.settings["precision"], self.seed, asks_for_all=True, skipped=self.skipped
+        )
         if self.settings["op"]:
             return of_builtin(self.settings["op"], self.arguments, options)
         try:
