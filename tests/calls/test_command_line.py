@@ -42,6 +42,15 @@ def test_effects_and_findings_in_a_sweep(tmp_path):
     ]
 
 
+def test_another_dtype_needs_its_flag(tmp_path):
+    (tmp_path / "task.py").write_text(
+        CAPTURING + "def get_inputs(): return [torch.randn(30)]\ndef narrow(x): return Model()(x.float()).bfloat16()"
+    )
+    _, results = sweep(tmp_path, "task.py", "--impl=task.py:narrow")
+    assert "--no-check-dtype" in results["narrow"]["reason"]
+    assert sweep(tmp_path, "task.py", "--impl=task.py:narrow", "--no-check-dtype", "--overwrite")[0] == 0
+
+
 CAPTURING = """
 import torch
 
@@ -58,5 +67,5 @@ def test_a_saved_upstream_gradient_does_not_land_on_a_captured_tensor(tmp_path):
     x, upstream, table = torch.randn(30), torch.randn(30), torch.linspace(1, 2, 30)
     save_file({"x": x, "upstream": upstream}, tmp_path / "inputs.safetensors")
     save_file({"output": x.sin() * table, "grad_x": upstream * table * x.cos()}, tmp_path / "outputs.safetensors")
-    command = ["judge", "--reference=reference.py", "--inputs=inputs.safetensors", "outputs.safetensors"]
+    command = ["judge", "--reference=reference.py", "--inputs=inputs.safetensors", "--output=outputs.safetensors"]
     assert subprocess.run([sys.executable, "-m", "lastbit", *command], cwd=tmp_path).returncode == 0

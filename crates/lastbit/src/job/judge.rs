@@ -41,7 +41,9 @@ fn watched<T>(
 impl Watched {
     fn call<T>(&mut self, call: impl FnOnce(&mut dyn Kernel) -> Result<T>) -> Result<T> {
         self.calls += 1;
-        watched(&*self.tell, self.name.clone(), (self.calls > 1, false), || call(&mut *self.inner))
+        // A device error in a rerun is sticky too, and must not be blamed on the next kernel.
+        let told = || call(&mut *self.inner).inspect_err(|cause| (self.tell)(Event::Raised(cause.0.clone())));
+        watched(&*self.tell, self.name.clone(), (self.calls > 1, false), told)
     }
 }
 
@@ -229,7 +231,7 @@ impl<'a> Session<'a> {
         let from_floats = self.problem.inputs.iter().any(|input| input.dtype().is_float());
         let mut pairs = Vec::new();
         for (nth, (candidate, other)) in outputs {
-            let pair = rule.apply(Sides {
+            let pair = rule.for_output(self.problem.names.get(nth).map_or("", String::as_str)).apply(Sides {
                 candidate,
                 other,
                 truth: truth.as_ref().and_then(|truth| truth.get(nth)),
@@ -249,7 +251,8 @@ impl<'a> Session<'a> {
 
     fn verdict(&mut self, runner: &mut Runner) -> Outcomes {
         let problem = runner.narrowed.as_mut().unwrap_or(&mut self.problem);
-        let dtypes = Dtypes::Same { option: "--no-check-dtype" };
+        let dtypes =
+            if self.job.settings.any_dtype { Dtypes::Any } else { Dtypes::Same { option: "--no-check-dtype" } };
         let judged = call::judge(problem, &self.signature, &runner.first, runner.implementation.as_deref_mut(), dtypes);
         let mut outcomes = Outcomes { device: runner.device.clone(), ..judged.outcomes };
         if judged.malformed {
