@@ -6,7 +6,7 @@ import os
 import accuracy
 import checks
 import explaining
-import kernels
+import own_kernels
 import paddle_lines
 import sweeps
 import torch
@@ -17,7 +17,7 @@ SECTIONS = {
     "check": lambda options: checks.check(options.rounds),
     "scaling": lambda _: checks.scaling(),
     "explain": lambda _: explaining.explaining(),
-    "kernels": lambda options: kernels.kernels(options.rounds, options.verbose),
+    "kernels": lambda options: own_kernels.kernels(options.rounds, options.verbose),
     "sweep": lambda _: sweeps.supervisor(),
     "diff": lambda _: sweeps.diff(),
     "paddle": lambda _: (paddle_lines.parsing(), paddle_lines.small_cases()),
