@@ -186,6 +186,10 @@ terms! { |f, x|
         }
         Ok(indices)
     };
+    fn in_any_order() = {
+        f.allow_any_order(x);
+        Ok(x)
+    };
     fn reduce(kind: &str, axes: Vec<usize>) = f.reduce(fold(kind)?, x, &axes);
     fn scan(kind: &str, axis: usize) = f.scan(fold(kind)?, x, axis);
     fn mean(axes: Vec<usize>) = f.mean(x, &axes);

@@ -115,8 +115,9 @@ def sort(x: Term, dim: int, descending: bool, stable: bool | None = None, **_: A
 
 
 @rule("topk")
-def topk(x: Term, k: int, dim: int, largest: bool, sorted: bool, **_: Any) -> Any:
-    return ordered(x, dim, k, largest, True) if sorted or k <= 1 else NotImplemented
+def topk(x: Term, k: int, dim: int, largest: bool, sorted: bool, **_: Any) -> list[Term]:
+    values, indices = ordered(x, dim, k, largest, True)
+    return [values, indices if sorted or k <= 1 else indices.in_any_order()]
 
 
 @rule("kthvalue")

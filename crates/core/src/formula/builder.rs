@@ -115,7 +115,7 @@ impl Builder {
 
     /// Says which call of the reference the nodes that follow belong to, and the dtype of its result.
     pub fn begin_call(&self, name: &str, dtype: DType) {
-        self.set_origin(Origin { call: Some(name.into()), format: dtype.format(), cast: None });
+        self.set_origin(Origin { call: Some(name.into()), format: dtype.format(), ..Origin::default() });
     }
 
     pub(super) fn set_origin(&self, origin: Origin) {
@@ -313,6 +313,11 @@ impl Builder {
         let indices = self.formula.borrow().behind_reshapes(choice.indices);
         self.choices.borrow_mut().insert(indices, choice);
         self.formula.borrow_mut().unordered.push(indices);
+    }
+
+    /// Says that a selection's elements may come in any order.
+    pub fn allow_any_order(&self, selection: Id) {
+        self.formula.borrow_mut().origins[selection].any_order = true;
     }
 
     /// The formula as it stands, unchecked.

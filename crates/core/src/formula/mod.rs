@@ -231,6 +231,8 @@ pub(crate) struct Origin {
     pub format: Option<Format>,
     /// The narrowest format that the reference casts the node to.
     pub cast: Option<Format>,
+    /// A selection whose elements may come in any order.
+    pub any_order: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -277,7 +279,7 @@ impl Formula {
     }
 
     pub(crate) fn origin(&self, id: Id) -> &Origin {
-        static UNKNOWN: Origin = Origin { call: None, format: None, cast: None };
+        static UNKNOWN: Origin = Origin { call: None, format: None, cast: None, any_order: false };
         self.origins.get(id).unwrap_or(&UNKNOWN)
     }
 

@@ -241,6 +241,15 @@ mod tests {
     }
 
     #[test]
+    fn the_manual_has_the_table() {
+        let mut manual = include_str!("../../../../docs/verdicts.md").lines();
+        for row in TABLE.iter().map(|entry| entry.0).chain([Row::Unexplained]) {
+            let (start, end) = (format!("| `{}` |", row.name()), format!("| `{}` |", row.verdict().name()));
+            assert!(manual.any(|line| line.starts_with(&start) && line.ends_with(&end)), "{row:?}");
+        }
+    }
+
+    #[test]
     fn nothing_passes_without_truth_and_power_or_with_an_edit() {
         for given in every_case().into_iter().filter(|given| decide(given).passes()) {
             assert!(given.truth && given.power && (given.size == Tight || !given.edit), "{given:?}");

@@ -121,11 +121,14 @@ impl<'a> Evidence<'a> {
             return Ok((Size::Beyond, budgets.measure(self.place(), self.tight.model, self.tight.allowance)?));
         }
         let harmless = budgets.measure(self.place(), self.case.harmless(self.storage), allowance)?;
-        // Another form may reach a true zero by cancelling.
-        let at_zero = Allowance { at_zero: (self.storage.unit_roundoff() * scale).powi(2), ..allowance };
+        // Another form may reach a true zero by cancelling, and a running sum as the difference of two longer ones.
+        let at_zero = (self.storage.unit_roundoff() * scale).powi(2);
+        let has_running_sum = self.has(|node| node.is_sum() && matches!(node.op, Op::Scan { .. }));
+        let cancelled =
+            Allowance { at_zero, floor: if has_running_sum { at_zero } else { allowance.floor }, ..allowance };
         let cancels = || {
-            harmless.offenders.iter().any(|sample| sample.truth == 0.0)
-                && budgets.measure_once(None, self.place(), (harmless.model, at_zero)).is_ok_and(|m| m.nearly_holds())
+            (has_running_sum || harmless.offenders.iter().any(|sample| sample.truth == 0.0))
+                && budgets.measure_once(None, self.place(), (harmless.model, cancelled)).is_ok_and(|m| m.nearly_holds())
         };
         let size = match harmless.holds() {
             true if harmless.averages_under(USUAL_RMS) => Size::Harmless,

@@ -1,7 +1,8 @@
 //! One output of one run, against one budget: how far outside it is, and what being inside would prove.
 
 use super::limits::{
-    LARGEST_RMS, MARGIN, MOST_UNJUDGED, TRUSTED_ROUNDINGS, TRUSTED_WIDE_ROUNDINGS, ZERO_DEVIATIONS, z_limit,
+    FEWEST_REPRODUCED, LARGEST_RMS, MARGIN, MOST_UNJUDGED, TRUSTED_ROUNDINGS, TRUSTED_WIDE_ROUNDINGS, USUAL_RMS,
+    ZERO_DEVIATIONS, z_limit,
 };
 use super::score::{Allowance, Sample, Score, median, root_mean_square, samples, score, spread_over};
 use crate::arithmetic::{Budget, Model};
@@ -58,8 +59,10 @@ impl Measure {
 
     /// The elements that make the budget fail: those outside, or all if it is their average that does.
     pub fn suspects(&self) -> &[Sample] {
-        let is_the_average =
-            !self.averages_under(LARGEST_RMS) && self.score.max_z <= MARGIN * z_limit(self.score.count);
+        // A few elements just outside are only the tip of an error that is unusually large all over.
+        let are_few = self.model.loose && self.offenders.len() < FEWEST_REPRODUCED;
+        let is_the_average = !self.averages_under(if are_few { USUAL_RMS } else { LARGEST_RMS })
+            && self.score.max_z <= MARGIN * z_limit(self.score.count);
         if is_the_average { &self.spread } else { &self.offenders }
     }
 }

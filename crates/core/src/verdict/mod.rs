@@ -12,6 +12,7 @@ mod hypotheses;
 mod inquiry;
 mod limits;
 mod measure;
+mod naming;
 mod oracle;
 mod patterns;
 mod picture;

@@ -53,14 +53,16 @@ pub(super) fn for_holes(evidence: &Evidence) -> Vec<Variation> {
     // Removes the edits that the inputs show, and says whether there were any.
     let take_visible = |edits: &mut Vec<Edit>, inputs: &[Tensor]| {
         let (unedited, before, deviations) = (Unedited::default(), edits.len(), OnceCell::new());
+        let operands = &case.oracle.operands(inputs).ok()?;
         let evaluate = |changes: &[_]| {
-            case.effort.spend(Step::Edits, replay.work).then(|| replay.edited(changes, inputs, &unedited).ok())?
+            case.effort.spend(Step::Edits, replay.work).then(|| replay.edited(changes, operands, &unedited).ok())?
         };
         let truth = evaluate(&[])?;
         let least = TAIL * root_mean_square(truth.iter().copied().filter(|value| value.is_finite()));
         // The budget is evaluated only for a change that is large enough to be worth it.
-        let deviation =
-            |at: usize| deviations.get_or_init(|| replay.deviations(model, inputs)).as_ref().map_or(0.0, |all| all[at]);
+        let deviation = |at: usize| {
+            deviations.get_or_init(|| replay.deviations(model, operands)).as_ref().map_or(0.0, |all| all[at])
+        };
         let differs = |(at, edited): (usize, f64)| {
             let change = (edited - truth[at]).abs();
             edited.is_finite()

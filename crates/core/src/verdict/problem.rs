@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::case::Case;
 use super::effort::{Effort, RERUN_WHEN_SOUND};
 use super::oracle::sampled::{self, Sampled};
-use super::oracle::{Budgets, Oracle};
+use super::oracle::{Budgets, Oracle, Unsorted};
 use super::score::{Allowance, beyond_f64};
 use super::trials::{Recipe, Trial, Trials, bytes_of, kept};
 use super::variations::{Variation, variable, widened};
@@ -112,10 +112,14 @@ impl Problem<'_> {
         let outputs = &if implementation.is_some() { kept(outputs) } else { outputs.to_vec() };
         if let Basis::Formula(formula) = self.basis.clone() {
             let other_form = forms::through_maximum(&formula);
-            let given = given_run(&self.inputs, self.inputs.clone(), outputs);
-            let oracle = other_form.as_ref().unwrap_or(&formula);
+            let form = other_form.as_ref().unwrap_or(&formula);
+            let unsorted = Unsorted::of(form);
+            let oracle = unsorted.as_ref().map_or(form as &dyn Oracle, |unsorted| unsorted);
             let rules = Rules { fixed: &self.fixed, storage: formula.storage(), precision: self.precision };
-            let judgement = rules.judge(oracle, given, implementation.as_deref_mut());
+            let judgement = match followed_run(oracle, &self.inputs, outputs) {
+                Ok(given) => rules.judge(oracle, given, implementation.as_deref_mut()),
+                Err(cause) => Judgement::undecided(cause.0),
+            };
             if self.reference.is_some() && has_long_integers(outputs) {
                 self.basis = Basis::Sampled("integers beyond 2^53".into());
             } else if judgement.verdict() < Verdict::Lossy || self.confirm(false) {
@@ -186,6 +190,12 @@ fn given_run(inputs: &[Tensor], operands: Vec<Tensor>, outputs: &[Tensor]) -> Tr
     Trial { recipe: Recipe::default(), inputs: inputs.to_vec(), operands, outputs: outputs.to_vec() }
 }
 
+fn followed_run(oracle: &dyn Oracle, inputs: &[Tensor], outputs: &[Tensor]) -> Result<Trial> {
+    let mut operands = oracle.operands(inputs)?;
+    oracle.follow(&mut operands, outputs)?;
+    Ok(given_run(inputs, operands, outputs))
+}
+
 /// Why `outputs` cannot be the formula's, if they cannot.
 fn malformed(formula: &Formula, outputs: &[Tensor]) -> Option<Judgement> {
     formula.mismatch(outputs).map(|(name, reason)| Judgement::at_once(name, Row::Malformed, reason))
@@ -193,9 +203,11 @@ fn malformed(formula: &Formula, outputs: &[Tensor]) -> Option<Judgement> {
 
 /// Whether the reference's own run is near the formula, however it rounds. None if it refuses the inputs.
 fn agrees(formula: &Formula, inputs: &[Tensor], reference: &mut dyn Implementation) -> Option<bool> {
-    let (run, effort) = (given_run(inputs, inputs.to_vec(), &reference.run(inputs).ok()?), Effort::default());
+    let unsorted = Unsorted::of(formula);
+    let oracle = unsorted.as_ref().map_or(formula as &dyn Oracle, |unsorted| unsorted);
+    let (run, effort) = (followed_run(oracle, inputs, &reference.run(inputs).ok()?).ok()?, Effort::default());
     let (budgets, model) = (
-        Budgets::new(formula, &effort),
+        Budgets::new(oracle.formula(), &effort),
         Model { tf32: formula.storage() == Format::Float32, ..Model::everywhere(formula.storage()) },
     );
     let matches = |(output, own): (usize, &Tensor)| {

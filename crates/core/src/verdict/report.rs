@@ -1,14 +1,14 @@
 //! Turns a decision and its evidence into an output's judgement: the reason, the worst element and the findings.
 
-use super::decide::{Facts, Row, Size};
+use super::decide::{Row, Size};
 use super::effort::Step;
-use super::evidence::{Evidence, Wider};
+use super::evidence::Evidence;
 use super::limits::z_limit;
 use super::measure::Measure;
 use super::trials::Recipe;
 use super::variations::Variation;
-use super::{Excess, Finding, Kind, OutputJudgement, Verdict, conservation, patterns, picture, wording};
-use crate::tensor::coordinates;
+use super::{Excess, Finding, Kind, OutputJudgement, Verdict, conservation, naming, patterns, picture, wording};
+use crate::tensor::{Tensor, coordinates};
 
 pub(super) struct Decision<'a> {
     pub row: Row,
@@ -78,19 +78,9 @@ fn excess(evidence: &Evidence, measure: &Measure) -> Option<Excess> {
     })
 }
 
-/// A wider run has more digits to tell edits apart, so it is asked where the narrow one leaves doubt.
 fn named_edit(evidence: &Evidence) -> Option<Finding> {
-    let name = |evidence: &Evidence| {
-        let found = evidence.edit().filter(|found| found.can_be_named())?;
-        Some(Finding::new(Kind::Edit, wording::edit(evidence.case.formula, evidence.output, &found.edit)))
-    };
-    let is_certain = evidence.edit().is_some_and(|found| found.is_exact() && !found.is_fitted);
-    let wider = match (!is_certain).then(|| evidence.wider()) {
-        Some(Wider::Stays(trial, _)) => Evidence::new(evidence.case, trial.clone(), evidence.output).ok(),
-        _ => None,
-    };
-    let has_more_digits = |wider: &Evidence| wider.persistence().is_none() || wider.lasts();
-    wider.as_ref().filter(|wider| has_more_digits(wider)).and_then(name).or_else(|| name(evidence))
+    let edit = naming::name(evidence)?;
+    Some(Finding::new(Kind::Edit, wording::edit(evidence.case.formula, evidence.output, &edit)))
 }
 
 fn patterns_of(evidence: &Evidence) -> Vec<Finding> {
@@ -98,7 +88,9 @@ fn patterns_of(evidence: &Evidence) -> Vec<Finding> {
     // A NaN that was computed, as from inf - inf, moves with the values. One that was never overwritten stays.
     let stays_nan = || {
         let shuffled = Recipe { nudge: Some(Variation::Shuffled { input: None }), ..evidence.trial.recipe };
-        let is_finite = !evidence.trial.inputs.iter().any(|input| input.any(|value| !value.is_finite()));
+        // An input that is NaN whole is a buffer that was poisoned.
+        let is_special = |input: &Tensor| input.any(|value| !value.is_finite()) && input.any(|value| !value.is_nan());
+        let is_finite = !evidence.trial.inputs.iter().any(is_special);
         let stays = |trial: std::rc::Rc<super::trials::Trial>| {
             broken.offenders.iter().all(|s| trial.outputs[evidence.output].get(s.index).is_nan())
         };

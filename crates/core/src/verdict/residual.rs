@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::limits::{CAP, SLACK_DEVIATIONS};
-use super::score::{Allowance, Sample, root_mean_square};
+use super::score::{Allowance, Sample};
 use crate::arithmetic::{Arithmetic, Budget, Change, Edited, Model};
 use crate::eval::{Block, Demand, Evaluation};
 use crate::formula::{Formula, Id, Node, Op};
@@ -187,14 +187,14 @@ impl Residual {
         self.points.iter().zip(values).filter(is_matched).count() as f64 / self.points.len() as f64
     }
 
-    /// The root mean square distance from `values`, in deviations of harmless rounding. Where a value is larger
-    /// than the truth, so is its rounding.
-    pub fn rms_beside(&self, values: &[f64], storage: Format) -> f64 {
-        let z = |(point, &value): (&Point, &f64)| {
+    /// The distances from `values`, in deviations of harmless rounding. Where a value is larger than the truth,
+    /// so is its rounding.
+    pub fn beside(&self, values: &[f64], storage: Format) -> impl Iterator<Item = f64> {
+        let z = move |(point, &value): (&Point, &f64)| {
             let growth = (value.abs() - point.truth.abs()).max(0.0);
             (self.excess(point, value) / (point.unit + CAP * storage.unit_roundoff() * growth)).min(CAP)
         };
-        root_mean_square(self.points.iter().zip(values).map(z))
+        self.points.iter().zip(values).map(z)
     }
 
     /// How many different true values the suspects have, beyond what rounding would tell apart.

@@ -30,7 +30,7 @@ impl Recipe {
 pub(super) struct Trial {
     pub recipe: Recipe,
     pub inputs: Vec<Tensor>,
-    /// The formula's inputs: the same values, unless the truth is sampled.
+    /// The formula's inputs, which the oracle makes of them.
     pub operands: Vec<Tensor>,
     pub outputs: Vec<Tensor>,
 }
@@ -124,12 +124,13 @@ impl<'a> Trials<'a> {
         ensure!(self.bytes() << usize::from(recipe.wider) <= RERUN_BYTES, "{}", wording::TOO_LARGE_TO_RERUN);
         let mut inputs = self.inputs(recipe);
         let is_varied = recipe.probe.is_some() || recipe.nudge.is_some();
-        let operands = if is_varied { self.oracle.operands(&inputs)? } else { self.given.operands.clone() };
+        let mut operands = if is_varied { self.oracle.operands(&inputs)? } else { self.given.operands.clone() };
         if recipe.wider {
             inputs = widened(&inputs, self.storage).ok_or_else(|| Error(wording::NO_WIDER_DTYPE.into()))?;
         }
         let outputs = implementation.borrow_mut().run(&inputs).map_err(|cause| Error(wording::refusal(&cause)))?;
         ensure!(same_shapes(&outputs, &self.given.outputs), "{}", wording::OTHER_SHAPES);
+        self.oracle.follow(&mut operands, &outputs)?;
         Ok(Trial { recipe, inputs, operands, outputs })
     }
 }

@@ -288,7 +288,10 @@ impl Arithmetic for Budget<'_> {
 
     fn gathered(&self, id: Id, index: Span, out: &mut Block) {
         let args = &self.formula.nodes[id].args;
-        let chooser = &self.formula.nodes[args[1]];
+        let mut chooser = &self.formula.nodes[args[1]];
+        if self.formula.origin(args[1]).any_order && matches!(chooser.op, Op::Gather { .. }) {
+            chooser = &self.formula.nodes[chooser.args[0]];
+        }
         // Sorted keys hardly move when two near ones swap; anything else picked by them may.
         let picks_own_keys = matches!(chooser.op, Op::Select { .. }) && chooser.args[0] == args[0];
         if self.inexact[args[1]] && !picks_own_keys {

@@ -9,10 +9,11 @@ use crate::verdict::decide::Size;
 use crate::verdict::effort::Step;
 use crate::verdict::evidence::Evidence;
 use crate::verdict::limits::{
-    EDIT_LEAD, EDIT_LEAVES, FEWEST_REPRODUCED, LARGEST_RMS, MARGIN, NAMED_LEAVES, NAMED_SHARE, NOTHING_LEFT, RANK_LEAD,
-    SAME_ROUNDING,
+    EDIT_LEAD, EDIT_LEAVES, FEWEST_REPRODUCED, FORM_LEAVES, LARGEST_RMS, MARGIN, NAMED_LEAVES, NAMED_SHARE,
+    NOTHING_LEFT, RANK_LEAD, SAME_ROUNDING, z_limit,
 };
 use crate::verdict::residual::{Replay, Residual, Unedited};
+use crate::verdict::score::root_mean_square;
 use crate::verdict::trials::Recipe;
 use crate::verdict::variations::Variation;
 use crate::{Format, Tensor};
@@ -78,7 +79,7 @@ pub(in crate::verdict) fn best_edit(evidence: &Evidence) -> Option<Match> {
         let Some(values) = values_of(&edit) else { continue };
         let left = residual.left_by(&values);
         let is_better = left < best.as_ref().map_or(EDIT_LEAVES, |best| best.left / RANK_LEAD);
-        if is_better && residual.rms_beside(&values, evidence.storage) <= LARGEST_RMS {
+        if is_better && root_mean_square(residual.beside(&values, evidence.storage)) <= LARGEST_RMS {
             let matched = residual.share_matched(&values);
             best = Some(Match { edit, is_fitted, left, matched });
             if left < NOTHING_LEFT && matched == 1.0 {
@@ -100,11 +101,26 @@ pub(in crate::verdict) fn best_edit(evidence: &Evidence) -> Option<Match> {
 impl Match {
     /// Whether it comes near enough to be called the cause.
     pub fn can_be_named(&self) -> bool {
-        self.matched >= NAMED_SHARE || self.left < NAMED_LEAVES
+        self.matched >= NAMED_SHARE || self.left < NAMED_LEAVES || self.jumps()
+    }
+
+    /// At a jump some values always fall on the other side.
+    fn jumps(&self) -> bool {
+        matches!(self.edit, Edit::Sibling { sibling, .. } if [Map::Round, Map::Floor, Map::Trunc].contains(&sibling.of))
     }
 
     pub fn is_exact(&self) -> bool {
         self.matched >= NAMED_SHARE && self.left < NOTHING_LEFT
+    }
+
+    /// Whether the kernel is further from it in some run than rounding could take it.
+    pub fn is_refuted_by(&self, witness: &Evidence) -> bool {
+        let Some((replay, residual)) = witness.focus() else { return false };
+        values(replay, &self.edit, &witness.trial.operands, &Unedited::default()).is_some_and(|values| {
+            let distances = || residual.beside(&values, witness.storage);
+            let is_far = root_mean_square(distances()) > LARGEST_RMS || distances().any(|z| z > MARGIN * z_limit(1));
+            is_far && !(self.jumps() && residual.left_by(&values) < FORM_LEAVES)
+        })
     }
 
     /// Whether it predicts the other runs too, and no rounding could have had its effect.

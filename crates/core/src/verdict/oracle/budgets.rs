@@ -51,8 +51,14 @@ impl<'a> Budgets<'a> {
         depth(self.formula, self.formula.outputs[output].node) > SHALLOW
     }
 
+    /// A wider or a repeated run has the same operands, and so the same budget, unless it may choose their order.
+    fn key(&self, trial: &Trial, model: Model) -> (Recipe, Model) {
+        let may_differ = self.formula.origins.iter().any(|origin| origin.any_order);
+        (if may_differ { trial.recipe } else { Recipe { wider: false, again: false, ..trial.recipe } }, model)
+    }
+
     fn is_recent(&self, trial: &Trial, model: Model) -> bool {
-        self.recent.borrow().iter().any(|entry| entry.0 == key(trial, model))
+        self.recent.borrow().iter().any(|entry| entry.0 == self.key(trial, model))
     }
 
     /// An evaluation of all outputs, which reuses an earlier one's stored nodes.
@@ -61,7 +67,7 @@ impl<'a> Budgets<'a> {
         'a: 't,
     {
         let (formula, mut recent) = (self.formula, self.recent.borrow_mut());
-        let known = recent.iter().find(|entry| entry.0 == key(trial, model)).map(|entry| &entry.1);
+        let known = recent.iter().find(|entry| entry.0 == self.key(trial, model)).map(|entry| &entry.1);
         let mut computed = Vec::new();
         let recall = |id: Id, compute: &dyn Fn() -> Block| match known {
             // A node that was not retained is read by no output.
@@ -76,7 +82,7 @@ impl<'a> Budgets<'a> {
         let evaluation = Evaluation::partial(formula, &trial.operands, budget, &formula.roots(), whole, recall)?;
         if known.is_none() {
             let alive = computed.into_iter().filter_map(|(id, block)| Some((id, block.upgrade()?)));
-            recent.push_back((key(trial, model), alive.collect()));
+            recent.push_back((self.key(trial, model), alive.collect()));
             let bytes = |retained: &Retained| retained.values().map(|b| 8 * b.span().planes * b.len()).sum::<usize>();
             while recent.len() > 1 && recent.iter().map(|entry| bytes(&entry.1)).sum::<usize>() > RERUN_BYTES {
                 recent.pop_front();
@@ -181,9 +187,4 @@ impl<'a> Budgets<'a> {
             _ => node.backward || matches!(node.op, Op::Select { .. }),
         })
     }
-}
-
-/// A wider or a repeated run has the same operands, and so the same budget.
-fn key(trial: &Trial, model: Model) -> (Recipe, Model) {
-    (Recipe { wider: false, again: false, ..trial.recipe }, model)
 }

@@ -3,8 +3,10 @@
 mod budgets;
 mod choices;
 pub(super) mod sampled;
+mod unsorted;
 
 pub(super) use budgets::{Budgets, depth};
+pub(super) use unsorted::Unsorted;
 
 use crate::formula::Formula;
 use crate::{Result, Tensor};
@@ -15,6 +17,11 @@ pub(super) trait Oracle {
 
     /// The formula's inputs for a run on `inputs`.
     fn operands(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>>;
+
+    /// Makes the operands follow a run's outputs in what the reference leaves open.
+    fn follow(&self, _operands: &mut [Tensor], _outputs: &[Tensor]) -> Result<()> {
+        Ok(())
+    }
 
     /// Whether the formula has the reference's steps, so that it can be edited and its budget follows any inputs.
     fn has_steps(&self) -> bool;

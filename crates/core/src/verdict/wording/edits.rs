@@ -26,6 +26,9 @@ fn value(formula: &Formula, id: Id) -> String {
         (Op::Map(Map::Cast | Map::Accumulated), _) => value(formula, formula.nodes[id].args[0]),
         (Op::Input(_), Some(name)) if !["captured", "constant"].contains(&&name[..]) => name,
         (Op::Input(_), _) => "a captured tensor".into(),
+        (Op::Map(Map::Sub), None) if call(formula, id).is_some_and(|call| call.ends_with("softmax")) => {
+            "the softmax's input".into()
+        }
         (Op::Map(Map::Mul), None) => {
             let [a, b] = [0, 1].map(|which| &formula.nodes[formula.behind_views(formula.nodes[id].args[which])]);
             let names = || [0, 1].map(|which| value(formula, formula.nodes[id].args[which])).join(" * ");

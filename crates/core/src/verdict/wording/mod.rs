@@ -81,7 +81,9 @@ pub(super) fn wider(evidence: &Evidence) -> String {
         Wider::Garbage => {
             format!("run in {dtype} it is far worse, as if it took no other dtype; that run does not count")
         }
-        Wider::Pinned => format!("run in {dtype}, it still gives {} values", evidence.case.storage),
+        Wider::Pinned => {
+            format!("run in {dtype} it is still off, and gives only values that {} holds", evidence.case.storage)
+        }
         Wider::Collapses(_) => format!("run in {dtype}, the error collapses"),
         Wider::Shrinks(_, after) => {
             let (before, after) = (Short(before.rms_error(), 2), Short(after.score.rms_error(), 2));

@@ -1,0 +1,109 @@
+"""An excuse must predict the error in every run, and a message must not contradict itself."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import lastbit
+
+
+def kinds(result):
+    return [finding.kind for finding in result.findings]
+
+
+def test_a_result_that_is_kept_from_the_first_call_is_wrong():
+    kept = {}
+    result = lastbit.check(lambda x: kept.setdefault(x.shape, x.tanh()).clone(), torch.tanh, (torch.randn(20, 30),))
+    assert (result.verdict, result.row) == ("wrong", "stale")
+
+
+def test_two_identical_runs_may_differ_by_rounding_and_by_no_more():
+    x, total = torch.randn(700, 12), torch.zeros(12)
+    assert lastbit.check(lambda x: x[torch.randperm(700)].sum(0), lambda x: x.sum(0), (x,)).passed
+    result = lastbit.check(lambda x: total.add_(x.sum(0)).clone(), lambda x: x.sum(0), (x,))
+    assert (result.verdict, result.row) == ("wrong", "unrepeatable")
+
+
+def test_tf32_must_predict_the_error_and_a_named_precision_rules_it_out():
+    def cut(x):
+        return (x.float().view(torch.int32) & -8192).view(torch.float32)
+
+    def with_tf32(a, b):
+        return (cut(a) @ cut(b)).to(a.dtype)
+
+    inputs = torch.randn(30, 200), torch.randn(200, 40)
+    assert lastbit.check(with_tf32, torch.matmul, inputs).verdict == "rounded"
+    assert lastbit.check(with_tf32, torch.matmul, inputs, precision=torch.float32).verdict == "lossy"
+    assert lastbit.check(lambda a, b: (a.half() @ b.half()).to(a.dtype), torch.matmul, inputs).verdict == "lossy"
+    assert lastbit.check(lambda a, b: a @ b * 1.0002, torch.matmul, inputs).verdict == "wrong"
+
+
+def test_a_total_kept_in_16_bits_between_tiles_is_lossy():
+    def tiled(a, b):
+        return sum(left @ right for left, right in zip(a.split(32, 1), b.split(32), strict=True))
+
+    result = lastbit.check(tiled, torch.matmul, (torch.randn(32, 2048).bfloat16(), torch.randn(2048, 48).bfloat16()))
+    assert (result.verdict, kinds(result)) == ("lossy", ["narrow_accumulator"])
+
+
+def test_a_true_zero_may_be_reached_by_cancelling():
+    def exclusive_sum(x):
+        return F.pad(x[:, :-1], (1, 0)).cumsum(-1)
+
+    def from_the_total(x):
+        return x.sum(-1, keepdim=True) - x.flip(-1).cumsum(-1).flip(-1)
+
+    assert lastbit.check(from_the_total, exclusive_sum, (torch.randn(40, 12),)).passed
+
+
+def test_a_kernel_that_reads_any_bytes_as_its_own_dtype_is_not_accused_for_that():
+    def raw(x):
+        halves = x.contiguous().flatten().view(torch.float16)[: x.numel()]
+        result = torch.zeros_like(x)
+        result.flatten().view(torch.float16)[: x.numel()] = halves * F.softplus(halves).tanh()
+        return result
+
+    result = lastbit.check(raw, F.mish, (torch.randn(30, 64).half(),))
+    assert (result.verdict, "that run does not count" in str(result)) == ("rounded", True)
+
+
+def test_an_error_that_the_references_own_kernel_shares_is_not_excused():
+    def add_rows(total, rows, index):
+        return total.index_put((index,), rows, accumulate=True)
+
+    inputs = torch.zeros(2, 64).bfloat16(), torch.rand(3000, 64).bfloat16(), torch.arange(3000) % 2
+    assert lastbit.check(add_rows, add_rows, inputs).verdict == "lossy"
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_an_error_that_stays_in_a_wider_run_is_not_blamed_on_an_accumulator(dtype):
+    x = torch.randn(8, 3000).to(dtype)
+    result = lastbit.check(lambda x: F.rms_norm(x, (3000,)).roll(1, -1), lambda x: F.rms_norm(x, (3000,)), (x,))
+    assert (result.verdict, "narrow_accumulator" in kinds(result)) == ("wrong", False)
+    assert ("still off" in str(result), "wider code path is right" in str(result)) == (True, False)
+
+
+def test_an_output_of_nan_has_no_rms_error_of_zero():
+    message = str(lastbit.check(lambda x: x * math.nan, torch.exp, (torch.randn(10, 10),)))
+    assert (message.startswith("wrong"), "rms error 0" in message) == (True, False)
+
+
+def test_a_computed_nan_is_not_called_unwritten():
+    def loses_large_rows(x):
+        huge = torch.where(x.amax(-1, keepdim=True) > 2, math.inf, 0).to(x.dtype)
+        return x.softmax(-1) + (huge - huge)
+
+    result = lastbit.check(loses_large_rows, lambda x: x.softmax(-1), (torch.randn(30, 20),))
+    assert (result.passed, "unwritten" in kinds(result)) == (False, False)
+
+
+def test_a_refusal_without_a_message_ends_cleanly():
+    def halves_only(x):
+        if x.dtype != torch.float16:
+            raise AssertionError
+        return x * x.sigmoid()
+
+    lines = str(lastbit.check(halves_only, F.silu, (torch.randn(20, 50).half(),))).splitlines()
+    assert any(line.endswith("it raises AssertionError") for line in lines), lines
