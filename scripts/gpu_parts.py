@@ -42,10 +42,10 @@ def randn(dtype: torch.dtype, *shape: int) -> torch.Tensor:
 def judged(
     kernel: Function, reference: Function | str, *inputs: Any, expected: str = "passed", **options: Any
 ) -> Outcome:
-    """`expected` is "passed", a verdict, or a kind of finding."""
+    """`expected` is "passed", a verdict, or a kind of finding; several are joined by " or "."""
     result = lastbit.check(kernel, reference, inputs, **options)
     seen = {result.verdict, *(finding.kind for finding in result.findings), "passed" if result.passed else "failed"}
-    if expected in seen and result.basis == "formula":
+    if seen.intersection(expected.split(" or ")) and result.basis == "formula":
         return "ok", ", ".join(dict.fromkeys([result.verdict, *(finding.kind for finding in result.findings)]))
     return "FAILED", f"expected {expected}, on a formula: {result}"
 
@@ -114,7 +114,9 @@ def libraries() -> Checks:
         factors = (randn(dtype, size, 4 * size), randn(dtype, 4 * size, size))
         yield f"matmul, {dtype}", partial(judged, torch.matmul, torch.matmul, *factors, grad=True)
         image, weight = randn(dtype, 4, size // 16, 14, 14), randn(dtype, 16, size // 16, 3, 3)
-        yield f"convolution, {dtype}", partial(judged, F.conv2d, F.conv2d, image, weight, grad=True)
+        # On a CPU that oneDNN has no 16-bit code for, PyTorch adds up the input's gradient in 16 bits.
+        expected = "passed or narrow_accumulator" if dtype in HALVES and not HAS_GPU else "passed"
+        yield f"convolution, {dtype}", partial(judged, F.conv2d, F.conv2d, image, weight, grad=True, expected=expected)
     backends = [SDPBackend.FLASH_ATTENTION, *([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION] * HAS_GPU)]
     for backend, (dtype, causal) in itertools.product(backends, zip(HALVES, (False, True), strict=True)):
         heads = [randn(dtype, 1, 2, size // 2, 64) for _ in range(3)]

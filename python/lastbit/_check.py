@@ -10,8 +10,9 @@ from typing import Any
 from lastbit import _native
 from lastbit._arguments import Arguments
 from lastbit._gradients import Grad
-from lastbit._problem import native, prepare
+from lastbit._problem import Problem, native, prepare
 from lastbit._results import Metrics, Result, metrics_of, result_of
+from lastbit._runner import FirstRun, Runner
 
 
 @dataclass
@@ -24,6 +25,20 @@ class Session:
 
 
 SESSION = Session()
+
+
+def judged(problem: Problem, first: FirstRun, runner: Runner | None, check_dtype: bool) -> tuple[dict[str, Any], str]:
+    """The record and the message. A kernel may break a router's near ties in another way than the reference."""
+
+    def under(problem: Problem) -> tuple[dict[str, Any], str]:
+        text, message = problem.native.judge(first, runner, check_dtype)
+        return json.loads(text), message
+
+    own = under(problem)
+    for record, message in map(under, problem.alternatives() if own[0]["verdict"] in ("wrong", "lossy") else ()):
+        if record["verdict"] in ("sound", "rounded"):
+            return record, f"{message}\n  it breaks near ties in the reference's choices another way, which is as right"
+    return own
 
 
 def check(
@@ -66,11 +81,10 @@ def check(
         problem, runner = prepare(candidate, reference, arguments, grad, precision, hold=hold, check_dtype=check_dtype)
         runner = runner if reruns else replace(runner, once=True)
         first = runner.first_run(problem.native.inputs)
-        text, message = problem.native.judge(first, runner if reruns else None, check_dtype)
+        record, message = judged(problem, first, runner if reruns else None, check_dtype)
     except Exception as error:
         announce({"status": "error", "reason": f"{type(error).__name__}: {error}"})
         raise
-    record = json.loads(text)
     if (
         runner.framework != "torch"
         and callable(reference)

@@ -12,7 +12,7 @@ import numpy as np
 
 from lastbit import _adapters, _native
 from lastbit._native import Tensor
-from lastbit._placement import bits, from_bits
+from lastbit._placement import bits, bits_of, filled
 from lastbit._runner import Called, Runner
 from lastbit._signature import Role, Signature
 
@@ -65,15 +65,6 @@ def by_running(runner: Runner, inputs: Sequence[Tensor]) -> tuple[Signature, lis
         signature = with_results(signature, called, in_place)
         outputs = map(_adapters.to_native, replace(runner, signature=signature).outputs(called))
         return signature, [Output(y.dtype, y.shape) for y in outputs]
-
-
-def filled(tensor: Tensor, where: Any, values: Any) -> Tensor:
-    """The tensor with other bits at some elements."""
-    return from_bits(np.where(where, values, bits(tensor)), tensor.dtype)
-
-
-def bits_of(value: float, dtype: str) -> Any:
-    return bits(from_bits(np.array([value], np.float64), "float64").cast(dtype))[0]
 
 
 def opposite(tensor: Tensor) -> Any:
@@ -136,4 +127,4 @@ def poisoned(runner: Runner, inputs: Sequence[Tensor]) -> tuple[Signature, list[
                 inputs[index] = filled(given, where & harmless, bits(noise))
             if where.all():
                 signature = signature.changing([index], role=Role.WRITTEN)
-    return signature, inputs
+    return replace(signature, placement=signature.placement.guarding(signature.places(Role.WRITTEN))), inputs

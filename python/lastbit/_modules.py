@@ -1,13 +1,16 @@
-"""Runs users' code without leaving a trace in their PyTorch modules."""
+"""Runs users' code without leaving a trace in their PyTorch modules and other objects."""
 
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
+
+from lastbit._adapters import framework_of
 
 CONTAINERS = (dict, OrderedDict, list, set)
 
@@ -38,14 +41,59 @@ def state_of(function: Any) -> dict[str, Any]:
         return dict((*function.named_parameters(), *function.named_buffers())) if is_module(function) else {}
 
 
-class Snapshot:
-    """Some modules' attributes, the contents of those that are containers, and the values of some tensors."""
+def is_object(value: Any) -> bool:
+    """Whether it is an instance of a class, with attributes of its own."""
+    is_code = inspect.isclass(value) or inspect.ismodule(value) or inspect.isroutine(value)
+    return not is_code and framework_of(value) is None and type(getattr(value, "__dict__", None)) is dict
 
-    def __init__(self, modules: Iterable[Any], tensors: Iterable[Any]) -> None:
-        attributes = [vars(module) for module in modules]
+
+def items_of(container: Any) -> list[Any]:
+    return list(container.values() if isinstance(container, dict) else container)
+
+
+def contents_of(owner: Any) -> list[Any]:
+    """An object's attributes, and the items of those that are containers."""
+    attributes = items_of(vars(owner))
+    return attributes + [item for own in attributes if type(own) in (*CONTAINERS, tuple) for item in items_of(own)]
+
+
+def owners_in(roots: Iterable[Any]) -> list[Any]:
+    """The roots, the modules inside them, and the objects inside them that hold tensors, such as a cache's layers."""
+
+    def is_owner(value: Any) -> bool:
+        return is_object(value) and (is_module(value) or any(framework_of(x) == "torch" for x in contents_of(value)))
+
+    found, waiting = {}, list(roots)
+    while waiting:
+        if id(owner := waiting.pop()) not in found:
+            found[id(owner)] = owner
+            waiting += [*filter(is_owner, contents_of(owner)), *(owner.children() if is_module(owner) else ())]
+    return list(found.values())
+
+
+class Snapshot:
+    """Some objects' attributes, the contents of those that are containers, and the values of their tensors."""
+
+    def __init__(self, roots: list[Any], safe: Collection[int]) -> None:
+        """`safe` has the ids of tensors that cannot change."""
+        owners = owners_in(roots)
+        attributes = [vars(owner) for owner in owners]
         nested = [value for own in attributes for value in own.values() if type(value) in CONTAINERS]
         self.containers = [(container, container.copy()) for container in attributes + nested]
+        # A scripted module keeps its state out of its attributes.
+        state = [x for root in roots for x in state_of(root).values()]
+        contents = (x for owner in owners for x in contents_of(owner) if framework_of(x) == "torch")
+        held = {id(x): x for x in (*state, *contents)}
+        tensors = [tensor for key, tensor in held.items() if key not in safe and is_writable(tensor)]
         self.tensors = [(tensor.data, tensor.data.clone()) for tensor in tensors]
+        self.versions = [(tensor, tensor._version) for tensor in tensors]
+
+    def is_outdated(self) -> bool:
+        return any(tensor._version != version for tensor, version in self.versions) or any(
+            list(map(id, items_of(now))) != list(map(id, items_of(then)))
+            for now, then in self.containers
+            if not isinstance(now, set)
+        )
 
     def restore(self) -> None:
         for container, contents in self.containers:
@@ -64,30 +112,27 @@ class Snapshot:
 
 
 class Borrowed:
-    """The modules that a call involves. After each run they are as the caller left them."""
+    """Modules or other objects that a call involves. After each run they are as the caller left them."""
 
-    def __init__(self, involved: Iterable[Any], remembers: bool) -> None:
-        self.roots = [value for value in involved if is_module(value)]
+    def __init__(self, roots: Iterable[Any], remembers: bool) -> None:
+        self.roots = list(roots)
+        # Whether the last run changed them.
+        self.was_changed = False
         # A kernel sees what its earlier runs left, or a workspace that it never clears would go unnoticed.
         self.remembers = remembers
         self.history: Snapshot | None = None
 
     @contextlib.contextmanager
-    def running(self, replaced: Iterable[Any]) -> Iterator[None]:
+    def running(self, replaced: Iterable[Any] = ()) -> Iterator[None]:
         """`replaced` are the tensors that the run does not get, and so cannot change."""
-        modules = [module for root in self.roots for module in root.modules()]
         safe = {id(tensor) for tensor in replaced}
-
-        def snapshot() -> Snapshot:
-            state = (tensor for root in self.roots for tensor in state_of(root).values())
-            return Snapshot(modules, (x for x in state if id(x) not in safe and is_writable(x)))
-
-        callers = snapshot()
+        callers = Snapshot(self.roots, safe)
         try:
             if self.history is not None:
                 self.history.restore()
             yield
-            self.history = snapshot() if self.remembers else None
+            self.was_changed = callers.is_outdated()
+            self.history = Snapshot(self.roots, safe) if self.remembers else None
         finally:
             callers.restore()
 

@@ -5,10 +5,11 @@ Arguments that overlap are views of one input. So whatever values a rerun gives 
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ from lastbit._native import Tensor
 # In elements. Views that lie further apart get separate memory, and a larger offset keeps only its alignment.
 FAR = 1 << 24
 ALIGNMENT = 4096
+# What lies around a buffer that is only written: a value that no kernel is likely to store there.
+GUARD = 107.3
 
 
 def bits(tensor: Tensor) -> Any:
@@ -36,6 +39,15 @@ def within(memory: Any, view: View) -> Any:
 
 def from_bits(array: Any, dtype: str) -> Tensor:
     return Tensor(np.ascontiguousarray(array).reshape(-1).view(np.uint8), dtype, array.shape, row_major(array.shape))
+
+
+def filled(tensor: Tensor, where: Any, values: Any) -> Tensor:
+    """The tensor with other bits at some elements."""
+    return from_bits(np.where(where, values, bits(tensor)), tensor.dtype)
+
+
+def bits_of(value: float, dtype: str) -> Any:
+    return bits(from_bits(np.array([value], np.float64), "float64").cast(dtype))[0]
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
@@ -88,15 +100,19 @@ class Block:
     """A stretch of a storage, and the inputs that lie in it side by side."""
 
     views: dict[int, View]
-    # Begins after the offset.
+    # Begins after the offset, and goes on past the last input where the storage does.
     span: range
     # What the caller has there, if the inputs leave gaps. A kernel that reads a gap must not find zeros.
     background: Tensor | None
+    # The gaps hold `GUARD` instead.
+    is_guarded: bool = False
 
     def filled(self, inputs: Sequence[Tensor], members: Sequence[int]) -> Tensor:
         dtype, size = inputs[members[0]].dtype, inputs[members[0]].itemsize
         memory = np.zeros(self.span.stop, f"u{size}")
-        if self.background is not None:
+        if self.is_guarded:
+            memory[...] = bits_of(GUARD, dtype) if inputs[members[0]].is_float else 1 if dtype == "bool" else int(GUARD)
+        elif self.background is not None:
             memory[self.span.start :] = bits(self.background.cast(dtype))
         for member in members:
             within(memory, self.views[member])[...] = bits(inputs[member])
@@ -176,6 +192,17 @@ class Placement:
             for group in groups
         ]
 
+    def guarding(self, written: Sequence[int]) -> Placement:
+        """With room after the buffers that are only written, so that a store past their end shows and does no harm."""
+        guarded = copy.copy(self)
+        guarded.blocks = [
+            replace(block, span=range(block.span.start, block.span.stop + ALIGNMENT), is_guarded=True)
+            if all(number in written for number in block.views)
+            else block
+            for block in self.blocks
+        ]
+        return guarded
+
     def place(self, inputs: Sequence[Tensor], adapter: Adapter, devices: Sequence[str]) -> Placed:
         """A copy of each input that makes arguments, with the caller's strides, offset and neighbours."""
         placed = Placed()
@@ -185,7 +212,7 @@ class Placement:
                 n for n, view in block.views.items() if inputs[n].strides == view.strides or not may_repeat(view)
             ]
             as_they_are = [View(inputs[n].shape, inputs[n].strides, 0) for n in block.views]
-            if block.background is None and as_they_are == list(block.views.values()):
+            if block.background is None and not block.is_guarded and as_they_are == list(block.views.values()):
                 continue
             for dtype in dict.fromkeys(inputs[n].dtype for n in fitting):
                 members = [n for n in fitting if inputs[n].dtype == dtype]
@@ -242,6 +269,10 @@ def input_of(tensor: Any, whole: View | None) -> Tensor:
 
 def block_of(tensor: Any, views: dict[int, View]) -> Block:
     span = span_of(list(views.values()))
+    if not isinstance(tensor, Tensor):
+        # The last row has its padding too, and a kernel may touch it.
+        pitch = max([ALIGNMENT, *(stride for view in views.values() for stride, _ in axes(view))])
+        span = range(span.start, max(span.stop, min(span.stop + pitch, _adapters.adapter_of(tensor).extent(tensor))))
     start = span.start if span.start <= FAR else ALIGNMENT + span.start % ALIGNMENT
     is_full = sum(math.prod(view.shape) for view in views.values() if not may_repeat(view)) == len(span)
     moved = {number: view.moved(start - span.start) for number, view in views.items()}

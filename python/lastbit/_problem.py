@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
 import importlib.util
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -41,6 +43,8 @@ class Options:
 class Problem:
     native: _native.Problem
     signature: Signature
+    # The same problem where the reference breaks the near ties of a router in other ways.
+    alternatives: Callable[[], Iterable[Problem]] = tuple
 
     def runner(
         self, candidate: Callable[..., Any], framework: str, devices: Sequence[str], check_dtype: bool = True
@@ -150,7 +154,25 @@ def results_of(runner: Runner, inputs: Sequence[Tensor], traced: Any) -> tuple[S
         return signature, wide
 
 
-def of_reference(reference: Reference, arguments: Arguments, options: Options) -> Problem:
+def with_habits(runner: Runner, traced: Any) -> Signature:
+    """The signature with what the reference changes beside its arguments' tensors."""
+    signature, habits = runner.signature, runner.habits
+    writes_weights = traced is not None and not traced.written.isdisjoint(signature.places(Role.WEIGHT))
+    unjudged = ["what the reference changes inside a module or other object: pass a dataclass, or the tensors"]
+    skipped = (*signature.skipped, *(unjudged if habits.changes_objects else ()))
+    return replace(signature, is_stateful=habits.changes_itself or writes_weights, skipped=skipped)
+
+
+def with_undefined(signature: Signature, undefined: dict[int, Any]) -> Signature:
+    names = signature.output_names()
+    if len(undefined) == len(names) > 0 and all(where.all() for where in undefined.values()):
+        raise ValueError("there is nothing to judge: the reference returns memory that it never writes")
+    said = (f"{where.sum()} elements of {names[n]}: the reference never writes them" for n, where in undefined.items())
+    return replace(signature, undefined=undefined, skipped=(*signature.skipped, *said))
+
+
+def of_reference(reference: Reference, arguments: Arguments, options: Options, choices: Any = None) -> Problem:
+    """`choices` take the place of those that the reference makes and reads."""
     signature, state = Signature.of(arguments, positional_names(reference.function)), state_of(reference.function)
     places = {name: len(signature.slots) + nth for nth, name in enumerate(state)}
     weights = (Slot(name, Role.WEIGHT, (tuple(name.split(".")),), marked=x.requires_grad) for name, x in state.items())
@@ -161,13 +183,25 @@ def of_reference(reference: Reference, arguments: Arguments, options: Options) -
     )
     lowering = None if reference.obstacle else importlib.import_module("lastbit._lowering")
 
-    traced = lowering and lowering.forward_trace(runner, inputs)
+    traced: Any = lowering and lowering.forward_trace(runner, inputs)
+    alternatives: Callable[[], Iterable[Problem]] = tuple
+    if lowering and not isinstance(traced, str) and (own := traced.trace.choices):
+        others = functools.partial(lowering.other_choices, runner, tuple(inputs), own)
+        alternatives = lambda: (of_reference(reference, arguments, options, other) for other in others())  # noqa: E731
+        runner = lowering.with_choices(runner, choices or own, traced.trace.pinned)
+        traced = lowering.forward_trace(runner, inputs)
     obstacle = traced if isinstance(traced, str) else reference.obstacle
     traced = None if obstacle else traced
     signature, outputs = results_of(runner, inputs, traced)
     if not outputs and options.effects:
         raise ValueError("there is nothing to judge: the reference returns no tensor and changes no argument")
+    signature = with_habits(replace(runner, signature=signature), traced)
     signature, inputs = _effects.poisoned(replace(runner, signature=signature), inputs)
+    if lowering is not None and traced is not None:
+        # Not every operator runs in 16 bits.
+        with contextlib.suppress(RuntimeError, TypeError):
+            found = lowering.undefined_elements(replace(runner, signature=signature), inputs, traced.trace)
+            signature = with_undefined(signature, found)
     if is_wanted(options.grad):
         signature = _gradients.with_leaves(signature, inputs, options.grad, reference.held)
         signature, upstream = _gradients.with_upstream(signature, outputs, options.seed)
@@ -185,8 +219,8 @@ def of_reference(reference: Reference, arguments: Arguments, options: Options) -
         whole = traced_whole(signature)
         if not isinstance(whole, str):
             return whole, whole.has_gradient
-        with (own := replace(runner, signature=signature)).running():
-            return whole, any(gradient is not None for gradient in own.attempt(inputs, ones=False)[1])
+        with (real := replace(runner, signature=signature)).running():
+            return whole, any(gradient is not None for gradient in real.attempt(inputs, ones=False)[1])
 
     if signature.leaves is None or not options.effects:
         whole = traced_whole(signature)
@@ -204,7 +238,8 @@ def of_reference(reference: Reference, arguments: Arguments, options: Options) -
         return Problem(
             _native.Problem(inputs, signature.for_core(), names, whole, runner, options.precision), signature
         )
-    return Problem(*lowering.problem(runner, inputs, whole, options.precision))
+    posed, signature = lowering.problem(runner, inputs, whole, options.precision)
+    return Problem(posed, signature, alternatives)
 
 
 def on_cpu_first(reference: Reference, arguments: Arguments, options: Options) -> Problem:

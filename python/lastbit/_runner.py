@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -14,9 +15,9 @@ import numpy as np
 
 from lastbit import _adapters
 from lastbit._arguments import Arguments, leaves, name_of, outputs_of
-from lastbit._modules import TURN, Borrowed, state_of
+from lastbit._modules import TURN, Borrowed, is_module, is_object, state_of
 from lastbit._native import Tensor
-from lastbit._placement import Placed, bits
+from lastbit._placement import Placed, bits, bits_of, filled
 from lastbit._signature import Role, Signature
 
 
@@ -44,6 +45,9 @@ class Habits:
     """What earlier runs have shown."""
 
     uses_autograd: bool = False
+    # It changes its own module, or an argument that is neither a tensor nor a container.
+    changes_itself: bool = False
+    changes_objects: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,8 @@ class Runner:
     # One call of the function, so no gradients under an all-ones upstream.
     once: bool = False
     surroundings: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+    # Entered around the function's forward pass alone.
+    intercepting: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
     habits: Habits = field(default_factory=Habits)
 
     @functools.cached_property
@@ -76,9 +82,14 @@ class Runner:
 
     @functools.cached_property
     def modules(self) -> Borrowed:
+        own = filter(is_module, [self.function, getattr(self.function, "__self__", None)])
+        return Borrowed(own, remembers=self.is_kernel and not self.signature.is_stateful)
+
+    @functools.cached_property
+    def objects(self) -> Borrowed:
         given = self.signature.arguments
-        involved = [self.function, getattr(self.function, "__self__", None)]
-        return Borrowed(involved + [value for _, value in leaves([given.args, given.kwargs], "")], self.is_kernel)
+        passed = (value for _, value in leaves([given.args, given.kwargs], ""))
+        return Borrowed(filter(is_object, passed), remembers=False)
 
     @functools.cached_property
     def main_device(self) -> str:
@@ -92,8 +103,10 @@ class Runner:
         """Where copies are made and results read. The caller's modules are whole again afterwards."""
         with TURN.lock, self.surroundings(), self.adapter.running([self.main_device], as_kernel=False):
             replaced = (tensor for name, tensor in state_of(self.function).items() if name in self.state)
-            with self.modules.running(replaced):
+            with self.objects.running(), self.modules.running(replaced):
                 yield
+            self.habits.changes_itself |= self.modules.was_changed
+            self.habits.changes_objects |= self.objects.was_changed
 
     def call(self, tensors: Sequence[Any]) -> Called:
         """The forward pass, given the framework's tensor for each input."""
@@ -109,15 +122,17 @@ class Runner:
         if self.order is not None:
             call = Arguments(tuple(call.kwargs.get(name, default) for name, default in self.order.items()), {})
         if not self.state:
-            return Called(outputs_of(self.function(*call.args, **call.kwargs)), before, by_name())
+            with self.intercepting():
+                result = self.function(*call.args, **call.kwargs)
+            return Called(outputs_of(result), before, by_name())
         state = {name: tensors[index] for name, index in self.state.items()}
         state |= {
             name: state[name].to(own) for name, (usual, own) in self.casts.items() if str(state[name].dtype) == usual
         }
         functional_call = importlib.import_module("torch.func").functional_call
-        return Called(
-            outputs_of(functional_call(self.function, state, call.args, dict(call.kwargs))), before, by_name()
-        )
+        with self.intercepting():
+            result = functional_call(self.function, state, call.args, dict(call.kwargs))
+        return Called(outputs_of(result), before, by_name())
 
     def outputs(self, called: Called) -> list[Any]:
         """What it returned, in the reference's order, and then the arguments that the reference changes."""
@@ -185,6 +200,10 @@ class Runner:
         with self.running():
             outputs, gradients, tensors, placed = self.attempt(inputs, ones=False)
             results = [_adapters.to_native(y) for y in (*outputs, *self.or_zeros(gradients, tensors))]
+            for nth, where in signature.undefined.items():
+                if nth < len(outputs) and (y := results[nth]).shape == where.shape:
+                    # A formula has NaN there.
+                    results[nth] = filled(y, where, bits_of(math.nan, y.dtype) if y.is_float else 0)
             changes = list(self.changes(inputs, tensors, placed)) if observe and signature.has_effects else []
             if gradients and not self.once:
                 results = [y.copied() for y in results]
@@ -192,7 +211,7 @@ class Runner:
                 results += [_adapters.to_native(y) for y in self.or_zeros(under_ones, tensors)]
             elif gradients:
                 results += results[len(outputs) :]
-            if self.modules.roots and self.is_kernel:
+            if self.modules.roots or self.objects.roots:
                 # A result may be one of the module's buffers, which is about to get its values back.
                 results = [y.copied() for y in results]
         return FirstRun(results, *self.left_out(len(outputs), gradients), changes, None)

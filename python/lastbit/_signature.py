@@ -60,6 +60,10 @@ class Signature:
     skipped: tuple[str, ...] = ()
     # The inputs whose values a formula is specialised on.
     pinned: frozenset[int] = frozenset()
+    # For each output that has some, the elements that the reference allocates and never writes.
+    undefined: Mapping[int, Any] = field(default_factory=dict)
+    # The reference keeps a state in its module, which is reset for every run. So a kernel's must be too.
+    is_stateful: bool = False
 
     @classmethod
     def of(cls, arguments: Arguments, parameters: Sequence[str] = ()) -> Signature:

@@ -1,5 +1,7 @@
 """What a call does to its arguments, and memory that it never writes."""
 
+import importlib
+
 import numpy as np
 import pytest
 import torch
@@ -182,3 +184,44 @@ def test_a_write_between_the_rows_of_a_slice_is_a_finding():
     result = lastbit.check(too_wide, reference, (torch.randn(4, 8)[:, :6],))
     assert (result.verdict, kinds(result)) == ("sound", ["changes_input"])
     assert "6 elements of the memory around" in str(result)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("allocate", [torch.empty_like, torch.zeros_like])
+def test_what_the_reference_never_writes_is_not_judged(allocate, grad):
+    def padded(allocate, lost=0):
+        def run(x, count):
+            y, ids = allocate(x), allocate(x, dtype=torch.int64)
+            y[: count - lost], ids[:count] = x[: count - lost].exp(), 3
+            return y, ids
+
+        return run
+
+    reference, inputs = padded(torch.empty_like), (torch.randn(6, 8), torch.tensor(4))
+    result = lastbit.check(padded(allocate), reference, inputs, grad=grad)
+    assert result.verdict == "sound"
+    assert "16 elements of output_0: the reference never writes them" in result.skipped
+    assert verdict(padded(allocate, lost=1), reference, inputs, grad=grad) == "wrong"
+    with pytest.raises(ValueError, match="memory that it never writes"):
+        lastbit.check(allocate, torch.empty_like, inputs[:1])
+
+
+@pytest.mark.parametrize("name", ["adam", "rmsprop", "adamax"])
+def test_an_optimizer_step_on_lists_gets_a_formula(name):
+    step = getattr(importlib.import_module(f"torch.optim.{name}"), name)
+    betas = {"beta1": 0.9, "beta2": 0.99}
+    own = {
+        "adam": {**betas, "amsgrad": True},
+        "adamax": betas,
+        "rmsprop": {"alpha": 0.9, "momentum": 0.5, "centered": False},
+    }[name]
+
+    def stepping(foreach, lr=0.1):
+        common = {"lr": lr, "eps": 1e-8, "weight_decay": 0.1, "maximize": True}
+        return lambda *lists: step(*lists, foreach=foreach, **common, **own)
+
+    lists = [[torch.rand(9), torch.rand(2, 3)] for _ in range(4 if name == "adamax" else 5)]
+    inputs = (*lists, [torch.tensor(3.0), torch.tensor(5.0)])
+    result = lastbit.check(stepping(False), stepping(True), inputs)
+    assert (result.verdict, result.basis) == ("sound", "formula"), result
+    assert verdict(stepping(False, lr=0.101), stepping(True), inputs) == "wrong"

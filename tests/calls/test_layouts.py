@@ -108,6 +108,52 @@ def test_the_gaps_of_a_slice_hold_the_callers_values_in_every_run():
     assert seen == [[7]] * len(seen)
 
 
+def whole_rows(x, width):
+    if isinstance(x, np.ndarray):
+        return np.lib.stride_tricks.as_strided(x, (len(x), width), x.strides)
+    return x.as_strided([len(x), width], [width, 1])
+
+
+def in_framework(name, array):
+    if name == "paddle":
+        return pytest.importorskip("paddle").to_tensor(array)
+    return torch.from_numpy(array) if name == "torch" else array
+
+
+@pytest.mark.parametrize("framework", ["torch", "numpy", "paddle"])
+def test_the_last_row_has_its_padding_too(framework):
+    padded = np.zeros((4, 32), np.float32)
+    padded[:, :20] = np.random.default_rng(0).normal(size=(4, 20))
+    x = in_framework(framework, padded)[:, :20]
+    assert verdict(lambda x: whole_rows(x, 32).sum(1), lambda x: x.sum(1), (x,)) == "sound"
+
+
+@pytest.mark.parametrize("framework", ["torch", "numpy", "paddle"])
+def test_a_store_without_a_mask_is_found_even_if_it_stores_zeros(framework):
+    def reference(out, x):
+        out[:] = x * 2
+
+    def unmasked(out, x):
+        whole_rows(out, 32)[:, 20:] = 0
+        reference(out, x)
+
+    x = in_framework(framework, np.random.default_rng(0).normal(size=(4, 20)).astype(np.float32))
+    out = in_framework(framework, np.zeros((4, 32), np.float32))[:, :20]
+    assert lastbit.check(reference, reference, (out, x), strict=True)
+    assert lastbit.check(reference, reference, (x * 0, x), strict=True)
+    result = lastbit.check(unmasked, reference, (out, x), strict=True)
+    assert (result.verdict, result.passed, kinds(result)) == ("sound", False, ["changes_input"])
+    assert "writes to 48 elements" in str(result)
+
+
+def test_a_store_past_the_end_of_a_buffer_is_found():
+    def kernel(out, x):
+        out.as_strided((128,), (1,)).copy_(F.pad(x, (0, 28)))
+
+    result = lastbit.check(kernel, lambda out, x: out.copy_(x), (torch.empty(100), torch.randn(100)))
+    assert "writes to 28 elements" in str(result)
+
+
 def test_an_expanded_input_keeps_its_zero_stride():
     x, seen = torch.randn(1, 64).half().expand(8, 64), set()
 

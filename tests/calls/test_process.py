@@ -53,6 +53,49 @@ def test_a_module_keeps_its_state_from_one_run_to_the_next():
     assert not kernel.total.any()
 
 
+class Growing(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.past, self.total = torch.randn(3, 16).half(), torch.zeros(16).half()
+
+    def forward(self, x):
+        self.past = torch.cat([self.past, x])
+        return (self.past * self.past.sigmoid()).sum(0) * self.total.add_(x[0])
+
+
+def test_where_the_reference_keeps_a_state_every_run_starts_from_the_callers():
+    reference = Growing()
+    kernel = copy.deepcopy(reference)
+    result = lastbit.check(kernel, reference, (torch.randn(1, 16).half(),))
+    assert (result.verdict, result.basis) == ("rounded", "formula"), result
+    assert [(len(module.past), bool(module.total.any())) for module in (kernel, reference)] == [(3, False)] * 2
+
+
+class Layer:
+    def __init__(self):
+        self.keys = torch.zeros(8, 16).half()
+
+
+@pytest.mark.parametrize("base", [object, torch.nn.Module])
+def test_an_object_that_is_passed_is_the_same_in_every_run(base):
+    class Cache(base):
+        def __init__(self):
+            super().__init__()
+            self.layers, self.length = [Layer()], 0
+
+    def decode(x, cache, shift=0):
+        keys = cache.layers[0].keys
+        keys[cache.length] += x
+        cache.length += 1
+        return (keys * keys.sigmoid()).sum(0) * (cache.length + shift)
+
+    inputs = _, cache = torch.randn(16).half(), Cache()
+    result = lastbit.check(decode, decode, inputs)
+    assert (result.verdict, result.basis, cache.length, cache.layers[0].keys.any()) == ("rounded", "formula", 0, False)
+    assert any("inside a module or other object" in step for step in result.skipped)
+    assert verdict(lambda x, cache: decode(x, cache, 1), decode, inputs) == "wrong"
+
+
 def test_threads_may_share_a_module():
     model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.GELU())
     weight, inputs = model[0].weight, list(torch.randn(12, 4, 16))

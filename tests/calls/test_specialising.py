@@ -124,6 +124,89 @@ def test_planted_bugs_fail(name):
     assert [(result.verdict, result.basis) for result in results] == [("wrong", "formula")] * len(bugs)
 
 
+def with_router(experts, choose):
+    def layer(x, up, down, gate):
+        weights, ids = choose(x, gate)
+        return experts(x, up, down, (weights / weights.sum(1, keepdim=True)).to(x.dtype), ids)
+
+    return layer
+
+
+def top_two(x, gate):
+    return (x @ gate).float().softmax(1).topk(2)
+
+
+def unrounded_top_two(x, gate):
+    return top_two(x.float(), gate.float())
+
+
+def first_of_equals(x, gate):
+    return [part[:, :2] for part in (x @ gate).float().softmax(1).sort(dim=1, descending=True, stable=True)]
+
+
+def last_of_equals(x, gate):
+    weights, ids = first_of_equals(x, gate.flip(1))
+    return weights, gate.shape[1] - 1 - ids
+
+
+def router_inputs(common):
+    """A `common` part in the logits makes them large beside their differences, so that many round to a tie."""
+    torch.manual_seed(0)
+    x, up, down, *_ = expert_inputs()
+    return x, up, down, (torch.randn(32, 6) / 6 + common * torch.randn(32, 1)).bfloat16()
+
+
+def test_the_gradient_of_a_bfloat16_router_is_judged():
+    reference, inputs = with_router(looped_experts, top_two), router_inputs(0)
+    result = lastbit.check(with_router(fused_experts, top_two), reference, inputs, grad=True)
+    assert (result.verdict, result.basis, result.outputs["grad_gate"]) == ("rounded", "formula", "rounded")
+
+    def with_half_the_gradient(x, gate):
+        return top_two(x, gate / 2 + gate.detach() / 2)
+
+    result = lastbit.check(with_router(fused_experts, with_half_the_gradient), reference, inputs, grad="gate")
+    assert (result.outputs["output"], result.outputs["grad_gate"]) == ("rounded", "wrong")
+
+
+@pytest.mark.parametrize("choose", [unrounded_top_two, first_of_equals, last_of_equals])
+def test_a_router_may_break_near_ties_another_way(choose):
+    def plain_sum(experts, choose):
+        return lambda x, up, down, gate: experts(x, up, down, torch.ones_like(x[:, :2]), choose(x, gate)[1])
+
+    x, _, _, gate = inputs = router_inputs(16)
+    assert not torch.equal(choose(x, gate)[1].sort()[0], top_two(x, gate)[1].sort()[0])
+    assert lastbit.check(plain_sum(fused_experts, choose), plain_sum(looped_experts, top_two), inputs)
+
+    def one_token_astray(x, gate):
+        weights, ids = choose(x, gate)
+        return weights, ids.index_put((torch.tensor(5), torch.tensor(1)), (x @ gate)[5].argmin())
+
+    assert verdict(plain_sum(fused_experts, one_token_astray), plain_sum(looped_experts, top_two), inputs) == "wrong"
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda x: (x.amax(1), x.argmax(1)),
+        lambda x: (x[0], x.argmin()),
+        lambda x: x.max(0),
+        lambda x: x.min(-1, keepdim=True),
+        lambda x: x.kthvalue(3, 1),
+        lambda x: x.sort(0, descending=True),
+        lambda x: x.topk(2, 0, largest=False),
+    ],
+)
+def test_ways_to_choose(choose):
+    def reference(x):
+        values, ids = choose(x.exp())
+        return values * (1 + sum(ids.flatten().tolist()[:3])) + x.max(0)[0].sum()
+
+    x = torch.randn(7, 9)
+    result = lastbit.check(reference, reference, (x,), grad=True)
+    assert (result.verdict, result.basis) == ("sound", "formula"), result
+    assert verdict(lambda x: reference(x) + 1, reference, (x,)) == "wrong"
+
+
 def with_rows_doubled(x, mask):
     y = x.clone()
     y[mask[:, 0]] = 2 * x[mask[:, 0]]

@@ -40,6 +40,9 @@ class Adapter(Protocol):
     def locate(self, tensor: Any) -> tuple[Hashable, View] | None:
         """What identifies the tensor's storage, and its place there. None if it has no plain strided memory."""
 
+    def extent(self, tensor: Any) -> int:
+        """How many elements the tensor's storage has."""
+
     def memory(self, tensor: Any, span: range) -> Tensor:
         """A stretch of the tensor's storage, flat."""
 

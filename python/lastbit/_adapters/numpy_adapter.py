@@ -66,6 +66,13 @@ def locate(tensor: Any) -> tuple[Hashable, View] | None:
     return ((start, rest), view) if view.span().start >= 0 else None
 
 
+def extent(tensor: Any) -> int:
+    array = dlpack.readable(tensor)
+    root = root_of(array)
+    misalignment = (array.ctypes.data - root.ctypes.data) % array.itemsize
+    return int((root.nbytes - misalignment) // array.itemsize) if root.flags.forc else 0
+
+
 def memory(tensor: Any, span: range) -> Tensor:
     array, place = dlpack.readable(tensor), locate(tensor)
     assert place is not None

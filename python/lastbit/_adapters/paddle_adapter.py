@@ -53,6 +53,12 @@ def locate(tensor: Any) -> tuple[Hashable, View] | None:
     return tensor.data_ptr() - tensor.offset, view
 
 
+def extent(tensor: Any) -> int:
+    # A device's allocator may round the size up, and an older Paddle does not tell it.
+    is_slice = not tensor.is_contiguous() or tensor.offset
+    return int(tensor._holder_size() // tensor.element_size()) if is_slice and hasattr(tensor, "_holder_size") else 0
+
+
 def memory(tensor: Any, span: range) -> Tensor:
     return to_native(paddle.as_strided(tensor.detach(), [len(span)], [1], span.start * tensor.element_size()))
 

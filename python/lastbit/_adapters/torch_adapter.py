@@ -64,6 +64,10 @@ def locate(tensor: torch.Tensor) -> tuple[Hashable, View] | None:
     return tensor.untyped_storage()._cdata, View(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
 
+def extent(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().nbytes() // tensor.element_size()
+
+
 def memory(tensor: torch.Tensor, span: range) -> Tensor:
     return to_native(tensor.detach().as_strided((len(span),), (1,), span.start))
 

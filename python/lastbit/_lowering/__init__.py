@@ -6,10 +6,12 @@ global or module flag can never leave a stale formula behind.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,11 +20,13 @@ import torch
 
 from lastbit import _native
 from lastbit._adapters import torch_adapter
-from lastbit._effects import Output, with_results
+from lastbit._effects import Output, widened, with_results
 from lastbit._lowering import cells, indexing, layers, pointwise, reductions, windows  # noqa: F401  (they fill the table)
+from lastbit._lowering.choices import Choices, Choosing, Noting
 from lastbit._lowering.lower import Lowering
 from lastbit._lowering.recorder import NeedsValues, record
 from lastbit._lowering.trace import Trace, Unsupported, is_dense
+from lastbit._lowering.undefined import undefined_elements as undefined_elements
 from lastbit._modules import TURN
 from lastbit._native import Tensor
 from lastbit._runner import Runner
@@ -103,6 +107,27 @@ def forward_trace(runner: Runner, inputs: Sequence[Tensor]) -> Traced | str:
     return Traced(trace, signatures[-1], written=trace.written)
 
 
+def with_choices(runner: Runner, choices: Choices, pinned: frozenset[int]) -> Runner:
+    """A reference that always makes these choices. `pinned` are the inputs that they come from."""
+    signature = replace(runner.signature.changing(pinned, held=True), pinned=pinned)
+    return replace(runner, signature=signature, intercepting=functools.partial(Choosing, choices))
+
+
+def other_choices(runner: Runner, inputs: Sequence[Tensor], own: Choices) -> Iterator[Choices]:
+    """What the reference chooses with unrounded keys, and with ties broken toward the first or the last."""
+    seen = [own]
+    for values, last_wins in ((widened(inputs), False), (inputs, False), (inputs, True)):
+        noting = Noting(list(own), last_wins)
+        # Not every reference runs in float64.
+        with contextlib.suppress(RuntimeError, TypeError):
+            replace(runner, intercepting=lambda: noting)(values)  # noqa: B023
+        found = noting.choices
+        is_whole = all(nth in found and found[nth].shape == indices.shape for nth, indices in own.items())
+        if is_whole and not any(all(torch.equal(found[nth], other[nth]) for nth in own) for other in seen):
+            seen.append(found)
+            yield found
+
+
 def whole_trace(runner: Runner, inputs: Sequence[Tensor], forward: Traced) -> Traced | str:
     """Every output and gradient of the runner's signature."""
     signature = runner.signature
@@ -150,7 +175,7 @@ def problem(
     runner: Runner, inputs: list[Tensor], traced: Traced, precision: str | None
 ) -> tuple[_native.Problem, Signature]:
     trace, signature = traced.trace, runner.signature
-    specialised = replace(signature.changing(trace.pinned, held=True), pinned=trace.pinned)
+    specialised = replace(signature.changing(trace.pinned, held=True), pinned=signature.pinned | trace.pinned)
     names = signature.output_names()
     key = (trace, *((slot.name, slot.role, slot.is_fixed) for slot in specialised.slots), *names)
     with TURN.lock, torch_adapter.running([], as_kernel=False):

@@ -9,7 +9,7 @@ import torch
 
 from lastbit._adapters.torch_adapter import dtype_name
 from lastbit._lowering.table import RULES, Rule, rule
-from lastbit._lowering.trace import View
+from lastbit._lowering.trace import EMPTY, View
 from lastbit._native import Builder, Term
 
 Value = Term | float
@@ -150,7 +150,6 @@ def always(value: float) -> Rule:
 RULES.update(dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), always(0)))
 RULES.update(dict.fromkeys(("ones", "ones_like", "new_ones"), always(1)))
 # Reading what was never written must not pass for a number.
-EMPTY = ("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "empty_permuted")
 RULES.update(dict.fromkeys(EMPTY, always(math.nan)))
 RULES.update(
     dict.fromkeys(("full", "full_like", "new_full"), lambda f, out, fill_value, **_: filled(fill_value, f, out))

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from lastbit._lowering.trace import Call, Trace, Unsupported, View, each, shaped, tensors_in, traits
+from lastbit._lowering.choices import SELECTIONS, is_selection
+from lastbit._lowering.trace import EMPTY, Call, Interceptor, Trace, Unsupported, View, each, shaped, tensors_in, traits
 
 aten = torch.ops.aten
 
@@ -22,8 +22,6 @@ aten = torch.ops.aten
 LARGEST_COMPUTED = 1 << 18
 
 ESCAPES = frozenset({"numpy", "__array__", "tolist", "data_ptr", "__dlpack__"})
-# Their indices are discrete, whatever their keys are.
-SELECTIONS = frozenset({"topk", "sort", "argmax", "argmin", "max", "min", "kthvalue"})
 INDEXING = frozenset({"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index_put"})
 BATCH_NORMS = frozenset({"native_batch_norm", "_native_batch_norm_legit", "cudnn_batch_norm", "miopen_batch_norm"})
 NORMS = BATCH_NORMS | {"native_layer_norm", "native_group_norm"}
@@ -37,9 +35,25 @@ def is_mask(index: torch.Tensor | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8) and index.ndim > 0
 
 
-class Recorder(TorchDispatchMode):
+def for_one_tensor(op: Any) -> Callable[..., Any] | None:
+    """What a `_foreach` operator does to each tensor."""
+    name, overload = op.overloadpacket.__name__.removeprefix("_foreach_"), op._overloadname
+    # These take numbers too.
+    name = name.replace("maximum", "clamp_min").replace("minimum", "clamp_max")
+    method: Callable[..., Any] | None = getattr(torch.Tensor, name, None)
+    if method is None or "out" in overload or overload == "ScalarAndTensor":
+        return None
+    if name.startswith("addc"):
+        # A tensor of factors would have to be read.
+        return None if overload == "Tensor" else lambda x, a, b, value=1: method(x, a, b, value=value)
+    if name == "norm":
+        return lambda x, ord=2, dtype=None: torch.linalg.vector_norm(x, ord, dtype=dtype)
+    return method
+
+
+class Recorder(Interceptor):
     def __init__(self, inputs: Sequence[torch.Tensor], discrete: Collection[int], hollow: bool, owned: bool) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.numbers: dict[StorageWeakRef, int] = {}
         self.count = 0
         self.calls: list[Call] = []
@@ -58,11 +72,11 @@ class Recorder(TorchDispatchMode):
         self.hollow = set(self.sources) if hollow else set()
         self.written: set[int | None] = set()
         self.pinned: set[int] = set()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # Skipping imports Dynamo, which takes seconds.
-        return False
+        self.allocates = False
+        # The indices of each selection among floats; which of them each storage depends on; those read.
+        self.selections: list[torch.Tensor] = []
+        self.chosen_by: dict[int, frozenset[int]] = {}
+        self.choices: set[int] = set()
 
     def number(self, tensor: torch.Tensor) -> int | None:
         if tensor.layout != torch.strided or tensor.is_complex():
@@ -102,6 +116,7 @@ class Recorder(TorchDispatchMode):
         if numbers & self.hollow:
             raise NeedsValues("it reads a value that tracing does not compute")
         self.pinned.update(*(self.sources.get(number, ()) for number in numbers))
+        self.choices.update(*(self.chosen_by.get(number, ()) for number in numbers))
         return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -121,6 +136,10 @@ class Recorder(TorchDispatchMode):
             raise Unsupported(f"{op} is random")
         if name.startswith("_assert"):
             return None
+        if name.startswith("_foreach_") and (single := for_one_tensor(op)) is not None:
+            return self.for_each(single, args, kwargs, returns=bool(op._schema.returns))
+        if is_selection(op, args):
+            return self.selection(op, args, kwargs)
         if name in INDEXING:
             return self.call(op, (args[0], self.without_masks(args[1]), *args[2:]), kwargs)
         if op is aten.masked_select.default and args[1].ndim and self.specialise([args[1]]):
@@ -139,6 +158,20 @@ class Recorder(TorchDispatchMode):
                 raise Unsupported(f"{op} reads a value that depends on a float input")
             return self.constant(op(*args, **kwargs))
         return self.call(op, args, kwargs)
+
+    def for_each(self, single: Any, args: Sequence[Any], kwargs: dict[str, Any], returns: bool) -> Any:
+        with self:
+            calls = zip(*(arg if isinstance(arg, list) else [arg] * len(args[0]) for arg in args), strict=True)
+            results = [single(*own, **kwargs) for own in calls]
+        return results if returns else None
+
+    def selection(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = self.call(op, args, kwargs)
+        indices = list(tensors_in(result))[-1]
+        if (number := self.number(indices)) is not None:
+            self.chosen_by[number] = self.chosen_by.get(number, frozenset()) | {len(self.selections)}
+        self.selections.append(indices.clone())
+        return result
 
     def without_masks(self, indices: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
         masks = [index for index in indices if index is not None and is_mask(index)]
@@ -179,6 +212,7 @@ class Recorder(TorchDispatchMode):
         result, is_computed = self.compute(op, args, kwargs, read, is_real or needs_dtypes)
         is_real = is_real and is_computed
         results = list(tensors_in(result))
+        self.allocates |= op.overloadpacket.__name__ in EMPTY and result.numel() > 0
         if dependent and not (results and {id(x) for x in written} <= {id(x) for x in results}):
             raise Unsupported(f"{op} has no formula")
         if not dependent and not any(tensor.is_floating_point() for tensor in results):
@@ -190,8 +224,11 @@ class Recorder(TorchDispatchMode):
         result_views = each(torch.Tensor, lambda tensor: self.view(tensor, is_result=True), result)
         self.calls.append(Call(op, arg_views, kwarg_views, result_views, torch._C._current_graph_task_id() != -1))
         sources = frozenset().union(*(self.sources.get(number, ()) for number in numbers))
+        chosen_by = frozenset().union(*(self.chosen_by.get(number, ()) for number in numbers))
         for tensor in results:
             number = self.view(tensor).storage
+            self.chosen_by |= {number: chosen_by} if chosen_by else {}
+            # Indices are discrete, whatever their keys are.
             is_choice = op.overloadpacket.__name__ in SELECTIONS and not tensor.is_floating_point()
             self.sources |= {number: sources} if sources else {}
             self.continuous |= {number} if numbers & self.continuous and not is_choice else set()
@@ -258,4 +295,8 @@ def record(
     views = tuple(recorder.view(output) for output in outputs)
     written = frozenset(nth for nth, view in enumerate(recorder.inputs) if view.storage in recorder.written)
     calls, pinned = tuple(recorder.calls), frozenset(recorder.pinned)
-    return Trace(recorder.inputs, tuple(recorder.captured), calls, views, written, pinned, recorder.captured_values)
+    # Indices that are returned stay open, since the verdict accepts any order of tied ones.
+    returned = (recorder.chosen_by.get(view.storage, ()) for view in views if not view.dtype.is_floating_point)
+    choices = {nth: recorder.selections[nth] for nth in sorted(recorder.choices.difference(*returned))}
+    captured, values = tuple(recorder.captured), recorder.captured_values
+    return Trace(recorder.inputs, captured, calls, views, written, pinned, values, choices, recorder.allocates)

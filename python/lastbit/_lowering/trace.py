@@ -12,14 +12,26 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lastbit._lowering.no_dynamo import without_dynamo
 
 ALIASES = frozenset({"_unsafe_view", "lift_fresh", "unsafe_split", "unsafe_split_with_sizes"})
+EMPTY = ("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "empty_permuted")
 
 
 class Unsupported(Exception):
     """Something that has no formula. The message names it."""
+
+
+class Interceptor(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Skipping imports Dynamo, which takes seconds.
+        return False
 
 
 class View(NamedTuple):
@@ -49,6 +61,10 @@ class Trace:
     written: frozenset[int]
     pinned: frozenset[int]
     captured_values: list[torch.Tensor] = field(compare=False)
+    # The indices of each selection among floats that it is specialised on, by its place among the selections.
+    choices: dict[int, torch.Tensor] = field(compare=False)
+    # Whether it calls `torch.empty` or a relative.
+    allocates: bool = field(compare=False)
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
