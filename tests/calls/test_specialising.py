@@ -194,6 +194,7 @@ def test_a_router_may_break_near_ties_another_way(choose):
         lambda x: x.kthvalue(3, 1),
         lambda x: x.sort(0, descending=True),
         lambda x: x.topk(2, 0, largest=False),
+        lambda x: x.topk(4, sorted=False),
     ],
 )
 def test_ways_to_choose(choose):
