@@ -26,17 +26,18 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { os: ubuntu-24.04, python: "3.10", torch: "torch==2.5.*" }
-          - { os: ubuntu-24.04, python: "3.10", torch: "torch==2.9.*" }
-          - { os: ubuntu-24.04, python: "3.13", torch: torch }
-          - { os: macos-15, python: "3.13", torch: torch }
+          # Its Triton needs setuptools, and under NumPy 2 its interpreter stores nothing.
+          - { os: ubuntu-24.04, python: "3.10", packages: "torch==2.5.* transformers==5.0.* numpy==1.26.* setuptools" }
+          - { os: ubuntu-24.04, python: "3.10", packages: "torch==2.9.* transformers==5.0.*" }
+          - { os: ubuntu-24.04, python: "3.13", packages: torch transformers }
+          - { os: macos-15, python: "3.13", packages: torch transformers }
     runs-on: ${{ matrix.os }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: pip install . "${{ matrix.torch }}" pytest ml_dtypes mpmath jsonschema safetensors
+      - run: pip install . ${{ matrix.packages }} pytest ml_dtypes mpmath jsonschema safetensors playwright
       - if: runner.os == 'Linux'
         run: pytest tests/calls tests/verdicts tests/explain tests/kernels tests/cli
       # What differs on macOS is processes and files. It has no Triton and no NVRTC.

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import importlib.util
 import json
 import pickle
 import subprocess
@@ -121,6 +122,7 @@ paddle.save(x.value().get_tensor(), "a/dense")
 """
 
 
+@pytest.mark.skipif(importlib.util.find_spec("paddle") is None, reason="needs Paddle")
 def test_files_of_paddle_save(diff):
     subprocess.run([sys.executable, "-c", PADDLE], check=True, capture_output=True)
     x = torch.arange(6.0).reshape(2, 3) / 4

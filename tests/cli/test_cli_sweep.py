@@ -1,5 +1,6 @@
 """A sweep that nothing stops: faults, interrupts, resuming, workers, filters and Ray."""
 
+import importlib.util
 import os
 import shutil
 import signal
@@ -158,6 +159,7 @@ def test_paddle_lines_are_filtered_by_api(tmp_path):
     assert [record["case_idx"] for record in run.records] == [1, 2, 4]
 
 
+@pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="needs Ray")
 def test_ray_loses_a_worker_and_gives_the_results_of_a_local_run(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"NPU": 1, "CPU": 3}')
     monkeypatch.delenv("RAYON_NUM_THREADS", raising=False)
