@@ -1,12 +1,14 @@
 """Counts false alarms and caught bugs, for lastbit and for the usual checks."""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from families import FAMILIES, Function, in_float32
+from families import FAMILIES, NAMES, Function, in_float32
 from timing import heading, name_of, row
 
 import lastbit
@@ -60,8 +62,8 @@ def attempts(style: str, seed: int, families: Iterable[str] = FAMILIES) -> Itera
             yield Attempt(f"{name}, {name_of(dtype)}, {draw}: {key}", candidate, family.reference, inputs, key in right)
 
 
-def passes_lastbit(attempt: Attempt) -> bool:
-    return lastbit.check(attempt.candidate, attempt.reference, attempt.inputs).passed
+def lastbit_result(attempt: Attempt) -> lastbit.Result:
+    return lastbit.check(attempt.candidate, attempt.reference, attempt.inputs)
 
 
 def passes_assert_close(attempt: Attempt) -> bool:
@@ -76,22 +78,40 @@ def passes_allclose(attempt: Attempt) -> bool:
     return torch.allclose(attempt.candidate(*attempt.inputs), attempt.reference(*attempt.inputs), 1e-2, 1e-2)
 
 
-def score(name: str, passes: Callable[[Attempt], bool], style: str, seeds: int, verbose: bool) -> None:
-    counts: Counter[tuple[bool, bool]] = Counter()
+def judged(check: Callable[[Attempt], Any], style: str, seeds: int, verbose: bool) -> Iterator[tuple[Attempt, Any]]:
     for seed in range(seeds):
         for attempt in attempts(style, seed):
-            passed = passes(attempt)
-            counts[attempt.is_right, passed] += 1
-            if verbose and passed != attempt.is_right:
-                print("missed" if passed else "false alarm", f"(seed {seed})", attempt.name)
+            result = check(attempt)
+            if verbose and bool(result) != attempt.is_right:
+                print("missed" if result else "false alarm", f"(seed {seed})", attempt.name)
+            yield attempt, result
+
+
+def scores(results: list[tuple[Attempt, Any]]) -> list[str]:
+    counts = Counter((attempt.is_right, bool(result)) for attempt, result in results)
     alarms, caught = counts[True, False], counts[False, False]
     right, bugs = alarms + counts[True, True], caught + counts[False, True]
-    row(name, f"{alarms} of {right}", f"{caught} of {bugs} ({caught / bugs:.1%})")
+    return [f"{alarms} of {right}", f"{caught} of {bugs} ({caught / bugs:.1%})"]
+
+
+def naming(results: list[tuple[Attempt, lastbit.Result]], verbose: bool) -> list[str]:
+    """Of the caught bugs that are one edit, those with a true name; and of all names, those that are not true."""
+    edits = true = false = 0
+    for attempt, result in results:
+        pattern = NAMES.get(attempt.name.rpartition(": ")[2])
+        name = next((finding.evidence for finding in result.findings if finding.kind == "edit"), "")
+        is_true = bool(pattern and re.search(pattern, name))
+        is_false = bool(name) and not is_true
+        edits, true, false = edits + bool(pattern and not result), true + is_true, false + is_false
+        if verbose and is_false:
+            print("false name", attempt.name, name)
+    return [f"{true} of {edits} ({true / edits:.1%})", f"{false} of {true + false}"]
 
 
 def accuracy(seeds: int, verbose: bool) -> None:
-    heading("Check", "False alarms", "Bugs caught")
-    score("`assert_close`", passes_assert_close, "generic", seeds, False)
-    score("`allclose` at 1e-2", passes_allclose, "generic", seeds, False)
+    heading("Check", "False alarms", "Bugs caught", "Edits named", "False names")
+    for name, passes in (("`assert_close`", passes_assert_close), ("`allclose` at 1e-2", passes_allclose)):
+        row(name, *scores(list(judged(passes, "generic", seeds, False))), "", "")
     for style in STYLES:
-        score(f"lastbit, {style} kernels", passes_lastbit, style, seeds, verbose)
+        results = list(judged(lastbit_result, style, seeds, verbose))
+        row(f"lastbit, {style} kernels", *scores(results), *naming(results, verbose))

@@ -246,3 +246,22 @@ FAMILIES = {
         },
     ),
 }
+
+# The bugs that are one edit of their reference, and a pattern for a true name of each.
+NAMES = {
+    "GELU's gate": r"times 1\.70?2?$",
+    "low threshold": r"with 3(\.0\d*)? in place of 20",
+    "last term dropped": r"last 1 of the 700 terms",
+    "eps outside the root": r"1e-05 added outside the root",
+    "wrong eps": r"with 0\.001 in place of 1e-05|with 0\.0001 in place of 1e-08",
+    "padded width": r"with 512 in place of 500",
+    "no variance term": r"without subtracting the product",
+    "no mean term": r"without subtracting the mean",
+    "biased": r"with 450 in place of 449",
+    "backwards": r"with -1 in place of 1",
+    "sees one ahead": r"index off by one",
+    "weak mask": r"with -6 in place of -inf",
+    "two classes dropped": r"last 2 of the 210 terms",
+    "norm misses the tail": r"last 4 of the 260 terms",
+    "no bias correction": r"without dividing by 0\.65",
+}

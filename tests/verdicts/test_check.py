@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from accuracy import STYLES, attempts, passes_lastbit
+from accuracy import STYLES, attempts, lastbit_result
 from families import in_float32
 
 import lastbit
@@ -30,13 +30,12 @@ def x():
 
 @pytest.mark.parametrize("style", STYLES)
 def test_no_right_kernel_fails(style):
-    assert [attempt.name for attempt in attempts(style, 0) if attempt.is_right and not passes_lastbit(attempt)] == []
+    assert [attempt.name for attempt in attempts(style, 0) if attempt.is_right and not lastbit_result(attempt)] == []
 
 
 def test_planted_bugs_are_caught():
     bugs = [attempt for attempt in attempts("generic", 0) if not attempt.is_right]
-    missed = [attempt.name for attempt in bugs if passes_lastbit(attempt)]
-    assert len(missed) <= 0.015 * len(bugs), missed
+    assert [attempt.name for attempt in bugs if lastbit_result(attempt)] == []
 
 
 def test_strict_fails_rounded_and_precision_says_what_is_allowed(x):

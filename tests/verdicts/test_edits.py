@@ -65,6 +65,12 @@ NAMED = {
         lambda: (*draw(F32, (9, 80), (9, 80)), torch.ones(80)),
         "without multiplying by weight",
     ),
+    "a weight that is an offset from one": (
+        residual_norm,
+        lambda x, residual, weight: residual_norm(x, residual, 1 + weight),
+        lambda: draw(F16, (9, 80), (9, 80), (80,)),
+        "with 1 added to weight",
+    ),
     "a sibling function": (
         lambda x, bias: F.gelu(x + bias),
         lambda x, bias: F.gelu(x + bias, approximate="tanh"),
@@ -78,6 +84,12 @@ NAMED = {
         "times 1.25",
     ),
     "a factor under one rounding": (F.silu, lambda x: F.silu(x) * 0.998, lambda: draw(BF16, (60, 200)), "times 0.998"),
+    "a count that bfloat16 cannot tell from the right one": (
+        lambda x: x / x.std(-1, correction=0, keepdim=True),
+        lambda x: x / x.std(-1, keepdim=True),
+        lambda: draw(BF16, (14, 640)),
+        "with 639 in place of 640",
+    ),
     "a position off by one": (
         timestep_embedding,
         lambda x, steps: timestep_embedding(x, steps - 1),
@@ -111,6 +123,28 @@ def test_float32_state_is_not_held_to_the_precision_of_a_16_bit_gradient():
     inputs = (*draw(F32, (3000,), (3000,)), *draw(BF16, (3000,)))
     assert lastbit.check(momentum_step, momentum_step, inputs).passed
     assert lastbit.check(lambda *state: momentum_step(*state, decay=0), momentum_step, inputs).verdict == "wrong"
+
+
+def test_a_float32_loss_shows_a_term_that_is_smaller_than_the_rounding_of_its_inputs():
+    def loss(logits, labels, penalty=True):
+        plain = F.cross_entropy(logits.float(), labels)
+        return plain + 1e-5 * logits.float().square().mean() if penalty else plain
+
+    inputs = (8 * draw(BF16, (12, 300))[0], torch.arange(12))
+    assert lastbit.check(loss, loss, inputs).passed
+    assert lastbit.check(lambda *given: loss(*given, penalty=False), loss, inputs).verdict == "wrong"
+
+
+def test_a_name_that_fits_only_the_given_inputs_is_not_given():
+    def backward(x, grad):
+        return x.softmax(-1) * (grad - (grad * x.softmax(-1)).sum(-1, keepdim=True))
+
+    def diagonal_only(x, grad):
+        return x.softmax(-1) * (1 - x.softmax(-1)) * grad
+
+    x, grad = draw(BF16, (16, 900), (16, 900))
+    result = lastbit.check(only_for(BF16, diagonal_only), backward, (x / 50, grad))
+    assert (result.verdict, "edit" in [finding.kind for finding in result.findings]) == ("wrong", False)
 
 
 def test_a_quantiser_that_truncates_is_named():

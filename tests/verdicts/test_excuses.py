@@ -58,6 +58,30 @@ def test_a_true_zero_may_be_reached_by_cancelling():
     assert lastbit.check(from_the_total, exclusive_sum, (torch.randn(40, 12),)).passed
 
 
+def test_a_convolution_may_go_through_a_transform():
+    def causal(x, taps):
+        return F.conv1d(F.pad(x, (31, 0)), taps.flip(-1)[:, None], groups=8)
+
+    def by_fft(x, taps):
+        return torch.fft.irfft(torch.fft.rfft(x, 256) * torch.fft.rfft(taps, 256))[:, :200]
+
+    assert lastbit.check(by_fft, causal, (torch.randn(8, 200), torch.randn(8, 32))).passed
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_flash_attention_may_take_its_row_sums_from_the_stored_output(dtype):
+    def eager(q, k, v):
+        return ((q.float() @ k.float().mT / 4).softmax(-1) @ v.float()).to(q.dtype)
+
+    flash = F.scaled_dot_product_attention
+    inputs = tuple((size * torch.randn(1, 2, 48, 16)).to(dtype) for size in (3, 3, 1))
+    assert lastbit.check(flash, flash, inputs, grad=True).passed
+    assert lastbit.check(flash, eager, inputs, grad=True).passed
+    assert (
+        lastbit.check(lambda q, k, v: flash(q, k, v, scale=0.26), eager, inputs, grad=True).outputs["grad_q"] == "wrong"
+    )
+
+
 def test_a_kernel_that_reads_any_bytes_as_its_own_dtype_is_not_accused_for_that():
     def raw(x):
         halves = x.contiguous().flatten().view(torch.float16)[: x.numel()]

@@ -79,7 +79,7 @@ fn shifted_exponent(formula: &Formula, id: Id) -> Option<(Id, &Layout)> {
 
 /// The formula with the gradient that autograd sends through the maximum that a hand-written softmax subtracts.
 /// It is zero, but brings the errors of a whole line to the line's largest element. None if there is no softmax.
-pub(crate) fn through_maximum(formula: &Formula) -> Option<Formula> {
+fn through_maximum(formula: &Formula) -> Option<Formula> {
     let start = formula.backward_start?;
     let summed: Vec<Id> = formula
         .nodes
@@ -104,10 +104,44 @@ pub(crate) fn through_maximum(formula: &Formula) -> Option<Formula> {
         let gradient = f.push(Node { args: node.args.iter().map(|&arg| moved[arg]).collect(), ..node.clone() })?;
         let (gradient, exponent) = (f.reshape(gradient, &shape)?, f.reshape(moved[exponent], &shape)?);
         let total = f.sum(gradient, &line)?;
-        let error = f.sub(f.unary(Map::Settled, total)?, total)?;
+        // Autograd's sign would cancel the element's own error, which a kernel of another form keeps.
+        let error = f.sub(total, f.unary(Map::Settled, total)?)?;
         let error = f.choose(f.unary(Map::IsNan, error)?, 0.0, error)?;
         let is_largest = f.equal(exponent, f.reduce(Fold::Max, exponent, &line)?)?;
         f.choose(is_largest, f.add(gradient, error)?, gradient).map(Some)
     };
     formula.rewrite(replace).ok().map(|(formula, _)| formula)
+}
+
+/// The formula with attention's backward pass as flash attention has it. The row sums of `dP * P` equal those of
+/// `dO * O`, and come from the stored, rounded output `O`. None if there is no such sum.
+fn through_stored_output(formula: &Formula) -> Option<Formula> {
+    let behind_casts = |mut id: Id| {
+        while let Some(args) = formula.args_of(id, Map::Cast) {
+            id = args[0];
+        }
+        &formula.nodes[formula.behind_reshapes(id)]
+    };
+    let factors_of = |id: Id| {
+        let node = &formula.nodes[id];
+        let is_row_sum = node.is_sum() && formula.origin(id).call.as_deref() == Some("_softmax_backward_data");
+        let factors = formula.args_of(*node.args.first().filter(|_| is_row_sum)?, Map::Mul)?;
+        let (product, terms) = (behind_casts(factors[0]), &formula.nodes[node.args[0]].shape);
+        (product.op == Op::Contract && terms[1..] == [product.shape[2], 1]).then_some((product, factors[1]))
+    };
+    (formula.backward_start?..formula.nodes.len()).find_map(factors_of)?;
+    let replace = |f: &Builder, id: Id, moved: &[Id]| {
+        let Some((product, weights)) = factors_of(id) else { return Ok(None) };
+        let [upstream, values] = [0, 1].map(|which| moved[product.args[which]]);
+        let output = f.matmul(f.reshape(moved[weights], &product.shape)?, f.swap_axes(values, 1, 2)?)?;
+        f.note_cast(output, formula.storage());
+        f.sum(f.mul(upstream, output)?, &[2]).map(Some)
+    };
+    formula.rewrite(replace).ok().map(|(formula, _)| formula)
+}
+
+/// The formula in a form whose budget covers the usual backward passes of a softmax, if it has one.
+pub(crate) fn covering_backward_passes(formula: &Formula) -> Option<Formula> {
+    let stored = through_stored_output(formula);
+    through_maximum(stored.as_ref().unwrap_or(formula)).or(stored)
 }

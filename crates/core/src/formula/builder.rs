@@ -122,7 +122,7 @@ impl Builder {
         self.origin.replace(origin);
     }
 
-    pub(super) fn note_cast(&self, id: Id, to: Format) {
+    pub(crate) fn note_cast(&self, id: Id, to: Format) {
         if let Some(origin) = self.formula.borrow_mut().origins.get_mut(id) {
             origin.cast = Some(origin.cast.map_or(to, |format| format.min(to)));
         }

@@ -121,14 +121,10 @@ impl<'a> Evidence<'a> {
             return Ok((Size::Beyond, budgets.measure(self.place(), self.tight.model, self.tight.allowance)?));
         }
         let harmless = budgets.measure(self.place(), self.case.harmless(self.storage), allowance)?;
-        // Another form may reach a true zero by cancelling, and a running sum as the difference of two longer ones.
-        let at_zero = (self.storage.unit_roundoff() * scale).powi(2);
-        let has_running_sum = self.has(|node| node.is_sum() && matches!(node.op, Op::Scan { .. }));
-        let cancelled =
-            Allowance { at_zero, floor: if has_running_sum { at_zero } else { allowance.floor }, ..allowance };
         let cancels = || {
-            (has_running_sum || harmless.offenders.iter().any(|sample| sample.truth == 0.0))
-                && budgets.measure_once(None, self.place(), (harmless.model, cancelled)).is_ok_and(|m| m.nearly_holds())
+            let budget = self.when_cancelling(&harmless).map(|allowance| (harmless.model, allowance));
+            budget
+                .is_some_and(|budget| budgets.measure_once(None, self.place(), budget).is_ok_and(|m| m.nearly_holds()))
         };
         let size = match harmless.holds() {
             true if harmless.averages_under(USUAL_RMS) => Size::Harmless,
@@ -137,6 +133,23 @@ impl<'a> Evidence<'a> {
             false => Size::Beyond,
         };
         Ok((size, harmless))
+    }
+
+    /// Another form may err by a rounding of the output's typical value where the reference does not: at a true
+    /// zero, in a running sum taken as the difference of two longer ones, and in a convolution by a wide transform.
+    fn when_cancelling(&self, harmless: &Measure) -> Option<Allowance> {
+        let rounding = |format: Format| (format.unit_roundoff() * self.tight.power.scale).powi(2);
+        let everywhere = match () {
+            _ if self.has(|node| node.is_sum() && matches!(node.op, Op::Scan { .. })) => rounding(self.storage),
+            _ if self.has(|node| node.op == Op::Contract) => rounding(harmless.model.wide),
+            _ => 0.0,
+        };
+        let Allowance { format, floor, .. } = harmless.allowance;
+        (everywhere > 0.0 || harmless.offenders.iter().any(|sample| sample.truth == 0.0)).then(|| Allowance {
+            format,
+            floor: floor.max(everywhere),
+            at_zero: rounding(self.storage),
+        })
     }
 
     pub fn place(&self) -> (&Trial, usize) {
@@ -166,9 +179,10 @@ impl<'a> Evidence<'a> {
     /// The elements that hypotheses are tried on, and how to evaluate them.
     pub fn focus(&self) -> Option<(&Replay<'a>, &Residual)> {
         let choose = || {
-            let (broken, harmless, budgets) = (self.broken(), self.harmless.as_ref()?, &self.case.budgets);
+            let (broken, harmless, budgets) =
+                (self.broken(), self.harmless.as_ref().unwrap_or(&self.tight), &self.case.budgets);
             // The first part of a large output costs only that part of the work.
-            let is_large = self.case.work(self.output) > LARGE;
+            let is_large = self.case.work(self.output) > LARGE / 8;
             let has_enough = |end: &usize| {
                 16 * broken.suspects().iter().filter(|s| s.index < *end).count() > broken.suspects().len().max(1024)
             };

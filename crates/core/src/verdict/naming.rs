@@ -1,22 +1,23 @@
 //! Chooses the edit to call a bug by. Several may reproduce a kernel on one input, so a name must hold on others too.
 
-use super::decide::Facts;
+use super::decide::{Facts, Size};
 use super::effort::Step;
 use super::evidence::{Evidence, Wider};
 use super::hypotheses::{Edit, Match};
 use super::trials::Recipe;
 use super::variations::Variation;
 
-pub(super) fn name(evidence: &Evidence) -> Option<Edit> {
+/// `evidence` is the run that showed the bug, which may not be the user's own.
+pub(super) fn name<'a>(evidence: &Evidence<'a>, given: &Evidence<'a>) -> Option<Edit> {
     let wider = wider_witness(evidence);
     let first = wider.as_ref().and_then(nameable).or_else(|| nameable(evidence))?;
     let others = other_witnesses(evidence);
-    let holds = |found: &&Match| !others.iter().chain([evidence]).any(|witness| found.is_refuted_by(witness));
+    let holds = |found: &&Match| !others.iter().chain([evidence, given]).any(|witness| found.is_refuted_by(witness));
     [first].into_iter().chain(others.iter().filter_map(nameable)).find(holds).map(|found| found.edit.clone())
 }
 
 fn nameable<'e>(evidence: &'e Evidence) -> Option<&'e Match> {
-    evidence.edit().filter(|found| found.can_be_named())
+    (evidence.size > Size::Tight).then(|| evidence.edit())?.filter(|found| found.can_be_named())
 }
 
 /// A wider run has more digits to tell edits apart, so it is asked where the narrow one leaves doubt.

@@ -111,7 +111,7 @@ impl Problem<'_> {
         }
         let outputs = &if implementation.is_some() { kept(outputs) } else { outputs.to_vec() };
         if let Basis::Formula(formula) = self.basis.clone() {
-            let other_form = forms::through_maximum(&formula);
+            let other_form = forms::covering_backward_passes(&formula);
             let form = other_form.as_ref().unwrap_or(&formula);
             let unsorted = Unsorted::of(form);
             let oracle = unsorted.as_ref().map_or(form as &dyn Oracle, |unsorted| unsorted);

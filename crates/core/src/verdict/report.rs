@@ -36,7 +36,7 @@ pub(super) fn of<'a>(given: &Evidence<'a>, decision: &Decision<'a>, differing: u
     let mut findings = Vec::new();
     match row {
         Row::Edit | Row::Lasting | Row::Unexplained => {
-            findings.extend(named_edit(evidence).into_iter().chain(patterns_of(evidence)))
+            findings.extend(named_edit(evidence, given).into_iter().chain(patterns_of(evidence)))
         }
         Row::LossyForm | Row::RightForm | Row::Harmless | Row::MarginalNoise => findings.extend(rounding_of(given)),
         Row::LostDigits => findings.push(wording::unknown_form(given.collapses() == Some(true))),
@@ -78,8 +78,8 @@ fn excess(evidence: &Evidence, measure: &Measure) -> Option<Excess> {
     })
 }
 
-fn named_edit(evidence: &Evidence) -> Option<Finding> {
-    let edit = naming::name(evidence)?;
+fn named_edit<'a>(evidence: &Evidence<'a>, given: &Evidence<'a>) -> Option<Finding> {
+    let edit = naming::name(evidence, given)?;
     Some(Finding::new(Kind::Edit, wording::edit(evidence.case.formula, evidence.output, &edit)))
 }
 
@@ -98,7 +98,8 @@ fn patterns_of(evidence: &Evidence) -> Vec<Finding> {
     };
     let region = patterns::region(broken, case.formula.output_shape(evidence.output));
     let sums = conservation::findings(&case.budgets, evidence.place(), case.harmless(case.storage)).unwrap_or_default();
-    sums.into_iter().chain(region).chain(patterns::relation(broken, stays_nan)).collect()
+    let findings = sums.into_iter().chain(region).chain(patterns::relation(broken, stays_nan));
+    findings.map(|finding| wording::on_its_run(evidence, finding)).collect()
 }
 
 fn rounding_of(evidence: &Evidence) -> Option<Finding> {

@@ -188,11 +188,11 @@ impl Residual {
     }
 
     /// The distances from `values`, in deviations of harmless rounding. Where a value is larger than the truth,
-    /// so is its rounding.
-    pub fn beside(&self, values: &[f64], storage: Format) -> impl Iterator<Item = f64> {
+    /// so is its rounding: by `roundoff` times the difference.
+    pub fn beside(&self, values: &[f64], roundoff: f64) -> impl Iterator<Item = f64> {
         let z = move |(point, &value): (&Point, &f64)| {
             let growth = (value.abs() - point.truth.abs()).max(0.0);
-            (self.excess(point, value) / (point.unit + CAP * storage.unit_roundoff() * growth)).min(CAP)
+            (self.excess(point, value) / (point.unit + roundoff * growth)).min(CAP)
         };
         self.points.iter().zip(values).map(z)
     }

@@ -23,7 +23,7 @@ pub(in crate::verdict) enum Edit {
         node: Id,
         factor: f64,
     },
-    /// A number added to a divisor, or under a root or a logarithm.
+    /// A number added to an input or a divisor, or under a root or a logarithm.
     Added {
         at: Use,
         amount: f64,
@@ -229,7 +229,9 @@ impl<'a> Graph<'a> {
         let calls = steps()
             .filter(|&(id, _, node)| has_parts(id, node) && !is_inner(id))
             .filter_map(|(id, ..)| self.way_out(id));
-        let singles = steps().flat_map(|(id, map, node)| {
+        // Leaving out a factor can make a term vanish, but leaving out the term says that more plainly.
+        let (terms, others): (Vec<_>, Vec<_>) = steps().partition(|(_, map, _)| [Map::Add, Map::Sub].contains(map));
+        let singles = terms.into_iter().chain(others).flat_map(|(id, map, node)| {
             let kept = match map {
                 Map::Where => 1..3,
                 Map::Add | Map::Mul | Map::Max | Map::Min => 0..2,
@@ -429,6 +431,10 @@ pub(super) fn with_numbers(formula: &Formula, root: Id) -> Vec<Edit> {
         _ => None,
     });
     let factors = scalable.map(|&(node, _)| Edit::Factor { node, factor: 1.0 });
-    let added = guarded.filter(|&at| graph.is_a_value(at)).map(|at| Edit::Added { at, amount: 0.0 });
+    let inputs = graph.nodes.iter().filter(|(_, node)| matches!(node.op, Op::Input(_)) && !node.integer);
+    let added = guarded
+        .filter(|&at| graph.is_a_value(at))
+        .chain(inputs.map(|&(id, _)| (id, 0)))
+        .map(|at| Edit::Added { at, amount: 0.0 });
     constants.chain(factors).chain(added).collect()
 }

@@ -51,16 +51,16 @@ fn shortest(best: f64, left: impl Fn(f64) -> f64) -> f64 {
     [0.0].into_iter().chain(rounded).find(|&number| left(number) <= enough).unwrap_or(best)
 }
 
-/// Like [`fit`], for a number that has no slope to follow: by powers of two, and then by ever smaller steps.
+/// Like [`fit`], for a number that has no slope to follow: in thirds of an octave, and then by ever smaller steps.
 pub(super) fn search(residual: &Residual, start: f64, values: impl Fn(f64) -> Option<Vec<f64>>) -> Option<f64> {
     let left = |number: f64| values(number).map_or(f64::INFINITY, |values| residual.left_by(&values));
     let least = |a: (f64, f64), number: f64| Some((left(number), number)).filter(|b| b.0 < a.0).unwrap_or(a);
-    let coarse = (-8..=4).map(|exponent| start * f64::from(exponent).exp2()).fold((1.0, start), least);
+    let coarse = (-21..=12).map(|thirds| start * (f64::from(thirds) / 3.0).exp2()).fold((1.0, start), least);
     let refine = |best: (f64, f64), halvings: i32| {
         [-1.0, 1.0].map(|sign| best.1 * (sign * 0.5f64.powi(halvings)).exp2()).into_iter().fold(best, least)
     };
     // A limit that is near its old value shows only in the small steps.
-    let rough = (1..=4).fold(coarse, refine);
+    let rough = (2..=4).fold(coarse, refine);
     let (remaining, best) = (5..=2 * STEPS as i32).take_while(|_| rough.0 < 1.0).fold(rough, refine);
     (remaining < FORM_LEAVES).then(|| shortest(best, left))
 }

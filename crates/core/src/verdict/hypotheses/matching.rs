@@ -7,9 +7,9 @@ use super::{fits, fitting};
 use crate::formula::{Map, Op};
 use crate::verdict::decide::Size;
 use crate::verdict::effort::Step;
-use crate::verdict::evidence::Evidence;
+use crate::verdict::evidence::{Evidence, holds_all};
 use crate::verdict::limits::{
-    EDIT_LEAD, EDIT_LEAVES, FEWEST_REPRODUCED, FORM_LEAVES, LARGEST_RMS, MARGIN, NAMED_LEAVES, NAMED_SHARE,
+    CAP, EDIT_LEAD, EDIT_LEAVES, FEWEST_REPRODUCED, FORM_LEAVES, LARGEST_RMS, MARGIN, NAMED_LEAVES, NAMED_SHARE,
     NOTHING_LEFT, RANK_LEAD, SAME_ROUNDING, z_limit,
 };
 use crate::verdict::residual::{Replay, Residual, Unedited};
@@ -26,6 +26,8 @@ pub(in crate::verdict) struct Match {
     left: f64,
     /// The share of elements that then have the bits of a sound kernel.
     matched: f64,
+    /// Of the run in which it was found.
+    storage: Format,
 }
 
 fn values(replay: &Replay, edit: &Edit, operands: &[Tensor], unedited: &Unedited) -> Option<Vec<f64>> {
@@ -41,7 +43,17 @@ fn values(replay: &Replay, edit: &Edit, operands: &[Tensor], unedited: &Unedited
 /// biases, but under a 16-bit rounding the very bits can show a bug.
 pub(in crate::verdict) fn may_accuse(evidence: &Evidence) -> bool {
     let is_coarse = evidence.storage < Format::Float32 && evidence.case.oracle.has_steps();
-    evidence.size >= Size::Marginal || (is_coarse && evidence.tight.score.outside >= FEWEST_REPRODUCED)
+    let has_enough = evidence.tight.score.outside >= FEWEST_REPRODUCED || has_spare_digits(evidence);
+    evidence.size >= Size::Marginal || (is_coarse && has_enough)
+}
+
+/// Whether an output, such as a float32 loss, is wider than the case's roundings, and can be had for other inputs.
+/// Any such rounding then leaves a trace in it, so none can pass for an exact edit.
+fn has_spare_digits(evidence: &Evidence) -> bool {
+    evidence.tight.allowance.format >= Some(Format::Float32)
+        && !evidence.case.trials.variable.is_empty()
+        && !evidence.has(|node| node.op == Op::Map(Map::Quantize))
+        && !holds_all(evidence.storage, &evidence.trial.outputs[evidence.output])
 }
 
 /// The edit that leaves least, if it leaves far less than any form.
@@ -79,9 +91,11 @@ pub(in crate::verdict) fn best_edit(evidence: &Evidence) -> Option<Match> {
         let Some(values) = values_of(&edit) else { continue };
         let left = residual.left_by(&values);
         let is_better = left < best.as_ref().map_or(EDIT_LEAVES, |best| best.left / RANK_LEAD);
-        if is_better && root_mean_square(residual.beside(&values, evidence.storage)) <= LARGEST_RMS {
+        if is_better
+            && root_mean_square(residual.beside(&values, CAP * evidence.storage.unit_roundoff())) <= LARGEST_RMS
+        {
             let matched = residual.share_matched(&values);
-            best = Some(Match { edit, is_fitted, left, matched });
+            best = Some(Match { edit, is_fitted, left, matched, storage: evidence.storage });
             if left < NOTHING_LEFT && matched == 1.0 {
                 break;
             }
@@ -113,14 +127,24 @@ impl Match {
         self.matched >= NAMED_SHARE && self.left < NOTHING_LEFT
     }
 
-    /// Whether the kernel is further from it in some run than rounding could take it.
+    /// Whether in another run the kernel is further from it than rounding allows, or than from the truth. A kernel
+    /// that had its very bits in the same dtype must have them there too.
     pub fn is_refuted_by(&self, witness: &Evidence) -> bool {
-        let Some((replay, residual)) = witness.focus() else { return false };
-        values(replay, &self.edit, &witness.trial.operands, &Unedited::default()).is_some_and(|values| {
-            let distances = || residual.beside(&values, witness.storage);
-            let is_far = root_mean_square(distances()) > LARGEST_RMS || distances().any(|z| z > MARGIN * z_limit(1));
-            is_far && !(self.jumps() && residual.left_by(&values) < FORM_LEAVES)
-        })
+        let refutes = |(replay, residual): (&Replay, &Residual)| {
+            let values = values(replay, &self.edit, &witness.trial.operands, &Unedited::default())?;
+            let roundoff = MARGIN * witness.storage.unit_roundoff();
+            let [edited, unedited] =
+                [&values, &residual.truth()].map(|to| root_mean_square(residual.beside(to, roundoff)));
+            let had_its_bits = self.matched >= NAMED_SHARE && self.storage == witness.storage;
+            let largest = if had_its_bits { LARGEST_RMS } else { MARGIN * z_limit(1) };
+            let is_far = edited > LARGEST_RMS.min(RANK_LEAD * unedited + 1.0 / CAP)
+                || residual.beside(&values, roundoff).any(|z| z > largest);
+            Some(match self.jumps() {
+                true => is_far && residual.left_by(&values) > FORM_LEAVES,
+                false => is_far || (had_its_bits && residual.share_matched(&values) < NAMED_SHARE),
+            })
+        };
+        witness.focus().and_then(refutes) == Some(true)
     }
 
     /// Whether it predicts the other runs too, and no rounding could have had its effect.
@@ -128,13 +152,17 @@ impl Match {
         let predicts = |round| {
             let (trial, moved) = evidence.nudged(Variation::Nudge(round))?;
             let values = values(evidence.focus()?.0, &self.edit, &trial.operands, &Unedited::default())?;
+            let most = if moved.points.len() < FEWEST_REPRODUCED { NAMED_LEAVES } else { EDIT_LEAD * EDIT_LEAVES };
             let left = Residual { suspects: moved.points.len(), ..moved }.left_by(&values);
-            (!left.is_nan()).then_some(left < EDIT_LEAD * EDIT_LEAVES)
+            (!left.is_nan()).then_some(left < most)
         };
         let could_be_rounding = match evidence.size {
             Size::Beyond => evidence.trial.recipe != Recipe::default() && self.is_a_rounded_constant(evidence),
             Size::Marginal => self.is_a_rounded_constant(evidence),
-            _ => self.edit.omits() || self.is_a_rounded_constant(evidence),
+            _ => {
+                (self.edit.omits() && !(self.is_exact() && has_spare_digits(evidence)))
+                    || self.is_a_rounded_constant(evidence)
+            }
         };
         // One rounded statistic looks like a factor, but like another in the next run.
         let holds_elsewhere = || match [1, 2].map(predicts) {
@@ -170,8 +198,9 @@ impl Match {
             };
             factors.extend(own.into_iter().filter(|factor| !factors.contains(factor)).collect::<Vec<_>>());
         }
-        let folded =
-            factors.iter().flat_map(|a| factors.iter().flat_map(move |b| [a * b, a / b, 1.0 / (a * b), 1.0 - a * b]));
+        // A rate such as a decay is also folded into its complement.
+        let folds = |a: f64, b: f64| [a * b, a / b, 1.0 / (a * b), 1.0 - (a * b).clamp(0.0, 1.0)];
+        let folded = factors.iter().flat_map(|&a| factors.iter().flat_map(move |&b| folds(a, b)));
         let mut roundings = folded.map(|constant| (format.round(constant) / constant).ln().abs());
         roundings.any(|rounding| {
             (rounding - ratio.ln().abs()).abs() < SAME_ROUNDING * format.unit_roundoff() && rounding > 0.0

@@ -16,6 +16,7 @@ fn number(value: f64) -> String {
 /// The operator that the reference called, as its user knows it.
 fn call(formula: &Formula, id: Id) -> Option<String> {
     let name = formula.origin(id).call.as_deref()?.trim_start_matches('_');
+    let name = if name.starts_with("scaled_dot_product") { "attention" } else { name.trim_start_matches("linalg_") };
     Some(name.trim_start_matches("native_").trim_end_matches("_data").trim_end_matches("_forward").into())
 }
 
@@ -29,6 +30,7 @@ fn value(formula: &Formula, id: Id) -> String {
         (Op::Map(Map::Sub), None) if call(formula, id).is_some_and(|call| call.ends_with("softmax")) => {
             "the softmax's input".into()
         }
+        (Op::Map(Map::Neg), None) => format!("minus {}", value(formula, formula.nodes[id].args[0])),
         (Op::Map(Map::Mul), None) => {
             let [a, b] = [0, 1].map(|which| &formula.nodes[formula.behind_views(formula.nodes[id].args[which])]);
             let names = || [0, 1].map(|which| value(formula, formula.nodes[id].args[which])).join(" * ");
@@ -80,6 +82,9 @@ pub(in crate::verdict) fn edit(formula: &Formula, output: usize, edit: &Edit) ->
             format!("times {}", number(factor))
         }
         Edit::Factor { node, factor } => format!("with {} times {}", value(formula, node), number(factor)),
+        Edit::Added { at: (id, _), amount } if formula.nodes[id].args.is_empty() => {
+            format!("with {} added to {}", number(amount), value(formula, id))
+        }
         Edit::Added { at: (id, 1), amount } => {
             format!("with {} added to the divisor, {}", number(amount), value(formula, formula.nodes[id].args[1]))
         }

@@ -67,6 +67,14 @@ pub(super) fn budget(evidence: &Evidence, model: Model) -> String {
     }
 }
 
+/// A finding that a probe gave says so.
+pub(super) fn on_its_run(evidence: &Evidence, mut finding: Finding) -> Finding {
+    if let Some(probe) = evidence.trial.recipe.probe {
+        finding.evidence = format!("with {}, {}", inputs(evidence, probe), finding.evidence);
+    }
+    finding
+}
+
 fn errors(score: &Score) -> String {
     match score.lost {
         0 => format!("rms error {}", Short(score.rms_error(), 2)),
