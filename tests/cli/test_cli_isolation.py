@@ -73,6 +73,25 @@ def test_each_folder_has_its_own_imports_and_resume_notices_an_edit(out, layout)
     assert lastbit(*CHECK, *SIDES, "--overwrite", out=out).labels("new") == SOUND
 
 
+@pytest.mark.parametrize("how", ["sys.path.insert(0, %r)", "sys.path.append(%r)"])
+@pytest.mark.parametrize("imported", ["helper", "common as helper"])
+def test_files_of_one_folder_may_choose_different_checkouts(out, how, imported):
+    write({"v1/helper.py": "SCALE = 1", "v2/helper.py": "SCALE = 2", "common.py": "from helper import SCALE"})
+    write({f"k{n}.py": f"{NORM}{how % f'v{n}'}\nimport {imported}{USE}" for n in (1, 2)})
+    run = lastbit(*CHECK, "--impl=old=k1.py:f", "--impl=new=k2.py:f", out=out)
+    assert (run.labels("old"), run.labels("new")) == (SOUND, WRONG)
+
+
+@pytest.mark.parametrize("how", ["insert(0, 'lib')", "append('lib')"])
+@pytest.mark.parametrize("more", ["", "import helper"])
+def test_a_shared_module_runs_once_and_sets_the_path_of_each_file(out, how, more):
+    once = "import os, sys\nassert 'LOADED' not in os.environ\nos.environ['LOADED'] = '1'\n"
+    write({"paths.py": f"{once}sys.path.{how}\n{more}", "lib/helper.py": "SCALE = 1"})
+    write({file: f"{NORM}import paths, helper{USE}" for file in ("k1.py", "k2.py")})
+    run = lastbit(*CHECK, "--impl=old=k1.py:f", "--impl=new=k2.py:f", out=out)
+    assert (run.labels("old"), run.labels("new")) == (SOUND, SOUND)
+
+
 @pytest.mark.parametrize("elsewhere", [".", "installed"])
 def test_the_helper_beside_a_file_comes_before_any_other(out, monkeypatch, elsewhere):
     monkeypatch.setenv("PYTHONPATH", f"{Path('installed').absolute()}:{os.environ.get('PYTHONPATH', '')}".strip(":"))
@@ -125,12 +144,13 @@ def norm(x: torch.Tensor) -> torch.Tensor:
 """
 
 
-def test_custom_operators_of_one_name_are_each_side_s_own(out):
+@pytest.mark.parametrize("start", ["import helper\ndef f(x, p):", "def f(x, p):\n    import helper"])
+def test_custom_operators_of_one_name_are_each_side_s_own(out, start):
     write({"old/helper.py": OPERATOR % 1, "new/helper.py": OPERATOR % 2})
-    source = "import torch, helper\ndef f(x, p): return torch.ops.ours.norm(x)"
-    write({"old/kernel.py": source, "new/kernel.py": source})
-    run = lastbit(*CHECK, *SIDES, out=out)
-    assert (run.labels("old"), run.labels("new")) == (SOUND, WRONG)
+    source = f"import torch\n{start}\n    return torch.ops.ours.norm(x)"
+    write({"old/kernel.py": source, "new/kernel.py": source, "old/other.py": source})
+    run = lastbit(*CHECK, *SIDES, "--impl=other=old/other.py:f", out=out)
+    assert (run.labels("old"), run.labels("new"), run.labels("other")) == (SOUND, WRONG, SOUND)
 
 
 @pytest.mark.parametrize("child", ["sys.exit(0)", "pass", "raise ValueError", "import time; time.sleep(600)"])

@@ -12,15 +12,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from lastbit._worker.imports import SourceLoader, imported_by, imports
+from lastbit._worker.imports import SourceLoader, are_in_force, custom_operators, imported_by, imports, operators_since
 
 # Each file's module, and the custom operators that it defined as it ran.
 LOADED: dict[str, tuple[ModuleType, dict[str, Any]]] = {}
-
-
-def custom_operators() -> dict[str, Any]:
-    """What `torch.library.custom_op` has defined. A later definition silently replaces one of the same name."""
-    return dict(getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {}))
 
 
 def load(path: str) -> ModuleType:
@@ -30,7 +25,7 @@ def load(path: str) -> ModuleType:
     before = custom_operators()
     if path in LOADED:
         module, own = LOADED[path]
-        if all(before.get(name) is operator for name, operator in own.items()):
+        if are_in_force(own) and all(are_in_force(helper.operators) for helper in imports().scope.packages.values()):
             return module
         imports().scope.forget()
     try:
@@ -42,7 +37,7 @@ def load(path: str) -> ModuleType:
     if is_misled:
         imports().scope.forget()
         module = run(path)
-    LOADED[path] = module, {name: op for name, op in custom_operators().items() if before.get(name) is not op}
+    LOADED[path] = module, operators_since(before)
     return module
 
 

@@ -1,7 +1,7 @@
-"""Gives the users' files of each folder their own imports, although one process runs them all.
+"""Gives each of the user's files its own imports, although one process runs them all.
 
 `old/kernel.py` and `new/kernel.py` may each import a `helper`. So `sys.path`, and the part of `sys.modules` that
-is not installed, change whenever code of another folder is about to run.
+is not installed, change whenever code of another file is about to run.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from importlib.abc import Loader
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import Any
 
 FRAMEWORKS = ("torch", "torch_npu", "triton", "paddle", "numpy")
 # These can be loaded only once, wherever they are.
@@ -57,6 +58,19 @@ def take(names: set[str]) -> dict[str, ModuleType]:
     return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in names}
 
 
+def custom_operators() -> dict[str, Any]:
+    """What `torch.library.custom_op` has defined. A later definition silently replaces one of the same name."""
+    return dict(getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {}))
+
+
+def operators_since(before: dict[str, Any]) -> dict[str, Any]:
+    return {name: operator for name, operator in custom_operators().items() if before.get(name) is not operator}
+
+
+def are_in_force(operators: dict[str, Any]) -> bool:
+    return not operators or operators.items() <= custom_operators().items()
+
+
 class SourceLoader(SourceFileLoader):
     """Cached bytecode would hide an edit that kept the file's size and its second."""
 
@@ -71,20 +85,47 @@ class Package(Loader):
     places: list[str]
     modules: dict[str, ModuleType] = field(default_factory=dict)
     sources: list[str] = field(default_factory=list)
+    # What loading it has put before and after `sys.path`, and the custom operators that it relies on.
+    prepended: list[str] = field(default_factory=list)
+    appended: list[str] = field(default_factory=list)
+    operators: dict[str, Any] = field(default_factory=dict)
+
+    def path_once_loaded(self) -> list[str]:
+        return [*self.prepended, *sys.path, *self.appended]
 
     def exec_module(self, module: ModuleType) -> None:
         sys.modules.update(self.modules)
+        sys.path[:] = self.path_once_loaded()
+
+
+class HelperLoader(SourceLoader):
+    """Notes what a module does as it loads, since it is not run again for a scope that borrows it."""
+
+    def __init__(self, name: str, path: str, package: Package) -> None:
+        super().__init__(name, path)
+        self.package = package
+
+    def exec_module(self, module: ModuleType) -> None:
+        path, before, package = list(sys.path), custom_operators(), self.package
+        super().exec_module(module)
+        end = max((nth for nth, entry in enumerate(sys.path) if entry in path), default=0)
+        package.prepended[:0] = [entry for entry in sys.path[:end] if entry not in path]
+        package.appended += [entry for entry in sys.path[end:] if entry not in path]
+        for name, loaded in imports().scope.packages.items():
+            if loaded.operators and name in imported_by(self.path):
+                package.operators |= loaded.operators
+        package.operators |= operators_since(before)
 
 
 class Scope:
-    """What the files of one folder have imported."""
+    """What one file has imported."""
 
-    def __init__(self, folder: str | None) -> None:
-        self.folder = folder
+    def __init__(self, file: str | None) -> None:
+        folder, name = os.path.split(file or "")
         self.path = [folder, *FIRST_PATH] if folder else list(FIRST_PATH)
         self.beside = {module.name for module in pkgutil.iter_modules([folder] if folder else [])}
         # A file named `flash_attn.py` that imports `flash_attn` means the installed one.
-        self.reserved = {*SINGLE, *sys.stdlib_module_names}
+        self.reserved = {*SINGLE, *sys.stdlib_module_names, name.removesuffix(".py")}
         self.packages: dict[str, Package] = {}
         # Installed modules that are out of sight while this scope has its own of the same name.
         self.hidden: dict[str, ModuleType] = {}
@@ -130,13 +171,19 @@ class Scope:
 
     def can_lend(self, name: str) -> bool:
         """Whether the open scope would get the same code, if it loaded this scope's package again."""
+        wanted = self.packages.get(name)
+        if wanted is None or name not in wanted.modules or not are_in_force(wanted.operators):
+            return False
+        path = wanted.path_once_loaded()
         differing = {
-            own for own, known in self.packages.items() if places_of(PathFinder.find_spec(own)) != known.places
+            own
+            for own, known in self.packages.items()
+            if places_of(PathFinder.find_spec(own, None if own == name else path)) != known.places
         }
         common = (package for own, package in self.packages.items() if own not in differing)
-        if name not in self.packages or name in differing or name not in self.packages[name].modules:
-            return False
-        return not any(imported_by(source) & differing for package in common for source in package.sources)
+        return name not in differing and not any(
+            imported_by(source) & differing for package in common for source in package.sources
+        )
 
 
 class Imports:
@@ -144,18 +191,17 @@ class Imports:
 
     def __init__(self) -> None:
         self.scope = Scope(None)
-        self.scopes = {self.scope.folder: self.scope}
+        self.scopes: dict[str | None, Scope] = {None: self.scope}
         # The user's files that were imported since this was last emptied.
         self.fresh: list[str] = []
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
 
     def enter(self, file: str | None) -> None:
         """From here on, an import is what it would be in this file."""
-        folder, name = os.path.split(os.path.abspath(file)) if file else (None, "")
-        if folder not in self.scopes:
-            self.scopes[folder] = Scope(folder)
-        scope = self.scopes[folder]
-        scope.reserved.add(name.removesuffix(".py"))
+        file = file and os.path.abspath(file)
+        if file not in self.scopes:
+            self.scopes[file] = Scope(file)
+        scope = self.scopes[file]
         if scope is not self.scope:
             self.scope.close()
             self.scope = scope
@@ -183,7 +229,7 @@ class Imports:
             self.fresh.append(os.path.abspath(spec.origin))
         if spec.origin and top in scope.packages and isinstance(spec.loader, SourceFileLoader):
             scope.packages[top].sources.append(spec.origin)
-            spec.loader = SourceLoader(name, spec.origin)
+            spec.loader = HelperLoader(name, spec.origin, scope.packages[top])
         return spec
 
 
