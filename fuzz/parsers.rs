@@ -58,8 +58,9 @@ pub fn npz(bytes: &[u8]) -> bool {
     tensors(bytes, "x.npz")
 }
 
+/// A file, or the index of a model's shards.
 pub fn safetensors(bytes: &[u8]) -> bool {
-    tensors(bytes, "x.safetensors")
+    tensors(bytes, "x.safetensors") || !files::folder::shards_in_index(bytes).is_empty()
 }
 
 /// Both formats of `torch.save`, and the bare pickles of `paddle.save` and `pickle.dump`.

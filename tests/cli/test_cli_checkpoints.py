@@ -2,11 +2,14 @@
 
 import argparse
 import collections
+import gzip
 import importlib.util
+import io
 import json
 import pickle
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -87,11 +90,83 @@ def test_a_tensor_that_cannot_be_read_is_no_pass(diff, save, make):
     assert (judged.status, "x.pt: odd: " in judged.err) == (2, True)
 
 
+def with_scale(x, scale):
+    x.scale = scale
+    return x
+
+
 def test_the_attributes_of_a_tensor_are_listed(diff):
-    x, weight = torch.ones(2), torch.nn.Parameter(torch.ones(2))
-    x.scale = weight.scale = ONES
-    torch.save({"x": x, "weight": weight}, "x.pt")
-    assert diff("x.pt", "x.pt").err.endswith("not compared: x.__dict__, weight.__dict__\n")
+    torch.save({"x": with_scale(torch.ones(2), 2), "weight": with_scale(torch.nn.Parameter(torch.ones(2)), 2)}, "x.pt")
+    run = diff("x.pt", "x.pt")
+    assert (run.status, run.err.endswith("not compared: x.__dict__, weight.__dict__\n")) == (0, True)
+
+
+def saved(content):
+    torch.save(content, file := io.BytesIO())
+    return file.getvalue()
+
+
+HIDING_PLACES = {
+    "set": lambda x: {x},
+    "key": lambda x: {x: 1},
+    "attribute": lambda x: with_scale(torch.ones(2), x),
+    "array as an attribute": lambda x: with_scale(torch.nn.Parameter(torch.ones(2)), x.numpy()),
+    "bytes": saved,
+    "stream": lambda x: io.BytesIO(saved(x)),
+}
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.parametrize("place", HIDING_PLACES)
+def test_a_tensor_in_an_odd_place_is_no_pass(diff, place, protocol):
+    for side, scale in [("a", 1), ("b", 2)]:
+        torch.save({"w": ONES, "odd": HIDING_PLACES[place](scale * ONES)}, f"{side}/x.pt", pickle_protocol=protocol)
+    is_read = (place, protocol) == ("set", 4)
+    assert [diff("a", "b").status, diff("a/x.pt", "b/x.pt").status] == [1 if is_read else 2] * 2
+
+
+@pytest.mark.parametrize("lengths", [(4, 4, 4), (4, 900), (900, 4)])
+def test_archives_in_a_row_are_not_taken_for_one(diff, lengths):
+    """So `torch.distributed.checkpoint` writes its files."""
+    Path("x.distcp").write_bytes(b"".join(saved(torch.ones(length)) for length in lengths))
+    run = diff("x.distcp", "x.distcp")
+    assert (run.status, "several zip archives" in run.err) == (2, True)
+
+
+def zipped(members):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name, content in members.items():
+            archive.writestr(zipfile.ZipInfo(name), content)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "pack", "status"),
+    [
+        ("model.pt.gz", lambda x: gzip.compress(saved(x), mtime=0), 2),
+        ("y.dat", lambda x: x.numpy().tobytes(), 2),
+        ("exported.pt2", lambda x: zipped({"m/data/weights/weight_0": x.numpy().tobytes()}), 2),
+        ("plot.png", lambda x: x.numpy().tobytes(), 0),
+        ("notes", lambda x: f"\x1b[1m{x}".encode(), 0),
+    ],
+)
+def test_unknown_binary_data_that_differs_is_no_pass(diff, name, pack, status):
+    for side in "ab":
+        np.save(f"{side}/x.npy", ONES)
+        Path(side, name).write_bytes(pack(ONES))
+    assert diff("a", "b").status == 0
+    Path("b", name).write_bytes(pack(2 * ONES))
+    run = diff("a", "b")
+    assert (run.status, f"b/{name}: " in run.out) == (status, True)
+
+
+@pytest.mark.parametrize(("member", "status"), [(b"{}", 0), (saved(ONES), 2)], ids=["text", "tensor"])
+def test_other_members_of_an_npz(diff, member, status):
+    np.savez("x.npz", x=ONES)
+    with zipfile.ZipFile("x.npz", "a") as archive:
+        archive.writestr("extra", member)
+    run = diff("x.npz", "x.npz")
+    assert (run.status, "extra" in run.out + run.err) == (status, True)
 
 
 def test_a_legacy_file_that_is_cut_short_is_refused(diff):
@@ -203,6 +278,15 @@ def test_a_missing_shard_is_no_pass(diff):
         save_file(WEIGHTS, f"{side}/model-00001-of-00002.safetensors")
     run = diff("a", "b")
     assert (run.status, "only 1 of its 2 shards" in run.out) == (2, True)
+
+
+@pytest.mark.parametrize(("first", "status"), [("part0.safetensors", 2), ("part0.bin", 0)])
+def test_an_index_shows_a_missing_shard_unless_it_is_for_other_files(diff, first, status):
+    for side in "ab":
+        save_file(WEIGHTS, f"{side}/part0.safetensors")
+        Path(side, "model.index.json").write_text(json.dumps({"weight_map": {"up": first, "gate": "part1"}}))
+    run = diff("a", "b")
+    assert (run.status, "a/part1: an index names it" in run.out) == (status, bool(status))
 
 
 def test_files_that_repeat_a_name_are_matched_by_path(diff):

@@ -177,7 +177,7 @@ def test_flash_attention_allows_gradients_three_times_the_error(diff, tmp_path):
 
 
 def test_a_rule_of_ones_own(failures, tmp_path):
-    (rule := tmp_path / "ours.toml").write_text('extends = "torch"\natol = 0.25\n[fp16]\natol = "2^-1"\n', "utf-16")
+    (rule := tmp_path / "ours.toml").write_text('extends = "torch"\natol = 0.25\n[fp16]\natol\xa0= "2^-1"\n', "utf-16")
     assert [bool(failures(rule, SINGLE, [value], [0])) for value in (0.25, 0.26)] == [False, True]
     assert [bool(failures(rule, HALF, [value], [0])) for value in (0.5, 0.51)] == [False, True]
     assert failures(rule, SINGLE, [NAN], [NAN])

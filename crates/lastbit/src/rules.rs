@@ -92,6 +92,8 @@ impl Rule {
 
     /// The rule is called `name` unless it names itself.
     pub fn from_toml(name: &str, source: &str) -> Result<Self> {
+        // Text that was copied from a page has no-break spaces, which TOML refuses and no editor shows.
+        let source = source.replace('\u{a0}', " ");
         let mut table: Table = source.parse().map_err(|cause: toml::de::Error| Error(cause.to_string()))?;
         let own_name = table.remove("name");
         Self::checked(own_name.as_ref().and_then(Value::as_str).filter(|own| !own.is_empty()).unwrap_or(name), table)

@@ -6,7 +6,7 @@ use std::path::Path;
 use indexmap::IndexMap;
 use lastbit_core::{Result, Tensor};
 
-use crate::files::folder::{Origin, are_identical};
+use crate::files::folder::{Origin, are_identical, is_unknown_data};
 use crate::files::{self, Contents, Hints, Omission};
 use crate::implementations::stem;
 
@@ -100,11 +100,15 @@ pub fn omissions(actual: &Side, expected: &Side) -> Vec<Omission> {
     let mut all = Vec::new();
     for (side, is_actual) in [(actual, true), (expected, false)] {
         for Omission { name, cause, hides_tensors } in &side.contents.omitted {
+            let files = [actual.path.join(name), expected.path.join(name)];
             // A file with the same bytes on both sides hides no difference.
-            if !are_identical(&actual.path.join(name), &expected.path.join(name)) {
+            if name.is_empty() || !are_identical(&files[0], &files[1]) {
                 let separator = if side.path.is_dir() { "/" } else { ": " };
-                let name = format!("{}{separator}{name}", side.path.components().as_path().display());
-                all.push(Omission { name, cause: cause.clone(), hides_tensors: *hides_tensors });
+                let path = side.path.components().as_path().display();
+                let name = if name.is_empty() { path.to_string() } else { format!("{path}{separator}{name}") };
+                let data_differs = files.iter().all(|file| is_unknown_data(file));
+                let cause = format!("{cause}{}", if data_differs { ", and the sides' bytes differ" } else { "" });
+                all.push(Omission { name, cause, hides_tensors: *hides_tensors || data_differs });
             } else if is_actual {
                 let cause = format!("{cause}, but both sides have the same bytes");
                 all.push(Omission { name: name.clone(), cause, hides_tensors: false });

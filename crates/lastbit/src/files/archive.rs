@@ -12,6 +12,9 @@ use super::Bytes;
 const ALWAYS_INFLATED: u64 = 256 << 20;
 const MOST_INFLATION: u64 = 100;
 
+/// How the record that ends an archive begins.
+const END: &[u8] = b"PK\x05\x06\0\0\0\0";
+
 pub(super) struct Archive {
     bytes: Bytes,
     zip: ZipArchive<Cursor<Bytes>>,
@@ -27,6 +30,12 @@ fn damaged(cause: impl std::fmt::Display) -> Error {
 impl Archive {
     pub fn open(bytes: Bytes) -> Result<Self> {
         let mut zip = ZipArchive::new(Cursor::new(bytes.clone())).map_err(damaged)?;
+        // Of archives that follow each other, as in a distributed checkpoint, only one would be read.
+        let directory = bytes.as_ref().get(zip.central_directory_start() as usize..).unwrap_or_default();
+        ensure!(
+            zip.offset() == 0 && directory.windows(END.len()).filter(|&window| window == END).nth(1).is_none(),
+            "it holds several zip archives in a row: save one object to a file"
+        );
         let (mut names, mut stored, mut inflated) = (IndexSet::new(), 0u64, 0u64);
         for index in 0..zip.len() {
             let member = zip.by_index_raw(index).map_err(damaged)?;

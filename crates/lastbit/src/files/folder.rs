@@ -1,12 +1,12 @@
 //! The tensors of every file below a folder, named by their paths, and the files that were left out.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 use lastbit_core::{Result, ensure};
 
-use super::{Bytes, Contents, Format, Hints, Omission, parse_as};
+use super::{Bytes, Contents, Format, Hints, Omission, is_binary, parse_as};
 use crate::cases::has_extension;
 use crate::text::in_file;
 use crate::tree::Tree;
@@ -34,6 +34,9 @@ const OF_TENSORS: &[&str] = &[
     "tar",
     "tflite",
 ];
+
+/// A file with one of these holds no tensor, although it is no text.
+const OF_OTHER_THINGS: &[&str] = &["gif", "jpeg", "jpg", "log", "o", "pdf", "png", "pyc", "so", "txt"];
 
 /// Where a tensor is.
 #[derive(Clone)]
@@ -123,6 +126,24 @@ fn missing_shards(members: &[Member]) -> Vec<Omission> {
     present.into_iter().filter_map(omission).collect()
 }
 
+/// The files that an index such as `model.safetensors.index.json` names.
+pub fn shards_in_index(index: &[u8]) -> BTreeSet<String> {
+    #[derive(serde::Deserialize)]
+    struct Index {
+        weight_map: HashMap<String, String>,
+    }
+    serde_json::from_slice(index).map(|index: Index| index.weight_map.into_values().collect()).unwrap_or_default()
+}
+
+/// Those that their names do not give away. An index without any of its files is for a format that was left behind.
+fn shards_missing_beside(index: &Path) -> Vec<PathBuf> {
+    let is_index = index.to_string_lossy().ends_with(".index.json");
+    let Some(bytes) = is_index.then(|| regular(index)).flatten() else { return Vec::new() };
+    let shards = shards_in_index(bytes.as_ref()).into_iter().map(|name| index.with_file_name(name));
+    let (present, missing): (Vec<_>, Vec<_>) = shards.partition(|shard| shard.exists());
+    missing.into_iter().filter(|shard| !present.is_empty() && shard_of(&stem(shard)).is_none()).collect()
+}
+
 pub(super) fn read(folder: &Path, hints: &Hints) -> Result<Contents> {
     let (tree, mut all, mut members) = (Tree::of(folder)?, Contents::default(), Vec::new());
     let below = |file: &Path| file.strip_prefix(folder).unwrap_or(file).to_path_buf();
@@ -139,6 +160,7 @@ pub(super) fn read(folder: &Path, hints: &Hints) -> Result<Contents> {
             Err(cause) if has_extension(file, READABLE) => return in_file(file, Err(cause)),
             Err(cause) => omit(file, &cause.0, true),
         }
+        shards_missing_beside(file).iter().for_each(|shard| omit(shard, "an index names it, but it is missing", true));
     }
     tree.hidden.iter().for_each(|path| omit(path, "it is hidden", false));
     all.omitted.extend(missing_shards(&members));
@@ -166,8 +188,20 @@ pub(super) fn read(folder: &Path, hints: &Hints) -> Result<Contents> {
     Ok(all)
 }
 
+fn regular(path: &Path) -> Option<Bytes> {
+    path.is_file().then(|| Bytes::open(path).ok()).flatten()
+}
+
 /// Whether two files have the same bytes.
 pub fn are_identical(a: &Path, b: &Path) -> bool {
-    let bytes = |path: &Path| path.is_file().then(|| Bytes::open(path).ok()).flatten();
-    bytes(a).zip(bytes(b)).is_some_and(|(a, b)| a.as_ref() == b.as_ref())
+    regular(a).zip(regular(b)).is_some_and(|(a, b)| a.as_ref() == b.as_ref())
+}
+
+/// Whether a file is binary data of an unknown kind, which may well be tensors.
+pub fn is_unknown_data(path: &Path) -> bool {
+    let is_hidden = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+    let is_unknown = |bytes: &[u8]| matches!(Format::of(bytes, path, &Hints::default()), Ok(None));
+    !is_hidden
+        && !has_extension(path, OF_OTHER_THINGS)
+        && regular(path).is_some_and(|bytes| is_binary(bytes.as_ref()) && is_unknown(bytes.as_ref()))
 }

@@ -99,6 +99,11 @@ fn byte_count(dtype: DType, shape: &[usize]) -> Result<usize> {
         .ok_or_else(|| Error(format!("the shape {shape:?} overflows")))
 }
 
+/// Whether the first 64 KiB have a control character that no text or log has.
+fn is_binary(bytes: &[u8]) -> bool {
+    bytes.iter().take(1 << 16).any(|byte| matches!(byte, 0..=6 | 14..=25))
+}
+
 /// What a file does not say for itself.
 #[derive(Debug, Clone, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Hints {

@@ -5,7 +5,7 @@ use lastbit_core::{DType, Error, Result, Tensor, bail, ensure};
 use py_literal::Value;
 
 use super::archive::Archive;
-use super::{Bytes, Contents, DTYPE_FLAGS, Hints, Omission, byte_count};
+use super::{Bytes, Contents, DTYPE_FLAGS, Hints, Omission, byte_count, is_binary};
 
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
 const LONGEST_HEADER: usize = 1 << 16;
@@ -75,6 +75,10 @@ pub(super) fn parse(bytes: &Bytes, hints: &Hints) -> Result<Tensor> {
 
 pub(super) fn parse_archive(archive: &mut Archive, hints: &Hints) -> Result<Contents> {
     let mut contents = Contents::default();
+    if !archive.names.is_empty() && !archive.names.iter().any(|name| name.ends_with(".npy")) {
+        contents.omitted.push(Omission::unread("", "it is a zip archive of neither NumPy nor torch.save"));
+        return Ok(contents);
+    }
     for name in archive.names.clone() {
         match name.strip_suffix(".npy") {
             Some(stem) => match parse(&archive.member(&name)?, hints) {
@@ -82,6 +86,9 @@ pub(super) fn parse_archive(archive: &mut Archive, hints: &Hints) -> Result<Cont
                 Err(cause) => contents.omitted.push(Omission::unread(stem, &cause.0)),
             },
             None if name.ends_with('/') => {}
+            None if is_binary(archive.member(&name)?.as_ref()) => {
+                contents.omitted.push(Omission::unread(&name, "it is no .npy file"))
+            }
             None => contents.others.push(name),
         }
     }

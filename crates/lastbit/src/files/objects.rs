@@ -7,7 +7,7 @@ use lastbit_core::{DType, Result, Tensor, ensure};
 use super::ndarray::Array;
 use super::pickle::{Call, Object, Pickle, Ref};
 use super::torch::Storages;
-use super::{Bytes, Contents, Hints, Omission};
+use super::{Bytes, Contents, Format, Hints, Omission};
 use crate::cases::Value;
 use crate::record::Real;
 
@@ -21,8 +21,8 @@ const MOST_REPEATS: usize = 200;
 /// The key under which `paddle.save` adds its own names to a state dict.
 const PADDLE_NAMES: &str = "StructuredToParameterName@@";
 
-/// What these make is neither a tensor nor a plain value, and holds none.
-const OPAQUE: [&str; 7] = ["Size", "device", "dtype", "set", "frozenset", "_encode", "encode"];
+/// What these make is neither a tensor nor a plain value, and is not searched.
+const OPAQUE: [&str; 6] = ["Size", "device", "dtype", "set", "frozenset", "_encode"];
 
 /// Keys, and the objects under them.
 type Members = Vec<(String, Ref)>;
@@ -38,6 +38,8 @@ struct Walker<'a> {
     /// Instances that hold no tensor. Those of a configuration often refer to each other many times.
     barren: HashSet<Ref>,
     visits: usize,
+    /// For each object, whether the walk came to it.
+    reached: Vec<bool>,
     /// How many more bytes the tensors may show.
     allowance: usize,
     contents: Contents,
@@ -60,10 +62,16 @@ pub(super) fn contents(pickle: &Pickle, storages: Storages, file_size: usize, hi
         ancestors: Vec::new(),
         barren: HashSet::new(),
         visits: 0,
+        reached: vec![false; pickle.objects.len()],
         allowance: ALWAYS_SHOWN + MOST_REPEATS * file_size,
         contents: Contents::default(),
     };
     walker.walk(pickle.root, "")?;
+    // The parts of a tensor that could not be read are not reached either.
+    if walker.contents.omitted.is_empty() && walker.has_missed_a_tensor() {
+        let cause = "it has a tensor where none is read, as in a set, a key or an attribute of another tensor";
+        walker.contents.omitted.push(Omission::unread("", cause));
+    }
     Ok(walker.contents)
 }
 
@@ -93,8 +101,28 @@ impl Walker<'_> {
         self.contents.tensors.len() + self.contents.omitted.len()
     }
 
+    fn has_missed_a_tensor(&self) -> bool {
+        let pickle = self.pickle;
+        let makes_a_tensor = |call: &Call| match Array::made_by(pickle, call) {
+            Some(array) => array.holds_numbers(pickle) && !array.is_scalar(),
+            None => pickle.text(call.function).starts_with("_rebuild"),
+        };
+        let mut missed = pickle.objects.iter().zip(&self.reached).filter(|(_, reached)| !**reached);
+        missed.any(|(object, _)| matches!(object, Object::Call(call) if makes_a_tensor(call)))
+    }
+
+    /// Bytes may be a tensor file of their own, as a module's extra state often is.
+    fn bytes(&mut self, object: Ref, name: &str) {
+        let format = self.pickle.data(object).and_then(|data| Format::of(data.as_ref(), "".as_ref(), self.hints));
+        match format {
+            Ok(None | Some(Format::Pickle)) | Err(_) => self.other(name, None),
+            Ok(Some(_)) => self.contents.omitted.push(Omission::unread(name, "it is a file within the file")),
+        }
+    }
+
     fn walk(&mut self, object: Ref, name: &str) -> Result<()> {
         self.spend(1)?;
+        self.reached[object] = true;
         if self.ancestors.contains(&object) || self.barren.contains(&object) {
             return Ok(());
         }
@@ -110,7 +138,8 @@ impl Walker<'_> {
             &Object::Int(number) => self.other(name, Some(Value::Int(number))),
             &Object::Float(number) => self.other(name, Some(Value::Float(Real(number)))),
             Object::Text(_) => self.other(name, Some(Value::Text(pickle.text(object)))),
-            Object::Bytes(_) | Object::Global(_) => self.other(name, None),
+            Object::Bytes(_) => self.bytes(object, name),
+            Object::Global(_) => self.other(name, None),
         }
         self.ancestors.pop();
         // What holds no tensor is listed by its own name, not by those of its parts.
@@ -177,6 +206,10 @@ impl Walker<'_> {
                     && let [_, array] = entries[..] =>
             {
                 self.paddle_tensor(array, name)
+            }
+            ("encode", _) => {
+                self.bytes(object, name);
+                Ok(())
             }
             (function, _) if OPAQUE.contains(&function) => {
                 self.other(name, None);
