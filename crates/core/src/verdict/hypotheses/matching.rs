@@ -136,9 +136,8 @@ impl Match {
             let [edited, unedited] =
                 [&values, &residual.truth()].map(|to| root_mean_square(residual.beside(to, roundoff)));
             let had_its_bits = self.matched >= NAMED_SHARE && self.storage == witness.storage;
-            let largest = if had_its_bits { LARGEST_RMS } else { MARGIN * z_limit(1) };
             let is_far = edited > LARGEST_RMS.min(RANK_LEAD * unedited + 1.0 / CAP)
-                || residual.beside(&values, roundoff).any(|z| z > largest);
+                || residual.beside(&values, roundoff).any(|z| z > z_limit(1));
             Some(match self.jumps() {
                 true => is_far && residual.left_by(&values) > FORM_LEAVES,
                 false => is_far || (had_its_bits && residual.share_matched(&values) < NAMED_SHARE),
