@@ -59,6 +59,12 @@ NAMED = {
         lambda: draw(BF16, (20, 96)),
         "with 1e-05 in place of 1e-06",
     ),
+    "a usual epsilon in place of a tiny one": (
+        lambda x: l2_normalise(x, 1e-12),
+        l2_normalise,
+        lambda: draw(BF16, (20, 96)),
+        "with 1e-06 in place of 1e-12",
+    ),
     "a weight that is still all ones": (
         residual_norm,
         lambda x, residual, weight: residual_norm(x, residual, 1),

@@ -124,6 +124,9 @@ pub(super) const LOST_SHARE: f64 = 0.5;
 pub(super) const VISIBLE_ROUNDINGS: f64 = 16.0;
 pub(super) const VISIBLE_SHARE: f64 = 1e-4;
 
+/// The smallest default epsilon of the common norms, which a port may use in place of a smaller one.
+pub(super) const USUAL_EPSILON: f64 = 1e-6;
+
 // Patterns.
 
 /// A region is named only if chance would put all offenders in it less often than this.

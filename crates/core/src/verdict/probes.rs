@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 
 use super::effort::{LARGE, Step};
 use super::evidence::Evidence;
-use super::hypotheses::{Edit, omissions};
+use super::hypotheses::{Edit, to_be_shown};
 use super::limits::{MARGIN, TAIL, VISIBLE_ROUNDINGS, VISIBLE_SHARE, z_limit};
 use super::residual::{Replay, Unedited};
 use super::score::root_mean_square;
@@ -74,7 +74,7 @@ pub(super) fn for_holes(evidence: &Evidence) -> Vec<Variation> {
         });
         Some(edits.len() < before)
     };
-    let (mut holes, mut chosen) = (omissions(case.formula, replay.root), Vec::new());
+    let (mut holes, mut chosen) = (to_be_shown(case.formula, replay.root), Vec::new());
     holes.retain(|edit| !needs_special_values(case.formula, edit));
     // An edit that reproduces the kernel here, but too faintly to accuse, is the first to look for elsewhere.
     let suspected = evidence.suspected_edit().map(|found| found.edit.clone());

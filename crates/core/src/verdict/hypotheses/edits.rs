@@ -6,6 +6,7 @@ use std::sync::Arc;
 use crate::arithmetic::Change;
 use crate::formula::{Curve, Fold, Formula, Id, Map, Node, Op};
 use crate::math;
+use crate::verdict::limits::USUAL_EPSILON;
 
 /// A node, and one of its arguments by position.
 pub(in crate::verdict) type Use = (Id, usize);
@@ -391,9 +392,16 @@ impl<'a> Graph<'a> {
     }
 }
 
-/// The edits that leave out one step or one call.
-pub(in crate::verdict) fn omissions(formula: &Formula, root: Id) -> Vec<Edit> {
-    Graph::new(formula, root).omissions()
+/// The edits that a test's inputs should be able to show: a step or a call left out, and a usual epsilon in place
+/// of one too small to be missed.
+pub(in crate::verdict) fn to_be_shown(formula: &Formula, root: Id) -> Vec<Edit> {
+    let graph = Graph::new(formula, root);
+    let tiny = graph.constants().into_iter().filter(|(_, value)| (f64::MIN_POSITIVE..USUAL_EPSILON).contains(value));
+    graph
+        .omissions()
+        .into_iter()
+        .chain(tiny.map(|(uses, old)| Edit::Constant { uses, old, new: USUAL_EPSILON }))
+        .collect()
 }
 
 /// The edits that have nothing to fit, the likeliest first.

@@ -9,7 +9,7 @@ mod fitting;
 mod matching;
 mod simulations;
 
-pub(super) use edits::{Edit, omissions};
+pub(super) use edits::{Edit, to_be_shown};
 pub(super) use matching::{Match, best_edit, may_accuse};
 pub(super) use simulations::best_simulation;
 
