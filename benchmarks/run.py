@@ -6,6 +6,7 @@ import os
 import accuracy
 import checks
 import explaining
+import models
 import own_kernels
 import paddle_lines
 import sweeps
@@ -17,6 +18,7 @@ SECTIONS = {
     "check": lambda options: checks.check(options.rounds),
     "scaling": lambda _: checks.scaling(),
     "explain": lambda _: explaining.explaining(),
+    "models": lambda _: models.models(),
     "kernels": lambda options: own_kernels.kernels(options.rounds, options.verbose),
     "sweep": lambda _: sweeps.supervisor(),
     "diff": lambda _: sweeps.diff(),

@@ -3,6 +3,9 @@
 from lastbit import _native, ops
 from lastbit._check import assert_accurate, check, compare
 from lastbit._explain import Explanation, Plan, explain
+from lastbit._locate import locate, watch
+from lastbit._models.results import ModelResult, ModuleResult
+from lastbit._record import record
 from lastbit._results import Finding, Metrics, Result
 
 __version__ = _native.VERSION
@@ -11,11 +14,16 @@ __all__ = [
     "Explanation",
     "Finding",
     "Metrics",
+    "ModelResult",
+    "ModuleResult",
     "Plan",
     "Result",
     "assert_accurate",
     "check",
     "compare",
     "explain",
+    "locate",
     "ops",
+    "record",
+    "watch",
 ]

@@ -145,3 +145,14 @@ def test_fused_attention_has_a_formula_for_its_logsumexp_and_its_bias_gradient(n
     inputs = (on_toy(2, 2, 7, 8), on_toy(2, 2, 9, 8), on_toy(2, 2, 9, 8), on_toy(2, 2, 7, 9))
     result = lastbit.check(plain, on_the_device_only(fused), inputs, grad=True)
     assert (result.passed, result.basis, "grad_input_3" in result.outputs) == (True, "formula", True), result
+
+
+def test_a_model_on_the_device_is_located_and_watched():
+    original, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU(), torch.nn.LayerNorm(8)), torch.randn(16, 8)
+    port = copy.deepcopy(original).to("toy")
+    assert (where := lastbit.locate(port, original, x, grad=True)).passed, where
+    with lastbit.watch(port) as watched:
+        port(x.to("toy")).square().sum().backward()
+    assert watched.passed, watched
+    port[1].approximate = "tanh"
+    assert [fault.path for fault in lastbit.locate(port, original, x).faults] == ["1"]

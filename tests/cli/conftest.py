@@ -1,7 +1,7 @@
 from functools import partial
 
 import pytest
-from cli_support import EXAMPLE, in_process, lastbit
+from cli_support import EXAMPLE, ROOT, in_process, lastbit
 
 
 @pytest.fixture
@@ -16,3 +16,10 @@ def story(tmp_path_factory):
     kernels = [f"--impl={EXAMPLE / 'kernels.py'}:{name}" for name in names]
     out = tmp_path_factory.mktemp("story")
     return lastbit("check", EXAMPLE / "cases.jsonl", "--op=group_norm", "--impl=torch", *kernels, out=out)
+
+
+@pytest.fixture(scope="session")
+def located(tmp_path_factory):
+    """The example of a whole model, whose port has one wrong epsilon."""
+    files = (ROOT / "examples/model" / name for name in ("port.py", "original.py"))
+    return lastbit("locate", *files, out=tmp_path_factory.mktemp("located"))

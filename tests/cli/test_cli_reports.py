@@ -52,6 +52,15 @@ def case_ids(page):
     return [text.split()[0] for text in page.locator("#matrix td:first-child").all_inner_texts()]
 
 
+def test_the_page_of_a_model_opens_its_tree_at_the_fault(located, visit):
+    page = visit(located.folder)
+    expect(page.locator("h1")).to_have_text("FAIL The first fault is blocks.2.norm.")
+    expect(page.locator("#detail h2")).to_have_text("blocks.2.norm")
+    shown = [text.split()[0] for text in page.locator(".tree .name:visible").all_inner_texts()]
+    assert shown == ["Module", "the", "blocks", "0", "1", "2", "norm", "up", "act", "down", "3"]
+    assert [page.locator(f"#model svg .{mark}").count() for mark in ("outside", "budget")] == [1, 1]
+
+
 def test_the_page_answers_first_then_filters_and_draws(story, visit):
     page = visit(story.folder)
     expect(page.locator("h1")).to_have_text("FAIL whole_tiles and one_pass fail, on 2 of 5 cases.")

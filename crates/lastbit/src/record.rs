@@ -72,8 +72,42 @@ pub struct Record {
     pub shrunk: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub audit: Option<Audit>,
+    /// From `locate` and `watch`: where in a model the call lies.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub module: Option<Module>,
     #[serde(default)]
     pub run: Run,
+}
+
+/// One call of a module, or of an operator in it.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Module {
+    /// As in `named_modules()`; empty for the model itself.
+    pub path: String,
+    pub class: String,
+    /// The path of its partner in the original.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub original: Option<String>,
+    /// The ATen operator.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub op: Option<String>,
+    /// `forward`, `backward` or `optimizer`.
+    pub phase: String,
+    /// When the call began and ended, on a clock that counts calls.
+    pub start: usize,
+    pub end: usize,
+    /// How many judged calls lie around it.
+    pub depth: usize,
+    /// How far its input is from the original's, as a share of the norm.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub inherited: Option<Real>,
+    /// How far its outputs are from the original's on the same inputs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub own: Option<Real>,
+    /// Sentences about the whole model.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
 }
 
 pub type Versions = IndexMap<String, String>;

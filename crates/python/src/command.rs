@@ -17,7 +17,7 @@ use pyo3::prelude::*;
 
 use crate::OrRaise;
 use crate::judge::{Problem, Runner};
-use crate::tensor::{unwrap_all, wrap_all};
+use crate::tensor::{Tensor, unwrap_all, wrap_all};
 use crate::worker::Caller;
 
 /// An object of the Python package, called by method name.
@@ -105,4 +105,12 @@ pub fn write_report(folder: PathBuf, records: Vec<String>) -> PyResult<()> {
         store.append(&serde_json::from_str::<Record>(&record).or_raise()?).or_raise()?;
     }
     lastbit::report::render(&folder).map(drop).or_raise()
+}
+
+/// The tensors of a file or a folder, by name.
+#[pyfunction]
+pub fn read_tensors(path: PathBuf) -> PyResult<Vec<(String, Tensor)>> {
+    let (names, tensors): (Vec<_>, Vec<_>) =
+        lastbit::files::read(&path, &Default::default()).or_raise()?.tensors.into_iter().unzip();
+    Ok(names.into_iter().zip(wrap_all(&tensors)).collect())
 }

@@ -27,7 +27,7 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::command::{main, serve, write_report};
+    use crate::command::{main, read_tensors, serve, write_report};
     #[pymodule_export]
     use crate::explain::Plan;
     #[pymodule_export]

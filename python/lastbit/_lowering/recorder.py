@@ -153,6 +153,11 @@ class Recorder(Interceptor):
             self.update_statistics(args[0], args[3], args[4], args[6])
             plain = aten.native_batch_norm.default if name == "_native_batch_norm_legit" else op
             return self.call(plain, (*args[:3], None, None, *args[5:]), kwargs)
+        if name == "_grouped_mm" and (product := self.grouped_product(args, kwargs)) is not None:
+            return product
+        if name == "histc" and self.specialise([args[0]]):
+            # A router counts its choices so, which makes them indices.
+            return self.constant(op(*args, **kwargs))
         if kind.reads_values:
             if not self.specialise(tensors_in((args, tuple(kwargs.values())))):
                 raise Unsupported(f"{op} reads a value that depends on a float input")
@@ -164,6 +169,20 @@ class Recorder(Interceptor):
             calls = zip(*(arg if isinstance(arg, list) else [arg] * len(args[0]) for arg in args), strict=True)
             results = [single(*own, **kwargs) for own in calls]
         return results if returns else None
+
+    def grouped_product(self, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor | None:
+        """Spells out a product for each expert. None for a form that is not known."""
+        given = dict(zip(("a", "b", "offs", "bias", "out_dtype"), args, strict=False)) | kwargs
+        a, b, offsets = given["a"], given["b"], given.get("offs")
+        if offsets is None or a.ndim != 2 or given.get("bias") is not None or not self.specialise([offsets]):
+            return None
+        ends = offsets.tolist()
+        parts = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+        with self:
+            if b.ndim == 2:
+                return torch.stack([a[:, part].mm(b[part]) for part in parts]).to(given.get("out_dtype") or a.dtype)
+            rows = [a[part].mm(b[nth]) for nth, part in enumerate(parts)]
+            return torch.cat([*rows, a.new_empty(len(a) - ends[-1], b.shape[2])]).to(given.get("out_dtype") or a.dtype)
 
     def selection(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = self.call(op, args, kwargs)

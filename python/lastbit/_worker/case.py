@@ -88,6 +88,8 @@ class PreparedCase:
         task = files.load(path)
         self.init_inputs = files.seeded(self.seed, getattr(task, "get_init_inputs", tuple))
         model = files.seeded(self.seed, files.member(path, "Model"), *self.init_inputs)
+        if self.settings.get("weights"):
+            importlib.import_module("lastbit._worker.weights").load(model, *self.settings["weights"])
         if self.job["case"]["body"] == "Task":
             self.arguments = Arguments.of(self.task_inputs(self.job["case"]["path"]), None)
             self.redraw()

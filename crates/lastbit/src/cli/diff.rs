@@ -9,6 +9,7 @@ use lastbit_core::rule::Sides;
 use lastbit_core::verdict::Short;
 use lastbit_core::{Result, Tensor, ensure};
 
+use super::first::{self, Growth};
 use super::matching::{self, Side};
 use super::options::{self, Diff};
 use crate::files::Omission;
@@ -95,7 +96,7 @@ fn pair(rule: &Rule, actual: Option<&Tensor>, expected: Option<&Tensor>, truth: 
     Ok(Pair { note: (!pair.passed).then(|| twin(actual, expected)).flatten().or(pair.note), ..pair })
 }
 
-fn table(pairs: &IndexMap<String, Pair>, rule: &str, omitted: &[Omission]) -> String {
+fn headline(pairs: &IndexMap<String, Pair>, rule: &str, omitted: &[Omission]) -> String {
     let failing = pairs.values().filter(|pair| !pair.passed).count();
     let (tensors, rule) = (plural(pairs.len(), "tensor"), printable(rule));
     let mut text = match failing {
@@ -110,6 +111,11 @@ fn table(pairs: &IndexMap<String, Pair>, rule: &str, omitted: &[Omission]) -> St
         text += "\nNot compared:\n";
         text.extend(omitted.iter().map(|Omission { name, cause, .. }| printable(&format!("  {name}: {cause}\n"))));
     }
+    text
+}
+
+fn table(pairs: &IndexMap<String, Pair>) -> String {
+    let mut text = String::new();
     for (name, pair) in
         pairs.iter().filter(|(_, pair)| !pair.passed).chain(pairs.iter().filter(|(_, pair)| pair.passed))
     {
@@ -139,7 +145,10 @@ pub fn diff(options: &Diff) -> Result<u8> {
         "{} weighs two sides against the truth: give --truth FILE",
         rule.name
     );
-    let (actual, expected) = (Side::read(&options.actual, &hints)?, Side::read(&options.expected, &hints)?);
+    let (actual, expected, order) = match options.first {
+        true => first::sides(options, &hints)?,
+        false => (Side::read(&options.actual, &hints)?, Side::read(&options.expected, &hints)?, ""),
+    };
     let truth = options.truth.as_deref().map(|path| Side::read(path, &hints)).transpose()?;
     let omitted = matching::omissions(&actual, &expected);
     let others: IndexSet<&String> = actual.contents.others.iter().chain(&expected.contents.others).collect();
@@ -149,17 +158,21 @@ pub fn diff(options: &Diff) -> Result<u8> {
         let list = names.join(", ") + &more.unwrap_or_default();
         super::warn(&format!("values that are no tensors are not compared: {list}"));
     }
-    let mut pairs = IndexMap::new();
+    let (mut pairs, mut growth) = (IndexMap::new(), options.first.then(Growth::default));
     for (name, [actual, expected, truth]) in matching::matched(actual, expected, truth) {
         ensure!(options.truth.is_none() || actual.is_none() || truth.is_some(), "--truth has no tensor named {name}");
         let pair = pair(&rule.for_output(&name), actual.as_ref(), expected.as_ref(), truth.as_ref())?;
+        growth.iter_mut().for_each(|growth| growth.add(&name, &pair, actual.as_ref().zip(expected.as_ref())));
         pairs.insert(name, pair);
     }
     if options.json {
         omitted.iter().for_each(|Omission { name, cause, .. }| super::warn(&format!("not compared: {name}: {cause}")));
-        super::print(&format!("{:#}\n", serde_json::json!(pairs)));
+        let mut figures = serde_json::json!(pairs);
+        growth.iter().for_each(|growth| growth.annotate(&mut figures));
+        super::print(&format!("{figures:#}\n"));
     } else {
-        super::print(&table(&pairs, &rule.name, &omitted));
+        let rows = growth.map_or_else(|| table(&pairs), |growth| format!("\n{}", growth.table(&pairs, order)));
+        super::print(&(headline(&pairs, &rule.name, &omitted) + &rows));
     }
     Ok(match pairs.values().all(|pair| pair.passed) {
         true if omitted.iter().any(|omission| omission.hides_tensors) => 2,

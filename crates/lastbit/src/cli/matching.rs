@@ -17,7 +17,11 @@ pub struct Side<'a> {
 
 impl<'a> Side<'a> {
     pub fn read(path: &'a Path, hints: &Hints) -> Result<Self> {
-        files::survey(path, hints).map(|contents| Self { path, contents })
+        files::survey(path, hints).map(|contents| Self::of(path, contents))
+    }
+
+    pub fn of(path: &'a Path, contents: Contents) -> Self {
+        Self { path, contents }
     }
 
     /// A file's only tensor may have no name, and then takes the file's.

@@ -2,6 +2,8 @@
 
 mod diff;
 mod filter;
+mod first;
+mod locate;
 mod matching;
 mod options;
 mod run;
@@ -39,6 +41,7 @@ fn execute(command: Command, environment: run::Environment) -> Result<u8> {
             ensure!(saved.inputs.is_some(), "judge needs --inputs FILE and --output FILE");
             run::run(Sweep { judging, ..Sweep::default() }, saved, Mode::Check, environment)
         }
+        Command::Locate(options) => locate::locate(options, environment),
         Command::Diff(options) => diff::diff(&options),
         Command::Report { folder, baseline: Some(baseline) } => {
             let (text, has_regression) = report::baseline::compare(&folder, &baseline)?;

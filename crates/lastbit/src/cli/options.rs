@@ -12,6 +12,7 @@ const EXAMPLES: &str = "Examples:
   lastbit check cases.json --op group_norm --impl torch --impl my_kernel.py
   lastbit explain cases.json --op p_norm --grad --impl torch --emit cuda
   lastbit audit cases.json --op group_norm --only 63 --impl torch --impl my_kernel.py --draw npu-benchmark
+  lastbit locate port.py original.py
   lastbit diff npu.safetensors cpu.pt --rule torch
   lastbit judge --op group_norm --inputs inputs.npz --attr num_groups=8 --output npu=y.npy
 
@@ -56,10 +57,19 @@ pub enum Command {
         #[arg(long, value_name = "N", default_value_t = 200, value_parser = clap::value_parser!(u32).range(2..))]
         seeds: u32,
     },
+    /// Find the faulty modules of a whole model
+    #[command(after_help = "Examples:
+  lastbit locate port.py original.py --grad
+  lastbit locate npu_dump/step0 original.py
+
+A file defines `model`, or a class `Model` (in PORT also `ModelNew`) and perhaps `get_init_inputs()`.
+The inputs come from --inputs, from the dump, or from `get_inputs()` or `inputs` in ORIGINAL.")]
+    Locate(Locate),
     /// Compare the tensors of two files or folders
     #[command(after_help = "Examples:
   lastbit diff actual.npy expected.pt
   lastbit diff npu_dump/ cpu_dump/ --rule 'allclose(1e-3,1e-5)' --json
+  lastbit diff npu_dump/step0 gpu_dump/step0 --first
   lastbit diff y.bin golden.npy --dtype bfloat16 --shape 2,64,56,56")]
     Diff(Diff),
     /// Judge saved outputs against the truth
@@ -203,12 +213,50 @@ pub struct Saved {
     /// An argument that is no tensor, such as num_groups=8 or dim=0,1
     #[arg(long = "attr", value_name = "KEY=VALUE", num_args = 1..)]
     pub attributes: Vec<String>,
+    /// The parameters and buffers of the reference's `Model`, by name
+    #[arg(long, value_name = "FILE", requires_all = ["inputs", "reference"])]
+    pub weights: Option<PathBuf>,
+    /// Take the weights of this module, such as model.layers.3.mlp, from a whole model's file
+    #[arg(long, value_name = "PATH", requires = "weights")]
+    pub weights_prefix: Option<String>,
     /// The dtype of raw data
     #[arg(long, value_name = "DTYPE", value_parser = DType::parse)]
     pub raw_dtype: Option<DType>,
     /// The shape of raw data
     #[arg(long, value_name = "2,3,4", value_parser = shape)]
     pub shape: Option<Shape>,
+}
+
+#[derive(Args, serde::Serialize)]
+pub struct Locate {
+    /// A Python file with a PyTorch or Paddle model, or a folder of dumps
+    pub port: PathBuf,
+    /// A Python file with the PyTorch model that says what is right
+    pub original: PathBuf,
+    /// The model's input tensors, by name or position
+    #[arg(long, value_name = "FILE")]
+    pub inputs: Option<PathBuf>,
+    /// Judge each module's gradients too
+    #[arg(long)]
+    pub grad: bool,
+    /// Fail `rounded` too
+    #[arg(long)]
+    pub strict: bool,
+    /// Pair a module of the port, and those below it, with one of the original
+    #[arg(long = "map", value_name = "PORT_PATH=ORIGINAL_PATH", value_parser = two_paths)]
+    pub mapping: Vec<(String, String)>,
+    /// Explain the rounding of the N passing modules that differ most
+    #[arg(long, value_name = "N", num_args = 0..=1, default_value_t = 0, default_missing_value = "3")]
+    pub explain: usize,
+    /// Seeds both models' parameters, and the inputs
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+    /// The folder for results and reports [default: a new lastbit-results folder]
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Replace the results in the folder
+    #[arg(long)]
+    pub overwrite: bool,
 }
 
 #[derive(Args)]
@@ -223,6 +271,9 @@ pub struct Diff {
     /// For a rule that weighs the errors of ACTUAL against those of EXPECTED: the true tensors
     #[arg(long, value_name = "FILE")]
     pub truth: Option<PathBuf>,
+    /// List the tensors in the order of execution, and name the first at which the error jumps or a NaN starts
+    #[arg(long)]
+    pub first: bool,
     /// Print one JSON object that maps each tensor's name to its figures
     #[arg(long)]
     pub json: bool,
@@ -244,6 +295,10 @@ pub fn hints(dtype: Option<DType>, shape: Option<&Shape>) -> Hints {
 fn shape(text: &str) -> Result<Shape, String> {
     let sizes = text.split([',', 'x', '[', ']', '(', ')', ' ']).filter(|size| !size.is_empty());
     sizes.map(str::parse).collect::<Result<_, _>>().map(Shape).map_err(|_| "expected sizes such as 2,64,56".into())
+}
+
+fn two_paths(text: &str) -> Result<(String, String), String> {
+    text.split_once('=').map(|(port, original)| (port.into(), original.into())).ok_or("expected two paths and =".into())
 }
 
 fn range(text: &str) -> Result<RangeInclusive<usize>, String> {

@@ -205,6 +205,10 @@ fn agenda(sweep: &Sweep, saved: &Saved, mode: Mode) -> Result<Agenda> {
         let place = std::path::absolute(text).ok().filter(|_| cases::has_extension(text.as_ref(), &["toml"]));
         Rule::parse(text).map(|rule| (place.map_or(text.clone(), |path| path.display().to_string()), rule))
     };
+    let weights = |path: &Path| {
+        let path = in_file(path, path.metadata()).and_then(|_| text::absolute(path));
+        path.map(|path| (path, saved.weights_prefix.clone().unwrap_or_default()))
+    };
     let settings = Settings {
         mode,
         op: judging.op.clone(),
@@ -213,6 +217,7 @@ fn agenda(sweep: &Sweep, saved: &Saved, mode: Mode) -> Result<Agenda> {
         precision: judging.precision.map(|format| format.to_string()),
         rule: judging.rule.as_ref().map(rule).transpose()?,
         any_dtype: judging.no_check_dtype,
+        weights: saved.weights.as_deref().map(weights).transpose()?,
         hints: options::hints(saved.raw_dtype, saved.shape.as_ref()),
     };
     let template = Job {
@@ -227,7 +232,7 @@ fn agenda(sweep: &Sweep, saved: &Saved, mode: Mode) -> Result<Agenda> {
 }
 
 /// The first default folder that is free; to resume or overwrite, the last that is not.
-fn default_folder(existing: Existing) -> PathBuf {
+pub fn default_folder(existing: Existing) -> PathBuf {
     let folder =
         |nth: usize| PathBuf::from(if nth <= 1 { DEFAULT_FOLDER.into() } else { format!("{DEFAULT_FOLDER}-{nth}") });
     let free = (1..).find(|&nth| !folder(nth).exists()).unwrap_or(1);

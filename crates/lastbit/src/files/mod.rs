@@ -2,6 +2,7 @@
 
 mod archive;
 pub mod folder;
+pub mod msprobe;
 mod ndarray;
 mod npy;
 mod objects;

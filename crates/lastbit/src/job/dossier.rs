@@ -58,6 +58,8 @@ impl Job {
             ("--draw", self.draw.clone()),
             ("--seed", (self.seed != 0).then(|| self.seed.to_string())),
             ("--precision", settings.precision.clone()),
+            ("--weights", settings.weights.as_ref().map(|weights| weights.0.display().to_string())),
+            ("--weights-prefix", settings.weights.clone().map(|weights| weights.1).filter(|text| !text.is_empty())),
             ("--rule", settings.rule.as_ref().map(|rule| rule.0.clone())),
         ];
         let implementations = self.implementations.iter().map(|named| {

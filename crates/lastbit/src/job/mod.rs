@@ -49,6 +49,9 @@ pub struct Settings {
     /// A result may have another dtype than the reference's. Left out when off, as in the fingerprints of older runs.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub any_dtype: bool,
+    /// The file of the reference's weights, and what their names begin with there.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub weights: Option<(PathBuf, String)>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

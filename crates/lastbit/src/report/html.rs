@@ -51,28 +51,32 @@ impl<W: Write> Page<W> {
             let lines: Vec<Vec<String>> = record.impls.values().map(message::details).collect();
             let command = (!record.reproduce.is_empty()).then(|| shell_command(&record.reproduce));
             json!({"impls": record.impls, "pairs": record.pairs, "story": story(record), "lines": lines, "command": command,
-                   "call": record.call, "invalid": record.invalid, "shrunk": record.shrunk, "audit": record.audit})
+                   "call": record.call, "invalid": record.invalid, "shrunk": record.shrunk, "audit": record.audit,
+                   "source": record.module.as_ref().map(|_| &record.source)})
         });
         let cells: Vec<Value> = record
             .impls
             .iter()
             .map(|(name, o)| json!([name, o.label(), o.rule.as_ref().map(|rule| rule.passed)]))
             .collect();
-        self.write_json(&json!([record.id, format!("{:.120}", record.call), rank, record.weak, cells, details]), ",\n")
+        let mut row = json!([record.id, format!("{:.120}", record.call), rank, record.weak, cells, details]);
+        row.as_array_mut().into_iter().for_each(|row| row.extend(record.module.iter().map(|module| json!(module))));
+        self.write_json(&row, ",\n")
     }
 
     fn finish(mut self, summary: &Summary) -> Result<()> {
         let standing = |(name, standing): (&String, &Standing)| json!({"name": name, "counts": standing.counts, "worst": standing.worst});
         let head = json!({"status": summary.status(), "headline": summary.headline(), "remarks": summary.remarks(),
-                          "labels": LABELS, "names": summary.standings.keys().collect::<Vec<_>>(),
+                          "first": summary.first.as_ref().map(|first| &first.id), "labels": LABELS, "names": summary.standings.keys().collect::<Vec<_>>(),
                           "standings": summary.ranked().into_iter().map(standing).collect::<Vec<_>>(),
                           "rule": summary.rule(), "rule_decides": summary.run.rule.is_some(),
                           "provenance": summary.provenance(), "command": shell_command(&summary.run.flags)});
         self.write_json(&head, "]</script>\n")?;
         self.write(&format!(
-            "<script>\n{}{}</script>\n</html>\n",
+            "<script>\n{}{}{}</script>\n</html>\n",
             include_str!("page/charts.js"),
-            include_str!("page/page.js")
+            include_str!("page/page.js"),
+            include_str!("page/model.js")
         ))
     }
 }

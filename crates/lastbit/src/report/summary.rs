@@ -87,6 +87,9 @@ pub struct Summary {
     /// Cases with a `wrong` or `lossy` verdict, whatever a rule says.
     at_fault: usize,
     pub audits: usize,
+    /// The cases that are parts of a model; and the first of them at fault, or else the first without a verdict.
+    parts: usize,
+    pub first: Option<Example>,
     pub standings: IndexMap<String, Standing>,
     /// Results that pass by their verdict but fail the rule, and the other way round.
     pub rejected: usize,
@@ -135,6 +138,13 @@ impl Summary {
         self.at_fault += usize::from(record.impls.values().any(Outcomes::is_at_fault));
         self.weak += usize::from(record.weak);
         self.audits += usize::from(record.audit.is_some());
+        self.parts += usize::from(record.module.is_some());
+        for outcomes in record.impls.values().filter(|outcomes| record.module.is_some() && record.fails(outcomes)) {
+            let label = outcomes.label();
+            if self.first.as_ref().is_none_or(|first| first.label == "undecided" && label != "undecided") {
+                self.first = Some(Example { id: record.id.clone(), label, why: outcomes.reason.clone() });
+            }
+        }
         self.unfair += usize::from(record.audit.as_ref().is_some_and(|audit| audit.conclusion != "fair"));
         if record.needs_a_look() || record.has_answer() {
             self.notable += 1;
@@ -159,6 +169,9 @@ impl Summary {
         match self.exit_status() {
             0 => "PASS",
             2 if self.failing == 0 => "INCOMPLETE",
+            _ if self.parts == self.cases && self.first.as_ref().is_some_and(|x| x.label == "undecided") => {
+                "INCOMPLETE"
+            }
             _ => "FAIL",
         }
     }
@@ -188,6 +201,12 @@ impl Summary {
                 )
             };
             return only.cloned().unwrap_or_else(of_many);
+        }
+        match &self.first {
+            _ if self.parts < self.cases.max(1) => {}
+            Some(first) if first.label == "undecided" => return format!("No fault, but {} was not judged.", first.id),
+            Some(first) => return format!("The first fault is {}.", first.id),
+            None => return format!("Nothing is at fault in {}.", plural(self.parts, "call")),
         }
         let failing: Vec<&str> =
             self.ranked().into_iter().filter(|(_, standing)| standing.failing > 0).map(|(name, _)| &name[..]).collect();

@@ -11,7 +11,7 @@ use crate::job::folder_name;
 use crate::record::{Record, SCHEMA};
 use crate::text::in_file;
 
-const FILE_NAME: &str = "results.jsonl";
+pub const FILE_NAME: &str = "results.jsonl";
 const REPORTS: [&str; 3] = ["report.md", "report.html", "junit.xml"];
 
 pub fn parse(line: &[u8]) -> Result<Record> {

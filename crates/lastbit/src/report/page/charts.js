@@ -2,7 +2,7 @@
 
 // Children are appended as nodes or as text, never parsed, so nothing in the data can be markup.
 function element(name, attributes, ...children) {
-  const isSvg = ["svg", "rect", "path", "circle", "text"].includes(name);
+  const isSvg = ["svg", "rect", "path", "circle", "text", "g", "title"].includes(name);
   const node = isSvg ? document.createElementNS("http://www.w3.org/2000/svg", name) : document.createElement(name);
   for (const [key, value] of Object.entries(attributes)) node.setAttribute(key, value);
   node.append(...children.flat(Infinity).filter((child) => child || child === 0));

@@ -13,7 +13,7 @@ const MEANINGS = {
 const PAGE = 25, UNREMARKABLE = 5;
 
 const data = JSON.parse(document.getElementById("data").textContent), head = data.pop();
-const cases = data.map(([id, call, rank, weak, cells, details]) => ({ id, call, rank, weak, cells, details })).sort((a, b) => a.rank - b.rank);
+const cases = data.map(([id, call, rank, weak, cells, details, module]) => ({ id, call, rank, weak, cells, details, module })).sort((a, b) => a.rank - b.rank);
 const names = head.names;
 const byId = (id) => document.getElementById(id);
 const tag = (verdict, count = "") => element("span", { class: `tag ${verdict}` }, `${MEANINGS[verdict][0]} ${count}${verdict}`);
@@ -48,15 +48,15 @@ function showDetails(entry) {
   const results = entry.cells.map(([name, verdict], nth) => ({ name, verdict, lines: details.lines[nth] }))
     .sort((a, b) => SEVERITY.indexOf(a.verdict) - SEVERITY.indexOf(b.verdict));
   byId("detail").replaceChildren(element("div", {},
-    element("h2", {}, entry.id), element("p", { class: "muted" }, details.call), list(sentences),
+    element("h2", {}, entry.id), element("p", { class: "muted" }, details.call, details.source && `, at ${details.source}`), list(sentences),
     results.map(({ name, verdict, lines }) => card([name, details.impls[name]], lines, verdict)), pairTable(details.pairs),
     details.shrunk && element("p", {}, `It also fails as small as ${details.shrunk}`),
     details.command && [element("p", {}, "To run this case again:"), element("pre", {}, details.command)]));
 }
 
-function caseLink(entry) {
-  if (!entry.details) return entry.id;
-  const link = element("a", { href: "#detail" }, entry.id);
+function caseLink(entry, text = entry.id) {
+  if (!entry.details) return text;
+  const link = element("a", { href: "#detail" }, text);
   link.addEventListener("click", () => { showDetails(entry); showMatrix(); });
   return link;
 }
@@ -102,7 +102,7 @@ byId("rule").append(head.rule_decides ? `Here, though, the acceptance rule ${hea
 byId("legend").append(...used.flatMap((verdict) => [element("dt", {}, tag(verdict)), element("dd", {}, MEANINGS[verdict][1])]));
 byId("show").append(option("all", "all cases"), option("notable", "those that need a look"), option("rule", "where rule and verdict disagree"), ...used.map((verdict) => option(verdict, verdict)));
 byId("who").append(option("", "any"), ...names.map((name) => option(name, name)));
-byId("provenance").append(element("p", {}, head.provenance), element("p", {}, head.command));
+byId("provenance").append(element("p", {}, head.provenance), !cases[0]?.module ? element("p", {}, head.command) : "");
 for (const id of ["search", "show", "who"]) byId(id).addEventListener("input", filter);
 for (const [id, step] of [["previous", -PAGE], ["next", PAGE]]) byId(id).addEventListener("click", () => { first += step; showMatrix(); });
 if (cases.length > 0 && cases[0].details) showDetails(cases[0]);

@@ -1,0 +1,121 @@
+//! A dump of msprobe or `lastbit.record`: `dump.json` lists each call's tensors, in the order of execution.
+
+use std::path::{Path, PathBuf};
+
+use lastbit_core::{DType, Error, Result, Tensor, bail};
+use serde_json::{Map, Value};
+
+use super::{Contents, Hints, Omission};
+use crate::text::{self, in_file};
+use crate::tree::Tree;
+
+const FILE_NAME: &str = "dump.json";
+
+/// A call's fields in the order that their tensors arise. Any other holds a parameter's gradient.
+const FIELDS: [(&str, &str); 5] = [
+    ("parameters", "parameters"),
+    ("input_args", "input"),
+    ("input", "input"),
+    ("input_kwargs", "kwargs"),
+    ("output", "output"),
+];
+
+pub struct Dump {
+    folder: PathBuf,
+    /// What `dump.json` says of each tensor, by name.
+    entries: Vec<(String, Map<String, Value>)>,
+}
+
+/// Python writes `NaN` and `Infinity` bare, which is no JSON. This makes strings of them.
+fn with_quoted_specials(text: &str) -> String {
+    let (mut quoted, mut rest, mut in_string) = (String::new(), text, false);
+    while let Some(first) = rest.chars().next() {
+        let special = ["NaN", "Infinity", "-Infinity"].into_iter().find(|word| !in_string && rest.starts_with(word));
+        let escaped = if in_string && first == '\\' { rest[1..].chars().next().map_or(0, char::len_utf8) } else { 0 };
+        let (part, after) = rest.split_at(special.map_or(first.len_utf8() + escaped, str::len));
+        let quote = if special.is_some() { "\"" } else { "" };
+        quoted.extend([quote, part, quote]);
+        (rest, in_string) = (after, in_string != (first == '"'));
+    }
+    quoted
+}
+
+fn collect(name: String, value: &Value, entries: &mut Vec<(String, Map<String, Value>)>) {
+    match value {
+        Value::Object(fields) => match fields.get("type").and_then(Value::as_str) {
+            Some(kind) if kind.ends_with(".Tensor") => entries.push((name, fields.clone())),
+            Some(_) => {}
+            None => fields.iter().for_each(|(key, item)| collect(format!("{name}.{key}"), item, entries)),
+        },
+        Value::Array(items) => {
+            items.iter().enumerate().for_each(|(nth, item)| collect(format!("{name}.{nth}"), item, entries))
+        }
+        _ => {}
+    }
+}
+
+fn file_of(entry: &Map<String, Value>) -> Option<&std::ffi::OsStr> {
+    entry.get("data_name")?.as_str().filter(|name| *name != "-1").and_then(|name| Path::new(name).file_name())
+}
+
+/// The largest and smallest value, the mean and the root mean square, which are of one scale.
+fn statistics(entry: &Map<String, Value>) -> Option<Tensor> {
+    let number = |key: &str| entry.get(key).and_then(|value| value.as_f64().or_else(|| value.as_str()?.parse().ok()));
+    let count: f64 = entry.get("shape")?.as_array()?.iter().filter_map(Value::as_f64).product();
+    let rms = number("Norm").map_or(0.0, |norm| norm / count.max(1.0).sqrt());
+    let name = entry.get("dtype").and_then(Value::as_str).and_then(|name| name.rsplit('.').next());
+    let dtype = name.and_then(|name| DType::parse(&name.to_lowercase()).ok()).filter(|dtype| dtype.is_float());
+    let values = [number("Max")?, number("Min")?, number("Mean").unwrap_or(0.0), rms];
+    Tensor::from_values(dtype.unwrap_or(DType::Float64), &[4], &values).ok()
+}
+
+impl Dump {
+    /// The dump in or below a folder. None if there is none.
+    pub fn find(path: &Path) -> Result<Option<Self>> {
+        let mut files = if path.is_dir() { Tree::of(path)?.files } else { vec![path.into()] };
+        files.retain(|file| file.file_name().is_some_and(|name| name == FILE_NAME));
+        let file = match &files[..] {
+            [] => return Ok(None),
+            [file] => file,
+            [first, ..] => {
+                let (count, example) = (files.len(), first.with_file_name(""));
+                bail!("{} holds {count} dumps: name one, such as {}", path.display(), example.display())
+            }
+        };
+        let json: Value = in_file(file, serde_json::from_str(&with_quoted_specials(&text::read(file)?)))?;
+        let calls = json.get("data").and_then(Value::as_object);
+        let calls = calls.ok_or_else(|| Error(format!("{}: it has no object named \"data\"", file.display())))?;
+        let mut entries = Vec::new();
+        for (key, call) in calls {
+            let Some(fields) = call.as_object() else { continue };
+            let known = FIELDS.iter().filter_map(|(field, label)| Some((*label, fields.get(*field)?)));
+            let others = fields.iter().filter(|(field, _)| FIELDS.iter().all(|(known, _)| known != field));
+            for (label, value) in known.chain(others.map(|(field, value)| (&field[..], value))) {
+                collect(format!("{key}.{label}"), value, &mut entries);
+            }
+        }
+        Ok(Some(Self { folder: file.with_file_name("dump_tensor_data"), entries }))
+    }
+
+    /// Whether it holds more than each tensor's statistics.
+    pub fn has_tensors(&self) -> bool {
+        self.entries.iter().any(|(_, entry)| file_of(entry).is_some())
+    }
+
+    pub fn contents(&self, only_statistics: bool, hints: &Hints) -> Contents {
+        let mut contents = Contents::default();
+        for (name, entry) in &self.entries {
+            let tensor = match file_of(entry) {
+                _ if only_statistics => statistics(entry).ok_or(Error("it has no statistics".into())),
+                None => Err(Error("it was not saved".into())),
+                Some(file) => super::read(&self.folder.join(file), hints)
+                    .and_then(|file| file.tensors.into_values().next().ok_or(Error("its file holds no tensor".into()))),
+            };
+            match tensor {
+                Ok(tensor) => drop(contents.tensors.insert(name.clone(), tensor)),
+                Err(cause) => contents.omitted.push(Omission::unread(name, &cause.0)),
+            }
+        }
+        contents
+    }
+}

@@ -1,0 +1,53 @@
+"""`locate` and `watch`. They import PyTorch when they are called."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from lastbit._arguments import Arguments
+from lastbit._models.results import ModelResult
+
+
+def locate(
+    port: Any,
+    original: Any,
+    inputs: Any = None,
+    grad: bool = False,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    mapping: Mapping[str, str] | None = None,
+    explain: int = 0,
+) -> ModelResult:
+    """Judges each module of `port` against its partner in `original`, on the same inputs.
+
+    Args:
+        port: A PyTorch module or a Paddle layer, in any dtype and on any device; or a folder of dumps.
+        original: The PyTorch module that says what is right.
+        inputs: A tuple of arguments, or a dict of keyword arguments, for both models. A dump may hold them.
+        grad: Also judge each module's gradients.
+        kwargs: Keyword arguments for both models.
+        mapping: From paths in the port to paths in the original, where pairing needs help.
+        explain: How many of the passing modules that differ most get their rounding explained.
+    """
+    __tracebackhide__ = True
+    arguments = None if inputs is None and kwargs is None else Arguments.of(() if inputs is None else inputs, kwargs)
+    locating = importlib.import_module("lastbit._models.locating")
+    result: ModelResult = locating.locate(port, original, arguments, bool(grad), mapping or {}, int(explain))
+    result._announce()
+    return result
+
+
+@contextlib.contextmanager
+def watch(model: Any) -> Iterator[ModelResult]:
+    """Judges the PyTorch operators that run in the block against the truth, each distinct call once.
+
+    Every call is checked for overflow and NaN. `model` gives the modules their names. The result is complete once the
+    block has ended.
+    """
+    result = ModelResult(_noun="distinct call")
+    with importlib.import_module("lastbit._models.watching").watching(model, result):
+        yield result
+    result._announce()

@@ -1,0 +1,219 @@
+"""What `locate` and `watch` return."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import sys
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lastbit import _native
+from lastbit._check import SESSION
+from lastbit._models.outcome import FAULTS, PASSES, Outcome
+from lastbit._results import Finding, notebook_text
+
+MOST_SHOWN = 3
+MOST_LISTED = 5
+
+
+@dataclass(frozen=True, repr=False)
+class ModuleResult:
+    """The verdict on one call of a module, or on one operator in it."""
+
+    # As in `named_modules()`; the model itself is "".
+    path: str
+    # The module's class.
+    kind: str
+    _outcome: Outcome
+    # The path of its partner in the original.
+    original: str | None = None
+    # From `watch`: the ATen operator, and the file and line that called it.
+    op: str | None = None
+    source: str | None = None
+    # "forward", "backward" or "optimizer".
+    phase: str = "forward"
+    # Relative differences between the two models: of its inputs, and of its outputs on the same inputs.
+    inherited: float | None = None
+    own: float | None = None
+    # When it began and ended, and how many judged calls lie around it.
+    _place: tuple[int, int, int] = (0, 0, 0)
+    # The dtype and shape of its first tensor.
+    _tensor: tuple[str, tuple[int, ...]] = ("", ())
+    _case: Any = field(default=None, compare=False)
+
+    @property
+    def verdict(self) -> str:
+        """As in `check`, or "error" if the module raises."""
+        return self._outcome.verdict
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict in PASSES and not (SESSION.strict and self.verdict == "rounded")
+
+    @property
+    def reason(self) -> str:
+        return str(self._outcome.record["reason"])
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return tuple(Finding(**finding) for finding in self._outcome.record["findings"])
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def _name(self) -> str:
+        module = self.path or "the model"
+        name = f"{self.op} in {module}" if self.op else module
+        return name + "".join(f", {x}" for x in (self.phase,) if x != "forward")
+
+    def __repr__(self) -> str:
+        kind = f" ({self.kind})" if self.kind else ""
+        lines = [*([f"at {self.source}"] if self.source else []), *self._outcome.details]
+        return "\n  ".join([f"{self._name()}{kind} is {self.verdict}: {self.reason}", *lines]).replace(
+            " is error: it ", " ", 1
+        )
+
+
+@dataclass(repr=False)
+class ModelResult:
+    """The verdicts on a model's parts. It is true if all passed, and prints as a short report."""
+
+    # In the order of execution.
+    parts: tuple[ModuleResult, ...] = ()
+    # The paths of the modules that were called and have no partner: the port's, and the original's.
+    unpaired: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
+    # What else a reader should know, in sentences.
+    notes: tuple[str, ...] = ()
+    _noun: str = "module call"
+
+    @property
+    def faults(self) -> tuple[ModuleResult, ...]:
+        blamed = (*FAULTS, "error", "rounded")
+        return tuple(part for part in self.parts if part.verdict in blamed and not part.passed)
+
+    @property
+    def unjudged(self) -> tuple[ModuleResult, ...]:
+        return tuple(part for part in self.parts if part.verdict == "undecided")
+
+    @property
+    def first(self) -> ModuleResult | None:
+        """The first fault, or else the first part that was not judged. None if all passed."""
+        return next(iter((*self.faults, *self.unjudged)), None)
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.parts) and self.first is None
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def _headline(self) -> str:
+        count = f"{len(self.parts)} {self._noun}{'s' * (len(self.parts) != 1)}"
+        tally = ", ".join(f"{n} {verdict}" for verdict, n in Counter(x.verdict for x in self.parts).most_common())
+        if self.faults:
+            return f"FAIL  The first fault is {self.faults[0]._name()}. Of {count}: {tally}."
+        if not self.parts:
+            return "INCOMPLETE  Nothing was judged."
+        if self.unjudged:
+            return f"INCOMPLETE  No fault was found, but not everything was judged. Of {count}: {tally}."
+        return f"PASS  Nothing is at fault. Of {count}: {tally}."
+
+    def _differences(self) -> list[str]:
+        differing = sorted((part for part in self.parts if part.own), key=lambda part: -(part.own or 0))
+        if not differing:
+            is_compared = any(part.own is not None for part in self.parts)
+            return ["On the same inputs, every module gives the original's values."] if is_compared else []
+        kinds = ", ".join(
+            f"{n} {kind}" for kind, n in Counter(part.kind for part in differing).most_common(MOST_LISTED)
+        )
+        lines = [f"On the same inputs, these differ from the original's by rounding: {kinds}. Most of all:"]
+        lines += [f"  {part.own:8.2g}  {part._name()}" for part in differing[:MOST_LISTED]]
+        for part in (part for part in differing if "plan" in part._outcome.record):
+            plan = part._outcome.record["plan"]
+            steps = [f"  {step}" for step in plan.get("differences", ())]
+            lines += [
+                f"{part._name()}. {plan['summary']}",
+                *(["From the original's plan to the port's:"] if steps else []),
+                *steps,
+            ]
+        return lines
+
+    def __repr__(self) -> str:
+        lines = [self._headline()]
+        for parts, what in ((self.faults, "at fault"), (self.unjudged, "not judged")):
+            lines += [repr(part) for part in parts[:MOST_SHOWN]]
+            if rest := parts[MOST_SHOWN:]:
+                lines.append(f"Also {what}: {listed([part._name() for part in rest])}.")
+        text = "\n".join([*lines, *([] if self.faults else self._differences()), *self.notes])
+        return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+
+    def _repr_html_(self) -> str:
+        return notebook_text(repr(self))
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes `results.jsonl`, the reports, and in `faults` a case for each fault that replays alone."""
+        if not self.parts:
+            raise ValueError("there is nothing to save: nothing was judged")
+        seen: Counter[str] = Counter()
+        frameworks = (name for name in ("lastbit", "torch", "paddle") if name in sys.modules)
+        versions = {name: str(sys.modules[name].__version__) for name in frameworks}
+        run = {"versions": versions, "threads": os.cpu_count() or 1, "strict": SESSION.strict}
+        records, cases = [], []
+        for nth, part in enumerate(self.parts):
+            seen[name := part._name()] += 1
+            record = record_of(part, name if seen[name] == 1 else f"{name}~{seen[name]}", nth + 1)
+            record["module"]["notes"] = [] if nth else list(self.notes)
+            records.append({**record, "run": run})
+            if part._case is not None:
+                cases.append((records[-1], part._case))
+        for earlier in Path(folder).glob("faults/[0-9]*-*/replay.sh"):
+            shutil.rmtree(earlier.parent)
+        for nth, (record, case) in enumerate(cases):
+            home = Path(folder, "faults", f"{nth + 1}-" + re.sub(r"[^\w.]+", "_", record["id"])[:100])
+            record["reproduce"] = case.save(home)
+        _native.write_report(os.fspath(folder), [json.dumps(record) for record in records])
+
+    def _announce(self) -> None:
+        """Tells the pytest plugin of the part that decides."""
+        part = self.first
+        if part is None:
+            part = max(self.parts, key=lambda part: part.verdict == "rounded", default=None)
+        outcome = part._outcome if part is not None else Outcome.plain("undecided", "nothing was judged")
+        reason = f"{part._name()}: {part.reason}" if part is not None and not self.passed else self._headline()
+        for listener in SESSION.listeners:
+            listener({**outcome.record, "reason": reason, "weak": False}, [], SESSION.strict)
+
+
+def listed(names: list[str]) -> str:
+    more = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
+    return ", ".join(names[:MOST_LISTED]) + more
+
+
+def record_of(part: ModuleResult, name: str, number: int) -> dict[str, Any]:
+    (dtype, shape), (start, end, depth) = part._tensor, part._place
+    module = {"path": part.path, "class": part.kind, "original": part.original, "op": part.op, "phase": part.phase}
+    # JSON has no infinity.
+    sizes = {
+        key: x if x is None or x < float("inf") else "inf"
+        for key, x in (("inherited", part.inherited), ("own", part.own))
+    }
+    return {
+        "schema": 1,
+        "id": name,
+        "source": part.source or "",
+        "case_idx": number,
+        "draw": "given",
+        "seed": 0,
+        "shape": shape,
+        "dtype": dtype,
+        "weak": part._outcome.record.get("weak", False),
+        "impls": {"model" if part.op else "port": part._outcome.record},
+        "pairs": {},
+        "call": f"{part.op or part.kind}({f'{dtype} {list(shape)}' if dtype else ''})",
+        "module": {**module, **sizes, "start": start, "end": end, "depth": depth},
+    }

@@ -1,0 +1,187 @@
+"""Judges every pair of calls, and moves the blame where one verdict alone would misplace it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from lastbit._models import cases, padding
+from lastbit._models.calls import Call, described
+from lastbit._models.examining import Examined, examine, has_same_code, rounding_of
+from lastbit._models.following import Pair
+from lastbit._models.judging import Trial
+from lastbit._models.outcome import Outcome
+from lastbit._models.progress import Progress
+from lastbit._models.replay import Replay
+from lastbit._models.unit import ORIGINAL, OWN, PORT, Unit
+from lastbit._models.values import INSIDE, Stored, distance, found
+from lastbit._models.weights import Weights
+
+# Faults cancel if the module around them is this many times nearer the original, and within this many roundings.
+CANCELLED = 16
+
+
+@dataclass
+class Entry:
+    pair: Pair
+    outcome: Outcome
+    own: float | None = None
+    # When the first failing output was made.
+    moment: int = 0
+    is_own_code: bool = False
+    has_same_code: bool = True
+    case: cases.Case | None = None
+
+    @property
+    def is_backward(self) -> bool:
+        failing = self.outcome.failing()
+        return bool(failing) and all(name.startswith("grad_") for name in failing)
+
+
+class Search:
+    def __init__(self, root: Pair, weights: Weights, grad: bool) -> None:
+        self.root, self.weights, self.grad = root, weights, grad
+        self.entries: dict[Pair, Entry] = {}
+
+    def run(self) -> list[Entry]:
+        pairs, faulty = list(self.root.walk()), set()
+        with Progress(len(pairs)) as progress:
+            for pair in pairs:
+                progress.advance(pair.port.path)
+                # One fault of a module that is called many times is enough.
+                if pair.port.path not in faulty:
+                    self.entries[pair] = entry = self.entry(pair, examine(pair, self.weights, self.grad))
+                    faulty |= {pair.port.path} if entry.outcome.accuses else set()
+                if pair.children:
+                    self.excuse_rearrangement(pair, faulty)
+        self.blame_callers()
+        return list(self.entries.values())
+
+    def entry(self, pair: Pair, examined: Examined) -> Entry:
+        entry, trial = Entry(pair, examined.outcome, examined.own, pair.port.end), examined.trial
+        if trial is not None and entry.outcome.accuses:
+            unit = trial.unit
+            entry.is_own_code, entry.has_same_code = bool(unit.pinned), has_same_code(unit)
+            calls = (unit.outputs[name].call for name in entry.outcome.failing() if name in unit.outputs)
+            entry.moment = min((unit.pinned[nth].port.start for nth in calls if nth != OWN), default=entry.moment)
+            if sum(other.case is not None for other in self.entries.values()) < cases.MOST_CASES:
+                entry.case = cases.case_of(trial, entry.is_backward)
+        return entry
+
+    def excuse_rearrangement(self, pair: Pair, faulty: set[str]) -> None:
+        """A right port may move work across a module's edge, as when it folds a norm into the next weight.
+
+        Then modules differ grossly, and the one around them does not.
+        """
+        faults = [self.entries[x] for x in pair.walk() if x in self.entries and self.entries[x].outcome.accuses]
+        is_one_leaf = len(faults) == 1 and not faults[0].is_own_code
+        is_reloaded = all(x.has_same_code and not x.is_own_code and "weights" not in x.outcome.kinds() for x in faults)
+        if not faults or is_one_leaf or is_reloaded or pair.port.obstacle or pair.original.obstacle:
+            return
+        smallest = min(fault.own or 0.0 for fault in faults)
+        # With weights in another order, a cache holds its keys in that order too.
+        caches = not any("weights" in fault.outcome.kinds() for fault in faults)
+        with contextlib.suppress(Exception):
+            unit = Unit(pair, self.weights, whole=True, caches=caches)
+            rounding, unit.ignored = rounding_of(unit), padding.arbitrary_elements(unit)
+            if smallest < rounding or whole_distance(unit) > min(smallest / 4, CANCELLED * max(rounding, 1e-6)):
+                return
+            if (whole := examine(pair, self.weights, self.grad, whole=True, caches=caches)).outcome.passes:
+                said = f"it differs from the original's, but {pair.port.path or 'the model'} as a whole does not"
+                for fault in faults:
+                    fault.outcome, fault.case = fault.outcome.because("rounded", "rearranged", said), None
+                    fault.own = whole.own if fault.pair is pair else None
+                    faulty.discard(fault.pair.port.path)
+
+    def blame_callers(self) -> None:
+        """Where modules fail only for an argument that the original's get otherwise, the fault lies with its maker."""
+        if not (self.weights.port.can_run and self.weights.port.framework == "torch"):
+            return
+        groups: dict[Any, list[Entry]] = defaultdict(list)
+        for pair, entry in self.entries.items():
+            if pair.parent is not None and (names := other_arguments(pair)):
+                groups[maker(pair, names), names, self.weights.port.kinds[pair.port.path]].append(entry)
+        for (caller, names, _), group in groups.items():
+            # A module that copes with the same arguments shows that they are right.
+            if caller not in self.entries or not all(entry.outcome.accuses for entry in group):
+                continue
+            retried = []
+            for entry in group:
+                retried.append(examine(entry.pair, self.weights, self.grad, borrows=True))
+                retried[-1].trial = None
+                if not retried[-1].outcome.passes:
+                    break
+            else:
+                self.move(group, retried, self.entries[caller], names)
+
+    def move(self, group: list[Entry], retried: list[Examined], caller: Entry, names: tuple[str, ...]) -> None:
+        first = group[0]
+        ours, theirs = (
+            ", ".join(f"{x}={shown(call, x)}" for x in names) for call in (first.pair.port, first.pair.original)
+        )
+        said = f"{first.pair.port.path} is {first.outcome.verdict} with {ours}, and passes with the original's {theirs}"
+        if not caller.outcome.accuses:
+            caller.outcome = caller.outcome.because(first.outcome.verdict, "argument", said)
+            caller.moment, caller.case = first.pair.port.start, first.case
+        for entry, examined in zip(group, retried, strict=True):
+            entry.outcome, entry.case = examined.outcome, None
+
+    def explain(self, count: int) -> None:
+        """Finds the rounding plans of the passing modules that differ most, one of each class."""
+        seen: set[str | None] = set()
+        for entry in sorted(self.entries.values(), key=lambda entry: -(entry.own or 0)):
+            kind = self.weights.port.kinds.get(entry.pair.port.path)
+            if entry.own and entry.outcome.passes and kind not in seen and len(seen) < count:
+                seen.add(kind)
+                try:
+                    plan = Trial(Unit(entry.pair, self.weights), grad=False).explanation()
+                except Exception as error:
+                    plan = {"summary": f"No plan was found: {described(error)}"}
+                entry.outcome = Outcome({**entry.outcome.record, "plan": plan}, entry.outcome.details)
+
+
+def whole_distance(unit: Unit) -> float:
+    """Between the port's recorded outputs and the original's, with nothing pinned."""
+    outputs = Replay(unit, ORIGINAL).once()
+    return max((distance(unit.recorded(name, PORT), y) for name, y in outputs.items()), default=math.inf)
+
+
+def is_setting(value: Any) -> bool:
+    return isinstance(value, (bool, int, float, str))
+
+
+def other_arguments(pair: Pair) -> tuple[str, ...]:
+    """The arguments that the two sides do not get alike: tensors without a partner, and other numbers."""
+    names = set()
+    for call, paired in ((pair.port, set(pair.inputs.values())), (pair.original, pair.inputs.keys())):
+        lone = {name for name in call.inputs if name not in paired and INSIDE not in name}
+        names |= {key for key, value in call.arguments.items() if lone & found(value, key).keys()}
+    ours, theirs = ({k: v for k, v in call.arguments.items() if is_setting(v)} for call in (pair.port, pair.original))
+    return tuple(sorted(names | {name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name)}))
+
+
+def maker(pair: Pair, names: tuple[str, ...]) -> Pair:
+    """The innermost call around a pair that did not itself get those arguments otherwise."""
+    caller = pair.parent
+    assert caller is not None
+    while caller.parent is not None and was_given(pair, caller, names):
+        caller = caller.parent
+    return caller
+
+
+def was_given(pair: Pair, caller: Pair, names: tuple[str, ...]) -> bool:
+    calls = ((pair.port, caller.port), (pair.original, caller.original))
+    tensors = [(x, outer) for call, outer in calls for key in names for x in found(call.arguments.get(key)).values()]
+    if tensors:
+        return all(x in outer.inputs.values() for x, outer in tensors) and bool(other_arguments(caller))
+    return set(names) <= set(other_arguments(caller))
+
+
+def shown(call: Call, name: str) -> str:
+    value = call.arguments.get(name)
+    if isinstance(value, Stored):
+        return f"<{str(value.dtype).removeprefix('torch.')} {list(value.shape)}>"
+    return f"{value!r:.40}" if value is None or is_setting(value) else f"<{type(value).__name__}>"

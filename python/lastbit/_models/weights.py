@@ -1,0 +1,134 @@
+"""Pairs the weights that a module of the original reads with the port's, and says how they differ."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from lastbit._adapters.torch_adapter import dtype_name
+from lastbit._models.pairing import Partners, fingerprint
+from lastbit._models.sides import Model, Side, is_within, joined
+from lastbit._models.values import address, distance, is_same
+
+PADDLE_NAMES = {"running_mean": "_mean", "running_var": "_variance"}
+MOST_JOINED = 12
+NARROW = (torch.bfloat16, torch.float16, torch.float32)
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One of the original's weights."""
+
+    name: str
+    # What the original is judged with: its values, in the port's dtype where the whole port has another.
+    value: torch.Tensor
+    partner: str | None
+    # Whether the port's weight is this one, or its transpose. Then both get it as one input.
+    is_shared: bool = False
+    is_transposed: bool = False
+    # How the port's differs, in words.
+    difference: str | None = None
+    is_rounded: bool = False
+
+
+class Weights:
+    def __init__(self, port: Side, original: Model, partners: Partners) -> None:
+        self.port, self.original, self.partners = port, original, partners
+        self.names = defaultdict(list)
+        for name, tensor in original.weights.items():
+            self.names[address(tensor)].append(name)
+        # The weights that are the original's, rounded, since the whole port has a narrower dtype.
+        self.narrowed: set[str] = set()
+
+    @functools.cached_property
+    def dtypes_differ(self) -> bool:
+        return None not in (self.port.dtype, self.original.dtype) and self.port.dtype != self.original.dtype
+
+    def read(self, addresses: Collection[int], path: str) -> Iterator[str]:
+        """The weights at some addresses. Of a tied weight's names, one within the module."""
+        for place, names in self.names.items():
+            if place and place in addresses:
+                near = [name for name in names if is_within(name, path)] or names
+                yield from {id(self.original.weights[name]): name for name in reversed(near)}.values()
+
+    def namesake(self, name: str) -> str | None:
+        path, _, key = name.rpartition(".")
+        outer, rest = path, ""
+        # A module that is never called, as in a fused port, has no partner of its own.
+        while outer not in self.partners.of:
+            outer, _, last = outer.rpartition(".")
+            rest = joined(last, rest)
+        names = (joined(joined(self.partners.of[outer], rest), own) for own in (key, PADDLE_NAMES.get(key, key)))
+        return next((own for own in names if own in self.port.weights), None)
+
+    def paired(self, names: Collection[str], candidates: Collection[str]) -> list[Weight]:
+        """`candidates` are the port's weights that may be a partner under another name."""
+        namesakes = {name: self.namesake(name) for name in names}
+        free, weights = [name for name in candidates if name not in namesakes.values()], []
+        for name, namesake in namesakes.items():
+            size = math.prod(self.original.weights[name].shape)
+            others = (self.compared(name, own) for own in free if math.prod(self.port.weights[own].shape) == size)
+            weight = self.compared(name, namesake) if namesake else next((x for x in others if x.is_shared), None)
+            weights.append(weight or Weight(name, self.expected(name, self.port.dtype), None))
+            free = [own for own in free if own != weights[-1].partner]
+        return weights
+
+    def are_rounded_apart(self, weights: Collection[Weight], candidates: Collection[str]) -> bool:
+        """Whether the port has 16-bit weights that are not just the original's, joined or in another order.
+
+        Those were rounded on their own, as a folded norm or a table is, and a wider run cannot undo that.
+        """
+        partners = {weight.partner for weight in weights if weight.is_shared}
+        unread = self.original.weights.keys() - {weight.name for weight in weights}
+        others = (self.port.weight(name) for name in candidates if name not in partners and name not in unread)
+        marks = [(x.dtype, fingerprint(x, x.dtype)) for x in others if x.element_size() == 2]
+        marks = [(dtype, mark) for dtype, mark in marks if mark]
+        if not marks:
+            return False
+        sums = {(0, 0)}
+        for count, total in filter(None, (fingerprint(x.value, marks[0][0]) for x in list(weights)[:MOST_JOINED])):
+            sums |= {(count + a, total + b) for a, b in sums}
+        together = sum(mark[0] for _, mark in marks), sum(mark[1] for _, mark in marks)
+        return together not in sums and any(mark not in sums for _, mark in marks)
+
+    def expected(self, name: str, dtype: torch.dtype | None) -> torch.Tensor:
+        value = self.original.weight(name)
+        is_cast = self.dtypes_differ and value.is_floating_point() and dtype in (*NARROW, torch.float64)
+        return value.to(dtype) if is_cast else value
+
+    def compared(self, name: str, partner: str) -> Weight:
+        own = self.port.weight(partner)
+        value = self.expected(name, own.dtype if own.dtype in (*NARROW, torch.float64) else self.port.dtype)
+        is_transposed = value.ndim == 2 and not is_same(own, value) and is_same(own, value.T)
+        if is_transposed or is_same(own, value):
+            if value.dtype != (exact := self.original.weight(name)).dtype and not is_same(value, exact):
+                self.narrowed.add(partner)
+            return Weight(name, value, partner, True, is_transposed)
+        for dtype in NARROW if own.is_floating_point() and value.is_floating_point() else ():
+            if is_same(own, value.to(dtype)) or (value.ndim == 2 and is_same(own, value.to(dtype).T)):
+                said = f"{partner} is the original's, rounded to {dtype_name(dtype)}"
+                return Weight(name, value, partner, difference=said, is_rounded=True)
+        return Weight(name, value, partner, difference=f"{partner} {self.difference(name, own, value)}")
+
+    def difference(self, name: str, own: torch.Tensor, value: torch.Tensor) -> str:
+        alike = (x for x, weight in self.original.weights.items() if weight.numel() == own.numel() and x != name)
+        for other in alike if own.numel() and not bool((own == own.reshape(-1)[0]).all()) else ():
+            values = self.expected(other, own.dtype)
+            if is_same(own, values) or (values.ndim == 2 and is_same(own, values.T)):
+                return f"holds the original's {other}: the two are swapped, or one was loaded twice"
+        if own.ndim == 2 and own.shape != value.shape and own.T.shape == value.shape:
+            own = own.T
+        if own.shape != value.shape:
+            return f"has shape {list(own.shape)}, and the original's {list(value.shape)}"
+        ours, theirs = own.float().reshape(-1), value.float().reshape(-1)
+        if torch.equal(ours.sort().values, theirs.sort().values):
+            return "holds the original's values in another order"
+        count = int((ours != theirs).sum())
+        return (
+            f"differs from the original's in {count} of {len(ours)} elements, by {distance(own, value):.2g} of its norm"
+        )
