@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import ml_dtypes  # noqa: F401  (with it, a newer NumPy reads bfloat16)
 import numpy as np
 import pytest
 import torch

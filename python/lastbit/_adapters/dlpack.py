@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+import importlib.util
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,10 +16,12 @@ def readable(array: Any) -> Any:
     """The same memory as a NumPy array, or else as a PyTorch tensor."""
     if isinstance(array, (np.ndarray, np.generic)) or not hasattr(array, "__dlpack__"):
         return np.asarray(array)
-    try:
-        return np.from_dlpack(array)
-    except (BufferError, RuntimeError, TypeError):
-        return importlib.import_module("torch").from_dlpack(array)
+    with contextlib.suppress(BufferError, RuntimeError, TypeError):
+        result = np.from_dlpack(array)
+        # NumPy 2.5 reads bfloat16 too, but only once something has imported `ml_dtypes`.
+        if result.dtype.type.__module__ == "numpy" or importlib.util.find_spec("torch") is None:
+            return result
+    return importlib.import_module("torch").from_dlpack(array)
 
 
 def maker(array: Any) -> Callable[[Any], Any]:
