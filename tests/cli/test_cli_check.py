@@ -148,6 +148,7 @@ class Model(torch.nn.Module):
 """
 
 
+@pytest.mark.skipif(not hasattr(torch.compiler, "set_stance"), reason="needs PyTorch 2.6")
 def test_a_sibling_reference_binds_by_name_and_can_be_compiled(tmp_path):
     (folder := tmp_path / "cases").mkdir()
     (folder / "scaling.py").write_text(SCALING)

@@ -110,7 +110,7 @@ def test_names_and_messages_stay_text_and_stay_in_the_folder(visit, tmp_path):
     (tmp_path / "in").mkdir()
     cases = write_cases(tmp_path / "in/..<b>'\" $(x).json", [case(tensor([4]), p=2), case(tensor([4], MARKUP), p=2)])
     kernel = (
-        f"import numpy\ndef raises(x, p): raise ValueError({MARKUP!r})\ndef zero(x, p): return 0 * x[:1].reshape(())"
+        f"import numpy\ndef raises(x, p): raise ValueError({MARKUP!r})\ndef zero(x, p): return numpy.zeros((), x.dtype)"
     )
     (tmp_path / "in/kernel.py").write_text(kernel, "utf-8")
     implementations = ["--impl=<i>&=in/kernel.py:raises", "--impl=..=in/kernel.py:zero"]

@@ -59,7 +59,8 @@ def by_assert_close(actual, golden):
 
 
 def by_numpy(actual, golden):
-    return np.allclose(actual.numpy(), golden.numpy(), 1e-2, 1e-2, equal_nan=True)
+    # NumPy 1 would compare scalars in float64.
+    return np.allclose(actual.numpy()[None], golden.numpy()[None], 1e-2, 1e-2, equal_nan=True)
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,8 @@ def layouts(x):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_each_dtype_and_layout_reads_back(holds, tmp_path, dtype):
+    if dtype in ("uint16", "uint32", "uint64") and torch.__version__ < "2.6":
+        pytest.skip("PyTorch 2.5 cannot save it")
     for x in layouts(random_bits(dtype)):
         torch.save(x, tmp_path / "x.pt")
         save_file({"x": x.contiguous()}, tmp_path / "x.safetensors")

@@ -23,7 +23,12 @@ def test_pytorch_passes_on_a_formula(name, dtype):
     function, *specs = ZOO[name]
     if dtype == torch.float64 and name in FLOAT32_INSIDE:
         pytest.skip("PyTorch's float64 run is not float64")
-    result = lastbit.check(function, function, arguments(specs, dtype), grad=name not in WITHOUT_GRADIENT)
+    try:
+        result = lastbit.check(function, function, arguments(specs, dtype), grad=name not in WITHOUT_GRADIENT)
+    except RuntimeError as error:
+        if torch.__version__ < "2.12" and dtype.itemsize == 2 and "not implemented for" in str(error):
+            pytest.skip(f"this PyTorch has no such kernel: {error}")
+        raise
     assert result.basis == "formula", result
     assert result.verdict == "lossy" if (name, dtype) in LOSSY_IN_PYTORCH else result.passed, result
 
