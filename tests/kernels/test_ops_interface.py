@@ -217,9 +217,10 @@ def test_empty_tensors_behave_as_in_pytorch(run: Run) -> None:
         cases.append((ops.p_norm, torch.linalg.vector_norm, (0, 3), (p, dim)))
     for shape, size in [((0, 2, 3, 3), 2), ((1, 0, 3, 3), 2), ((0, 3, 3), 1), ((1, 2, 0, 3), 1)]:
         cases.append((ops.adaptive_avg_pool2d, F.adaptive_avg_pool2d, shape, (size,)))
-    cases += [(ops.group_norm, F.group_norm, shape, (2,)) for shape in [(0, 4, 3), (2, 4, 0)]]
-    # PyTorch 2.12 gives an empty result for no channels, where 2.16 raises.
-    cases.append((ops.group_norm, lambda x, groups: x, (2, 0, 3), (2,)))
+    cases.append((ops.group_norm, F.group_norm, (0, 4, 3), (2,)))
+    # PyTorch 2.12 gives an empty result for empty groups, where 2.16 raises.
+    group_norm = F.group_norm if torch.__version__ < "2.13" else lambda x, groups: x
+    cases += [(ops.group_norm, group_norm, shape, (2,)) for shape in [(2, 0, 3), (2, 4, 0)]]
     for ours, theirs, shape, arguments in cases:
         x = torch.zeros(shape)
         expected = theirs(x, *arguments)
