@@ -109,6 +109,21 @@ def test_an_error_that_stays_in_a_wider_run_is_not_blamed_on_an_accumulator(dtyp
     assert ("still off" in str(result), "wider code path is right" in str(result)) == (True, False)
 
 
+def test_a_reference_that_depends_on_its_dtype_is_not_accused_by_a_wider_run():
+    def normalise(x):
+        return x * (x.square().mean(-1, keepdim=True) + torch.finfo(x.dtype).eps).rsqrt()
+
+    assert lastbit.check(normalise, normalise, (torch.randn(12, 40).bfloat16(),)).passed
+
+
+def test_nan_is_never_harmless_rounding():
+    def norm(x):
+        return torch.linalg.vector_norm(x, 5, -1)
+
+    result = lastbit.check(norm, norm, ((torch.randn(16, 64) / 2048).half(),), grad=True)
+    assert (result.verdict, kinds(result)[0]) == ("lossy", "overflow")
+
+
 def test_an_output_of_nan_has_no_rms_error_of_zero():
     message = str(lastbit.check(lambda x: x * math.nan, torch.exp, (torch.randn(10, 10),)))
     assert (message.startswith("wrong"), "rms error 0" in message) == (True, False)

@@ -1,7 +1,9 @@
 //! All that the outputs of one judgement share.
 
+use std::cell::RefCell;
 use std::rc::Rc;
 
+use super::Implementation;
 use super::effort::{Effort, Step};
 use super::oracle::{Budgets, Oracle};
 use super::trials::{Recipe, Trial, Trials};
@@ -16,6 +18,8 @@ pub(super) struct Case<'a> {
     pub storage: Format,
     /// Whether the user named that format. Then any step may be rounded to it, and none to TF32 unless it is that.
     pub is_named: bool,
+    /// The function that the formula was lowered from.
+    pub reference: Option<RefCell<&'a mut dyn Implementation>>,
     pub trials: Trials<'a>,
     pub budgets: Budgets<'a>,
     pub effort: &'a Effort,

@@ -116,11 +116,18 @@ impl<'a> Evidence<'a> {
     fn against_harmless_rounding(&self) -> Result<(Size, Measure)> {
         let (budgets, scale) = (&self.case.budgets, self.tight.power.scale);
         let allowance = harmless_allowance(&self.trial, self.output, self.storage, scale);
+        let beyond_tight =
+            || Ok((Size::Beyond, budgets.measure(self.place(), self.tight.model, self.tight.allowance)?));
         // What only moves data has no cause to round it.
         if !self.has(|node| node.rounds() || node.op == Op::Map(Map::Uncertain)) {
-            return Ok((Size::Beyond, budgets.measure(self.place(), self.tight.model, self.tight.allowance)?));
+            return beyond_tight();
         }
         let harmless = budgets.measure(self.place(), self.case.harmless(self.storage), allowance)?;
+        // Rounding that can give any value, NaN included, is not harmless.
+        let is_lost = |s: &Sample| !s.actual.is_finite() && allowance.excess(s.actual, s.truth) > s.truth.abs();
+        if harmless.score.lost == 0 && self.tight.offenders.iter().any(is_lost) {
+            return beyond_tight();
+        }
         let cancels = || {
             let budget = self.when_cancelling(&harmless).map(|allowance| (harmless.model, allowance));
             budget

@@ -8,6 +8,7 @@ use super::case::Case;
 use super::decide::{Facts, Row, Size, decide};
 use super::effort::{RERUN_WHEN_SOUND, Step};
 use super::evidence::{Evidence, Wider, harmless_allowance};
+use super::limits::FORM_LEAVES;
 use super::report::{self, Decision};
 use super::trials::{Recipe, Trial};
 use super::variations::Variation;
@@ -121,6 +122,7 @@ fn when_wider<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
     };
     let (row, evidence) = examine(given, trial.clone())?;
     match row {
+        _ if !row.passes() && is_the_references_own(&evidence) == Some(true) => None,
         Row::Edit | Row::Lasting if evidence.size >= Size::Marginal => Some(Decision::by(row, evidence)),
         Row::Unexplained
             if evidence.persistence().is_none()
@@ -131,6 +133,14 @@ fn when_wider<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
         }
         _ => None,
     }
+}
+
+/// Whether the reference means something else in a wider dtype too, as one that uses `finfo(x.dtype).eps` does.
+fn is_the_references_own(wider: &Evidence) -> Option<bool> {
+    let (replay, residual) = wider.focus()?;
+    let outputs = wider.case.reference.as_ref()?.borrow_mut().run(&wider.trial.inputs).ok()?;
+    let own = outputs.get(wider.output).filter(|own| own.shape() == wider.trial.outputs[wider.output].shape())?;
+    Some(residual.left_by(&replay.indices.iter().map(|&index| own.get(index)).collect::<Vec<_>>()) < FORM_LEAVES)
 }
 
 fn on_probes<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {

@@ -97,6 +97,9 @@ pub(super) const SLACK_DEVIATIONS: f64 = 3.0;
 /// One of dozens of hypotheses can reproduce fewer elements than this by chance.
 pub(super) const FEWEST_REPRODUCED: usize = 8;
 
+/// A name needs this many wrong elements in all runs together, as a scalar has in four.
+pub(super) const FEWEST_NAMED: usize = 4;
+
 /// A fitted number is a rounded constant if it is within this share of a rounding of one.
 pub(super) const SAME_ROUNDING: f64 = 1.0 / 32.0;
 

@@ -4,6 +4,7 @@ use super::decide::{Facts, Size};
 use super::effort::Step;
 use super::evidence::{Evidence, Wider};
 use super::hypotheses::{Edit, Match};
+use super::limits::FEWEST_NAMED;
 use super::trials::Recipe;
 use super::variations::Variation;
 
@@ -12,6 +13,10 @@ pub(super) fn name<'a>(evidence: &Evidence<'a>, given: &Evidence<'a>) -> Option<
     let wider = wider_witness(evidence);
     let first = wider.as_ref().and_then(nameable).or_else(|| nameable(evidence))?;
     let others = other_witnesses(evidence);
+    let shown_by: usize = others.iter().chain([evidence]).map(|witness| witness.tight.score.outside).sum();
+    if shown_by < FEWEST_NAMED {
+        return None;
+    }
     let holds = |found: &&Match| !others.iter().chain([evidence, given]).any(|witness| found.is_refuted_by(witness));
     [first].into_iter().chain(others.iter().filter_map(nameable)).find(holds).map(|found| found.edit.clone())
 }

@@ -1,5 +1,6 @@
 //! Inputs, and what says which outputs are right for them: a formula, a reference, or both.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use super::case::Case;
@@ -117,7 +118,7 @@ impl Problem<'_> {
             let oracle = unsorted.as_ref().map_or(form as &dyn Oracle, |unsorted| unsorted);
             let rules = Rules { fixed: &self.fixed, storage: formula.storage(), precision: self.precision };
             let judgement = match followed_run(oracle, &self.inputs, outputs) {
-                Ok(given) => rules.judge(oracle, given, implementation.as_deref_mut()),
+                Ok(given) => rules.judge(oracle, given, implementation.as_deref_mut(), self.reference.as_deref_mut()),
                 Err(cause) => Judgement::undecided(cause.0),
             };
             if self.reference.is_some() && has_long_integers(outputs) {
@@ -139,7 +140,7 @@ impl Problem<'_> {
         malformed(sampled.formula(), outputs).unwrap_or_else(|| {
             let rules = Rules { fixed: &self.fixed, storage: sampled.storage, precision: self.precision };
             let mut judgement =
-                rules.judge(&sampled, given_run(&self.inputs, sampled.given.clone(), outputs), implementation);
+                rules.judge(&sampled, given_run(&self.inputs, sampled.given.clone(), outputs), implementation, None);
             for ((report, actual), truth) in judgement.outputs.iter_mut().zip(outputs).zip(sampled.truth()) {
                 let differs = || compare(actual, truth, Limits::EXACT).is_ok_and(|metrics| metrics.max_abs_diff > 0.0);
                 if report.verdict == Verdict::Sound && has_long_integers(std::slice::from_ref(truth)) && differs() {
@@ -168,6 +169,7 @@ impl Rules<'_> {
         oracle: &dyn Oracle,
         given: Trial,
         implementation: Option<&mut (dyn Implementation + '_)>,
+        reference: Option<&mut (dyn Implementation + '_)>,
     ) -> Judgement {
         let (formula, storage) = (oracle.formula(), self.precision.unwrap_or(self.storage));
         let effort = Effort::new(
@@ -179,6 +181,7 @@ impl Rules<'_> {
             formula,
             storage,
             is_named: self.precision.is_some(),
+            reference: reference.map(|reference| RefCell::new(reference as &mut dyn Implementation)),
             trials: Trials::new(given, self.fixed, storage, oracle, implementation),
             budgets: Budgets::new(formula, &effort),
             effort: &effort,

@@ -165,7 +165,7 @@ fn behaves_like_an_accumulator(evidence: &Evidence) -> bool {
     }
 }
 
-fn stall(evidence: &Evidence) -> Option<Prediction> {
+pub(super) fn stall(evidence: &Evidence) -> Option<Prediction> {
     let model = Model { stalls: true, ..evidence.case.harmless(evidence.storage) };
     let is_possible = has_long_sum(evidence) && (evidence.collapses() == Some(true) || !evidence.lasts());
     is_possible.then(|| fits(evidence, None, model))?.map(|_| Prediction::fitting(Form::Stall(model.wide)))

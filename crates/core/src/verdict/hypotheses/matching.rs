@@ -109,7 +109,10 @@ pub(in crate::verdict) fn best_edit(evidence: &Evidence) -> Option<Match> {
         }
         form => form.is_some_and(|form| form <= EDIT_LEAD * best.left + NOTHING_LEFT),
     };
-    best.filter(|best| !is_rounding(best) && fits::overflow(evidence).is_none())
+    // A total that has stalled is short by a steady factor.
+    let has_stalled =
+        |best: &Match| best.is_fitted && evidence.size >= Size::Marginal && fits::stall(evidence).is_some();
+    best.filter(|best| !is_rounding(best) && fits::overflow(evidence).is_none() && !has_stalled(best))
 }
 
 impl Match {
