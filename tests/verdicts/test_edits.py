@@ -53,6 +53,12 @@ NAMED = {
         lambda: draw(BF16, (24, 32), (32, 50)),
         "without the tanh",
     ),
+    "a soft cap before a softmax": (
+        lambda q, k, v: (50 * torch.tanh(q @ k.T / 6 / 50)).softmax(-1) @ v,
+        lambda q, k, v: (q @ k.T / 6).softmax(-1) @ v,
+        lambda: draw(BF16, (24, 36), (24, 36), (24, 36)),
+        "without the tanh",
+    ),
     "an epsilon under the rounding": (
         l2_normalise,
         lambda x: l2_normalise(x, 1e-5),

@@ -19,6 +19,24 @@ def test_a_result_that_is_kept_from_the_first_call_is_wrong():
     assert (result.verdict, result.row) == ("wrong", "stale")
 
 
+def test_a_maximum_that_is_kept_between_calls_is_wrong():
+    largest = torch.zeros(())
+
+    def by_largest(x):
+        return x / largest.copy_(largest.maximum(x.abs().max()))
+
+    assert lastbit.check(by_largest, lambda x: x / x.abs().max(), (torch.randn(20, 30),)).row == "unrepeatable"
+
+
+def test_a_16_bit_table_may_cancel_under_an_upstream_of_ones():
+    def rotate(x, table=torch.float32):
+        angles = torch.arange(40.0)[:, None] * torch.logspace(0, -3, 16)
+        (cos, sin), (u, v) = (part.to(table).float() for part in (angles.cos(), angles.sin())), x.float().chunk(2, -1)
+        return torch.cat([u * cos - v * sin, v * cos + u * sin], -1).to(x.dtype)
+
+    assert lastbit.check(lambda x: rotate(x, x.dtype), rotate, (torch.randn(40, 32).bfloat16(),), grad=True).passed
+
+
 def test_two_identical_runs_may_differ_by_rounding_and_by_no_more():
     x, total = torch.randn(700, 12), torch.zeros(12)
     assert lastbit.check(lambda x: x[torch.randperm(700)].sum(0), lambda x: x.sum(0), (x,)).passed

@@ -115,7 +115,11 @@ impl<'a> Evidence<'a> {
 
     fn against_harmless_rounding(&self) -> Result<(Size, Measure)> {
         let (budgets, scale) = (&self.case.budgets, self.tight.power.scale);
-        let allowance = harmless_allowance(&self.trial, self.output, self.storage, scale);
+        let mut allowance = harmless_allowance(&self.trial, self.output, self.storage, scale);
+        // An upstream of ones has no rounding of its own, which would stand for that of what it multiplies.
+        if self.twin_is_the_proof() {
+            allowance.floor = allowance.floor.max((self.storage.unit_roundoff() * scale).powi(2));
+        }
         let beyond_tight =
             || Ok((Size::Beyond, budgets.measure(self.place(), self.tight.model, self.tight.allowance)?));
         // What only moves data has no cause to round it.
@@ -157,6 +161,13 @@ impl<'a> Evidence<'a> {
             floor: floor.max(everywhere),
             at_zero: rounding(self.storage),
         })
+    }
+
+    /// A gradient under all ones may well cancel. Its twin under the random upstream does not.
+    fn twin_is_the_proof(&self) -> bool {
+        let mut gradients = self.case.formula.outputs.iter().filter_map(|output| output.gradient);
+        let own = self.case.formula.outputs[self.output].gradient.filter(|own| own.upstream.is_none());
+        own.is_some_and(|own| gradients.any(|twin| twin.input == own.input && twin.upstream.is_some()))
     }
 
     pub fn place(&self) -> (&Trial, usize) {
@@ -354,11 +365,7 @@ impl Facts for Evidence<'_> {
     }
 
     fn has_power(&self) -> bool {
-        // A gradient under all ones may well cancel. Its twin under the random upstream is the proof.
-        let gradients = || self.case.formula.outputs.iter().filter_map(|output| output.gradient);
-        let own = self.case.formula.outputs[self.output].gradient.filter(|own| own.upstream.is_none());
-        self.deciding().has_power()
-            || own.is_some_and(|own| gradients().any(|twin| twin.input == own.input && twin.upstream.is_some()))
+        self.deciding().has_power() || self.twin_is_the_proof()
     }
 
     fn is_an_edit(&self) -> bool {
@@ -383,7 +390,7 @@ impl Facts for Evidence<'_> {
             broken.allowance.format.is_some() && broken.offenders.iter().all(|sample| sample.error().abs() < largest)
         };
         let repeats = || {
-            let again = self.case.rerun(Step::Repeat, Recipe { again: true, ..self.trial.recipe });
+            let again = self.case.rerun(Step::Repeat, Recipe { again: 1, ..self.trial.recipe });
             let (replay, residual) = self.focus()?;
             let values: Vec<f64> = replay
                 .indices

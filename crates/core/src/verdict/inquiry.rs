@@ -33,7 +33,7 @@ fn judge_output<'a>(case: &'a Case<'a>, output: usize) -> Result<OutputJudgement
         return Ok(report::of(&given, &Decision::given(Row::Tight), 0));
     }
     // Before any other run, which might change a kernel that keeps state.
-    let again = case.rerun(Step::Repeat, Recipe { again: true, ..Recipe::default() }).ok();
+    let again = case.rerun(Step::Repeat, Recipe { again: 1, ..Recipe::default() }).ok();
     let differing = again.as_ref().map_or(0, |again| differing(again, &given.trial, output));
 
     let mut decision = Decision::given(decide(&given));
@@ -42,7 +42,11 @@ fn judge_output<'a>(case: &'a Case<'a>, output: usize) -> Result<OutputJudgement
     }
     if decision.row.passes() {
         let repeated = || unrepeatable(&given, again.filter(|_| differing > 0)?);
-        let failure = repeated().or_else(|| stale(&given)).or_else(|| when_wider(&given)).or_else(|| on_probes(&given));
+        let failure = repeated()
+            .or_else(|| stale(&given))
+            .or_else(|| remembers(&given))
+            .or_else(|| when_wider(&given))
+            .or_else(|| on_probes(&given));
         decision = failure.unwrap_or(decision);
     }
     Ok(report::of(&given, &decision, differing))
@@ -94,6 +98,15 @@ fn unrepeatable<'a>(given: &Evidence<'a>, again: Rc<Trial>) -> Option<Decision<'
     let (row, evidence) = examine(given, again)?;
     (row.verdict() >= Verdict::Lossy && evidence.size == Size::Beyond)
         .then(|| Decision::by(Row::Unrepeatable, evidence))
+}
+
+/// A kernel that keeps something from other inputs, such as their maximum.
+fn remembers<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
+    let case = given.case;
+    case.trials.variable.first()?;
+    case.rerun(Step::Probe, Recipe::probing(Variation::Times { input: None, exponent: 1 })).ok()?;
+    let again = case.rerun(Step::Repeat, Recipe { again: 2, ..Recipe::default() }).ok()?;
+    unrepeatable(given, Some(again).filter(|again| differing(again, &given.trial, given.output) > 0)?)
 }
 
 /// A kernel that is right only on the first inputs that it saw.

@@ -50,9 +50,9 @@ pub(super) fn for_holes(evidence: &Evidence) -> Vec<Variation> {
     let replay = Replay::new(case.formula, evidence.output, indices.collect());
     let visible = VISIBLE_SHARE.max(VISIBLE_ROUNDINGS * case.storage.unit_roundoff());
     let model = Model { detail: evidence.deciding().model.detail, ..case.harmless(case.storage) };
-    // Removes the edits that the inputs show, and says whether there were any.
+    // Removes the edits that the inputs show beyond doubt, and says whether they show any at all.
     let take_visible = |edits: &mut Vec<Edit>, inputs: &[Tensor]| {
-        let (unedited, before, deviations) = (Unedited::default(), edits.len(), OnceCell::new());
+        let (unedited, deviations) = (Unedited::default(), OnceCell::new());
         let operands = &case.oracle.operands(inputs).ok()?;
         let evaluate = |changes: &[_]| {
             case.effort.spend(Step::Edits, replay.work).then(|| replay.edited(changes, operands, &unedited).ok())?
@@ -63,16 +63,18 @@ pub(super) fn for_holes(evidence: &Evidence) -> Vec<Variation> {
         let deviation = |at: usize| {
             deviations.get_or_init(|| replay.deviations(model, operands)).as_ref().map_or(0.0, |all| all[at])
         };
-        let differs = |(at, edited): (usize, f64)| {
+        let z_of = |(at, edited): (usize, f64)| {
             let change = (edited - truth[at]).abs();
-            edited.is_finite()
-                && change > visible * truth[at].abs().max(least)
-                && change > MARGIN * z_limit(count) * deviation(at)
+            (edited.is_finite() && change > visible * truth[at].abs().max(least)).then(|| change / deviation(at))
         };
+        let mut shows_any = false;
         edits.retain(|edit| {
-            evaluate(&edit.changes(case.formula)).is_some_and(|edited| !edited.into_iter().enumerate().any(differs))
+            let Some(edited) = evaluate(&edit.changes(case.formula)) else { return false };
+            let largest = edited.into_iter().enumerate().filter_map(z_of).fold(0.0, f64::max);
+            shows_any |= largest > z_limit(count);
+            largest <= MARGIN * z_limit(count)
         });
-        Some(edits.len() < before)
+        Some(shows_any)
     };
     let (mut holes, mut chosen) = (to_be_shown(case.formula, replay.root), Vec::new());
     holes.retain(|edit| !needs_special_values(case.formula, edit));

@@ -16,8 +16,8 @@ pub(super) struct Recipe {
     pub probe: Option<Variation>,
     pub nudge: Option<Variation>,
     pub wider: bool,
-    /// A second run on the same inputs.
-    pub again: bool,
+    /// How many runs on the same inputs came before.
+    pub again: u8,
 }
 
 impl Recipe {

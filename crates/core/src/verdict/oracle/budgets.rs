@@ -54,7 +54,7 @@ impl<'a> Budgets<'a> {
     /// A wider or a repeated run has the same operands, and so the same budget, unless it may choose their order.
     fn key(&self, trial: &Trial, model: Model) -> (Recipe, Model) {
         let may_differ = self.formula.origins.iter().any(|origin| origin.any_order);
-        (if may_differ { trial.recipe } else { Recipe { wider: false, again: false, ..trial.recipe } }, model)
+        (if may_differ { trial.recipe } else { Recipe { wider: false, again: 0, ..trial.recipe } }, model)
     }
 
     fn is_recent(&self, trial: &Trial, model: Model) -> bool {

@@ -62,7 +62,7 @@ pub(super) fn budget(evidence: &Evidence, model: Model) -> String {
         if model.loose { "the rounding budget".into() } else { format!("the budget for {} intermediates", model.wide) };
     match evidence.trial.recipe {
         recipe if recipe.wider => format!("{name}, when run in {}", wider_format(evidence)),
-        recipe if recipe.again => format!("{name}, in a second run"),
+        recipe if recipe.again > 0 => format!("{name}, in a later run"),
         recipe => recipe.probe.map_or(name.clone(), |probe| format!("{name}, with {}", inputs(evidence, probe))),
     }
 }
@@ -179,7 +179,7 @@ pub(super) fn reason(given: &Evidence, decision: &Decision, edit: Option<&Findin
                 wider_format(given)
             )
         }
-        Row::Unrepeatable => "a second, identical call gives another result, by more than rounding".into(),
+        Row::Unrepeatable => "a later, identical call gives another result, by more than rounding".into(),
         Row::Stale => {
             "it is right on the first inputs that it gets, but does not follow others of the same kind".into()
         }
