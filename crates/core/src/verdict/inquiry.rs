@@ -70,7 +70,8 @@ fn probe(given: &Evidence, variation: Variation) -> Option<(Rc<Trial>, bool)> {
     let (place, model) = ((&*trial, given.output), case.harmless(case.storage));
     let allowance = |scale| harmless_allowance(&trial, given.output, case.storage, scale);
     let quick = case.budgets.measure_once(None, place, (model, allowance(0.0))).ok()?;
-    let holds = quick.holds() || case.budgets.measure(place, model, allowance(quick.power.scale)).ok()?.holds();
+    let holds = (quick.holds() && quick.has_power())
+        || case.budgets.measure(place, model, allowance(quick.power.scale)).ok()?.holds();
     Some((trial, holds))
 }
 

@@ -11,7 +11,7 @@ use super::score::root_mean_square;
 use super::trials::Recipe;
 use super::variations::{Variation, is_neutral};
 use crate::Tensor;
-use crate::arithmetic::Model;
+use crate::arithmetic::{Detail, Model};
 use crate::formula::{Formula, Map, Op};
 
 /// How many inputs are varied one at a time.
@@ -49,9 +49,10 @@ pub(super) fn for_holes(evidence: &Evidence) -> Vec<Variation> {
     let indices = evidence.tight.spread.iter().map(|sample| sample.index).filter(|&index| index < end);
     let replay = Replay::new(case.formula, evidence.output, indices.collect());
     let visible = VISIBLE_SHARE.max(VISIBLE_ROUNDINGS * case.storage.unit_roundoff());
-    let model = Model { detail: evidence.deciding().model.detail, ..case.harmless(case.storage) };
+
     // Removes the edits that the inputs show beyond doubt, and says whether they show any at all.
-    let take_visible = |edits: &mut Vec<Edit>, inputs: &[Tensor]| {
+    let take_visible = |edits: &mut Vec<Edit>, inputs: &[Tensor], detail: Detail| {
+        let model = Model { detail, ..case.harmless(case.storage) };
         let (unedited, deviations) = (Unedited::default(), OnceCell::new());
         let operands = &case.oracle.operands(inputs).ok()?;
         let evaluate = |changes: &[_]| {
@@ -88,7 +89,8 @@ pub(super) fn for_holes(evidence: &Evidence) -> Vec<Variation> {
     });
     let candidates: Vec<Variation> = candidates(evidence).into_iter().chain(ends.flatten()).collect();
     holes.splice(0..0, suspected);
-    if candidates.is_empty() || holes.is_empty() || take_visible(&mut holes, &evidence.trial.inputs).is_none() {
+    let detail = evidence.deciding().model.detail;
+    if candidates.is_empty() || holes.is_empty() || take_visible(&mut holes, &evidence.trial.inputs, detail).is_none() {
         return chosen;
     }
     for variation in candidates {
@@ -100,7 +102,7 @@ pub(super) fn for_holes(evidence: &Evidence) -> Vec<Variation> {
             |(varied, given): (&Tensor, &Tensor)| varied.any(f64::is_infinite) && !given.any(f64::is_infinite);
         let may_overflow = matches!(variation, Variation::Times { .. });
         if !(may_overflow && inputs.iter().zip(&evidence.trial.inputs).any(overflows))
-            && take_visible(&mut holes, &inputs) == Some(true)
+            && take_visible(&mut holes, &inputs, Detail::Realistic) == Some(true)
         {
             chosen.push(variation);
         }
