@@ -6,6 +6,8 @@ import os
 import accuracy
 import checks
 import explaining
+import grading
+import hunting
 import models
 import own_kernels
 import paddle_lines
@@ -18,6 +20,8 @@ SECTIONS = {
     "check": lambda options: checks.check(options.rounds),
     "scaling": lambda _: checks.scaling(),
     "explain": lambda _: explaining.explaining(),
+    "hunt": lambda options: hunting.false_alarms(options.tries, options.verbose),
+    "grading": lambda options: grading.grading(options.kernelbench, options.tries, options.verbose),
     "models": lambda _: models.models(),
     "kernels": lambda options: own_kernels.kernels(options.rounds, options.verbose),
     "sweep": lambda _: sweeps.supervisor(),
@@ -32,6 +36,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7, help="a time is the least of so many turns")
     parser.add_argument("--seeds", type=int, default=3, help="of the accuracy section")
+    parser.add_argument("--tries", type=int, default=300, help="of each hunt")
+    parser.add_argument("--kernelbench", metavar="DIR", help="the folder with level1 and level2, for grading")
     parser.add_argument("--verbose", action="store_true", help="print every kernel case and every mistake")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):

@@ -3,6 +3,8 @@
 from lastbit import _native, ops
 from lastbit._check import assert_accurate, check, compare
 from lastbit._explain import Explanation, Plan, explain
+from lastbit._hunt import hunt
+from lastbit._hunt.results import HuntResult
 from lastbit._locate import locate, watch
 from lastbit._models.results import ModelResult, ModuleResult
 from lastbit._record import record
@@ -13,6 +15,7 @@ __version__ = _native.VERSION
 __all__ = [
     "Explanation",
     "Finding",
+    "HuntResult",
     "Metrics",
     "ModelResult",
     "ModuleResult",
@@ -22,6 +25,7 @@ __all__ = [
     "check",
     "compare",
     "explain",
+    "hunt",
     "locate",
     "ops",
     "record",

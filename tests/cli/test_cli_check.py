@@ -131,7 +131,9 @@ def test_a_task_with_parameters_and_gradients_here_and_from_saved_tensors(tmp_pa
     assert (outputs["output"], outputs["grad_x"], outputs["grad_linear.weight_ones"]) == ("sound", "wrong", "wrong")
 
     inputs, *saved = (run.folder / f"cases/task-1-task/{name}.safetensors" for name in ("inputs", "right", "detached"))
-    there = lastbit("judge", "--reference", task, "--inputs", inputs, "--output", *saved, out=tmp_path / "there")
+    # A task has that rule by default, and saved tensors have another.
+    options = ["--rule=kernelbench", "--reference", task, "--inputs", inputs, "--output", *saved]
+    there = lastbit("judge", *options, out=tmp_path / "there")
     assert (there.labels("right"), there.labels("detached")) == (["sound"], ["wrong"])
     assert there.records[0]["pairs"] == run.records[0]["pairs"]
 

@@ -12,6 +12,7 @@ pub mod job;
 pub mod record;
 pub mod report;
 pub mod rules;
+pub mod sizes;
 pub mod sweep;
 pub mod text;
 pub mod tree;

@@ -188,6 +188,31 @@ pub struct Outcomes {
     pub rule: Option<RuleResult>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub plan: Option<Explanation>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hunt: Option<Hunt>,
+}
+
+/// A search for a call that breaks the implementation. If it found one, the verdict is on that call.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Hunt {
+    /// How many calls of each kind got a verdict that counts.
+    pub tried: IndexMap<String, usize>,
+    /// What makes it fail.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trigger: Option<String>,
+    /// The smallest failing call, in words.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub call: Option<String>,
+    /// The calls that it refused by raising.
+    pub limits: Vec<String>,
+    /// What was left alone or not counted, and why.
+    pub notes: Vec<String>,
+    /// All of that, in sentences.
+    pub summary: Vec<String>,
+    /// Python source that makes the failing call.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub test: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -486,7 +511,10 @@ impl Record {
 
     pub fn needs_a_look(&self) -> bool {
         let unremarkable = |o: &Outcomes| {
-            o.label() == "sound" && o.findings.is_empty() && o.rule.as_ref().is_none_or(|rule| rule.passed)
+            o.label() == "sound"
+                && o.findings.is_empty()
+                && o.hunt.as_ref().is_none_or(|hunt| hunt.limits.is_empty() && hunt.notes.is_empty())
+                && o.rule.as_ref().is_none_or(|rule| rule.passed)
         };
         self.invalid.is_some() || !self.impls.values().all(unremarkable) || self.pairs.values().any(|pair| !pair.passed)
     }

@@ -8,8 +8,8 @@ use std::rc::Rc;
 use lastbit::call::{Kernel, Signature};
 use lastbit::cases::Call;
 use lastbit::implementations::Spec;
-use lastbit::job::{Host, Job, Prepared};
-use lastbit::record::{Record, Versions};
+use lastbit::job::{Announce, Host, Job, Prepared};
+use lastbit::record::{Outcomes, Record, Versions};
 use lastbit::sweep::store::{Existing, Store};
 use lastbit_core::verdict;
 use lastbit_core::{Error, Result};
@@ -69,6 +69,24 @@ impl Prepared for Object {
 
     fn inputs(&self) -> Vec<lastbit_core::Tensor> {
         attached(|py| self.0.call_method0(py, "inputs")?.extract(py)).map(unwrap_all).unwrap_or_default()
+    }
+
+    fn hunt(&self, spec: &Spec, example: &Outcomes, tries: usize, announce: Announce) -> Result<Outcomes> {
+        let (spec, example) = (serde_json::json!(spec).to_string(), serde_json::json!(example).to_string());
+        let arguments = (spec, example, tries, Announcer(announce));
+        attached(|py| {
+            serde_json::from_str(&self.0.call_method1(py, "hunt", arguments)?.extract::<String>(py)?).or_raise()
+        })
+    }
+}
+
+#[pyclass(unsendable)]
+struct Announcer(Announce);
+
+#[pymethods]
+impl Announcer {
+    fn __call__(&self, call: String) {
+        self.0(Some(call));
     }
 }
 

@@ -4,6 +4,7 @@ mod command;
 mod explain;
 mod judge;
 mod ops;
+mod sizes;
 mod tensor;
 mod term;
 mod worker;
@@ -34,6 +35,8 @@ mod _native {
     use crate::judge::{Problem, builtin_formula, builtin_parameters, compare};
     #[pymodule_export]
     use crate::ops::module;
+    #[pymodule_export]
+    use crate::sizes::Dimensions;
     #[pymodule_export]
     use crate::tensor::{Tensor, draw};
     #[pymodule_export]

@@ -19,7 +19,7 @@ from lastbit._native import Tensor
 from lastbit._problem import Options, Problem, Reference, native, of_builtin, of_reference
 from lastbit._runner import Runner
 from lastbit._signature import Signature
-from lastbit._worker import builtins, files
+from lastbit._worker import builtins, files, tasks
 
 Function = Callable[..., Any]
 
@@ -70,6 +70,8 @@ class PreparedCase:
         )
         self.skipped: tuple[str, ...] = ()
         self.init_inputs: Sequence[Any] = ()
+        # Whether the reference has dropout.
+        self.drops = False
         # The order and defaults of the reference's parameters.
         self.usual: dict[str, Any] = {}
         self.reference: Reference | None = None
@@ -87,12 +89,19 @@ class PreparedCase:
     def open_reference(self, path: str) -> None:
         task = files.load(path)
         self.init_inputs = files.seeded(self.seed, getattr(task, "get_init_inputs", tuple))
-        model = files.seeded(self.seed, files.member(path, "Model"), *self.init_inputs)
+        model = self.model()
+        if self.job["case"]["body"] == "Task" and tasks.dropouts_in(model):
+            self.init_inputs = tasks.without_rates(files.member(path, "Model"), self.init_inputs, model)
+            self.drops, self.skipped = True, (tasks.WITHOUT_DROPOUT,)
+            model = self.model()
         if self.settings.get("weights"):
             importlib.import_module("lastbit._worker.weights").load(model, *self.settings["weights"])
         if self.job["case"]["body"] == "Task":
             self.arguments = Arguments.of(self.task_inputs(self.job["case"]["path"]), None)
             self.redraw()
+        if cast := self.settings.get("cast"):
+            tensors = [x for _, x in self.arguments.tensors()]
+            self.arguments = self.arguments.with_tensors([tasks.converted(x, cast) for x in tensors])
         self.usual = {name: None if p.default is p.empty else p.default for name, p in parameters_of(model).items()}
         order = positions(model, list(self.arguments.kwargs), self.usual)
         # A tensor file need not keep the order that its tensors were given in.
@@ -100,12 +109,18 @@ class PreparedCase:
             raise Refusal(f"the inputs are named {', '.join(order)}, but Model takes {', '.join(self.usual)}")
         self.reference = Reference(model, order=order)
 
+    def built(self, make: Any) -> Any:
+        return tasks.built(make, self.init_inputs, self.seed, self.drops, self.settings.get("cast"))
+
+    def model(self) -> Any:
+        return self.built(files.member(self.job["reference"], "Model"))
+
     def task_inputs(self, path: str) -> Any:
         if hasattr(files.load(path), "get_inputs") or not hasattr(files.load(path), "get_input_groups"):
             return files.seeded(self.seed, files.member(path, "get_inputs"))
         groups, number = files.seeded(self.seed, files.member(path, "get_input_groups")), self.job["case"]["number"]
         if len(groups) > 1:
-            self.skipped = (f"{len(groups) - 1} more input groups: sweep the task's case file for those",)
+            self.skipped += (f"{len(groups) - 1} more input groups: sweep the task's case file for those",)
         return groups[number - 1]
 
     def redraw(self) -> None:
@@ -173,7 +188,7 @@ class PreparedCase:
             return self.own_kernel(spec["kind"], spec["device"]), spec["kind"], spec["device"]
         function = files.member(spec["path"], spec["function"] or "ModelNew")
         if inspect.isclass(function):
-            function = files.seeded(self.seed, function, *self.init_inputs)
+            function = self.built(function)
         framework = (
             "torch" if is_module(function) else files.framework_of(spec["path"], "paddle" if self.api else "torch")
         )
@@ -183,6 +198,13 @@ class PreparedCase:
     def implementation(self, text: str) -> tuple[Runner, str]:
         spec = json.loads(text)
         function, framework, device = self.function_of(spec)
+        return self.runner_of(function, framework, device, spec), device
+
+    def hunt(self, spec: str, example: str, tries: int, announce: Callable[[str], None]) -> str:
+        hunting = importlib.import_module("lastbit._worker.hunting")
+        return str(hunting.hunt(self, json.loads(spec), json.loads(example), tries, announce))
+
+    def runner_of(self, function: Function, framework: str, device: str, spec: dict[str, Any]) -> Runner:
         # Imported while loading, a framework's slow start is not charged to the first call.
         _adapters.named(framework)
         if framework == "torch":
@@ -201,7 +223,7 @@ class PreparedCase:
             paddle = importlib.import_module("lastbit._adapters.paddle_adapter")
             flags = paddle.flag_values(spec.get("flags", ()))
             runner = replace(runner, surroundings=functools.partial(paddle.configuration, device, flags))
-        return runner, device
+        return runner
 
 
 def compiled(runner: Runner) -> Runner:

@@ -32,6 +32,7 @@ pub enum Command {
     #[command(after_help = "Examples:
   lastbit check cases.json --op group_norm --impl torch --impl kernel.py
   lastbit check task.py --impl candidate.py --grad
+  lastbit check task.py --impl candidate.py --hunt --cast bfloat16
   lastbit check configs.txt --impl paddle:gpu --devices 0-7 --out nightly --resume")]
     Check(Sweep),
     /// Find the rounding points that reproduce an implementation's bits
@@ -143,6 +144,16 @@ pub struct Sweep {
     pub draws: Vec<String>,
     #[command(flatten)]
     pub judging: Judging,
+    /// Also try other shapes, layouts, values and parameters on each case, and report the smallest call that fails
+    #[arg(long, value_name = "TRIES", num_args = 0..=1, default_missing_value = "300")]
+    pub hunt: Option<usize>,
+    /// What a hunt may change [default: all of these]
+    #[arg(long, value_name = "KINDS", value_delimiter = ',', requires = "hunt")]
+    #[arg(value_parser = ["shapes", "layouts", "values", "specials", "scalars", "parameters", "calls"])]
+    pub vary: Vec<String>,
+    /// Convert the models and the float inputs to this dtype, as KernelBench does
+    #[arg(long, value_name = "DTYPE", value_parser = float_dtype, conflicts_with = "op")]
+    pub cast: Option<DType>,
     /// Go on with an interrupted run
     #[arg(long, conflicts_with = "overwrite")]
     pub resume: bool,
@@ -290,6 +301,11 @@ pub struct Shape(pub Vec<usize>);
 
 pub fn hints(dtype: Option<DType>, shape: Option<&Shape>) -> Hints {
     Hints { dtype, shape: shape.map(|shape| shape.0.clone()) }
+}
+
+fn float_dtype(text: &str) -> Result<DType, String> {
+    let is_usual = |dtype: &DType| dtype.is_float() && dtype.size() > 1;
+    DType::parse(text).ok().filter(is_usual).ok_or("expected float16, bfloat16, float32 or float64".into())
 }
 
 fn shape(text: &str) -> Result<Shape, String> {

@@ -90,6 +90,14 @@ impl Agenda {
                     "{}: nothing says what is right: give --op or --reference, or put a .py with a Model beside it",
                     path.display()
                 );
+                let built_in = job.implementations.iter().find(|named| !named.spec.needs_python());
+                if let Some(named) = built_in.filter(|_| job.settings.hunt.is_some()) {
+                    bail!("--hunt needs implementations that run in Python, and {} does not", named.name);
+                }
+                ensure!(
+                    job.settings.cast.is_none() || !is_paddle,
+                    "--cast needs a Model; a Paddle line names its dtypes"
+                );
                 for draw in &self.draws {
                     job.draw = draw.clone();
                     job.id = format!("{name}-{}-{}", job.case.number, job.draw_name());
@@ -205,12 +213,16 @@ fn agenda(sweep: &Sweep, saved: &Saved, mode: Mode) -> Result<Agenda> {
         let place = std::path::absolute(text).ok().filter(|_| cases::has_extension(text.as_ref(), &["toml"]));
         Rule::parse(text).map(|rule| (place.map_or(text.clone(), |path| path.display().to_string()), rule))
     };
+    ensure!(sweep.hunt.is_none() || mode == Mode::Check, "--hunt goes with `lastbit check`");
     let weights = |path: &Path| {
         let path = in_file(path, path.metadata()).and_then(|_| text::absolute(path));
         path.map(|path| (path, saved.weights_prefix.clone().unwrap_or_default()))
     };
     let settings = Settings {
         mode,
+        hunt: sweep.hunt,
+        vary: sweep.vary.clone(),
+        cast: sweep.cast.map(|dtype| dtype.to_string()),
         op: judging.op.clone(),
         grad: judging.grad,
         strict: judging.strict,

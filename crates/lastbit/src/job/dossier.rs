@@ -8,7 +8,7 @@ use lastbit_core::{Result, Tensor};
 
 use super::inputs::{ATTRIBUTES, SEED};
 use super::judge::Session;
-use super::{Context, Event, Job, Mode, shrink};
+use super::{Context, Event, Job, Mode, hunt, shrink};
 use crate::atomic;
 use crate::cases::{Body, Call, Value};
 use crate::files::safetensors;
@@ -55,6 +55,9 @@ impl Job {
                 "--reference",
                 self.reference.as_ref().filter(|path| **path != self.case.path).map(|path| path.display().to_string()),
             ),
+            ("--hunt", settings.hunt.map(|tries| tries.to_string())),
+            ("--vary", Some(settings.vary.join(",")).filter(|kinds| !kinds.is_empty())),
+            ("--cast", settings.cast.clone()),
             ("--draw", self.draw.clone()),
             ("--seed", (self.seed != 0).then(|| self.seed.to_string())),
             ("--precision", settings.precision.clone()),
@@ -167,17 +170,20 @@ pub(super) fn write<'a>(mut session: Session<'a>, context: &'a Context<'a>, reco
     atomic::write(&folder.join("reproduce.py"), &script(job))?;
     atomic::write(&folder.join("analysis.md"), &crate::report::markdown::analysis(record, None))?;
     (context.tell)(Event::Provisional(Box::new(record.clone())));
-    let failing =
-        record.impls.iter().filter(|(_, outcomes)| outcomes.is_at_fault() && job.settings.mode == Mode::Check);
-    let smaller = failing
-        .max_by_key(|(_, outcomes)| outcomes.verdict)
-        .and_then(|(name, outcomes)| shrink::shrink(job, context, name, outcomes));
+    // A hunt has shrunk its own failures.
+    let shrinks = job.settings.mode == Mode::Check && job.settings.hunt.is_none();
+    let failing = record.impls.iter().filter(|(_, outcomes)| outcomes.is_at_fault() && shrinks);
+    let worst = failing.max_by_key(|(_, outcomes)| outcomes.verdict);
+    let smaller = worst.and_then(|(name, outcomes)| shrink::shrink(job, context, name, outcomes));
+    let smaller_task = worst
+        .filter(|_| job.case.body == Body::Task)
+        .and_then(|(name, outcomes)| hunt::shrunk_task(&session, context, name, outcomes));
     let (mut session, mut shrunk) = (session, None);
     if let Some(Ok(mut small)) = smaller.as_ref().map(|smaller| Session::open(smaller, context)) {
         shrunk = Some(small.judge());
         session = small;
     }
-    record.shrunk = shrunk.as_ref().map(|shrunk| shrunk.call.clone());
+    record.shrunk = shrunk.as_ref().map(|shrunk| shrunk.call.clone()).or(smaller_task);
     if !job.save
         && session.problem.inputs.iter().map(|input| input.count() * input.dtype().size()).sum::<usize>()
             <= LARGEST_SAVED

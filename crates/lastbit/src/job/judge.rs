@@ -89,7 +89,7 @@ pub(super) struct Session<'a> {
     pub problem: Problem<'static>,
     pub signature: Signature,
     builtin: Option<Builtin>,
-    prepared: Option<Box<dyn Prepared>>,
+    pub prepared: Option<Box<dyn Prepared>>,
     pub runners: Vec<Runner>,
     truth: Option<Result<Vec<Tensor>>>,
 }
@@ -258,6 +258,7 @@ impl<'a> Session<'a> {
         if judged.malformed {
             return Outcomes::without_verdict(Status::Error, format!("{}: {}", self.job.case.place(), outcomes.reason));
         }
+        outcomes.skipped.extend(self.signature.skipped.iter().chain(&runner.first.skipped).cloned());
         if self.job.once.contains(&runner.name) {
             outcomes.reason += "; it crashed or hung when called again, so no rerun counts";
         }

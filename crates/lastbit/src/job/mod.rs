@@ -3,6 +3,7 @@
 mod audit;
 mod dossier;
 mod explain;
+mod hunt;
 mod inputs;
 mod judge;
 mod shrink;
@@ -46,6 +47,15 @@ pub struct Settings {
     /// The rule that was named, and how.
     pub rule: Option<(String, Rule)>,
     pub hints: Hints,
+    /// How many other calls are tried on each case.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hunt: Option<usize>,
+    /// What those calls may differ in; empty for everything.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub vary: Vec<String>,
+    /// The dtype that models and float inputs are converted to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cast: Option<String>,
     /// A result may have another dtype than the reference's. Left out when off, as in the fingerprints of older runs.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub any_dtype: bool,
@@ -88,6 +98,8 @@ pub enum Event {
         rerun: bool,
         loading: bool,
     },
+    /// It runs on this call, which a hunt has made.
+    Trying(String),
     /// The running code raised this error.
     Raised(String),
     /// It imported these files of the user's, which have these digests.
@@ -125,7 +137,13 @@ pub trait Prepared {
 
     /// The inputs to try an implementation on when the reference refuses them.
     fn inputs(&self) -> Vec<Tensor>;
+
+    /// The worst outcomes on calls like the case's own, on which the implementation got `example`.
+    fn hunt(&self, spec: &Spec, example: &Outcomes, tries: usize, announce: Announce) -> Result<Outcomes>;
 }
+
+/// Is told of each call that a hunt is about to try.
+pub type Announce = std::rc::Rc<dyn Fn(Option<String>)>;
 
 pub struct Context<'a> {
     pub host: Option<&'a dyn Host>,
@@ -134,11 +152,22 @@ pub struct Context<'a> {
 
 impl Job {
     pub fn needs_python(&self) -> bool {
-        self.settings.op.is_none() || self.implementations.iter().any(|named| named.spec.needs_python())
+        self.settings.op.is_none()
+            || self.settings.hunt.is_some()
+            || self.implementations.iter().any(|named| named.spec.needs_python())
     }
 
     fn rule(&self) -> Rule {
-        self.settings.rule.as_ref().map_or_else(Rule::default, |(_, rule)| rule.clone())
+        // NPUKernelBench's tasks have groups of inputs, and keep their own rule.
+        let is_kernelbench = || {
+            self.case.body == Body::Task
+                && crate::text::read(&self.case.path).is_ok_and(|source| source.contains("def get_inputs"))
+        };
+        match &self.settings.rule {
+            Some((_, rule)) => rule.clone(),
+            None if is_kernelbench() => Rule::parse("kernelbench").unwrap_or_default(),
+            None => Rule::default(),
+        }
     }
 
     pub fn draw_name(&self) -> &str {
@@ -245,6 +274,9 @@ impl Job {
         let mut record = session.judge();
         if let Mode::Explain { emit } = &self.settings.mode {
             explain::explain(&mut session, &mut record, emit.as_deref())?;
+        }
+        if let Some(tries) = self.settings.hunt {
+            hunt::hunt(&session, context, &mut record, tries);
         }
         dossier::write(session, context, &mut record).map(|()| record)
     }

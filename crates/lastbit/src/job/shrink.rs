@@ -4,78 +4,84 @@ use super::judge::Session;
 use super::{Context, Job};
 use crate::cases::{Body, Call, Case, Value};
 use crate::record::Outcomes;
+use crate::sizes::{self, Kind, Site};
 
-/// How many smaller calls are tried, and how many bytes of inputs they may have in all.
+/// How many smaller calls are judged, and how many bytes of inputs they may have in all. The calls that only
+/// show which sizes are tied get as much again.
 const MOST_ATTEMPTS: usize = 120;
 const MOST_BYTES: usize = 64 << 20;
 
-/// Where a size is changed. Sizes that are equal often have to stay so.
-#[derive(Clone, Copy, PartialEq)]
-enum Reach {
-    /// One axis, counted from the last, of every tensor that has that size there.
-    Axis(usize),
-    Tensors,
-    TensorsAndLists,
-    Everything,
-    Attributes,
-}
-
-fn resize(value: &mut Value, (old, new): (usize, usize), reach: Reach, in_list: bool) {
+/// Offers each size in a value, and puts the answer in its place.
+fn visit(value: &mut Value, integers: Kind, change: &mut dyn FnMut(Site) -> usize) {
     match value {
-        Value::Tensor(spec) if reach != Reach::Attributes => {
-            let sizes = spec.shape.iter_mut().rev().enumerate();
-            sizes
-                .filter(|(axis, size)| **size == old && !matches!(reach, Reach::Axis(only) if only != *axis))
-                .for_each(|(_, size)| *size = new);
-            if let Some([_, high]) = spec.range.as_mut().filter(|range| range[1] == (old - 1) as f64) {
-                *high = (new - 1) as f64;
+        Value::Tensor(spec) => {
+            for size in &mut spec.shape {
+                *size = change(Site { size: *size, kind: if *size > 1 { Kind::Free } else { Kind::Partner } });
             }
         }
-        Value::List(items) | Value::Tuple(items) => {
-            items.iter_mut().for_each(|item| resize(item, (old, new), reach, true))
-        }
-        Value::Int(size)
-            if *size == old as i64
-                && (matches!(reach, Reach::Everything | Reach::Attributes)
-                    || (in_list && reach == Reach::TensorsAndLists)) =>
-        {
-            *size = new as i64;
-        }
+        Value::List(items) | Value::Tuple(items) => items.iter_mut().for_each(|item| visit(item, integers, change)),
+        Value::Int(size @ 2..) => *size = change(Site { size: *size as usize, kind: integers }) as i64,
         _ => {}
     }
 }
 
-/// Smaller calls, the boldest change of the largest size first.
-fn candidates(call: &Call) -> Vec<Call> {
-    let mut sizes: Vec<(usize, usize)> =
-        call.tensors().iter().flat_map(|spec| spec.shape.iter().rev().copied().zip(0..)).collect();
-    let counts =
-        call.arguments.iter().filter(|argument| argument.name.as_deref().is_some_and(|name| name.contains("groups")));
-    sizes.extend(counts.filter_map(|argument| {
-        if let Value::Int(count @ 2..) = argument.value { Some((count as usize, usize::MAX)) } else { None }
-    }));
-    sizes.sort_by_key(|size| std::cmp::Reverse(size.0));
-    let mut calls = Vec::new();
-    for (old, axis) in sizes {
-        let reaches = if axis == usize::MAX {
-            &[Reach::Attributes][..]
-        } else {
-            &[Reach::Tensors, Reach::Axis(axis), Reach::TensorsAndLists, Reach::Everything]
-        };
-        for new in [1, 2, old / 8, old / 2, if old <= 8 { old.max(1) - 1 } else { 0 }]
-            .into_iter()
-            .filter(|new| (1..old).contains(new))
-        {
-            for &reach in reaches {
-                let mut smaller = call.clone();
-                smaller.arguments.iter_mut().for_each(|argument| resize(&mut argument.value, (old, new), reach, false));
-                if smaller != *call && !calls.contains(&smaller) {
-                    calls.push(smaller);
-                }
+fn each_size(call: &mut Call, change: &mut dyn FnMut(Site) -> usize) {
+    for argument in &mut call.arguments {
+        let is_count = argument.name.as_deref().is_some_and(|name| name.contains("groups"));
+        visit(&mut argument.value, if is_count { Kind::Free } else { Kind::Partner }, change);
+    }
+}
+
+fn sites(call: &Call) -> Vec<Site> {
+    let mut sites = Vec::new();
+    each_size(&mut call.clone(), &mut |site| {
+        sites.push(site);
+        site.size
+    });
+    sites
+}
+
+/// Indices that reached the end of an axis still do.
+fn keep_in_range(value: &mut Value, changes: &[(usize, usize)]) {
+    match value {
+        Value::Tensor(spec) => {
+            if let Some([_, high]) = &mut spec.range
+                && let Some((_, new)) = changes.iter().find(|(old, new)| old != new && *high + 1.0 == *old as f64)
+            {
+                *high = *new as f64 - 1.0;
             }
         }
+        Value::List(items) | Value::Tuple(items) => items.iter_mut().for_each(|item| keep_in_range(item, changes)),
+        _ => {}
     }
-    calls
+}
+
+fn resized(call: &Call, sizes: &[usize]) -> Call {
+    let (mut call, mut changes) = (call.clone(), Vec::new());
+    each_size(&mut call, &mut |site| {
+        let new = sizes[changes.len()];
+        changes.push((site.size, new));
+        new
+    });
+    call.arguments.iter_mut().for_each(|argument| keep_in_range(&mut argument.value, &changes));
+    call
+}
+
+#[derive(Default)]
+struct Allowance {
+    tried: Vec<Call>,
+    bytes: usize,
+}
+
+impl Allowance {
+    fn covers(&mut self, call: &Call) -> bool {
+        let is_covered = self.tried.len() < MOST_ATTEMPTS && self.bytes.saturating_add(call.bytes()) <= MOST_BYTES;
+        if is_covered {
+            self.tried.push(call.clone());
+            self.bytes += call.bytes();
+        }
+        is_covered
+    }
 }
 
 /// The verdict, and for lost digits their cause. A bug's pattern changes with the shape, so it is left out.
@@ -88,20 +94,33 @@ fn symptom(outcomes: &Outcomes) -> (&'static str, Option<String>) {
 pub(super) fn shrink(job: &Job, context: &Context, name: &str, outcomes: &Outcomes) -> Option<Job> {
     let Body::Call(original) = &job.case.body else { return None };
     let with = |call: &Call| Job { case: Case { body: Body::Call(call.clone()), ..job.case.clone() }, ..job.clone() };
-    let (mut smallest, mut tried, mut bytes) = (original.clone(), Vec::new(), 0);
-    let mut fails_alike = |call: &Call| {
-        if tried.contains(call) || tried.len() >= MOST_ATTEMPTS || bytes + call.bytes() > MOST_BYTES {
-            return false;
-        }
-        tried.push(call.clone());
-        bytes += call.bytes();
+    let alone = |call: &Call| {
         let mut alone = with(call);
         alone.implementations.retain(|named| named.name == name);
-        Session::open(&alone, context)
-            .is_ok_and(|mut session| symptom(&session.judge().impls[name]) == symptom(outcomes))
+        alone
     };
-    while let Some(smaller) = candidates(&smallest).into_iter().find(&mut fails_alike) {
-        smallest = smaller;
+    let (mut smallest, mut judged, mut probed) = (original.clone(), Allowance::default(), Allowance::default());
+    // Fewer groups allow fewer channels, so the ties are learnt again after each gain.
+    for round in 0.. {
+        let sites = sites(&smallest);
+        let mut accepts = |sizes: &[usize]| {
+            let call = resized(&smallest, sizes);
+            probed.covers(&call) && Session::open(&alone(&call), context).is_ok()
+        };
+        let dimensions = if round == 0 { sizes::guess(&sites) } else { sizes::learn(&sites, &mut accepts) };
+        let mut fails_alike = |sizes: &[usize]| {
+            let call = resized(&smallest, sizes);
+            !judged.tried.contains(&call)
+                && judged.covers(&call)
+                && Session::open(&alone(&call), context)
+                    .is_ok_and(|mut session| symptom(&session.judge().impls[name]) == symptom(outcomes))
+        };
+        let before: Vec<usize> = sites.iter().map(|site| site.size).collect();
+        let after = sizes::shrink(&dimensions, &before, &mut fails_alike);
+        if after == before && round > 0 {
+            break;
+        }
+        smallest = resized(&smallest, &after);
     }
     (smallest != *original).then(|| with(&smallest))
 }

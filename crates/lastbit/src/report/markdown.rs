@@ -97,6 +97,13 @@ pub fn analysis(record: &Record, shrunk: Option<&Record>) -> String {
     let mut text = format!("# {}\n\n", escaped(&record.id));
     case(&mut text, record, true);
     text += &format!("## Run it again\n\n{}", code(&shell_command(&record.reproduce)));
+    for (name, outcomes) in &record.impls {
+        if let Some(test) = outcomes.hunt.as_ref().and_then(|hunt| hunt.test.as_ref()) {
+            // Indented, so that nothing in it can end the block.
+            let lines: String = test.lines().map(|line| format!("    {line}\n")).collect();
+            text += &format!("## A test for {}\n\n{lines}\n", escaped(name));
+        }
+    }
     if let Some(shrunk) = shrunk {
         text += "## The smallest case that still fails\n\n`reproduce.py` and, unless they were saved in full, the tensors here are of this case.\n\n";
         case(&mut text, shrunk, true);

@@ -58,6 +58,7 @@ pub fn details(outcomes: &Outcomes) -> Vec<String> {
     if outcomes.weak && outcomes.passes(false) {
         lines.push("weak: zeros, or an unchanged input, would pass too".into());
     }
+    lines.extend(outcomes.hunt.iter().flat_map(|hunt| hunt.summary.clone()));
     lines
 }
 

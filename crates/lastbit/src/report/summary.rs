@@ -94,6 +94,10 @@ pub struct Summary {
     /// Results that pass by their verdict but fail the rule, and the other way round.
     pub rejected: usize,
     pub missed: usize,
+    /// The rules that those results were held to.
+    rules: Vec<String>,
+    /// The calls that hunts judged, beside the cases' own.
+    hunted: usize,
     /// The cases that most need a look, and how many do.
     pub shown: Vec<Record>,
     pub notable: usize,
@@ -126,7 +130,9 @@ impl Summary {
             if let Some(rule) = &outcomes.rule {
                 self.rejected += usize::from(!rule.passed && outcomes.passes(false));
                 self.missed += usize::from(rule.passed && outcomes.is_at_fault());
+                self.rules.extend(Some(rule.name.clone()).filter(|name| !self.rules.contains(name)));
             }
+            self.hunted += outcomes.hunt.iter().flat_map(|hunt| hunt.tried.values()).sum::<usize>();
             self.unread += usize::from(record.invalid.is_some() && outcomes.status == Status::Skipped);
             self.devices.extend(outcomes.device.clone().filter(|device| !self.devices.contains(device)));
         }
@@ -176,8 +182,9 @@ impl Summary {
         }
     }
 
-    pub fn rule(&self) -> &str {
-        self.run.rule.as_deref().unwrap_or(crate::rules::DEFAULT)
+    pub fn rule(&self) -> String {
+        let applied = || if self.rules.is_empty() { crate::rules::DEFAULT.into() } else { self.rules.join(" or ") };
+        self.run.rule.clone().unwrap_or_else(applied)
     }
 
     /// The implementations, the worst first.
@@ -231,6 +238,7 @@ impl Summary {
             (self.weak, "proved little (weak): zeros or an unchanged input would pass too"),
         ];
         let of_cases = of_cases.map(|(count, remark)| (count, format!("{} {remark}.", plural(count, "case"))));
+        let of_hunts = [(self.hunted, format!("Hunting judged {}.", plural(self.hunted, "other call")))];
         let of_rule = [
             (self.rejected, "rejects", "with the right mathematics"),
             (self.missed, "accepts", "with a failing verdict"),
@@ -239,7 +247,13 @@ impl Summary {
             (count, format!("The rule {} {verb} {} {kind}.", self.rule(), plural(count, "result")))
         });
         let of_rule = of_rule.into_iter().filter(|_| self.audits == 0);
-        of_cases.into_iter().chain(of_rule).filter(|remark| remark.0 > 0).map(|remark| remark.1).collect()
+        of_cases
+            .into_iter()
+            .chain(of_hunts)
+            .chain(of_rule)
+            .filter(|remark| remark.0 > 0)
+            .map(|remark| remark.1)
+            .collect()
     }
 
     /// The answer in sentences: one for each implementation, then the remarks.

@@ -68,7 +68,8 @@ fn case(text: &mut String, record: &Record, is_alone: bool) {
         match &outcomes.plan {
             Some(found) => plan(text, found, planned.len() > 1, planned.first().map_or("", |name| name)),
             None if outcomes.passes(record.run.strict) => {
-                indented(text, 4, outcomes.findings.iter().take(1).map(|f| format!("{}: {}", f.kind, f.evidence)))
+                indented(text, 4, outcomes.findings.iter().take(1).map(|f| format!("{}: {}", f.kind, f.evidence)));
+                indented(text, 4, outcomes.hunt.iter().flat_map(|hunt| &hunt.summary));
             }
             None => indented(text, 4, message::details(outcomes)),
         }

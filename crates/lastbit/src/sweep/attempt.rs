@@ -61,6 +61,8 @@ fn spoiler<'a>(record: &'a Record, job: &Job) -> Option<(&'a String, &'a Outcome
 struct Account {
     /// Whose code was running, and whether in a rerun; without a name, the reference's.
     running: Option<(Option<String>, bool)>,
+    /// The call that a hunt had made for it.
+    trying: Option<String>,
     limit: Option<Duration>,
     provisional: Option<Record>,
     /// Some call ran out of memory or spoiled the device, even if the record does not show it.
@@ -86,8 +88,9 @@ impl Pool {
                 Ok(Event::Done(_) | Event::Provisional(_)) => break Ending::Dead(RecvTimeoutError::Disconnected),
                 Ok(Event::Running { name, rerun, loading }) => {
                     account.limit = Some(self.timeout + if loading { LOADING_GRACE } else { Duration::ZERO });
-                    account.running = Some((name, rerun));
+                    (account.running, account.trying) = (Some((name, rerun)), None);
                 }
+                Ok(Event::Trying(call)) => account.trying = Some(call),
                 Ok(Event::Raised(message)) => {
                     if matches!(account.running, Some((_, true))) && mentions(&message, STICKY_ERRORS) {
                         break Ending::Spoiled(message);
@@ -96,7 +99,7 @@ impl Pool {
                 }
                 Ok(Event::Imported(digests)) => imported.extend(digests),
                 Ok(Event::Returned | Event::Ready | Event::Restarted) => {
-                    (account.running, account.limit) = (None, None)
+                    (account.running, account.trying, account.limit) = (None, None, None)
                 }
                 Ok(Event::Failed(cause)) => return Err(Error(cause)),
                 Err(death) => break Ending::Dead(death),
@@ -142,7 +145,8 @@ impl Pool {
                     (Status::Crashed, how + &output)
                 }
             };
-            let reason = format!("{}: {what}", job.case.place());
+            let hunted = account.trying.map(|call| format!("in the hunt, on {call}: ")).unwrap_or_default();
+            let reason = format!("{}: {hunted}{what}", job.case.place());
             match (account.provisional, account.running) {
                 (Some(record), _) => break record,
                 (_, Some((Some(name), true))) if !job.once.contains(&name) => job.once.push(name),

@@ -1,0 +1,146 @@
+"""Judges one call, and decides whether a failure counts."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from lastbit._check import judged
+from lastbit._hunt.drafts import Change, values_of
+from lastbit._hunt.subject import Call, Function, Subject
+from lastbit._problem import Problem
+from lastbit._runner import FirstRun, Runner
+
+FAILING = ("lossy", "wrong")
+
+# These are no refusals: the kernel has faulted, and its device will do no more work.
+DEVICE_FAULTS = (
+    "illegal memory access",
+    "illegal instruction",
+    "misaligned address",
+    "device-side assert",
+    "core exception",
+)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """`invalid`: the reference refuses the call, or has no single answer. `shared`: its own kernel fails too."""
+
+    status: Literal["passed", "failed", "undecided", "refused", "invalid", "shared"]
+    call: Call | None = None
+    record: dict[str, Any] = field(default_factory=dict)
+    # The verdict's report, or what was raised.
+    message: str = ""
+
+    @property
+    def verdict(self) -> str:
+        return str(self.record.get("verdict", ""))
+
+
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".strip().removesuffix(":").partition("\n")[0][:120]
+
+
+def with_verdict(call: Call, record: dict[str, Any], message: str) -> Attempt:
+    verdict = record["verdict"]
+    return Attempt(
+        "failed" if verdict in FAILING else "undecided" if verdict == "undecided" else "passed", call, record, message
+    )
+
+
+def in_full(subject: Subject, call: Call, problem: Problem, runner: Runner, first: FirstRun | None = None) -> Attempt:
+    """As `check` judges it."""
+    runner = runner if subject.reruns else replace(runner, once=True)
+    first = first or runner.first_run(problem.native.inputs)
+    record, message = judged(problem, first, runner if subject.reruns else None, subject.check_dtype)
+    record["skipped"] = [*record.get("skipped", ()), *problem.signature.skipped, *first.skipped]
+    return with_verdict(call, {**record, "device": runner.main_device}, message)
+
+
+def has_one_answer(problem: Problem, first: FirstRun, plants: set[Any], example_has_nan: bool) -> bool:
+    if "ties" in plants and problem.native.obstacle is not None:
+        # Without a formula, the reference's choice among ties would be the only right one.
+        return False
+    truth = [values_of(y) for y in problem.native.truth()]
+    if "nan" in plants:
+        # A NaN may spread further than in the reference, as through a product with zero. It must not vanish.
+        pairs = [(true, values_of(y)) for true, y in zip(truth, first.outputs, strict=False) if true.shape == y.shape]
+        vanishes = any((np.isnan(true) & ~np.isnan(own)).any() for true, own in pairs)
+        return vanishes or not any(np.isnan(true).any() for true in truth)
+    if example_has_nan or not any(np.isnan(true).any() for true in truth):
+        has_infinite_input = any(not np.isfinite(values_of(x)).all() for x in problem.native.inputs if x.is_float)
+        return has_infinite_input or not any(np.isinf(true).any() for true in truth)
+    return False
+
+
+def reference_fails(
+    subject: Subject, reference: Function | str, problem: Problem, reruns: bool
+) -> tuple[dict[str, Any], str] | None:
+    """Its own kernel, in the call's dtypes."""
+    if (own := subject.own(reference)) is not None:
+        with contextlib.suppress(Exception):
+            runner = replace(problem.runner(own.function, own.framework, own.devices), order=own.order, is_kernel=False)
+            first = runner.first_run(problem.native.inputs)
+            text, message = problem.native.judge(first, runner if reruns else None, True)
+            return (json.loads(text), message) if json.loads(text)["verdict"] in FAILING else None
+    return None
+
+
+def attempt(
+    subject: Subject, call: Call, changes: tuple[Change, ...], example_has_nan: bool, thorough: bool
+) -> Attempt:
+    """One run and its verdict. Only a call that does not pass that, or a `thorough` one, gets the whole method."""
+    plants = {change.plants for change in changes}
+    # The slope at a NaN is anyone's choice.
+    call = call._replace(draft=replace(call.draft, forward_only=call.draft.forward_only or "nan" in plants))
+    grad = False if call.draft.forward_only else subject.grad
+    # A task's constructors may refuse their arguments.
+    for build in (subject.reference, subject.candidate):
+        try:
+            build(call.init)
+        except Exception as error:
+            return Attempt("invalid" if build is subject.reference else "refused", call, message=first_line(error))
+    with subject.sides(call) as (candidate, reference):
+        try:
+            problem, runner = subject.pose(candidate, reference, call.arguments, grad)
+            if problem.native.obstacle is not None:
+                # A trace that stopped early has not met what the reference would refuse later.
+                subject.run_reference(call)
+        except Exception as error:
+            return Attempt("invalid", call, message=str(error))
+        try:
+            first = replace(runner, once=True).first_run(problem.native.inputs)
+        except Exception as error:
+            if any(words in str(error).lower() for words in DEVICE_FAULTS):
+                raise
+            # A large call is only shaped as it is traced, so the reference may refuse it too.
+            return Attempt("invalid" if subject.answer(call) is None else "refused", call, message=first_line(error))
+        quick = with_verdict(call, *judged(problem, first, None, subject.check_dtype))
+        if quick.status == "passed" and not thorough:
+            return quick
+        try:
+            is_valid = has_one_answer(problem, first, plants, example_has_nan) and subject.answer(call) is not None
+        except ValueError:
+            is_valid = False
+        if is_valid:
+            is_extreme = any(change.kind in ("values", "specials") for change in changes)
+
+            def excuse(own: Attempt, reruns: bool) -> Attempt | None:
+                shared = reference_fails(subject, reference, problem, reruns) if own.status == "failed" else None
+                is_excused = shared and (is_extreme or "lossy" in (own.verdict, shared[0]["verdict"]))
+                return Attempt("shared", call, *shared) if shared and is_excused else None
+
+            if excused := excuse(quick, reruns=False):
+                return excused
+            # A fault that comes and goes must be judged on the run that showed it.
+            whole = in_full(subject, call, problem, runner, None if grad else first)
+            return excuse(whole, reruns=True) or whole
+    if grad and "infinity" in plants:
+        forward = call._replace(draft=replace(call.draft, forward_only=True))
+        return attempt(subject, forward, changes, example_has_nan, thorough)
+    return Attempt("invalid", call)

@@ -1,0 +1,108 @@
+"""A failing call as a test to paste."""
+
+from __future__ import annotations
+
+import inspect
+import keyword
+import math
+import re
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+from lastbit._arguments import Arguments
+from lastbit._hunt.drafts import Operand, values_of
+from lastbit._hunt.example import Example
+from lastbit._hunt.subject import Call, surroundings
+
+# A test spells out no more values than this.
+MOST_SPELT = 1 << 18
+
+
+class Code:
+    """Prints as it is."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def identifier(name: Any, otherwise: str) -> str:
+    taken = ("torch", "np", "paddle", "lastbit", "inf", "nan", "partial")
+    is_usable = isinstance(name, str) and name.isidentifier() and not keyword.iskeyword(name) and name not in taken
+    return name if is_usable else otherwise
+
+
+def tensor_source(operand: Operand, framework: str, device: str) -> str:
+    memory, view = operand.memory()
+    flat, dtype, shape = values_of(memory).reshape(-1), operand.dtype, list(memory.shape)
+    # Enough digits to give the same bits.
+    digits = {8: 17, 4: 9}.get(memory.itemsize, 5)
+    numbers = ", ".join(repr(float(f"{x:.{digits}g}")) if memory.is_float else str(x) for x in flat.tolist())
+    if framework == "torch":
+        text = (
+            f"torch.tensor([{numbers}], dtype=torch.{dtype}" + ("" if device == "cpu" else f", device={device!r}") + ")"
+        )
+        return f"{text}.as_strided({view.shape}, {view.strides}, {view.offset})" if view else f"{text}.reshape({shape})"
+    if framework == "paddle":
+        text = f"paddle.to_tensor([{numbers}], {dtype!r}, place={device!r})"
+        place = view and f"{list(view.shape)}, {list(view.strides)}, {view.offset * memory.itemsize}"
+        return f"paddle.as_strided({text}, {place})" if view else f"{text}.reshape({shape})"
+    text = f"np.array([{numbers}], {dtype!r})"
+    place = view and f"[{view.offset}:], {view.shape}, {[stride * memory.itemsize for stride in view.strides]}"
+    return f"np.lib.stride_tricks.as_strided({text}{place})" if view else f"{text}.reshape({shape})"
+
+
+def quoted(function: Any) -> str:
+    """Its source, without annotations."""
+    return re.sub(r": Any\b| -> \w+", "", inspect.getsource(function))
+
+
+def test_of(example: Example, call: Call, names: tuple[str, str], options: Mapping[str, Any]) -> str | None:
+    """`names` are what the test calls the two sides. None if the call is too large to spell out."""
+    subject, draft, lines = example.subject, call.draft, []
+    variables: list[str] = []
+    if sum(math.prod(x.shape) for _, x in call.arguments.tensors()) > MOST_SPELT:
+        return None
+    for nth, source in enumerate(example.sources):
+        variables.append(identifier(source.name if source.name not in (*names, *variables) else "", f"input_{nth}"))
+        operand = draft.operands.get(nth) or source.operand
+        lines.append(f"{variables[-1]} = {tensor_source(operand, subject.framework, subject.devices[nth])}")
+    sides, helpers = list(names), []
+    if subject.conversion is not None:
+        sides = ["candidate", "reference"]
+        for side, name in zip(sides, names, strict=True):
+            lines += [
+                f"torch.manual_seed({example.seed})",
+                f"{side} = {name}(*{list(call.init)!r}){subject.conversion}",
+            ]
+    if draft.parameters:
+        helpers.append(surroundings().draw_parameters)
+        lines.append(f"draw_parameters({', '.join(sides)}, {list(draft.parameters)!r})")
+    if draft.through is not None:
+        helpers.append(draft.through)
+        sides = [f"partial({draft.through.__name__}, {side})" for side in sides]
+    if draft.after_other_calls:
+        helpers.append(surroundings().after_other_calls)
+        sides[0] = f"partial(after_other_calls, {sides[0]})"
+    spelt: Arguments = call.arguments.with_tensors([Code(name) for name in variables])
+    options = {**options, "grad": False if draft.forward_only else subject.grad, "kwargs": dict(spelt.kwargs)}
+    given = "".join(
+        f", {name}={value!r}"
+        for name, value in options.items()
+        if value not in (None, {}, (), []) and value is not (name in ("check_dtype", "reruns"))
+    )
+    lines.append(f"lastbit.assert_accurate({', '.join(sides)}, {spelt.args!r}{given})")
+    body = "\n".join(
+        textwrap.fill(line, 116, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
+        if "], " in line and "assert_accurate" not in line
+        else line
+        for line in lines
+    )
+    imports = ["from functools import partial"] * (draft.through is not None or draft.after_other_calls)
+    imports += ["from math import inf, nan"] * bool(re.search(r"\b(inf|nan)\b", body))
+    imports += ["import lastbit", {"numpy": "import numpy as np"}.get(subject.framework, f"import {subject.framework}")]
+    test = f"def test_hunted_call():\n{textwrap.indent(body, '    ')}\n"
+    return "\n\n\n".join(["\n".join(imports), *(quoted(helper).rstrip() for helper in helpers), test])
