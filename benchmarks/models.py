@@ -150,5 +150,5 @@ def models() -> None:
     for layers, faulty in ((30, None), (30, 17), (8, None)):
         alone(locating, layers, faulty)
     heading("Watched", "Result", "Plain step", "Cost", "In processor time")
-    for call in ((resnet,), (gpt2,), (t5, 1), (t5, 8)):
+    for call in ((resnet,), (gpt2,), (t5, 1), (t5, 256)):
         alone(*call)

@@ -47,6 +47,13 @@ def test_bugs_in_a_dump_are_placed(tmp_path):
     assert (paths(where), kinds(where.faults[1])[0]) == (["blocks.0.attention", "blocks.1.mlp.0"], "weights"), where
 
 
+def test_a_bug_that_a_residual_dilutes_is_no_rearrangement(tmp_path):
+    original, inputs = transformer(torch.bfloat16)
+    original.blocks[1].attention.o.weight.data *= 0.01
+    dumped(tmp_path, (original, inputs), lambda model: setattr(model.blocks[1].attention, "scale", 1.0))
+    assert paths(lastbit.locate(tmp_path, original)) == ["blocks.1.attention"]
+
+
 def test_a_dump_under_autocast(tmp_path):
     built = transformer(depth=1)
     with torch.autocast("cpu", torch.bfloat16):

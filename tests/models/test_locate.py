@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from model_zoo import (
+    Attention,
     Experts,
     convolutional,
     fused_attention,
@@ -203,6 +204,31 @@ def test_modules_pair_by_weights_and_order_where_names_differ():
     ]
 
 
+def test_a_bug_in_joined_weights_is_placed_under_one_more_wrapper():
+    class Joined(nn.Module):
+        def __init__(self, attention, order):
+            super().__init__()
+            self.qkv, self.o, parts = nn.Linear(16, 48), attention.o, [getattr(attention, name) for name in order]
+            self.qkv.load_state_dict({key: torch.cat([getattr(x, key) for x in parts]) for key in ("weight", "bias")})
+
+        def forward(self, x):
+            q, k, v = self.qkv(x).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+            return self.o(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+    original = nn.Sequential(*(nn.Sequential(nn.LayerNorm(16), Attention(16)) for _ in range(2)))
+    blocks = zip(copy.deepcopy(original), ("qkv", "kqv"), strict=True)
+    port = nn.Sequential(nn.Sequential(*(nn.Sequential(x[0], Joined(x[1], order)) for x, order in blocks)))
+    where = lastbit.locate(port, original, torch.randn(2, 9, 16))
+    assert paths(where) == ["0.1.1"] and "0.1.1 (Joined, paired with 1.1) is wrong" in repr(where), where
+
+
+def test_a_lost_tie_is_a_fault_with_gradients():
+    original, inputs = transformer(depth=1)
+    original.head.weight = original.embed.weight
+    untie = setting("head", weight=nn.Parameter(original.embed.weight.detach().clone()))
+    assert [paths(located((original, inputs), untie, grad=grad)) for grad in (False, True)] == [[], ["head"]]
+
+
 def test_a_mapping_decides_before_names_do():
     class Two(nn.Module):
         def __init__(self, first, second):
@@ -243,6 +269,16 @@ def test_one_rounded_weight_is_lossy():
         "lossy",
         "head.weight is the original's, rounded to bfloat16",
     )
+
+
+def test_a_repeated_layer_is_run_again_only_if_its_calls_differ():
+    def change(model):
+        norm = model.blocks[2].norm1
+        norm.forward = lambda x: F.layer_norm(x, (16,), norm.weight, norm.bias, 1e-6)
+
+    where = located(transformer(torch.bfloat16, depth=3), change)
+    rerun = [x.path for x in where.parts if x.kind == "LayerNorm" and "repeat" in x._outcome.record["steps"]]
+    assert (paths(where), rerun) == (["blocks.2.norm1"], ["blocks.0.norm1", "blocks.2.norm1"])
 
 
 def test_a_cpu_has_no_excuse_of_tf32():

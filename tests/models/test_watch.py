@@ -88,6 +88,7 @@ def test_adam_in_float16_divides_by_zero():
         (model(torch.randn(2, 4).half()).sum() * 1e-4).backward()
         optimizer.step()
     assert (watched.first.path, watched.first.phase, watched.first.op) == ("0", "optimizer", "aten.addcdiv_.default")
+    assert kinds(watched.first) == ["infinity"]
 
 
 def test_masks_are_no_overflow_until_a_row_is_all_masked():

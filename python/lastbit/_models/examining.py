@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import torch
 
 from lastbit._adapters.torch_adapter import dtype_name
-from lastbit._models import choices, padding
+from lastbit._models import choices, padding, repeats
 from lastbit._models.calls import described
 from lastbit._models.following import Pair
 from lastbit._models.judging import Trial
@@ -58,8 +59,16 @@ def obstacle(pair: Pair) -> Outcome | None:
 
 
 def examine(
-    pair: Pair, weights: Weights, grad: bool, *, whole: bool = False, borrows: bool = False, caches: bool = True
+    pair: Pair,
+    weights: Weights,
+    grad: bool,
+    *,
+    whole: bool = False,
+    borrows: bool = False,
+    caches: bool = True,
+    probed: dict[Hashable, str] | None = None,
 ) -> Examined:
+    """`probed` has the paths of the units that passed their reruns, by what `repeats` knows them by."""
     if (outcome := obstacle(pair)) is not None:
         return Examined(outcome, own=math.inf if pair.is_misshapen else None)
     unit = Unit(pair, weights, whole=whole, caches=caches)
@@ -73,7 +82,7 @@ def examine(
         return Examined(Outcome.plain("undecided", reason))
     unit.ignored = padding.arbitrary_elements(unit)
     try:
-        trial, outcome = judged(unit, grad, borrows)
+        trial, outcome = judged(unit, grad, borrows, probed)
     except Exception as error:
         # Its own code may need more of the modules inside it than their results.
         if unit.pinned and not borrows:
@@ -84,6 +93,12 @@ def examine(
         together = examine(pair, weights, grad, whole=True)
         if together.outcome.passes:
             return together
+    for name in trial.leaves if outcome.passes else ():
+        if name in unit.weights and (other := weights.lost_tie(unit.weights[name])):
+            said = (
+                f"{unit.weights[name].partner} is not tied to {other} as in the original, so it gets another gradient"
+            )
+            outcome = outcome.because("wrong", "weights", said)
     if unit.ignored:
         count = sum(int(where.sum()) for where in unit.ignored.values())
         outcome.record["skipped"] = [*outcome.record.get("skipped", ()), f"{count} elements: their rows are all masked"]
@@ -99,7 +114,7 @@ def has_tf32(port: Side) -> bool:
     return not port.can_run or port.device != "cpu" or torch.get_float32_matmul_precision() != "highest"
 
 
-def judged(unit: Unit, grad: bool, borrows: bool) -> tuple[Trial, Outcome]:
+def judged(unit: Unit, grad: bool, borrows: bool, probed: dict[Hashable, str] | None) -> tuple[Trial, Outcome]:
     port = unit.sides[PORT]
     trial = Trial(unit, grad and port.can_run, borrows=borrows)
     if trial.is_random():
@@ -108,7 +123,13 @@ def judged(unit: Unit, grad: bool, borrows: bool) -> tuple[Trial, Outcome]:
         )
     if unit.is_mended and not port.can_run:
         return trial, Outcome.plain("undecided", "its recorded inputs already hold NaN or infinity")
+    key = None if borrows or probed is None else repeats.signature(trial)
+    if probed and key in probed and (outcome := trial.recorded()).passes and not takes_tf32(outcome):
+        outcome.record["skipped"] = [f"reruns: both sides make the same calls as in {probed[key]}, which passed them"]
+        return trial, outcome
     outcome = trial.replayed() if port.can_run else trial.recorded()
+    if probed is not None and key is not None and outcome.passes and not takes_tf32(outcome):
+        probed[key] = unit.pair.port.path
     if outcome.passes and takes_tf32(outcome) and not has_tf32(port):
         trial = Trial(unit, grad, borrows=borrows, precision="float32")
         outcome = trial.replayed()
@@ -135,7 +156,7 @@ def judged(unit: Unit, grad: bool, borrows: bool) -> tuple[Trial, Outcome]:
     original = unit.sides[ORIGINAL]
     assert isinstance(original, Model)
     if port.modules[unit.pair.port.path].training and not original.modules[unit.pair.original.path].training:
-        outcome = outcome.noting("training", "it is in training mode, and the original is not")
+        outcome = outcome.because(outcome.verdict, "training", "it is in training mode, and the original is not")
     return trial, outcome
 
 
@@ -167,7 +188,7 @@ def with_weights(unit: Unit, outcome: Outcome) -> Outcome:
         owner = (weight.partner or "").rpartition(".")[0]
         wants_transposed = port.framework == "paddle" and port.kinds.get(owner) == "Linear"
         if weight.is_shared and is_square and weight.is_transposed != wants_transposed and outcome.accuses:
-            how = "not transposed, as Paddle's Linear needs" if wants_transposed else "transposed"
+            how = "unchanged, but Paddle's Linear needs its transpose" if wants_transposed else "transposed"
             said = f"{weight.partner} is the original's, {how}"
         if said is None or not value.is_floating_point():
             continue
@@ -176,7 +197,9 @@ def with_weights(unit: Unit, outcome: Outcome) -> Outcome:
         matters = outcome.accuses or (is_own and any(not y.recorded[ORIGINAL].is_float for y in unit.outputs.values()))
         if weight.is_rounded and matters and all(x.is_rounded for x in unit.weights.values() if x.difference):
             outcome = outcome.because("lossy", "weights", said)
-        elif is_own and not weight.is_rounded:
+        elif not weight.is_rounded and (
+            is_own or (outcome.verdict == "wrong" and outcome.record.get("row") != "edit" and weight.is_shared)
+        ):
             outcome = outcome.because("wrong", "weights", said)
         else:
             outcome = outcome.noting("weights", said)

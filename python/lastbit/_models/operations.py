@@ -114,6 +114,8 @@ class Operation:
         if inherits or not all(map(math.isfinite, numbers)) or self.makes_a_mask(results, numbers):
             return None
         said = f"{count(results, torch.isinf)} elements are infinite, from finite inputs"
+        if "div" in self.name and self.read and not is_among(self.read[-1], self.lost) and (self.read[-1] == 0).any():
+            return fault("wrong", "infinity", f"{said}: it divides by zero")
         if (largest := self.true_size()) == math.inf:
             return fault("wrong", "infinity", f"{said}, in float64 too: a division by zero, or the like")
         dtype = next(x.dtype for x in results if not is_finite(x))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 PASSES = ("sound", "rounded")
+NOT_WIDER = "not run wider"
 FAULTS = ("lossy", "wrong")
 
 
@@ -28,7 +29,11 @@ class Outcome:
                 return [renamed(item) for item in value]
             return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), value) if isinstance(value, str) else value
 
-        return cls(renamed(record), renamed([line.strip() for line in message.splitlines()[1:]]))
+        # Why there was no wider run is mostly lastbit's own doing here, and reads as the module's.
+        outputs = [{k: v for k, v in x.items() if not str(v).startswith(NOT_WIDER)} for x in record.get("outputs", ())]
+        lines = (line.strip() for line in message.splitlines()[1:])
+        details = [line for line in lines if not line.startswith(NOT_WIDER)]
+        return cls(renamed({**record, "outputs": outputs}), renamed(details))
 
     @classmethod
     def plain(cls, verdict: str, reason: str) -> Outcome:

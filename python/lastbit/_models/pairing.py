@@ -6,13 +6,16 @@ import difflib
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 import torch
 
 from lastbit._models.calls import AFTER, Call, by_path
 from lastbit._models.sides import Side, is_within, joined
 from lastbit._models.values import INSIDE, Stored, distance, is_mask, is_same
+
+# A smaller share of equal weights may be norms and biases that are still ones and zeros.
+LEAST_OVERLAP = 0.1
 
 
 class Partners:
@@ -66,15 +69,24 @@ class Partners:
             is_chain = all(is_within(b, a) for paths in (ours, theirs) for a, b in itertools.pairwise(paths))
             for own, path in zip(reversed(ours), reversed(theirs), strict=False) if key and is_chain else ():
                 self.add(own, path)
+        # Where some weights are joined or wrong, the others still tell which modules of one size belong together.
+        sized = defaultdict(list)
+        for key, ours in prints[0].items():
+            sized[sum(count for count, _ in key)].append((set(key), ours[-1]))
+        overlaps = [
+            (sum(count for count, _ in marks.intersection(key)) / size, own, theirs[-1])
+            for key, theirs in prints[1].items()
+            for size in [sum(count for count, _ in key)]
+            for marks, own in (sized[size] if size else ())
+        ]
+        for share, own, path in sorted(overlaps, key=lambda overlap: -overlap[0]):
+            if LEAST_OVERLAP < share < 1:
+                self.add(own, path)
 
     def by_order(self, ours: Call, theirs: Call) -> None:
         lists = [ours.children, theirs.children]
         while True:
-            for keyed in (self.by_size, self.by_shapes):
-                own, other = ([keyed(call, nth) for call in calls] for nth, calls in enumerate(lists))
-                for first, second, size in difflib.SequenceMatcher(None, own, other, False).get_matching_blocks():
-                    for step in range(size):
-                        self.add(lists[0][first + step].path, lists[1][second + step].path)
+            self.align(lists, self.by_size)
             # One side may wrap what the other does not.
             opened = [
                 [part for call in calls for part in (call.children if call.path not in paired else []) or [call]]
@@ -83,19 +95,31 @@ class Partners:
             if opened == lists:
                 break
             lists = opened
+        self.align(lists, self.by_shapes)
         for call in (call for call in lists[1] if call.path in self.of and call.nth == 0):
             for partner in self.called[0].get(self.of[call.path], [])[:1]:
                 self.by_order(partner, call)
+
+    def align(self, lists: list[list[Call]], keyed: Callable[[Call, int], Hashable]) -> None:
+        ours, theirs = ([keyed(call, side) for call in calls] for side, calls in enumerate(lists))
+        for first, second, size in difflib.SequenceMatcher(None, ours, theirs, False).get_matching_blocks():
+            for step in range(size):
+                self.add(lists[0][first + step].path, lists[1][second + step].path)
 
     def by_shapes(self, call: Call, side: int) -> Hashable:
         """What a call has in common with its partner."""
         if call.path in (self.taken, self.of)[side]:
             return self.of[call.path] if side else call.path
         given, result = (next(iter(tensors.values()), None) for tensors in (call.inputs, call.outputs))
-        return given and given.shape, result and result.shape, given is result, self.size(call, side) > 0
+        return given and given.shape, result and result.shape, given is result, self.ranks(call, side)
 
     def by_size(self, call: Call, side: int) -> Hashable:
         return self.by_shapes(call, side), call.path not in (self.taken, self.of)[side] and self.size(call, side)
+
+    def ranks(self, call: Call, side: int) -> int:
+        """The most axes that one of its weights has, which tells a norm from a product."""
+        weights = (self.port, self.original)[side].weights.items()
+        return max((len(x.shape) for name, x in weights if is_within(name, call.path)), default=0)
 
     def size(self, call: Call, side: int) -> int:
         weights = (self.port, self.original)[side].weights.items()

@@ -31,6 +31,8 @@ class Replay:
     surroundings: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
     # Values in place of some recorded tensors.
     others: Mapping[Stored, torch.Tensor] = field(default_factory=dict)
+    # What makes some calls in their place, by their paths and numbers.
+    edits: Mapping[tuple[str, int], Callable[..., Any]] = field(default_factory=dict)
 
     def once(self, dtype: torch.dtype | None = None) -> dict[str, torch.Tensor]:
         """A PyTorch model's outputs on the recorded inputs, or on those widened to `dtype`."""
@@ -152,10 +154,10 @@ class Run:
 
     def handle(self, path: str, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         unit, side = self.unit, self.side
-        nth = unit.pins[side].get((path, self.counts[path]))
+        place = path, self.counts[path]
         self.counts[path] += 1
-        if nth is None:
-            return run(*args, **kwargs)
+        if (nth := unit.pins[side].get(place)) is None:
+            return self.replay.edits[place](run, args, kwargs) if place in self.replay.edits else run(*args, **kwargs)
         child, arguments = unit.pinned[nth], named(self.model.names[path], args, kwargs)
         call, handed = call_of(child, side), found(arguments)
         for label, output in unit.outputs.items():

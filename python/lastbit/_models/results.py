@@ -44,6 +44,8 @@ class ModuleResult:
     _place: tuple[int, int, int] = (0, 0, 0)
     # The dtype and shape of its first tensor.
     _tensor: tuple[str, tuple[int, ...]] = ("", ())
+    # From `watch`: NaN or infinity begins here.
+    _is_breakage: bool = False
     _case: Any = field(default=None, compare=False)
 
     @property
@@ -72,7 +74,8 @@ class ModuleResult:
         return name + "".join(f", {x}" for x in (self.phase,) if x != "forward")
 
     def __repr__(self) -> str:
-        kind = f" ({self.kind})" if self.kind else ""
+        about = [self.kind, self.original not in (None, self.path) and f"paired with {self.original}"]
+        kind = f" ({', '.join(x for x in about if x)})" if any(about) else ""
         lines = [*([f"at {self.source}"] if self.source else []), *self._outcome.details]
         return "\n  ".join([f"{self._name()}{kind} is {self.verdict}: {self.reason}", *lines]).replace(
             " is error: it ", " ", 1
@@ -94,7 +97,9 @@ class ModelResult:
     @property
     def faults(self) -> tuple[ModuleResult, ...]:
         blamed = (*FAULTS, "error", "rounded")
-        return tuple(part for part in self.parts if part.verdict in blamed and not part.passed)
+        faults = (part for part in self.parts if part.verdict in blamed and not part.passed)
+        # An operator that loses a few digits is not why a step went NaN.
+        return tuple(sorted(faults, key=lambda part: part.op is not None and not part._is_breakage))
 
     @property
     def unjudged(self) -> tuple[ModuleResult, ...]:
@@ -124,9 +129,10 @@ class ModelResult:
         return f"PASS  Nothing is at fault. Of {count}: {tally}."
 
     def _differences(self) -> list[str]:
-        differing = sorted((part for part in self.parts if part.own), key=lambda part: -(part.own or 0))
+        comparable = [part for part in self.parts if "rearranged" not in part._outcome.kinds()]
+        differing = sorted((part for part in comparable if part.own), key=lambda part: -(part.own or 0))
         if not differing:
-            is_compared = any(part.own is not None for part in self.parts)
+            is_compared = len(comparable) == len(self.parts) and any(part.own is not None for part in self.parts)
             return ["On the same inputs, every module gives the original's values."] if is_compared else []
         kinds = ", ".join(
             f"{n} {kind}" for kind, n in Counter(part.kind for part in differing).most_common(MOST_LISTED)
@@ -148,7 +154,7 @@ class ModelResult:
         for parts, what in ((self.faults, "at fault"), (self.unjudged, "not judged")):
             lines += [repr(part) for part in parts[:MOST_SHOWN]]
             if rest := parts[MOST_SHOWN:]:
-                lines.append(f"Also {what}: {listed([part._name() for part in rest])}.")
+                lines.append(f"Also {what}: {listed(list(dict.fromkeys(part._name() for part in rest)), '; ')}.")
         text = "\n".join([*lines, *([] if self.faults else self._differences()), *self.notes])
         return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
 
@@ -164,7 +170,9 @@ class ModelResult:
         versions = {name: str(sys.modules[name].__version__) for name in frameworks}
         run = {"versions": versions, "threads": os.cpu_count() or 1, "strict": SESSION.strict}
         records, cases = [], []
-        for nth, part in enumerate(self.parts):
+        faults = set(map(id, self.faults))
+        # A report leads with the first fault that it reads.
+        for nth, part in enumerate((*self.faults, *(x for x in self.parts if id(x) not in faults))):
             seen[name := part._name()] += 1
             record = record_of(part, name if seen[name] == 1 else f"{name}~{seen[name]}", nth + 1)
             record["module"]["notes"] = [] if nth else list(self.notes)
@@ -189,9 +197,9 @@ class ModelResult:
             listener({**outcome.record, "reason": reason, "weak": False}, [], SESSION.strict)
 
 
-def listed(names: list[str]) -> str:
+def listed(names: list[str], separator: str = ", ") -> str:
     more = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
-    return ", ".join(names[:MOST_LISTED]) + more
+    return separator.join(names[:MOST_LISTED]) + more
 
 
 def record_of(part: ModuleResult, name: str, number: int) -> dict[str, Any]:

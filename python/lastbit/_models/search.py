@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import Any
 
 from lastbit._models import cases, padding
 from lastbit._models.calls import Call, described
-from lastbit._models.examining import Examined, examine, has_same_code, rounding_of
+from lastbit._models.examining import Examined, examine, has_same_code
 from lastbit._models.following import Pair
 from lastbit._models.judging import Trial
 from lastbit._models.outcome import Outcome
 from lastbit._models.progress import Progress
-from lastbit._models.replay import Replay
+from lastbit._models.rearranging import Around
 from lastbit._models.unit import ORIGINAL, OWN, PORT, Unit
-from lastbit._models.values import INSIDE, Stored, distance, found
+from lastbit._models.values import INSIDE, Stored, found
 from lastbit._models.weights import Weights
-
-# Faults cancel if the module around them is this many times nearer the original, and within this many roundings.
-CANCELLED = 16
 
 
 @dataclass
@@ -34,6 +30,9 @@ class Entry:
     is_own_code: bool = False
     has_same_code: bool = True
     case: cases.Case | None = None
+    # The first outputs that fail: the call that gets or returns each, its name there, the port's value, and whether
+    # the call gets it.
+    wrong: list[tuple[Pair, str, Stored, bool]] = field(default_factory=list)
 
     @property
     def is_backward(self) -> bool:
@@ -48,12 +47,14 @@ class Search:
 
     def run(self) -> list[Entry]:
         pairs, faulty = list(self.root.walk()), set()
+        probed: dict[Hashable, str] = {}
         with Progress(len(pairs)) as progress:
             for pair in pairs:
                 progress.advance(pair.port.path)
                 # One fault of a module that is called many times is enough.
                 if pair.port.path not in faulty:
-                    self.entries[pair] = entry = self.entry(pair, examine(pair, self.weights, self.grad))
+                    examined = examine(pair, self.weights, self.grad, probed=probed)
+                    self.entries[pair] = entry = self.entry(pair, examined)
                     faulty |= {pair.port.path} if entry.outcome.accuses else set()
                 if pair.children:
                     self.excuse_rearrangement(pair, faulty)
@@ -67,34 +68,36 @@ class Search:
             entry.is_own_code, entry.has_same_code = bool(unit.pinned), has_same_code(unit)
             calls = (unit.outputs[name].call for name in entry.outcome.failing() if name in unit.outputs)
             entry.moment = min((unit.pinned[nth].port.start for nth in calls if nth != OWN), default=entry.moment)
+            for call, names, recorded in [unit.outputs[x] for x in entry.outcome.failing() if x in unit.outputs][:3]:
+                entry.wrong.append(
+                    (pair if call == OWN else unit.pinned[call], names[ORIGINAL], recorded[PORT], call != OWN)
+                )
             if sum(other.case is not None for other in self.entries.values()) < cases.MOST_CASES:
                 entry.case = cases.case_of(trial, entry.is_backward)
         return entry
 
     def excuse_rearrangement(self, pair: Pair, faulty: set[str]) -> None:
-        """A right port may move work across a module's edge, as when it folds a norm into the next weight.
-
-        Then modules differ grossly, and the one around them does not.
-        """
+        """Passes the faults inside a pair that cancel, if it is right as a whole."""
         faults = [self.entries[x] for x in pair.walk() if x in self.entries and self.entries[x].outcome.accuses]
         is_one_leaf = len(faults) == 1 and not faults[0].is_own_code
         is_reloaded = all(x.has_same_code and not x.is_own_code and "weights" not in x.outcome.kinds() for x in faults)
         if not faults or is_one_leaf or is_reloaded or pair.port.obstacle or pair.original.obstacle:
             return
-        smallest = min(fault.own or 0.0 for fault in faults)
         # With weights in another order, a cache holds its keys in that order too.
         caches = not any("weights" in fault.outcome.kinds() for fault in faults)
-        with contextlib.suppress(Exception):
+        try:
             unit = Unit(pair, self.weights, whole=True, caches=caches)
-            rounding, unit.ignored = rounding_of(unit), padding.arbitrary_elements(unit)
-            if smallest < rounding or whole_distance(unit) > min(smallest / 4, CANCELLED * max(rounding, 1e-6)):
+            unit.ignored = padding.arbitrary_elements(unit)
+            around = Around(unit)
+            if not (around.is_near() and all(is_undone(fault, around) for fault in faults)):
                 return
-            if (whole := examine(pair, self.weights, self.grad, whole=True, caches=caches)).outcome.passes:
-                said = f"it differs from the original's, but {pair.port.path or 'the model'} as a whole does not"
-                for fault in faults:
-                    fault.outcome, fault.case = fault.outcome.because("rounded", "rearranged", said), None
-                    fault.own = whole.own if fault.pair is pair else None
-                    faulty.discard(fault.pair.port.path)
+        except Exception:
+            return
+        if examine(pair, self.weights, self.grad, whole=True, caches=caches).outcome.passes:
+            said = f"it differs from the original's, but {pair.port.path or 'the model'} undoes that"
+            for fault in faults:
+                fault.outcome, fault.case = fault.outcome.because("rounded", "rearranged", said), None
+                faulty.discard(fault.pair.port.path)
 
     def blame_callers(self) -> None:
         """Where modules fail only for an argument that the original's get otherwise, the fault lies with its maker."""
@@ -134,7 +137,13 @@ class Search:
         seen: set[str | None] = set()
         for entry in sorted(self.entries.values(), key=lambda entry: -(entry.own or 0)):
             kind = self.weights.port.kinds.get(entry.pair.port.path)
-            if entry.own and entry.outcome.passes and kind not in seen and len(seen) < count:
+            if (
+                entry.own
+                and entry.outcome.passes
+                and "rearranged" not in entry.outcome.kinds()
+                and kind not in seen
+                and len(seen) < count
+            ):
                 seen.add(kind)
                 try:
                     plan = Trial(Unit(entry.pair, self.weights), grad=False).explanation()
@@ -143,10 +152,10 @@ class Search:
                 entry.outcome = Outcome({**entry.outcome.record, "plan": plan}, entry.outcome.details)
 
 
-def whole_distance(unit: Unit) -> float:
-    """Between the port's recorded outputs and the original's, with nothing pinned."""
-    outputs = Replay(unit, ORIGINAL).once()
-    return max((distance(unit.recorded(name, PORT), y) for name, y in outputs.items()), default=math.inf)
+def is_undone(fault: Entry, around: Around) -> bool:
+    if fault.pair.is_misshapen:
+        return True
+    return bool(fault.own and fault.wrong) and any(around.undoes(*x, fault.own or 0) for x in fault.wrong)
 
 
 def is_setting(value: Any) -> bool:

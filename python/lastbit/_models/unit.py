@@ -63,6 +63,7 @@ class Unit:
     def __init__(self, pair: Pair, weights: Weights, *, whole: bool = False, caches: bool = True) -> None:
         """`whole` pins nothing. Without `caches`, what it stores in one is no output."""
         self.pair, self.sides = pair, (weights.port, weights.original)
+        self.original = weights.original
         self.pinned = [] if whole else [x for x in pair.children if x.port.outputs and x.original.outputs]
         pinned = [[call_of(child, side) for child in self.pinned] for side in (PORT, ORIGINAL)]
         made = [list(running(call_of(pair, side), pinned[side])) for side in (PORT, ORIGINAL)]

@@ -66,9 +66,11 @@ def mapped(
     value: Any, convert: Callable[[str, Any], Any], name: str = "", states: bool = True, outer: tuple[Any, ...] = ()
 ) -> Any:
     """A copy of a structure with `convert(name, tensor)` for each tensor. Without `states`, caches stay themselves."""
-    if isinstance(value, Stored) or _adapters.framework_of(value) in ("torch", "paddle"):
+    if value is None or isinstance(value, (int, float, str, torch.dtype, torch.device)):
+        return value
+    if isinstance(value, (Stored, torch.Tensor)) or _adapters.framework_of(value) == "paddle":
         return convert(name, value)
-    if value is None or isinstance(value, (int, float, str)) or any(value is known for known in outer):
+    if any(value is known for known in outer):
         return value
 
     def part(key: Any, item: Any, joint: str = ".") -> Any:

@@ -79,7 +79,7 @@ class Watcher(Interceptor):
         key, outcome = call.key(), call.breakage(results, self.has_broken)
         if outcome is not None and (key, origin.path) not in self.seen:
             self.seen |= {key, (key, origin.path)}
-            self.add(call, origin, outcome, None)
+            self.add(call, origin, outcome, None, is_breakage=True)
         self.has_broken |= outcome is not None
         self.spoilt |= {key} if self.has_broken else set()
         return self.has_broken
@@ -105,7 +105,9 @@ class Watcher(Interceptor):
                 return outcome, Case(*traced(call, given), given, outputs)
         return outcome, None
 
-    def add(self, call: Operation, origin: Origin, outcome: Outcome, case: Case | None) -> None:
+    def add(
+        self, call: Operation, origin: Origin, outcome: Outcome, case: Case | None, *, is_breakage: bool = False
+    ) -> None:
         part = ModuleResult(
             origin.path,
             self.attribution.model.kinds[origin.path],
@@ -115,11 +117,14 @@ class Watcher(Interceptor):
             phase=origin.phase,
             _place=(len(self.parts), len(self.parts), 0),
             _tensor=next(((dtype_name(x.dtype), tuple(x.shape)) for x in call.tensors), ("", ())),
+            _is_breakage=is_breakage,
             _case=case,
         )
         self.parts.append(part)
 
     def notes(self) -> Iterator[str]:
+        if any(x.verdict == "lossy" and not x._is_breakage and "float16" in x._tensor[0] for x in self.parts):
+            yield "A 16-bit kernel of the framework loses digits. Float32 weights under autocast often avoid that."
         if self.random:
             yield f"Random draws have no truth, and were checked for NaN and infinity: {listed(list(self.random))}."
         if count := len(self.spoilt - self.seen):

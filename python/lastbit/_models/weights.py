@@ -78,6 +78,13 @@ class Weights:
             free = [own for own in free if own != weights[-1].partner]
         return weights
 
+    def lost_tie(self, weight: Weight) -> str | None:
+        """An earlier weight that is one with this one in the original, and is not in the port."""
+        tensor, port = self.original.weights[weight.name], self.port.weights
+        names = [name for name in self.names[address(tensor)] if self.original.weights[name] is tensor]
+        earlier = filter(None, map(self.namesake, names[: names.index(weight.name)]))
+        return next((name for name in earlier if weight.partner and port[name] is not port[weight.partner]), None)
+
     def are_rounded_apart(self, weights: Collection[Weight], candidates: Collection[str]) -> bool:
         """Whether the port has 16-bit weights that are not just the original's, joined or in another order.
 
