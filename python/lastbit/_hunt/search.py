@@ -15,7 +15,7 @@ from lastbit._hunt import settings, triggers, values
 from lastbit._hunt.attempts import Attempt, attempt
 from lastbit._hunt.drafts import Change, Draft, Recipe, Shape, values_of
 from lastbit._hunt.example import Example
-from lastbit._hunt.shapes import Shapes
+from lastbit._hunt.shapes import HANDY, Shapes
 from lastbit._hunt.subject import Subject, surveyed
 from lastbit._modules import is_module
 
@@ -182,8 +182,13 @@ class Search:
         return worst
 
     def follow_up(self, recipe: Recipe) -> Attempt:
-        self.follow_ups -= recipe not in self.attempts
-        return self.run(recipe) if self.follow_ups >= 0 or recipe in self.attempts else Attempt("undecided")
+        if recipe in self.attempts or self.follow_ups <= 0:
+            return self.attempts.get(recipe, Attempt("undecided"))
+        found = self.run(recipe)
+        # A large call that does not pass takes as long to judge as many that do.
+        is_slow = found.record and found.status != "passed" and self.shapes.work(recipe.sizes) > 8 * HANDY
+        self.follow_ups -= 12 if is_slow else 1
+        return found
 
     def essentials(self, recipe: Recipe) -> Recipe:
         """Without the changes, and the sizes, that the failure does not need."""
