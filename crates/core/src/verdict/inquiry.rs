@@ -83,6 +83,7 @@ fn on_telling_inputs<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
     let others = [Variation::Shifted { input: first, deviations: 0 }]
         .into_iter()
         .chain(smaller)
+        .chain([Variation::Spread { input: first }])
         .filter(|_| case.oracle.has_steps());
     [Variation::Shake(1)].into_iter().chain(others).find_map(|variation| {
         let (row, evidence) = examine(given, case.rerun(Step::Probe, Recipe::probing(variation)).ok()?)?;

@@ -33,12 +33,14 @@ fn wider_witness<'a>(evidence: &Evidence<'a>) -> Option<Evidence<'a>> {
     (wider.persistence().is_none() || wider.lasts()).then_some(wider)
 }
 
-/// Runs with the first input small, large and centred, where it keeps in range.
+/// Runs with the first input small, large, centred and peaked, where it keeps in range.
 fn other_witnesses<'a>(evidence: &Evidence<'a>) -> Vec<Evidence<'a>> {
     let case = evidence.case;
     let variations = case.trials.variable.first().map(|&input| {
         let scaled = |exponent| Variation::Scaled { input: Some(input), exponent };
-        [scaled(-10), scaled(2), Variation::Shifted { input, deviations: 0 }]
+        let last_axis = case.trials.given.inputs[input].shape().len().checked_sub(1);
+        let peaked = last_axis.map(|axis| Variation::Ends { input, axis, deviations: 32 });
+        [scaled(-10), scaled(2), Variation::Shifted { input, deviations: 0 }].into_iter().chain(peaked)
     });
     let witness = |variation| {
         case.effort.spend(Step::Probe, case.work(evidence.output)).then_some(())?;

@@ -16,7 +16,7 @@ pub(crate) enum Variation {
     Scaled { input: Option<usize>, exponent: i32 },
     /// One input, or all, multiplied by 2^exponent, where a missing clamp shows.
     Times { input: Option<usize>, exponent: i32 },
-    /// An input of zeros or ones, moved away from them.
+    /// Noise added to one input, which breaks ties and moves it away from zeros or ones.
     Spread { input: usize },
     /// The same values in another order.
     Shuffled { input: Option<usize> },

@@ -172,7 +172,10 @@ impl<'a> Budgets<'a> {
             if (shared.holds() || shared.score.outside < measure.score.outside)
                 && conservation::tied_shares_add_up(self, of, of_sums)?
             {
-                // The sums of the shares were judged, so the power is that of the budget without ties.
+                if self.formula.differentiated_by(of.1).is_empty() {
+                    return Ok(shared);
+                }
+                // The sums of a gradient's shares were judged, so the power is that of the budget without ties.
                 let score = Score { zeros_fail: measure.score.zeros_fail, ..shared.score };
                 return Ok(Measure { power: measure.power, score, ..shared });
             }

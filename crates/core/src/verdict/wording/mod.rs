@@ -51,7 +51,7 @@ fn inputs(evidence: &Evidence, variation: Variation) -> String {
         }
         Variation::Shifted { deviations: 0, .. } => format!("{name} moved to a mean of zero"),
         Variation::Shifted { deviations, .. } => format!("{name} moved to a mean of {deviations} deviations"),
-        Variation::Spread { .. } => format!("other values than 0 and 1 in {name}"),
+        Variation::Spread { .. } => format!("noise added to {name}"),
         Variation::Shuffled { .. } | Variation::Turned => format!("{name} in another order"),
     }
 }
