@@ -1,5 +1,7 @@
 """`--hunt`, `--cast`, and the grading of KernelBench tasks."""
 
+import re
+
 import pytest
 from cli_support import case, lastbit, tensor, write_cases
 
@@ -92,6 +94,7 @@ def test_a_task_is_graded_on_other_sizes_arguments_and_parameters(task):
     assert "The rule kernelbench accepts" in run.out
     assert "it fails when x.shape[1] is not a multiple of 16" in run.out
     assert "def test_hunted_call" in (run.folder / "cases/task-1-task/analysis.md").read_text()
+    assert re.search(r"candidate = ModelNew\(\d+, ", results["no_affine"]["hunt"]["test"])
     assert "--hunt" in run.records[0]["reproduce"]
 
 

@@ -82,7 +82,7 @@ FAULTS = {
     "a.shape[1] is not a multiple of 32": (whole_tiles, lambda a, b: a @ b, normal((64, 64), (64, 64))),
     "x.shape[1] is larger than 1024": (lambda x: x[:, :1024].sum(-1), row_sum, normal((4, 64))),
     "x.shape[0] is 1": (lambda x: x.sum(-1).squeeze(), row_sum, normal((4, 64))),
-    "x.shape": (sixteen_bit_offsets, lambda x: x * 2, normal((16, 16))),
+    "x.shape[0] * x.shape[1] is larger than 65536": (sixteen_bit_offsets, lambda x: x * 2, normal((16, 16))),
     "x is transposed": (
         lambda x: x.T.reshape(x.shape) if x.T.is_contiguous() else x,
         lambda x: x.clone(),
@@ -102,10 +102,25 @@ FAULTS = {
         segment_sums,
         lambda: (torch.randn(48, 8), torch.tensor([0, 16, 32, 48])),
     ),
-    "all indices in index are": (
+    "an index in index repeats": (
         added_once,
         lambda x, index, new: x.index_add(0, index, new),
         lambda: (torch.randn(16, 8), torch.tensor([9, 2, 5]), torch.randn(3, 8)),
+    ),
+    "q.shape[0] differs from k.shape[0]": (
+        lambda q, k: (q @ k.T).tril(len(k) - len(q)),
+        lambda q, k: (q @ k.T).tril(),
+        normal((8, 4), (8, 4)),
+    ),
+    "a value in y is -100": (
+        lambda x, y: F.cross_entropy(x, y, reduction="sum") / len(y),
+        lambda x, y: F.cross_entropy(x, y),
+        lambda: (torch.randn(8, 32), torch.randint(32, (8,))),
+    ),
+    "a value in y is -1": (
+        lambda x, y: x * y,
+        lambda x, y: x * y * (y != -1),
+        lambda: (torch.randn(8), torch.randint(100, (8,))),
     ),
     "eps is 0.01": (lambda x, eps=1e-6: rms_norm(x), rms_norm, normal((8, 64))),
 }
@@ -113,7 +128,6 @@ FAULTS = {
 VARIED = {
     "x is negative": "values",
     "x is negative everywhere": "values",
-    "segment in offsets is empty": "values",
 }
 
 
@@ -144,6 +158,22 @@ def test_sizes_that_only_happen_to_be_equal_shrink_apart():
     assert [x.shape for x in found.inputs] == [(1, 1), (1, 1)]
     found = lastbit.hunt(lambda a, b: a[:, :96] @ b[:96], torch.matmul, (torch.randn(64, 64), torch.randn(64, 64)))
     assert [x.shape[0] for x in found.inputs] == [1, 97]
+
+
+def test_a_rule_that_depends_on_another_size_says_so():
+    found = lastbit.hunt(lambda x: x[:, : len(x) + 16].sum(-1), row_sum, (torch.randn(4, 16),), vary="shapes")
+    assert " while x.shape[" in found.trigger
+
+
+def test_only_the_same_functions_are_noted_as_the_same_calls():
+    def repeated(x):
+        return x.repeat_interleave(2, 0)
+
+    def notes(candidate):
+        return " ".join(lastbit.hunt(candidate, repeated, (torch.randn(4, 8),), tries=2).notes)
+
+    assert "same PyTorch calls" in notes(lambda x: torch.repeat_interleave(x, 2, 0))
+    assert not notes(lambda x: x[:, None].expand(-1, 2, -1).reshape(-1, x.shape[1]))
 
 
 def test_the_upstream_gradient_gets_other_layouts():
@@ -245,6 +275,11 @@ RIGHT = {
         lambda x, labels: x[torch.arange(len(x)), labels[torch.arange(len(x)) % len(labels)]],
         lambda x, labels: x.gather(1, labels[:, None])[:, 0],
         lambda: (torch.randn(16, 16), torch.randint(16, (16,))),
+    ),
+    "targets that are ignored": (
+        lambda x, y: -(x.log_softmax(1).gather(1, y.clamp(min=0)[:, None])[:, 0] * (y != -100)),
+        lambda x, y: F.cross_entropy(x, y, reduction="none"),
+        lambda: (torch.randn(8, 32), torch.randint(32, (8,))),
     ),
     "slots that must differ": (
         lambda cache, slots, new: cache.index_copy(0, slots.flip(0), new.flip(0)),

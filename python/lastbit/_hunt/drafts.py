@@ -109,6 +109,8 @@ class Change:
     # Or what it does to the rest of the call.
     revise: Callable[[Draft], Draft] | None = None
     plants: Literal["ties", "nan", "infinity", None] = None
+    # Whether some values already are as `words` says, which other changes may bring about by chance.
+    is_met: Callable[[Any], bool] | None = None
 
 
 def on_values(change: Callable[[Any, Random], Any]) -> Callable[[Operand, Random], Operand]:

@@ -129,6 +129,8 @@ class Example:
         # For an integer that the reference ignores: the tensor, and the axis whose stride it is or None for the count.
         self.derived: dict[Key, tuple[int, int | None]] = {}
         self.takes_strides = False
+        # An index out of range would end a device's work for good.
+        self.may_probe = self.own is not None and set(self.own.devices) == {"cpu"}
         self.find_meanings()
         self.dimensions = _native.Dimensions(self.sites(), self.accepts)
         self.steps = [dict(steps) for steps in self.dimensions.steps]
@@ -167,8 +169,6 @@ class Example:
         return len(results) == len(self.results) and all(map(same_bits, results, self.results))
 
     def find_meanings(self) -> None:
-        # An index out of range would end a device's work for good.
-        may_probe = self.own is not None and set(self.own.devices) == {"cpu"}
         for nth, source in enumerate(self.sources):
             if source.is_fixed:
                 continue
@@ -180,7 +180,7 @@ class Example:
                 others = sorted(
                     set(range(len(self.sizes))) - set(source.sites), key=lambda site: (site not in firsts, site)
                 )
-                accepts = functools.partial(self.accepts_values, nth) if may_probe else None
+                accepts = functools.partial(self.accepts_values, nth) if self.may_probe else None
                 sizes = {site: self.sizes[site] for site in others}
                 source.meaning = integers.meaning_of(source.operand.values, source.tensor.dtype, sizes, accepts)
         for key in self.counts.values():

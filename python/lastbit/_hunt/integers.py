@@ -132,11 +132,17 @@ def emptied(which: slice, is_cumulative: bool, leading: int) -> Callable[[Any, R
     return change
 
 
+def repeat_one(rows: Any, _: Random) -> None:
+    """A neighbour's value, which keeps an order."""
+    places = np.flatnonzero(rows >= 0)[:2]
+    rows.flat[places] = rows.flat[places[:1]]
+
+
 def changes(nth: int, name: str, meaning: Meaning, example: Any, reached: set[str] | None) -> Iterator[Change]:
     """`reached` are the operators that the input reaches, if they are known."""
 
-    def change(words: str, edit: Callable[[Any, Random], Any]) -> Change:
-        return Change("values", words, [nth], on_values(edit))
+    def change(words: str, edit: Callable[[Any, Random], Any], is_met: Callable[[Any], bool] | None = None) -> Change:
+        return Change("values", words, [nth], on_values(edit), is_met=is_met)
 
     if {"floor_divide", "remainder", "fmod", "div"} & (reached or set()) and nth == 0 and example.min() >= 0:
         yield change(f"{name} has both signs", lambda x, _: x - x.max() // 2)
@@ -149,10 +155,13 @@ def changes(nth: int, name: str, meaning: Meaning, example: Any, reached: set[st
             lengths = np.concatenate([np.zeros(leading, np.int64), partition(total, rows.size - leading, random)])
             return lengths.cumsum() if is_cumulative else lengths
 
+        def has_empty(values: Any) -> bool:
+            return not (np.diff(values, prepend=0) if is_cumulative else values)[leading:].all()
+
         yield change(f"the segments in {name} are uneven", uneven)
         places = {"a": slice(1, 2), "the first": slice(1), "the last": slice(-1, None), "all but one": slice(1, None)}
         for words, which in places.items():
-            yield change(f"{words} segment in {name} is empty", emptied(which, is_cumulative, leading))
+            yield change(f"{words} segment in {name} is empty", emptied(which, is_cumulative, leading), has_empty)
     elif meaning.kind == "indices" and not meaning.is_range:
         may_repeat = not meaning.distinct or (
             example.ndim == 1 and bool(reached) and not OVERWRITING & (reached or set())
@@ -160,6 +169,7 @@ def changes(nth: int, name: str, meaning: Meaning, example: Any, reached: set[st
         if may_repeat:
             yield change(f"all indices in {name} are equal", lambda x, _: np.where(x < 0, x, x.max()))
             yield change(f"all indices in {name} are 0", lambda x, _: np.minimum(x, 0))
+            yield change(f"an index in {name} repeats", repeat_one, lambda x: not is_distinct(x[x >= 0]))
     elif meaning.kind == "amounts" and example.ndim <= 1 and example.min() > 0 and not meaning.distinct:
         yield change(f"the values in {name} are uneven", lambda x, random: random.integers(1, x.max() + 1, x.shape))
         yield change(f"a value in {name} is 1", lambda x, _: np.put(x, 0, min(1, x.max())))

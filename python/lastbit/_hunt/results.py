@@ -119,7 +119,7 @@ def hunted(subject: Subject, example: Attempt, plan: Plan) -> Attempt:
             smallest, trigger = search.shrunk(given, example.verdict), "it is called as in the example"
         elif failure is not None:
             # The verdict is that of the larger call, whose elements tell more about the cause.
-            failure = search.essentials(failure)
+            failure = search.plainest(search.essentials(failure))
             worst, (smallest, trigger) = search.attempts[failure], search.explained(failure)
         elif example.status == "passed":
             passed = (found for found in counted.values() if found.status == "passed" and found.verdict == "rounded")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -23,6 +24,8 @@ from lastbit._modules import is_module
 FEWEST_TRIES = 32
 # The calls that shrinking and finding the trigger may take, beyond the tries.
 MOST_FOLLOW_UPS = 160
+# And those that test the trigger at other sizes.
+MOST_TRIGGER_TESTS = 64
 # After lost digits the hunt goes on for a bug, but each failure takes long to judge.
 MOST_LOSSY = 3
 
@@ -104,7 +107,13 @@ class Search:
         with contextlib.suppress(Exception):
             problem, runner = subject.pose(candidate, reference, subject.arguments, False)
             surveyed(runner, problem.native.inputs, survey)
-            if survey.calls == example.survey.calls != [] and not subject.grad:
+            if survey.calls != example.survey.calls or not survey.calls or subject.grad:
+                return
+            # Other functions may come to the same operators, as `expand` and `reshape` do to `repeat_interleave`'s.
+            ours, theirs = (importlib.import_module("lastbit._hunt.survey").Spelling() for _ in range(2))
+            subject.run_reference(subject.example, ours)
+            surveyed(runner, problem.native.inputs, theirs)
+            if ours.names <= theirs.names:
                 self.notes.append("it makes the same PyTorch calls as the reference, so it may only be calling that")
 
     def find_base(self) -> Recipe | None:
@@ -213,6 +222,24 @@ class Search:
             recipe = kept(replace(recipe, sizes=usual)) if is_affordable else recipe
         return recipe
 
+    def plainest(self, recipe: Recipe) -> Recipe:
+        """Other sizes or values may bring an empty segment or a repeated index. That may be the cause."""
+        example, verdict = self.example, self.attempts[recipe].verdict
+        drafts = example.draft(recipe), example.resized(self.base)
+        for change in values.changes(example):
+            if change.is_met is None:
+                continue
+            (nth,) = change.targets
+            failing, usual = ((draft.operands.get(nth) or example.sources[nth].operand).values for draft in drafts)
+            if change.is_met(failing) and not change.is_met(usual):
+                rest = tuple(own for own in recipe.changes if own.kind != "values" or nth not in own.targets)
+                plain = Recipe(self.base, (*rest, change))
+                found = self.follow_up(plain)
+                is_alike = (found.status, found.verdict) == ("failed", verdict)
+                if is_alike and self.follow_up(Recipe(self.base, rest)).status == "passed":
+                    return plain
+        return recipe
+
     def shrunk(self, recipe: Recipe, verdict: str) -> Recipe:
         def fails(sizes: list[int]) -> bool:
             found = self.follow_up(replace(recipe, sizes=tuple(sizes)))
@@ -224,7 +251,8 @@ class Search:
     def explained(self, recipe: Recipe) -> tuple[Recipe, str]:
         """The smallest failing call, and what triggers the failure."""
         smallest = self.shrunk(recipe, self.attempts[recipe].verdict)
-        conditions = triggers.of_sizes(self.shapes, self.base, recipe, smallest, self.follow_up)
+        probes = triggers.Probes(self.shapes, recipe, self.follow_up)
+        clauses = probes.clauses(self.base, smallest.sizes)
         # The search for a limit may have met a smaller size that fails.
         alike = (
             own.sizes
@@ -234,6 +262,10 @@ class Search:
         least = replace(recipe, sizes=tuple(map(min, zip(*alike, strict=True))))
         found = self.follow_up(least)
         smallest = least if (found.status, found.verdict) == ("failed", self.attempts[recipe].verdict) else smallest
+        self.follow_ups = MOST_TRIGGER_TESTS
+        conditions = probes.tested(clauses, smallest.sizes)
+        if conditions is None or not (conditions or recipe.changes):
+            conditions = [f"the call is {self.example.describe(self.example.call(self.example.draft(recipe)))}"]
         words = [change.words for change in recipe.changes]
         words = words if len(words) <= 3 else [*words[:2], f"{len(words) - 2} more"]
         return smallest, " and ".join(conditions + words)

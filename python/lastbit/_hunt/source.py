@@ -76,7 +76,7 @@ def test_of(example: Example, call: Call, names: tuple[str, str], options: Mappi
         for side, name in zip(sides, names, strict=True):
             lines += [
                 f"torch.manual_seed({example.seed})",
-                f"{side} = {name}(*{list(call.init)!r}){subject.conversion}",
+                f"{side} = {name}({', '.join(map(repr, call.init))}){subject.conversion}",
             ]
     if draft.parameters:
         helpers.append(surroundings().draw_parameters)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from lastbit._hunt import integers
-from lastbit._hunt.drafts import Change, Random, on_values
+from lastbit._hunt.drafts import Change, Draft, Random, on_values
 from lastbit._hunt.example import Example
 
 Edit = Callable[[Any, Random], Any]
@@ -82,6 +83,9 @@ def float_changes(example: Example, group: Sequence[int]) -> Iterator[Change]:
         kind = "specials" if plants in ("nan", "infinity") else "values"
         return Change(kind, f"{name} {words}", group, on_values(edit), plants=plants)
 
+    def enlarged(exponent: int) -> Change:
+        return change(f"{has} a largest magnitude between {2 ** (exponent - 1)} and {2**exponent}", scaled_to(exponent))
+
     def all_reach(operators: set[str]) -> bool:
         return survey is not None and all(survey.direct[nth] & operators for nth in group)
 
@@ -107,7 +111,7 @@ def float_changes(example: Example, group: Sequence[int]) -> Iterator[Change]:
     if is_free and not low < 0 < high:
         yield change(f"{has} both signs", lambda x, _: 4 * (x - x.mean()))
     if may_grow:
-        yield change(f"{has} values up to 256", scaled_to(8))
+        yield enlarged(8)
     if is_free:
         yield change(f"{is_} negative everywhere", lambda x, _: -np.abs(x) - (x.std() or 1))
     # Logarithms of sums and scores may all have one sign by chance, but they are not multiplied.
@@ -125,7 +129,7 @@ def float_changes(example: Example, group: Sequence[int]) -> Iterator[Change]:
             yield change(f"{has} a NaN", somewhere(math.nan, 0), "nan")
         if all_reach(EXTREMES):
             yield change(f"{has} a row of inf", in_a_row(math.inf), "infinity")
-    yield change(f"{has} values below 0.002", scaled_to(-9))
+    yield change(f"{has} only values below 0.002", scaled_to(-9))
     if kinks:
         near = [kink * factor for factor in (1, 1 + 2**-6, 1 - 2**-6, 2) for kink in kinks]
         limits = ", ".join(f"{kink:g}" for kink in kinks[:4])
@@ -138,18 +142,18 @@ def float_changes(example: Example, group: Sequence[int]) -> Iterator[Change]:
         yield change(f"{has} a mean of 256 deviations", shifted_by(256))
         yield change(f"{has} a mean of -256 deviations", shifted_by(-256))
     if may_grow:
-        yield change(f"{has} values up to 32", scaled_to(5))
+        yield enlarged(5)
         yield change(f"{has} a large value at the end of each row", outlier(-1))
-        yield change(f"{has} values up to {2**14 if is_half else 2**18}", scaled_to(14 if is_half else 18))
+        yield enlarged(14 if is_half else 18)
     yield change(f"{has} a row of equal values", in_a_row(None), "ties")
     yield change(f"{has} ascending rows", lambda x, _: np.sort(x))
     if is_free:
         yield change(f"{has} a mean of 8 deviations", shifted_by(8))
     if may_grow:
         yield change(f"{has} a large value at the start of each row", outlier(0))
-        yield change(f"{has} values up to 2048", scaled_to(11))
+        yield enlarged(11)
     if not is_half:
-        yield change(f"{has} values below 1e-6", scaled_to(-20))
+        yield change(f"{has} only values below 1e-6", scaled_to(-20))
 
 
 def mask_changes(example: Example, nth: int) -> Iterator[Change]:
@@ -178,6 +182,30 @@ def made_equal(example: Example, first: int, second: int) -> Change:
     return Change("values", words, revise=revise, plants="ties")
 
 
+def special_changes(example: Example, nth: int) -> Iterator[Change]:
+    """Puts in the values that the reference's calls name for an integer input, such as an `ignore_index`."""
+    source, meaning = example.sources[nth], example.sources[nth].meaning
+    if example.survey is None or not example.may_probe or meaning is None:
+        return
+    if meaning.kind in ("lengths", "offsets") or meaning.is_range or meaning.is_sorted:
+        return
+
+    def planted(value: int, share: float, draft: Draft) -> Draft:
+        operand = draft.operands.get(nth) or source.operand
+        if share or value not in operand.values:
+            draft = draft.with_operand(nth, on_values(somewhere(value, share))(operand, example.random(nth, value)))
+        # At other sizes it may be out of range, and the kernel must not get that.
+        if example.subject.answer(example.call(draft)) is None:
+            raise ValueError("the reference refuses the value")
+        return draft
+
+    for value in sorted(example.survey.specials[nth])[:4]:
+        shares = {f"a value in {source.name} is {value}": 0.0}
+        shares |= {f"half the values in {source.name} are {value}": 0.5} if value < 0 or not meaning.distinct else {}
+        for words, share in shares.items():
+            yield Change("values", words, [nth], revise=functools.partial(planted, value, share))
+
+
 def changes(example: Example) -> list[Change]:
     """Those of all inputs, in turns."""
     queues: list[Iterator[Change]] = []
@@ -187,6 +215,7 @@ def changes(example: Example) -> list[Change]:
             continue
         if source.meaning is not None and source.tensor.dtype in ("int32", "int64"):
             reached = example.survey and example.survey.reached[nth]
+            queues.append(special_changes(example, nth))
             queues.append(integers.changes(nth, source.name, source.meaning, source.operand.values, reached))
         elif source.is_discrete:
             queues.append(mask_changes(example, nth))
