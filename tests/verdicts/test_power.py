@@ -112,3 +112,53 @@ def test_a_reference_that_only_pretends_to_run_in_float64_accuses_nobody():
 
     result = lastbit.check(lambda x: x.var(-1, correction=0), one_pass_variance, (200 + torch.randn(64, 100),))
     assert (result.verdict, "does not really run in float64" in result.reason) == ("undecided", True)
+
+
+def rectified_in_part(x, rectifier):
+    y = x * 3
+    rectifier(y[:, ::2])
+    return y
+
+
+def without_mask(x):
+    return x.copy_(x + (x.relu() - x).detach())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rectifier", [torch.relu, torch.relu_, lambda x: F.leaky_relu_(x, 0.0)])
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x, rectifier: rectifier(x.clone()),
+        lambda x, rectifier: rectifier(x.clone()).mean(),
+        lambda x, rectifier: rectifier(F.linear(x.view(4, 10, -1), x)),
+        lambda x, rectifier: rectifier(x.view(2, 4, 5, -1).contiguous(memory_format=torch.channels_last)),
+    ],
+)
+def test_the_dead_half_of_a_rectifier_is_no_kink(model, rectifier, dtype):
+    x, reference = torch.randn(40, 60).to(dtype), lambda x: model(x, rectifier)
+    right = lastbit.check(reference, reference, (x,), grad=True)
+    assert right.passed and right.unjudged < 0.25
+    assert lastbit.check(lambda x: model(x, without_mask), reference, (x,), grad=True).verdict == "wrong"
+
+
+def test_a_rectifier_on_part_of_a_tensor_has_its_mask_judged():
+    x, reference = torch.randn(40, 60), lambda x: rectified_in_part(x, torch.relu_)
+    assert lastbit.check(reference, reference, (x,), grad=True).unjudged == 0
+    assert lastbit.check(lambda x: rectified_in_part(x, without_mask), reference, (x,), grad=True).verdict == "wrong"
+
+
+def test_a_rectifier_may_still_have_any_slope_at_zero():
+    x = torch.randn(40, 60).round()
+    assert lastbit.check(lambda x: x.clamp(min=0), torch.relu, (x,), grad=True).verdict == "sound"
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic", "nearest"])
+def test_an_index_one_past_a_floor_is_not_in_doubt(mode):
+    def sample(x, grid, align_corners=True):
+        return F.grid_sample(x, grid, mode, align_corners=align_corners)
+
+    inputs = torch.randn(2, 3, 7, 9), 2.4 * torch.rand(2, 5, 6, 2) - 1.2
+    right = lastbit.check(sample, sample, inputs)
+    assert right.passed and right.unjudged < 0.05
+    assert lastbit.check(lambda x, grid: sample(x, grid, False), sample, inputs).verdict == "wrong"

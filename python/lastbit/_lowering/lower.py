@@ -11,6 +11,7 @@ import torch
 from torch._decomp import decomposition_table
 
 from lastbit._adapters.torch_adapter import dtype_name
+from lastbit._lowering.kinks import with_true_kinks
 from lastbit._lowering.no_dynamo import without_dynamo
 from lastbit._lowering.recorder import record
 from lastbit._lowering.table import RULES
@@ -98,7 +99,7 @@ class Lowering:
         memory = Memory()
         for view, term in zip((*trace.inputs, *trace.captured), terms, strict=True):
             memory.write(view, term)
-        for call in needed_calls(trace):
+        for call in with_true_kinks(needed_calls(trace)):
             if outermost:
                 self.builder.set_backward(call.backward)
                 result_dtype = next(filter(None, views_in(call.results))).dtype

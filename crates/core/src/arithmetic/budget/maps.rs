@@ -112,6 +112,11 @@ impl Budget<'_> {
         };
         let rounding = Rounding { relative: working.relative + extra_roundings * wide, ..working };
         each!(|i; mut variance, y| variance[i] = if y[i].is_finite() { rounding.of(y[i]) } else { 0.0 });
+        // Else `floor(x) + 1` could fall just short of its value, and any index made from it would be in doubt.
+        if self.traits[id].whole {
+            let exact_up_to = 1.0 / self.traits[id].format.unit_roundoff();
+            each!(|i; mut variance, y| variance[i] = if y[i].abs() <= exact_up_to { 0.0 } else { variance[i] });
+        }
 
         let absolute = match map {
             Map::Log1p | Map::Expm1 | Map::Tanh if self.model.naive_near_zero => 4.0 * working.relative + 16.0 * wide,

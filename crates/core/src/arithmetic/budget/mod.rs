@@ -103,6 +103,8 @@ struct Traits {
     computed: bool,
     /// It is never negative, however large its error.
     positive: bool,
+    /// It was rounded to whole numbers, and has since met only other whole numbers.
+    whole: bool,
     /// Since the last sum, doubt about indices has joined its variance but not its samples.
     unsampled: bool,
 }
@@ -134,6 +136,20 @@ impl<'a> Budget<'a> {
                 }
                 _ => false,
             };
+            let keeps_whole = |args: &[Id]| {
+                let is_whole_number =
+                    |arg: Id| formula.nodes[formula.behind_views(arg)].constant().is_some_and(|c| c.fract() == 0.0);
+                args.iter().any(|&arg| traits[arg].whole)
+                    && args.iter().all(|&arg| traits[arg].whole || formula.nodes[arg].integer || is_whole_number(arg))
+            };
+            let whole = match node.op {
+                Op::Map(Map::Floor | Map::Ceil | Map::Trunc | Map::Round) => true,
+                Op::Map(Map::Where) => keeps_whole(&node.args[1..]),
+                Op::Map(Map::Add | Map::Sub | Map::Mul | Map::Neg | Map::Abs | Map::Max | Map::Min | Map::Cast)
+                | Op::View(_)
+                | Op::Splice { .. } => keeps_whole(&node.args),
+                _ => false,
+            };
             let unsampled = match node.op {
                 Op::Scatter { .. } if inexact[node.args[1]] => true,
                 _ => !node.is_sum() && args().any(|arg| arg.unsampled),
@@ -142,7 +158,7 @@ impl<'a> Budget<'a> {
             let computed = !is_settled && (is_rounded || has_doubt || args().any(|arg| arg.computed));
             let is_perturbed = model.loose && stored_in.is_some();
             inexact.push(!is_settled && (computed || is_perturbed || node.args.iter().any(|&arg| inexact[arg])));
-            traits.push(Traits { format, rounding, computed, positive, unsampled });
+            traits.push(Traits { format, rounding, computed, positive, whole, unsampled });
         }
         let gradients = (0..formula.outputs.len()).filter(|&output| !formula.differentiated_by(output).is_empty());
         let routes_gradient = formula.needed(&gradients.map(|output| formula.outputs[output].node).collect::<Vec<_>>());
