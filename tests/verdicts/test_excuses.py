@@ -164,3 +164,19 @@ def test_a_refusal_without_a_message_ends_cleanly():
 
     lines = str(lastbit.check(halves_only, F.silu, (torch.randn(20, 50).half(),))).splitlines()
     assert any(line.endswith("it raises AssertionError") for line in lines), lines
+
+
+def test_a_float32_reciprocal_in_float64_loses_digits_and_its_figures_differ():
+    def pool(x, ninth=1 / 9):
+        return F.avg_pool2d(x, 3, divisor_override=1) * ninth
+
+    x, narrow = torch.randn(2, 3, 6, 6, dtype=torch.float64), torch.tensor(1 / 9).item()
+    assert lastbit.check(lambda x: pool(x, narrow), lambda x: F.avg_pool2d(x, 3), (x,)).verdict == "lossy"
+    result = lastbit.check(lambda x: pool(x, 1 / 9 * (1 + 3e-7)), lambda x: F.avg_pool2d(x, 3), (x,))
+    assert result.verdict == "wrong" and "times 1.0000003" in result.reason
+
+
+def test_a_constant_is_shown_with_the_digits_in_which_it_is_off():
+    x = torch.randn(200, dtype=torch.float64)
+    result = lastbit.check(lambda x: (x + 0.79788456).exp() * x, lambda x: (x + 0.79788458).exp() * x, (x,))
+    assert "with 0.79788456 in place of 0.79788458" in result.reason

@@ -124,7 +124,7 @@ pub(super) fn findings(budgets: &Budgets, (trial, output): (&Trial, usize), mode
 
     let (sum, given) = (Total::of(&gradient, |_| 1.0, Allowance::of(dx)), (0..y.count()).map(upstream_at).sum::<f64>());
     if (sum.truth - given).abs() <= 1e-9 * sum.size && sum.is_off() {
-        let (sum, given) = (Short(sum.actual, 6), Short(given, 6));
+        let [sum, given] = Short::apart(sum.actual, given, 6);
         findings.push(Finding::new(
             Kind::GradientSum,
             format!("the gradient sums to {sum}, but the upstream gradient to {given}"),
@@ -134,7 +134,7 @@ pub(super) fn findings(budgets: &Budgets, (trial, output): (&Trial, usize), mode
     let forward = Total::of(&every_element(budgets, trial, forward, model)?, upstream_at, Allowance::of(y));
     let is_transpose = (backward.truth - forward.truth).abs() <= 1e-9 * (backward.size + forward.size);
     if is_transpose && (backward.actual - forward.actual).abs() > backward.slack() + forward.slack() {
-        let (forward, backward) = (Short(forward.actual, 6), Short(backward.actual, 6));
+        let [forward, backward] = Short::apart(forward.actual, backward.actual, 6);
         let evidence = format!(
             "the backward pass is not the forward's transpose: <g, f(x)> = {forward}, but <dx, x> = {backward}"
         );

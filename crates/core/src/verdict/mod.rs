@@ -220,6 +220,15 @@ impl Judgement {
 /// A number to a few significant digits.
 pub struct Short(pub f64, pub usize);
 
+impl Short {
+    /// Two numbers, with more than `digits` if it takes more to tell them apart.
+    fn apart(a: f64, b: f64, digits: usize) -> [Self; 2] {
+        let differ = |digits: &usize| Self(a, *digits).to_string() != Self(b, *digits).to_string();
+        let digits = (digits..=17).find(differ).unwrap_or(digits);
+        [Self(a, digits), Self(b, digits)]
+    }
+}
+
 impl fmt::Display for Short {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Short(value, digits) = *self;

@@ -172,7 +172,13 @@ impl Match {
             [Some(false), _] | [_, Some(false)] => false,
             _ => evidence.size >= Size::Marginal || (!self.is_fitted && self.is_exact()),
         };
-        !could_be_rounding && holds_elsewhere()
+        !could_be_rounding && !self.is_a_float32_factor() && holds_elsewhere()
+    }
+
+    /// Whether, in float64, the change is no more than rounding some factor to float32 gives.
+    fn is_a_float32_factor(&self) -> bool {
+        let is_slight = |factor: f64| (factor - 1.0).abs() <= Format::Float32.unit_roundoff();
+        self.storage == Format::Float64 && matches!(self.edit, Edit::Factor { factor, .. } if is_slight(factor))
     }
 
     /// Whether the change is what rounding gives a constant that a kernel might fold from the formula's.

@@ -5,12 +5,18 @@ use crate::formula::{Formula, Id, Map, Op};
 use crate::verdict::Short;
 use crate::verdict::hypotheses::Edit;
 
+const DIGITS: usize = 7;
+
 /// As Python prints it, which is how the user wrote it.
-fn number(value: f64) -> String {
-    match Short(value, 7).to_string().split_once("e-") {
+fn written(value: Short) -> String {
+    match value.to_string().split_once("e-") {
         Some((digits, exponent)) => format!("{digits}e-{exponent:0>2}"),
-        None => Short(value, 7).to_string(),
+        None => value.to_string(),
     }
+}
+
+fn number(value: f64) -> String {
+    written(Short(value, DIGITS))
 }
 
 /// The operator that the reference called, as its user knows it.
@@ -76,12 +82,16 @@ pub(in crate::verdict) fn edit(formula: &Formula, output: usize, edit: &Edit) ->
         },
         Edit::Constant { ref uses, old, new } => {
             let place = known_as(formula, uses[0].0).filter(|_| uses.len() == 1).map(|name| format!(" in the {name}"));
-            format!("with {} in place of {}{}", number(new), number(old), place.unwrap_or_default())
+            let [new, old] = Short::apart(new, old, DIGITS).map(written);
+            format!("with {new} in place of {old}{}", place.unwrap_or_default())
         }
-        Edit::Factor { node, factor } if node == formula.behind_views(formula.outputs[output].node) => {
-            format!("times {}", number(factor))
+        Edit::Factor { node, factor } => {
+            let [factor, _] = Short::apart(factor, 1.0, DIGITS).map(written);
+            match node == formula.behind_views(formula.outputs[output].node) {
+                true => format!("times {factor}"),
+                false => format!("with {} times {factor}", value(formula, node)),
+            }
         }
-        Edit::Factor { node, factor } => format!("with {} times {}", value(formula, node), number(factor)),
         Edit::Added { at: (id, _), amount } if formula.nodes[id].args.is_empty() => {
             format!("with {} added to {}", number(amount), value(formula, id))
         }
