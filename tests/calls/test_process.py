@@ -140,7 +140,9 @@ def test_a_check_works_after_a_fork():
 
 
 ENDLESS = """
-import torch, lastbit
+import signal, torch, lastbit
+# A shell starts its background jobs with interrupts ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 def kernel(x):
     print("called", flush=True)
     return x[0, :1].clone()
