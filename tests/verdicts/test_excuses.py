@@ -180,3 +180,24 @@ def test_a_constant_is_shown_with_the_digits_in_which_it_is_off():
     x = torch.randn(200, dtype=torch.float64)
     result = lastbit.check(lambda x: (x + 0.79788456).exp() * x, lambda x: (x + 0.79788458).exp() * x, (x,))
     assert "with 0.79788456 in place of 0.79788458" in result.reason
+
+
+def hinge_on_shared_rows(x):
+    return F.triplet_margin_loss(x, x.flip(0), x.roll(1, 0), reduction="none")
+
+
+@pytest.mark.parametrize("seed", [0, 4])
+def test_hinges_that_may_flip_do_so_each_on_its_own(seed):
+    torch.manual_seed(seed)
+    x = (2 * torch.randn(40, 60)).bfloat16()
+    assert lastbit.check(hinge_on_shared_rows, hinge_on_shared_rows, (x,), grad=True).passed
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("layers", [1, 2])
+def test_near_ties_in_a_max_pool_accuse_nobody(layers, seed):
+    torch.manual_seed(seed)
+    convolutions = [torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU(), torch.nn.Conv2d(8, 8, 3), torch.nn.ReLU()]
+    network = torch.nn.Sequential(*convolutions[: 2 * layers], torch.nn.MaxPool2d(2)).bfloat16()
+    result = lastbit.check(network, network, (torch.randn(4, 3, 12, 12).bfloat16(),), grad=True)
+    assert result.passed or (layers == 2 and result.row == "no_power"), result

@@ -100,8 +100,10 @@ impl<A: Arithmetic> Evaluation<'_, A> {
                     rank(keys.values(), kept.size, descending, order);
                     for (rank, at) in kept.run(line, 0, kept.size).indices().enumerate() {
                         out[0][at] = order[rank].1 as f64;
-                        let rivals = [rank.wrapping_sub(1), rank + 1].into_iter().filter_map(|rank| order.get(rank));
-                        if rivals.into_iter().any(|rival| self.arithmetic.may_swap(id, keys, order[rank].1, rival.1)) {
+                        // Any key that was left out may be the last one's rival: the nearest may well be exact.
+                        let end = if rank + 1 == kept.size { order.len() } else { rank + 2 };
+                        let mut rivals = order[rank.saturating_sub(1)..rank].iter().chain(&order[rank + 1..end]);
+                        if rivals.any(|rival| self.arithmetic.may_swap(id, keys, order[rank].1, rival.1)) {
                             out[1][at] = (lines.size as f64).powi(2);
                         }
                     }
@@ -111,7 +113,7 @@ impl<A: Arithmetic> Evaluation<'_, A> {
     }
 }
 
-/// Puts the first `count` keys and the runner-up in stable order, each with its position.
+/// Puts the first `count` keys in stable order, before the others, each with its position.
 fn rank(keys: &[f64], count: usize, descending: bool, order: &mut Vec<(f64, usize)>) {
     // Like argmin, a search for the one least key finds NaN first.
     let flipped = !descending && count == 1 && keys.len() > 1;
@@ -120,9 +122,8 @@ fn rank(keys: &[f64], count: usize, descending: bool, order: &mut Vec<(f64, usiz
     let compare = |a: &(f64, usize), b: &(f64, usize)| {
         if descending || flipped { ascending(b.0, a.0) } else { ascending(a.0, b.0) }.then(a.1.cmp(&b.1))
     };
-    if count + 1 < order.len() {
+    if count < order.len() {
         order.select_nth_unstable_by(count, compare);
-        order.truncate(count + 1);
     }
-    order.sort_unstable_by(compare);
+    order[..count].sort_unstable_by(compare);
 }

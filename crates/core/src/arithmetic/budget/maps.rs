@@ -95,7 +95,14 @@ impl Budget<'_> {
             each!(|i; mut own, variance, sampled| own[i] = own[i].max(or_zero(variance[i] - sampled[i])));
         }
         if self.model.has_samples() {
-            self.add_samples(id, out, (!node.rounds()).then_some(a), own, slopes);
+            // Either side of a comparison may be a constant, which would give all its flips the same signs.
+            let source = if map.curve() == Curve::Comparison {
+                each!(|i; mut moved, a, b| moved[i] = a[i] - b[i]);
+                &*moved
+            } else {
+                a
+            };
+            self.add_samples(id, out, (!node.rounds()).then_some(source), own, slopes);
         }
         if is_realistic && !self.traits[id].unsampled {
             make_realistic(out, slopes);

@@ -151,7 +151,9 @@ impl<'a> Budget<'a> {
                 _ => false,
             };
             let unsampled = match node.op {
-                Op::Scatter { .. } if inexact[node.args[1]] => true,
+                Op::Scatter { .. } => inexact[node.args[1]] || args().any(|arg| arg.unsampled),
+                // Indices have few values, so the samples of all their flips would have the same signs.
+                Op::Map(Map::Equal) if node.args.iter().any(|&arg| inexact[arg] && formula.nodes[arg].integer) => true,
                 _ => !node.is_sum() && args().any(|arg| arg.unsampled),
             };
             let (is_settled, rounding) = (node.op == Op::Map(Map::Settled), Rounding::to(format));
@@ -324,8 +326,8 @@ impl Arithmetic for Budget<'_> {
 
     fn may_swap(&self, id: Id, keys: Span, first: usize, second: usize) -> bool {
         let (values, variances) = (keys.values(), keys.plane(1));
-        let is_free = self.routes_gradient[id] || self.formula.unordered.contains(&id);
-        let tied = self.model.free_ties && is_free && values[first] == values[second];
+        let is_free = || self.routes_gradient[id] || self.formula.unordered.contains(&id);
+        let tied = self.model.free_ties && values[first] == values[second] && is_free();
         let is_close = too_close(values[first], values[second], variances[first], variances[second]);
         tied || (is_close && !self.decides_on_inputs(id))
     }
