@@ -105,8 +105,26 @@ struct Traits {
     positive: bool,
     /// It was rounded to whole numbers, and has since met only other whole numbers.
     whole: bool,
+    /// It holds indices that a selection took from inexact keys.
+    chosen: bool,
     /// Since the last sum, doubt about indices has joined its variance but not its samples.
     unsampled: bool,
+}
+
+/// `traits` are those of the nodes before this one.
+fn is_whole(formula: &Formula, node: &Node, traits: &[Traits]) -> bool {
+    let args = match node.op {
+        Op::Map(Map::Floor | Map::Ceil | Map::Trunc | Map::Round) => return true,
+        Op::Map(Map::Where) => &node.args[1..],
+        Op::Map(Map::Add | Map::Sub | Map::Mul | Map::Neg | Map::Abs | Map::Max | Map::Min | Map::Cast)
+        | Op::View(_)
+        | Op::Splice { .. } => &node.args[..],
+        _ => return false,
+    };
+    let is_whole_number =
+        |arg: Id| formula.nodes[formula.behind_views(arg)].constant().is_some_and(|number| number.fract() == 0.0);
+    args.iter().any(|&arg| traits[arg].whole)
+        && args.iter().all(|&arg| traits[arg].whole || formula.nodes[arg].integer || is_whole_number(arg))
 }
 
 impl<'a> Budget<'a> {
@@ -136,31 +154,23 @@ impl<'a> Budget<'a> {
                 }
                 _ => false,
             };
-            let keeps_whole = |args: &[Id]| {
-                let is_whole_number =
-                    |arg: Id| formula.nodes[formula.behind_views(arg)].constant().is_some_and(|c| c.fract() == 0.0);
-                args.iter().any(|&arg| traits[arg].whole)
-                    && args.iter().all(|&arg| traits[arg].whole || formula.nodes[arg].integer || is_whole_number(arg))
-            };
-            let whole = match node.op {
-                Op::Map(Map::Floor | Map::Ceil | Map::Trunc | Map::Round) => true,
-                Op::Map(Map::Where) => keeps_whole(&node.args[1..]),
-                Op::Map(Map::Add | Map::Sub | Map::Mul | Map::Neg | Map::Abs | Map::Max | Map::Min | Map::Cast)
-                | Op::View(_)
-                | Op::Splice { .. } => keeps_whole(&node.args),
-                _ => false,
+            let whole = is_whole(formula, node, &traits);
+            let chosen = match node.op {
+                Op::Select { .. } => inexact[node.args[0]],
+                Op::Map(map) if map.curve() == Curve::Comparison => false,
+                _ => node.integer && args().any(|arg| arg.chosen),
             };
             let unsampled = match node.op {
                 Op::Scatter { .. } => inexact[node.args[1]] || args().any(|arg| arg.unsampled),
                 // Indices have few values, so the samples of all their flips would have the same signs.
-                Op::Map(Map::Equal) if node.args.iter().any(|&arg| inexact[arg] && formula.nodes[arg].integer) => true,
+                Op::Map(Map::Equal) if args().any(|arg| arg.chosen) => true,
                 _ => !node.is_sum() && args().any(|arg| arg.unsampled),
             };
             let (is_settled, rounding) = (node.op == Op::Map(Map::Settled), Rounding::to(format));
             let computed = !is_settled && (is_rounded || has_doubt || args().any(|arg| arg.computed));
             let is_perturbed = model.loose && stored_in.is_some();
             inexact.push(!is_settled && (computed || is_perturbed || node.args.iter().any(|&arg| inexact[arg])));
-            traits.push(Traits { format, rounding, computed, positive, whole, unsampled });
+            traits.push(Traits { format, rounding, computed, positive, whole, chosen, unsampled });
         }
         let gradients = (0..formula.outputs.len()).filter(|&output| !formula.differentiated_by(output).is_empty());
         let routes_gradient = formula.needed(&gradients.map(|output| formula.outputs[output].node).collect::<Vec<_>>());
