@@ -1,6 +1,8 @@
 //! How errors pass through a pointwise function, and what the function adds.
 
-use super::{Budget, Detail, FIRST_SAMPLE, REACH, Rounding, UNBOUNDED, make_realistic, or_zero, too_close};
+use super::{
+    Budget, Detail, FIRST_SAMPLE, REACH, Rounding, UNBOUNDED, make_realistic, or_zero, rounds_to_whole, too_close,
+};
 use crate::arithmetic::{Scratch, values_of};
 use crate::eval::{Block, Span};
 use crate::formula::{Accuracy, Curve, Id, Map, Op};
@@ -250,8 +252,7 @@ fn secants(
                 || (variance[i].is_infinite() && y[i] != 0.0);
             let secant = (image[i] - y[i]).abs() / (score * variance[i].sqrt());
             // Rounding to whole numbers passes an error on, and adds no more than a flip.
-            let is_to_whole = matches!(map, Map::Floor | Map::Ceil | Map::Trunc | Map::Round);
-            let secant = if is_to_whole { secant.min((1.0 + FLIP / variance[i]).sqrt()) } else { secant };
+            let secant = if rounds_to_whole(map) { secant.min((1.0 + FLIP / variance[i]).sqrt()) } else { secant };
             slopes[i] = if unbounded { f64::INFINITY } else { slopes[i].max(secant) };
         }
     }

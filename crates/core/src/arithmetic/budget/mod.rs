@@ -111,10 +111,14 @@ struct Traits {
     unsampled: bool,
 }
 
+fn rounds_to_whole(map: Map) -> bool {
+    matches!(map, Map::Floor | Map::Ceil | Map::Trunc | Map::Round)
+}
+
 /// `traits` are those of the nodes before this one.
 fn is_whole(formula: &Formula, node: &Node, traits: &[Traits]) -> bool {
     let args = match node.op {
-        Op::Map(Map::Floor | Map::Ceil | Map::Trunc | Map::Round) => return true,
+        Op::Map(map) if rounds_to_whole(map) => return true,
         Op::Map(Map::Where) => &node.args[1..],
         Op::Map(Map::Add | Map::Sub | Map::Mul | Map::Neg | Map::Abs | Map::Max | Map::Min | Map::Cast)
         | Op::View(_)
