@@ -22,6 +22,8 @@ TOPICS = {
     "cells": "Fused recurrent cells",
     "windows": "Convolution, pooling and interpolation",
     "indexing": "Indexing and data movement",
+    "bits": "Bits, exponents, searches and narrow formats",
+    "quantised": "Products of quantised matrices",
 }
 
 

@@ -7,6 +7,7 @@ from lastbit._hunt import hunt
 from lastbit._hunt.results import HuntResult
 from lastbit._locate import locate, watch
 from lastbit._models.results import ModelResult, ModuleResult
+from lastbit._quantize import dequantize, quantize
 from lastbit._record import record
 from lastbit._results import Finding, Metrics, Result
 
@@ -24,10 +25,12 @@ __all__ = [
     "assert_accurate",
     "check",
     "compare",
+    "dequantize",
     "explain",
     "hunt",
     "locate",
     "ops",
+    "quantize",
     "record",
     "watch",
 ]

@@ -183,6 +183,15 @@ def test_a_plan_of_the_first_format_version_still_gives_its_bits():
     assert torch.equal(plan.run(x), stored_statistics(x))
 
 
+def test_a_first_version_plan_that_numbers_its_formats_keeps_them(tmp_path):
+    plan, x = lastbit.Plan.load(Path(__file__).with_name("float8_casts.v1.json")), torch.linspace(-4, 4, 64).half()
+    expected = (x * 3).to(torch.float8_e4m3fn).float() + (x.float() * 5).to(torch.float8_e5m2).float()
+    plan.save(tmp_path / "plan.json")
+    assert '"float8_e5m2"' in (tmp_path / "plan.json").read_text()
+    assert torch.equal(plan.run(x), expected)
+    assert torch.equal(lastbit.Plan.load(tmp_path / "plan.json").run(x), expected)
+
+
 def test_a_plan_survives_saving_and_a_damaged_one_is_refused(tmp_path):
     x, path = normal(4, 64) + 20, tmp_path / "plan.json"
     why = lastbit.explain(stored_statistics, layer_norm, (x,))

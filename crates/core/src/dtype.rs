@@ -15,6 +15,16 @@ pub enum DType {
     BFloat16,
     Float8E4M3,
     Float8E5M2,
+    Float8E4M3Fnuz,
+    Float8E5M2Fnuz,
+    Float8E8M0,
+    HiFloat8,
+    /// These three take a byte each, as in `ml_dtypes`.
+    Float6E3M2,
+    Float6E2M3,
+    Float4E2M1,
+    /// Two values a byte, the first in the low half. It counts as a byte until it is unpacked.
+    Float4E2M1Pair,
     Int64,
     Int32,
     Int16,
@@ -27,13 +37,26 @@ pub enum DType {
 }
 
 /// Each type with its size in bytes, its format, and its names, the usual one first.
-const TABLE: [(DType, usize, Option<Format>, &[&str]); 15] = [
+const TABLE: [(DType, usize, Option<Format>, &[&str]); 23] = [
     (DType::Float64, 8, Some(Format::Float64), &["float64", "fp64", "f64", "double"]),
     (DType::Float32, 4, Some(Format::Float32), &["float32", "fp32", "f32", "float", "single"]),
     (DType::Float16, 2, Some(Format::Float16), &["float16", "fp16", "f16", "half"]),
     (DType::BFloat16, 2, Some(Format::BFloat16), &["bfloat16", "bf16"]),
-    (DType::Float8E4M3, 1, Some(Format::Float8E4M3), &["float8_e4m3fn", "float8_e4m3", "f8_e4m3", "fp8_e4m3", "e4m3"]),
+    (
+        DType::Float8E4M3,
+        1,
+        Some(Format::Float8E4M3),
+        &["float8_e4m3fn", "float8_e4m3", "f8_e4m3", "e4m3fn", "fp8_e4m3", "e4m3"],
+    ),
     (DType::Float8E5M2, 1, Some(Format::Float8E5M2), &["float8_e5m2", "f8_e5m2", "fp8_e5m2", "e5m2"]),
+    (DType::Float8E4M3Fnuz, 1, Some(Format::Float8E4M3Fnuz), &["float8_e4m3fnuz", "f8_e4m3fnuz", "e4m3fnuz"]),
+    (DType::Float8E5M2Fnuz, 1, Some(Format::Float8E5M2Fnuz), &["float8_e5m2fnuz", "f8_e5m2fnuz", "e5m2fnuz"]),
+    (DType::Float8E8M0, 1, Some(Format::Float8E8M0), &["float8_e8m0fnu", "f8_e8m0", "float8_e8m0", "ue8m0", "e8m0"]),
+    (DType::HiFloat8, 1, Some(Format::HiFloat8), &["hifloat8", "hif8"]),
+    (DType::Float6E3M2, 1, Some(Format::Float6E3M2), &["float6_e3m2fn", "f6_e3m2", "fp6_e3m2", "e3m2"]),
+    (DType::Float6E2M3, 1, Some(Format::Float6E2M3), &["float6_e2m3fn", "f6_e2m3", "fp6_e2m3", "e2m3"]),
+    (DType::Float4E2M1, 1, Some(Format::Float4E2M1), &["float4_e2m1fn", "float4_e2m1", "fp4_e2m1", "e2m1"]),
+    (DType::Float4E2M1Pair, 1, None, &["float4_e2m1fn_x2", "e2m1x2"]),
     (DType::Int64, 8, None, &["int64", "i64", "long"]),
     (DType::Int32, 4, None, &["int32", "i32", "int"]),
     (DType::Int16, 2, None, &["int16", "i16", "short"]),
@@ -69,12 +92,17 @@ impl DType {
         self.format().is_some()
     }
 
+    /// The type of the values that one element holds.
+    pub fn unpacked(self) -> Self {
+        if self == Self::Float4E2M1Pair { Self::Float4E2M1 } else { self }
+    }
+
     /// The least and the greatest value of an integer or boolean type.
     pub fn integer_range(self) -> Option<(f64, f64)> {
         let count = 2f64.powi(8 * self.size() as i32);
         match self {
             Self::Bool => Some((0.0, 1.0)),
-            Self::UInt8 | Self::UInt16 | Self::UInt32 | Self::UInt64 => Some((0.0, count - 1.0)),
+            Self::Float4E2M1Pair | Self::UInt8 | Self::UInt16 | Self::UInt32 | Self::UInt64 => Some((0.0, count - 1.0)),
             Self::Int8 | Self::Int16 | Self::Int32 | Self::Int64 => Some((-count / 2.0, count / 2.0 - 1.0)),
             _ => None,
         }

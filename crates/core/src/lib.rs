@@ -30,5 +30,5 @@ pub mod verdict;
 pub use draw::Draw;
 pub use dtype::DType;
 pub use error::{Error, Result};
-pub use format::Format;
+pub use format::{Cast, Format, Mode};
 pub use tensor::Tensor;

@@ -12,7 +12,7 @@ pub use crate::order::{Finish, Order};
 use crate::{Error, Format, Result, Tensor, ensure};
 
 /// Plans are stored by users. A change to their JSON needs a new version and a migration.
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Summation {
@@ -186,9 +186,13 @@ impl Plan {
 
     pub fn from_json(text: &str) -> Result<Self> {
         let refuse = |cause: serde_json::Error| Error(format!("not a rounding plan: {cause}"));
-        let value: serde_json::Value = serde_json::from_str(text).map_err(refuse)?;
+        let mut value: serde_json::Value = serde_json::from_str(text).map_err(refuse)?;
+        if value["version"] == 1 {
+            crate::formula::name_formats(&mut value["formula"]);
+            value["version"] = VERSION.into();
+        }
         let version = &value["version"];
-        ensure!(*version == VERSION, "this release reads plans of version {VERSION}, not {version}");
+        ensure!(*version == VERSION, "this release reads plans up to version {VERSION}, not {version}");
         let plan: Self = serde_json::from_value(value).map_err(refuse)?;
         plan.formula.validate()?;
         for (&id, step) in &plan.steps {

@@ -164,6 +164,8 @@ impl Rule {
     }
 
     pub fn apply(&self, sides: Sides) -> Result<Pair> {
+        let (candidate, other) = (&sides.candidate.unpacked(), &sides.other.unpacked());
+        let sides = Sides { candidate, other, ..sides };
         let [golden, own] = [sides.other.dtype(), sides.candidate.dtype()];
         let in_golden = golden.is_float() && self.table.get(IN_GOLDEN_DTYPE).and_then(Value::as_bool) == Some(true);
         // A golden tensor is often kept wider than the kernel works, so the narrower dtype sets the limits.

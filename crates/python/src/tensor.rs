@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use lastbit_core::random::Key;
-use lastbit_core::{DType, Draw};
+use lastbit_core::{Cast, DType, Draw, Format};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
@@ -119,6 +119,18 @@ impl Tensor {
     fn cast(&self, py: Python, dtype: &str) -> PyResult<Self> {
         let dtype = DType::parse(dtype).or_raise()?;
         Ok(Self(briefly(py, || self.0.cast(dtype))))
+    }
+
+    fn quantize(&self, py: Python, format: &str, rounding: Option<&str>, saturate: bool) -> PyResult<Self> {
+        briefly(py, || Cast::parse(format, rounding, saturate)?.on_tensor(&self.0)).map(Self).or_raise()
+    }
+
+    fn encode(&self, py: Python, format: &str) -> PyResult<Self> {
+        briefly(py, || Format::parse(format)?.codes_of(&self.0)).map(Self).or_raise()
+    }
+
+    fn decode(&self, py: Python, format: &str) -> PyResult<Self> {
+        briefly(py, || Format::parse(format)?.values_of(&self.0)).map(Self).or_raise()
     }
 
     fn __repr__(&self) -> String {

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use lastbit_core::formula::{
     self, Choice, Convolution, Fold, Gradient, Id, Map, Operand, Output, Pooling, Resampling, Windows,
 };
-use lastbit_core::{DType, Error, Result};
+use lastbit_core::{Cast, DType, Error, Format, Result};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
@@ -169,7 +169,12 @@ terms! { |f, x|
     fn choose(a: Value, b: Value) = f.choose(x, a, b);
     fn power(exponent: f64) = f.power(x, exponent);
     fn convert(source: &str, target: &str) = f.convert(x, DType::parse(source)?, DType::parse(target)?);
-    fn quantize(dtype: &str) = f.quantize(x, lastbit_core::Format::parse(dtype)?);
+    fn quantize(format: &str, rounding: Option<&str>, saturate: bool) = f.quantize(x, Cast::parse(format, rounding, saturate)?);
+    fn encode(format: &str) = f.unary(Map::Encode(Format::parse(format)?), x);
+    fn decode(format: &str) = f.unary(Map::Decode(Format::parse(format)?), x);
+    fn wrap(dtype: &str) = f.wrap(x, DType::parse(dtype)?);
+    fn reinterpret(source: &str, target: &str) = f.reinterpret(x, DType::parse(source)?, DType::parse(target)?);
+    fn look_up(axis: usize, index: Term) = f.look_up(x, axis, index.id);
     fn strided(shape: Vec<usize>, strides: Vec<isize>, offset: usize) = f.strided(x, &shape, &strides, offset);
     fn reshape(shape: Vec<usize>) = f.reshape(x, &shape);
     fn permute(order: Vec<usize>) = f.permute(x, &order);

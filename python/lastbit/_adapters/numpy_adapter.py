@@ -1,4 +1,4 @@
-"""NumPy arrays, with `ml_dtypes` for bfloat16 and float8, and whatever speaks DLPack."""
+"""NumPy arrays, with `ml_dtypes` or `en_dtypes` for narrow floats, and whatever speaks DLPack."""
 
 from __future__ import annotations
 
@@ -37,7 +37,8 @@ def has_whole_strides(array: Any) -> bool:
 def from_native(tensor: Tensor, device: str = "cpu", carrier: str | None = None) -> Any:
     """With `carrier`, the bits come in an array of that dtype."""
     name = carrier or tensor.dtype
-    dtype = np.dtype(getattr(importlib.import_module("ml_dtypes"), name) if name.startswith(("bf", "float8")) else name)
+    package = "en_dtypes" if name == "hifloat8" else "numpy" if hasattr(np, name) or name == "bool" else "ml_dtypes"
+    dtype = np.dtype(name if package == "numpy" else getattr(importlib.import_module(package), name))
     if 0 in tensor.shape:
         return np.empty(tensor.shape, dtype)
     return np.ndarray(tensor.shape, dtype, np.array(tensor), strides=[s * dtype.itemsize for s in tensor.strides])

@@ -25,7 +25,7 @@ from lastbit._lowering import cells, indexing, layers, pointwise, reductions, wi
 from lastbit._lowering.choices import Choices, Choosing, Noting
 from lastbit._lowering.lower import Lowering
 from lastbit._lowering.recorder import NeedsValues, record
-from lastbit._lowering.trace import Trace, Unsupported, is_dense
+from lastbit._lowering.trace import Trace, Unsupported, is_dense, is_whole
 from lastbit._lowering.undefined import undefined_elements as undefined_elements
 from lastbit._modules import TURN
 from lastbit._native import Tensor
@@ -122,8 +122,8 @@ def other_choices(runner: Runner, inputs: Sequence[Tensor], own: Choices) -> Ite
         with contextlib.suppress(RuntimeError, TypeError):
             replace(runner, intercepting=lambda: noting)(values)  # noqa: B023
         found = noting.choices
-        is_whole = all(nth in found and found[nth].shape == indices.shape for nth, indices in own.items())
-        if is_whole and not any(all(torch.equal(found[nth], other[nth]) for nth in own) for other in seen):
+        is_complete = all(nth in found and found[nth].shape == indices.shape for nth, indices in own.items())
+        if is_complete and not any(all(torch.equal(found[nth], other[nth]) for nth in own) for other in seen):
             seen.append(found)
             yield found
 
@@ -156,7 +156,7 @@ def whole_trace(runner: Runner, inputs: Sequence[Tensor], forward: Traced) -> Tr
 def lower(trace: Trace, signature: Signature) -> Lowered:
     lowering, leaves, upstream = Lowering(), signature.leaves or (), signature.places(Role.UPSTREAM)
     forward = len(trace.outputs) - 2 * len(leaves)
-    floats = [nth for nth, output in enumerate(trace.outputs[:forward]) if output.dtype.is_floating_point]
+    floats = [nth for nth, output in enumerate(trace.outputs[:forward]) if not is_whole(output.dtype)]
     only = floats[0] if len(upstream) == 1 else None
     roles = [None] * forward + [(leaf, only, seed) for seed in (next(iter(upstream), None), None) for leaf in leaves]
     try:

@@ -102,7 +102,7 @@ def cropped(x: Term, shape: Sequence[int], skip: int | None = None) -> Term:
 @rule("gather")
 def gather(x: Term, dim: int, index: Term, **_: Any) -> Term:
     axis, index = axis_of(x, dim), with_an_axis(index)
-    return cropped(with_an_axis(x), index.shape, axis).gather(axis, index)
+    return cropped(with_an_axis(x), index.shape, axis).look_up(axis, index)
 
 
 def spread(index: Term, x: Term, axis: int) -> Term:
@@ -114,7 +114,7 @@ def spread(index: Term, x: Term, axis: int) -> Term:
 @rule("index_select")
 def index_select(x: Term, dim: int, index: Term, **_: Any) -> Term:
     x, axis = with_an_axis(x), axis_of(x, dim)
-    return x.gather(axis, spread(index, x, axis))
+    return x.look_up(axis, spread(index, x, axis))
 
 
 RULES["embedding"] = lambda x, indices, **_: index_select(x, 0, indices)
@@ -170,7 +170,7 @@ class Indexed:
 @rule("index", "_unsafe_index")
 def index(f: Builder, x: Term, indices: Sequence[Term | None], dtypes: dict[str, Any], **_: Any) -> Term:
     indexed = Indexed(f, x, indices, dtypes["indices"])
-    return indexed.source.gather(1, indexed.index)
+    return indexed.source.look_up(1, indexed.index)
 
 
 @rule("index_put", "_unsafe_index_put", "_index_put_impl", "_index_put_impl_")

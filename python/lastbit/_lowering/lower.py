@@ -11,14 +11,19 @@ import torch
 from torch._decomp import decomposition_table
 
 from lastbit._adapters.torch_adapter import dtype_name
+from lastbit._lowering.bits import BITWISE, OVERFLOWING, wrapped
 from lastbit._lowering.kinks import with_true_kinks
 from lastbit._lowering.no_dynamo import without_dynamo
 from lastbit._lowering.recorder import record
 from lastbit._lowering.table import RULES
-from lastbit._lowering.trace import Call, Trace, Unsupported, View, each, is_dense, tensors_in
+from lastbit._lowering.trace import Call, Trace, Unsupported, View, each, is_dense, is_whole, tensors_in
 from lastbit._native import Builder, Term
 
 DEEPEST_DECOMPOSITION = 12
+
+
+def bytes_of(view: View) -> int:
+    return math.prod(view.shape) * view.dtype.itemsize
 
 
 class Memory:
@@ -32,17 +37,18 @@ class Memory:
         if view.storage not in self.contents:
             raise Unsupported("a result that has no formula is used")
         cover, term = self.contents[view.storage]
-        if cover.dtype != view.dtype:
-            raise Unsupported("a view of a tensor's bits as another dtype")
         order = sorted(range(len(cover.shape)), key=lambda axis: -cover.strides[axis])
-        return term.permute(order).reshape([math.prod(cover.shape)]), view.offset - cover.offset
+        flat = term.permute(order).reshape([math.prod(cover.shape)])
+        if cover.dtype != view.dtype:
+            flat = flat.reinterpret(dtype_name(cover.dtype), dtype_name(view.dtype))
+        return flat, view.offset - cover.offset * cover.dtype.itemsize // view.dtype.itemsize
 
     def read(self, view: View) -> Term:
         cover, term = self.contents.get(view.storage, (None, None))
         if cover == view and term is not None:
             return term
         if 0 in view.shape and term is not None:
-            return term.builder.constant(0, view.shape, not view.dtype.is_floating_point)
+            return term.builder.constant(0, view.shape, is_whole(view.dtype))
         flat, offset = self.flat(view)
         return flat.strided(view.shape, view.strides, offset)
 
@@ -50,14 +56,17 @@ class Memory:
         cover = self.contents.get(view.storage, (view,))[0]
         if 0 in view.shape and view.storage in self.contents:
             return
-        if is_dense(view.shape, view.strides) and math.prod(view.shape) >= math.prod(cover.shape):
+        if is_dense(view.shape, view.strides) and bytes_of(view) >= bytes_of(cover):
             self.contents[view.storage] = (view, term)
             return
         flat, offset = self.flat(view)
         count = [math.prod(view.shape)]
         places = term.builder.positions(flat.shape).strided(view.shape, view.strides, offset)
         updated = flat.scatter(0, places.reshape(count), term.reshape(count), False)
-        self.contents[view.storage] = (cover._replace(shape=flat.shape, strides=(1,)), updated)
+        self.contents[view.storage] = (
+            view._replace(shape=flat.shape, strides=(1,), offset=view.offset - offset),
+            updated,
+        )
 
 
 @functools.cache
@@ -99,6 +108,7 @@ class Lowering:
         memory = Memory()
         for view, term in zip((*trace.inputs, *trace.captured), terms, strict=True):
             memory.write(view, term)
+        among_bits = any(call.op.overloadpacket.__name__ in BITWISE for call in trace.calls)
         for call in with_true_kinks(needed_calls(trace)):
             if outermost:
                 self.builder.set_backward(call.backward)
@@ -108,7 +118,9 @@ class Lowering:
             results = self.apply(call, memory)
             for place, result in zip(views_in(call.results), results, strict=False):
                 if place is not None and result is not None:
-                    memory.write(place, fitted(result, place))
+                    result = fitted(result, place)
+                    may_overflow = functional(call.op).overloadpacket.__name__ in OVERFLOWING
+                    memory.write(place, wrapped(result, place, among_bits) if may_overflow else result)
         return [memory.read(view) for view in trace.outputs]
 
     def apply(self, call: Call, memory: Memory) -> Sequence[Term | None]:
@@ -116,7 +128,8 @@ class Lowering:
         names = [argument.name for argument in op._schema.arguments]
         kwargs = {name: value for name, value in call.kwargs if name in names or name == "quantize"}
         name = op.overloadpacket.__name__
-        rule = RULES.get(f"{name}.{op._overloadname}", RULES.get(name)) if op.namespace == "aten" else None
+        rule = RULES.get(f"{name}.{op._overloadname}", RULES.get(name))
+        rule = rule if op.namespace == "aten" else RULES.get(f"{op.namespace}::{name}")
         if rule is not None:
             given = (
                 {a.name: a.default_value for a in op._schema.arguments}
@@ -211,6 +224,6 @@ def kept_quantization(call: Call, trace: Trace) -> Call:
 def fitted(term: Term, view: View) -> Term:
     """A rule's term in the shape and the kind of dtype that PyTorch gave the result."""
     term = term.reshape(view.shape) if math.prod(term.shape) == math.prod(view.shape) else term.expand(view.shape)
-    if term.is_integer == view.dtype.is_floating_point:
+    if term.is_integer != is_whole(view.dtype):
         term = term.convert("int64" if term.is_integer else "float64", dtype_name(view.dtype))
     return term

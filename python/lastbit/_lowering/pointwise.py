@@ -9,14 +9,14 @@ import torch
 
 from lastbit._adapters.torch_adapter import dtype_name
 from lastbit._lowering.table import RULES, Rule, rule
-from lastbit._lowering.trace import EMPTY, View
+from lastbit._lowering.trace import EMPTY, View, is_whole
 from lastbit._native import Builder, Term
 
 Value = Term | float
 
 # Operators that are one primitive, under its name or another.
 SAME_NAME = (
-    "neg abs sign floor ceil trunc sqrt rsqrt reciprocal exp exp2 expm1 log log1p tanh erf erfc sin cos tan "
+    "neg abs sign floor ceil trunc sqrt rsqrt reciprocal exp exp2 expm1 log log2 log1p tanh erf erfc sin cos tan "
     "asin acos atan sinh cosh asinh acosh atanh lgamma isnan mul fmod atan2 copysign lt le eq"
 )
 PRIMITIVES = {name: name for name in SAME_NAME.split()} | {
@@ -43,10 +43,6 @@ def sigmoid(f: Builder, x: Term) -> Term:
     return 1 / (1 + f.map("exp", -x))
 
 
-def on_booleans(function: Rule) -> Rule:
-    return lambda out, **arguments: function(**arguments) if out.dtype == torch.bool else NotImplemented
-
-
 RULES.update({operator: primitive(name) for operator, name in PRIMITIVES.items()})
 RULES.update(
     {
@@ -60,7 +56,6 @@ RULES.update(
         "relu": lambda f, x, **_: f.map("max", x, 0),
         "sigmoid": lambda f, x, **_: sigmoid(f, x),
         "silu": lambda f, x, **_: x / (1 + f.map("exp", -x)),
-        "log2": lambda f, x, **_: f.map("log", x) * (1 / math.log(2)),
         "log10": lambda f, x, **_: f.map("log", x) * (1 / math.log(10)),
         "hypot": lambda f, x, other, **_: f.map("sqrt", x * x + other * other),
         "isinf": lambda f, x, **_: f.map("abs", x).equal(math.inf),
@@ -69,10 +64,6 @@ RULES.update(
         "logical_and": lambda x, other, **_: nonzero(x) * nonzero(other),
         "logical_or": lambda x, other, **_: 1 - x.equal(0) * other.equal(0),
         "logical_xor": lambda x, other, **_: 1 - x.equal(0).equal(other.equal(0)),
-        "bitwise_not": on_booleans(lambda x, **_: 1 - x),
-        "bitwise_and": on_booleans(lambda x, other, **_: x * other),
-        "bitwise_or": on_booleans(lambda x, other, **_: 1 - (1 - x) * (1 - other)),
-        "bitwise_xor": on_booleans(lambda x, other, **_: 1 - x.equal(other)),
         "clone": lambda x, **_: x,
         "lift_fresh_copy": lambda x, **_: x,
         "clamp_min": lambda f, x, min, **_: f.map("max", x, min),
@@ -108,6 +99,8 @@ def remainder(f: Builder, x: Value, other: Value, **_: Any) -> Term:
 
 @rule("pow")
 def power(f: Builder, x: Value, exponent: Value, out: View, **_: Any) -> Term:
+    if not isinstance(x, Term) and x == 2:
+        return f.map("exp2", exponent)
     result = x.power(exponent) if isinstance(x, Term) and not isinstance(exponent, Term) else f.map("pow", x, exponent)
     return result if out.dtype.is_floating_point else f.map("round", f.map("settled", result))
 
@@ -123,7 +116,7 @@ def clamp(f: Builder, x: Term, **given: Any) -> Term:
 def cast(x: Term, out: View, dtypes: dict[str, torch.dtype], quantize: bool = False, **_: Any) -> Term:
     narrows = out.dtype.is_floating_point and out.dtype.itemsize < dtypes["x"].itemsize
     return (
-        x.quantize(dtype_name(out.dtype))
+        x.quantize(dtype_name(out.dtype), None, False)
         if quantize and narrows
         else x.convert(dtype_name(dtypes["x"]), dtype_name(out.dtype))
     )
@@ -137,14 +130,14 @@ def copy(src: Term, out: View, dtypes: dict[str, torch.dtype], **_: Any) -> Term
 def filled(value: Value, f: Builder, out: View) -> Term:
     if isinstance(value, Term):
         return value.expand(out.shape)
-    is_float = out.dtype.is_floating_point
+    is_float = not is_whole(out.dtype)
     return f.constant(
         value if is_float else bool(value) if out.dtype == torch.bool else int(value), out.shape, not is_float
     )
 
 
 def always(value: float) -> Rule:
-    return lambda f, out, **_: filled(value if out.dtype.is_floating_point or value == 1 else 0, f, out)
+    return lambda f, out, **_: filled(0 if is_whole(out.dtype) and value != 1 else value, f, out)
 
 
 RULES.update(dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), always(0)))

@@ -14,6 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from lastbit._lowering.choices import SELECTIONS, is_selection
+from lastbit._lowering.quantised import int4_places, int4_product
 from lastbit._lowering.trace import EMPTY, Call, Interceptor, Trace, Unsupported, View, each, shaped, tensors_in, traits
 
 aten = torch.ops.aten
@@ -155,6 +156,10 @@ class Recorder(Interceptor):
             return self.call(plain, (*args[:3], None, None, *args[5:]), kwargs)
         if name == "_grouped_mm" and (product := self.grouped_product(args, kwargs)) is not None:
             return product
+        if name == "_weight_int4pack_mm_for_cpu":
+            places = self.constant(int4_places(len(args[1]), args[0].shape[1]))
+            with self:
+                return int4_product(places, *args)
         if name == "histc" and self.specialise([args[0]]):
             # A router counts its choices so, which makes them indices.
             return self.constant(op(*args, **kwargs))

@@ -67,6 +67,11 @@ class Trace:
     allocates: bool = field(compare=False)
 
 
+def is_whole(dtype: torch.dtype) -> bool:
+    """Whether a formula holds its elements as integers. A packed pair of floats is a byte."""
+    return not dtype.is_floating_point or str(dtype).endswith("_x2")
+
+
 def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether the elements fill a stretch of memory, each once."""
     span = 1

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
 use super::{Choice, Curve, Fold, Formula, Id, Input, Map, Node, Number, Op, Origin, Output};
-use crate::{DType, Format, Result, ensure};
+use crate::{Cast, DType, Format, Result, ensure};
 
 #[derive(Debug, Clone, Copy)]
 pub enum Operand {
@@ -177,7 +177,11 @@ impl Builder {
             return self.unary(Map::Square, args[0]);
         }
         let closed = map.accuracy() <= super::Accuracy::Rounded;
-        let integer = map.curve() == Curve::Comparison || map == Map::IsNan || (all_whole && closed);
+        let integer = match map {
+            Map::IsNan | Map::Encode(_) => true,
+            Map::Decode(_) | Map::Quantize(_) => false,
+            _ => map.curve() == Curve::Comparison || (all_whole && closed),
+        };
         let has_kink = map.curve() == Curve::Comparison || map == Map::Sign;
         let backward = self.backward.get() && has_kink && !all_whole;
         self.push(Node { op: Op::Map(map), args, shape, integer, backward })
@@ -218,7 +222,7 @@ impl Builder {
             (None, None) => Ok(x),
             (_, None) => retyped(Map::Trunc, true),
             (None, _) => retyped(if from == DType::Bool { Map::Abs } else { Map::Cast }, false),
-            (_, Some(to)) if to < Format::BFloat16 => self.quantize(x, to),
+            (_, Some(to)) if to.is_narrow() => self.quantize(x, Cast::plain(to)),
             (Some(from), Some(to)) if to > from && to != Format::Float16 => Ok(x),
             (_, Some(to)) => {
                 let narrowest = self.formula.borrow().narrowest_cast;
@@ -240,12 +244,6 @@ impl Builder {
             _ if node.rounds() || depth == 0 => false,
             _ => node.args.iter().all(|&arg| self.is_integer(arg) || self.is_held_by(arg, format, depth - 1)),
         }
-    }
-
-    /// Rounding to a format as part of the mathematics.
-    pub fn quantize(&self, x: Id, format: Format) -> Result<Id> {
-        let x = if self.node(x).op == Op::Map(Map::Cast) { self.node(x).args[0] } else { x };
-        self.map(Map::Quantize, &[x.into(), f64::from(format as u8).into()])
     }
 
     /// Folds over some axes, and keeps them with size 1.

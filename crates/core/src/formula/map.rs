@@ -1,11 +1,12 @@
 //! The pointwise functions. One row gives a function's value, derivatives and allowed error.
 
-use std::f64::consts::{FRAC_2_SQRT_PI, LN_2};
+use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E};
 
 use serde::{Deserialize, Serialize};
 
+use crate::format::power_of_two;
 use crate::simd::vectorised;
-use crate::{Format, math};
+use crate::{Cast, DType, Format, math};
 
 /// How closely a right kernel computes a function.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd)]
@@ -41,39 +42,40 @@ pub(crate) enum Curve {
 }
 
 macro_rules! functions {
-    ($($(#[$doc:meta])* $variant:ident $name:literal ($($arg:ident),+) -> $y:ident = $value:expr,
+    ($($(#[$doc:meta])* $variant:ident $({$setting:ident: $kind:ty = $example:expr})? $name:literal ($($arg:ident),+) -> $y:ident = $value:expr,
         [$($slope:expr),+], $accuracy:ident, $curve:ident;)*) => {
         #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-        pub enum Map { $($(#[$doc])* #[serde(rename = $name)] $variant,)* }
+        pub enum Map { $($(#[$doc])* #[serde(rename = $name)] $variant $(($kind))?,)* }
 
         impl Map {
-            pub const ALL: &[Map] = &[$(Map::$variant),*];
+            /// A function that has a setting is here with one example of it.
+            pub const ALL: &[Map] = &[$(Map::$variant $(($example))?),*];
 
             pub fn name(self) -> &'static str {
-                match self { $(Map::$variant => $name,)* }
+                match self { $(Map::$variant { .. } => $name,)* }
             }
 
             pub(crate) fn arity(self) -> usize {
-                match self { $(Map::$variant => [$(stringify!($arg)),+].len(),)* }
+                match self { $(Map::$variant { .. } => [$(stringify!($arg)),+].len(),)* }
             }
 
             pub(crate) fn accuracy(self) -> Accuracy {
-                match self { $(Map::$variant => Accuracy::$accuracy,)* }
+                match self { $(Map::$variant { .. } => Accuracy::$accuracy,)* }
             }
 
             pub(crate) fn curve(self) -> Curve {
-                match self { $(Map::$variant => Curve::$curve,)* }
+                match self { $(Map::$variant { .. } => Curve::$curve,)* }
             }
 
             /// The function on each element.
             pub(crate) fn values(self, args: &[&[f64]], out: &mut [f64]) {
-                match self { $(Map::$variant => each!(out, args, ($($arg),+) => $value),)* }
+                match self { $(Map::$variant $(($setting))? => each!(out, args, ($($arg),+) => $value),)* }
             }
 
             /// The derivative by argument `which`. `args` ends with the function's values.
             #[allow(unused_variables)]
             pub(crate) fn slopes(self, which: usize, args: &[&[f64]], out: &mut [f64]) {
-                match self { $(Map::$variant => slope!(which, out, args, ($($arg,)+ $y) => $($slope),+),)* }
+                match self { $(Map::$variant $(($setting))? => slope!(which, out, args, ($($arg,)+ $y) => $($slope),+),)* }
             }
         }
     };
@@ -106,6 +108,18 @@ fn flag(holds: bool) -> f64 {
     if holds { 1.0 } else { 0.0 }
 }
 
+#[inline(always)]
+fn shift_factor(bits: f64) -> f64 {
+    power_of_two((bits as i32).clamp(0, 64))
+}
+
+#[inline(always)]
+fn wrapped(x: f64, dtype: DType) -> f64 {
+    dtype
+        .integer_range()
+        .map_or(x, |(least, most)| x - ((x - least) / (most - least + 1.0)).floor() * (most - least + 1.0))
+}
+
 fn lgamma_slope(x: f64) -> f64 {
     let step = 1e-6 * x.abs().max(1e-6);
     (libm::lgamma(x + step) - libm::lgamma(x - step)) / (2.0 * step)
@@ -134,8 +148,20 @@ functions! {
     Ceil "ceil" (x) -> y = x.ceil(), [0.0], Exact, Step;
     Trunc "trunc" (x) -> y = x.trunc(), [0.0], Exact, Step;
     Round "round" (x) -> y = x.round_ties_even(), [0.0], Exact, Step;
-    /// Rounding to `Format::ALL[format]` that is part of the mathematics.
-    Quantize "quantize" (x, format) -> y = Format::ALL[format as usize % Format::ALL.len()].round(x), [0.0, 0.0], Exact, Step;
+    /// Rounding that is part of the mathematics.
+    Quantize {cast: Cast = Cast::plain(Format::Float8E4M3)} "quantize" (x) -> y = cast.apply(x), [0.0], Exact, Step;
+    /// From a value to its bits as an unsigned integer, and back.
+    Encode {format: Format = Format::Float8E4M3} "encode" (x) -> y = format.encode(x) as f64, [0.0], Exact, Step;
+    Decode {format: Format = Format::Float8E4M3} "decode" (x) -> y = format.decode(x as i64 as u64), [0.0], Exact, Step;
+    /// An integer's lowest bits, as a narrower dtype holds them.
+    Wrap {dtype: DType = DType::Int8} "wrap" (x) -> y = wrapped(x, dtype), [1.0], Exact, Linear;
+    And "and" (a, b) -> y = (a as i64 & b as i64) as f64, [0.0, 0.0], Exact, Step;
+    Or "or" (a, b) -> y = (a as i64 | b as i64) as f64, [0.0, 0.0], Exact, Step;
+    Xor "xor" (a, b) -> y = (a as i64 ^ b as i64) as f64, [0.0, 0.0], Exact, Step;
+    ShiftLeft "shift_left" (a, b) -> y = a * shift_factor(b), [shift_factor(b), y], Exact, Linear;
+    ShiftRight "shift_right" (a, b) -> y = (a / shift_factor(b)).floor(), [0.0, y], Exact, Step;
+    /// The value, with the error of the second argument added to its own.
+    Doubted "doubted" (x, _by) -> y = x, [1.0, 1.0], Exact, Linear;
     /// A place where a kernel may round.
     Cast "cast" (x) -> y = x, [1.0], Rounded, Linear;
     /// A bias that an accumulator may start from, and so round `terms` times.
@@ -152,6 +178,7 @@ functions! {
     Exp2 "exp2" (x) -> y = libm::exp2(x), [y * LN_2], Library, Smooth;
     Expm1 "expm1" (x) -> y = math::expm1(x), [y + 1.0], Library, Smooth;
     Log "log" (x) -> y = math::log(x), [1.0 / x], Library, Pole;
+    Log2 "log2" (x) -> y = libm::log2(x), [LOG2_E / x], Library, Pole;
     Log1p "log1p" (x) -> y = math::log1p(x), [1.0 / (1.0 + x)], Library, Edge;
     Tanh "tanh" (x) -> y = math::tanh(x), [1.0 - y * y], Library, Smooth;
     Erf "erf" (x) -> y = math::erf(x), [FRAC_2_SQRT_PI * math::exp(-(x * x).min(300.0))], Library, Smooth;
@@ -183,7 +210,8 @@ mod tests {
 
     #[test]
     fn slopes_are_the_derivatives() {
-        for &map in Map::ALL.iter().filter(|map| ![Map::Settled, Map::Where, Map::Quantize].contains(map)) {
+        let passes_errors = [Map::Settled, Map::Where, Map::Doubted, Map::ShiftLeft, Map::ShiftRight];
+        for &map in Map::ALL.iter().filter(|map| !passes_errors.contains(map)) {
             let point = &[if map == Map::Acosh { 1.3 } else { 0.7 }, 0.3, 0.2][..map.arity()];
             for which in 0..map.arity() {
                 let moved = |by: f64| {

@@ -2,7 +2,9 @@
 
 mod builder;
 pub mod builtin;
+mod codes;
 mod map;
+mod migration;
 mod movement;
 pub(crate) mod names;
 mod operators;
@@ -16,6 +18,7 @@ use serde::{Deserialize, Serialize};
 pub use builder::{Builder, Operand};
 pub use map::Map;
 pub(crate) use map::{Accuracy, Curve};
+pub(crate) use migration::name_formats;
 pub use operators::{Convolution, Pooling, Resampling, Windows};
 
 use crate::tensor::layout::{Layout, Run};
@@ -162,6 +165,10 @@ impl Node {
             self.op,
             Op::Reduce { fold: Sum, .. } | Op::Scan { fold: Sum, .. } | Op::Scatter { add: true, .. } | Op::Contract
         )
+    }
+
+    pub(crate) fn map(&self) -> Option<Map> {
+        if let Op::Map(map) = self.op { Some(map) } else { None }
     }
 
     /// Whether a kernel has to round this node's result.

@@ -1,5 +1,7 @@
 //! Between stored bytes and the floats that arithmetic works on.
 
+use std::sync::LazyLock;
+
 use super::layout::Run;
 use crate::simd::{Aligned, fill, prefetch, vectorised, widen_half, widen_halves};
 use crate::{DType, Format};
@@ -47,6 +49,16 @@ impl Real for f64 {
     }
 }
 
+/// For each format of up to eight bits, the value of each byte.
+static BYTE_VALUES: LazyLock<Vec<[f32; 256]>> = LazyLock::new(|| {
+    let narrow = Format::ALL.iter().filter(|format| format.is_narrow());
+    narrow.map(|format| std::array::from_fn(|byte| format.decode(byte as u64) as f32)).collect()
+});
+
+fn byte_format(dtype: DType) -> Format {
+    dtype.format().expect("every other dtype has its own case")
+}
+
 /// Shorter runs are not worth choosing an instruction set for.
 const SHORT: usize = 16;
 
@@ -79,7 +91,6 @@ pub(super) fn load<T: Real>(dtype: DType, memory: &[u8], run: Run, values: &mut 
         }
         DType::Float32 => gather(memory, run, values, |bytes| T::from_f32(f32::from_ne_bytes(bytes))),
         DType::Float64 => gather(memory, run, values, |bytes| T::from_f64(f64::from_ne_bytes(bytes))),
-        DType::Float8E4M3 => gather(memory, run, values, |[byte]| T::from_f64(Format::Float8E4M3.decode(byte.into()))),
         DType::Float8E5M2 => gather(memory, run, values, |[byte]| T::from_f32(widen_half(u16::from(byte) << 8))),
         DType::Int64 => numbers!(i64),
         DType::Int32 => numbers!(i32),
@@ -88,8 +99,12 @@ pub(super) fn load<T: Real>(dtype: DType, memory: &[u8], run: Run, values: &mut 
         DType::UInt64 => numbers!(u64),
         DType::UInt32 => numbers!(u32),
         DType::UInt16 => numbers!(u16),
-        DType::UInt8 => numbers!(u8),
+        DType::UInt8 | DType::Float4E2M1Pair => numbers!(u8),
         DType::Bool => gather(memory, run, values, |[byte]| T::from_f32(u8::from(byte != 0).into())),
+        _ => {
+            let decoded = &BYTE_VALUES[byte_format(dtype) as usize];
+            gather(memory, run, values, |[byte]| T::from_f32(decoded[usize::from(byte)]))
+        }
     }
     // Blocks are read in bursts, which the processor's own prefetcher does not run ahead of.
     if run.step == 1 && (16 * SHORT..=super::BLOCK).contains(&run.len) {
@@ -119,8 +134,6 @@ pub(super) fn store(dtype: DType, values: &mut [f64], bytes: &mut [u8]) {
         DType::Float32 => write_as!(f32),
         DType::Float16 => write_as!(u16, Format::Float16),
         DType::BFloat16 => write_as!(u16, Format::BFloat16),
-        DType::Float8E4M3 => write_as!(u8, Format::Float8E4M3),
-        DType::Float8E5M2 => write_as!(u8, Format::Float8E5M2),
         DType::Int64 => write_as!(i64),
         DType::Int32 => write_as!(i32),
         DType::Int16 => write_as!(i16),
@@ -128,7 +141,8 @@ pub(super) fn store(dtype: DType, values: &mut [f64], bytes: &mut [u8]) {
         DType::UInt64 => write_as!(u64),
         DType::UInt32 => write_as!(u32),
         DType::UInt16 => write_as!(u16),
-        DType::UInt8 => write_as!(u8),
+        DType::UInt8 | DType::Float4E2M1Pair => write_as!(u8),
         DType::Bool => scatter(values, bytes, |value| [u8::from(value != 0.0)]),
+        _ => write_as!(u8, byte_format(dtype)),
     }
 }

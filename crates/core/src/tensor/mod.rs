@@ -2,6 +2,7 @@
 
 mod convert;
 pub(crate) mod layout;
+mod narrow;
 
 use std::borrow::Cow;
 use std::fmt;

@@ -14,12 +14,12 @@ const LONGEST_HEADER: usize = 1 << 16;
 const MOST_BRACKETS: usize = 4;
 
 pub(super) fn dtype_of(code: &str, hints: &Hints) -> Result<DType> {
-    let hinted = |size: usize| hints.dtype.filter(|dtype| dtype.size() == size && dtype.is_float());
+    let hinted = |size: usize| hints.dtype.filter(|dtype| dtype.size() == size && dtype.unpacked().is_float());
     Ok(match (code.get(..1), code.get(1..).and_then(|size| size.parse::<usize>().ok())) {
         // NumPy has no bfloat16 or float8, so they are saved as raw bytes, or as integers.
         (Some("V"), Some(2)) => hinted(2).unwrap_or(DType::BFloat16),
         (Some("V"), Some(1)) => {
-            hinted(1).ok_or_else(|| Error(format!("it holds raw bytes: name their float8 type with {DTYPE_FLAGS}")))?
+            hinted(1).ok_or_else(|| Error(format!("it holds raw bytes: name their type with {DTYPE_FLAGS}")))?
         }
         (Some("f"), Some(1)) => DType::Float8E5M2,
         (Some("u" | "i"), Some(size @ 1..=2))

@@ -3,16 +3,38 @@
 
 use std::io::Write;
 use std::path::Path;
+use std::sync::Arc;
 
 use indexmap::IndexMap;
 use lastbit_core::{DType, Error, Result, Tensor, bail, ensure};
-use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 
 use super::{Bytes, Contents, Omission, byte_count};
 use crate::atomic;
 use crate::text::in_file;
 
 const LONGEST_HEADER: u64 = 16 << 20;
+
+/// A dtype that the format lacks is stored as bytes, and named in the metadata under this and the tensor's name.
+const DTYPE_OF: &str = "lastbit.dtype.";
+
+/// Elements of fewer than eight `bits` are packed, the first in the lowest bits.
+fn tensor(data: Bytes, dtype: DType, bits: usize, shape: &[usize]) -> Result<Tensor> {
+    let bytes = byte_count(dtype, shape)?;
+    match (bits, shape) {
+        (8.., _) => Tensor::contiguous(dtype, shape, data.in_native_order(dtype, false)),
+        // As PyTorch loads it.
+        (4, &[ref others @ .., last]) if last % 2 == 0 => {
+            Tensor::contiguous(DType::Float4E2M1Pair, &[others, &[last / 2]].concat(), Arc::new(data))
+        }
+        _ => {
+            let byte = |at: usize| data.as_ref().get(at).copied().unwrap_or(0);
+            let code = |first: usize| u16::from_le_bytes([byte(first / 8), byte(first / 8 + 1)]) >> (first % 8);
+            let codes: Vec<u8> = (0..bytes).map(|nth| (code(nth * bits) % (1 << bits)) as u8).collect();
+            Tensor::contiguous(dtype, shape, Arc::new(codes))
+        }
+    }
+}
 
 pub(super) fn parse(bytes: &Bytes) -> Result<Contents> {
     let Some(len) = bytes.as_ref().first_chunk().copied().map(u64::from_le_bytes) else {
@@ -30,10 +52,13 @@ pub(super) fn parse(bytes: &Bytes) -> Result<Contents> {
     entries.sort_by(|a, b| (a.1.data_offsets, &a.0).cmp(&(b.1.data_offsets, &b.0)));
     for (name, TensorInfo { dtype, shape, data_offsets: (first, end) }) in entries {
         let data = data.part(*first, end - first)?;
-        match DType::parse(&dtype.to_string()) {
-            Ok(dtype) => {
-                byte_count(dtype, shape).map_err(|cause| Error(format!("{name}: {cause}")))?;
-                contents.tensors.insert(name, Tensor::contiguous(dtype, shape, data.in_native_order(dtype, false))?);
+        let declared = contents.metadata.shift_remove(&format!("{DTYPE_OF}{name}")).filter(|_| *dtype == Dtype::U8);
+        let declared = declared.filter(|own| DType::parse(own).is_ok_and(|own| own.size() == 1));
+        match DType::parse(&declared.unwrap_or(dtype.to_string().replace("F4", "e2m1"))) {
+            Ok(own) => {
+                let tensor =
+                    tensor(data, own, dtype.bitsize(), shape).map_err(|cause| Error(format!("{name}: {cause}")));
+                contents.tensors.insert(name, tensor?);
             }
             Err(cause) => contents.omitted.push(Omission::unread(&name, &cause.0)),
         }
@@ -45,15 +70,28 @@ fn header(
     tensors: &[(&str, &Tensor)],
     metadata: &IndexMap<String, String>,
 ) -> Result<Vec<u8>, Box<dyn std::error::Error>> {
-    let (mut entries, mut end) = (Vec::new(), 0);
+    let (mut entries, mut end, mut metadata) = (Vec::new(), 0, metadata.clone());
     for (name, tensor) in tensors {
-        let code = tensor.dtype().name().replace("e4m3fn", "e4m3").replace("bfloat", "bf").replace("float", "f");
-        let dtype = serde_json::from_value(code.replace("uint", "u").replace("int", "i").to_uppercase().into())?;
-        let data_offsets = (end, end + tensor.count() * tensor.dtype().size());
-        entries.push((name.to_string(), TensorInfo { dtype, shape: tensor.shape().into(), data_offsets }));
+        let (own, mut shape) = (tensor.dtype(), tensor.shape().to_vec());
+        let code = own.name().replace("bfloat", "bf").replace("float", "f").replace("uint", "u").replace("int", "i");
+        let code = code.trim_end_matches("fn").trim_end_matches("fnu").to_uppercase();
+        let known = serde_json::from_value(code.into()).ok().filter(|dtype: &Dtype| dtype.bitsize() >= 8);
+        let dtype = match (known, shape.last_mut()) {
+            (Some(dtype), _) => dtype,
+            (None, Some(last)) if own == DType::Float4E2M1Pair => {
+                *last *= 2;
+                Dtype::F4
+            }
+            (None, _) => {
+                metadata.insert(format!("{DTYPE_OF}{name}"), own.into());
+                Dtype::U8
+            }
+        };
+        let data_offsets = (end, end + tensor.count() * own.size());
+        entries.push((name.to_string(), TensorInfo { dtype, shape, data_offsets }));
         end = data_offsets.1;
     }
-    let metadata = (!metadata.is_empty()).then(|| metadata.clone().into_iter().collect());
+    let metadata = (!metadata.is_empty()).then(|| metadata.into_iter().collect());
     let mut header = serde_json::to_vec(&Metadata::new(metadata, entries)?)?;
     header.resize(header.len().next_multiple_of(8), b' ');
     Ok(header)

@@ -1,7 +1,8 @@
 //! How errors pass through a pointwise function, and what the function adds.
 
 use super::{
-    Budget, Detail, FIRST_SAMPLE, REACH, Rounding, UNBOUNDED, make_realistic, or_zero, rounds_to_whole, too_close,
+    Budget, Detail, FIRST_SAMPLE, REACH, Rounding, Traits, UNBOUNDED, codes, make_realistic, or_zero, rounds_to_whole,
+    too_close,
 };
 use crate::arithmetic::{Scratch, values_of};
 use crate::eval::{Block, Span};
@@ -44,8 +45,12 @@ impl Budget<'_> {
         let mut with_result = [a, b, c, y];
         with_result[args.len()] = y;
 
-        if node.rounds() {
+        let Traits { part, format, .. } = self.traits[id];
+        if node.rounds() && !(part.is_only_encoded && map.accuracy() == Accuracy::Rounded) {
             self.own_error(id, map, &with_result, variance, slopes);
+            if part.decides {
+                codes::clear_exact(map, format, &with_result, variance);
+            }
         } else {
             variance.fill(0.0);
         }
@@ -59,6 +64,11 @@ impl Budget<'_> {
         let (is_fold, is_certain) = (!matches!(node.op, Op::Map(_)), self.decides_on_inputs(id));
         let inexact = |which: usize| is_fold || (self.inexact[node.args[which]] && !is_certain);
         for (which, arg) in args.iter().enumerate().filter(|(which, _)| inexact(*which)) {
+            if codes::makes_codes(map) {
+                let arg = (which, *arg, self.formula.nodes[node.args[which]].integer);
+                codes::add_jumps(map, arg, &with_result, variance, [moved, image, slopes, is_followed]);
+                continue;
+            }
             map.slopes(which, &with_result, slopes);
             let incoming = arg.plane(1);
             if matches!(map, Map::Add | Map::Sub) {

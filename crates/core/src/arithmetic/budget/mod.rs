@@ -7,6 +7,7 @@
 //! Through many softmaxes and norms, variances grow without bound, since they never cancel. Samples do
 //! cancel. So a *realistic* budget holds each variance to a small multiple of what its samples show.
 
+mod codes;
 mod maps;
 mod model;
 mod products;
@@ -109,6 +110,7 @@ struct Traits {
     chosen: bool,
     /// Since the last sum, doubt about indices has joined its variance but not its samples.
     unsampled: bool,
+    part: codes::Part,
 }
 
 fn rounds_to_whole(map: Map) -> bool {
@@ -134,9 +136,12 @@ fn is_whole(formula: &Formula, node: &Node, traits: &[Traits]) -> bool {
 impl<'a> Budget<'a> {
     pub fn new(formula: &'a Formula, model: Model) -> Self {
         let (mut inexact, mut traits) = (Vec::<bool>::new(), Vec::<Traits>::new());
-        for (id, node) in formula.nodes.iter().enumerate() {
-            let format = model.format_of(formula, id);
-            let stored_in = if let Op::Input(input) = node.op { formula.inputs[input].dtype.format() } else { None };
+        for (id, (node, part)) in formula.nodes.iter().zip(codes::parts(formula)).enumerate() {
+            let format = if part.dequantises { model.working } else { model.format_of(formula, id) };
+            let stored_in = match node.op {
+                Op::Input(input) if !part.is_never_rounded => formula.inputs[input].dtype.format(),
+                _ => None,
+            };
             let is_rounded = match node.op {
                 Op::Input(_) => stored_in.is_some_and(|stored_in| model.loose && stored_in > format),
                 Op::Constant(number) => !node.integer && !format.holds(number.0),
@@ -174,7 +179,7 @@ impl<'a> Budget<'a> {
             let computed = !is_settled && (is_rounded || has_doubt || args().any(|arg| arg.computed));
             let is_perturbed = model.loose && stored_in.is_some();
             inexact.push(!is_settled && (computed || is_perturbed || node.args.iter().any(|&arg| inexact[arg])));
-            traits.push(Traits { format, rounding, computed, positive, whole, chosen, unsampled });
+            traits.push(Traits { format, rounding, computed, positive, whole, chosen, unsampled, part });
         }
         let gradients = (0..formula.outputs.len()).filter(|&output| !formula.differentiated_by(output).is_empty());
         let routes_gradient = formula.needed(&gradients.map(|output| formula.outputs[output].node).collect::<Vec<_>>());

@@ -46,7 +46,7 @@ const FUNCTIONS: [(Map, [&str; 3]); 28] = [
     (Map::Log1p, ["log1p(A)", "log1p_wide(A)", "A.log1p()"]),
 ];
 
-const IN_TRITON: [Map; 6] = [Map::Exp, Map::Exp2, Map::Log, Map::Erf, Map::Sin, Map::Cos];
+const IN_TRITON: [Map; 7] = [Map::Exp, Map::Exp2, Map::Log, Map::Log2, Map::Erf, Map::Sin, Map::Cos];
 
 /// An expression that can be an operand: itself, or in brackets.
 pub(super) fn operand(text: &str) -> String {

@@ -297,7 +297,7 @@ impl<'a> Graph<'a> {
     /// Each constant: in all its uses, and then in each alone.
     fn constants(&self) -> Vec<(Vec<Use>, f64)> {
         let mut by_value: Vec<(Vec<Use>, f64)> = Vec::new();
-        for (id, _, node) in self.maps().filter(|(_, map, _)| ![Map::Accumulated, Map::Quantize].contains(map)) {
+        for (id, _, node) in self.maps().filter(|(_, map, _)| *map != Map::Accumulated) {
             for (which, value) in
                 (0..node.args.len()).filter_map(|which| Some((which, self.source((id, which)).constant()?)))
             {

@@ -52,7 +52,7 @@ pub(in crate::verdict) fn may_accuse(evidence: &Evidence) -> bool {
 fn has_spare_digits(evidence: &Evidence) -> bool {
     evidence.tight.allowance.format >= Some(Format::Float32)
         && !evidence.case.trials.variable.is_empty()
-        && !evidence.has(|node| node.op == Op::Map(Map::Quantize))
+        && !evidence.has(|node| matches!(node.op, Op::Map(Map::Quantize(_))))
         && !holds_all(evidence.storage, &evidence.trial.outputs[evidence.output])
 }
 

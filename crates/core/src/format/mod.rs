@@ -1,24 +1,30 @@
 //! Binary floating-point formats as data, and rounding to any of them.
 
+mod cast;
+mod codes;
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+pub use cast::{Cast, Mode};
+
 use crate::simd::vectorised;
 
-/// Ordered from the least precise to the most.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Format {
-    #[serde(rename = "float8_e5m2")]
-    Float8E5M2,
-    #[serde(rename = "float8_e4m3fn")]
-    Float8E4M3,
-    BFloat16,
-    Float16,
-    Tf32,
-    Float32,
-    Float64,
+/// What a format does with the codes that IEEE 754 keeps for infinity and NaN.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Specials {
+    Ieee,
+    /// The top exponent holds numbers too, and only its last code is NaN.
+    LastCodeIsNan,
+    /// There is no infinity, and the code of negative zero is NaN.
+    NegativeZeroIsNan,
+    /// Every code is a number, so an overflow gives the largest.
+    None,
+    /// Only positive powers of two, and NaN.
+    PowersOfTwo,
+    /// HiFloat8: fewer digits the further a value is from 1. The record has the most.
+    Tapered,
 }
 
 struct Record {
@@ -26,12 +32,50 @@ struct Record {
     /// Significand bits, the leading one included.
     precision: i32,
     exponent_bits: i32,
-    /// Without infinities the top exponent holds numbers too, and only its last code is NaN.
-    has_infinity: bool,
+    bias: i32,
+    specials: Specials,
+}
+
+macro_rules! formats {
+    ($($variant:ident $name:literal $precision:literal $exponent_bits:literal $bias:literal $specials:ident;)*) => {
+        /// Ordered from the least precise to the most. Files hold the name, so a row may go anywhere.
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        pub enum Format { $(#[serde(rename = $name)] $variant,)* }
+
+        impl Format {
+            pub const ALL: &[Format] = &[$(Self::$variant),*];
+
+            #[inline(always)]
+            const fn record(self) -> Record {
+                let (name, precision, exponent_bits, bias, specials) = match self {
+                    $(Self::$variant => ($name, $precision, $exponent_bits, $bias, Specials::$specials),)*
+                };
+                Record { name, precision, exponent_bits, bias, specials }
+            }
+        }
+    };
+}
+
+// Precision, exponent bits, bias.
+formats! {
+    Float8E8M0 "float8_e8m0fnu" 1 8 127 PowersOfTwo;
+    Float4E2M1 "float4_e2m1fn" 2 2 1 None;
+    Float6E3M2 "float6_e3m2fn" 3 3 3 None;
+    Float8E5M2Fnuz "float8_e5m2fnuz" 3 5 16 NegativeZeroIsNan;
+    Float8E5M2 "float8_e5m2" 3 5 15 Ieee;
+    Float6E2M3 "float6_e2m3fn" 4 2 1 None;
+    HiFloat8 "hifloat8" 4 4 23 Tapered;
+    Float8E4M3Fnuz "float8_e4m3fnuz" 4 4 8 NegativeZeroIsNan;
+    Float8E4M3 "float8_e4m3fn" 4 4 7 LastCodeIsNan;
+    BFloat16 "bfloat16" 8 8 127 Ieee;
+    Float16 "float16" 11 5 15 Ieee;
+    Tf32 "tf32" 11 8 127 Ieee;
+    Float32 "float32" 24 8 127 Ieee;
+    Float64 "float64" 53 11 1023 Ieee;
 }
 
 /// 2^exponent, for exponents of normal f64 values.
-const fn power_of_two(exponent: i32) -> f64 {
+pub(crate) const fn power_of_two(exponent: i32) -> f64 {
     f64::from_bits(((exponent + 1023) as u64) << 52)
 }
 
@@ -41,28 +85,36 @@ pub(crate) fn binade(x: f64) -> f64 {
     f64::from_bits(x.to_bits() & f64::INFINITY.to_bits())
 }
 
-impl Format {
-    pub const ALL: [Format; 7] =
-        [Self::Float8E5M2, Self::Float8E4M3, Self::BFloat16, Self::Float16, Self::Tf32, Self::Float32, Self::Float64];
+/// Of either sign.
+#[inline(always)]
+pub(crate) fn is_power_of_two(x: f64) -> bool {
+    (x.abs() == binade(x)) & (x != 0.0) & x.is_finite()
+}
 
-    const fn record(self) -> Record {
-        let (name, precision, exponent_bits, has_infinity) = match self {
-            Self::Float8E5M2 => ("float8_e5m2", 3, 5, true),
-            Self::Float8E4M3 => ("float8_e4m3fn", 4, 4, false),
-            Self::BFloat16 => ("bfloat16", 8, 8, true),
-            Self::Float16 => ("float16", 11, 5, true),
-            Self::Tf32 => ("tf32", 11, 8, true),
-            Self::Float32 => ("float32", 24, 8, true),
-            Self::Float64 => ("float64", 53, 11, true),
-        };
-        Record { name, precision, exponent_bits, has_infinity }
+/// `floor(log2(|x|))`, for normal f64 values.
+#[inline(always)]
+pub(crate) fn exponent_of(x: f64) -> i32 {
+    (binade(x).to_bits() >> 52) as i32 - 1023
+}
+
+/// The fraction bits that HiFloat8 has for an exponent.
+#[inline(always)]
+fn tapered_fraction_bits(exponent: i32) -> i32 {
+    match exponent {
+        -3..=3 => 3,
+        -7..=7 => 2,
+        -15.. => 1,
+        _ => 0,
     }
+}
 
+impl Format {
     pub fn parse(name: &str) -> crate::Result<Self> {
         if name.eq_ignore_ascii_case("tf32") {
             return Ok(Self::Tf32);
         }
-        crate::DType::parse(name)?.format().ok_or_else(|| crate::Error(format!("{name} is not a float format")))
+        let format = crate::DType::parse(name)?.unpacked().format();
+        format.ok_or_else(|| crate::Error(format!("{name} is not a float format")))
     }
 
     pub const fn name(self) -> &'static str {
@@ -73,8 +125,9 @@ impl Format {
         self.record().precision
     }
 
-    const fn bias(self) -> i32 {
-        (1 << (self.record().exponent_bits - 1)) - 1
+    /// Eight bits or fewer. Nobody computes in such a format, so rounding to it is part of the mathematics.
+    pub fn is_narrow(self) -> bool {
+        self < Self::BFloat16
     }
 
     /// `2^-precision`: the largest relative error of one rounding.
@@ -83,30 +136,50 @@ impl Format {
     }
 
     pub const fn smallest_normal(self) -> f64 {
-        power_of_two(1 - self.bias())
+        let Record { bias, specials, .. } = self.record();
+        power_of_two(if matches!(specials, Specials::PowersOfTwo) { -bias } else { 1 - bias })
     }
 
     pub const fn largest(self) -> f64 {
-        let step = 2.0 * self.unit_roundoff();
-        if self.record().has_infinity {
-            (2.0 - step) * power_of_two(self.bias())
-        } else {
-            (2.0 - 2.0 * step) * power_of_two(self.bias() + 1)
+        let Record { exponent_bits, bias, specials, .. } = self.record();
+        let (step, top) = (2.0 * self.unit_roundoff(), (1 << exponent_bits) - 1 - bias);
+        match specials {
+            Specials::Ieee | Specials::PowersOfTwo => (2.0 - step) * power_of_two(top - 1),
+            Specials::LastCodeIsNan => (2.0 - 2.0 * step) * power_of_two(top),
+            Specials::NegativeZeroIsNan | Specials::None => (2.0 - step) * power_of_two(top),
+            Specials::Tapered => power_of_two(15),
         }
     }
 
     const fn overflow(self) -> f64 {
-        if self.record().has_infinity { f64::INFINITY } else { f64::NAN }
+        match self.record().specials {
+            Specials::Ieee | Specials::Tapered => f64::INFINITY,
+            Specials::None => self.largest(),
+            _ => f64::NAN,
+        }
+    }
+
+    /// Whether it has ties to even, zeros of both signs, and as many digits in every binade.
+    #[inline(always)]
+    fn is_regular(self) -> bool {
+        matches!(self.record().specials, Specials::Ieee | Specials::LastCodeIsNan | Specials::None)
     }
 
     /// The distance between neighbouring values of this format around `x`.
     #[inline(always)]
     pub fn ulp(self, x: f64) -> f64 {
-        binade(x).max(self.smallest_normal()) * (2.0 * self.unit_roundoff())
+        let size = binade(x).max(self.smallest_normal());
+        match self {
+            Self::HiFloat8 => size * power_of_two(-tapered_fraction_bits(exponent_of(size))),
+            _ => size * (2.0 * self.unit_roundoff()),
+        }
     }
 
-    /// The nearest value of this format, ties to even. This is the specification of all rounding.
+    /// The nearest value of this format, as a plain cast gives it. This is the specification of all rounding.
     pub fn round(self, x: f64) -> f64 {
+        if !self.is_regular() {
+            return Cast::plain(self).apply(x);
+        }
         let rounded = if x.is_finite() { (x / self.ulp(x)).round_ties_even() * self.ulp(x) } else { x };
         if rounded.abs() > self.largest() { self.overflow().copysign(x) } else { rounded }
     }
@@ -130,6 +203,9 @@ impl Format {
         if self == Self::Float64 {
             return;
         }
+        if !self.is_regular() {
+            return values.iter_mut().for_each(|value| *value = self.round(*value));
+        }
         let (smallest, largest, overflow) = (self.smallest_normal(), self.largest(), self.overflow());
         let shift = power_of_two(53 - self.precision());
         vectorised!({
@@ -141,44 +217,6 @@ impl Format {
                 *value = if rounded > largest { overflow } else { rounded }.copysign(*value);
             }
         })
-    }
-
-    /// The value of a bit pattern.
-    pub fn decode(self, bits: u64) -> f64 {
-        if self == Self::Float64 {
-            return f64::from_bits(bits);
-        }
-        let Record { precision, exponent_bits, has_infinity, .. } = self.record();
-        let (leading_one, top_exponent) = (1u64 << (precision - 1), (1u64 << exponent_bits) - 1);
-        let (fraction, exponent) = (bits % leading_one, (bits / leading_one) & top_exponent);
-        let size = if exponent == top_exponent && has_infinity {
-            if fraction == 0 { f64::INFINITY } else { f64::NAN }
-        } else if exponent == top_exponent && fraction == leading_one - 1 {
-            f64::NAN
-        } else {
-            let significand = if exponent == 0 { fraction } else { leading_one + fraction };
-            significand as f64 * power_of_two(exponent.max(1) as i32 - self.bias() - precision + 1)
-        };
-        if (bits >> (precision - 1 + exponent_bits)) & 1 == 1 { -size } else { size }
-    }
-
-    /// The bit pattern of a value that this format holds.
-    #[inline(always)]
-    pub(crate) fn encode_exact(self, x: f64) -> u64 {
-        if self == Self::Float64 {
-            return x.to_bits();
-        }
-        let Record { precision, exponent_bits, .. } = self.record();
-        let sign_bit = 1u64 << (precision - 1 + exponent_bits);
-        // Scaling moves this format's exponent range to the bottom of float32's, subnormals included.
-        let scaled = (x.abs() * power_of_two(self.bias() - 127)) as f32;
-        let code = (u64::from(scaled.to_bits()) >> (24 - precision)) & (sign_bit - 1);
-        if x.is_nan() { sign_bit - 1 } else { code | if x.is_sign_negative() { sign_bit } else { 0 } }
-    }
-
-    /// The bit pattern of `x`, rounded.
-    pub fn encode(self, x: f64) -> u64 {
-        self.encode_exact(self.round(x))
     }
 }
 
@@ -224,6 +262,11 @@ mod tests {
     }
 
     #[test]
+    fn the_table_is_in_order_of_precision() {
+        assert!(Format::ALL.is_sorted_by_key(|format| format.precision()));
+    }
+
+    #[test]
     fn every_instruction_set_rounds_as_the_specification_does() {
         let key = crate::random::Key::new(0);
         let ties = SMALL.into_iter().flat_map(|(format, bits)| every_case(format, bits)).map(|case| case.0);
@@ -231,7 +274,7 @@ mod tests {
         let values: Vec<f64> = ties.chain(drawn).collect();
         assert!(values.iter().all(|&x| same(Format::Float32.round(x), f64::from(x as f32))));
         on_every_level(|| {
-            for format in Format::ALL {
+            for &format in Format::ALL {
                 let mut rounded = values.clone();
                 format.round_all(&mut rounded);
                 assert!(values.iter().zip(rounded).all(|(&x, ours)| same(ours, format.round(x))), "{format}");
