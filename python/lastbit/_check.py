@@ -64,7 +64,8 @@ def check(
             and Hugging Face's caches. An argument that the reference changes is judged like an output.
         grad: Also judge gradients: of each float input and parameter, or of the named ones.
         strict: Fail `rounded` too, and a candidate that changes an input which the reference leaves alone.
-        precision: The format that intermediates may be rounded to, if not the narrowest in the call.
+        precision: The format that intermediates may be rounded to, if not the narrowest in the call. Or the scheme
+            that the kernel quantises by where the reference does not, such as "fp8", "mxfp4" or "int8".
         kwargs: Keyword arguments for both functions.
         hold: The names of inputs that keep their values in every run.
         check_dtype: With False a result of another dtype than the reference's is judged, in that dtype.

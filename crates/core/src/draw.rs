@@ -82,7 +82,13 @@ impl Draw {
     }
 
     pub fn tensor(self, key: Key, dtype: DType, shape: &[usize]) -> Tensor {
-        Tensor::from_blocks(dtype, shape, |start, values| self.fill(key, dtype, start as u64, values))
+        Tensor::from_blocks(dtype, shape, |start, values| {
+            self.fill(key, dtype, start as u64, values);
+            // A scale has neither a sign nor a zero.
+            if dtype == DType::Float8E8M0 {
+                values.iter_mut().for_each(|value| *value = if *value == 0.0 { 1.0 } else { value.abs() });
+            }
+        })
     }
 
     fn fill(self, key: Key, dtype: DType, start: u64, values: &mut [f64]) {

@@ -6,8 +6,8 @@ use lastbit::call::{self, Dtypes, FirstRun, Kernel, Role, Signature, Slot};
 use lastbit::rules::Rule;
 use lastbit_core::formula::builtin::{self, Builtin};
 use lastbit_core::rule::Sides;
-use lastbit_core::verdict::{self, Basis, Implementation, kept};
-use lastbit_core::{DType, Format, Result};
+use lastbit_core::verdict::{self, Basis, Implementation, Precision, kept};
+use lastbit_core::{DType, Result};
 use pyo3::prelude::*;
 
 use crate::OrRaise;
@@ -70,7 +70,7 @@ pub struct Problem {
     names: Vec<String>,
     basis: Basis,
     reference: Option<Arc<Py<PyAny>>>,
-    precision: Option<Format>,
+    precision: Precision,
 }
 
 impl Problem {
@@ -122,7 +122,8 @@ impl Problem {
         reference: Option<Py<PyAny>>,
         precision: Option<&str>,
     ) -> PyResult<Self> {
-        let (inputs, precision) = (unwrap_all(inputs), precision.map(Format::parse).transpose().or_raise()?);
+        let (inputs, precision) =
+            (unwrap_all(inputs), precision.map(Precision::parse).transpose().or_raise()?.unwrap_or_default());
         let (slots, skipped) = signature;
         let slot = |(name, role, held): (String, String, bool)| {
             serde_json::from_value::<Role>(role.into()).map(|role| Slot { name, role, held }).or_raise()

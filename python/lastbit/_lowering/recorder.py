@@ -23,6 +23,8 @@ aten = torch.ops.aten
 LARGEST_COMPUTED = 1 << 18
 
 ESCAPES = frozenset({"numpy", "__array__", "tolist", "data_ptr", "__dlpack__"})
+# These come undecomposed only from what the recorder itself spells out.
+VIEWS_OR_COPIES = frozenset({"to", "reshape", "flatten", "contiguous"})
 INDEXING = frozenset({"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index_put"})
 BATCH_NORMS = frozenset({"native_batch_norm", "_native_batch_norm_legit", "cudnn_batch_norm", "miopen_batch_norm"})
 NORMS = BATCH_NORMS | {"native_layer_norm", "native_group_norm"}
@@ -129,6 +131,9 @@ class Recorder(Interceptor):
 
     def dispatch(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         kind, name = traits(op), op.overloadpacket.__name__
+        if name in VIEWS_OR_COPIES:
+            with self:
+                return op.decompose(*args, **kwargs)
         if kind.is_view:
             result = op(*args, **kwargs)
             self.made |= {StorageWeakRef(result.untyped_storage())} if name == "lift_fresh" else set()

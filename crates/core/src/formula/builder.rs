@@ -74,6 +74,11 @@ impl Builder {
         Ok(id)
     }
 
+    /// A node of another formula, whose arguments have `moved` to these ids.
+    pub(crate) fn copy(&self, node: &Node, moved: &[Id]) -> Result<Id> {
+        self.push(Node { args: node.args.iter().map(|&arg| moved[arg]).collect(), ..node.clone() })
+    }
+
     /// A node that holds integers if all of `typed` do.
     pub(super) fn derive(&self, op: Op, args: &[Id], shape: &[usize], typed: &[Id]) -> Result<Id> {
         let integer = typed.iter().all(|&arg| self.is_integer(arg));

@@ -197,6 +197,12 @@ functions! {
     Lgamma "lgamma" (x) -> y = libm::lgamma(x), [lgamma_slope(x)], Library, Root;
 }
 
+impl Map {
+    pub(crate) fn rounds_to_whole(self) -> bool {
+        matches!(self, Map::Floor | Map::Ceil | Map::Trunc | Map::Round)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

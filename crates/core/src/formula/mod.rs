@@ -8,6 +8,7 @@ mod migration;
 mod movement;
 pub(crate) mod names;
 mod operators;
+pub(crate) mod quantisers;
 mod validate;
 
 use std::hash::{Hash, Hasher};
@@ -259,6 +260,9 @@ pub struct Formula {
     /// The first node of a backward pass. Plans do not keep this either.
     #[serde(skip)]
     pub(crate) backward_start: Option<Id>,
+    /// Some inputs take their values from each run's outputs.
+    #[serde(skip)]
+    pub(crate) follows_runs: bool,
     /// For each node. Nor do plans keep these.
     #[serde(skip)]
     pub(crate) origins: Vec<Origin>,
@@ -394,6 +398,14 @@ impl Formula {
         (node.op == Op::Map(map)).then_some(&node.args)
     }
 
+    /// A copy in which some nodes' users get `change` of them.
+    pub(crate) fn changing(&self, ids: &[Id], change: impl Fn(&Builder, Id, Id) -> Result<Id>) -> Result<Formula> {
+        let changed = |f: &Builder, id: Id, moved: &[Id]| {
+            ids.contains(&id).then(|| change(f, id, f.copy(&self.nodes[id], moved)?)).transpose()
+        };
+        Ok(self.rewrite(changed)?.0)
+    }
+
     /// A copy in which `replace` may give a node another definition. It is called in order with each
     /// node and the new ids of the earlier ones. Returns the new id of each node that was needed.
     pub(crate) fn rewrite(
@@ -416,9 +428,7 @@ impl Formula {
             builder.set_origin(Origin { cast: None, ..self.origin(id).clone() });
             moved[id] = match replace(&builder, id, &moved)? {
                 Some(replacement) => builder.reshape(replacement, &node.shape)?,
-                None => {
-                    builder.push(Node { args: node.args.iter().map(|&arg| moved[arg]).collect(), ..node.clone() })?
-                }
+                None => builder.copy(node, &moved)?,
             };
             if let Some(format) = self.origin(id).cast {
                 builder.note_cast(moved[id], format);

@@ -47,7 +47,7 @@ pub(super) trait Facts {
     fn is_lost_digits(&self) -> bool;
 }
 
-/// The rows of the table, and then what only another run than the user's can show.
+/// The rows of the table, then what only another run than the user's can show, and the passes by statistics.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Row {
     NoTruth,
@@ -66,6 +66,8 @@ pub enum Row {
     Unrepeatable,
     Stale,
     WiderUnknown,
+    Quantised,
+    Statistical,
 }
 
 type Test = fn(&dyn Facts) -> bool;
@@ -127,6 +129,8 @@ impl Row {
             Self::Unrepeatable => ("unrepeatable", Verdict::Wrong),
             Self::Stale => ("stale", Verdict::Wrong),
             Self::WiderUnknown => ("wider_unknown", Verdict::Undecided),
+            Self::Quantised => ("quantised", Verdict::Rounded),
+            Self::Statistical => ("statistical", Verdict::Rounded),
         }
     }
 

@@ -21,6 +21,16 @@ pub(super) const FEW_NUDGES: u64 = 5;
 /// Elements that the analysis of an error looks at, of each kind.
 pub(super) const SAMPLES: usize = 1 << 12;
 
+/// Up to this many elements of an output are weighed against a quantisation scheme's cost.
+pub(super) const MOST_WEIGHED: usize = 1 << 22;
+
+/// A failure is tried against every scheme only up to this many element operations.
+pub(super) const LARGEST_WEIGHED: usize = 1 << 28;
+
+/// A random reference runs three times this often, for outputs of up to so many elements.
+pub(super) const CHANCE_RUNS: usize = 32;
+pub(super) const MOST_BY_CHANCE: usize = 1 << 24;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Step {
     Budget,

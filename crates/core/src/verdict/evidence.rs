@@ -19,7 +19,7 @@ use super::trials::{Recipe, Trial};
 use super::variations::Variation;
 use crate::arithmetic::{Exact, Model, Simulated};
 use crate::eval::{Evaluation, Span};
-use crate::formula::{Id, Map, Node, Op};
+use crate::formula::{Id, Map, Node, Op, quantisers};
 use crate::plan::Plan;
 use crate::{Format, Result, Tensor};
 
@@ -126,7 +126,15 @@ impl<'a> Evidence<'a> {
         if !self.has(|node| node.rounds() || node.op == Op::Map(Map::Uncertain)) {
             return beyond_tight();
         }
-        let harmless = budgets.measure(self.place(), self.case.harmless(self.storage), allowance)?;
+        // Codes that may flip would cost about as much as quantising does, and hide most bugs.
+        let (model, formula) = (self.case.harmless(self.storage), self.case.formula);
+        let exact_codes = quantisers::requantises(formula, formula.outputs[self.output].node)
+            .then(|| budgets.measure(self.place(), Model { exact_codes: true, ..model }, allowance))
+            .transpose()?;
+        let harmless = match exact_codes.filter(Measure::holds) {
+            Some(measure) => measure,
+            None => budgets.measure(self.place(), model, allowance)?,
+        };
         // Rounding that can give any value, NaN included, is not harmless.
         let is_lost = |s: &Sample| !s.actual.is_finite() && allowance.excess(s.actual, s.truth) > s.truth.abs();
         if harmless.score.lost == 0 && self.tight.offenders.iter().any(is_lost) {
@@ -180,6 +188,10 @@ impl<'a> Evidence<'a> {
 
     pub fn has(&self, test: impl Fn(&Node) -> bool) -> bool {
         self.nodes().any(|(_, node)| test(node))
+    }
+
+    pub fn has_narrow_output(&self) -> bool {
+        self.trial.outputs[self.output].dtype().format().is_some_and(Format::is_narrow)
     }
 
     /// The widest budget that the error breaks.

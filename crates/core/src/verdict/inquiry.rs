@@ -164,6 +164,7 @@ fn on_probes<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
         return None;
     }
     let mut variations = probes::for_holes(given);
+    variations.extend(probes::for_ties(given));
     if given.size > Size::Tight {
         variations
             .extend(probes::usual(given).into_iter().filter(|usual| !variations.contains(usual)).collect::<Vec<_>>());
@@ -198,6 +199,7 @@ fn accusation<'a>(
         Row::Lasting => evidence.size == Size::Beyond && variation.is_ordinary(given.storage),
         _ => false,
     };
-    let is_finite = evidence.broken().offenders.iter().all(|sample| sample.error().is_finite());
+    let is_finite = evidence.broken().offenders.iter().all(|sample| sample.error().is_finite())
+        || (row == Row::Edit && evidence.has_narrow_output());
     (is_a_bug && is_finite && !evidence.tight.power.truth_is_zero).then(|| Decision::by(row, evidence))
 }

@@ -135,6 +135,41 @@ pub(super) const USUAL_EPSILON: f64 = 1e-6;
 /// A region is named only if chance would put all offenders in it less often than this.
 pub(super) const CHANCE: f64 = 1e-3;
 
+// Quantisation schemes. A cost is the error of the scheme's simulation, as a root mean square of `z`.
+
+/// Right kernels differ in their blocks, scales and order, and stay under this multiple of the cost.
+pub(super) const NOISE_LIMIT: f64 = 1.4;
+
+/// One row or column stays under this multiple.
+pub(super) const LINE_LIMIT: f64 = 1.75;
+
+/// A simulation that happens to be nearly exact, as on few or round values, still counts as this cost.
+pub(super) const LEAST_COST: f64 = 0.6;
+
+/// An error under this share of a scheme's cost is no sign of that scheme. One factor alone costs 0.7.
+pub(super) const LEAST_COST_SHARE: f64 = 0.5;
+
+/// Clipping and flushing shrink results. Other right kernels shrink them by up to this share of their noise more.
+pub(super) const SLOPE_SHARE: f64 = 0.25;
+
+/// Under quantisation noise, an edit accuses if it leaves less than this share of the error's energy.
+pub(super) const EDIT_LEAVES_OF_NOISE: f64 = 0.7;
+
+// Random references.
+
+/// With its deviation known from 32 runs, chance takes a statistic this far once in 100 million times.
+pub(super) const CHANCE_DEVIATIONS: f64 = 8.0;
+
+/// With fewer random elements the statistics are too far from normal to accuse.
+pub(super) const FEWEST_RANDOM: usize = 256;
+
+/// A pass must rule out a rate that is off by more than this.
+pub(super) const LARGEST_UNSEEN_BIAS: f64 = 0.1;
+
+/// A value is a possible one within this many roundings of itself, and this many wide ones of a typical value.
+pub(super) const RANDOM_ROUNDINGS: f64 = 6.0;
+pub(super) const RANDOM_WIDE_ROUNDINGS: f64 = 64.0;
+
 // The sampled basis.
 
 /// A truth that is noisier than this many float32 roundings, and than half a rounding of the storage format,

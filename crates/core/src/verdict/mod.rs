@@ -4,6 +4,7 @@
 //! `inquiry` says which runs are made and which of them count.
 
 mod case;
+mod chance;
 mod conservation;
 mod decide;
 mod effort;
@@ -20,6 +21,7 @@ mod probes;
 mod problem;
 mod report;
 mod residual;
+mod schemes;
 mod score;
 mod screen;
 mod trials;
@@ -31,6 +33,7 @@ use std::fmt;
 pub use decide::Row;
 pub use picture::Picture;
 pub use problem::{Basis, Problem};
+pub use schemes::Precision;
 pub use trials::kept;
 pub use variations::{Statistics, statistics};
 pub(crate) use variations::{Variation, variable};
@@ -85,6 +88,8 @@ pub enum Kind {
     Nondeterministic,
     Adjoint,
     GradientSum,
+    Quantisation,
+    Distribution,
 }
 
 impl Kind {
@@ -103,6 +108,8 @@ impl Kind {
             Self::Nondeterministic => "nondeterministic",
             Self::Adjoint => "adjoint",
             Self::GradientSum => "gradient_sum",
+            Self::Quantisation => "quantisation",
+            Self::Distribution => "distribution",
         }
     }
 }

@@ -12,7 +12,7 @@ use super::trials::Recipe;
 use super::variations::{Variation, is_neutral};
 use crate::Tensor;
 use crate::arithmetic::{Detail, Model};
-use crate::formula::{Formula, Map, Op};
+use crate::formula::{Formula, Map, Op, quantisers};
 
 /// How many inputs are varied one at a time.
 const MOST_INPUTS: usize = 4;
@@ -55,29 +55,32 @@ pub(super) fn for_holes(evidence: &Evidence) -> Vec<Variation> {
         let model = Model { detail, ..case.harmless(case.storage) };
         let (unedited, deviations) = (Unedited::default(), OnceCell::new());
         let operands = &case.oracle.operands(inputs).ok()?;
-        let evaluate = |changes: &[_]| {
-            case.effort.spend(Step::Edits, replay.work).then(|| replay.edited(changes, operands, &unedited).ok())?
-        };
-        let truth = evaluate(&[])?;
+        let is_affordable = || case.effort.spend(Step::Edits, replay.work);
+        let truth = is_affordable().then(|| replay.edited(&[], operands, &unedited).ok())??;
         let least = TAIL * root_mean_square(truth.iter().copied().filter(|value| value.is_finite()));
         // The budget is evaluated only for a change that is large enough to be worth it.
         let deviation = |at: usize| {
             deviations.get_or_init(|| replay.deviations(model, operands)).as_ref().map_or(0.0, |all| all[at])
         };
         let z_of = |(at, edited): (usize, f64)| {
+            if evidence.has_narrow_output() && truth[at].is_finite() && !edited.is_finite() {
+                return Some(f64::INFINITY);
+            }
             let change = (edited - truth[at]).abs();
             (edited.is_finite() && change > visible * truth[at].abs().max(least)).then(|| change / deviation(at))
         };
         let mut shows_any = false;
         edits.retain(|edit| {
-            let Some(edited) = evaluate(&edit.changes(case.formula)) else { return false };
+            let Some(edited) = is_affordable().then(|| edit.values(&replay, operands, &unedited)).flatten() else {
+                return false;
+            };
             let largest = edited.into_iter().enumerate().filter_map(z_of).fold(0.0, f64::max);
             shows_any |= largest > z_limit(count);
             largest <= MARGIN * z_limit(count)
         });
         Some(shows_any)
     };
-    let (mut holes, mut chosen) = (to_be_shown(case.formula, replay.root), Vec::new());
+    let (mut holes, mut chosen) = (to_be_shown(case.formula, evidence.output), Vec::new());
     holes.retain(|edit| !needs_special_values(case.formula, edit));
     // An edit that reproduces the kernel here, but too faintly to accuse, is the first to look for elsewhere.
     let suspected = evidence.suspected_edit().map(|found| found.edit.clone());
@@ -108,6 +111,12 @@ pub(super) fn for_holes(evidence: &Evidence) -> Vec<Variation> {
         }
     }
     chosen
+}
+
+/// Inputs of many digits hardly ever put a quantiser on a tie.
+pub(super) fn for_ties(evidence: &Evidence) -> Option<Variation> {
+    let (formula, input) = (evidence.case.formula, *evidence.case.trials.variable.first()?);
+    quantisers::has_exact_ties(formula, formula.outputs[evidence.output].node).then_some(Variation::Coarse { input })
 }
 
 /// Probes for bugs that are no edit, the most telling first: large values at the ends of each axis, where dropped

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use super::case::Case;
 use super::effort::{Effort, RERUN_WHEN_SOUND};
 use super::oracle::sampled::{self, Sampled};
-use super::oracle::{Budgets, Oracle, Unsorted};
+use super::oracle::{self, Budgets, Oracle};
 use super::score::{Allowance, beyond_f64};
 use super::trials::{Recipe, Trial, Trials, bytes_of, kept};
 use super::variations::{Variation, variable, widened};
-use super::{Implementation, Judgement, OutputJudgement, Row, Verdict, inquiry, screen};
+use super::{Implementation, Judgement, OutputJudgement, Precision, Row, Verdict, chance, inquiry, schemes, screen};
 use crate::arithmetic::Model;
 use crate::compare::{Limits, compare};
 use crate::eval::Schedule;
@@ -33,8 +33,7 @@ pub struct Problem<'a> {
     pub basis: Basis,
     /// The function that the formula was lowered from.
     pub reference: Option<Box<dyn Implementation + 'a>>,
-    /// Overrides the storage format.
-    pub precision: Option<Format>,
+    pub precision: Precision,
 }
 
 fn has_long_integers(tensors: &[Tensor]) -> bool {
@@ -51,7 +50,7 @@ impl Problem<'_> {
         } else {
             Basis::Formula(formula)
         };
-        Ok(Self { inputs, fixed, names, basis, reference: None, precision: None })
+        Ok(Self { inputs, fixed, names, basis, reference: None, precision: Precision::default() })
     }
 
     pub fn formula(&self) -> Result<Arc<Formula>> {
@@ -101,7 +100,7 @@ impl Problem<'_> {
     ) -> Judgement {
         if let Basis::Formula(formula) = &self.basis {
             let is_large = bytes_of(self.inputs.iter().chain(outputs)) > RERUN_WHEN_SOUND;
-            let storage = self.precision.unwrap_or(formula.storage());
+            let storage = self.precision.format.unwrap_or(formula.storage());
             let screened = || {
                 (is_large && !has_long_integers(outputs))
                     .then(|| screen::screen(formula, &self.inputs, outputs, storage))?
@@ -114,31 +113,52 @@ impl Problem<'_> {
         if let Basis::Formula(formula) = self.basis.clone() {
             let other_form = forms::covering_backward_passes(&formula);
             let form = other_form.as_ref().unwrap_or(&formula);
-            let unsorted = Unsorted::of(form);
-            let oracle = unsorted.as_ref().map_or(form as &dyn Oracle, |unsorted| unsorted);
-            let rules = Rules { fixed: &self.fixed, storage: formula.storage(), precision: self.precision };
-            let judgement = match followed_run(oracle, &self.inputs, outputs) {
+            let following = oracle::following(form);
+            let oracle = following.as_deref().unwrap_or(form);
+            let rules = Rules { fixed: &self.fixed, storage: formula.storage(), precision: self.precision.format };
+            let mut judgement = match followed_run(oracle, &self.inputs, outputs) {
                 Ok(given) => rules.judge(oracle, given, implementation.as_deref_mut(), self.reference.as_deref_mut()),
                 Err(cause) => Judgement::undecided(cause.0),
             };
+            let storage = self.precision.format.unwrap_or(formula.storage());
+            schemes::review(&mut judgement, &formula, (&self.inputs, outputs), (self.precision.scheme, storage));
             if self.reference.is_some() && has_long_integers(outputs) {
                 self.basis = Basis::Sampled("integers beyond 2^53".into());
             } else if judgement.verdict() < Verdict::Lossy || self.confirm(false) {
                 return judgement;
             }
         }
+        let mut judgement = self.judge_by_sampling(outputs, implementation);
+        if let Some(scheme) = self.precision.scheme.filter(|_| !judgement.malformed) {
+            for report in judgement.outputs.iter_mut().filter(|report| report.verdict >= Verdict::Lossy) {
+                let reason = format!("what {scheme} quantisation costs is known only for a reference with a formula");
+                *report = OutputJudgement::plain(&report.name, Row::NoTruth, reason);
+            }
+        }
+        judgement
+    }
+
+    fn judge_by_sampling(
+        &mut self,
+        outputs: &[Tensor],
+        implementation: Option<&mut (dyn Implementation + '_)>,
+    ) -> Judgement {
         let Some(reference) = self.reference.as_deref_mut() else {
             return Judgement::undecided(match &self.basis {
                 Basis::Sampled(obstacle) => obstacle,
                 Basis::Formula(_) => "there is no reference",
             });
         };
-        let sampled = match Sampled::new(reference, (&self.inputs, outputs), &self.fixed, &self.names, self.precision) {
-            Ok(sampled) => sampled,
-            Err(cause) => return Judgement::undecided(cause.0),
-        };
+        let sampled =
+            match Sampled::new(reference, (&self.inputs, outputs), &self.fixed, &self.names, self.precision.format) {
+                Ok(sampled) => sampled,
+                Err(cause) => {
+                    let by_chance = self.judge_by_chance(outputs, implementation);
+                    return by_chance.unwrap_or(Err(cause)).unwrap_or_else(|cause| Judgement::undecided(cause.0));
+                }
+            };
         malformed(sampled.formula(), outputs).unwrap_or_else(|| {
-            let rules = Rules { fixed: &self.fixed, storage: sampled.storage, precision: self.precision };
+            let rules = Rules { fixed: &self.fixed, storage: sampled.storage, precision: self.precision.format };
             let mut judgement =
                 rules.judge(&sampled, given_run(&self.inputs, sampled.given.clone(), outputs), implementation, None);
             for ((report, actual), truth) in judgement.outputs.iter_mut().zip(outputs).zip(sampled.truth()) {
@@ -153,6 +173,43 @@ impl Problem<'_> {
             }
             judgement
         })
+    }
+
+    /// None unless the reference is random. Its other outputs are judged as those of any function.
+    fn judge_by_chance(
+        &mut self,
+        outputs: &[Tensor],
+        implementation: Option<&mut (dyn Implementation + '_)>,
+    ) -> Option<Result<Judgement>> {
+        let reference = self.reference.as_deref_mut()?;
+        let random = Some(chance::random_outputs(reference, &self.inputs)).filter(|random| !random.is_empty())?;
+        let own = reference.run(&self.inputs).ok()?;
+        let names = sampled::names_of(&self.names, own.len());
+        if let Some(judgement) =
+            malformed(&sampled::uncertain_formula(&names, &own, own.iter().map(Tensor::dtype)).ok()?, outputs)
+        {
+            return Some(Ok(judgement));
+        }
+        let mut reports = match chance::judge(reference, (&self.inputs, outputs), &random, &names) {
+            Ok(reports) => reports,
+            Err(cause) => return Some(Err(cause)),
+        };
+        let steady: Vec<usize> = (0..outputs.len()).filter(|output| !random.contains(output)).collect();
+        let picked = |all: &[Tensor]| steady.iter().filter_map(|&output| all.get(output).cloned()).collect::<Vec<_>>();
+        if !steady.is_empty() {
+            let mut rest = Problem {
+                inputs: self.inputs.clone(),
+                fixed: self.fixed.clone(),
+                names: steady.iter().map(|&output| names[output].clone()).collect(),
+                basis: self.basis.clone(),
+                reference: Some(Box::new(|inputs: &[Tensor]| Ok(picked(&reference.run(inputs)?)))),
+                precision: self.precision,
+            };
+            let mut kernel = implementation.map(|kernel| |inputs: &[Tensor]| Ok(picked(&kernel.run(inputs)?)));
+            reports.extend(rest.judge_by_sampling(&picked(outputs), kernel.as_mut().map(|kernel| kernel as _)).outputs);
+        }
+        reports.sort_by_key(|report| names.iter().position(|name| *name == report.name));
+        Some(Ok(Judgement { outputs: reports, steps: vec!["statistics"], skipped: Vec::new(), malformed: false }))
     }
 }
 
@@ -206,8 +263,8 @@ fn malformed(formula: &Formula, outputs: &[Tensor]) -> Option<Judgement> {
 
 /// Whether the reference's own run is near the formula, however it rounds. None if it refuses the inputs.
 fn agrees(formula: &Formula, inputs: &[Tensor], reference: &mut dyn Implementation) -> Option<bool> {
-    let unsorted = Unsorted::of(formula);
-    let oracle = unsorted.as_ref().map_or(formula as &dyn Oracle, |unsorted| unsorted);
+    let following = oracle::following(formula);
+    let oracle = following.as_deref().unwrap_or(formula);
     let (run, effort) = (followed_run(oracle, inputs, &reference.run(inputs).ok()?).ok()?, Effort::default());
     let (budgets, model) = (
         Budgets::new(oracle.formula(), &effort),

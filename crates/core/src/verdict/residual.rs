@@ -20,6 +20,7 @@ const NODE_WORK: usize = 4096;
 /// Evaluates one output at some of its elements.
 pub(super) struct Replay<'a> {
     pub formula: &'a Formula,
+    pub output: usize,
     pub root: Id,
     pub indices: Vec<usize>,
     demand: Demand,
@@ -39,7 +40,7 @@ impl<'a> Replay<'a> {
         let of_node = |(id, node): (Id, &Node)| {
             demand.work(formula, id) / if node.op == Op::Contract { 16 } else { 1 } + NODE_WORK
         };
-        Self { work: formula.ancestry(&[root]).map(of_node).sum(), formula, root, indices, demand }
+        Self { work: formula.ancestry(&[root]).map(of_node).sum(), formula, output, root, indices, demand }
     }
 
     fn read(

@@ -240,7 +240,11 @@ pub(super) fn samples(
 
 /// All of `0..count` if that is few, else one at random from each of many equal stretches.
 pub(super) fn spread_over(count: usize) -> impl Iterator<Item = usize> {
-    let taken = count.min(SAMPLES);
+    spread_widely(count, SAMPLES)
+}
+
+pub(super) fn spread_widely(count: usize, most: usize) -> impl Iterator<Item = usize> {
+    let taken = count.min(most);
     let edge = move |nth: usize| (nth as u128 * count as u128 / taken as u128) as usize;
     (0..taken).map(move |nth| edge(nth) + Key::new(0).below(nth as u64, edge(nth + 1) - edge(nth)))
 }

@@ -1,8 +1,12 @@
 //! The other inputs that a kernel is rerun on: nudges and probes. All stay representable.
 
+use crate::format::{binade, is_power_of_two, power_of_two};
 use crate::random::Key;
 use crate::tensor::row_major_strides;
-use crate::{DType, Format, Tensor};
+use crate::{Cast, DType, Format, Mode, Tensor};
+
+/// Two more than any narrow format has, so that many values lie on its ties.
+const COARSE_DIGITS: i32 = 6;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Variation {
@@ -18,6 +22,8 @@ pub(crate) enum Variation {
     Times { input: Option<usize>, exponent: i32 },
     /// Noise added to one input, which breaks ties and moves it away from zeros or ones.
     Spread { input: usize },
+    /// One input rounded to [`COARSE_DIGITS`] binary digits.
+    Coarse { input: usize },
     /// The same values in another order.
     Shuffled { input: Option<usize> },
     /// Every input rolled by one along its first axis, which keeps each row whole. Vectors stay.
@@ -95,13 +101,22 @@ pub(super) fn is_neutral(tensor: &Tensor) -> bool {
     tensor.dtype().is_float() && tensor.count() > 0 && (is_all(0.0) || is_all(1.0))
 }
 
+/// Whether a float input is all positive powers of two, and not just ones.
+fn is_exact_scale(tensor: &Tensor) -> bool {
+    let is_exact = |value: f64| value > 0.0 && is_power_of_two(value);
+    is_exact(tensor.get(0)) && !tensor.any(|value| !is_exact(value)) && !is_neutral(tensor)
+}
+
 impl Variation {
     /// The one input that it changes, unless it changes all.
     pub(super) fn input(self) -> Option<usize> {
         match self {
             Self::Nudge(_) | Self::Shake(_) | Self::Turned => None,
             Self::Scaled { input, .. } | Self::Times { input, .. } | Self::Shuffled { input } => input,
-            Self::Ends { input, .. } | Self::Shifted { input, .. } | Self::Spread { input } => Some(input),
+            Self::Ends { input, .. }
+            | Self::Shifted { input, .. }
+            | Self::Spread { input }
+            | Self::Coarse { input } => Some(input),
         }
     }
 
@@ -118,9 +133,37 @@ impl Variation {
     pub fn apply(self, inputs: &[Tensor], variable: &[usize]) -> Vec<Tensor> {
         let mut varied = inputs.to_vec();
         for input in self.input().map_or(variable.to_vec(), |input| vec![input]) {
-            varied[input] = self.change(&inputs[input]).with_strides_of(&inputs[input]);
+            let (old, is_later) = (&inputs[input], variable.first() != Some(&input));
+            let changed = match old.dtype().format() {
+                // A kernel may well use only the exponent of such a scale.
+                Some(format) if format == Format::Float8E8M0 || (is_later && is_exact_scale(old)) => {
+                    self.kept_in(old, |new, old| if new > 0.0 { Format::Float8E8M0.round(new) } else { old })
+                }
+                Some(format) if format.is_narrow() => self.in_whole_steps(old, format),
+                _ => self.change(old),
+            };
+            varied[input] = changed.with_strides_of(old);
         }
         varied
+    }
+
+    /// The change in wide arithmetic, made `representable` given each new and old value.
+    fn kept_in(self, tensor: &Tensor, representable: impl Fn(f64, f64) -> f64 + Sync) -> Tensor {
+        let changed = self.change(&tensor.cast(DType::Float32));
+        tensor.map(tensor.dtype(), |index, old| representable(changed.get(index), old))
+    }
+
+    /// A few percent are lost in a narrow format. There a nudge takes half of the values one step nearer zero.
+    fn in_whole_steps(self, tensor: &Tensor, format: Format) -> Tensor {
+        let saturating = Cast { saturates: true, ..Cast::plain(format) };
+        let (Self::Nudge(round) | Self::Shake(round)) = self else {
+            return self.kept_in(tensor, |new, old| if old.is_finite() { saturating.apply(new) } else { old });
+        };
+        tensor.map(tensor.dtype(), |_, value| {
+            let lower = Cast { mode: Mode::TowardZero, ..saturating }.apply(value * (1.0 - f64::EPSILON));
+            let moves = Key::new(round).uniform(value.abs().to_bits() >> 20) < 0.5;
+            if moves && lower != 0.0 && value.is_finite() { lower } else { value }
+        })
     }
 
     fn change(self, tensor: &Tensor) -> Tensor {
@@ -156,6 +199,10 @@ impl Variation {
             }
             Self::Times { exponent, .. } => tensor.map(dtype, |_, value| value * f64::from(exponent).exp2()),
             Self::Spread { .. } => tensor.map(dtype, |index, value| value + Key::new(0).uniform(index as u64) - 0.5),
+            Self::Coarse { .. } => tensor.map(dtype, |_, value| {
+                let step = binade(value) * power_of_two(1 - COARSE_DIGITS);
+                if step.is_normal() { (value / step).trunc() * step } else { value }
+            }),
             Self::Shuffled { .. } => {
                 let mut values = tensor.to_vec();
                 (1..values.len()).for_each(|last| values.swap(last, Key::new(0).below(last as u64, last + 1)));

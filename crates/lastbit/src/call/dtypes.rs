@@ -25,7 +25,8 @@ pub(super) fn accept(problem: &mut Problem, outputs: &[Tensor]) -> Vec<Option<DT
     let narrowest = narrowed.filter(|format| *format >= Format::BFloat16).min();
     let inputs = problem.inputs.iter().filter_map(|input| input.dtype().format());
     let inputs = inputs.filter(|format| *format >= Format::BFloat16).min();
-    problem.precision = problem.precision.or(narrowest.map(|format| format.min(inputs.unwrap_or(format))));
+    problem.precision.format =
+        problem.precision.format.or(narrowest.map(|format| format.min(inputs.unwrap_or(format))));
 
     let mut judged_in = expected.clone();
     if let Basis::Formula(formula) = &mut problem.basis

@@ -4,7 +4,8 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
-use lastbit_core::{DType, Format};
+use lastbit_core::DType;
+use lastbit_core::verdict::Precision;
 
 use crate::files::Hints;
 
@@ -111,9 +112,9 @@ pub struct Judging {
     /// Fail `rounded` too
     #[arg(long)]
     pub strict: bool,
-    /// The format that intermediates may be rounded to [default: the narrowest in the case]
-    #[arg(long, value_name = "DTYPE", value_parser = Format::parse)]
-    pub precision: Option<Format>,
+    /// The format that intermediates may be rounded to [default: the narrowest in the case], or the scheme that the kernel quantises by, such as fp8, mxfp4 or int8
+    #[arg(long, value_name = "DTYPE", value_parser = Precision::parse)]
+    pub precision: Option<Precision>,
     /// Let an acceptance rule decide the exit status: npu-verifier, bitwise, torch, paddle-api-test, kernelbench, flash-attention, cann-single, cann-mixed, cann-l0, cann-l1, cann-l2, allclose(RTOL,ATOL) or a .toml file
     #[arg(long)]
     pub rule: Option<String>,

@@ -226,7 +226,7 @@ fn agenda(sweep: &Sweep, saved: &Saved, mode: Mode) -> Result<Agenda> {
         op: judging.op.clone(),
         grad: judging.grad,
         strict: judging.strict,
-        precision: judging.precision.map(|format| format.to_string()),
+        precision: judging.precision.and_then(|precision| precision.name()).map(String::from),
         rule: judging.rule.as_ref().map(rule).transpose()?,
         any_dtype: judging.no_check_dtype,
         weights: saved.weights.as_deref().map(weights).transpose()?,

@@ -42,7 +42,7 @@ fn drawn(spec: &TensorSpec, key: Key, draw: Option<Draw>) -> Result<Tensor> {
         (_, None, None) => Draw::NORMAL,
         (_, None, Some([low, high])) => Draw::Uniform { low, high },
         (_, Some((least, most)), range) => {
-            let [low, high] = range.unwrap_or([0.0, 9.0]);
+            let [low, high] = range.unwrap_or([0.0, if dtype == dtype.unpacked() { 9.0 } else { most }]);
             Draw::Integers { low: low.ceil().max(least), high: high.floor().min(most) }
         }
     };

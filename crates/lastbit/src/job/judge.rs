@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use lastbit_core::formula::builtin::{Builtin, UPSTREAM};
 use lastbit_core::rule::Sides;
-use lastbit_core::verdict::{Basis, Implementation, Judgement, Problem};
-use lastbit_core::{Error, Format, Result, Tensor, bail, ensure};
+use lastbit_core::verdict::{Basis, Implementation, Judgement, Precision, Problem};
+use lastbit_core::{Error, Result, Tensor, bail, ensure};
 
 use super::inputs::{Inputs, position};
 use super::{Context, Event, Job, Prepared};
@@ -123,7 +123,8 @@ impl<'a> Session<'a> {
             }
             (None, None) => return Err(invalid(Error("a reference needs Python".into()))),
         };
-        problem.precision = job.settings.precision.as_deref().map(Format::parse).transpose().map_err(invalid)?;
+        problem.precision =
+            job.settings.precision.as_deref().map(Precision::parse).transpose().map_err(invalid)?.unwrap_or_default();
         problem.reference = problem.reference.map(|inner| {
             Box::new(Watched { inner: Box::new(Pure(inner)), name: None, calls: 1, tell: context.tell.clone() }) as _
         });

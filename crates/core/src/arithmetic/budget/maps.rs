@@ -1,8 +1,7 @@
 //! How errors pass through a pointwise function, and what the function adds.
 
 use super::{
-    Budget, Detail, FIRST_SAMPLE, REACH, Rounding, Traits, UNBOUNDED, codes, make_realistic, or_zero, rounds_to_whole,
-    too_close,
+    Budget, Detail, FIRST_SAMPLE, REACH, Rounding, Traits, UNBOUNDED, codes, make_realistic, or_zero, too_close,
 };
 use crate::arithmetic::{Scratch, values_of};
 use crate::eval::{Block, Span};
@@ -262,7 +261,7 @@ fn secants(
                 || (variance[i].is_infinite() && y[i] != 0.0);
             let secant = (image[i] - y[i]).abs() / (score * variance[i].sqrt());
             // Rounding to whole numbers passes an error on, and adds no more than a flip.
-            let secant = if rounds_to_whole(map) { secant.min((1.0 + FLIP / variance[i]).sqrt()) } else { secant };
+            let secant = if map.rounds_to_whole() { secant.min((1.0 + FLIP / variance[i]).sqrt()) } else { secant };
             slopes[i] = if unbounded { f64::INFINITY } else { slopes[i].max(secant) };
         }
     }

@@ -19,7 +19,7 @@ pub(crate) use sums::LONGEST_CHAIN;
 use super::{Arithmetic, Factors, MOST_PLANES, Scratch};
 use crate::Format;
 use crate::eval::{Block, Span};
-use crate::formula::{Curve, Formula, Id, Map, Node, Op};
+use crate::formula::{Curve, Formula, Id, Map, Node, Op, quantisers};
 use crate::random::Key;
 use crate::simd::vectorised;
 
@@ -110,17 +110,13 @@ struct Traits {
     chosen: bool,
     /// Since the last sum, doubt about indices has joined its variance but not its samples.
     unsampled: bool,
-    part: codes::Part,
-}
-
-fn rounds_to_whole(map: Map) -> bool {
-    matches!(map, Map::Floor | Map::Ceil | Map::Trunc | Map::Round)
+    part: quantisers::Part,
 }
 
 /// `traits` are those of the nodes before this one.
 fn is_whole(formula: &Formula, node: &Node, traits: &[Traits]) -> bool {
     let args = match node.op {
-        Op::Map(map) if rounds_to_whole(map) => return true,
+        Op::Map(map) if map.rounds_to_whole() => return true,
         Op::Map(Map::Where) => &node.args[1..],
         Op::Map(Map::Add | Map::Sub | Map::Mul | Map::Neg | Map::Abs | Map::Max | Map::Min | Map::Cast)
         | Op::View(_)
@@ -136,10 +132,15 @@ fn is_whole(formula: &Formula, node: &Node, traits: &[Traits]) -> bool {
 impl<'a> Budget<'a> {
     pub fn new(formula: &'a Formula, model: Model) -> Self {
         let (mut inexact, mut traits) = (Vec::<bool>::new(), Vec::<Traits>::new());
-        for (id, (node, part)) in formula.nodes.iter().zip(codes::parts(formula)).enumerate() {
-            let format = if part.dequantises { model.working } else { model.format_of(formula, id) };
+        for (id, (node, part)) in formula.nodes.iter().zip(quantisers::parts(formula)).enumerate() {
+            let is_kept_wide = model.exact_codes && part.decides;
+            let format = match () {
+                _ if is_kept_wide => model.wide,
+                _ if part.dequantises => model.working,
+                _ => model.format_of(formula, id),
+            };
             let stored_in = match node.op {
-                Op::Input(input) if !part.is_never_rounded => formula.inputs[input].dtype.format(),
+                Op::Input(input) if !(part.is_never_rounded || is_kept_wide) => formula.inputs[input].dtype.format(),
                 _ => None,
             };
             let is_rounded = match node.op {

@@ -36,6 +36,8 @@ pub(crate) struct Model {
     pub naive_near_zero: bool,
     /// A wide running total may grow so large that it loses its terms.
     pub stalls: bool,
+    /// What a quantiser's codes are decided from is not rounded to `working`.
+    pub exact_codes: bool,
 }
 
 impl Model {
@@ -54,6 +56,7 @@ impl Model {
             free_ties: false,
             naive_near_zero: false,
             stalls: false,
+            exact_codes: false,
         }
     }
 

@@ -3,10 +3,12 @@
 use std::f64::consts::{FRAC_2_SQRT_PI, SQRT_2};
 use std::sync::Arc;
 
-use crate::arithmetic::Change;
+use super::slips::{self, Slip};
+use crate::arithmetic::{Change, Exact};
 use crate::formula::{Curve, Fold, Formula, Id, Map, Node, Op};
-use crate::math;
 use crate::verdict::limits::USUAL_EPSILON;
+use crate::verdict::residual::{Replay, Unedited};
+use crate::{Mode, Tensor, math};
 
 /// A node, and one of its arguments by position.
 pub(in crate::verdict) type Use = (Id, usize);
@@ -57,6 +59,7 @@ pub(in crate::verdict) enum Edit {
         times: f64,
     },
     Exchanged(usize, usize),
+    Slip(Slip),
 }
 
 /// A function that people take for another.
@@ -91,7 +94,7 @@ const fn sibling(of: Map, words: &'static str, function: fn(f64, f64, f64) -> f6
     Sibling { of, words, function }
 }
 
-static SIBLINGS: [Sibling; 22] = [
+static SIBLINGS: [Sibling; 24] = [
     sibling(Map::Erf, "the tanh form of GELU in place of erf", |x, _, _| gelu_tanh(x * SQRT_2)),
     sibling(Map::Erf, "the sigmoid form of GELU in place of erf", |x, _, _| math::tanh(0.851 * SQRT_2 * x)),
     sibling(Map::Tanh, "erf in place of the tanh form of GELU", |x, _, _| gelu_erf(x)),
@@ -99,6 +102,8 @@ static SIBLINGS: [Sibling; 22] = [
     sibling(Map::Round, "floor in place of rounding", |x, _, _| x.floor()),
     sibling(Map::Round, "ceil in place of rounding", |x, _, _| x.ceil()),
     sibling(Map::Round, "ties rounded away from zero", |x, _, _| x.round()),
+    sibling(Map::Round, "ties rounded toward zero", |x, _, _| Mode::TiesTowardZero.to_whole(x)),
+    sibling(Map::Round, "ties rounded up", |x, _, _| (x + 0.5).floor()),
     sibling(Map::Floor, "truncation in place of floor", |x, _, _| x.trunc()),
     sibling(Map::Floor, "rounding in place of floor", |x, _, _| x.round_ties_even()),
     sibling(Map::Trunc, "floor in place of truncation", |x, _, _| x.floor()),
@@ -117,7 +122,23 @@ static SIBLINGS: [Sibling; 22] = [
 ];
 
 impl Edit {
-    pub fn changes(&self, formula: &Formula) -> Vec<(Id, Change)> {
+    /// The edited formula's values at a replay's elements.
+    pub fn values(&self, replay: &Replay, operands: &[Tensor], unedited: &Unedited) -> Option<Vec<f64>> {
+        match *self {
+            Self::Exchanged(first, second) => {
+                let mut exchanged = operands.to_vec();
+                exchanged.swap(first, second);
+                replay.edited(&[], &exchanged, &Unedited::default()).ok()
+            }
+            Self::Slip(ref slip) => {
+                let formula = slip.applied_to(replay.formula).ok()?;
+                Replay::new(&formula, replay.output, replay.indices.clone()).values(Exact, operands).ok()
+            }
+            _ => replay.edited(&self.changes(replay.formula), operands, unedited).ok(),
+        }
+    }
+
+    fn changes(&self, formula: &Formula) -> Vec<(Id, Change)> {
         let shifts =
             |uses: &[Use], by: f64| uses.iter().map(|&(id, which)| (id, Change::Shift(which, by))).collect::<Vec<_>>();
         match *self {
@@ -145,7 +166,7 @@ impl Edit {
                 .chain(shifts(counts, kept as f64 - terms as f64))
                 .collect(),
             Self::FirstTerm { sum, times } => vec![(sum, Change::Repeats(times - 1.0))],
-            Self::Exchanged(..) => Vec::new(),
+            Self::Exchanged(..) | Self::Slip(_) => Vec::new(),
         }
     }
 
@@ -223,7 +244,7 @@ impl<'a> Graph<'a> {
         let is_inner = |id: Id| self.maps().any(|(user, _, node)| node.args.contains(&id) && self.same_call(user, id));
         let is_step = |map: Map| {
             map.curve() != Curve::Comparison
-                && ![Map::Cast, Map::Settled, Map::Accumulated, Map::Uncertain].contains(&map)
+                && ![Map::Cast, Map::Settled, Map::Accumulated, Map::Uncertain, Map::Doubted].contains(&map)
         };
         let steps = || self.maps().filter(|(_, map, _)| is_step(*map));
         let has_parts = |id: Id, node: &Node| node.args.iter().any(|&arg| self.same_call(arg, id));
@@ -394,20 +415,22 @@ impl<'a> Graph<'a> {
 
 /// The edits that a test's inputs should be able to show: a step or a call left out, and a usual epsilon in place
 /// of one too small to be missed.
-pub(in crate::verdict) fn to_be_shown(formula: &Formula, root: Id) -> Vec<Edit> {
-    let graph = Graph::new(formula, root);
+pub(in crate::verdict) fn to_be_shown(formula: &Formula, output: usize) -> Vec<Edit> {
+    let graph = Graph::new(formula, formula.outputs[output].node);
     let tiny = graph.constants().into_iter().filter(|(_, value)| (f64::MIN_POSITIVE..USUAL_EPSILON).contains(value));
     graph
         .omissions()
         .into_iter()
         .chain(tiny.map(|(uses, old)| Edit::Constant { uses, old, new: USUAL_EPSILON }))
+        .chain(slips::to_be_shown(formula, output).into_iter().map(Edit::Slip))
         .collect()
 }
 
 /// The edits that have nothing to fit, the likeliest first.
-pub(super) fn plain(formula: &Formula, root: Id) -> Vec<Edit> {
-    let graph = Graph::new(formula, root);
+pub(in crate::verdict) fn plain(formula: &Formula, output: usize) -> Vec<Edit> {
+    let graph = Graph::new(formula, formula.outputs[output].node);
     [
+        slips::of(formula, output).into_iter().map(Edit::Slip).collect(),
         graph.siblings(),
         graph.omissions(),
         graph.counts(),

@@ -4,6 +4,7 @@ use std::f64::consts::LOG2_E;
 
 use super::edits::{self, Edit};
 use super::{fits, fitting};
+use crate::Format;
 use crate::formula::{Map, Op};
 use crate::verdict::decide::Size;
 use crate::verdict::effort::Step;
@@ -16,7 +17,6 @@ use crate::verdict::residual::{Replay, Residual, Unedited};
 use crate::verdict::score::root_mean_square;
 use crate::verdict::trials::Recipe;
 use crate::verdict::variations::Variation;
-use crate::{Format, Tensor};
 
 /// An edit that reproduces a kernel.
 pub(in crate::verdict) struct Match {
@@ -28,15 +28,6 @@ pub(in crate::verdict) struct Match {
     matched: f64,
     /// Of the run in which it was found.
     storage: Format,
-}
-
-fn values(replay: &Replay, edit: &Edit, operands: &[Tensor], unedited: &Unedited) -> Option<Vec<f64>> {
-    if let Edit::Exchanged(first, second) = *edit {
-        let mut exchanged = operands.to_vec();
-        exchanged.swap(first, second);
-        return replay.edited(&[], &exchanged, &Unedited::default()).ok();
-    }
-    replay.edited(&edit.changes(replay.formula), operands, unedited).ok()
 }
 
 /// Whether an edit could be told from rounding here. The last bits of a wide output hold too many small
@@ -61,7 +52,7 @@ pub(in crate::verdict) fn best_edit(evidence: &Evidence) -> Option<Match> {
     let ((replay, residual), unedited) = (evidence.focus()?, Unedited::default());
     let (formula, effort) = (evidence.case.formula, evidence.case.effort);
     let values_of = |edit: &Edit| {
-        effort.spend(Step::Edits, replay.work).then(|| values(replay, edit, &evidence.trial.operands, &unedited))?
+        effort.spend(Step::Edits, replay.work).then(|| edit.values(replay, &evidence.trial.operands, &unedited))?
     };
     let fitted = |mut edit: Edit| {
         let with = |number: f64| {
@@ -81,7 +72,7 @@ pub(in crate::verdict) fn best_edit(evidence: &Evidence) -> Option<Match> {
         return None;
     }
     effort.note(Step::Edits);
-    let plain = edits::plain(formula, replay.root).into_iter().map(|edit| (edit, false));
+    let plain = edits::plain(formula, replay.output).into_iter().map(|edit| (edit, false));
     // A number can be fitted to any few elements.
     let with_numbers =
         edits::with_numbers(formula, replay.root).into_iter().filter(|_| residual.suspects >= FEWEST_REPRODUCED);
@@ -112,7 +103,9 @@ pub(in crate::verdict) fn best_edit(evidence: &Evidence) -> Option<Match> {
     // A total that has stalled is short by a steady factor.
     let has_stalled =
         |best: &Match| best.is_fitted && evidence.size >= Size::Marginal && fits::stall(evidence).is_some();
-    best.filter(|best| !is_rounding(best) && fits::overflow(evidence).is_none() && !has_stalled(best))
+    // Where the reference saturates a narrow format, a kernel that overflows it has left that step out.
+    let overflows = || !evidence.has_narrow_output() && fits::overflow(evidence).is_some();
+    best.filter(|best| !is_rounding(best) && !overflows() && !has_stalled(best))
 }
 
 impl Match {
@@ -124,6 +117,7 @@ impl Match {
     /// At a jump some values always fall on the other side.
     fn jumps(&self) -> bool {
         matches!(self.edit, Edit::Sibling { sibling, .. } if [Map::Round, Map::Floor, Map::Trunc].contains(&sibling.of))
+            || matches!(self.edit, Edit::Slip(_))
     }
 
     pub fn is_exact(&self) -> bool {
@@ -134,7 +128,7 @@ impl Match {
     /// that had its very bits in the same dtype must have them there too.
     pub fn is_refuted_by(&self, witness: &Evidence) -> bool {
         let refutes = |(replay, residual): (&Replay, &Residual)| {
-            let values = values(replay, &self.edit, &witness.trial.operands, &Unedited::default())?;
+            let values = self.edit.values(replay, &witness.trial.operands, &Unedited::default())?;
             let roundoff = MARGIN * witness.storage.unit_roundoff();
             let [edited, unedited] =
                 [&values, &residual.truth()].map(|to| root_mean_square(residual.beside(to, roundoff)));
@@ -153,7 +147,7 @@ impl Match {
     pub fn accuses(&self, evidence: &Evidence) -> bool {
         let predicts = |round| {
             let (trial, moved) = evidence.nudged(Variation::Nudge(round))?;
-            let values = values(evidence.focus()?.0, &self.edit, &trial.operands, &Unedited::default())?;
+            let values = self.edit.values(evidence.focus()?.0, &trial.operands, &Unedited::default())?;
             let most = if moved.points.len() < FEWEST_REPRODUCED { NAMED_LEAVES } else { EDIT_LEAD * EDIT_LEAVES };
             let left = Residual { suspects: moved.points.len(), ..moved }.left_by(&values);
             (!left.is_nan()).then_some(left < most)

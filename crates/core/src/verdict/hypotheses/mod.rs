@@ -7,11 +7,15 @@ mod edits;
 mod fits;
 mod fitting;
 mod matching;
+mod scale_rules;
 mod simulations;
+mod slips;
 
-pub(super) use edits::{Edit, to_be_shown};
+pub(super) use edits::{Edit, plain, to_be_shown};
 pub(super) use matching::{Match, best_edit, may_accuse};
+pub(super) use scale_rules::Rule;
 pub(super) use simulations::best_simulation;
+pub(super) use slips::{Nibbles, Slip, Source};
 
 use super::decide::Standing;
 use super::evidence::Evidence;

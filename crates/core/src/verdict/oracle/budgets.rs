@@ -51,10 +51,12 @@ impl<'a> Budgets<'a> {
         depth(self.formula, self.formula.outputs[output].node) > SHALLOW
     }
 
-    /// A wider or a repeated run has the same operands, and so the same budget, unless it may choose their order.
+    /// A wider or a repeated run has the same operands, and so the same budget, unless they follow its outputs.
     fn key(&self, trial: &Trial, model: Model) -> (Recipe, Model) {
-        let may_differ = self.formula.origins.iter().any(|origin| origin.any_order);
-        (if may_differ { trial.recipe } else { Recipe { wider: false, again: 0, ..trial.recipe } }, model)
+        (
+            if self.formula.follows_runs { trial.recipe } else { Recipe { wider: false, again: 0, ..trial.recipe } },
+            model,
+        )
     }
 
     fn is_recent(&self, trial: &Trial, model: Model) -> bool {

@@ -3,10 +3,10 @@
 mod budgets;
 mod choices;
 pub(super) mod sampled;
+mod scales;
 mod unsorted;
 
 pub(super) use budgets::{Budgets, depth};
-pub(super) use unsorted::Unsorted;
 
 use crate::formula::Formula;
 use crate::{Result, Tensor};
@@ -25,6 +25,12 @@ pub(super) trait Oracle {
 
     /// Whether the formula has the reference's steps, so that it can be edited and its budget follows any inputs.
     fn has_steps(&self) -> bool;
+}
+
+/// For a formula that leaves something open, the oracle that takes it from each run.
+pub(super) fn following(formula: &Formula) -> Option<Box<dyn Oracle>> {
+    let unsorted = unsorted::Unsorted::of(formula).map(|oracle| Box::new(oracle) as _);
+    unsorted.or_else(|| scales::Scales::of(formula).map(|oracle| Box::new(oracle) as _))
 }
 
 impl Oracle for Formula {

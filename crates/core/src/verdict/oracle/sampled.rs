@@ -186,7 +186,16 @@ fn operands(
     Ok(operands)
 }
 
-fn uncertain_formula(names: &[String], truth: &[Tensor], dtypes: impl Iterator<Item = DType>) -> Result<Formula> {
+/// The given names, or numbers if those do not fit.
+pub(in crate::verdict) fn names_of(given: &[String], count: usize) -> Vec<String> {
+    if given.len() == count { given.to_vec() } else { (0..count).map(|nth| format!("output_{nth}")).collect() }
+}
+
+pub(in crate::verdict) fn uncertain_formula(
+    names: &[String],
+    truth: &[Tensor],
+    dtypes: impl Iterator<Item = DType>,
+) -> Result<Formula> {
     let (f, mut outputs) = (Builder::default(), Vec::new());
     for ((name, truth), dtype) in names.iter().zip(truth).zip(dtypes) {
         let part = || f.input(name, DType::Float64, truth.shape(), true).map(Into::into);
@@ -226,8 +235,7 @@ impl<'a> Sampled<'a> {
             same_shapes(&truth, &again) && truth.iter().zip(&again).all(repeats),
             "the reference is random: two runs of it differ"
         );
-        let numbered: Vec<String> = (0..truth.len()).map(|nth| format!("output_{nth}")).collect();
-        let names = if names.len() == truth.len() { names } else { &numbered };
+        let names = &names_of(names, truth.len());
 
         let own = reference.run(inputs).unwrap_or_else(|_| outputs.to_vec());
         let formula = uncertain_formula(names, &truth, own.iter().map(Tensor::dtype))?;

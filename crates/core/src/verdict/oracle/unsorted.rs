@@ -38,6 +38,7 @@ impl Unsorted {
             f.gather(in_order, *axis, f.input("order", DType::Int64, &node.shape, true)?).map(Some)
         })?;
         formula.unordered.extend(sorted);
+        formula.follows_runs = true;
         Ok(Self { formula, selections })
     }
 

@@ -46,6 +46,18 @@ fn value(formula: &Formula, id: Id) -> String {
     }
 }
 
+/// Whether a node is a limit that keeps values inside the dtype which they are cast to next.
+fn saturates(formula: &Formula, id: Id) -> bool {
+    let is_limit = |id: Id| matches!(formula.nodes[id].op, Op::Map(Map::Max | Map::Min));
+    let users = formula.nodes.iter().enumerate().filter(|(_, user)| user.args.first() == Some(&id));
+    is_limit(id)
+        && users.into_iter().any(|(user, node)| {
+            matches!(node.op, Op::Map(Map::Quantize(_)))
+                || (node.integer && node.op == Op::Map(Map::Trunc))
+                || saturates(formula, user)
+        })
+}
+
 /// One step that passes on its argument `kept`.
 fn without(formula: &Formula, id: Id, kept: usize) -> String {
     let node = &formula.nodes[id];
@@ -56,6 +68,7 @@ fn without(formula: &Formula, id: Id, kept: usize) -> String {
         Op::Map(Map::Sub) => format!("subtracting {}", other()),
         Op::Map(Map::Mul) => format!("multiplying by {}", other()),
         Op::Map(Map::Div) => format!("dividing by {}", other()),
+        Op::Map(Map::Max | Map::Min) if saturates(formula, id) => format!("saturating at {}", other()),
         Op::Map(Map::Max) => format!("the {}'s lower limit, {}", named("maximum"), other()),
         Op::Map(Map::Min) => format!("the {}'s upper limit, {}", named("minimum"), other()),
         Op::Map(Map::Where) => format!("the {}'s choice", named("where")),
@@ -78,6 +91,7 @@ pub(in crate::verdict) fn edit(formula: &Formula, output: usize, edit: &Edit) ->
     let how = match *edit {
         Edit::Without(ref path) => match path[..] {
             [(id, kept)] => format!("without {}", without(formula, id, kept)),
+            _ if saturates(formula, path[0].0) => "without saturation: the clamp before the cast is missing".into(),
             _ => format!("without the {}", call(formula, path[0].0).unwrap_or_default()),
         },
         Edit::Constant { ref uses, old, new } => {
@@ -116,6 +130,7 @@ pub(in crate::verdict) fn edit(formula: &Formula, output: usize, edit: &Edit) ->
         }
         Edit::FirstTerm { sum: id, times: 0.0 } => format!("without the first term of {}", sum(formula, &[id])),
         Edit::FirstTerm { sum: id, .. } => format!("with the first term of {} counted twice", sum(formula, &[id])),
+        Edit::Slip(ref slip) => super::slips::slip(formula, output, slip),
         Edit::Exchanged(first, second) => {
             format!("with {} and {} exchanged", formula.inputs[first].name, formula.inputs[second].name)
         }

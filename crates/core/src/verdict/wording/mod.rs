@@ -2,6 +2,7 @@
 
 mod edits;
 mod forms;
+mod slips;
 
 pub(super) use edits::edit;
 pub(super) use forms::{form, harmless, unknown_form};
@@ -51,6 +52,7 @@ fn inputs(evidence: &Evidence, variation: Variation) -> String {
         }
         Variation::Shifted { deviations: 0, .. } => format!("{name} moved to a mean of zero"),
         Variation::Shifted { deviations, .. } => format!("{name} moved to a mean of {deviations} deviations"),
+        Variation::Coarse { .. } => format!("{name} rounded to a few digits, which puts values on ties"),
         Variation::Spread { .. } => format!("noise added to {name}"),
         Variation::Shuffled { .. } | Variation::Turned => format!("{name} in another order"),
     }
@@ -179,6 +181,7 @@ pub(super) fn reason(given: &Evidence, decision: &Decision, edit: Option<&Findin
                 wider_format(given)
             )
         }
+        Row::Quantised | Row::Statistical => unreachable!("these have procedures and words of their own"),
         Row::Unrepeatable => "a later, identical call gives another result, by more than rounding".into(),
         Row::Stale => {
             "it is right on the first inputs that it gets, but does not follow others of the same kind".into()
