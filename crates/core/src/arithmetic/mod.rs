@@ -80,6 +80,11 @@ pub(crate) trait Arithmetic: Sync {
         0.0
     }
 
+    /// Whether [`Arithmetic::may_swap`] can hold for any keys of a selection.
+    fn doubts_order(&self, _id: Id) -> bool {
+        false
+    }
+
     /// Whether a right kernel may order two keys the other way.
     fn may_swap(&self, _id: Id, _keys: Span, _first: usize, _second: usize) -> bool {
         false

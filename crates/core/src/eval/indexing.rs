@@ -3,6 +3,7 @@
 use std::cmp::Ordering;
 
 use super::block::write_chunk;
+use super::reduce::Reader;
 use super::tape::Tape;
 use super::{Block, Evaluation, Span};
 use crate::arithmetic::Arithmetic;
@@ -88,13 +89,14 @@ impl<A: Arithmetic> Evaluation<'_, A> {
         let chunk = slab * (TASK / 4 / (lines.size * lines.inner)).max(1);
         // Short lines are read many at a time.
         let together = (TASK / 16 / lines.size).max(1);
-        let start = || (tape.machine(), Block::new(planes, together * lines.size), Vec::new());
-        Block::from_chunks(planes, node.count(), chunk, start, |(machine, keys, order), first, out| {
+        let start =
+            || (Reader::new(tape.machine(), lines, planes), Block::new(planes, together * lines.size), Vec::new());
+        let has_doubt = self.arithmetic.doubts_order(id);
+        Block::from_chunks(planes, node.count(), chunk, start, |(reader, keys, order), first, out| {
             let (first, count) = (first / kept.size, out[0].len() / kept.size);
             for group in (0..count).step_by(together) {
                 let group = group..count.min(group + together);
-                keys.resize(group.len() * lines.size);
-                machine.read_into(group.clone().map(|line| lines.run(first + line, 0, lines.size)), keys);
+                reader.read_lines((first + group.start, group.len()), keys);
                 for (nth, line) in group.enumerate() {
                     let keys = keys.span().slice(nth * lines.size, lines.size);
                     rank(keys.values(), kept.size, descending, order);
@@ -103,7 +105,7 @@ impl<A: Arithmetic> Evaluation<'_, A> {
                         // Any key that was left out may be the last one's rival: the nearest may well be exact.
                         let end = if rank + 1 == kept.size { order.len() } else { rank + 2 };
                         let mut rivals = order[rank.saturating_sub(1)..rank].iter().chain(&order[rank + 1..end]);
-                        if rivals.any(|rival| self.arithmetic.may_swap(id, keys, order[rank].1, rival.1)) {
+                        if has_doubt && rivals.any(|rival| self.arithmetic.may_swap(id, keys, order[rank].1, rival.1)) {
                             out[1][at] = (lines.size as f64).powi(2);
                         }
                     }
@@ -122,6 +124,10 @@ fn rank(keys: &[f64], count: usize, descending: bool, order: &mut Vec<(f64, usiz
     let compare = |a: &(f64, usize), b: &(f64, usize)| {
         if descending || flipped { ascending(b.0, a.0) } else { ascending(a.0, b.0) }.then(a.1.cmp(&b.1))
     };
+    if count == 1 {
+        let first = (0..order.len()).min_by(|&a, &b| compare(&order[a], &order[b])).unwrap_or_default();
+        return order.swap(0, first);
+    }
     if count < order.len() {
         order.select_nth_unstable_by(count, compare);
     }

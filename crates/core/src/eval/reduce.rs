@@ -55,14 +55,30 @@ impl Lines {
     }
 }
 
-struct Reader<'a, A> {
+pub(super) struct Reader<'a, A> {
     machine: Machine<'a, A>,
     lines: Lines,
     runs: Vec<Run>,
     turned: Block,
 }
 
-impl<A: Arithmetic> Reader<'_, A> {
+impl<'a, A: Arithmetic> Reader<'a, A> {
+    pub fn new(machine: Machine<'a, A>, lines: Lines, planes: usize) -> Self {
+        Self { machine, lines, runs: Vec::new(), turned: Block::new(planes, BLOCK) }
+    }
+
+    /// Whole lines, one after the other.
+    pub fn read_lines(&mut self, (first, count): (usize, usize), out: &mut Block) {
+        let (lines, (height, width)) = (self.lines, self.lines.tile());
+        out.resize(count * lines.size);
+        if width < lines.size {
+            return self.machine.read_into((first..first + count).map(|line| lines.run(line, 0, lines.size)), out);
+        }
+        for at in (0..count).step_by(height) {
+            out.write(at * lines.size, self.tile((first + at, height.min(count - at)), (0, lines.size), true));
+        }
+    }
+
     /// A tile, with each line's terms together if `by_line`, else with each term's lines together.
     fn tile(&mut self, lines: (usize, usize), terms: (usize, usize), by_line: bool) -> Span<'_> {
         self.lines.runs(lines, terms, &mut self.runs);
@@ -84,7 +100,7 @@ impl<A: Arithmetic> Evaluation<'_, A> {
     pub(super) fn reduce(&self, id: Id, fold: Fold, axis: usize) -> Block {
         let (node, planes) = (&self.formula.nodes[id], self.arithmetic.planes());
         let (tape, lines) = (Tape::new(self, node.args[0]), self.lines(node.args[0], axis));
-        let reader = || Reader { machine: tape.machine(), lines, runs: Vec::new(), turned: Block::new(planes, BLOCK) };
+        let reader = || Reader::new(tape.machine(), lines, planes);
         let (height, width) = lines.tile();
         let chunk = height * (TASK / 4 / (height * lines.size.max(1))).max(1);
         let start = || (reader(), Folder::new(planes, fold));

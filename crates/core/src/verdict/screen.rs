@@ -26,7 +26,7 @@ pub(super) fn screen(formula: &Formula, inputs: &[Tensor], outputs: &[Tensor], s
     let weak: Vec<bool> = pairs()
         .map(|(expected, y)| is_weak(formula, (&detailed, model), expected.node, y, inputs))
         .collect::<Option<_>>()?;
-    if weak.iter().all(|&weak| weak) || formula.outputs.iter().any(|output| output.choice.is_some()) {
+    if weak.iter().all(|&weak| weak) {
         return None;
     }
     let judge = |((expected, y), weak): ((&crate::formula::Output, &Tensor), bool)| {

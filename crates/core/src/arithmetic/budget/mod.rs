@@ -344,6 +344,10 @@ impl Arithmetic for Budget<'_> {
         doubted.map(|at| or_zero(values[at] * values[at] / 4.0) + variances[at]).sum()
     }
 
+    fn doubts_order(&self, id: Id) -> bool {
+        self.model.free_ties || !self.decides_on_inputs(id)
+    }
+
     fn may_swap(&self, id: Id, keys: Span, first: usize, second: usize) -> bool {
         let (values, variances) = (keys.values(), keys.plane(1));
         let is_free = || self.routes_gradient[id] || self.formula.unordered.contains(&id);
