@@ -41,6 +41,12 @@ def test_numpys_files_hold_them_given_the_dtype(diff, tmp_path, dtype):
     assert_equal(diff(tmp_path / "x.npy", tmp_path / "y.npy", "--rule=bitwise", "--json", f"--dtype={x.dtype}"), 64)
 
 
+def test_bytes_are_read_as_the_named_format(diff, tmp_path):
+    save_file({"x": torch.from_numpy(CODES)}, tmp_path / "x")
+    np.save(tmp_path / "y.npy", values_of("float8_e4m3fnuz"))
+    assert_equal(diff(tmp_path / "x", tmp_path / "y.npy", "--rule=bitwise", "--json", "--dtype=e4m3fnuz"), 256)
+
+
 def test_six_bit_safetensors_are_packed_from_the_lowest_bit(diff, tmp_path):
     header = json.dumps({"x": {"dtype": "F6_E2M3", "shape": [64], "data_offsets": [0, 48]}}).encode()
     data = sum(code << 6 * code for code in range(64)).to_bytes(48, "little")

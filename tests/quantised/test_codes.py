@@ -108,6 +108,11 @@ def repacked(change):
     return kernel
 
 
+def floored(x, least=1e-10):
+    scale = x.float().abs().amax(-1, keepdim=True).clamp(min=least) / 448
+    return (x.float() / scale).clamp(-448, 448).to(FP8), scale
+
+
 def static_fp8(x, scale, limit=448):
     return (x.float() / scale).clamp(-limit, limit).to(FP8)
 
@@ -131,6 +136,8 @@ SLIPS = {
         static_fp8,
         lambda: (normal(64, 256), torch.tensor(0.1)),
     ),
+    "it shows with a row of zeros": (per_token, partial(floored, least=1e-30), activations()),
+    "it shows with x scaled to about 6e-8": (partial(floored, least=1e-4), floored, activations()),
     "the scale rule floor(log2(amax / 6))": (partial(mxfp4, rule="quotient"), mxfp4, activations()),
     "without the element's largest exponent": (partial(q.mx, rule="bare"), q.mx, activations()),
     "the two of each byte exchanged": (

@@ -96,7 +96,7 @@ def test_packed_pairs_compare_by_their_values():
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
-        (lambda: lastbit.quantize(torch.ones(2), "e9m9"), "unknown dtype"),
+        (lambda: lastbit.quantize(torch.ones(2), "e9m9"), "no float format: use float8_e8m0fnu"),
         (lambda: lastbit.quantize(torch.ones(2), "e2m1", rounding="nearest"), "ties_to_even"),
         (lambda: lastbit.quantize(torch.ones(2).int(), "e2m1"), "int32 cannot hold"),
         (lambda: lastbit.quantize(torch.ones(2).half(), "e8m0"), "float16 cannot hold"),

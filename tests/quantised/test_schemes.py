@@ -74,9 +74,32 @@ def test_a_dropped_tail_is_named():
     assert "without the last 1 of the 256 terms" in result.reason
 
 
-@pytest.mark.parametrize(("scheme", "given"), [("fp8", None), ("nvfp4", None), ("int8", None), ("mxfp4", "fp8")])
-def test_a_failure_says_which_scheme_to_name(scheme, given):
-    result = lastbit.check(linear(SCHEMES[scheme]), F.linear, operands(), precision=given)
+def test_a_coarser_scheme_than_the_named_one_fails():
+    assert lastbit.check(linear(SCHEMES["mxfp4"]), F.linear, operands(), precision="fp8").verdict == "wrong"
+
+
+def in_bfloat16(x):
+    scale = x.abs().amax(-1, keepdim=True) / 448
+    return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+
+
+@pytest.mark.parametrize(
+    ("quantised", "passes"),
+    [
+        (in_bfloat16, True),
+        (q.as_fp8, False),
+        (torch.Tensor.float, False),
+        (lambda x: lastbit.quantize(x.float(), "e5m2"), False),
+    ],
+)
+def test_a_reference_that_quantises_inside_a_product_excuses_only_flipped_codes(quantised, passes):
+    result = lastbit.check(linear(quantised), linear(lambda x: q.as_fp8(x, -1)), operands())
+    assert (result.passed, result.verdict == "undecided") == (passes, False), result
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "nvfp4", "int8"])
+def test_a_failure_says_which_scheme_to_name(scheme):
+    result = lastbit.check(linear(SCHEMES[scheme]), F.linear, operands())
     assert not result.passed
     assert any(finding.kind == "quantisation" and f'"{scheme}"' in finding.evidence for finding in result.findings)
 

@@ -113,8 +113,9 @@ impl Format {
         if name.eq_ignore_ascii_case("tf32") {
             return Ok(Self::Tf32);
         }
-        let format = crate::DType::parse(name)?.unpacked().format();
-        format.ok_or_else(|| crate::Error(format!("{name} is not a float format")))
+        let format = crate::DType::parse(name).ok().and_then(|dtype| dtype.unpacked().format());
+        let known = || Self::ALL.iter().map(|format| format.name()).collect::<Vec<_>>().join(", ");
+        format.ok_or_else(|| crate::Error(format!("{name:?} is no float format: use {}", known())))
     }
 
     pub const fn name(self) -> &'static str {

@@ -118,11 +118,22 @@ pub(crate) fn parts(formula: &Formula) -> Vec<Part> {
     parts
 }
 
-/// Whether an output is computed from values that the formula itself quantises and scales back.
-pub(crate) fn requantises(formula: &Formula, root: Id) -> bool {
+fn quantises((_, node): (Id, &Node)) -> bool {
+    matches!(node.op, Op::Map(Map::Quantize(_) | Map::Encode(_) | Map::Round | Map::Doubted))
+}
+
+/// Whether an output sums values that the formula itself quantises.
+pub(crate) fn sums_own_codes(formula: &Formula, root: Id) -> bool {
+    let sums = formula.ancestry(&[root]).filter(|(_, node)| node.is_sum() && node.rounds()).map(|(id, _)| id);
+    formula.ancestry(&sums.collect::<Vec<_>>()).any(quantises)
+}
+
+/// Whether the formula finds a scale from a largest magnitude, and quantises by it.
+pub(crate) fn scales_by_maximum(formula: &Formula) -> bool {
     let parts = parts(formula);
-    let has = |test: fn(&Part) -> bool| formula.ancestry(&[root]).any(|(id, _)| test(&parts[id]));
-    has(|part| part.dequantises) && has(|part| part.decides)
+    let is_maximum =
+        |(id, node): (Id, &Node)| parts[id].decides && matches!(node.op, Op::Reduce { fold: Fold::Max, .. });
+    formula.ancestry(&formula.roots()).any(is_maximum) && formula.ancestry(&formula.roots()).any(quantises)
 }
 
 /// Whether an output rests on codes that a value on a tie would settle exactly.

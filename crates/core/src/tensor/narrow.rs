@@ -6,6 +6,12 @@ use super::Tensor;
 use crate::{Cast, DType, Format, Result, ensure};
 
 impl Tensor {
+    /// Bytes as the codes of a narrow dtype. Any other tensor or dtype changes nothing.
+    pub fn as_codes_of(&self, dtype: DType) -> Self {
+        let is_meant = self.dtype == DType::UInt8 && dtype.unpacked().format().is_some_and(Format::is_narrow);
+        Self { dtype: if is_meant { dtype } else { self.dtype }, ..self.clone() }
+    }
+
     /// Packed values one to an element, which lengthens the last axis.
     pub fn unpacked(&self) -> Self {
         if self.dtype == self.dtype.unpacked() {

@@ -9,7 +9,7 @@ use super::decide::{Facts, Size, Standing};
 use super::effort::{FEW_NUDGES, LARGE, Step};
 use super::hypotheses::{self, Match, Prediction};
 use super::limits::{
-    COLLAPSE, FAR_WORSE, LARGEST_BIAS, LASTING, LOST_SHARE, NOTHING_LEFT, NUDGES, PASSING, TAIL, USUAL_RMS,
+    COLLAPSE, FAR_WORSE, FLIPS_RMS, LARGEST_BIAS, LASTING, LOST_SHARE, NOTHING_LEFT, NUDGES, PASSING, TAIL, USUAL_RMS,
 };
 use super::measure::Measure;
 use super::patterns;
@@ -33,6 +33,8 @@ pub(super) struct Evidence<'a> {
     pub tight: Measure,
     /// Against harmless rounding, unless the tight budget holds.
     pub harmless: Option<Measure>,
+    /// Only flipped codes would make the error harmless, and nothing shows that they are its cause.
+    pub has_unproved_flips: bool,
     focus: OnceCell<Option<(Replay<'a>, Residual)>>,
     persistence: OnceCell<Option<Persistence>>,
     wider: OnceCell<Wider>,
@@ -79,7 +81,8 @@ pub(super) fn harmless_allowance(trial: &Trial, output: usize, storage: Format, 
     // about the tails of a probe at all.
     let largest = if trial.recipe.probe.is_some() { f64::INFINITY } else { storage.smallest_normal() };
     let floor = TAIL * (storage.unit_roundoff() * scale).min(largest);
-    Allowance { floor: floor * floor, ..Allowance::of(&trial.outputs[output]) }
+    let own = Allowance::of(&trial.outputs[output]);
+    Allowance { floor: if own.format.is_some() { floor * floor } else { 0.0 }, ..own }
 }
 
 pub(super) fn holds_all(format: Format, tensor: &Tensor) -> bool {
@@ -87,7 +90,27 @@ pub(super) fn holds_all(format: Format, tensor: &Tensor) -> bool {
 }
 
 impl<'a> Evidence<'a> {
+    /// Where a formula sums codes of its own, a budget in which they may flip is about as wide as quantising itself,
+    /// and hides most bugs. So flips count only if they are shown to be the cause.
     pub fn new(case: &'a Case<'a>, trial: Rc<Trial>, output: usize) -> Result<Self> {
+        let exact_codes = quantisers::sums_own_codes(case.formula, case.formula.outputs[output].node);
+        let strict = Self::measured(case, trial.clone(), output, exact_codes)?;
+        if !exact_codes || strict.size <= Size::Full {
+            return Ok(strict);
+        }
+        let mut flipping = Self::measured(case, trial, output, false)?;
+        if flipping.size == Size::Beyond || flipping.collapses() == Some(true) || flipping.simulation().is_some() {
+            return Ok(flipping);
+        }
+        flipping.has_unproved_flips = true;
+        Ok(if flipping.size == Size::Harmless && flipping.deciding().averages_under(FLIPS_RMS) {
+            flipping
+        } else {
+            strict
+        })
+    }
+
+    fn measured(case: &'a Case<'a>, trial: Rc<Trial>, output: usize, exact_codes: bool) -> Result<Self> {
         let storage = if trial.recipe.wider { case.storage.max(Format::Float32) } else { case.storage };
         let tight =
             case.budgets.measure((&trial, output), Model::tight(storage), Allowance::of(&trial.outputs[output]))?;
@@ -99,6 +122,7 @@ impl<'a> Evidence<'a> {
             size: Size::Tight,
             tight,
             harmless: None,
+            has_unproved_flips: false,
             focus: OnceCell::new(),
             persistence: OnceCell::new(),
             wider: OnceCell::new(),
@@ -107,13 +131,13 @@ impl<'a> Evidence<'a> {
             edit: OnceCell::new(),
         };
         if !evidence.tight.holds() {
-            let (size, harmless) = evidence.against_harmless_rounding()?;
+            let (size, harmless) = evidence.against_harmless_rounding(exact_codes)?;
             (evidence.size, evidence.harmless) = (size, Some(harmless));
         }
         Ok(evidence)
     }
 
-    fn against_harmless_rounding(&self) -> Result<(Size, Measure)> {
+    fn against_harmless_rounding(&self, exact_codes: bool) -> Result<(Size, Measure)> {
         let (budgets, scale) = (&self.case.budgets, self.tight.power.scale);
         let mut allowance = harmless_allowance(&self.trial, self.output, self.storage, scale);
         // An upstream of ones has no rounding of its own, which would stand for that of what it multiplies.
@@ -126,15 +150,8 @@ impl<'a> Evidence<'a> {
         if !self.has(|node| node.rounds() || node.op == Op::Map(Map::Uncertain)) {
             return beyond_tight();
         }
-        // Codes that may flip would cost about as much as quantising does, and hide most bugs.
-        let (model, formula) = (self.case.harmless(self.storage), self.case.formula);
-        let exact_codes = quantisers::requantises(formula, formula.outputs[self.output].node)
-            .then(|| budgets.measure(self.place(), Model { exact_codes: true, ..model }, allowance))
-            .transpose()?;
-        let harmless = match exact_codes.filter(Measure::holds) {
-            Some(measure) => measure,
-            None => budgets.measure(self.place(), model, allowance)?,
-        };
+        let harmless =
+            budgets.measure(self.place(), Model { exact_codes, ..self.case.harmless(self.storage) }, allowance)?;
         // Rounding that can give any value, NaN included, is not harmless.
         let is_lost = |s: &Sample| !s.actual.is_finite() && allowance.excess(s.actual, s.truth) > s.truth.abs();
         if harmless.score.lost == 0 && self.tight.offenders.iter().any(is_lost) {
@@ -281,7 +298,7 @@ impl<'a> Evidence<'a> {
         crate::ensure!(!self.trial.recipe.wider, "{}", super::wording::NO_WIDER_DTYPE);
         let trial = self.case.rerun(Step::Wider, Recipe { wider: true, ..self.trial.recipe })?;
         let output = &trial.outputs[self.output];
-        let is_pinned = output.dtype().is_float() && holds_all(self.storage, output);
+        let is_pinned = output.dtype().is_float() && !self.has_narrow_output() && holds_all(self.storage, output);
         let format = output.dtype().format().map(|own| if is_pinned { own.min(self.storage) } else { own });
         let allowance = Allowance { format, ..Allowance::of(output) };
         let wide = self.case.budgets.measure((&trial, self.output), Model::tight(self.storage), allowance)?;
@@ -377,7 +394,7 @@ impl Facts for Evidence<'_> {
     }
 
     fn has_power(&self) -> bool {
-        self.deciding().has_power() || self.twin_is_the_proof()
+        !self.has_unproved_flips && (self.deciding().has_power() || self.twin_is_the_proof())
     }
 
     fn is_an_edit(&self) -> bool {

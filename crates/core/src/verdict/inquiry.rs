@@ -14,6 +14,7 @@ use super::trials::{Recipe, Trial};
 use super::variations::Variation;
 use super::{Judgement, OutputJudgement, Verdict, probes, wording};
 use crate::compare::{Limits, compare};
+use crate::formula::quantisers;
 use crate::{Format, Result};
 
 pub(super) fn judge<'a>(case: &'a Case<'a>) -> Judgement {
@@ -37,7 +38,7 @@ fn judge_output<'a>(case: &'a Case<'a>, output: usize) -> Result<OutputJudgement
     let differing = again.as_ref().map_or(0, |again| differing(again, &given.trial, output));
 
     let mut decision = Decision::given(decide(&given));
-    if decision.row == Row::NoPower {
+    if decision.row == Row::NoPower && !given.has_unproved_flips {
         decision = on_telling_inputs(&given).unwrap_or(decision);
     }
     if decision.row.passes() {
@@ -46,7 +47,8 @@ fn judge_output<'a>(case: &'a Case<'a>, output: usize) -> Result<OutputJudgement
             .or_else(|| stale(&given))
             .or_else(|| remembers(&given))
             .or_else(|| when_wider(&given))
-            .or_else(|| on_probes(&given));
+            .or_else(|| on_probes(&given))
+            .or_else(|| on_zeros(&given));
         decision = failure.unwrap_or(decision);
     }
     Ok(report::of(&given, &decision, differing))
@@ -177,6 +179,17 @@ fn on_probes<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
         let (row, evidence) = examine(given, trial)?;
         accusation(given, variation, row, evidence)
     })
+}
+
+/// A row of zeros, as padding has, gives a quantiser a maximum of zero to divide by.
+fn on_zeros<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
+    let input = *given.case.trials.variable.first()?;
+    let variation = Some(Variation::ZeroRow { input }).filter(|_| quantisers::scales_by_maximum(given.case.formula))?;
+    let (trial, _) = probe(given, variation).filter(|(_, holds)| !holds)?;
+    let (row, evidence) = examine(given, trial)?;
+    let is_lost =
+        evidence.broken().offenders.iter().any(|sample| sample.truth.is_finite() && !sample.actual.is_finite());
+    is_lost.then(|| Decision::by(if row == Row::Edit { row } else { Row::Unexplained }, evidence))
 }
 
 /// A kernel that fails on the same values in another order relies on their structure, which a probe may break.

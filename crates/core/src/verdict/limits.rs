@@ -17,6 +17,9 @@ pub(super) const LARGEST_RMS: f64 = 2.0;
 /// Kernels that round as the reference does stay under this root mean square, so more asks for a cause.
 pub(super) const USUAL_RMS: f64 = 1.0;
 
+/// A budget counts each code near a boundary as half flipped. Few really flip, so they stay under this root mean square.
+pub(super) const FLIPS_RMS: f64 = 0.6;
+
 /// A right kernel of another form may overstep the largest `z` by this factor: under two bits.
 pub(super) const MARGIN: f64 = 3.0;
 

@@ -32,7 +32,9 @@ fn candidates(evidence: &Evidence) -> Vec<Variation> {
     let scaled = |exponent| targets.iter().map(move |&input| Variation::Scaled { input, exponent });
     let shifted = |deviations| each.clone().map(move |input| Variation::Shifted { input, deviations });
     let mild = neutral.map(|input| Variation::Spread { input }).chain(times(3)).chain(scaled(-8)).chain(shifted(0));
-    mild.chain(times(6)).chain(scaled(-12)).chain(shifted(4)).chain(times(10)).collect()
+    // A floor under a block's maximum shows only on tiny blocks.
+    let tiny = scaled(-24).filter(|_| quantisers::scales_by_maximum(evidence.case.formula));
+    mild.chain(times(6)).chain(scaled(-12)).chain(shifted(4)).chain(times(10)).chain(tiny).collect()
 }
 
 /// No scaling makes a value equal to another, or NaN.

@@ -24,6 +24,8 @@ pub(crate) enum Variation {
     Spread { input: usize },
     /// One input rounded to [`COARSE_DIGITS`] binary digits.
     Coarse { input: usize },
+    /// One input with zeros at the first index of its first axis.
+    ZeroRow { input: usize },
     /// The same values in another order.
     Shuffled { input: Option<usize> },
     /// Every input rolled by one along its first axis, which keeps each row whole. Vectors stay.
@@ -116,7 +118,8 @@ impl Variation {
             Self::Ends { input, .. }
             | Self::Shifted { input, .. }
             | Self::Spread { input }
-            | Self::Coarse { input } => Some(input),
+            | Self::Coarse { input }
+            | Self::ZeroRow { input } => Some(input),
         }
     }
 
@@ -199,6 +202,10 @@ impl Variation {
             }
             Self::Times { exponent, .. } => tensor.map(dtype, |_, value| value * f64::from(exponent).exp2()),
             Self::Spread { .. } => tensor.map(dtype, |index, value| value + Key::new(0).uniform(index as u64) - 0.5),
+            Self::ZeroRow { .. } => {
+                let row = tensor.shape().iter().skip(1).product::<usize>();
+                tensor.map(dtype, |index, value| if index < row || row == 1 { 0.0 } else { value })
+            }
             Self::Coarse { .. } => tensor.map(dtype, |_, value| {
                 let step = binade(value) * power_of_two(1 - COARSE_DIGITS);
                 if step.is_normal() { (value / step).trunc() * step } else { value }

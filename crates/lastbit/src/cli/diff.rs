@@ -161,7 +161,8 @@ pub fn diff(options: &Diff) -> Result<u8> {
     let (mut pairs, mut growth) = (IndexMap::new(), options.first.then(Growth::default));
     for (name, [actual, expected, truth]) in matching::matched(actual, expected, truth) {
         ensure!(options.truth.is_none() || actual.is_none() || truth.is_some(), "--truth has no tensor named {name}");
-        let [actual, expected, truth] = [actual, expected, truth].map(|side| side.as_ref().map(Tensor::unpacked));
+        let [actual, expected, truth] = [actual, expected, truth]
+            .map(|side| side.map(|own| own.as_codes_of(options.dtype.unwrap_or(own.dtype())).unpacked()));
         let pair = pair(&rule.for_output(&name), actual.as_ref(), expected.as_ref(), truth.as_ref())?;
         growth.iter_mut().for_each(|growth| growth.add(&name, &pair, actual.as_ref().zip(expected.as_ref())));
         pairs.insert(name, pair);

@@ -89,7 +89,7 @@ pub(super) fn judge(
         draws.sort_unstable();
         draws.dedup();
         let is_rich = known[place].random >= FEWEST_RANDOM && 2 * draws.len() > CHANCE_RUNS;
-        let (row, reason, findings) = decide(&known[place], &compared, is_rich, names);
+        let (row, reason, findings) = decide(&known[place], &compared, is_rich, (names, random[place]));
         let output = random[place];
         OutputJudgement {
             elements: outputs[output].count(),
@@ -100,7 +100,12 @@ pub(super) fn judge(
     Ok(own.iter().enumerate().map(report).collect())
 }
 
-fn decide(known: &Outcomes, compared: &[Compared], is_rich: bool, names: &[String]) -> (Row, String, Vec<Finding>) {
+fn decide(
+    known: &Outcomes,
+    compared: &[Compared],
+    is_rich: bool,
+    names: (&[String], usize),
+) -> (Row, String, Vec<Finding>) {
     let undecided = |why: &str| (Row::NoPower, format!("the reference is random, and {why}"), Vec::new());
     if !is_rich {
         return undecided("makes too few independent draws on these inputs to be judged");
@@ -115,9 +120,9 @@ fn decide(known: &Outcomes, compared: &[Compared], is_rich: bool, names: &[Strin
     }
     let bias = compared.iter().find(|compared| compared.statistic == Statistic::Size);
     match bias.map_or(f64::INFINITY, |bias| CHANCE_DEVIATIONS * bias.deviation) {
-        _ if !known.is_two_valued => {
-            undecided("its elements take many values; their means and spreads agree, which proves little")
-        }
+        _ if !known.is_two_valued => undecided(
+            "its elements take many values; their means and spreads agree, which proves little; pass the mask or the noise as an input",
+        ),
         unseen if unseen > LARGEST_UNSEEN_BIAS => {
             undecided("so few elements could hide a wrong rate; give it some thousands")
         }
@@ -132,7 +137,7 @@ fn decide(known: &Outcomes, compared: &[Compared], is_rich: bool, names: &[Strin
     }
 }
 
-fn describe(failed: &Compared, known: &Outcomes, all: &[Compared], names: &[String]) -> Finding {
+fn describe(failed: &Compared, known: &Outcomes, all: &[Compared], (names, output): (&[String], usize)) -> Finding {
     let shift = failed.own - failed.mean;
     let percent = |share: f64| Short(100.0 * share, 3);
     let rate = known.rate
@@ -159,11 +164,16 @@ fn describe(failed: &Compared, known: &Outcomes, all: &[Compared], names: &[Stri
         }
         Statistic::Odds(_) | Statistic::Spread | Statistic::Unseen => "it takes its values with other odds".into(),
         Statistic::Neighbours { axis } => {
-            format!("it shares random draws, or fails to, between neighbours along axis {axis}")
+            format!(
+                "it makes {} random draws for neighbours along axis {axis}",
+                if shift > 0.0 { "the same" } else { "separate" }
+            )
         }
         Statistic::Period(length) => format!("it repeats its random draws every {length} elements"),
         Statistic::Lines { axis } => format!("it has another rate at some index of axis {axis}"),
-        Statistic::Agreement(other) => format!("it makes other random draws for this than for {}", names[other]),
+        Statistic::Agreement(other) => {
+            format!("it makes other random draws for {} than for {}", names[output], names[other])
+        }
     };
     Finding::new(Kind::Distribution, evidence)
 }

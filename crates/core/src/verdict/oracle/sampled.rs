@@ -106,6 +106,18 @@ fn noise_of_truth(
     Some(truth.iter().zip(above).zip(below).map(of_output).collect())
 }
 
+/// The outputs with the inputs a few float32 roundings to either side, which shows the codes that lie on a boundary.
+fn tipped(reference: &mut dyn Implementation, inputs: &[Tensor], fixed: &[bool], truth: &[Tensor]) -> Vec<Vec<Tensor>> {
+    let run = |(round, sign): (u64, f64)| {
+        let mut moved = cast_floats(inputs, DType::Float64);
+        let change =
+            |index, value: f64| value * (1.0 + sign * TINY_STEP * (2.0 * Key::new(round).uniform(index as u64) - 1.0));
+        variable(inputs, fixed).into_iter().for_each(|input| moved[input] = inputs[input].map(DType::Float64, change));
+        reference.run(&moved).ok().filter(|outputs| same_shapes(outputs, truth))
+    };
+    (0..4).flat_map(|round| [(round, 1.0), (round, -1.0)]).filter_map(run).collect()
+}
+
 /// A few runs estimate one element's error poorly, so the output's typical errors join it.
 fn deviations(errors: &[f64], truth: &[f64], unit: f64) -> Vec<f64> {
     if errors.iter().all(|&error| error == 0.0) {
@@ -144,6 +156,8 @@ fn operands(
     let noise = noise_of_truth(reference, inputs, fixed, truth).unwrap_or_default();
     let moved = (storage < Format::Float32).then(|| reference.run(&perturbed(inputs)).ok()).flatten();
     let moved = moved.filter(|moved| same_shapes(moved, truth));
+    let is_code = |output: usize| truth[output].dtype().size() == 1;
+    let tipped = if (0..truth.len()).any(is_code) { tipped(reference, inputs, fixed, truth) } else { Vec::new() };
     let mut operands = Vec::new();
     for (output, truth) in truth.iter().enumerate() {
         let values = truth.to_vec();
@@ -168,6 +182,13 @@ fn operands(
             let by_inputs = median(moved.iter().zip(&values).map(|(moved, truth)| (moved - truth).abs()));
             let floor = by_inputs.max(storage.unit_roundoff() * typical_size(&values));
             loose.iter_mut().for_each(|deviation| *deviation += floor);
+        }
+        if is_code(output) {
+            for other in &tipped {
+                let moves =
+                    other[output].to_vec().into_iter().zip(&values).map(|(other, truth)| (other - truth).abs() / 2.0);
+                loose.iter_mut().zip(moves).for_each(|(deviation, moved)| *deviation = deviation.max(moved));
+            }
         }
         if let Some(Some(noise)) = noise.get(output) {
             let noisiest = (NOISIEST_TRUTH * Format::Float32.unit_roundoff()).max(storage.unit_roundoff() / 2.0);

@@ -9,7 +9,7 @@ mod weighing;
 pub use table::Precision;
 
 use super::effort::LARGEST_WEIGHED;
-use super::limits::{LEAST_COST_SHARE, NOISE_LIMIT};
+use super::limits::LEAST_COST_SHARE;
 use super::{Finding, Judgement, Kind, OutputJudgement, Row, Short, Verdict};
 use crate::eval::Schedule;
 use crate::formula::{Formula, Op};
@@ -50,7 +50,7 @@ pub(super) fn review(
 
 fn under(scheme: &str, run: &Run) -> Result<OutputJudgement> {
     let mut weighed = Vec::new();
-    for variant in VARIANTS.into_iter().filter(|variant| variant.scheme == scheme) {
+    for variant in table::variants(scheme, !run.formula.differentiated_by(0).is_empty()) {
         weighed.push(Weighed::new(run, variant)?);
         if weighed.last().is_some_and(|last| last.fault.is_none()) {
             break;
@@ -76,19 +76,12 @@ fn under(scheme: &str, run: &Run) -> Result<OutputJudgement> {
             (Row::Quantised, format!("its error is {ratio} times {cost}, with no bias or pattern of its own"))
         }
         (None, Some(fault)) => {
-            findings.extend(explanation(run));
-            let is_noise = !findings.is_empty() || (matches!(fault, Fault::Noise) && best.ratio < NOISE_LIMIT.powi(3));
-            findings.extend(fault.finding().filter(|_| findings.is_empty()));
-            match fault {
-                _ if is_noise => (Row::LostDigits, format!("its error is {ratio} times {cost}")),
-                Fault::Noise => {
-                    (Row::Unexplained, format!("it computes something else: its error is {ratio} times {cost}"))
-                }
-                _ => (
-                    Row::Unexplained,
-                    format!("it computes something else: {scheme} quantisation does not explain the error"),
-                ),
-            }
+            findings.extend(fault.finding());
+            let why = match fault {
+                Fault::Noise => format!("its error is {ratio} times {cost}"),
+                _ => format!("{scheme} quantisation does not explain the error"),
+            };
+            (Row::Unexplained, format!("it computes something else: {why}"))
         }
     };
     let name = &run.formula.outputs[0].name;

@@ -66,6 +66,12 @@ pub(super) const VARIANTS: [Variant; 12] = [
     integers("int4", 7.0, Block::Row, Factors::Only(0)),
 ];
 
+/// The usual fp8 recipe keeps gradients in e5m2.
+pub(super) fn variants(scheme: &str, is_gradient: bool) -> impl Iterator<Item = Variant> {
+    let takes_e5m2 = is_gradient && scheme == "fp8";
+    VARIANTS.into_iter().filter(move |own| own.scheme == scheme || (takes_e5m2 && own.scheme == "fp8_e5m2"))
+}
+
 /// What a user says of a kernel's arithmetic.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Precision {

@@ -52,6 +52,7 @@ fn inputs(evidence: &Evidence, variation: Variation) -> String {
         }
         Variation::Shifted { deviations: 0, .. } => format!("{name} moved to a mean of zero"),
         Variation::Shifted { deviations, .. } => format!("{name} moved to a mean of {deviations} deviations"),
+        Variation::ZeroRow { .. } => format!("a row of zeros in {name}"),
         Variation::Coarse { .. } => format!("{name} rounded to a few digits, which puts values on ties"),
         Variation::Spread { .. } => format!("noise added to {name}"),
         Variation::Shuffled { .. } | Variation::Turned => format!("{name} in another order"),
@@ -162,6 +163,11 @@ pub(super) fn reason(given: &Evidence, decision: &Decision, edit: Option<&Findin
         Row::LossyForm => "it loses more digits than the reference's own rounding would cost".into(),
         Row::LostDigits => {
             "its error behaves like rounding, but is far more than the reference's own would cost".into()
+        }
+        Row::NoPower if given.has_unproved_flips => {
+            "its error could be codes that rounding flips before the sum, or as well another quantisation; give both \
+             sides the same codes, or float32 inputs"
+                .into()
         }
         Row::NoPower => power(given, decision),
         Row::Tight => passes(SOUND),
