@@ -33,6 +33,14 @@ class Plan:
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 
+    @classmethod
+    def named(
+        cls, name: str, reference: Callable[..., Any] | str, inputs: Any, *, kwargs: Mapping[str, Any] | None = None
+    ) -> Plan:
+        """The reference as a GPU or a typical kernel computes it. The names are those of `--impl plan:NAME`."""
+        problem, _ = prepare(reference, reference, Arguments.of(inputs, kwargs), False, None, effects=False)
+        return cls(problem.native.named_plan(name))
+
     def save(self, path: str | os.PathLike[str]) -> None:
         Path(path).write_text(self.to_json(), encoding="utf-8")
 

@@ -25,6 +25,8 @@ pub mod rule;
 mod simd;
 pub mod tensor;
 pub mod threads;
+mod tree;
+mod units;
 pub mod verdict;
 
 pub use draw::Draw;

@@ -1,6 +1,7 @@
 //! A rounding plan: a formula, and for each node how a kernel rounds it. Plain data, saved as JSON.
 
 use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock};
 
 use serde::{Deserialize, Serialize};
 
@@ -9,6 +10,8 @@ use crate::eval::Evaluation;
 use crate::formula::builtin::UPSTREAM;
 use crate::formula::{Formula, Id, Input, Map, Op};
 pub use crate::order::{Finish, Order};
+use crate::tree::Trees;
+use crate::units::OnUnit;
 use crate::{Error, Format, Result, Tensor, ensure};
 
 /// Plans are stored by users. A change to their JSON needs a new version and a migration.
@@ -53,7 +56,7 @@ impl Tiles {
 }
 
 /// How one node departs from plain arithmetic in the plan's working format.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Step {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -71,6 +74,30 @@ pub struct Step {
     pub sum: Option<Summation>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub factors: Option<Narrowing>,
+    /// These take the place of the order in `sum`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) trees: Option<Arc<Trees>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) unit: Option<OnUnit>,
+}
+
+impl Step {
+    /// A sum that is added one by one.
+    pub(crate) fn in_turn(accumulator: Format) -> Self {
+        Self { sum: Some(Summation { accumulator, order: Order::Sequential }), ..Self::default() }
+    }
+
+    fn validate(&self, formula: &Formula, id: Id) -> Result<()> {
+        let node = &formula.nodes[id];
+        let is_possible = self.sum.is_none_or(|sum| sum.order.is_possible());
+        ensure!(is_possible, "it sums in an impossible number of lanes, or in empty blocks");
+        if let Some(trees) = &self.trees {
+            ensure!(node.is_sum() && matches!(node.op, Op::Reduce { .. } | Op::Contract), "only a sum has trees");
+            trees.validate(formula.terms(id))?;
+        }
+        ensure!(self.unit.is_none() || node.op == Op::Contract, "only a matrix product runs on a matrix unit");
+        self.unit.map_or(Ok(()), |unit| unit.validate())
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -86,37 +113,19 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// The names that [`Plan::named`] knows.
-    pub const NAMES: [&str; 4] = ["accurate", "eager", "one-pass", "narrow-accumulator"];
-
     /// Float32 arithmetic (float64 for a float64 formula), exact sums, and one final rounding.
     pub fn accurate(formula: Formula) -> Self {
         let working = formula.storage().max(Format::Float32);
         Self { version: VERSION, working, steps: BTreeMap::new(), forms: Vec::new(), formula }
     }
 
-    /// A typical kernel for a formula.
-    pub fn named(name: &str, formula: Formula) -> Result<Self> {
-        let storage = formula.storage();
-        let accurate = Self::accurate(formula);
-        let lanes = Summation { accumulator: accurate.working, order: Order::lanes(64, Finish::Halving) };
-        Ok(match name {
-            "accurate" => accurate,
-            "eager" => accurate.rounding_results(storage),
-            "one-pass" => {
-                Self::accurate(crate::forms::one_pass(&accurate.formula)?.unwrap_or(accurate.formula)).summing(lanes)
-            }
-            "narrow-accumulator" => accurate.summing(Summation { accumulator: storage, order: Order::Sequential }),
-            _ => crate::bail!("unknown plan {name:?}: use {}", Self::NAMES.join(", ")),
-        })
-    }
-
-    pub(crate) fn step(&self, id: Id) -> Step {
-        self.steps.get(&id).copied().unwrap_or_default()
+    pub(crate) fn step(&self, id: Id) -> &Step {
+        static PLAIN: LazyLock<Step> = LazyLock::new(Step::default);
+        self.steps.get(&id).unwrap_or(&PLAIN)
     }
 
     pub(crate) fn with(mut self, id: Id, change: impl FnOnce(&mut Step)) -> Self {
-        let mut step = self.step(id);
+        let mut step = self.step(id).clone();
         change(&mut step);
         if step == Step::default() {
             self.steps.remove(&id);
@@ -197,8 +206,8 @@ impl Plan {
         plan.formula.validate()?;
         for (&id, step) in &plan.steps {
             ensure!(id < plan.formula.nodes.len(), "the plan has a step for node {id}, which its formula lacks");
-            let is_possible = step.sum.is_none_or(|sum| sum.order.is_possible());
-            ensure!(is_possible, "the plan sums node {id} in an impossible number of lanes, or in empty blocks");
+            step.validate(&plan.formula, id)
+                .map_err(|cause| Error(format!("the plan's step for node {id}: {cause}")))?;
         }
         Ok(plan)
     }

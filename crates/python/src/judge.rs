@@ -175,6 +175,11 @@ impl Problem {
         Ok((serde_json::to_string(&outcomes).or_raise()?, lastbit::report::message::message(&outcomes)))
     }
 
+    fn named_plan(&self, name: &str) -> PyResult<Plan> {
+        let formula = self.clone().open(&Caller::default()).formula().or_raise()?;
+        lastbit_core::plan::Plan::named(name, (*formula).clone()).map(Plan).or_raise()
+    }
+
     /// The plan, its share of equal bits, what the data cannot tell, and a summary.
     fn explain(
         &mut self,

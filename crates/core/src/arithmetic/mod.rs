@@ -5,6 +5,8 @@ mod edited;
 mod exact;
 mod gemm;
 mod simulated;
+mod trees;
+mod unit;
 
 pub(crate) use budget::{Budget, Detail, LONGEST_CHAIN, Model};
 pub(crate) use edited::{Change, Edited};
@@ -20,6 +22,9 @@ pub(crate) const MOST_PLANES: usize = 10;
 pub(crate) trait Factors {
     /// Rows, terms and columns.
     fn sizes(&self) -> (usize, usize, usize);
+
+    /// The index in the whole result of the tile's first element, and the distance between its rows.
+    fn place(&self) -> (usize, usize);
 
     /// How many terms at a time suit the cache.
     fn usual_depth(&self) -> usize;
@@ -60,6 +65,9 @@ pub(crate) trait Arithmetic: Sync {
 
     fn start_sum(&self, id: Id, terms: usize) -> Self::Sum;
 
+    /// Tells a reduction's sum which of the results it is.
+    fn place_sum(&self, _sum: &mut Self::Sum, _result: usize) {}
+
     fn add_terms(&self, sum: &mut Self::Sum, terms: Span);
 
     /// Joins a sum with the one that follows it, if sums may be computed in pieces.
@@ -69,7 +77,7 @@ pub(crate) trait Arithmetic: Sync {
 
     fn finish_sum(&self, id: Id, sum: &Self::Sum, element: &mut [f64; MOST_PLANES]);
 
-    /// Fills a zeroed tile of a matrix product.
+    /// Adds a tile of a matrix product to zeros, or to a plan's bias.
     fn contract(&self, id: Id, factors: &mut dyn Factors, out: &mut Block);
 
     /// Accounts for doubt about the indices that `out` was gathered by.

@@ -3,13 +3,16 @@
 //! Each operation is done in f64 and then rounded. For the basic operations that equals doing them in
 //! float32; library functions come out correctly rounded.
 
+use std::sync::Arc;
+
 use super::exact::Compensated;
-use super::{Arithmetic, Factors, MOST_PLANES, Scratch, gemm, pieces, values_of};
+use super::{Arithmetic, Factors, MOST_PLANES, Scratch, gemm, pieces, trees, unit, values_of};
 use crate::Format;
 use crate::eval::{Block, Span};
 use crate::formula::{Id, Map, Op};
 use crate::order::{Merge, Order, Split};
 use crate::plan::{Narrowing, Plan, Summation, Tiles};
+use crate::tree::Trees;
 
 pub(crate) struct Simulated<'a>(pub &'a Plan);
 
@@ -22,11 +25,13 @@ pub(crate) struct Sum {
     count: usize,
     /// With the total of the finished tiles.
     tiles: Option<(Tiles, f64)>,
+    /// With the result that this is. `partials` then holds every term.
+    trees: Option<(Arc<Trees>, usize)>,
 }
 
 /// A narrow accumulator takes its sum from float32 arithmetic, as hardware has it.
 #[inline(always)]
-fn plus(accumulator: Format, a: f64, b: f64) -> f64 {
+pub(super) fn plus(accumulator: Format, a: f64, b: f64) -> f64 {
     match accumulator {
         Format::Float32 | Format::Float64 => accumulator.round_quickly(a + b),
         _ => accumulator.round(Format::Float32.round_quickly(a + b)),
@@ -37,11 +42,14 @@ impl Sum {
     fn new(how: Summation, terms: usize) -> Self {
         let split = how.order.split(terms);
         let partials = vec![0.0; if how.order == Order::Exact { 0 } else { split.parts }];
-        Self { how, exact: Compensated::default(), split, partials, count: 0, tiles: None }
+        Self { how, exact: Compensated::default(), split, partials, count: 0, tiles: None, trees: None }
     }
 
     fn add(&mut self, mut terms: &[f64]) {
         let (accumulator, Split { parts, length, interleaved }) = (self.how.accumulator, self.split);
+        if self.trees.is_some() {
+            return self.partials.extend_from_slice(terms);
+        }
         if let Some((tiles, total)) = &mut self.tiles {
             for &term in terms {
                 self.exact.add(term);
@@ -71,6 +79,9 @@ impl Sum {
 
     fn value(&self) -> f64 {
         let plus = |a, b| plus(self.how.accumulator, a, b);
+        if let Some((trees, result)) = &self.trees {
+            return trees.at(*result).0.sum(&self.partials, 0, &plus);
+        }
         if let Some((tiles, total)) = self.tiles {
             return tiles.add(total, self.exact.value());
         }
@@ -108,7 +119,9 @@ impl Simulated<'_> {
 
     fn summation(&self, id: Id) -> Summation {
         let accumulator = if self.0.formula.nodes[id].integer { Format::Float64 } else { self.0.working };
-        self.0.step(id).sum.unwrap_or(Summation { accumulator, order: Order::Exact })
+        let step = self.0.step(id);
+        let how = step.sum.unwrap_or(Summation { accumulator, order: Order::Exact });
+        if step.trees.is_some() { Summation { order: Order::Exact, ..how } } else { how }
     }
 }
 
@@ -125,7 +138,13 @@ impl Arithmetic for Simulated<'_> {
     }
 
     fn start_sum(&self, id: Id, terms: usize) -> Sum {
-        Sum { tiles: self.0.step(id).tiles.map(|tiles| (tiles, 0.0)), ..Sum::new(self.summation(id), terms) }
+        let step = self.0.step(id);
+        let (tiles, trees) = (step.tiles.map(|tiles| (tiles, 0.0)), step.trees.clone().map(|trees| (trees, 0)));
+        Sum { tiles, trees, ..Sum::new(self.summation(id), terms) }
+    }
+
+    fn place_sum(&self, sum: &mut Sum, result: usize) {
+        sum.trees.iter_mut().for_each(|trees| trees.1 = result);
     }
 
     fn add_terms(&self, sum: &mut Sum, terms: Span) {
@@ -143,7 +162,17 @@ impl Arithmetic for Simulated<'_> {
             Some(narrowing) => values.iter().map(|&value| narrowing.apply(value)).collect(),
             None => values.to_vec(),
         };
-        if let Some(tiles) = self.0.step(id).tiles {
+        let (step, (first, stride)) = (self.0.step(id), factors.place());
+        if terms > 0 && (step.unit.is_some() || step.trees.is_some()) {
+            let whole = factors.piece(0, terms).map(|factor| narrowed(factor.values()));
+            if let Some(on_unit) = &step.unit {
+                unit::add_product(on_unit, out.plane_mut(0), whole, terms);
+            } else if let Some(own) = &step.trees {
+                trees::add_product((own, how.accumulator), out.plane_mut(0), whole, terms, |row| first + row * stride);
+            }
+            return self.round(id, out.plane_mut(0));
+        }
+        if let Some(tiles) = step.tiles {
             for (first, depth) in pieces(terms, tiles.terms) {
                 let ([a, b], mut tile) = (factors.piece(first, depth), vec![0.0; out.len()]);
                 gemm::add_product(&mut tile, a.values(), b.values(), depth);
@@ -152,6 +181,7 @@ impl Arithmetic for Simulated<'_> {
             return self.round(id, out.plane_mut(0));
         }
         let mut sums = vec![Sum::new(how, terms); if how.order == Order::Exact { 0 } else { out.len() }];
+        sums.iter_mut().zip(out.span().values()).for_each(|(sum, &bias)| sum.partials[0] = bias);
         let mut products = Vec::new();
         for (first, depth) in pieces(terms, factors.usual_depth()) {
             let [a, b] = factors.piece(first, depth).map(|factor| narrowed(factor.values()));

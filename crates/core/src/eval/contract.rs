@@ -32,6 +32,11 @@ impl<A: Arithmetic> Factors for Tile<'_, '_, A> {
         (self.rows.1, self.sizes[1], self.columns.1)
     }
 
+    fn place(&self) -> (usize, usize) {
+        let [m, _, n] = self.sizes;
+        ((self.batch * m + self.rows.0) * n + self.columns.0, n)
+    }
+
     fn usual_depth(&self) -> usize {
         DEPTH.max((1 << 15) / (self.rows.1 + self.columns.1))
     }
@@ -55,6 +60,7 @@ impl<A: Arithmetic> Evaluation<'_, A> {
         let (node, planes) = (&self.formula.nodes[id], self.arithmetic.planes());
         let (m, k, n) = (node.shape[1], self.formula.nodes[node.args[0]].shape[2], node.shape[2]);
         let tapes = [0, 1].map(|which| Tape::new(self, node.args[which]));
+        let bias = node.args.get(2).map(|&bias| Tape::new(self, bias));
         let even = |size: usize, most: usize| size.div_ceil(size.div_ceil(most));
         let (batches, tall) = (self.wanted[id].div_ceil(m * n), m.min(self.wanted[id] / n));
         let (height, width) = (even(tall, TILE), even(n, (TILE * 64 / tall).clamp(TILE, 4096)));
@@ -65,6 +71,10 @@ impl<A: Arithmetic> Evaluation<'_, A> {
             let (batch, row, column) = (tile / (down * across), tile / across % down * height, tile % across * width);
             let (rows, columns) = ((row, height.min(tall - row)), (column, width.min(n - column)));
             let mut out = Block::new(planes, rows.1 * columns.1);
+            if let Some(bias) = &bias {
+                let lines = (row..row + rows.1).map(|line| Run::range((batch * m + line) * n + column, columns.1));
+                bias.machine().read_into(lines, &mut out);
+            }
             self.arithmetic.contract(
                 id,
                 &mut Tile { machines, pieces, planes, sizes: [m, k, n], batch, rows, columns },

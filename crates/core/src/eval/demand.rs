@@ -38,6 +38,7 @@ impl Demand {
                         count.div_ceil(size * inner) * source.shape[*axis] * inner
                     }
                     Op::Contract if nth == 0 => count / node.shape[2] * source.shape[2],
+                    Op::Contract if nth == 2 => count,
                     _ => source.count(),
                 };
                 wanted[arg] = wanted[arg].max(read.min(source.count()));

@@ -141,6 +141,7 @@ impl<A: Arithmetic> Evaluation<'_, A> {
         let (size, width) = (own.lines.size, own.lines.tile().1);
         let add_up = |reader: &mut Reader<A>, first: usize, end: usize| {
             let mut sums = vec![self.arithmetic.start_sum(id, size); group.1];
+            sums.iter_mut().zip(group.0..).for_each(|(sum, line)| self.arithmetic.place_sum(sum, line));
             for term in (first..end).step_by(width) {
                 let terms = width.min(end - term);
                 let tile = reader.tile(group, (term, terms), true);

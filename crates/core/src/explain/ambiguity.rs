@@ -2,7 +2,7 @@
 
 use super::search::Search;
 use super::words::mentions;
-use super::{moves, rewrites};
+use super::{moves, rewrites, units};
 use crate::plan::Plan;
 
 /// Longer lists end with a count.
@@ -33,6 +33,16 @@ pub(super) fn of(plan: &Plan, search: &mut Search) -> Vec<String> {
         let forms =
             forms.iter().map(|other| format!("for {}, {}", names[other.replaced], other.plan.forms[plan.forms.len()]));
         sentences.push(format!("the data cannot rule out other forms: {}", listed(forms.collect())));
+    }
+
+    for id in units::products(plan) {
+        let mut others = units::other_units(plan, id);
+        others.retain(|other| search.fits_alike(plan, other));
+        let others: Vec<String> =
+            others.iter().filter_map(|other| Some(other.step(id).unit?.unit().to_string())).collect();
+        if !others.is_empty() {
+            sentences.push(format!("for {}, other matrix units fit as well: {}", names[id], listed(others)));
+        }
     }
 
     for (id, terms) in moves::sums(plan) {

@@ -38,7 +38,7 @@ impl<'a> Edit<'a> {
         if let Some(label) = self.plan.formula.labels.get(&id) {
             self.f.label(copy, label);
         }
-        Ok(self.set_step(copy, self.plan.step(id)))
+        Ok(self.set_step(copy, self.plan.step(id).clone()))
     }
 
     /// The function behind the views of `id`, and its arguments through the same views.
@@ -51,7 +51,7 @@ impl<'a> Edit<'a> {
                 let viewed = |arg: Id| match self.f.node(arg).op {
                     op @ Op::Constant(_) => {
                         let wider = self.f.push(Node { op, shape: node.shape.clone(), ..self.f.node(arg) });
-                        wider.ok().map(|wider| self.set_step(wider, self.plan.step(arg)))
+                        wider.ok().map(|wider| self.set_step(wider, self.plan.step(arg).clone()))
                     }
                     _ => self.f.push(Node { args: vec![arg], integer: self.f.is_integer(arg), ..node.clone() }).ok(),
                 };
@@ -102,7 +102,7 @@ fn renumbered(plan: &Plan) -> (Plan, Vec<Option<Id>>) {
             continue;
         }
         let node = Node { args: node.args.iter().filter_map(|&arg| moved[arg]).collect(), ..node.clone() };
-        let new = *known.entry((node.clone(), plan.step(id))).or_insert_with(|| {
+        let new = *known.entry((node.clone(), plan.step(id).clone())).or_insert_with(|| {
             formula.nodes.push(node);
             formula.nodes.len() - 1
         });

@@ -6,8 +6,10 @@ mod edit;
 mod emit;
 mod evidence;
 mod moves;
+mod named;
 mod rewrites;
 mod search;
+mod units;
 mod words;
 
 pub use emit::{Language, emit};

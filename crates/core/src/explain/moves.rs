@@ -60,6 +60,7 @@ pub(super) fn removals(plan: &Plan) -> Vec<Plan> {
             plan.clone().with(id, |step| step.fused = false),
             plan.clone().with(id, |step| step.sum = None),
             plan.clone().with(id, |step| step.factors = None),
+            plan.clone().with(id, |step| step.unit = None),
         ];
         edits.into_iter().filter(|edited| edited.steps != plan.steps)
     };
@@ -105,12 +106,10 @@ pub(super) fn fusions(plan: &Plan) -> Vec<Plan> {
 /// The sums that may run in many orders, each with its number of terms.
 pub(super) fn sums(plan: &Plan) -> Vec<(Id, usize)> {
     let nodes = &plan.formula.nodes;
-    let terms = |id: Id| match nodes[id].op {
-        Op::Reduce { axis, .. } => Some((id, nodes[nodes[id].args[0]].shape[axis])),
-        Op::Contract => Some((id, nodes[nodes[id].args[0]].shape[2])),
-        _ => None,
-    };
-    (0..nodes.len()).filter(|&id| nodes[id].is_sum() && nodes[id].rounds()).filter_map(terms).collect()
+    let is_open = |id: Id| plan.step(id).unit.is_none() && plan.step(id).trees.is_none();
+    let is_fold = |id: Id| matches!(nodes[id].op, Op::Reduce { .. } | Op::Contract) && nodes[id].is_sum();
+    let sums = (0..nodes.len()).filter(|&id| is_fold(id) && nodes[id].rounds() && is_open(id));
+    sums.map(|id| (id, plan.formula.terms(id))).collect()
 }
 
 /// The usual orders for one sum, or for all sums at once.

@@ -90,7 +90,7 @@ fn regrouped(edit: &Edit, id: Id, variant: usize, [join, part]: [Map; 2]) -> Opt
     let chain = combine(combine(pair[variant % 2], third)?, pair[1 - variant % 2])?.0;
     match guard {
         None => Some(chain),
-        Some(args) => edit.f.choose(args[0], 0.0, edit.set_step(chain, edit.plan.step(id))).ok(),
+        Some(args) => edit.f.choose(args[0], 0.0, edit.set_step(chain, edit.plan.step(id).clone())).ok(),
     }
 }
 
@@ -197,7 +197,7 @@ pub(super) fn rounded_for_one_reader(plan: &Plan, points: &[Id], format: Format)
     let regions: Vec<Vec<bool>> = readers.iter().map(read_by).collect();
     let for_reader = |point: Id, reader: Id, read: &[bool]| {
         let edit = Edit::new(plan);
-        edit.set_step(point, Step { round: None, ..plan.step(point) });
+        edit.set_step(point, Step { round: None, ..plan.step(point).clone() });
         let mut moved = unmoved(&edit);
         moved[point] =
             edit.set_step(edit.f.unary(Map::Cast, point).ok()?, Step { round: Some(format), ..Step::default() });

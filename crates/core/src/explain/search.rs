@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::evidence::{Evidence, fingerprints};
-use super::{moves, rewrites};
+use super::{moves, rewrites, units};
 use crate::Format;
 use crate::plan::Plan;
 
@@ -26,7 +26,11 @@ impl Scored {
         let mut sums: Vec<_> = self.plan.steps.values().filter_map(|step| step.sum).collect();
         sums.dedup();
         let marks = self.plan.steps.values().map(|step| {
-            usize::from(step.round.is_some()) + usize::from(step.fused) + usize::from(step.factors.is_some())
+            let stretches = step.unit.iter().flat_map(|unit| [Some(0), unit.promote, unit.split]).flatten().count();
+            usize::from(step.round.is_some())
+                + usize::from(step.fused)
+                + usize::from(step.factors.is_some())
+                + stretches
         });
         let ordered = self.plan.steps.values().filter(|step| step.sum.is_some()).count();
         let is_wider = self.plan.working > self.plan.formula.storage().max(Format::Float32);
@@ -145,7 +149,7 @@ impl Search {
     }
 
     fn improved(&mut self, mut best: Scored, start: &Plan, format: Format) -> Scored {
-        let stages = [Self::other_forms, Self::other_orders, Self::two_forms];
+        let stages = [Self::other_units, Self::other_forms, Self::other_orders, Self::two_forms];
         while best.distance > 1.0 {
             let next = stages.iter().find_map(|stage| {
                 let plans = if self.is_spent() { return None } else { stage(self, &best.plan, start, format) };
@@ -155,6 +159,19 @@ impl Search {
             best = next;
         }
         best
+    }
+
+    /// A unit that is left after every stretch is far from one that is not, so stretches are tried on each.
+    fn other_units(&mut self, plan: &Plan, start: &Plan, _: Format) -> Vec<Plan> {
+        let plain = self.ranked([units::plain(plan), units::plain(start)].concat());
+        let is_exact = plain.first().is_some_and(|first| first.distance == 0.0);
+        let mut plans: Vec<Plan> = plain.into_iter().map(|scored| scored.plan).collect();
+        if !is_exact {
+            let once = self.ranked([plan].into_iter().chain(&plans).flat_map(units::interrupted).collect());
+            let twice: Vec<Plan> = once.iter().take(FOLLOWED).flat_map(|best| units::interrupted(&best.plan)).collect();
+            plans.extend(once.into_iter().map(|scored| scored.plan).chain(twice));
+        }
+        plans
     }
 
     fn other_forms(&mut self, plan: &Plan, _: &Plan, format: Format) -> Vec<Plan> {

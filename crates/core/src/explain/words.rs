@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use crate::formula::names::{known_as, role};
 use crate::formula::{Fold, Formula, Id, Map, Op};
-use crate::plan::{Narrowing, Plan, Step};
+use crate::plan::{Narrowing, Plan};
 use crate::random::Key;
 use crate::verdict::Short;
 
@@ -12,14 +12,19 @@ use crate::verdict::Short;
 const LONGEST_INLINED: usize = 40;
 
 /// How a step departs from plain arithmetic, in clauses.
-pub(super) fn clauses(step: Step) -> Vec<String> {
+pub(super) fn clauses(plan: &Plan, id: Id) -> Vec<String> {
+    let step = plan.step(id);
     let factors = step.factors.map(|narrowing| match narrowing {
         Narrowing::Round(format) => format!("its factors rounded to {format}"),
         Narrowing::Truncate(format) => format!("its factors truncated to {format}"),
     });
-    let sum = step.sum.map(|sum| format!("added in {} {}", sum.accumulator, sum.order));
+    let accumulator = step.sum.map_or(plan.working, |sum| sum.accumulator);
+    let order = step.trees.as_ref().map(ToString::to_string).or(step.sum.map(|sum| sum.order.to_string()));
+    let sum = step.unit.map(|unit| unit.to_string()).or(order.map(|order| format!("added in {accumulator} {order}")));
+    let node = &plan.formula.nodes[id];
+    let bias = (node.op == Op::Contract && node.args.len() > 2).then(|| "starting from its bias".to_string());
     let fused = step.fused.then(|| "fused into its addition".to_string());
-    [factors, sum, fused, step.round.map(|format| format!("rounded to {format}"))].into_iter().flatten().collect()
+    [factors, sum, bias, fused, step.round.map(|format| format!("rounded to {format}"))].into_iter().flatten().collect()
 }
 
 /// Hands out each name once; a later request gets a number.
@@ -80,6 +85,7 @@ fn expression(formula: &Formula, id: Id, terms: &[Term]) -> Term {
         Op::Map(map) => call(map.name()),
         Op::Reduce { fold: kind, .. } => call(&fold(kind)),
         Op::Scan { fold: kind, .. } => call(&format!("running {}", fold(kind))),
+        Op::Contract if node.args.len() > 2 => Term(format!("{} + {}", arg(2).binding(1), infix(" @ ", 2).0), 1),
         Op::Contract => infix(" @ ", 2),
         Op::Gather { .. } | Op::Scatter { .. } | Op::Select { .. } => call(&role(formula, id)),
     }
@@ -126,7 +132,7 @@ pub fn steps(plan: &Plan) -> Vec<String> {
         let output = plan.formula.outputs.iter().find(|output| plan.formula.behind_views(output.node) == line.id);
         let stored = output.filter(|output| plan.step(line.id).round != output.dtype.format());
         let stored = stored.map(|output| format!("stored as {}", output.dtype));
-        let words: Vec<String> = [line.name].into_iter().chain(clauses(plan.step(line.id))).chain(stored).collect();
+        let words: Vec<String> = [line.name].into_iter().chain(clauses(plan, line.id)).chain(stored).collect();
         format!("{}: {}", words.join(", "), line.expression)
     };
     let opening = format!("arithmetic in {}", plan.working);
@@ -169,7 +175,7 @@ pub fn differences(first: &Plan, second: &Plan) -> Vec<String> {
             let worded = |clause: String| {
                 ((meanings[line.id].clone(), clause.clone()), format!("{}, {clause}: {}", line.name, line.expression))
             };
-            found.extend(clauses(plan.step(line.id)).into_iter().map(worded));
+            found.extend(clauses(plan, line.id).into_iter().map(worded));
         }
         let whole =
             plan.forms.iter().map(|form| format!("form: {form}")).chain([format!("arithmetic in {}", plan.working)]);

@@ -27,7 +27,7 @@ impl From<f64> for Operand {
 /// Methods take `&self`, so that calls nest.
 #[derive(Default)]
 pub struct Builder {
-    formula: RefCell<Formula>,
+    pub(super) formula: RefCell<Formula>,
     known: RefCell<HashMap<Node, Id>>,
     backward: Cell<bool>,
     origin: RefCell<Origin>,

@@ -9,6 +9,7 @@ mod movement;
 pub(crate) mod names;
 mod operators;
 pub(crate) mod quantisers;
+mod tracing;
 mod validate;
 
 use std::hash::{Hash, Hasher};
@@ -114,7 +115,7 @@ pub enum Op {
         fold: Fold,
         axis: usize,
     },
-    /// `[batch, m, k] x [batch, k, n]`.
+    /// `[batch, m, k] x [batch, k, n]`. In a plan, the totals may start from a third argument.
     Contract,
     /// Of source and index.
     Gather {

@@ -34,8 +34,11 @@ impl Formula {
             }
             (Op::Reduce { axis, .. }, [arg]) => agree_off_axis(arg, shape, *axis) && shape[*axis] == 1,
             (Op::Scan { axis, .. }, [arg]) => *arg == shape && *axis < shape.len(),
-            (Op::Contract, [[batch, m, k], [other_batch, other_k, n]]) => {
-                batch == other_batch && k == other_k && shape == [*batch, *m, *n]
+            (Op::Contract, [[batch, m, k], [other_batch, other_k, n], start @ ..]) => {
+                batch == other_batch
+                    && k == other_k
+                    && shape == [*batch, *m, *n]
+                    && (start.is_empty() || start == [shape])
             }
             (Op::Gather { axis }, [source, index]) => {
                 *index == shape && agree_off_axis(source, shape, *axis) && (source[*axis] > 0 || node.count() == 0)

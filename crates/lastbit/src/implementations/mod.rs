@@ -8,7 +8,7 @@ use std::sync::Arc;
 use lastbit_core::formula::Formula;
 use lastbit_core::plan::Plan;
 use lastbit_core::verdict::Implementation;
-use lastbit_core::{Result, Tensor, bail, ensure};
+use lastbit_core::{Error, Result, Tensor, bail};
 use serde::{Deserialize, Serialize};
 
 use crate::text::in_file;
@@ -32,7 +32,7 @@ pub enum Spec {
     Kernels {
         compatible: bool,
     },
-    /// The formula under one of [`Plan::NAMES`].
+    /// The formula under a plan that [`Plan::named`] knows.
     NamedPlan {
         name: String,
     },
@@ -94,13 +94,12 @@ impl Named {
             ["paddle", ref options @ ..] => (text.into(), paddle(options)),
             ["lastbit"] => (text.into(), Spec::Kernels { compatible: false }),
             ["lastbit", "compatible"] => (text.into(), Spec::Kernels { compatible: true }),
-            ["plan", name] if Plan::NAMES.contains(&name) => (name.into(), Spec::NamedPlan { name: name.into() }),
-            ["plan", ..] => {
-                ensure!(
-                    text.ends_with(".json"),
-                    "unknown plan in {text:?}: use {} or a saved FILE.json",
-                    Plan::NAMES.join(", ")
-                );
+            ["plan", _, ..] if !text.ends_with(".json") => {
+                let name = &text["plan:".len()..];
+                Plan::check_name(name).map_err(|cause| Error(format!("{cause}; a saved plan is plan:FILE.json")))?;
+                (name.into(), Spec::NamedPlan { name: name.into() })
+            }
+            ["plan", _, ..] => {
                 let path = existing(&text["plan:".len()..])?;
                 read_plan(&path)?;
                 (stem(&path), Spec::SavedPlan { path })

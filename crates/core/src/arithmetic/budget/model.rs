@@ -29,12 +29,14 @@ pub(crate) struct Model {
     pub loose: bool,
     /// The factors of a matrix product are cut to TF32.
     pub tf32: bool,
+    /// A product may run on the coarsest matrix unit that takes its factors.
+    pub any_unit: bool,
     pub detail: Detail,
     /// Exactly tied maxima may share a gradient in any way.
     pub free_ties: bool,
     /// `log1p`, `expm1` and `tanh` go through a number near 1.
     pub naive_near_zero: bool,
-    /// A wide running total may grow so large that it loses its terms.
+    /// A wide running total may grow so large that it loses its terms, and an 8-bit unit's may never leave it.
     pub stalls: bool,
     /// What a quantiser's codes are decided from is not rounded to `working`.
     pub exact_codes: bool,
@@ -52,6 +54,7 @@ impl Model {
             any_order: false,
             loose: false,
             tf32: false,
+            any_unit: false,
             detail: Detail::Quick,
             free_ties: false,
             naive_near_zero: false,
@@ -62,7 +65,7 @@ impl Model {
 
     /// Every intermediate in one format, wide accumulators.
     pub fn everywhere(format: Format) -> Self {
-        Self { working: format, any_order: true, loose: true, ..Self::tight(format) }
+        Self { working: format, any_order: true, loose: true, any_unit: true, ..Self::tight(format) }
     }
 
     /// The roundings that the reference has, and one of each input.

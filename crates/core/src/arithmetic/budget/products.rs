@@ -7,9 +7,45 @@ use crate::arithmetic::{Factors, MOST_PLANES, pieces};
 use crate::eval::Block;
 use crate::formula::Id;
 use crate::simd::vectorised;
+use crate::units::{self, Class, Unit};
 
 /// How many of its real partial sums a thorough budget looks at.
 const CHECKPOINTS: usize = 16;
+
+/// A right kernel moves an 8-bit unit's total to float32 after so many products at the latest.
+const LONGEST_UNPROMOTED: usize = 128;
+
+/// A product of 8-bit floats has few bits, so a cut spares those that are so many steps large.
+const SPARED_STEPS: f64 = 64.0;
+
+/// What a matrix unit loses by cutting its terms and totals toward zero.
+#[derive(Clone, Copy)]
+struct Truncation {
+    /// See [`Unit::cuts`].
+    cuts: [f64; 2],
+    terms: f64,
+    /// The products that are added before the total leaves the unit.
+    chain: f64,
+    is_float8: bool,
+}
+
+impl Truncation {
+    /// Of the terms' total, and the totals of their squares and of their sizes. `partial` is the mean square of
+    /// the real partial sums, where that is known.
+    #[inline(always)]
+    fn variance(self, [total, squares, sizes]: [f64; 3], partial: f64) -> f64 {
+        let (Self { cuts: [of_term, of_result], terms, chain, is_float8 }, share) = (self, self.chain / self.terms);
+        let in_unit = (total * share).powi(2) / 3.0 + squares * share / 2.0;
+        // A cut is a share of the power of two below the total, whose square is about half of the total's.
+        let scale = if share == 1.0 { in_unit.max(partial) } else { in_unit } / 2.0;
+        // Each cut loses half a step on average. Those losses add up as far as the terms have one sign.
+        let lean = or_zero(total / sizes * (total / sizes)).min(1.0);
+        let hit = if is_float8 { (SPARED_STEPS * of_term * scale.sqrt() * terms / sizes).min(1.0) } else { 1.0 };
+        let bias =
+            lean * (terms * (hit * of_term + of_result) / 2.0).powi(2) + terms * chain * (of_result / 2.0).powi(2);
+        or_zero(scale * (terms * of_term * of_term / 3.0 + bias))
+    }
+}
 
 fn transform(from: &[f64], to: &mut Vec<f64>, change: impl Fn(f64) -> f64) {
     to.resize(from.len(), 0.0);
@@ -55,12 +91,19 @@ impl Budget<'_> {
         }
         let counted = if self.understated { terms.div_ceil(4) } else { terms };
         depth = depth.min(counted.max(64));
+        let truncation = self.truncation(id, terms);
+        let mut sizes = vec![0.0; if truncation.is_some() { out.len() } else { 0 }];
         let [mut a_squared, mut b_squared, mut bounded] = [const { Vec::new() }; 3];
         for (first, depth) in pieces(terms, depth) {
             let [a, b] = factors.piece(first, depth);
             add_product(out.plane_mut(0), a.values(), b.values(), depth);
             if first >= counted {
                 continue;
+            }
+            if truncation.is_some() {
+                transform(a.values(), &mut a_squared, f64::abs);
+                transform(b.values(), &mut b_squared, f64::abs);
+                add_product(&mut sizes, &a_squared, &b_squared, depth);
             }
             transform(a.values(), &mut a_squared, |x| x * x);
             transform(b.values(), &mut b_squared, |x| x * x);
@@ -81,10 +124,27 @@ impl Budget<'_> {
                 trace.follow(a.values(), b.values(), depth, out.span().values());
             }
         }
-        self.add_own_errors(id, terms, &squares, &trace, out);
+        self.add_own_errors(id, terms, [&squares, &sizes], &trace, out);
     }
 
-    fn add_own_errors(&self, id: Id, terms: usize, squares: &[f64], trace: &Trace, out: &mut Block) {
+    /// That of the coarsest or the finest unit that takes the factors.
+    fn truncation(&self, id: Id, terms: usize) -> Option<Truncation> {
+        let (formula, model) = (self.formula, self.model);
+        let is_float8 =
+            model.any_unit && formula.nodes[id].args.iter().all(|&arg| units::is_scaled_float8(formula, arg));
+        let own = Class::of(formula.storage()).or(model.tf32.then_some(Class::Tf32));
+        // Float32 products may be made of several 16-bit ones.
+        let class = if is_float8 { Class::Float8 } else { own.or(model.loose.then_some(Class::BFloat16))? };
+        let mut cuts: Vec<[f64; 2]> = Unit::taking(class).filter_map(Unit::cuts).collect();
+        cuts.sort_by(|a, b| a[0].total_cmp(&b[0]));
+        let cuts = *if is_float8 || (model.any_unit && own.is_some()) { cuts.last() } else { cuts.first() }?;
+        let chain = if is_float8 && !model.stalls { terms.min(LONGEST_UNPROMOTED) } else { terms };
+        // The finest unit loses too little to belong in the quick tight budget.
+        let counts = model.wide == Format::Float32 && terms > 0 && (model.any_unit || model.has_samples());
+        counts.then_some(Truncation { cuts, terms: terms as f64, chain: chain as f64, is_float8 })
+    }
+
+    fn add_own_errors(&self, id: Id, terms: usize, [squares, sizes]: [&[f64]; 2], trace: &Trace, out: &mut Block) {
         let (model, chain) = (self.model, self.chain(terms));
         let accumulator = Rounding::to(self.accumulator(id, terms));
         let working = self.traits[id].rounding;
@@ -97,9 +157,16 @@ impl Budget<'_> {
             let products = per_term * squares + underflow + 2.0 * tf32 * total * total;
             or_zero(Self::additions(accumulator, chain, total, squares) + products + working.of(total))
         };
+        let truncation = self.truncation(id, terms);
+        let truncated = |at: usize, total, partial| {
+            truncation.map_or(0.0, |unit| unit.variance([total, squares[at], sizes[at]], partial))
+        };
         let mut planes: Vec<&mut [f64]> = out.planes_mut().collect();
         if let [totals, variances] = &mut planes[..] {
             let rounds = self.formula.nodes[id].rounds();
+            if rounds && truncation.is_some() {
+                (0..totals.len()).for_each(|at| variances[at] += truncated(at, totals[at], 0.0));
+            }
             return vectorised!({
                 for ((variance, &total), &squares) in variances.iter_mut().zip(&**totals).zip(squares) {
                     let own = if rounds { of_any_order(total, squares) } else { 0.0 };
@@ -108,8 +175,6 @@ impl Budget<'_> {
                 }
             });
         }
-        // A matrix unit truncates its accumulator, a bias that grows with the number of terms.
-        let in_matrix_unit = model.wide == Format::Float32 && (model.loose || self.formula.storage() < Format::Float32);
         let columns = trace.column_repeats.len();
         for at in 0..squares.len() {
             let mut element: [f64; MOST_PLANES] = std::array::from_fn(|plane| planes[plane][at]);
@@ -117,8 +182,8 @@ impl Budget<'_> {
             let repeated = trace.row_repeats[at / columns] * trace.column_repeats[at % columns] / (count * count);
             let in_order =
                 accumulator.relative * partials * (chain as f64 / count) * (1.0 + repeated * chain as f64 / 9.0);
-            let truncation = if in_matrix_unit { self.wide.relative * partials * count / 100.0 } else { 0.0 };
-            self.settle(id, of_any_order(element[0], squares[at]).max(in_order) + or_zero(truncation), &mut element);
+            let in_unit = truncated(at, element[0], partials / count);
+            self.settle(id, of_any_order(element[0], squares[at]).max(in_order) + in_unit, &mut element);
             planes.iter_mut().zip(element).for_each(|(plane, number)| plane[at] = number);
         }
     }

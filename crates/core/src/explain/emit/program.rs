@@ -34,7 +34,7 @@ pub(super) struct Value {
     pub name: Option<String>,
     /// It is the same in every column.
     pub per_row: bool,
-    node: Id,
+    pub node: Id,
     uses: usize,
 }
 
@@ -153,7 +153,7 @@ impl<'a> Program<'a> {
                 role(&plan.formula, id)
             ),
         };
-        self.values.push(Value { kind, step: plan.step(id), name: None, per_row, node: id, uses: 1 });
+        self.values.push(Value { kind, step: plan.step(id).clone(), name: None, per_row, node: id, uses: 1 });
         self.known.insert((id, at), self.values.len() - 1);
         Ok(self.values.len() - 1)
     }

@@ -308,7 +308,11 @@ impl Spelling<'_> {
 
     /// A comment's words for a reduction.
     pub fn about(self, nth: usize) -> Result<String> {
-        Ok([self.term(nth)?].into_iter().chain(clauses(self.program.values[nth].step)).collect::<Vec<_>>().join(", "))
+        Ok([self.term(nth)?]
+            .into_iter()
+            .chain(clauses(self.program.plan, self.program.values[nth].node))
+            .collect::<Vec<_>>()
+            .join(", "))
     }
 }
 

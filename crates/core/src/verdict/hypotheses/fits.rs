@@ -1,7 +1,7 @@
 //! Forms that cannot be simulated exactly. Each counts if its budget fits the error's size, and if what it
 //! predicts of the other runs comes true.
 
-use super::simulations::narrow_formats;
+use super::simulations::{has_float8_product, narrow_formats};
 use super::{Form, Prediction};
 use crate::arithmetic::{Detail, LONGEST_CHAIN, Model};
 use crate::formula::{Formula, Map, Node, Op};
@@ -20,9 +20,11 @@ use crate::{Format, forms};
 type Fit = fn(&Evidence) -> Option<Prediction>;
 
 /// In order of rank, each with the smallest error that it is tried for.
-const FITS: [(Size, Fit); 9] = [
+const FITS: [(Size, Fit); 11] = [
+    (Size::Harmless, matrix_unit),
     (Size::Marginal, narrow_result),
     (Size::Marginal, tf32),
+    (Size::Marginal, unpromoted),
     (Size::Harmless, long_chain),
     (Size::Harmless, naive_near_zero),
     (Size::Harmless, one_pass),
@@ -169,6 +171,21 @@ pub(super) fn stall(evidence: &Evidence) -> Option<Prediction> {
     let model = Model { stalls: true, ..evidence.case.harmless(evidence.storage) };
     let is_possible = has_long_sum(evidence) && (evidence.collapses() == Some(true) || !evidence.lasts());
     is_possible.then(|| fits(evidence, None, model))?.map(|_| Prediction::fitting(Form::Stall(model.wide)))
+}
+
+/// Wide arithmetic, but for what a matrix unit cuts off. That is a bias, so it may last and look like a factor.
+pub(super) fn matrix_unit(evidence: &Evidence) -> Option<Prediction> {
+    let has_unit = evidence.storage < Format::Float32 || has_float8_product(evidence);
+    let is_possible = has_unit && evidence.size <= Size::Full && evidence.has(|node| node.op == Op::Contract);
+    let model = Model { any_unit: true, ..Model::tight(evidence.storage) };
+    let fit = is_possible.then(|| measure(evidence, &evidence.trial, None, model))??;
+    fit.holds().then(|| Prediction::fitting(Form::MatrixUnit))
+}
+
+fn unpromoted(evidence: &Evidence) -> Option<Prediction> {
+    let model = Model { stalls: true, ..evidence.case.harmless(evidence.storage) };
+    let is_possible = has_float8_product(evidence) && !evidence.lasts();
+    is_possible.then(|| fits(evidence, None, model))?.map(|_| Prediction::fitting(Form::Unpromoted))
 }
 
 fn narrow_accumulator(evidence: &Evidence) -> Option<Prediction> {

@@ -3,7 +3,7 @@
 use std::f64::consts::LOG2_E;
 
 use super::edits::{self, Edit};
-use super::{fits, fitting};
+use super::{Form, fits, fitting};
 use crate::Format;
 use crate::formula::{Map, Op};
 use crate::verdict::decide::Size;
@@ -105,7 +105,11 @@ pub(in crate::verdict) fn best_edit(evidence: &Evidence) -> Option<Match> {
         |best: &Match| best.is_fitted && evidence.size >= Size::Marginal && fits::stall(evidence).is_some();
     // Where the reference saturates a narrow format, a kernel that overflows it has left that step out.
     let overflows = || !evidence.has_narrow_output() && fits::overflow(evidence).is_some();
-    best.filter(|best| !is_rounding(best) && !overflows() && !has_stalled(best))
+    // What a matrix unit cuts off looks like a factor too.
+    let is_tf32 =
+        || evidence.simulation().is_some_and(|found| found.form == Form::Tf32 && found.left < Some(EDIT_LEAVES));
+    let is_cut = |best: &Match| best.is_fitted && (is_tf32() || fits::matrix_unit(evidence).is_some());
+    best.filter(|best| !is_rounding(best) && !overflows() && !has_stalled(best) && !is_cut(best))
 }
 
 impl Match {

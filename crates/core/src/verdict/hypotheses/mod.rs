@@ -39,6 +39,9 @@ pub(super) enum Form {
     NarrowMatmul(Format),
     Accumulator(Format),
     Stall(Format),
+    MatrixUnit,
+    /// The total of 8-bit products never leaves the matrix unit.
+    Unpromoted,
     LongChain(Format),
     OnePass,
     NaiveNearZero(Map),

@@ -5,15 +5,19 @@ use crate::Format;
 use crate::arithmetic::{Model, Simulated};
 use crate::formula::{Formula, Id, Op};
 use crate::plan::{Finish, Narrowing, Order, Plan, Step as Rounding, Summation, Tiles};
+use crate::units::{Class, OnUnit, Unit, is_scaled_float8};
 use crate::verdict::decide::{Facts, Size};
 use crate::verdict::effort::{LARGE, Step};
 use crate::verdict::evidence::{Evidence, Persistence};
-use crate::verdict::limits::{EDIT_LEAVES, FEWEST_REPRODUCED, FORM_LEAVES, NOTHING_LEFT, RANK_LEAD};
+use crate::verdict::limits::{EDIT_LEAVES, FEWEST_REPRODUCED, FORM_LEAVES, NAMED_LEAVES, NOTHING_LEFT, RANK_LEAD};
+use crate::verdict::residual::Replay;
 use crate::verdict::variations::Variation;
 
 /// How many constants, and how many single steps, are tried one at a time.
 const MOST_CONSTANTS: usize = 6;
 const MOST_STEPS: usize = 32;
+
+const LONG_PRODUCT: usize = 256;
 
 /// The formats that a kernel might round to.
 pub(super) fn narrow_formats(evidence: &Evidence) -> Vec<Format> {
@@ -67,6 +71,13 @@ fn rounding_plans(evidence: &Evidence, accurate: &Plan) -> Vec<(Form, Plan)> {
         (Form::Tf32, products(Narrowing::Round(Format::Tf32))),
         (Form::Tf32, products(Narrowing::Truncate(Format::Tf32))),
     ];
+    // Over many terms, what a unit cuts from its total shows beside what TF32 cuts from the factors.
+    let is_long = |f: &Formula, id: Id| f.nodes[id].op == Op::Contract && f.terms(id) >= LONG_PRODUCT;
+    for unit in Unit::taking(Class::Tf32).filter(|unit| unit.cuts().is_some()) {
+        let on_unit = |step: &mut Rounding| step.unit = Some(OnUnit::new(unit, [Format::Tf32; 2]));
+        let narrowings = [Narrowing::Round(Format::Tf32), Narrowing::Truncate(Format::Tf32)];
+        plans.extend(narrowings.map(|narrowing| (Form::Tf32, products(narrowing).with_each(is_long, on_unit))));
+    }
     plans.retain(|(form, _)| *form != Form::Tf32 || evidence.storage == Format::Float32);
     for format in narrow_formats(evidence) {
         let constants =
@@ -93,15 +104,10 @@ fn rounding_plans(evidence: &Evidence, accurate: &Plan) -> Vec<(Form, Plan)> {
 
 /// Plans that keep running totals narrow.
 fn accumulating_plans(evidence: &Evidence, accurate: &Plan) -> Vec<(Form, Plan)> {
-    let terms = |formula: &Formula, id: Id| match formula.nodes[id].op {
-        Op::Contract => formula.nodes[formula.nodes[id].args[0]].shape[2],
-        Op::Reduce { axis, .. } | Op::Scan { axis, .. } => formula.nodes[formula.nodes[id].args[0]].shape[axis],
-        _ => 0,
-    };
     let mut plans = Vec::new();
     for total in narrow_formats(evidence) {
         for (size, rounded) in [16, 32, 64, 128, 256].into_iter().flat_map(|size| [(size, true), (size, false)]) {
-            let is_tiled = |formula: &Formula, id: Id| formula.nodes[id].is_sum() && terms(formula, id) > size;
+            let is_tiled = |formula: &Formula, id: Id| formula.nodes[id].is_sum() && formula.terms(id) > size;
             let plan =
                 accurate.clone().with_each(is_tiled, |step| step.tiles = Some(Tiles { terms: size, total, rounded }));
             plans.push((Form::Accumulator(total), plan));
@@ -119,17 +125,38 @@ fn accumulating_plans(evidence: &Evidence, accurate: &Plan) -> Vec<(Form, Plan)>
 
 fn left_by(evidence: &Evidence, plan: &Plan) -> Option<f64> {
     let (replay, residual) = evidence.focus()?;
-    let is_slow = plan.steps.values().any(|step| step.sum.is_some());
+    let is_slow = plan.steps.values().any(|step| step.sum.is_some() || step.unit.is_some());
     evidence.case.effort.spend(Step::Forms, replay.work * if is_slow { 8 } else { 1 }).then_some(())?;
     evidence.case.effort.note(Step::Forms);
     Some(residual.left_by(&replay.values(Simulated(plan), &evidence.trial.operands).ok()?))
+}
+
+pub(super) fn has_float8_product(evidence: &Evidence) -> bool {
+    let formula = evidence.case.formula;
+    evidence.has(|node| node.op == Op::Contract && node.args.iter().all(|&arg| is_scaled_float8(formula, arg)))
+}
+
+/// An 8-bit matrix unit that keeps the whole total, if one reproduces the error.
+fn unpromoted(evidence: &Evidence) -> Option<Prediction> {
+    let (focus, residual) = evidence.focus().filter(|_| evidence.size > Size::Tight && has_float8_product(evidence))?;
+    fits::matrix_unit(evidence).is_none().then_some(())?;
+    evidence.case.effort.note(Step::Forms);
+    // Its plan moves the scales, so it has a formula of its own.
+    let left_on = |gpu: &str| {
+        let plan = Plan::named(gpu, evidence.case.formula.clone()).ok()?;
+        let replay = Replay::new(&plan.formula, evidence.output, focus.indices.clone());
+        Some(residual.left_by(&replay.values(Simulated(&plan), &evidence.trial.operands).ok()?))
+    };
+    let left = ["h100", "ada"].into_iter().filter_map(left_on).min_by(f64::total_cmp)?;
+    // Its bias looks like a wrong factor, so it must leave next to nothing.
+    (left < NAMED_LEAVES).then_some(Prediction { form: Form::Unpromoted, left: Some(left), licence: None })
 }
 
 /// Casts that drop bits, as a shift to bfloat16 does, at the steps where that helps.
 fn truncating_plan(evidence: &Evidence, accurate: &Plan, format: Format) -> Option<Plan> {
     let toggled = |plan: &Plan, id| {
         let truncates = !plan.step(id).truncates;
-        plan.clone().with(id, |step| *step = Rounding { round: truncates.then_some(format), truncates, ..*step })
+        plan.clone().with(id, |step| *step = Rounding { round: truncates.then_some(format), truncates, ..step.clone() })
     };
     let steps: Vec<Id> = evidence.nodes().filter(|(_, node)| node.rounds()).map(|(id, _)| id).collect();
     let mut plan = steps.iter().fold(accurate.clone(), |plan, &id| toggled(&plan, id));
@@ -147,6 +174,9 @@ fn truncating_plan(evidence: &Evidence, accurate: &Plan, format: Format) -> Opti
 /// Of the plans that reproduce the error, the one that leaves least. If the error lasts, what it leaves must not.
 pub(in crate::verdict) fn best_simulation(evidence: &Evidence) -> Option<Prediction> {
     let suspects = evidence.focus().filter(|_| evidence.case.oracle.has_steps())?.1.suspects;
+    if let Some(found) = unpromoted(evidence) {
+        return Some(found);
+    }
     let accurate = Plan::accurate(evidence.case.formula.clone());
     let mut plans = rounding_plans(evidence, &accurate);
     if evidence.size == Size::Beyond || (evidence.size >= Size::Full && suspects >= FEWEST_REPRODUCED) {

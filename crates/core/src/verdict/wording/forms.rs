@@ -20,6 +20,7 @@ pub(in crate::verdict) fn form(formula: &Formula, prediction: &Prediction) -> Fi
         Form::OneStep(id, format) => rounding(format!("rounding the {} to {format}", role(formula, id))),
         Form::Truncation(format) => rounding(format!("rounding toward zero to {format}")),
         Form::Tf32 => rounding("cutting the factors of matrix products to TF32".into()),
+        Form::MatrixUnit => rounding("a GPU's matrix unit, which cuts its total toward zero,".into()),
         Form::NarrowMatmul(format) => rounding(format!("a matrix product in {format}")),
         Form::NarrowSteps(format) => rounding(format!("rounding to {format} where the reference does not")),
         Form::NarrowResult(format) => (Kind::RoundedIntermediate, format!("its result holds only {format} values")),
@@ -29,6 +30,12 @@ pub(in crate::verdict) fn form(formula: &Formula, prediction: &Prediction) -> Fi
         Form::Stall(format) => (
             Kind::NarrowAccumulator,
             format!("a running total kept in {format} has grown so large that it loses its terms"),
+        ),
+        Form::Unpromoted => (
+            Kind::NarrowAccumulator,
+            format!(
+                "a total of 8-bit products that is never promoted to float32 {verb} the error: the matrix unit keeps about 14 bits of it"
+            ),
         ),
         Form::LongChain(format) => (
             Kind::NarrowAccumulator,
