@@ -28,6 +28,7 @@ pub mod threads;
 mod tree;
 mod units;
 pub mod verdict;
+mod welford;
 
 pub use draw::Draw;
 pub use dtype::DType;

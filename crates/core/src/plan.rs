@@ -12,6 +12,7 @@ use crate::formula::{Formula, Id, Input, Map, Op};
 pub use crate::order::{Finish, Order};
 use crate::tree::Trees;
 use crate::units::OnUnit;
+use crate::welford::Welford;
 use crate::{Error, Format, Result, Tensor, ensure};
 
 /// Plans are stored by users. A change to their JSON needs a new version and a migration.
@@ -79,6 +80,9 @@ pub struct Step {
     pub(crate) trees: Option<Arc<Trees>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) unit: Option<OnUnit>,
+    /// The node is then no sum of its terms, but a moment of them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) welford: Option<Welford>,
 }
 
 impl Step {
@@ -95,6 +99,8 @@ impl Step {
             ensure!(node.is_sum() && matches!(node.op, Op::Reduce { .. } | Op::Contract), "only a sum has trees");
             trees.validate(formula.terms(id))?;
         }
+        let has_terms = self.trees.is_some() && node.op != Op::Contract;
+        ensure!(self.welford.is_none() || has_terms, "Welford's update needs a reduction with trees");
         ensure!(self.unit.is_none() || node.op == Op::Contract, "only a matrix product runs on a matrix unit");
         self.unit.map_or(Ok(()), |unit| unit.validate())
     }

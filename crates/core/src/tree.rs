@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
@@ -80,27 +81,17 @@ impl Additions {
         let mut addends: Vec<usize> = Vec::new();
         while let Some(sides) = self.nodes[node].sides {
             let [low, high] = sides.map(|side| self.nodes[side]);
-            let repeats = |side: Addition| {
-                side.terms > 1 && addends.last().is_some_and(|&last| self.nodes[last].shape == side.shape)
-            };
-            // A chain's first addend is rounded, since it meets only a zero.
+            let previous = addends.last().map(|&last| self.nodes[last].shape);
+            // A chain's first addend meets only a zero, and so is rounded. A lone product must not lead.
             let high_leads = match [low.terms, high.terms] {
-                _ if repeats(low) != repeats(high)
-                    && low.terms.max(high.terms) <= self.nodes[addends[addends.len() - 1]].terms =>
-                {
-                    repeats(low)
-                }
                 [1, 1] => high.shape == ROUNDED && low.shape == TERM,
+                [2.., 2..] if previous == Some(high.shape) => false,
+                [2.., 2..] if previous == Some(low.shape) => true,
                 _ => high.terms > low.terms,
             };
-            let [lead, other] = if high_leads { [sides[1], sides[0]] } else { sides };
-            let is_whole = low.shape == high.shape
-                || (low.terms.min(high.terms) > 1
-                    && repeats(self.nodes[other])
-                    && self.nodes[lead].terms <= self.nodes[other].terms);
-            addends.push(other);
-            node = lead;
-            if is_whole {
+            addends.push(sides[usize::from(!high_leads)]);
+            node = sides[usize::from(high_leads)];
+            if low.shape == high.shape {
                 break;
             }
         }
@@ -303,11 +294,18 @@ impl Trees {
         Ok(())
     }
 
-    /// The results that have tree `nth`, in words.
-    fn results_of(&self, nth: usize) -> String {
+    /// The results within a period that have tree `nth`.
+    pub fn ranges(&self, nth: usize) -> impl Iterator<Item = Range<usize>> {
         let starts = [0].into_iter().chain(self.stretches.iter().map(|stretch| stretch.0));
-        let own = starts.zip(&self.stretches).filter(|(_, stretch)| stretch.1 == nth);
-        let mut ranges: Vec<String> = own.take(3).map(|(start, stretch)| format!("{start}:{}", stretch.0)).collect();
+        starts
+            .zip(&self.stretches)
+            .filter(move |(_, stretch)| stretch.1 == nth)
+            .map(|(start, stretch)| start..stretch.0)
+    }
+
+    fn results_of(&self, nth: usize) -> String {
+        let mut ranges: Vec<String> =
+            self.ranges(nth).take(3).map(|own| format!("{}:{}", own.start, own.end)).collect();
         ranges.iter_mut().skip(2).for_each(|range| *range = "...".into());
         format!("results {} of every {}", ranges.join(", "), self.period())
     }

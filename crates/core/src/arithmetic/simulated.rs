@@ -13,6 +13,7 @@ use crate::formula::{Id, Map, Op};
 use crate::order::{Merge, Order, Split};
 use crate::plan::{Narrowing, Plan, Summation, Tiles};
 use crate::tree::Trees;
+use crate::welford::Welford;
 
 pub(crate) struct Simulated<'a>(pub &'a Plan);
 
@@ -27,6 +28,7 @@ pub(crate) struct Sum {
     tiles: Option<(Tiles, f64)>,
     /// With the result that this is. `partials` then holds every term.
     trees: Option<(Arc<Trees>, usize)>,
+    welford: Option<Welford>,
 }
 
 /// A narrow accumulator takes its sum from float32 arithmetic, as hardware has it.
@@ -42,7 +44,7 @@ impl Sum {
     fn new(how: Summation, terms: usize) -> Self {
         let split = how.order.split(terms);
         let partials = vec![0.0; if how.order == Order::Exact { 0 } else { split.parts }];
-        Self { how, exact: Compensated::default(), split, partials, count: 0, tiles: None, trees: None }
+        Self { how, exact: Compensated::default(), split, partials, count: 0, tiles: None, trees: None, welford: None }
     }
 
     fn add(&mut self, mut terms: &[f64]) {
@@ -80,7 +82,8 @@ impl Sum {
     fn value(&self) -> f64 {
         let plus = |a, b| plus(self.how.accumulator, a, b);
         if let Some((trees, result)) = &self.trees {
-            return trees.at(*result).0.sum(&self.partials, 0, &plus);
+            let (tree, terms) = (trees.at(*result).0, &self.partials);
+            return self.welford.map_or_else(|| tree.sum(terms, 0, &plus), |welford| welford.value(tree, terms));
         }
         if let Some((tiles, total)) = self.tiles {
             return tiles.add(total, self.exact.value());
@@ -140,7 +143,7 @@ impl Arithmetic for Simulated<'_> {
     fn start_sum(&self, id: Id, terms: usize) -> Sum {
         let step = self.0.step(id);
         let (tiles, trees) = (step.tiles.map(|tiles| (tiles, 0.0)), step.trees.clone().map(|trees| (trees, 0)));
-        Sum { tiles, trees, ..Sum::new(self.summation(id), terms) }
+        Sum { tiles, trees, welford: step.welford, ..Sum::new(self.summation(id), terms) }
     }
 
     fn place_sum(&self, sum: &mut Sum, result: usize) {

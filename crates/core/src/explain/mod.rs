@@ -7,14 +7,17 @@ mod emit;
 mod evidence;
 mod moves;
 mod named;
+mod probe;
 mod rewrites;
 mod search;
+mod sums;
 mod units;
 mod words;
 
 pub use emit::{Language, emit};
 pub use words::{differences, steps};
 
+use std::cell::RefCell;
 use std::ops::Range;
 
 use crate::formula::Formula;
@@ -22,6 +25,7 @@ use crate::plan::Plan;
 use crate::verdict::{Implementation, Variation, variable};
 use crate::{Result, Tensor, ensure};
 use evidence::{Evidence, Trial};
+use probe::Probed;
 use search::Search;
 
 /// A plan that reproduces less than this share of the bits is only the nearest one.
@@ -72,28 +76,32 @@ pub fn explain(
     ensure!(kept.iter().any(|&nth| outputs[nth].count() > 0), "there are no output elements to explain");
     let start = edit::compacted(&Plan::accurate(formula.keeping(&kept)));
 
-    let trial = |inputs: Vec<Tensor>, outputs: &[Tensor]| Trial {
-        inputs,
-        outputs: kept.iter().map(|&nth| outputs[nth].clone()).collect(),
-    };
+    let kept_of = |outputs: &[Tensor]| kept.iter().map(|&nth| outputs[nth].clone()).collect::<Vec<_>>();
     let fixed: Vec<bool> = formula.inputs.iter().map(|input| input.fixed).collect();
     let variable = variable(inputs, &fixed);
     let first_variable = variable.first().copied();
-    let mut rerun = |variations: &[Variation]| {
+    let is_rerunnable = implementation.is_some();
+    let kernel = RefCell::new(|inputs: &[Tensor]| {
+        let outputs = implementation.as_deref_mut()?.run(inputs).ok()?;
+        formula.mismatch(&outputs).is_none().then(|| kept_of(&outputs))
+    });
+    let rerun = |variations: &[Variation]| {
         first_variable?;
         let varied = variations.iter().fold(inputs.to_vec(), |inputs, variation| variation.apply(&inputs, &variable));
-        let outputs = implementation.as_deref_mut()?.run(&varied).ok()?;
-        formula.mismatch(&outputs).is_none().then(|| trial(varied, &outputs))
+        Some(Trial { outputs: kernel.borrow_mut()(&varied)?, inputs: varied })
     };
     // A large case has rows enough in one run.
     let runs = if outputs.iter().chain(inputs).any(|tensor| tensor.count() > SEARCH_WORK) { 1 } else { RUNS };
-    let mut shaken =
-        |rounds: Range<u64>| rounds.map_while(|round| rerun(&[Variation::Shake(round)])).collect::<Vec<_>>();
-    let given = trial(inputs.to_vec(), outputs);
+    let shaken = |rounds: Range<u64>| rounds.map_while(|round| rerun(&[Variation::Shake(round)])).collect::<Vec<_>>();
+    let given = Trial { inputs: inputs.to_vec(), outputs: kept_of(outputs) };
     let (mut searched, mut fresh) = ([vec![given.clone()], shaken(1..runs)].concat(), shaken(runs..2 * runs));
     let most = if fresh.is_empty() { 0.5 } else { 1.0 };
     let mut search = Search::new(Evidence::new(&start, searched.clone(), SEARCH_WORK, most));
-    let mut plan = search.run(&start);
+    let probed = match is_rerunnable && !search.is_exact(&start) {
+        true => probe::probed(&start, inputs, &mut *kernel.borrow_mut()),
+        false => Probed { plan: start.clone(), too_long: Vec::new() },
+    };
+    let mut plan = search.run(&start, &probed.plan);
 
     // Few rows let a wrong plan fit by chance. Those that expose it join the evidence.
     let share_of = |plan: &Plan, trials: &[Trial]| evidence::equal_share(plan, trials, 0.0, CONFIRM_WORK);
@@ -102,7 +110,7 @@ pub fn explain(
         searched.extend(shaken(2 * runs..3 * runs));
         fresh = shaken(3 * runs..4 * runs);
         search = Search::new(Evidence::new(&start, searched, 3 * SEARCH_WORK, 1.0));
-        plan = search.run(&start);
+        plan = search.run(&start, &probed.plan);
     }
 
     // The forms of a variance give the same bits until the mean is far from zero.
@@ -114,7 +122,12 @@ pub fn explain(
         }
     }
 
-    let ambiguities = ambiguity::of(&plan, &mut search);
+    let mut ambiguities = ambiguity::of(&plan, &mut search);
+    let names = words::mentions(&start);
+    let unprobed = probed.too_long.iter().filter(|_| !search.fits(&plan));
+    ambiguities
+        .extend(unprobed.map(|&id| format!("{} has too many terms, or too few rows, to probe its order", names[id])));
+    let plan = sums::plainest(plan);
     let (trials, skipped, confirmed_on) = match search.evidence.share_seen() {
         _ if !fresh.is_empty() => (fresh, 0.0, "fresh inputs"),
         seen if given.outputs.iter().any(|output| evidence::part(output, seen) < output.count()) => {

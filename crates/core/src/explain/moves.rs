@@ -75,14 +75,14 @@ pub(super) fn roundings(plan: &Plan, format: Format) -> Vec<Plan> {
     points.into_iter().map(|id| rounded(plan, id, format)).collect()
 }
 
-/// Plans in which a product goes into its addition unrounded: each alone, and all at once.
-pub(super) fn fusions(plan: &Plan) -> Vec<Plan> {
+/// The products that may go into their addition unrounded.
+pub(super) fn fusable(plan: &Plan) -> Vec<Id> {
     let formula = &plan.formula;
     let mut only_added = vec![true; formula.nodes.len()];
     formula.outputs.iter().for_each(|output| only_added[formula.behind_views(output.node)] = false);
-    for node in formula.nodes.iter().filter(|node| !matches!(node.op, Op::View(_))) {
-        let adds =
-            matches!(node.op, Op::Map(Map::Add | Map::Sub)) || (node.is_sum() && matches!(node.op, Op::Reduce { .. }));
+    for (id, node) in formula.nodes.iter().enumerate().filter(|(_, node)| !matches!(node.op, Op::View(_))) {
+        let adds = matches!(node.op, Op::Map(Map::Add | Map::Sub))
+            || (node.is_sum() && matches!(node.op, Op::Reduce { .. }) && plan.step(id).welford.is_none());
         let mut products = node.args.iter().map(|&arg| formula.behind_views(arg));
         // An addition takes one fused product at most.
         let taken = products.clone().any(|id| plan.step(id).fused);
@@ -95,8 +95,13 @@ pub(super) fn fusions(plan: &Plan) -> Vec<Plan> {
             && matches!(node.op, Op::Map(Map::Mul | Map::Square))
             && plan.step(id).round.is_none()
     };
-    let products = (0..formula.nodes.len()).filter(fusable).filter(|_| plan.working == Format::Float32);
-    let mut plans: Vec<Plan> = products.map(|id| plan.clone().with(id, |step| step.fused = true)).collect();
+    (0..formula.nodes.len()).filter(fusable).filter(|_| plan.working == Format::Float32).collect()
+}
+
+/// Plans with those products fused: each alone, and all at once.
+pub(super) fn fusions(plan: &Plan) -> Vec<Plan> {
+    let mut plans: Vec<Plan> =
+        fusable(plan).into_iter().map(|id| plan.clone().with(id, |step| step.fused = true)).collect();
     if plans.len() > 1 {
         plans.extend(fusions(&plans[0]).pop());
     }
@@ -135,13 +140,19 @@ fn with_new_nodes_rounded(Rewritten { plan, fresh, result, .. }: Rewritten, form
 
 /// The changes other than rounding one more node to `format`, and than the order of a wide sum.
 pub(super) fn structural(plan: &Plan, format: Format) -> Vec<Plan> {
-    let mut plans = fusions(plan);
+    let mut plans = [fusions(plan), super::sums::shared(plan), super::sums::started_from_bias(plan)].concat();
     plans.extend(formats(plan).into_iter().filter(|&other| other != format).flat_map(|other| roundings(plan, other)));
     plans.extend(rewrites::all(plan).into_iter().flat_map(|rewritten| with_new_nodes_rounded(rewritten, format)));
     plans.extend(rewrites::rounded_for_one_reader(plan, &points(plan, format), format));
     for (id, _) in plan.formula.nodes.iter().enumerate().filter(|(_, node)| node.is_sum() && node.rounds()) {
         let in_turn = [format, plan.working].map(|accumulator| Summation { accumulator, order: Order::Sequential });
-        plans.extend(in_turn.map(|how| plan.clone().with(id, |step| (step.sum, step.round) = (Some(how), None))));
+        let is_open = plan.step(id).trees.is_none() && plan.step(id).unit.is_none();
+        plans.extend(
+            in_turn
+                .into_iter()
+                .filter(|_| is_open)
+                .map(|how| plan.clone().with(id, |step| (step.sum, step.round) = (Some(how), None))),
+        );
         let narrowings = [Narrowing::Round(Format::Tf32), Narrowing::Truncate(Format::Tf32), Narrowing::Round(format)];
         let narrowings = narrowings.into_iter().filter(|_| plan.formula.nodes[id].op == Op::Contract);
         plans.extend(narrowings.map(|narrowing| plan.clone().with(id, |step| step.factors = Some(narrowing))));

@@ -159,8 +159,9 @@ fn base_two(edit: &Edit, id: Id, _: usize) -> Option<Id> {
 fn divided_first(edit: &Edit, id: Id, _: usize) -> Option<Id> {
     let (formula, args) = (&edit.plan.formula, arguments(edit, id, Map::Div)?);
     let (sum, divisor) = (formula.behind_reshapes(args[0]), formula.nodes[args[1]].constant()?);
-    let node = Some(&formula.nodes[sum])
-        .filter(|node| matches!(node.op, Op::Reduce { fold: Fold::Sum, .. }) && !node.integer)?;
+    let node = Some(&formula.nodes[sum]).filter(|node| {
+        matches!(node.op, Op::Reduce { fold: Fold::Sum, .. }) && !node.integer && edit.plan.step(sum).welford.is_none()
+    })?;
     edit.copy(sum, vec![edit.f.div(node.args[0], divisor).ok()?]).ok()
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::evidence::{Evidence, fingerprints};
-use super::{moves, rewrites, units};
+use super::{moves, rewrites, sums, units};
 use crate::Format;
 use crate::plan::Plan;
 
@@ -34,7 +34,8 @@ impl Scored {
         });
         let ordered = self.plan.steps.values().filter(|step| step.sum.is_some()).count();
         let is_wider = self.plan.working > self.plan.formula.storage().max(Format::Float32);
-        let steps = marks.sum::<usize>() + sums.len() + self.plan.forms.len() + 2 * usize::from(is_wider);
+        let moments = self.plan.steps.values().filter(|step| step.welford.is_some()).count();
+        let steps = moments + marks.sum::<usize>() + sums.len() + self.plan.forms.len() + 2 * usize::from(is_wider);
         // One order for all sums is one choice, but it is not given to a sum that needs none.
         self.distance.sqrt() + steps as f64 + 0.01 * ordered as f64
     }
@@ -91,6 +92,10 @@ impl Search {
         self.ranked(vec![plan.clone()]).swap_remove(0)
     }
 
+    pub fn is_exact(&mut self, plan: &Plan) -> bool {
+        self.scored(plan).distance == 0.0
+    }
+
     /// Whether a plan gives all but a thousandth of the evidence.
     pub fn fits(&mut self, plan: &Plan) -> bool {
         self.scored(plan).distance <= 0.001 * self.evidence.count() as f64
@@ -128,7 +133,18 @@ impl Search {
         leader.beats(best).then_some(leader)
     }
 
-    pub fn run(&mut self, start: &Plan) -> Plan {
+    /// A kernel whose order depends on its data can mislead a probe, so probed trees have to earn their place.
+    pub fn run(&mut self, plain: &Plan, probed: &Plan) -> Plan {
+        let plan = self.run_from(probed);
+        let have_helped = self.scored(probed).distance < 0.9 * self.scored(plain).distance || self.fits(&plan);
+        if have_helped || plain.steps == probed.steps {
+            return plan;
+        }
+        let other = self.run_from(plain);
+        if self.scored(&other).beats(&self.scored(&plan)) { other } else { plan }
+    }
+
+    fn run_from(&mut self, start: &Plan) -> Plan {
         let (formats, plain) = (moves::formats(start), self.scored(start));
         let (mut best, mut format) = (plain.clone(), formats[0]);
         // Nothing in float32 data says which format a kernel rounds to.
@@ -149,7 +165,7 @@ impl Search {
     }
 
     fn improved(&mut self, mut best: Scored, start: &Plan, format: Format) -> Scored {
-        let stages = [Self::other_units, Self::other_forms, Self::other_orders, Self::two_forms];
+        let stages = [Self::other_units, Self::other_forms, Self::other_variances, Self::other_orders, Self::two_forms];
         while best.distance > 1.0 {
             let next = stages.iter().find_map(|stage| {
                 let plans = if self.is_spent() { return None } else { stage(self, &best.plan, start, format) };
@@ -176,6 +192,10 @@ impl Search {
 
     fn other_forms(&mut self, plan: &Plan, _: &Plan, format: Format) -> Vec<Plan> {
         moves::structural(plan, format)
+    }
+
+    fn other_variances(&mut self, plan: &Plan, start: &Plan, _: Format) -> Vec<Plan> {
+        [sums::by_welford(plan), sums::by_welford(start)].concat()
     }
 
     /// An order shows only when it is exactly right, and rounding points that were fitted to its error
@@ -206,7 +226,7 @@ impl Search {
         let (mut other, format) = (Self::new(harder), moves::formats(&plan)[0]);
         let before = other.scored(&plan);
         let mut plain = plan.clone();
-        plain.steps.clear();
+        plain.steps.retain(|_, step| step.trees.is_some());
         let is_far = before.distance > 0.01 * other.evidence.count() as f64;
         let after = if is_far { other.improved(before.clone(), &plain, format) } else { before.clone() };
         let still_fits = self.scored(&after.plan).distance.sqrt() <= self.scored(&plan).distance.sqrt() + 2.0;

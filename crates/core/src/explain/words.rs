@@ -7,6 +7,7 @@ use crate::formula::{Fold, Formula, Id, Map, Op};
 use crate::plan::{Narrowing, Plan};
 use crate::random::Key;
 use crate::verdict::Short;
+use crate::welford::Moment;
 
 /// Longer expressions get a step of their own.
 const LONGEST_INLINED: usize = 40;
@@ -19,8 +20,9 @@ pub(super) fn clauses(plan: &Plan, id: Id) -> Vec<String> {
         Narrowing::Truncate(format) => format!("its factors truncated to {format}"),
     });
     let accumulator = step.sum.map_or(plan.working, |sum| sum.accumulator);
+    let manner = step.welford.map_or(format!("added in {accumulator}"), |welford| welford.to_string());
     let order = step.trees.as_ref().map(ToString::to_string).or(step.sum.map(|sum| sum.order.to_string()));
-    let sum = step.unit.map(|unit| unit.to_string()).or(order.map(|order| format!("added in {accumulator} {order}")));
+    let sum = step.unit.map(|unit| unit.to_string()).or(order.map(|order| format!("{manner} {order}")));
     let node = &plan.formula.nodes[id];
     let bias = (node.op == Op::Contract && node.args.len() > 2).then(|| "starting from its bias".to_string());
     let fused = step.fused.then(|| "fused into its addition".to_string());
@@ -52,7 +54,8 @@ impl Term {
     }
 }
 
-fn expression(formula: &Formula, id: Id, terms: &[Term]) -> Term {
+fn expression(plan: &Plan, id: Id, terms: &[Term]) -> Term {
+    let formula = &plan.formula;
     let node = &formula.nodes[id];
     let arg = |nth: usize| &terms[node.args[nth]];
     let infix =
@@ -83,6 +86,9 @@ fn expression(formula: &Formula, id: Id, terms: &[Term]) -> Term {
         Op::Map(Map::Square) => Term(format!("{}^2", arg(0).binding(ATOM)), 3),
         Op::Map(Map::Abs) => Term(format!("|{}|", arg(0).0), ATOM),
         Op::Map(map) => call(map.name()),
+        Op::Reduce { .. } if let Some(welford) = plan.step(id).welford => {
+            call(if welford.moment == Moment::Mean { "mean" } else { "squared deviations" })
+        }
         Op::Reduce { fold: kind, .. } => call(&fold(kind)),
         Op::Scan { fold: kind, .. } => call(&format!("running {}", fold(kind))),
         Op::Contract if node.args.len() > 2 => Term(format!("{} + {}", arg(2).binding(1), infix(" @ ", 2).0), 1),
@@ -104,7 +110,7 @@ fn lines(plan: &Plan) -> (Vec<Line>, Vec<Term>) {
     let mut names = Names(formula.inputs.iter().map(|input| input.name.clone()).collect());
     let (mut terms, mut lines) = (vec![Term::default(); formula.nodes.len()], Vec::new());
     for (id, node) in formula.ancestry(&formula.roots()) {
-        let (term, known) = (expression(formula, id, &terms), known_as(formula, id));
+        let (term, known) = (expression(plan, id, &terms), known_as(formula, id));
         let output = formula.outputs.iter().find(|output| formula.behind_views(output.node) == id);
         let is_named = known.is_some() && !matches!(node.op, Op::Input(_));
         terms[id] = if node.integer && is_named && output.is_none() {

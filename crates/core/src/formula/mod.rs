@@ -22,6 +22,7 @@ pub use map::Map;
 pub(crate) use map::{Accuracy, Curve};
 pub(crate) use migration::name_formats;
 pub use operators::{Convolution, Pooling, Resampling, Windows};
+pub(crate) use tracing::Route;
 
 use crate::tensor::layout::{Layout, Run};
 use crate::{DType, Format, Result, Tensor, ensure};

@@ -1,6 +1,21 @@
 //! Which elements a node reads, for those who probe and rewrite a formula.
 
-use super::{Builder, Formula, Id, Op};
+use super::{Builder, Formula, Id, Map, Op};
+use crate::tensor::layout::Layout;
+
+/// A way from a node to one that it reads, through pointwise functions and views.
+#[derive(Default)]
+pub(crate) struct Route<'a> {
+    layouts: Vec<&'a Layout>,
+    pub maps: Vec<Map>,
+}
+
+impl Route<'_> {
+    /// The element at its end that element `index` at its start reads.
+    pub fn position(&self, index: usize) -> usize {
+        self.layouts.iter().fold(index, |index, layout| layout.position(index))
+    }
+}
 
 impl Formula {
     /// How many terms each sum of node `id` has, a bias aside. Zero if that varies, or if it is no fold.
@@ -11,6 +26,25 @@ impl Formula {
             Op::Reduce { axis, .. } | Op::Scan { axis, .. } => self.nodes[node.args[0]].shape[axis],
             _ => 0,
         }
+    }
+
+    /// The first route from one node to an earlier one, if there is any.
+    pub(crate) fn route(&self, from: Id, to: Id) -> Option<Route<'_>> {
+        let mut leads = vec![false; self.nodes.len()];
+        for (id, node) in self.nodes.iter().enumerate().skip(to) {
+            let passes = matches!(node.op, Op::Map(_) | Op::View(_));
+            leads[id] = id == to || (passes && node.args.iter().any(|&arg| leads[arg]));
+        }
+        let (mut route, mut id) = (Route::default(), Some(from).filter(|&from| leads[from])?);
+        while id != to {
+            match &self.nodes[id].op {
+                Op::View(layout) => route.layouts.push(layout),
+                Op::Map(map) => route.maps.push(*map),
+                _ => {}
+            }
+            id = *self.nodes[id].args.iter().find(|&&arg| leads[arg])?;
+        }
+        Some(route)
     }
 
     /// The node behind any views, and the element of it that is element `index` of `id`.

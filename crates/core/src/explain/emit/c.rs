@@ -111,6 +111,10 @@ impl Writer<'_> {
         }
         for nth in program.once_a_row() {
             match program.values[nth].kind {
+                Kind::Reduce(..) if let Some(trees) = &program.values[nth].step.trees => {
+                    let total = super::trees::reduction(spelling, nth, trees, &mut self.out)?;
+                    self.out.line(spelling.statement_from(nth, &total)?);
+                }
                 Kind::Reduce(..) => self.reduction(nth)?,
                 _ => self.out.line(spelling.statement(nth)?),
             }

@@ -4,6 +4,7 @@ mod c;
 mod program;
 mod spelling;
 mod torch;
+mod trees;
 mod triton;
 
 use crate::plan::Plan;

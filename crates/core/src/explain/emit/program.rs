@@ -61,6 +61,7 @@ fn identifier(name: &str) -> String {
         true if RESERVED.split_whitespace().chain(Map::ALL.iter().map(|map| map.name())).any(|word| word == plain) => {
             format!("{plain}_value")
         }
+        true if plain.starts_with("total_") || plain.starts_with("step_") => format!("own_{plain}"),
         true => plain,
         false => format!("t{plain}"),
     }
@@ -207,7 +208,9 @@ impl<'a> Program<'a> {
     /// How a reduction runs. Where its order is free, it uses up to `lanes` lanes, and a sum is kept in float64.
     pub fn reduction(&self, value: usize, lanes: usize) -> (Summation, Split) {
         let Value { kind, step, .. } = &self.values[value];
-        let how = step.sum.filter(|sum| sum.order != Order::Exact).unwrap_or(Summation {
+        let accumulator = step.sum.map_or(self.plan.working, |sum| sum.accumulator);
+        let of_trees = step.trees.as_ref().map(|_| Summation { accumulator, order: Order::Sequential });
+        let how = of_trees.or(step.sum.filter(|sum| sum.order != Order::Exact)).unwrap_or(Summation {
             accumulator: if let Kind::Reduce(Fold::Sum, _) = kind { Format::Float64 } else { self.plan.working },
             order: Order::lanes(lanes, crate::order::Finish::Sequential),
         });

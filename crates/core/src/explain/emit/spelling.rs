@@ -129,7 +129,7 @@ impl Spelling<'_> {
     }
 
     /// A constant with the working type, where a plain number would take another path.
-    fn constant(self, value: f64) -> String {
+    pub fn constant(self, value: f64) -> String {
         match self.language {
             C | Cuda => self.literal(value),
             Triton => format!("tl.full([1], {}, tl.{})", self.literal(value), self.working()),
@@ -194,7 +194,7 @@ impl Spelling<'_> {
     }
 
     /// A function of the arguments, before any rounding beyond the working format's.
-    fn call(self, map: Map, args: &[String]) -> Result<String> {
+    pub fn call(self, map: Map, args: &[String]) -> Result<String> {
         let (working, name) = (self.working(), map.name());
         let is_single = working == Format::Float32;
         let column = [0, 0, 1, 2][self.language as usize];
@@ -263,7 +263,11 @@ impl Spelling<'_> {
         let is_wide_sum =
             matches!(value.kind, Kind::Reduce(..)) && self.program.reduction(nth, 1).0.accumulator > self.working();
         let text = if is_wide_sum { self.cast(&text, self.working()) } else { text };
-        let exact_sum = value.step.sum.filter(|sum| sum.order == crate::order::Order::Exact).map(|sum| sum.accumulator);
+        let exact_sum = value
+            .step
+            .sum
+            .filter(|sum| sum.order == crate::order::Order::Exact && value.step.trees.is_none())
+            .map(|sum| sum.accumulator);
         Ok(exact_sum.into_iter().chain(value.step.round).fold(text, |text, format| self.rounded(&text, format)))
     }
 

@@ -93,6 +93,10 @@ fn reduction(spelling: Spelling, nth: usize, out: &mut Source) -> Result<String>
         _ => operand(&spelling.term(terms)?),
     };
     let text = if program.values[terms].per_row { format!("{text}.expand(ROWS, COLUMNS)") } else { text };
+    if let Some(trees) = &program.values[nth].step.trees {
+        out.line(format!("terms = {text}"));
+        return super::trees::reduction(spelling, nth, trees, out);
+    }
     if program.values[nth].step.sum != Some(how) {
         return Ok(match fold {
             Fold::Max => format!("{text}.amax(1, keepdim=True)"),

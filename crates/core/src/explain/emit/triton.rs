@@ -103,6 +103,11 @@ fn kernel(spelling: Spelling, out: &mut Source) -> Result<()> {
 /// Leaves the result in `total`.
 fn reduction(spelling: Spelling, nth: usize, out: &mut Source) -> Result<()> {
     let program = spelling.program;
+    if let Some(trees) = &program.values[nth].step.trees {
+        let total = super::trees::reduction(spelling, nth, trees, out)?;
+        out.line(format!("total = {total}"));
+        return Ok(());
+    }
     let ((how, split), (fold, terms)) = (program.reduction(nth, BLOCK), program.fold(nth));
     let (wide, mut count) = (spelling.type_name(how.accumulator.max(program.plan.working)), split.padded());
     out.line(format!("# {}", spelling.about(nth)?));
