@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -18,6 +19,16 @@ from lastbit._placement import Placement
 from lastbit._problem import native, prepare
 from lastbit._results import notebook_text
 from lastbit._signature import Role, Signature
+
+
+def library_function(owner: str, name: str, arguments: _native.Tensor) -> _native.Tensor:
+    """A framework's own pointwise function. `owner` is the framework, and its device unless that is the CPU."""
+    framework, _, device = owner.partition(":")
+    if framework not in ("numpy", "paddle", "torch"):
+        raise ValueError(f"a plan cannot borrow from {owner!r}")
+    adapter, function = _adapters.named(framework), getattr(importlib.import_module(framework), name)
+    with np.errstate(all="ignore"):
+        return adapter.to_native(function(adapter.from_native(arguments, device or "cpu")))
 
 
 class Plan:
@@ -48,7 +59,10 @@ class Plan:
         return self._plan.to_json()
 
     def differences(self, other: Plan) -> list[str]:
-        """The steps to drop from this plan, and to add to it, to make it the other."""
+        """The steps to drop from this plan, and to add to it, to make it the other.
+
+        A warning comes first for each plan that did not match its kernel.
+        """
         return self._plan.differences(other._plan)
 
     def run(self, *tensors: Any) -> Any:
@@ -56,7 +70,8 @@ class Plan:
         framework = next(filter(None, map(_adapters.framework_of, tensors)), "numpy")
         adapter = _adapters.named(framework)
         device = next((adapter.device(x) for x in tensors if _adapters.framework_of(x) == framework), "cpu")
-        outputs = [adapter.from_native(y, device) for y in self._plan.run([native(x) for x in tensors])]
+        results = self._plan.run([native(x) for x in tensors], library_function)
+        outputs = [adapter.from_native(y, device) for y in results]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def emit(self, language: str) -> str:
@@ -123,7 +138,7 @@ class Explanation:
         return self.plan.emit(language)
 
     def __repr__(self) -> str:
-        return "\n  ".join([self._summary, *repr(self.plan).splitlines(), *(f"({x})" for x in self.ambiguities)])
+        return "\n  ".join([*self._summary.splitlines(), *repr(self.plan).splitlines(), *(f"({x})" for x in self.ambiguities)])
 
     def _repr_html_(self) -> str:
         return notebook_text(repr(self))
@@ -136,11 +151,13 @@ def explain(
     grad: Grad = False,
     *,
     kwargs: Mapping[str, Any] | None = None,
+    borrow: bool = False,
 ) -> Explanation:
     """Finds the rounding plan that reproduces the bits of `candidate`.
 
     The arguments are those of `check`. In place of a function, `candidate` may be its saved output or a
-    tuple of them; part of them then confirms the plan.
+    tuple of them; part of them then confirms the plan. With `borrow`, the plan calls the framework's own `exp`
+    or the like where that gives the candidate's bits.
     """
     if grad and not callable(candidate):
         raise TypeError("grad=True needs a function; for a saved gradient, give the backward pass as the reference")
@@ -148,9 +165,11 @@ def explain(
         candidate, reference, Arguments.of(inputs, kwargs), grad, None, effects=callable(candidate)
     )
     operands = problem.native.inputs
+    owner = runner.framework if runner.main_device == "cpu" else f"{runner.framework}:{runner.main_device}"
+    borrowing = (owner, library_function, borrow)
     if callable(candidate):
-        plan, matched, ambiguities, summary = problem.native.explain(runner(operands), runner)
+        plan, matched, ambiguities, summary = problem.native.explain(runner(operands), runner, borrowing)
     else:
         saved = [native(value) for _, value in Arguments.of(candidate, None).tensors()]
-        plan, matched, ambiguities, summary = problem.native.explain(saved, None)
+        plan, matched, ambiguities, summary = problem.native.explain(saved, None, borrowing)
     return Explanation(Plan(plan), matched, tuple(ambiguities), summary, operands, problem.signature)

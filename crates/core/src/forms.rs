@@ -67,7 +67,7 @@ pub(crate) fn one_pass(formula: &Formula) -> Result<Option<Formula>> {
 }
 
 /// For a softmax or an `exp(x - c)` with one `c` for each line: the difference, and the view that spreads `c`.
-fn shifted_exponent(formula: &Formula, id: Id) -> Option<(Id, &Layout)> {
+pub(crate) fn shifted_exponent(formula: &Formula, id: Id) -> Option<(Id, &Layout)> {
     let id = formula.behind_reshapes(id);
     let exponential = formula.args_of(id, Map::Div).map_or(id, |args| formula.behind_reshapes(args[0]));
     let exponent = formula.behind_reshapes(formula.args_of(exponential, Map::Exp)?[0]);

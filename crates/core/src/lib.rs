@@ -14,6 +14,7 @@ pub mod explain;
 mod format;
 mod forms;
 pub mod formula;
+mod library;
 mod math;
 mod memory;
 mod order;

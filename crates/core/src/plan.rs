@@ -9,6 +9,7 @@ use crate::arithmetic::Simulated;
 use crate::eval::Evaluation;
 use crate::formula::builtin::UPSTREAM;
 use crate::formula::{Formula, Id, Input, Map, Op};
+pub use crate::library::Lender;
 pub use crate::order::{Finish, Order};
 use crate::tree::Trees;
 use crate::units::OnUnit;
@@ -56,6 +57,35 @@ impl Tiles {
     }
 }
 
+/// A library function's result, moved by some units in its last place.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Displacement {
+    pub units: i32,
+    /// The units are absolute: quarters of the last place of a result just under 1.
+    pub coarse: bool,
+}
+
+impl Displacement {
+    pub fn apply(self, format: Format, x: f64) -> f64 {
+        // Below a power of two the units are finer, so each step is taken from the side that it goes to.
+        let step = |x: f64, _| if self.units < 0 { x - format.ulp(x.next_down()) } else { x + format.ulp(x.next_up()) };
+        match self.coarse {
+            _ if !x.is_finite() => x,
+            true => format.round(x + f64::from(self.units) * format.ulp(0.5) / 4.0),
+            false => (0..self.units.abs()).fold(x, step),
+        }
+    }
+}
+
+/// How near a plan came to the kernel that it was found for.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Fit {
+    pub matched: f64,
+    /// The library function that is in the way, in a sentence.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub library: Option<String>,
+}
+
 /// How one node departs from plain arithmetic in the plan's working format.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -83,6 +113,12 @@ pub struct Step {
     /// The node is then no sum of its terms, but a moment of them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) welford: Option<Welford>,
+    /// The framework whose own function this is, such as "torch" or "torch:cuda:0".
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) borrowed: Option<String>,
+    /// Only the search for a library function tries this.
+    #[serde(skip)]
+    pub(crate) displaced: Option<Displacement>,
 }
 
 impl Step {
@@ -99,6 +135,8 @@ impl Step {
             ensure!(node.is_sum() && matches!(node.op, Op::Reduce { .. } | Op::Contract), "only a sum has trees");
             trees.validate(formula.terms(id))?;
         }
+        let is_library = matches!(node.op, Op::Map(map) if map.varies_by_library() && map.arity() == 1);
+        ensure!(self.borrowed.is_none() || is_library, "only a library function can be borrowed");
         let has_terms = self.trees.is_some() && node.op != Op::Contract;
         ensure!(self.welford.is_none() || has_terms, "Welford's update needs a reduction with trees");
         ensure!(self.unit.is_none() || node.op == Op::Contract, "only a matrix product runs on a matrix unit");
@@ -116,13 +154,25 @@ pub struct Plan {
     #[serde(default)]
     pub(crate) forms: Vec<String>,
     pub(crate) formula: Formula,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) fit: Option<Fit>,
+    #[serde(skip)]
+    pub(crate) lender: Lender,
 }
 
 impl Plan {
     /// Float32 arithmetic (float64 for a float64 formula), exact sums, and one final rounding.
     pub fn accurate(formula: Formula) -> Self {
         let working = formula.storage().max(Format::Float32);
-        Self { version: VERSION, working, steps: BTreeMap::new(), forms: Vec::new(), formula }
+        Self {
+            version: VERSION,
+            working,
+            steps: BTreeMap::new(),
+            forms: Vec::new(),
+            formula,
+            fit: None,
+            lender: Lender::default(),
+        }
     }
 
     pub(crate) fn step(&self, id: Id) -> &Step {
@@ -173,8 +223,21 @@ impl Plan {
         &self.formula
     }
 
+    pub fn lent_by(self, lender: Lender) -> Self {
+        Self { lender, ..self }
+    }
+
+    /// Fails unless each borrowed function can be called.
+    pub fn check_borrowed(&self) -> Result<()> {
+        self.steps.iter().try_for_each(|(&id, step)| match (&step.borrowed, &self.formula.nodes[id].op) {
+            (Some(framework), &Op::Map(map)) => self.lender.values(framework, map, self.working, &[0.5]).map(drop),
+            _ => Ok(()),
+        })
+    }
+
     /// The formula's outputs under this plan.
     pub fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        self.check_borrowed()?;
         let evaluation = Evaluation::new(&self.formula, inputs, Simulated(self), &self.formula.roots())?;
         Ok(self.formula.outputs.iter().map(|output| evaluation.tensor(output.node, output.dtype)).collect())
     }

@@ -83,10 +83,10 @@ impl Additions {
             let [low, high] = sides.map(|side| self.nodes[side]);
             let previous = addends.last().map(|&last| self.nodes[last].shape);
             // A chain's first addend meets only a zero, and so is rounded. A lone product must not lead.
-            let high_leads = match [low.terms, high.terms] {
-                [1, 1] => high.shape == ROUNDED && low.shape == TERM,
-                [2.., 2..] if previous == Some(high.shape) => false,
-                [2.., 2..] if previous == Some(low.shape) => true,
+            let high_leads = match (low.terms, high.terms) {
+                (1, 1) => high.shape == ROUNDED && low.shape == TERM,
+                (2.., 2..) if previous == Some(high.shape) => false,
+                (2.., 2..) if previous == Some(low.shape) => true,
                 _ => high.terms > low.terms,
             };
             addends.push(sides[usize::from(!high_leads)]);

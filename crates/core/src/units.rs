@@ -6,12 +6,15 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::format::Cast;
 use crate::formula::{Formula, Id, Map, Op};
 use crate::{Error, Format, Result, ensure};
 
 /// The kinds of factor that a unit tells apart.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Class {
+    /// Floats of 4 and 6 bits.
+    Float4,
     Float8,
     BFloat16,
     Float16,
@@ -24,7 +27,8 @@ impl Class {
             Format::BFloat16 => Some(Self::BFloat16),
             Format::Float16 => Some(Self::Float16),
             Format::Tf32 => Some(Self::Tf32),
-            _ => (format < Format::BFloat16).then_some(Self::Float8),
+            Format::HiFloat8 | Format::Float8E8M0 | Format::Float32 | Format::Float64 => None,
+            _ => Some(if format.bits() == 8 { Self::Float8 } else { Self::Float4 }),
         }
     }
 }
@@ -64,6 +68,7 @@ pub(crate) const HOPPER_FLOORS: [i32; 2] = [-133, -21];
 const HOPPER: Rule = Rule::Aligned { floors: HOPPER_FLOORS };
 
 const HALVES: &[Class] = &[Class::Float16, Class::BFloat16];
+const NARROW: &[Class] = &[Class::Float8, Class::Float4];
 const AMPERES: &[&str] = &["a100", "a2", "ada", "l40s"];
 const HOPPERS: &[&str] = &["h100", "h200", "b200"];
 
@@ -78,7 +83,7 @@ pub(crate) static UNITS: &[Unit] = units! {
     "hopper"         HOPPERS,           HALVES,             16, 25, HOPPER,                            true;
     "hopper-tf32"    HOPPERS,           &[Class::Tf32],      8, 25, HOPPER,                            true;
     "hopper-fp8"     &["h100", "h200"], &[Class::Float8],   32, 13, HOPPER,                            true;
-    "blackwell-fp8"  &["b200"],         &[Class::Float8],   32, 25, HOPPER,                            false;
+    "blackwell-fp8"  &["b200"],         NARROW,             32, 25, HOPPER,                            false;
     "hopper-fp8-mma" HOPPERS,           &[Class::Float8],   32, 25, Rule::Widened,                     true;
     "ampere"         AMPERES,           HALVES,              8, 24, AMPERE,                            true;
     "ampere-tf32"    AMPERES,           &[Class::Tf32],      4, 24, AMPERE,                            true;
@@ -201,7 +206,7 @@ pub(crate) fn held_in(formula: &Formula, id: Id) -> Option<Format> {
     let node = &formula.nodes[formula.behind_views(id)];
     match node.op {
         Op::Input(input) => formula.inputs[input].dtype.format(),
-        Op::Map(Map::Quantize) => Format::ALL.get(formula.nodes[node.args[1]].constant()? as usize).copied(),
+        Op::Map(Map::Quantize(Cast { format, .. }) | Map::Decode(format)) => Some(format),
         Op::Map(Map::Cast) | Op::Splice { .. } | Op::Gather { .. } => held_in(formula, node.args[0]),
         _ => None,
     }
@@ -222,7 +227,7 @@ pub(crate) fn is_scaled_float8(formula: &Formula, id: Id) -> bool {
 pub(crate) fn factor_formats(formula: &Formula, id: Id) -> Option<[Format; 2]> {
     let own = [0, 1].map(|which| held_in(formula, formula.nodes[id].args[which]).unwrap_or(formula.storage()));
     match own[0].max(own[1]) {
-        widest if widest < Format::BFloat16 => Some(own),
+        widest if widest.is_narrow() => Some(own),
         Format::Float64 => None,
         widest => Some([widest.min(Format::Tf32); 2]),
     }

@@ -1,11 +1,23 @@
 //! Rounding plans.
 
+use std::sync::Arc;
+
 use lastbit_core::explain::{self, Language};
+use lastbit_core::plan::Lender;
+use lastbit_core::verdict::kept;
 use pyo3::prelude::*;
 
 use crate::OrRaise;
 use crate::tensor::{Tensor, unwrap_all, wrap_all};
-use crate::worker::interruptibly;
+use crate::worker::{Caller, interruptibly};
+
+/// Calls the package's `library_function` on the caller's thread.
+pub fn lender(function: Arc<Py<PyAny>>, caller: Caller) -> Lender {
+    Lender::new(move |framework, name, arguments| {
+        let (function, arguments) = (function.clone(), (framework.to_string(), name.to_string(), Tensor(arguments)));
+        caller.call(move |py| Ok(kept(&[function.call1(py, arguments)?.extract::<Tensor>(py)?.0]).swap_remove(0)))
+    })
+}
 
 #[pyclass(frozen, module = "lastbit._native")]
 pub struct Plan(pub lastbit_core::plan::Plan);
@@ -33,8 +45,12 @@ impl Plan {
         Language::parse(language).and_then(|language| explain::emit(&self.0, language)).or_raise()
     }
 
-    fn run(&self, py: Python, inputs: Vec<Tensor>) -> PyResult<Vec<Tensor>> {
-        let plan = self.0.clone();
-        Ok(wrap_all(&interruptibly(py, move |_| plan.run(&unwrap_all(inputs)))?.or_raise()?))
+    fn run(&self, py: Python, inputs: Vec<Tensor>, function: Py<PyAny>) -> PyResult<Vec<Tensor>> {
+        let held = Arc::new(function);
+        let (plan, function) = (self.0.clone(), held.clone());
+        Ok(wrap_all(
+            &interruptibly(py, move |caller| plan.lent_by(lender(function, caller)).run(&unwrap_all(inputs)))?
+                .or_raise()?,
+        ))
     }
 }

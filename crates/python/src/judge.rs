@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use lastbit::call::{self, Dtypes, FirstRun, Kernel, Role, Signature, Slot};
 use lastbit::rules::Rule;
+use lastbit_core::explain::{Borrowing, explain};
 use lastbit_core::formula::builtin::{self, Builtin};
 use lastbit_core::rule::Sides;
 use lastbit_core::verdict::{self, Basis, Implementation, Precision, kept};
@@ -11,7 +12,7 @@ use lastbit_core::{DType, Result};
 use pyo3::prelude::*;
 
 use crate::OrRaise;
-use crate::explain::Plan;
+use crate::explain::{Plan, lender};
 use crate::tensor::{Tensor, unwrap_all, wrap_all};
 use crate::term::Formula;
 use crate::worker::{Caller, briefly, interruptibly};
@@ -180,16 +181,25 @@ impl Problem {
         lastbit_core::plan::Plan::named(name, (*formula).clone()).map(Plan).or_raise()
     }
 
-    /// The plan, its share of equal bits, what the data cannot tell, and a summary.
+    /// The plan, its share of equal bits, what the data cannot tell, and a summary. `borrowing` is the candidate's
+    /// framework, the function that calls it, and whether the plan keeps what it borrows.
     fn explain(
         &mut self,
         py: Python,
         outputs: Vec<Tensor>,
         runner: Option<Py<PyAny>>,
+        borrowing: (String, Py<PyAny>, bool),
     ) -> PyResult<(Plan, f64, Vec<String>, String)> {
-        let found = self.solve(py, runner, |problem, runner| {
-            let (formula, outputs) = (problem.formula()?, kept(&unwrap_all(outputs)));
-            lastbit_core::explain::explain(&formula, &problem.inputs, &outputs, runner.map(|runner| runner as _))
+        let ((framework, function, keeps), runner) = (borrowing, runner.map(Arc::new));
+        // Held here too, so that Python's objects are freed now and not by the other thread.
+        let (held, copy) = ((Arc::new(function), runner), self.clone());
+        let (function, runner) = held.clone();
+        let found = interruptibly(py, move |caller| {
+            let (problem, mut runner) = (copy.open(&caller), runner.map(|runner| Runner(runner, caller.clone())));
+            let borrowing = Borrowing { framework, lender: lender(function, caller), keeps };
+            let (formula, outputs, kernel) =
+                (problem.formula()?, kept(&unwrap_all(outputs)), runner.as_mut().map(|runner| runner as _));
+            explain(&formula, &problem.inputs, &outputs, kernel, Some(borrowing))
         })?;
         let found = found.or_raise()?;
         let summary = found.summary();

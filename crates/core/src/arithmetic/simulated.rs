@@ -111,6 +111,9 @@ impl Simulated<'_> {
         if !step.fused && (node.rounds() || (matches!(node.op, Op::Constant(_)) && !node.integer)) {
             self.0.working.round_all(values);
         }
+        if let Some(displacement) = step.displaced {
+            values.iter_mut().for_each(|value| *value = displacement.apply(self.0.working, *value));
+        }
         match step.round {
             Some(format) if step.truncates => {
                 values.iter_mut().for_each(|value| *value = Narrowing::Truncate(format).apply(*value))
@@ -136,7 +139,12 @@ impl Arithmetic for Simulated<'_> {
     }
 
     fn map(&self, id: Id, map: Map, args: &[Span], out: &mut Block, _: &mut Scratch) {
-        map.values(&values_of(args), out.plane_mut(0));
+        let lent = |framework: &String| self.0.lender.values(framework, map, self.0.working, args[0].values());
+        match self.0.step(id).borrowed.as_ref().map(lent) {
+            None => map.values(&values_of(args), out.plane_mut(0)),
+            Some(Ok(values)) => out.plane_mut(0).copy_from_slice(&values),
+            Some(Err(_)) => out.plane_mut(0).fill(f64::NAN),
+        }
         self.round(id, out.plane_mut(0));
     }
 

@@ -30,8 +30,7 @@ pub(super) fn of(plan: &Plan, search: &mut Search) -> Vec<String> {
     let mut forms = rewrites::all(plan);
     forms.retain(|rewritten| search.fits_alike(plan, &rewritten.plan));
     if !forms.is_empty() {
-        let forms =
-            forms.iter().map(|other| format!("for {}, {}", names[other.replaced], other.plan.forms[plan.forms.len()]));
+        let forms = forms.iter().map(|other| other.plan.forms[plan.forms.len()].clone());
         sentences.push(format!("the data cannot rule out other forms: {}", listed(forms.collect())));
     }
 

@@ -18,8 +18,6 @@ pub(super) struct Rewritten {
     pub plan: Plan,
     pub fresh: Vec<Id>,
     pub result: Id,
-    /// The node of the earlier plan that `result` stands for.
-    pub replaced: Id,
 }
 
 impl<'a> Edit<'a> {
@@ -81,7 +79,7 @@ impl<'a> Edit<'a> {
         plan.forms.extend(form.map(String::from));
         let (plan, moved) = renumbered(&plan);
         let fresh = moved[first_new..].iter().flatten().copied().collect();
-        Some(Rewritten { plan, fresh, result: moved[result]?, replaced: old })
+        Some(Rewritten { plan, fresh, result: moved[result]? })
     }
 }
 
@@ -113,7 +111,7 @@ fn renumbered(plan: &Plan) -> (Plan, Vec<Option<Id>>) {
     let placed = |output: &Output| Some(Output { node: moved[output.node]?, choice: None, ..output.clone() });
     formula.outputs = old.outputs.iter().filter_map(placed).collect();
     let mut compact = Plan::accurate(formula);
-    (compact.working, compact.forms) = (plan.working, plan.forms.clone());
+    (compact.working, compact.forms, compact.lender) = (plan.working, plan.forms.clone(), plan.lender.clone());
     compact.steps =
         known.into_iter().filter(|((_, step), _)| *step != Step::default()).map(|((_, step), id)| (id, step)).collect();
     (compact, moved)

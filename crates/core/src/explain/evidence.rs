@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use crate::arithmetic::Simulated;
 use crate::eval::{Block, Demand, Evaluation};
-use crate::formula::{Formula, Id};
+use crate::formula::{Formula, Id, Op};
 use crate::plan::Plan;
 use crate::{Format, Result, Tensor};
 
@@ -30,12 +30,12 @@ pub(super) fn part(tensor: &Tensor, share: f64) -> usize {
     (tensor.count() as f64 * share).ceil() as usize
 }
 
-fn demand(formula: &Formula, trial: &Trial, share: f64) -> Demand {
+pub(super) fn demand(formula: &Formula, trial: &Trial, share: f64) -> Demand {
     Demand::of(formula, formula.roots().into_iter().zip(trial.outputs.iter().map(|output| part(output, share))))
 }
 
 /// The largest share of the outputs, up to `most`, that `work` pays for, or below which little is saved.
-fn affordable(formula: &Formula, trial: &Trial, work: usize, most: f64) -> f64 {
+pub(super) fn affordable(formula: &Formula, trial: &Trial, work: usize, most: f64) -> f64 {
     let cost = |share| {
         let demand = demand(formula, trial, share);
         (0..formula.nodes.len()).map(|id| demand.work(formula, id)).sum::<usize>()
@@ -114,7 +114,12 @@ impl Evidence {
                 let key = (nth, prints[id], wanted.work(formula, id));
                 self.known.get(&key).cloned().unwrap_or_else(|| {
                     let block = Arc::new(compute());
-                    scoring.work += 4 * key.2;
+                    let step = plan.step(id);
+                    let is_gemm = formula.nodes[id].op == Op::Contract
+                        && step.sum.is_none()
+                        && step.unit.is_none()
+                        && step.trees.is_none();
+                    scoring.work += 4 * key.2 / if is_gemm { 16 } else { 1 };
                     scoring.learnt.extend((block.len() <= SAMPLES).then(|| (key, block.clone())));
                     block
                 })

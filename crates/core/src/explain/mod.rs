@@ -2,9 +2,12 @@
 //! `docs/explaining.md` gives the method.
 
 mod ambiguity;
+mod attention;
+mod differences;
 mod edit;
 mod emit;
 mod evidence;
+mod libraries;
 mod moves;
 mod named;
 mod probe;
@@ -14,14 +17,15 @@ mod sums;
 mod units;
 mod words;
 
+pub use differences::differences;
 pub use emit::{Language, emit};
-pub use words::{differences, steps};
+pub use words::steps;
 
 use std::cell::RefCell;
 use std::ops::Range;
 
 use crate::formula::Formula;
-use crate::plan::Plan;
+use crate::plan::{Fit, Lender, Plan};
 use crate::verdict::{Implementation, Variation, variable};
 use crate::{Result, Tensor, ensure};
 use evidence::{Evidence, Trial};
@@ -38,6 +42,25 @@ const CONFIRM_WORK: usize = 1 << 25;
 /// How many runs of the implementation the search learns from, and how many more confirm its plan.
 const RUNS: u64 = 4;
 
+/// A scalar may match by chance in a few runs, so it gets as many as make up so many elements.
+const FEWEST_ELEMENTS: u64 = 24;
+
+/// Attention may cost this much, so that the search sees many queries with several blocks of keys.
+const HEAD_WORK: usize = 1 << 28;
+
+/// A way to call the kernel's framework.
+pub struct Borrowing {
+    pub framework: String,
+    pub lender: Lender,
+    /// The plan that is found keeps what it borrows. Otherwise borrowing only proves what differs.
+    pub keeps: bool,
+}
+
+/// Rounded down, so that 100 means all.
+fn percent(share: f64) -> f64 {
+    (share * 1e4).floor() / 100.0
+}
+
 pub struct Found {
     pub plan: Plan,
     /// The share of equal bits where the search never looked.
@@ -50,11 +73,13 @@ pub struct Found {
 
 impl Found {
     pub fn summary(&self) -> String {
-        let (share, place) = ((self.matched * 1e4).floor() / 100.0, self.confirmed_on);
+        let (share, place) = (percent(self.matched), self.confirmed_on);
+        let library =
+            self.plan.fit.iter().flat_map(|fit| &fit.library).map(|cause| format!("\n{cause}")).collect::<String>();
         if self.matched >= A_MATCH {
-            format!("this plan gives {share}% equal bits on {place}")
+            format!("this plan gives {share}% equal bits on {place}{library}")
         } else {
-            format!("no plan matches; the nearest gives {share}% equal bits on {place}")
+            format!("no plan matches; the nearest gives {share}% equal bits on {place}{library}")
         }
     }
 }
@@ -66,6 +91,7 @@ pub fn explain(
     inputs: &[Tensor],
     outputs: &[Tensor],
     mut implementation: Option<&mut (dyn Implementation + '_)>,
+    borrowing: Option<Borrowing>,
 ) -> Result<Found> {
     formula.check_inputs(inputs)?;
     if let Some((_, cause)) = formula.mismatch(outputs) {
@@ -74,7 +100,9 @@ pub fn explain(
     let is_kept = |&nth: &usize| formula.outputs[nth].gradient.is_none_or(|gradient| gradient.upstream.is_some());
     let kept: Vec<usize> = (0..outputs.len()).filter(is_kept).collect();
     ensure!(kept.iter().any(|&nth| outputs[nth].count() > 0), "there are no output elements to explain");
-    let start = edit::compacted(&Plan::accurate(formula.keeping(&kept)));
+    let lender = borrowing.as_ref().map(|borrowing| borrowing.lender.clone()).unwrap_or_default();
+    let framework = borrowing.as_ref().map(|borrowing| &borrowing.framework[..]);
+    let start = edit::compacted(&Plan::accurate(formula.keeping(&kept))).lent_by(lender);
 
     let kept_of = |outputs: &[Tensor]| kept.iter().map(|&nth| outputs[nth].clone()).collect::<Vec<_>>();
     let fixed: Vec<bool> = formula.inputs.iter().map(|input| input.fixed).collect();
@@ -91,12 +119,16 @@ pub fn explain(
         Some(Trial { outputs: kernel.borrow_mut()(&varied)?, inputs: varied })
     };
     // A large case has rows enough in one run.
-    let runs = if outputs.iter().chain(inputs).any(|tensor| tensor.count() > SEARCH_WORK) { 1 } else { RUNS };
+    let work = attention::telling_work(&start).unwrap_or(0).clamp(SEARCH_WORK, HEAD_WORK);
+    let confirm_work = CONFIRM_WORK.max(2 * work);
+    let is_large = work > SEARCH_WORK || outputs.iter().chain(inputs).any(|tensor| tensor.count() > SEARCH_WORK);
+    let elements: usize = outputs.iter().map(Tensor::count).sum();
+    let runs = (FEWEST_ELEMENTS / elements as u64).max(if is_large { 1 } else { RUNS });
     let shaken = |rounds: Range<u64>| rounds.map_while(|round| rerun(&[Variation::Shake(round)])).collect::<Vec<_>>();
     let given = Trial { inputs: inputs.to_vec(), outputs: kept_of(outputs) };
     let (mut searched, mut fresh) = ([vec![given.clone()], shaken(1..runs)].concat(), shaken(runs..2 * runs));
     let most = if fresh.is_empty() { 0.5 } else { 1.0 };
-    let mut search = Search::new(Evidence::new(&start, searched.clone(), SEARCH_WORK, most));
+    let mut search = Search::new(Evidence::new(&start, searched.clone(), work, most), framework);
     let probed = match is_rerunnable && !search.is_exact(&start) {
         true => probe::probed(&start, inputs, &mut *kernel.borrow_mut()),
         false => Probed { plan: start.clone(), too_long: Vec::new() },
@@ -104,12 +136,12 @@ pub fn explain(
     let mut plan = search.run(&start, &probed.plan);
 
     // Few rows let a wrong plan fit by chance. Those that expose it join the evidence.
-    let share_of = |plan: &Plan, trials: &[Trial]| evidence::equal_share(plan, trials, 0.0, CONFIRM_WORK);
+    let share_of = |plan: &Plan, trials: &[Trial]| evidence::equal_share(plan, trials, 0.0, confirm_work);
     if !fresh.is_empty() && search.fits(&plan) && share_of(&plan, &fresh)? < 0.999 {
         searched.append(&mut fresh);
         searched.extend(shaken(2 * runs..3 * runs));
         fresh = shaken(3 * runs..4 * runs);
-        search = Search::new(Evidence::new(&start, searched, 3 * SEARCH_WORK, 1.0));
+        search = Search::new(Evidence::new(&start, searched, 3 * work, 1.0), framework);
         plan = search.run(&start, &probed.plan);
     }
 
@@ -127,7 +159,6 @@ pub fn explain(
     let unprobed = probed.too_long.iter().filter(|_| !search.fits(&plan));
     ambiguities
         .extend(unprobed.map(|&id| format!("{} has too many terms, or too few rows, to probe its order", names[id])));
-    let plan = sums::plainest(plan);
     let (trials, skipped, confirmed_on) = match search.evidence.share_seen() {
         _ if !fresh.is_empty() => (fresh, 0.0, "fresh inputs"),
         seen if given.outputs.iter().any(|output| evidence::part(output, seen) < output.count()) => {
@@ -135,6 +166,15 @@ pub fn explain(
         }
         _ => (vec![given], 0.0, "the elements searched, too few to confirm it"),
     };
-    let matched = evidence::equal_share(&plan, &trials, skipped, CONFIRM_WORK)?;
+    let confirmed = |plan: &Plan| evidence::equal_share(plan, &trials, skipped, confirm_work);
+    let mut matched = confirmed(&plan)?;
+    let (own, proof) =
+        (libraries::returned(&plan), libraries::proved(&plan, matched, &trials[0]).filter(|_| matched >= A_MATCH));
+    if own.steps != plan.steps && (proof.is_none() || borrowing.is_some_and(|borrowing| !borrowing.keeps)) {
+        (matched, plan) = (confirmed(&own)?, own);
+    }
+    let library = proof.or_else(|| libraries::suspected(&plan, matched, &trials[0]));
+    let mut plan = sums::plainest(plan).lent_by(Lender::default());
+    plan.fit = Some(Fit { matched, library });
     Ok(Found { plan, matched, ambiguities, confirmed_on })
 }

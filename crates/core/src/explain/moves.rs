@@ -16,6 +16,11 @@ pub(super) fn formats(plan: &Plan) -> Vec<Format> {
     }
 }
 
+/// Whether an output is wide enough to show the last bits of the arithmetic.
+pub(super) fn shows_last_bits(plan: &Plan) -> bool {
+    plan.formula.outputs.iter().any(|output| output.dtype.format() >= Some(plan.working))
+}
+
 /// Whether every value of a node is -1, 0 or 1.
 fn is_sign(formula: &Formula, id: Id) -> bool {
     let node = &formula.nodes[formula.behind_views(id)];
@@ -41,7 +46,7 @@ pub(super) fn points(plan: &Plan, format: Format) -> Vec<Id> {
         node.args.iter().for_each(|&arg| matters[arg] |= computes);
     }
     let is_inexact = |id: Id| match formula.nodes[id].op {
-        Op::Constant(number) => !format.holds(number.0),
+        Op::Constant(number) => !format.holds(number.0) && format.round(number.0).is_finite(),
         Op::Input(input) => formula.inputs[input].dtype.format().is_some_and(|own| own > format),
         _ => formula.nodes[id].rounds() && !only_passes_on(id),
     };
@@ -60,7 +65,8 @@ pub(super) fn removals(plan: &Plan) -> Vec<Plan> {
             plan.clone().with(id, |step| step.fused = false),
             plan.clone().with(id, |step| step.sum = None),
             plan.clone().with(id, |step| step.factors = None),
-            plan.clone().with(id, |step| step.unit = None),
+            super::units::without_unit(plan, id),
+            plan.clone().with(id, |step| step.borrowed = None),
         ];
         edits.into_iter().filter(|edited| edited.steps != plan.steps)
     };
@@ -128,7 +134,7 @@ pub(super) fn orders(plan: &Plan, sum: Option<Id>, accumulator: Format) -> Vec<P
 }
 
 /// A rewritten plan with its new nodes left wide, rounded, and rounded with their constants.
-fn with_new_nodes_rounded(Rewritten { plan, fresh, result, .. }: Rewritten, format: Format) -> Vec<Plan> {
+fn with_new_nodes_rounded(Rewritten { plan, fresh, result }: Rewritten, format: Format) -> Vec<Plan> {
     let points = points(&plan, format);
     let rounding = |chosen: &dyn Fn(Id) -> bool| {
         let chosen = |_: &Formula, id| fresh.contains(&id) && points.contains(&id) && chosen(id);

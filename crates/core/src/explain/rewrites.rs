@@ -22,7 +22,7 @@ const ONE_PASS: [Form; 2] = [
     }),
 ];
 
-const OTHERS: [Form; 9] = [
+const OTHERS: [Form; 11] = [
     ("another order of products and quotients", 4, |edit, id, variant| {
         regrouped(edit, id, variant, [Map::Mul, Map::Div])
     }),
@@ -32,6 +32,8 @@ const OTHERS: [Form; 9] = [
     ("a power by multiplication", 2, multiplied_out),
     ("a power through a reciprocal or a logarithm", 2, indirect_power),
     ("exp(x) as exp2(x * log2(e))", 1, base_two),
+    ("a sigmoid in place of tanh", 1, through_sigmoid),
+    ("a factor scaled before the matrix product", 2, scaled_first),
     ("each term divided before the sum", 1, divided_first),
     ("normalisation as x * scale + shift", 1, scale_and_shift),
 ];
@@ -41,13 +43,13 @@ fn unmoved(edit: &Edit) -> Vec<Id> {
 }
 
 fn apply(plan: &Plan, forms: &[Form]) -> Vec<Rewritten> {
-    let mut found = Vec::new();
+    let (mut found, places) = (Vec::new(), super::words::places(plan));
     for id in (0..plan.formula.nodes.len()).filter(|&id| plan.formula.nodes[id].rounds()) {
         for &(name, variants, rule) in forms {
             found.extend((0..variants).filter_map(|variant| {
                 let edit = Edit::new(plan);
                 let new = rule(&edit, id, variant)?;
-                edit.replace(id, new, Some(name))
+                edit.replace(id, new, Some(&format!("{name}, at {}", places[id])))
             }));
         }
     }
@@ -154,6 +156,24 @@ fn indirect_power(edit: &Edit, id: Id, variant: usize) -> Option<Id> {
 
 fn base_two(edit: &Edit, id: Id, _: usize) -> Option<Id> {
     edit.f.unary(Map::Exp2, edit.f.mul(arguments(edit, id, Map::Exp)?[0], LOG2_E).ok()?).ok()
+}
+
+/// `1 + tanh(x)` as `2 / (1 + exp(-2 x))`.
+fn through_sigmoid(edit: &Edit, id: Id, _: usize) -> Option<Id> {
+    let (f, args) = (&edit.f, arguments(edit, id, Map::Add)?);
+    let side = (0..2).find(|&side| f.node(args[1 - side]).constant() == Some(1.0))?;
+    let exponential = f.unary(Map::Exp, f.mul(arguments(edit, args[side], Map::Tanh)?[0], -2.0).ok()?).ok()?;
+    f.div(2.0, f.add(1.0, exponential).ok()?).ok()
+}
+
+fn scaled_first(edit: &Edit, id: Id, side: usize) -> Option<Id> {
+    let (formula, node) = (&edit.plan.formula, &edit.plan.formula.nodes[id]);
+    let Op::Map(map @ (Map::Mul | Map::Div)) = node.op else { return None };
+    let (product, scale) = (formula.behind_reshapes(node.args[0]), formula.nodes[node.args[1]].constant()?);
+    let mut args =
+        Some(&formula.nodes[product]).filter(|node| node.op == Op::Contract && node.args.len() == 2)?.args.clone();
+    args[side] = edit.f.map(map, &[args[side].into(), scale.into()]).ok()?;
+    edit.copy(product, args).ok()
 }
 
 fn divided_first(edit: &Edit, id: Id, _: usize) -> Option<Id> {

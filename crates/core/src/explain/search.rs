@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::evidence::{Evidence, fingerprints};
-use super::{moves, rewrites, sums, units};
+use super::{attention, libraries, moves, rewrites, sums, units};
 use crate::Format;
 use crate::plan::Plan;
 
@@ -24,18 +24,17 @@ impl Scored {
     /// gain twice that.
     fn price(&self) -> f64 {
         let mut sums: Vec<_> = self.plan.steps.values().filter_map(|step| step.sum).collect();
+        let ordered = sums.len();
         sums.dedup();
-        let marks = self.plan.steps.values().map(|step| {
-            let stretches = step.unit.iter().flat_map(|unit| [Some(0), unit.promote, unit.split]).flatten().count();
-            usize::from(step.round.is_some())
-                + usize::from(step.fused)
-                + usize::from(step.factors.is_some())
-                + stretches
+        let marks = self.plan.steps.values().flat_map(|step| {
+            let (promote, split) = step.unit.map_or((None, None), |unit| (unit.promote, unit.split));
+            let own = [step.round.is_some(), step.fused, step.factors.is_some(), step.borrowed.is_some()];
+            // A unit also rounds its factors, and so counts twice.
+            let on_unit = [step.unit.is_some(), step.unit.is_some(), promote.is_some(), split.is_some()];
+            own.into_iter().chain(on_unit).chain([step.welford.is_some()])
         });
-        let ordered = self.plan.steps.values().filter(|step| step.sum.is_some()).count();
         let is_wider = self.plan.working > self.plan.formula.storage().max(Format::Float32);
-        let moments = self.plan.steps.values().filter(|step| step.welford.is_some()).count();
-        let steps = moments + marks.sum::<usize>() + sums.len() + self.plan.forms.len() + 2 * usize::from(is_wider);
+        let steps = marks.filter(|&mark| mark).count() + sums.len() + self.plan.forms.len() + 2 * usize::from(is_wider);
         // One order for all sums is one choice, but it is not given to a sum that needs none.
         self.distance.sqrt() + steps as f64 + 0.01 * ordered as f64
     }
@@ -50,6 +49,9 @@ pub(super) struct Search {
     distances: HashMap<Vec<u64>, f64>,
     /// On inputs that were made to tell forms apart.
     harder: Option<Box<Search>>,
+    /// The one whose functions a plan may borrow.
+    framework: Option<String>,
+    limit: usize,
 }
 
 fn identity(plan: &Plan) -> Vec<u64> {
@@ -58,12 +60,18 @@ fn identity(plan: &Plan) -> Vec<u64> {
 }
 
 impl Search {
-    pub fn new(evidence: Evidence) -> Self {
-        Self { evidence, distances: HashMap::new(), harder: None }
+    pub fn new(evidence: Evidence, framework: Option<&str>) -> Self {
+        Self {
+            evidence,
+            distances: HashMap::new(),
+            harder: None,
+            framework: framework.map(String::from),
+            limit: WORK_LIMIT,
+        }
     }
 
     fn is_spent(&self) -> bool {
-        self.evidence.spent > WORK_LIMIT
+        self.evidence.spent > self.limit
     }
 
     /// The distinct plans, best first. Once the work is spent, only the first few of them.
@@ -147,6 +155,15 @@ impl Search {
     fn run_from(&mut self, start: &Plan) -> Plan {
         let (formats, plain) = (moves::formats(start), self.scored(start));
         let (mut best, mut format) = (plain.clone(), formats[0]);
+        // Attention is dear to evaluate, so its likeliest plans come before the work is spent.
+        for by_cubic in [false, true] {
+            let tiled = self.ranked(attention::tiled(start, format, by_cubic)).into_iter().next();
+            if let Some(tiled) = tiled.filter(|tiled| tiled.distance < 0.1 * plain.distance) {
+                self.limit = self.evidence.spent + WORK_LIMIT / 4;
+                let fitted = self.fitted(tiled, format);
+                return self.improved(fitted, start, format).plan;
+            }
+        }
         // Nothing in float32 data says which format a kernel rounds to.
         let likely = if start.formula.storage() < Format::Float32 { 1 } else { formats.len() };
         for &other in &formats[..likely] {
@@ -165,7 +182,15 @@ impl Search {
     }
 
     fn improved(&mut self, mut best: Scored, start: &Plan, format: Format) -> Scored {
-        let stages = [Self::other_units, Self::other_forms, Self::other_variances, Self::other_orders, Self::two_forms];
+        let stages = [
+            Self::other_tilings,
+            Self::other_units,
+            Self::other_variances,
+            Self::other_forms,
+            Self::other_libraries,
+            Self::other_orders,
+            Self::two_forms,
+        ];
         while best.distance > 1.0 {
             let next = stages.iter().find_map(|stage| {
                 let plans = if self.is_spent() { return None } else { stage(self, &best.plan, start, format) };
@@ -192,6 +217,16 @@ impl Search {
 
     fn other_forms(&mut self, plan: &Plan, _: &Plan, format: Format) -> Vec<Plan> {
         moves::structural(plan, format)
+    }
+
+    fn other_tilings(&mut self, plan: &Plan, start: &Plan, format: Format) -> Vec<Plan> {
+        [attention::tiled(plan, format, false), attention::tiled(start, format, false)].concat()
+    }
+
+    /// Forms that were fitted to a function's error hide it, so it is borrowed in the plain plan too.
+    fn other_libraries(&mut self, plan: &Plan, start: &Plan, _: Format) -> Vec<Plan> {
+        let Some(framework) = &self.framework else { return Vec::new() };
+        [libraries::borrowing(plan, framework), libraries::borrowing(start, framework)].concat()
     }
 
     fn other_variances(&mut self, plan: &Plan, start: &Plan, _: Format) -> Vec<Plan> {
@@ -223,7 +258,7 @@ impl Search {
 
     /// Goes on from `plan` with other evidence, and keeps the result if the first evidence agrees.
     pub fn refine(&mut self, plan: Plan, harder: Evidence) -> Plan {
-        let (mut other, format) = (Self::new(harder), moves::formats(&plan)[0]);
+        let (mut other, format) = (Self::new(harder, self.framework.as_deref()), moves::formats(&plan)[0]);
         let before = other.scored(&plan);
         let mut plain = plan.clone();
         plain.steps.retain(|_, step| step.trees.is_some());

@@ -11,6 +11,9 @@ use crate::tree::{Run, Tree, Trees};
 use crate::welford::{Correction, Moment, Style, Welford, cascade};
 use crate::{Format, forms};
 
+/// Building the tree of every usual order takes too long beyond so many terms.
+const LONGEST_COMPARED: usize = 1 << 14;
+
 fn probed(plan: &Plan) -> impl Iterator<Item = (Id, &Arc<Trees>)> {
     plan.steps
         .iter()
@@ -81,7 +84,8 @@ pub(super) fn started_from_bias(plan: &Plan) -> Vec<Plan> {
 pub(super) fn plainest(mut plan: Plan) -> Plan {
     for (id, trees) in probed(&plan.clone()).filter(|(_, trees)| trees.trees.len() == 1) {
         let (terms, tree) = (plan.formula.terms(id), Some(&trees.trees[0]));
-        let usual = Order::usual(terms).into_iter().find(|&order| Tree::of_order(order, terms).as_ref() == tree);
+        let orders = if terms <= LONGEST_COMPARED { Order::usual(terms) } else { vec![Order::Sequential] };
+        let usual = orders.into_iter().find(|&order| Tree::of_order(order, terms).as_ref() == tree);
         // Only a tree fuses float64 products.
         let is_same = plan.working == Format::Float32 || plan.formula.nodes[id].op != Op::Contract;
         if let Some(order) = usual.filter(|_| is_same && plan.formula.nodes[id].args.len() < 3) {
@@ -143,9 +147,8 @@ fn layouts(terms: usize) -> Vec<(Tree, [Style; 2])> {
 
 /// Plans with a variance and its mean by Welford's update.
 pub(super) fn by_welford(plan: &Plan) -> Vec<Plan> {
-    let mut plans = Vec::new();
-    for (id, terms) in moves::sums(plan).into_iter().filter(|&(_, terms)| terms > 1 && plan.working == Format::Float32)
-    {
+    let (mut plans, may_show) = (Vec::new(), plan.working == Format::Float32 && moves::shows_last_bits(plan));
+    for (id, terms) in moves::sums(plan).into_iter().filter(|&(_, terms)| terms > 1 && may_show) {
         let Some((base, nodes)) = with_moments(plan, id) else { continue };
         for (tree, styles) in layouts(terms) {
             let trees = Arc::new(Trees::new(vec![tree], &[0]));

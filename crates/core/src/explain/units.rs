@@ -46,7 +46,13 @@ impl<'a> Gpu<'a> {
         let Some(factors) = units::factor_formats(formula, id) else { return Ok(None) };
         let own = || taking(factors).filter(|unit| unit.gpus.contains(&self.name));
         let Some(unit) = own().find(|unit| self.mma && unit.rule == Rule::Widened).or_else(|| own().next()) else {
-            ensure!(factors[0] == Format::Tf32, "{} has no matrix unit for {}", self.name, factors[0]);
+            ensure!(
+                factors[0] == Format::Tf32,
+                "{} has no matrix unit for {} times {}",
+                self.name,
+                factors[0],
+                factors[1]
+            );
             return Ok(None);
         };
         let how = OnUnit {
@@ -73,7 +79,7 @@ impl<'a> Gpu<'a> {
 }
 
 fn taking(factors: [Format; 2]) -> impl Iterator<Item = &'static Unit> {
-    Class::of(factors[0]).into_iter().flat_map(Unit::taking)
+    units::UNITS.iter().filter(move |unit| OnUnit::new(unit, factors).validate().is_ok())
 }
 
 pub(super) fn products(plan: &Plan) -> Vec<Id> {
@@ -168,6 +174,14 @@ fn choices(plan: &Plan, id: Id) -> Vec<OnUnit> {
 
 fn running(plan: &Plan, id: Id, how: OnUnit) -> Plan {
     plan.clone().with(id, |step| (step.unit, step.sum, step.trees) = (Some(how), None, None))
+}
+
+/// The plan with product `id` off its unit. It keeps the rounding of the factors, which may be all that fitted.
+pub(super) fn without_unit(plan: &Plan, id: Id) -> Plan {
+    let Some(OnUnit { factors: [format, _], .. }) = plan.step(id).unit else { return plan.clone() };
+    let implied = if format == Format::Tf32 { Narrowing::Truncate(format) } else { Narrowing::Round(format) };
+    plan.clone()
+        .with(id, |step| (step.unit, step.factors) = (None, step.factors.or((!format.is_narrow()).then_some(implied))))
 }
 
 /// The lengths of stretch after which kernels leave the unit.

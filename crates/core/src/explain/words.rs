@@ -1,11 +1,8 @@
 //! A plan in words: its steps, and where two plans differ.
 
-use std::collections::HashMap;
-
 use crate::formula::names::{known_as, role};
-use crate::formula::{Fold, Formula, Id, Map, Op};
+use crate::formula::{Id, Map, Op};
 use crate::plan::{Narrowing, Plan};
-use crate::random::Key;
 use crate::verdict::Short;
 use crate::welford::Moment;
 
@@ -25,8 +22,12 @@ pub(super) fn clauses(plan: &Plan, id: Id) -> Vec<String> {
     let sum = step.unit.map(|unit| unit.to_string()).or(order.map(|order| format!("{manner} {order}")));
     let node = &plan.formula.nodes[id];
     let bias = (node.op == Op::Contract && node.args.len() > 2).then(|| "starting from its bias".to_string());
+    let borrowed = step.borrowed.as_ref().map(|framework| format!("borrowed from {framework}"));
     let fused = step.fused.then(|| "fused into its addition".to_string());
-    [factors, sum, bias, fused, step.round.map(|format| format!("rounded to {format}"))].into_iter().flatten().collect()
+    [factors, sum, bias, borrowed, fused, step.round.map(|format| format!("rounded to {format}"))]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 /// Hands out each name once; a later request gets a number.
@@ -44,7 +45,7 @@ impl Names {
 
 /// An expression, and how tightly its outermost operation binds.
 #[derive(Clone, Default)]
-struct Term(String, u8);
+pub(super) struct Term(String, u8);
 
 const ATOM: u8 = 9;
 
@@ -98,14 +99,14 @@ fn expression(plan: &Plan, id: Id, terms: &[Term]) -> Term {
 }
 
 /// A node that gets a line of its own.
-struct Line {
-    id: Id,
-    name: String,
-    expression: String,
+pub(super) struct Line {
+    pub id: Id,
+    pub name: String,
+    pub expression: String,
 }
 
 /// The lines, and for each node how later lines mention it.
-fn lines(plan: &Plan) -> (Vec<Line>, Vec<Term>) {
+pub(super) fn lines(plan: &Plan) -> (Vec<Line>, Vec<Term>) {
     let formula = &plan.formula;
     let mut names = Names(formula.inputs.iter().map(|input| input.name.clone()).collect());
     let (mut terms, mut lines) = (vec![Term::default(); formula.nodes.len()], Vec::new());
@@ -132,6 +133,16 @@ pub(super) fn mentions(plan: &Plan) -> Vec<String> {
     lines(plan).1.into_iter().map(|term| term.0).collect()
 }
 
+/// For each node its expression, in words that do not depend on where the plan rounds.
+pub(super) fn places(plan: &Plan) -> Vec<String> {
+    let mut plain = plan.clone();
+    plain.steps.retain(|_, step| step.welford.is_some());
+    let (lines, terms) = lines(&plain);
+    let mut places: Vec<String> = terms.into_iter().map(|term| term.0).collect();
+    lines.into_iter().for_each(|line| places[line.id] = line.expression);
+    places
+}
+
 /// The plan as short steps, such as "mean, rounded to float16: sum(x) / 512".
 pub fn steps(plan: &Plan) -> Vec<String> {
     let step = |line: Line| {
@@ -144,56 +155,4 @@ pub fn steps(plan: &Plan) -> Vec<String> {
     let opening = format!("arithmetic in {}", plan.working);
     let forms = plan.forms.iter().map(|form| format!("form: {form}"));
     [opening].into_iter().chain(forms).chain(lines(plan).0.into_iter().map(step)).collect()
-}
-
-/// For each node, a key that is equal for equal mathematics in any form: its value on a tiny made-up row.
-fn meanings(formula: &Formula) -> Vec<String> {
-    const ROW: usize = 6;
-    let mut values: Vec<[f64; ROW]> = Vec::new();
-    for node in &formula.nodes {
-        let arg = |nth: usize| values[node.args[nth % node.args.len()]];
-        let made_up =
-            |seed| std::array::from_fn(|at| (0.5 + Key::new(seed).uniform(at as u64)) * [1.0, 1.0, -1.0][at % 3]);
-        let mut value = [0.0; ROW];
-        match node.op {
-            Op::Input(input) => value = made_up(input as u64),
-            Op::Position => value = made_up(u64::MAX - node.count() as u64),
-            Op::Constant(number) => value.fill(number.0),
-            Op::View(_) | Op::Splice { .. } => value = arg(0),
-            Op::Map(map) => map.values(&[&arg(0), &arg(1), &arg(2)], &mut value),
-            Op::Reduce { fold: Fold::Sum, axis } => {
-                let terms = formula.nodes[node.args[0]].shape[axis] as f64;
-                value.fill(arg(0).iter().sum::<f64>() * terms / ROW as f64);
-            }
-            _ => value.fill(arg(0).iter().zip(arg(1)).zip(made_up(1 << 32)).map(|((a, b), c)| a * c + b * b).sum()),
-        }
-        values.push(value);
-    }
-    values.iter().map(|value| value.map(|number| format!("{number:.7e}")).concat()).collect()
-}
-
-/// What `second` does that `first` does not, and the reverse: the change that turns one into the other.
-pub fn differences(first: &Plan, second: &Plan) -> Vec<String> {
-    let departures = |plan: &Plan| {
-        let meanings = meanings(&plan.formula);
-        let mut found: Vec<((String, String), String)> = Vec::new();
-        for line in lines(plan).0 {
-            let worded = |clause: String| {
-                ((meanings[line.id].clone(), clause.clone()), format!("{}, {clause}: {}", line.name, line.expression))
-            };
-            found.extend(clauses(plan, line.id).into_iter().map(worded));
-        }
-        let whole =
-            plan.forms.iter().map(|form| format!("form: {form}")).chain([format!("arithmetic in {}", plan.working)]);
-        whole.map(|words| ((String::new(), words.clone()), words)).chain(found).collect::<Vec<_>>()
-    };
-    let only_in = |one: &Plan, other: &Plan, verb: &str| -> Vec<String> {
-        let shared: HashMap<_, _> = departures(other).into_iter().collect();
-        departures(one)
-            .into_iter()
-            .filter(|(key, _)| !shared.contains_key(key))
-            .map(|(_, words)| format!("{verb} {words}"))
-            .collect()
-    };
-    [only_in(first, second, "drop"), only_in(second, first, "add")].concat()
 }

@@ -149,7 +149,7 @@ impl Spec {
 }
 
 fn read_plan(path: &Path) -> Result<Plan> {
-    in_file(path, Plan::from_json(&crate::text::read(path)?))
+    in_file(path, Plan::from_json(&crate::text::read(path)?).and_then(|plan| plan.check_borrowed().map(|()| plan)))
 }
 
 /// Like a kernel that is generic over its dtype, it rounds to whatever its inputs are stored as.

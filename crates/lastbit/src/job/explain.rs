@@ -14,7 +14,7 @@ pub(super) fn explain(session: &mut Session, record: &mut Record, emit: Option<&
         let problem = runner.narrowed.as_ref().unwrap_or(&session.problem);
         let found = problem.formula().and_then(|formula| {
             let kernel = runner.implementation.as_deref_mut().map(|kernel| kernel as _);
-            explain::explain(&formula, &problem.inputs, &runner.outputs, kernel)
+            explain::explain(&formula, &problem.inputs, &runner.outputs, kernel, None)
         });
         let found = match found {
             Ok(found) => found,

@@ -231,7 +231,10 @@ impl<'a> Program<'a> {
         let shapes = buffers.map(|buffer| format!("  {}: {} {:?}", buffer.name, buffer.dtype, buffer.shape));
         let opening = ["A rounding plan, written out by lastbit for contiguous tensors:".to_string()];
         let closing = ["Library functions go through float64, so that they give the same bits everywhere.".to_string()];
-        opening.into_iter().chain(shapes).chain(closing).collect()
+        let borrowed = self.values.iter().filter_map(|value| value.step.borrowed.as_ref()).take(1);
+        let warning = borrowed
+            .map(|framework| format!("The plan borrows some from {framework}. For its bits, call those instead."));
+        opening.into_iter().chain(shapes).chain(closing).chain(warning).collect()
     }
 }
 

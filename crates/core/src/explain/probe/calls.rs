@@ -11,7 +11,7 @@ use crate::random::Key;
 use crate::tensor::layout::Layout;
 
 /// A call costs as much as this many element operations before it does anything.
-const CALL_WORK: usize = 1 << 16;
+const CALL_WORK: usize = 1 << 18;
 
 /// Two orders give the same bits for one row of random terms often, but not for so many.
 const TELLING_ROWS: u64 = 24;
@@ -77,6 +77,10 @@ fn patched(tensor: &Tensor, changes: impl Iterator<Item = (usize, f64)>) -> Opti
 impl<'a, 'k> Calls<'a, 'k> {
     pub fn new(site: &'a Site<'a>, kernel: &'a mut Kernel<'k>, work: &'a mut usize) -> Self {
         Self { site, kernel, work }
+    }
+
+    pub fn can_afford(&self, calls: usize) -> bool {
+        calls.saturating_mul(self.site.work + CALL_WORK) <= *self.work
     }
 
     /// Pays for calls before any is made.

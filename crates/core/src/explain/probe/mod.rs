@@ -1,11 +1,13 @@
 //! Recovers the trees of a kernel's sums by calling it on inputs made for that.
 //!
 //! `site` finds how to set a sum's terms and read its result, `calls` packs many probes into each call,
-//! `questions` turns probes into facts about the tree, and `recover` builds the tree from those.
+//! `questions` turns probes into facts about the tree, and `recover` builds the tree from those. Where that
+//! would take too many calls, `regular` relies on the tree repeating itself.
 
 mod calls;
 mod questions;
 mod recover;
+mod regular;
 mod site;
 
 use std::collections::HashMap;
@@ -22,6 +24,9 @@ use site::Site;
 
 /// The element operations that all probes may cost, the kernel's own included: some seconds.
 const WORK_LIMIT: usize = 1 << 33;
+
+/// Beyond this, asking about each term takes seconds.
+const MANY_CALLS: usize = 4096;
 
 /// A kernel with more orders than this for one sum has no fixed order.
 const MOST_TREES: usize = 32;
@@ -66,7 +71,14 @@ fn trees(calls: &mut Calls, may_fuse: bool) -> Result<Trees, Failure> {
     let (mut trees, mut chosen) = (Vec::<Tree>::new(), vec![None; site.lines]);
     for class in classes(calls)? {
         let mut questions = Questions::new(calls, Carriers::of(site, &class))?;
-        let tree = recover::tree(&mut questions, site.terms, may_fuse)?;
+        let calls = questions.calls_for_all();
+        let is_long = site.is_plain() && calls.is_none_or(|calls| calls > MANY_CALLS);
+        let tree = match is_long.then(|| regular::tree(&mut questions, may_fuse)) {
+            Some(Ok(tree)) => tree,
+            _ if calls.is_some() => recover::tree(&mut questions, site.terms, may_fuse)?,
+            Some(Err(failure)) => return Err(failure),
+            None => return Err(Failure::TooLong),
+        };
         let nth = trees.iter().position(|known| *known == tree).unwrap_or(trees.len());
         trees.extend((nth == trees.len()).then_some(tree));
         class.into_iter().for_each(|line| chosen[line] = Some(nth));

@@ -5,13 +5,13 @@
 //! exponentials cannot cancel. There, two terms of under half an ulp move a large one only if they meet first.
 
 use super::calls::{Calls, Carriers, Failure, Probe};
-use super::site::Response;
+use super::site::{Response, Site};
 use crate::format::binade;
 use crate::random::Key;
 use crate::{Format, Tensor};
 
 /// `M` hides any count of ones even in float64, and its square fits float32.
-const HUGE: f64 = (1u64 << 50) as f64;
+pub(super) const HUGE: f64 = (1u64 << 50) as f64;
 const ONE: f64 = 1.0 / (1u64 << 40) as f64;
 
 /// In ulps of the large term: one of them is rounded away, and two together are not.
@@ -83,6 +83,24 @@ impl<'c, 'a, 'k> Questions<'c, 'a, 'k> {
 
     fn run(&mut self, probes: &[Probe]) -> Result<Vec<f64>, Failure> {
         self.calls.run(&self.carriers, &self.background, probes)
+    }
+
+    pub fn site(&self) -> &'a Site<'a> {
+        self.calls.site
+    }
+
+    pub fn filled(&self, value: f64) -> Vec<Tensor> {
+        self.site().filled(self.carriers.side, value, 1.0)
+    }
+
+    pub fn run_on(&mut self, background: &[Tensor], probes: &[Probe]) -> Result<Vec<f64>, Failure> {
+        self.calls.run(&self.carriers, background, probes)
+    }
+
+    /// The calls that it takes to ask about each term a few times, if they can be paid for.
+    pub fn calls_for_all(&self) -> Option<usize> {
+        let probes = self.site().terms * if let Method::Counting { .. } = self.method { 3 } else { 16 };
+        Some(probes / self.carriers.lines.len()).filter(|&calls| self.calls.can_afford(calls))
     }
 
     pub fn ordered(&mut self, tasks: &[Task]) -> Result<Vec<Siblings>, Failure> {

@@ -128,6 +128,12 @@ impl<'a> Site<'a> {
         }
     }
 
+    /// Whether an output is the sum itself, or a multiple, and its terms can be any number.
+    pub fn is_plain(&self) -> bool {
+        let are_wide = (0..self.sides.len()).all(|side| self.format(side) == self.working);
+        matches!(self.response, Response::Linear { .. }) && !self.is_elementwise && are_wide
+    }
+
     /// The lines that a probe can see whole.
     pub fn open_lines(&self) -> Vec<usize> {
         (0..self.lines).filter(|&line| self.readers[line].is_some()).collect()
