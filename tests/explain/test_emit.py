@@ -49,6 +49,12 @@ def ordered(order, accumulator="float32", fused=False):
     return lastbit.Plan(lastbit._native.Plan(json.dumps(saved))), inputs
 
 
+def probed(function, *shapes):
+    plan, inputs = found(function, torch.float32, *shapes)
+    assert '"trees"' in plan.to_json()
+    return plan, inputs
+
+
 def fused_pointwise():
     inputs = tuple(normal(shape, torch.float32, seed) for seed, shape in enumerate([(3, 5, 7), (5, 1), (7,)]))
     return lastbit.explain(lambda a, b, c: (c - a.double() * b).float(), lambda a, b, c: c - a * b, inputs).plan, inputs
@@ -66,6 +72,9 @@ CASES = {
     "max-norm gradient": partial(p_norm_gradient, torch.bfloat16, float("inf"), 2),
     "flipped, with NaN": partial(found, lambda x: torch.maximum(x.log(), x.flip(1)).amax(1), torch.float16, (9, 2)),
     "fused": fused_pointwise,
+    "trees with a tail": partial(probed, lambda x: x.sum(0), (37, 35)),
+    "tree of products": partial(probed, torch.dot, (75,), (75,)),
+    "welford": partial(probed, lambda x: F.layer_norm(x, [139]), (4, 139)),
     "exact": partial(ordered, "exact", fused=True),
     "sequential": partial(ordered, "sequential", fused=True),
     "narrow": partial(ordered, "sequential", "bfloat16"),
