@@ -1,4 +1,7 @@
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -139,3 +142,12 @@ def test_a_saved_plan_keeps_its_unit_and_a_damaged_one_is_refused(tmp_path):
         path.write_text(json.dumps(saved | {"steps": {node: {"unit": step["unit"] | damage}}}))
         with pytest.raises(ValueError, match=cause):
             lastbit.Plan.load(path)
+
+
+def test_the_command_line_runs_a_gpus_plan_and_names_its_unit(tmp_path):
+    task = Path(__file__).parents[2] / "examples/alignment/matmul.py"
+    options = ["--impl=plan:h100", "--impl=plan:a100:split=2", "--out", tmp_path / "results"]
+    run = subprocess.run([sys.executable, "-m", "lastbit", "explain", task, *options], capture_output=True, text=True)
+    assert (run.returncode, run.stdout.count("gives 100% equal bits")) == (0, 2), run
+    assert "drop output, on the matrix unit hopper" in run.stdout
+    assert "add output, on the matrix unit ampere (A100, A2, ADA, L40S) with a float32 total, moved to" in run.stdout

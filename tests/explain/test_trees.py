@@ -136,13 +136,14 @@ def test_a_damaged_tree_is_refused(damage, tmp_path):
     ("function", "shapes"),
     [
         (lambda x, w, b: F.layer_norm(x, [1001], w, b), [(16, 1001), (1001,), (1001,)]),
+        (lambda x, w, b: F.layer_norm(x, [4096], w, b), [(8, 4096), (4096,), (4096,)]),
         (lambda x, w: F.rms_norm(x, [300], w, 1e-6), [(32, 300), (300,)]),
         (lambda x: x.norm(dim=1), [(64, 300)]),
         (F.linear, [(32, 500), (24, 500), (24,)]),
         (lambda x, w, b: F.conv2d(x, w, b, padding=1), [(2, 16, 9, 9), (24, 16, 3, 3), (24,)]),
         (torch.dot, [(2003,), (2003,)]),
     ],
-    ids=["layer norm", "rms norm", "norm", "linear", "convolution", "dot"],
+    ids=["layer norm", "long layer norm", "rms norm", "norm", "linear", "convolution", "dot"],
 )
 def test_sums_inside_pytorchs_kernels(function, shapes):
     explained(function, function, shapes)

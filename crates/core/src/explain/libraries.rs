@@ -9,7 +9,7 @@ use super::evidence::{Trial, affordable, demand, part};
 use super::{moves, percent};
 use crate::arithmetic::Simulated;
 use crate::eval::{Block, Demand, Evaluation};
-use crate::formula::{Id, Map, Op};
+use crate::formula::{Id, Map, Node, Op};
 use crate::plan::{Displacement, Plan};
 
 /// The element operations of one evaluation.
@@ -118,7 +118,8 @@ impl<'a> Suspicion<'a> {
                 || plan.step(sum).sum.is_some()
                 || formula.terms(sum) == 2
         };
-        if later.len() > 1 || !others.iter().chain(&later).all(is_known) {
+        let is_other = |(_, node): (Id, &Node)| matches!(node.op, Op::Map(map) if map.varies_by_library() && !suspects.contains(&map));
+        if later.len() > 1 || formula.ancestry(&ids).any(is_other) || !others.iter().chain(&later).all(is_known) {
             return None;
         }
         let routes: Vec<_> =
@@ -207,24 +208,16 @@ impl<'a> Suspicion<'a> {
             needed.iter().flatten().filter(|&&units| test(units)).count() as f64 / needed.len() as f64
         };
         let (largest, moved) = (*needed.iter().flatten().max()?, best.iter().map(|line| line.1).max()?);
-        (1.0 - share(&|_| true) <= LEFT_OVER * (1.0 - matched) && largest > 0).then(|| {
-            format!(
-                "{}, as far as the bits tell: off by up to {} {} in {}% of the elements{}, it gives {}% equal bits",
-                listed(self.suspects),
-                units((f64::from(largest) / if self.coarse { 4.0 } else { 1.0 }).ceil()),
-                if self.coarse {
-                    format!("of 2^-{}", self.plan.working.precision())
-                } else {
-                    "in the last place".into()
-                },
-                (100.0 * share(&|units| units > 0)).ceil(),
-                if moved > 0 {
-                    format!(", and so moving its sum by up to {}", units(moved.into()))
-                } else {
-                    String::new()
-                },
-                percent(share(&|_| true)),
-            )
+        let size = units((f64::from(largest) / if self.coarse { 4.0 } else { 1.0 }).ceil());
+        let place = if self.coarse { format!("of 2^-{}", self.plan.working.precision()) } else { "in the last place".into() };
+        let off = format!("off by up to {size} {place} in {}% of the elements", (100.0 * share(&|units| units > 0)).ceil());
+        let clauses = [(largest, off), (moved, format!("moving the sum by up to {}", units(moved.into())))];
+        let clauses: Vec<String> = clauses.into_iter().filter(|clause| clause.0 > 0).map(|clause| clause.1).collect();
+        // Behind a sum and a second function, the first shows only in how it moves that sum.
+        let is_shown = largest > 0 || (moved > 0 && self.suspects.len() > 1);
+        let (names, all) = (listed(self.suspects), share(&|_| true));
+        (is_shown && 1.0 - all <= LEFT_OVER * (1.0 - matched)).then(|| {
+            format!("{names}, as far as the bits tell: {}, it gives {}% equal bits", clauses.join(", and "), percent(all))
         })
     }
 }

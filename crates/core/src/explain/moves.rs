@@ -104,7 +104,7 @@ pub(super) fn fusable(plan: &Plan) -> Vec<Id> {
     (0..formula.nodes.len()).filter(fusable).filter(|_| plan.working == Format::Float32).collect()
 }
 
-/// Plans with those products fused: each alone, and all at once.
+/// Plans with those products fused: each alone, and last all at once.
 pub(super) fn fusions(plan: &Plan) -> Vec<Plan> {
     let mut plans: Vec<Plan> =
         fusable(plan).into_iter().map(|id| plan.clone().with(id, |step| step.fused = true)).collect();

@@ -22,6 +22,8 @@ const ONE_PASS: [Form; 2] = [
     }),
 ];
 
+const INDIRECT_POWER: Form = ("a power through a reciprocal or a logarithm", 2, indirect_power);
+
 const OTHERS: [Form; 11] = [
     ("another order of products and quotients", 4, |edit, id, variant| {
         regrouped(edit, id, variant, [Map::Mul, Map::Div])
@@ -30,7 +32,7 @@ const OTHERS: [Form; 11] = [
     ("a product with a reciprocal in place of a division", 2, times_reciprocal),
     ("a division in place of a product with a reciprocal", 2, divided),
     ("a power by multiplication", 2, multiplied_out),
-    ("a power through a reciprocal or a logarithm", 2, indirect_power),
+    INDIRECT_POWER,
     ("exp(x) as exp2(x * log2(e))", 1, base_two),
     ("a sigmoid in place of tanh", 1, through_sigmoid),
     ("a factor scaled before the matrix product", 2, scaled_first),
@@ -58,6 +60,10 @@ fn apply(plan: &Plan, forms: &[Form]) -> Vec<Rewritten> {
 
 pub(super) fn one_pass(plan: &Plan) -> Vec<Rewritten> {
     apply(plan, &ONE_PASS)
+}
+
+pub(super) fn indirect_powers(plan: &Plan) -> Vec<Rewritten> {
+    apply(plan, &[INDIRECT_POWER])
 }
 
 pub(super) fn all(plan: &Plan) -> Vec<Rewritten> {

@@ -229,8 +229,12 @@ impl Search {
         [libraries::borrowing(plan, framework), libraries::borrowing(start, framework)].concat()
     }
 
+    /// In a few rows the right update shows only if the steps after it are right too, so the usual ones come with it.
     fn other_variances(&mut self, plan: &Plan, start: &Plan, _: Format) -> Vec<Plan> {
-        [sums::by_welford(plan), sums::by_welford(start)].concat()
+        let roots = rewrites::indirect_powers(start).into_iter().map(|rewritten| rewritten.plan);
+        let bases: Vec<Plan> = [start.clone()].into_iter().chain(roots).collect();
+        let fused: Vec<Plan> = bases.iter().filter_map(|base| moves::fusions(base).pop()).collect();
+        [plan].into_iter().chain(&bases).chain(&fused).flat_map(sums::by_welford).collect()
     }
 
     /// An order shows only when it is exactly right, and rounding points that were fitted to its error
