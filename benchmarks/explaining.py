@@ -36,18 +36,17 @@ def gradients() -> None:
 
 
 def measured(kernel: Callable[..., Any], reference: Callable[..., Any], kind: str, cases: Sequence[Shapes]) -> str:
-    """The least share of equal bits over the cases, the functions that were named, and the longest search."""
-    shares, times, causes = [], [], set()
+    """The least share of equal bits over the cases, and the functions that were named."""
+    shares, causes = [], set()
     for shapes in cases:
-        inputs, start = tuple(KINDS[kind](torch.randn(shape)) for shape in shapes), time.perf_counter()
+        inputs = tuple(KINDS[kind](torch.randn(shape)) for shape in shapes)
         why = lastbit.explain(kernel, reference, inputs)
         shares.append(why.matched)
-        times.append(time.perf_counter() - start)
         if named := re.search(r"(\w+) is what differs(.*) gives ([\d.]+%)", str(why)):
             causes.add(f"{named[3]} with `{named[1]}` {'borrowed' if 'Borrowed' in named[2] else 'freed'}")
         elif why.matched < 1:
             causes.add("no cause named")
-    return "; ".join([f"{min(shares):.1%}", *sorted(causes)]) + f" ({max(times):.1f} s)"
+    return "; ".join([f"{min(shares):.1%}", *sorted(causes)])
 
 
 def numpy_softmax(x: Any) -> Any:

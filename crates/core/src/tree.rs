@@ -225,7 +225,7 @@ impl Tree {
 const LONGEST_OUTLINE: usize = 160;
 
 /// The most terms of a stored tree.
-const MOST_TERMS: usize = 1 << 28;
+const MOST_TERMS: usize = 1 << 26;
 
 impl fmt::Display for Tree {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -39,7 +39,7 @@ fn functions(plan: &Plan) -> Vec<Map> {
 
 fn listed(maps: &[Map]) -> String {
     let names: Vec<&str> = maps.iter().map(|map| map.name()).collect();
-    format!("{} {} what differs", names.join(" and "), if maps.len() == 1 { "is" } else { "are" })
+    format!("{} {}", names.join(" and "), if maps.len() == 1 { "is what differs" } else { "are what differ" })
 }
 
 fn units(count: f64) -> String {
@@ -209,15 +209,21 @@ impl<'a> Suspicion<'a> {
         };
         let (largest, moved) = (*needed.iter().flatten().max()?, best.iter().map(|line| line.1).max()?);
         let size = units((f64::from(largest) / if self.coarse { 4.0 } else { 1.0 }).ceil());
-        let place = if self.coarse { format!("of 2^-{}", self.plan.working.precision()) } else { "in the last place".into() };
-        let off = format!("off by up to {size} {place} in {}% of the elements", (100.0 * share(&|units| units > 0)).ceil());
+        let place =
+            if self.coarse { format!("of 2^-{}", self.plan.working.precision()) } else { "in the last place".into() };
+        let off =
+            format!("off by up to {size} {place} in {}% of the elements", (100.0 * share(&|units| units > 0)).ceil());
         let clauses = [(largest, off), (moved, format!("moving the sum by up to {}", units(moved.into())))];
         let clauses: Vec<String> = clauses.into_iter().filter(|clause| clause.0 > 0).map(|clause| clause.1).collect();
         // Behind a sum and a second function, the first shows only in how it moves that sum.
         let is_shown = largest > 0 || (moved > 0 && self.suspects.len() > 1);
         let (names, all) = (listed(self.suspects), share(&|_| true));
         (is_shown && 1.0 - all <= LEFT_OVER * (1.0 - matched)).then(|| {
-            format!("{names}, as far as the bits tell: {}, it gives {}% equal bits", clauses.join(", and "), percent(all))
+            format!(
+                "{names}, as far as the bits tell: {}, it gives {}% equal bits",
+                clauses.join(", and "),
+                percent(all)
+            )
         })
     }
 }

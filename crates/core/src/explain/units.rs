@@ -2,7 +2,7 @@
 
 use super::edit::Edit;
 use crate::formula::{Formula, Id, Map, Node, Op};
-use crate::plan::{Narrowing, Plan};
+use crate::plan::{Narrowing, Plan, Step};
 use crate::units::{self, Class, OnUnit, Rule, Unit};
 use crate::{Error, Format, Result, bail, ensure};
 
@@ -103,23 +103,32 @@ pub(super) fn with_bias_inside(plan: &Plan, id: Id) -> Option<(Plan, Id)> {
     edit.replace(addition, started, None).map(|rewritten| (rewritten.plan, rewritten.result))
 }
 
-/// A factor's 8-bit values, what scales them, and for how many terms in a row each scale holds.
-fn unscaled(edit: &Edit, factor: Id, axis: usize) -> Option<(Id, Option<(Map, Id)>, usize)> {
-    let terms = edit.f.shape(factor)[axis];
-    let is_float8 = |id| edit.f.read(|formula| units::held_in(formula, id)).and_then(Class::of) == Some(Class::Float8);
-    let (map, values, scale) = match edit.open(factor) {
-        _ if is_float8(factor) => return Some((factor, None, terms)),
+/// A factor as 8-bit values and their scales.
+struct Unscaled {
+    values: Id,
+    scales: Option<(Map, Id)>,
+    /// For how many terms in a row each scale holds.
+    run: usize,
+}
+
+/// `axis` is that of the terms.
+fn unscaled(edit: &Edit, factor: Id, axis: usize) -> Option<Unscaled> {
+    let (shape, f) = (edit.f.shape(factor), &edit.f);
+    let is_float8 = |id| f.read(|formula| units::held_in(formula, id)).and_then(Class::of) == Some(Class::Float8);
+    let (map, values, scales) = match edit.open(factor) {
+        _ if is_float8(factor) => return Some(Unscaled { values: factor, scales: None, run: shape[axis] }),
         Some((map @ (Map::Mul | Map::Div), args)) if is_float8(args[0]) => (map, args[0], args[1]),
         Some((Map::Mul, args)) if is_float8(args[1]) => (Map::Mul, args[1], args[0]),
         _ => return None,
     };
-    let span = if axis == 1 { edit.f.shape(factor)[2] } else { 1 };
-    let source = |term: usize| edit.f.read(|formula| formula.source_of(scale, term * span));
-    let is_constant = edit.f.node(scale).constant().is_some();
-    let run = (1..terms).find(|&term| !is_constant && source(term) != source(0)).unwrap_or(terms);
-    let holds =
-        terms.is_multiple_of(run) && (0..terms).all(|term| is_constant || source(term) == source(term / run * run));
-    holds.then_some((values, Some((map, scale)), run))
+    let (terms, span, is_constant) =
+        (shape[axis], if axis == 1 { shape[2] } else { 1 }, f.node(scales).constant().is_some());
+    let source = |index: usize| (!is_constant).then(|| f.read(|formula| formula.source_of(scales, index)));
+    let run = (1..terms).find(|&term| source(term * span) != source(0)).unwrap_or(terms);
+    let holds = |index: usize| source(index) == source(index - index / span % run * span);
+    let is_regular =
+        run >= TILES[0].min(terms).max(1) && terms.is_multiple_of(run) && (0..shape.iter().product()).all(holds);
+    is_regular.then_some(Unscaled { values, scales: Some((map, scales)), run })
 }
 
 /// The plan in which product `id` multiplies 8-bit values, and their scales come after it. Where the scales
@@ -130,11 +139,8 @@ pub(super) fn with_scales_outside(plan: &Plan, id: Id) -> Option<(Plan, Id)> {
         return None;
     };
     let sides = [unscaled(&edit, a, 2)?, unscaled(&edit, b, 1)?];
-    let run = sides[0].2.min(sides[1].2);
-    if sides.iter().all(|side| side.1.is_none())
-        || run < TILES[0].min(terms).max(1)
-        || sides.iter().any(|side| side.2 % run > 0)
-    {
+    let run = sides[0].run.min(sides[1].run);
+    if sides.iter().all(|side| side.scales.is_none()) || sides.iter().any(|side| !side.run.is_multiple_of(run)) {
         return None;
     }
     let stretches = terms / run;
@@ -142,15 +148,15 @@ pub(super) fn with_scales_outside(plan: &Plan, id: Id) -> Option<(Plan, Id)> {
         0 => f.swap_axes(f.reshape(x, &[batch, m, stretches, run])?, 1, 2),
         _ => f.reshape(x, &[batch, stretches, run, n]),
     };
-    let product = f.matmul(cut(0, sides[0].0).ok()?, cut(1, sides[1].0).ok()?).ok()?;
+    let product = f.matmul(cut(0, sides[0].values).ok()?, cut(1, sides[1].values).ok()?).ok()?;
     let mut scaled = product;
-    for (side, (map, scale)) in [0, 1].into_iter().filter_map(|side| Some((side, sides[side].1?))) {
+    for (side, (map, scale)) in [0, 1].into_iter().filter_map(|side| Some((side, sides[side].scales?))) {
         let first = f.slice(cut(side, scale).ok()?, 3 - side, 0, 1, 1).ok()?;
         scaled = f.map(map, &[scaled.into(), first.into()]).ok()?;
     }
     let total = f.sum(scaled, &[1]).ok()?;
     if stretches > 1 {
-        edit.set_step(f.read(|formula| formula.behind_views(total)), crate::plan::Step::in_turn(plan.working));
+        edit.set_step(f.read(|formula| formula.behind_views(total)), Step::in_turn(plan.working));
     }
     let rewritten = edit.replace(id, total, None)?;
     let is_product = |node: &Node| node.op == Op::Contract;

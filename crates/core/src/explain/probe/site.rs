@@ -2,7 +2,7 @@
 
 use crate::arithmetic::Exact;
 use crate::eval::{Demand, Evaluation, Schedule};
-use crate::formula::{Formula, Id, Map, Op, Route};
+use crate::formula::{Formula, Id, Map, Number, Op, Route};
 use crate::plan::Plan;
 use crate::{Format, Tensor};
 
@@ -199,7 +199,7 @@ impl<'a> Site<'a> {
     pub fn shown(&self, inputs: &[Tensor], element: usize, total: f64) -> Option<f64> {
         let mut formula = self.formula.clone();
         let node = &mut formula.nodes[self.sum];
-        (node.op, node.args) = (Op::Constant(crate::formula::Number(total)), Vec::new());
+        (node.op, node.args) = (Op::Constant(Number(total)), Vec::new());
         let root = formula.outputs[self.output].node;
         Some(evaluate(&formula, inputs, root, element + 1)?[element])
     }
