@@ -49,7 +49,8 @@ class Plan:
         cls, name: str, reference: Callable[..., Any] | str, inputs: Any, *, kwargs: Mapping[str, Any] | None = None
     ) -> Plan:
         """The reference as a GPU or a typical kernel computes it. The names are those of `--impl plan:NAME`."""
-        problem, _ = prepare(reference, reference, Arguments.of(inputs, kwargs), False, None, effects=False)
+        # Only the formula is wanted, so the candidate is never called.
+        problem, _ = prepare(lambda: None, reference, Arguments.of(inputs, kwargs), False, None, effects=False)
         return cls(problem.native.named_plan(name))
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -147,7 +147,7 @@ class Problem:
         self,
         outputs: Sequence[Tensor],
         runner: _Runner | None,
-        borrowing: tuple[str, Callable[[str, str, Tensor], Tensor], bool],
+        borrowing: tuple[str, Callable[[str, str, Tensor], Tensor], bool] | None = None,
     ) -> tuple[Plan, float, list[str], str]: ...
 
 @final

@@ -183,23 +183,30 @@ impl Problem {
 
     /// The plan, its share of equal bits, what the data cannot tell, and a summary. `borrowing` is the candidate's
     /// framework, the function that calls it, and whether the plan keeps what it borrows.
+    #[pyo3(signature = (outputs, runner, borrowing = None))]
     fn explain(
         &mut self,
         py: Python,
         outputs: Vec<Tensor>,
         runner: Option<Py<PyAny>>,
-        borrowing: (String, Py<PyAny>, bool),
+        borrowing: Option<(String, Py<PyAny>, bool)>,
     ) -> PyResult<(Plan, f64, Vec<String>, String)> {
-        let ((framework, function, keeps), runner) = (borrowing, runner.map(Arc::new));
         // Held here too, so that Python's objects are freed now and not by the other thread.
-        let (held, copy) = ((Arc::new(function), runner), self.clone());
-        let (function, runner) = held.clone();
+        let held = (
+            borrowing.map(|(framework, function, keeps)| (framework, Arc::new(function), keeps)),
+            runner.map(Arc::new),
+        );
+        let ((borrowing, runner), copy) = (held.clone(), self.clone());
         let found = interruptibly(py, move |caller| {
             let (problem, mut runner) = (copy.open(&caller), runner.map(|runner| Runner(runner, caller.clone())));
-            let borrowing = Borrowing { framework, lender: lender(function, caller), keeps };
+            let borrowing = borrowing.map(|(framework, function, keeps)| Borrowing {
+                framework,
+                lender: lender(function, caller),
+                keeps,
+            });
             let (formula, outputs, kernel) =
                 (problem.formula()?, kept(&unwrap_all(outputs)), runner.as_mut().map(|runner| runner as _));
-            explain(&formula, &problem.inputs, &outputs, kernel, Some(borrowing))
+            explain(&formula, &problem.inputs, &outputs, kernel, borrowing)
         })?;
         let found = found.or_raise()?;
         let summary = found.summary();
