@@ -24,6 +24,8 @@ TOPICS = {
     "indexing": "Indexing and data movement",
     "bits": "Bits, exponents, searches and narrow formats",
     "quantised": "Products of quantised matrices",
+    "special": "Special functions",
+    "linalg": "Solves and factorizations",
 }
 
 

@@ -111,7 +111,7 @@ def outputs_of(result: Any) -> list[tuple[str, Any]]:
     """The tensors and numbers that a function returned. A record's text and a cache's numbers are settings."""
     found = []
     for path, value, inside in walk(result, ("output",)):
-        is_number = isinstance(value, (int, float, np.generic))
+        is_number = isinstance(value, (int, float, complex, np.generic))
         if is_tensor(value) or (is_number and not any(map(is_cache, inside))):
             found.append((name_of(path), value))
         elif value is not None and not any(is_record(outer) or is_cache(outer) for outer in inside):

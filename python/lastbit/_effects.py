@@ -59,7 +59,7 @@ def by_running(runner: Runner, inputs: Sequence[Tensor]) -> tuple[Signature, lis
             for (name, x), (version, values), source in zip(
                 called.before.items(), earlier, signature.placement.sources, strict=True
             )
-            if not same_bits(values, _adapters.to_native(x))
+            if not same_bits(values, _adapters.to_native(_adapters.stored_parts(x)))
             or (adapter.version(x) != version and len(signature.placement.members[source.input]) == 1)
         ]
         signature = with_results(signature, called, in_place)

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from lastbit import _adapters, _effects, _gradients, _native
 from lastbit._adapters import dlpack
 from lastbit._arguments import Arguments, is_tensor, positional_names
@@ -60,7 +62,7 @@ class Problem:
                     "state_dict into the other"
                 )
         casts = {name: (f"torch.{inputs[index].dtype}", state[name].dtype) for name, index in shared.items()}
-        casts = {name: pair for name, pair in casts.items() if pair[0] != str(pair[1])}
+        casts = {name: pair for name, pair in casts.items() if pair[0] != str(pair[1]) and not pair[1].is_complex}
         homes = {index: str(state[name].device) for name, index in shared.items()}
         usual = next((device for device in (*devices, *homes.values()) if device != "cpu"), "cpu")
         given = dict(enumerate(devices[: len(signature.placement.members)]))
@@ -72,7 +74,7 @@ class Problem:
         inputs, shared = self.native.inputs, {}
         free = {self.signature.slots[index].name: index for index in self.signature.places(Role.WEIGHT)}
         for name, value in sorted(state.items(), key=lambda item: item[0] not in free) if free else ():
-            ours = native(value)
+            ours = native(value).parts()
             for theirs in sorted(free, key=lambda other: other != name):
                 other = inputs[free[theirs]]
                 if ours.shape == other.shape and same_bits(ours, other if check_dtype else other.cast(ours.dtype)):
@@ -177,7 +179,7 @@ def of_reference(reference: Reference, arguments: Arguments, options: Options, c
     places = {name: len(signature.slots) + nth for nth, name in enumerate(state)}
     weights = (Slot(name, Role.WEIGHT, (tuple(name.split(".")),), marked=x.requires_grad) for name, x in state.items())
     signature = as_asked(signature.adding(weights), options).changing(reference.held, held=True)
-    inputs = [*signature.placement.inputs, *map(native, state.values())]
+    inputs = [*signature.placement.inputs, *(native(x).parts() for x in state.values())]
     runner = Runner(
         reference.function, signature, reference.framework, reference.devices, places, order=reference.order
     )
@@ -263,13 +265,14 @@ def of_foreign_reference(reference: Reference, arguments: Arguments, options: Op
         return of_reference(own, arguments, options)
 
 
-def carried_by_torch(candidate: Callable[..., Any], arguments: Arguments) -> tuple[Callable[..., Any], Arguments]:
-    """Arrays that NumPy cannot read become PyTorch tensors, and the candidate gets them back in their own kind."""
+def carried_by_dlpack(candidate: Callable[..., Any], arguments: Arguments) -> tuple[Callable[..., Any], Arguments]:
+    """Other libraries' arrays become NumPy's, or else PyTorch's. The candidate gets them back in their own kind."""
     given = [x for _, x in arguments.tensors()]
     foreign = [x for x in given if _adapters.framework_of(x) == "numpy"]
-    if all(_adapters.framework_of(dlpack.readable(x)) == "numpy" for x in foreign):
+    if all(isinstance(x, (np.ndarray, np.generic)) for x in foreign):
         return candidate, arguments
-    torch = importlib.import_module("torch")
+    is_readable = all(_adapters.framework_of(dlpack.readable(x)) == "numpy" for x in foreign)
+    carried = dlpack.readable if is_readable else importlib.import_module("torch").from_dlpack
     makers = [dlpack.maker(x) for x in given]
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -277,7 +280,7 @@ def carried_by_torch(candidate: Callable[..., Any], arguments: Arguments) -> tup
         own = passed.with_tensors([make(x) for make, (_, x) in zip(makers, passed.tensors(), strict=True)])
         return candidate(*own.args, **own.kwargs)
 
-    return call, arguments.with_tensors([torch.from_dlpack(x) for x in given])
+    return call, arguments.with_tensors([carried(x) for x in given])
 
 
 def whereabouts(arguments: Arguments, function: Callable[..., Any]) -> tuple[str, list[str]]:
@@ -302,7 +305,7 @@ def prepare(
     effects: bool = True,
 ) -> tuple[Problem, Runner]:
     """The problem and the candidate's runner, for a call from Python."""
-    candidate, arguments = carried_by_torch(candidate, arguments)
+    candidate, arguments = carried_by_dlpack(candidate, arguments)
     framework, devices = whereabouts(arguments, candidate)
     if set(devices) != {"cpu"} and arguments.tensors():
         devices = [devices[members[0]] for members in Signature.of(arguments).placement.members]

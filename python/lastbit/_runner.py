@@ -113,7 +113,8 @@ class Runner:
         adapter, signature = self.adapter, self.signature
         tracked = [adapter.tracked(tensor) for tensor in tensors[: len(signature.placement.members)]]
         passed = signature.placement.arguments(tracked, adapter)
-        given = call = signature.arguments.with_tensors([adapter.packed(x) for x in passed] if self.packs else passed)
+        passed = signature.as_given([adapter.packed(x) for x in passed] if self.packs else passed, adapter)
+        given = call = signature.arguments.with_tensors(passed)
 
         def by_name() -> dict[str, Any]:
             return {name_of(path): tensor for path, tensor in given.tensors(signature.parameters)}
@@ -125,9 +126,12 @@ class Runner:
             with self.intercepting():
                 result = self.function(*call.args, **call.kwargs)
             return Called(outputs_of(result), before, by_name())
-        state = {name: tensors[index] for name, index in self.state.items()}
+        state, own = {name: tensors[index] for name, index in self.state.items()}, state_of(self.function)
+        state |= {name: adapter.from_parts(x) for name, x in state.items() if own[name].is_complex()}
         state |= {
-            name: state[name].to(own) for name, (usual, own) in self.casts.items() if str(state[name].dtype) == usual
+            name: state[name].to(dtype)
+            for name, (usual, dtype) in self.casts.items()
+            if str(state[name].dtype) == usual
         }
         functional_call = importlib.import_module("torch.func").functional_call
         with self.intercepting():
@@ -139,14 +143,15 @@ class Runner:
         signature, returned = self.signature, dict(called.returned)
         values = [value for _, value in called.returned]
         if signature.returned is None:
-            return values
+            return list(map(_adapters.to_parts, values))
         if not signature.returned and signature.changed:
             values = []
         elif not returned and len(signature.echoes) == len(signature.returned):
             values = [called.after.get(signature.echoes[name]) for name in signature.returned]
         elif sorted(returned) == sorted(signature.returned) and len(returned) == len(values):
             values = [returned[name] for name in signature.returned]
-        return [value for value in values + [called.after.get(name) for name in signature.changed] if value is not None]
+        values += [called.after.get(name) for name in signature.changed]
+        return [_adapters.to_parts(value) for value in values if value is not None]
 
     def forward(self, tensors: Sequence[Any]) -> Called:
         return self.adapter.run(lambda: self.call(tensors), autograd=True)  # type: ignore[no-any-return]

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from lastbit import _adapters
 from lastbit._arguments import Arguments, Path, is_named, name_of
 from lastbit._placement import Placement
 
@@ -68,13 +69,19 @@ class Signature:
     @classmethod
     def of(cls, arguments: Arguments, parameters: Sequence[str] = ()) -> Signature:
         found = arguments.tensors(parameters)
-        placement = Placement([tensor for _, tensor in found])
+        placement = Placement([_adapters.stored_parts(tensor) for _, tensor in found])
         paths = [tuple(found[nth][0] for nth in members) for members in placement.members]
         slots = (
             Slot("_and_".join(map(name_of, own)), Role.ARGUMENT, own, marked=marked)
             for own, marked in zip(paths, placement.marked, strict=True)
         )
         return cls(arguments, parameters, placement, tuple(slots))
+
+    def as_given(self, tensors: Sequence[Any], adapter: _adapters.Adapter) -> list[Any]:
+        """The call's tensors, with those complex again that the caller gave so. All else works on their parts."""
+        pairs = zip(tensors, (own for _, own in self.arguments.tensors()), strict=True)
+        joined = ((adapter.from_parts(x) if _adapters.is_complex(own) else x, own) for x, own in pairs)
+        return [x.conj() if _adapters.is_conjugated(own) else x for x, own in joined]
 
     def places(self, *roles: Role) -> list[int]:
         return [place for place, slot in enumerate(self.slots) if slot.role in roles]

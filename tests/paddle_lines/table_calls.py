@@ -1,12 +1,13 @@
 """A call for every row of the table, and more where a row has branches.
 
 Each entry gives some functions, then the arguments that each of them is called with. `f[2,3]` is a float32
-tensor; `d`, `h`, `g`, `i`, `j` and `b` stand for float64, float16, bfloat16, int64, int32 and bool.
+tensor; `d`, `h`, `g`, `i`, `j`, `b` and `c` stand for float64, float16, bfloat16, int64, int32, bool and complex64.
 """
 
 import re
 
 DTYPES = {"f": "float32", "d": "float64", "h": "float16", "g": "bfloat16", "i": "int64", "j": "int32", "b": "bool"}
+DTYPES["c"] = "complex64"
 
 CALLS = """
 abs neg negative positive conj sign sgn exp expm1 sin cos tan atan sinh cosh tanh asinh erf sinc ceil floor: f[5,7]
@@ -71,6 +72,15 @@ linalg.solve linalg.triangular_solve: f[4,4], f[4,2]
 linalg.triangular_solve: f[4,4], f[4,2], False, True
 linalg.cholesky_solve: f[4,2], f[4,4]
 linalg.cov linalg.corrcoef: f[3,9] | f[9,3], False
+linalg.eigh linalg.eig linalg.eigvals linalg.cholesky_inverse linalg.matrix_exp: f[4,4]
+linalg.qr linalg.svd linalg.lu: f[2,5,3]
+linalg.lu_unpack: f[3,3], j[3]
+linalg.householder_product: f[4,3], f[3]
+fft.fft fft.ifft fft.irfft fft.hfft: c[3,12] | c[5,3], 8, 0, "ortho"
+fft.fft2 fft.ifft2 fft.irfft2 fft.hfft2 fft.fftn fft.ifftn fft.irfftn fft.hfftn: c[2,6,5]
+fft.rfft fft.ihfft fft.rfft2 fft.ihfft2 fft.rfftn fft.ihfftn: f[2,6,5]
+abs exp conj: c[3,4]
+multiply divide matmul: c[4,4], c[4,4]
 fft.fftshift fft.ifftshift: f[4,5]
 F.relu F.relu6 F.silu F.swish F.mish F.hardswish F.softsign F.sigmoid F.log_sigmoid F.tanhshrink F.gelu F.elu: f[5,6]
 F.celu F.selu F.leaky_relu F.hardtanh F.hardsigmoid F.hardshrink F.softshrink F.softplus F.thresholded_relu: f[5,6]
@@ -216,7 +226,6 @@ geometric.send_uv: f[3,2], f[3,2], j[9], j[9]
 geometric.sample_neighbors: i[12], i[5], i[3], 4
 vision.ops.roi_align vision.ops.roi_pool vision.ops.psroi_pool: f[2,8,8,8], f[3,4], j[2], 2
 vision.ops.distribute_fpn_proposals: f[6,4], 2, 5, 4, 224, rois_num=j[2]
-linalg.lu_unpack: f[3,3], j[3]
 F.rnnt_loss: f[2,4,3,5], j[2,2], j[2], j[2]
 bernoulli multinomial: f[2,5]
 """

@@ -82,6 +82,9 @@ impl Draw {
     }
 
     pub fn tensor(self, key: Key, dtype: DType, shape: &[usize]) -> Tensor {
+        if let Some(part) = dtype.part() {
+            return self.tensor(key, part, &[shape, &[2]].concat()).joined().expect("they are pairs of parts");
+        }
         Tensor::from_blocks(dtype, shape, |start, values| {
             self.fill(key, dtype, start as u64, values);
             // A scale has neither a sign nor a zero.

@@ -34,10 +34,14 @@ pub enum DType {
     UInt16,
     UInt8,
     Bool,
+    /// Only stored and compared as such. All else works on [`crate::Tensor::parts`].
+    Complex32,
+    Complex64,
+    Complex128,
 }
 
 /// Each type with its size in bytes, its format, and its names, the usual one first.
-const TABLE: [(DType, usize, Option<Format>, &[&str]); 23] = [
+const TABLE: [(DType, usize, Option<Format>, &[&str]); 26] = [
     (DType::Float64, 8, Some(Format::Float64), &["float64", "fp64", "f64", "double"]),
     (DType::Float32, 4, Some(Format::Float32), &["float32", "fp32", "f32", "float", "single"]),
     (DType::Float16, 2, Some(Format::Float16), &["float16", "fp16", "f16", "half"]),
@@ -66,6 +70,9 @@ const TABLE: [(DType, usize, Option<Format>, &[&str]); 23] = [
     (DType::UInt16, 2, None, &["uint16", "u16"]),
     (DType::UInt8, 1, None, &["uint8", "u8"]),
     (DType::Bool, 1, None, &["bool", "boolean"]),
+    (DType::Complex32, 4, None, &["complex32", "chalf"]),
+    (DType::Complex64, 8, None, &["complex64", "c64", "cfloat", "ComplexFloat"]),
+    (DType::Complex128, 16, None, &["complex128", "c128", "cdouble", "ComplexDouble"]),
 ];
 
 impl DType {
@@ -95,6 +102,16 @@ impl DType {
     /// The type of the values that one element holds.
     pub fn unpacked(self) -> Self {
         if self == Self::Float4E2M1Pair { Self::Float4E2M1 } else { self }
+    }
+
+    /// The type of a complex number's two parts.
+    pub fn part(self) -> Option<Self> {
+        match self {
+            Self::Complex32 => Some(Self::Float16),
+            Self::Complex64 => Some(Self::Float32),
+            Self::Complex128 => Some(Self::Float64),
+            _ => None,
+        }
     }
 
     /// The least and the greatest value of an integer or boolean type.

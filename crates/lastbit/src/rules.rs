@@ -164,6 +164,24 @@ impl Rule {
     }
 
     pub fn apply(&self, sides: Sides) -> Result<Pair> {
+        let all = [Some(sides.candidate), Some(sides.other), sides.truth];
+        if all.iter().flatten().any(|side| side.dtype().part().is_some())
+            && all.iter().flatten().all(|side| side.shape() == sides.other.shape())
+        {
+            let origin = sides.truth.filter(|_| self.uses_truth()).unwrap_or(sides.other);
+            let [candidate, other, truth] =
+                [sides.candidate, sides.other, origin].map(|side| side.along_moduli_of(origin));
+            let pair = self.apply(Sides {
+                candidate: &candidate,
+                other: &other,
+                truth: sides.truth.map(|_| &truth),
+                ..sides
+            })?;
+            return Ok(Pair {
+                note: Some("the figures are moduli: of the errors, and of the expected values".into()),
+                ..pair
+            });
+        }
         let (candidate, other) = (&sides.candidate.unpacked(), &sides.other.unpacked());
         let sides = Sides { candidate, other, ..sides };
         let [golden, own] = [sides.other.dtype(), sides.candidate.dtype()];

@@ -121,6 +121,15 @@ impl Tensor {
         Ok(Self(briefly(py, || self.0.cast(dtype))))
     }
 
+    /// A complex tensor's real and imaginary parts, along a last axis.
+    fn parts(&self) -> Self {
+        Self(self.0.parts())
+    }
+
+    fn joined(&self) -> PyResult<Self> {
+        self.0.joined().map(Self).or_raise()
+    }
+
     fn quantize(&self, py: Python, format: &str, rounding: Option<&str>, saturate: bool) -> PyResult<Self> {
         briefly(py, || Cast::parse(format, rounding, saturate)?.on_tensor(&self.0)).map(Self).or_raise()
     }

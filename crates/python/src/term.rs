@@ -6,7 +6,7 @@
 use std::sync::{Arc, Mutex};
 
 use lastbit_core::formula::{
-    self, Choice, Convolution, Fold, Gradient, Id, Map, Operand, Output, Pooling, Resampling, Windows,
+    self, Choice, Convolution, Gradient, Id, Map, Operand, Output, Pooling, Resampling, Windows,
 };
 use lastbit_core::{Cast, DType, Error, Format, Result};
 use pyo3::prelude::*;
@@ -79,8 +79,8 @@ fn convolution((stride, padding, dilation, groups): Settings) -> Convolution {
     Convolution { stride, padding, dilation, groups }
 }
 
-fn fold(name: &str) -> Result<Fold> {
-    serde_json::from_value(name.into()).map_err(|_| Error(format!("unknown fold {name}")))
+fn named<T: serde::de::DeserializeOwned>(name: &str) -> Result<T> {
+    serde_json::from_value(name.into()).map_err(|cause| Error(cause.to_string()))
 }
 
 fn id(term: Option<Term>) -> Option<Id> {
@@ -174,6 +174,7 @@ terms! { |f, x|
     fn decode(format: &str) = f.unary(Map::Decode(Format::parse(format)?), x);
     fn wrap(dtype: &str) = f.wrap(x, DType::parse(dtype)?);
     fn reinterpret(source: &str, target: &str) = f.reinterpret(x, DType::parse(source)?, DType::parse(target)?);
+    fn special(name: &str, other: Value) = f.map(Map::Special(named(name)?), &[x.into(), other.into()]);
     fn look_up(axis: usize, index: Term) = f.look_up(x, axis, index.id);
     fn strided(shape: Vec<usize>, strides: Vec<isize>, offset: usize) = f.strided(x, &shape, &strides, offset);
     fn reshape(shape: Vec<usize>) = f.reshape(x, &shape);
@@ -195,8 +196,8 @@ terms! { |f, x|
         f.allow_any_order(x);
         Ok(x)
     };
-    fn reduce(kind: &str, axes: Vec<usize>) = f.reduce(fold(kind)?, x, &axes);
-    fn scan(kind: &str, axis: usize) = f.scan(fold(kind)?, x, axis);
+    fn reduce(kind: &str, axes: Vec<usize>) = f.reduce(named(kind)?, x, &axes);
+    fn scan(kind: &str, axis: usize) = f.scan(named(kind)?, x, axis);
     fn mean(axes: Vec<usize>) = f.mean(x, &axes);
     fn rstd(eps: f64) = f.rstd(x, eps);
     fn normalize(mean: Term, rstd: Term, weight: Option<Term>, bias: Option<Term>) = f.normalize(x, mean.id, rstd.id, id(weight), id(bias));
@@ -209,7 +210,7 @@ terms! { |f, x|
     fn resample(axis: usize, size: usize, mode: &str, scale: Option<f64>, align_corners: bool, transposed: bool) = {
         let own = f.shape(x).get(axis).copied().unwrap_or(0);
         let (sources, targets) = if transposed { (size, own) } else { (own, size) };
-        let mode = serde_json::from_value(mode.into()).map_err(|_| Error(format!("unknown interpolation {mode}")))?;
+        let mode = named(mode)?;
         f.resample(x, axis, &Resampling { mode, sources, targets, scale, align_corners }, transposed)
     };
     fn convolution(weight: Term, settings: Settings, space: Vec<usize>, transposed: bool) = match transposed {
@@ -268,6 +269,11 @@ terms! { |f, x|
 
     fn moments(&self, axes: Vec<usize>, correction: f64) -> PyResult<[Term; 2]> {
         self.builder.terms(|f| f.moments(self.id, &axes, correction).map(Into::into))
+    }
+
+    fn factorize(&self, kind: &str) -> PyResult<Vec<Term>> {
+        let ids = self.builder.with(|f| f.factorize(named(kind)?, self.id)).or_raise()?;
+        Ok(ids.into_iter().map(|id| Term { builder: self.builder.clone(), id }).collect())
     }
 
     fn max_pool(&self, axes: Vec<Axis>) -> PyResult<[Term; 2]> {

@@ -75,6 +75,11 @@ class Adapter(Protocol):
         `upstream` has a gradient for each of the first float outputs. None stands for all ones.
         """
 
+    def to_parts(self, tensor: Any) -> Any:
+        """A complex tensor as real and imaginary parts along a last axis, in the same memory where it can be."""
+
+    def from_parts(self, parts: Any) -> Any: ...
+
     def zeros_like(self, tensor: Any) -> Any: ...
 
     def tracked(self, leaf: Any) -> Any:
@@ -92,6 +97,8 @@ def framework_of(value: object) -> str | None:
         package = kind.__module__.partition(".")[0]
         if package in ("torch", "paddle") and kind.__name__ == "Tensor":
             return package
+        if package == "jax" and kind.__name__ in ("Array", "Tracer"):
+            return "jax"
     return "numpy" if hasattr(type(value), "__dlpack__") else None
 
 
@@ -101,3 +108,23 @@ def adapter_of(value: Any) -> Adapter:
 
 def to_native(value: Any) -> Tensor:
     return value if isinstance(value, Tensor) else adapter_of(value).to_native(value)
+
+
+def is_complex(value: Any) -> bool:
+    return "complex" in str(getattr(value, "dtype", type(value).__name__))
+
+
+def is_conjugated(value: Any) -> bool:
+    """PyTorch conjugates lazily. A kernel that takes a pointer sees the values before that."""
+    return framework_of(value) == "torch" and value.is_conj()
+
+
+def to_parts(value: Any) -> Any:
+    if not is_complex(value):
+        return value
+    return value.parts() if isinstance(value, Tensor) else adapter_of(value).to_parts(value)
+
+
+def stored_parts(value: Any) -> Any:
+    """The parts of the values that lie in memory."""
+    return to_parts(value.conj() if is_conjugated(value) else value)

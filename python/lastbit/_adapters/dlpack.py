@@ -25,7 +25,8 @@ def readable(array: Any) -> Any:
 
 
 def maker(array: Any) -> Callable[[Any], Any]:
-    """What turns a PyTorch tensor into an array of this one's library. Without such a function it stays a tensor."""
+    """What turns a carrier into an array of this one's library. Without such a function it stays as it is."""
     namespace = getattr(array, "__array_namespace__", None)
     library = namespace() if namespace else sys.modules.get(type(array).__module__.partition(".")[0])
-    return getattr(library, "from_dlpack", lambda tensor: tensor)
+    make = getattr(library, "from_dlpack", None)
+    return make if make and not isinstance(array, np.ndarray) else lambda tensor: tensor

@@ -26,7 +26,7 @@ def to_native(tensor: Any, dtype: str | None = None) -> Tensor:
         elements = array.reshape(-1)
     else:
         reach = 1 + sum((size - 1) * stride for size, stride in zip(array.shape, strides, strict=True))
-        elements = as_strided(array.view(f"u{array.itemsize}"), (reach,), (array.itemsize,))
+        elements = as_strided(array.view(f"V{array.itemsize}"), (reach,), (array.itemsize,))
     return Tensor(np.ascontiguousarray(elements).view(np.uint8), dtype or array.dtype.name, array.shape, strides)
 
 
@@ -114,6 +114,15 @@ def differentiate(
     forward: Callable[[], list[Any]], leaves: Sequence[Any], upstream: Sequence[Any | None]
 ) -> tuple[list[Any], list[Any | None]]:
     raise TypeError("NumPy has no gradients: use PyTorch or Paddle tensors, or judge the backward kernel by itself")
+
+
+def to_parts(tensor: Any) -> Any:
+    array = np.asarray(dlpack.readable(tensor))
+    return array[..., None].view(array.real.dtype)
+
+
+def from_parts(parts: Any) -> Any:
+    return parts.view(np.result_type(parts.dtype, 1j))[..., 0]
 
 
 def zeros_like(tensor: Any) -> Any:

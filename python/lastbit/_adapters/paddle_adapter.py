@@ -114,6 +114,14 @@ def differentiate(
     return outputs, paddle.grad([y for y, _ in pairs], list(leaves), [g for _, g in pairs], allow_unused=True)
 
 
+def to_parts(tensor: Any) -> Any:
+    return paddle.as_real(tensor.contiguous())
+
+
+def from_parts(parts: Any) -> Any:
+    return paddle.as_complex(parts.contiguous())
+
+
 def zeros_like(tensor: Any) -> Any:
     return paddle.zeros_like(tensor)
 

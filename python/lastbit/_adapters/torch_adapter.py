@@ -28,7 +28,7 @@ def to_native(tensor: torch.Tensor) -> Tensor:
     if tensor._is_zerotensor():
         # Autograd's zeros have no memory.
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype)
-    tensor = tensor.resolve_neg()
+    tensor = tensor.resolve_neg().resolve_conj()
     shape, strides = tuple(tensor.shape), tensor.stride()
     if tensor.numel() == 0:
         return Tensor(np.empty(0, np.uint8), dtype_name(tensor.dtype), shape, strides)
@@ -142,7 +142,33 @@ def differentiate(
     ]
     if not (pairs and leaves):
         return outputs, [None] * len(leaves)
-    return outputs, list(torch.autograd.grad([y for y, _ in pairs], leaves, [g for _, g in pairs], allow_unused=True))
+    gradients = torch.autograd.grad([y for y, _ in pairs], leaves, [g for _, g in pairs], allow_unused=True)
+    if any(gradient is not None for gradient in gradients):
+        return outputs, list(gradients)
+    # A step that is flat, such as a count of elements that are not zero, gives none for a gradient of zero.
+    reached = leaves_behind([y for y, _ in pairs])
+    return outputs, [torch.zeros_like(leaf) if id(leaf) in reached else None for leaf in leaves]
+
+
+def leaves_behind(outputs: Sequence[torch.Tensor]) -> set[int]:
+    """By their `id`, through PyTorch's own backward functions. A user's may well have forgotten a gradient."""
+    pending: list[Any] = [y.grad_fn for y in outputs]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        is_a_users = isinstance(node, torch.autograd.function.BackwardCFunction) and "SameMemory" not in node.name()  # type: ignore[attr-defined]
+        if node is not None and node not in seen and not is_a_users:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+
+
+def to_parts(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor.resolve_conj())
+
+
+def from_parts(parts: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_complex(parts)
 
 
 def zeros_like(tensor: torch.Tensor) -> torch.Tensor:

@@ -21,7 +21,18 @@ import torch
 from lastbit import _native
 from lastbit._adapters import torch_adapter
 from lastbit._effects import Output, widened, with_results
-from lastbit._lowering import cells, indexing, layers, pointwise, reductions, windows  # noqa: F401  (they fill the table)
+from lastbit._lowering import (  # noqa: F401
+    cells,
+    complexes,
+    fourier,
+    indexing,
+    layers,
+    linalg,
+    pointwise,
+    reductions,
+    special,
+    windows,
+)
 from lastbit._lowering.choices import Choices, Choosing, Noting
 from lastbit._lowering.lower import Lowering
 from lastbit._lowering.recorder import NeedsValues, record

@@ -133,9 +133,9 @@ def scattered(f: Builder, x: Term, dim: int, index: Term, updates: Term | float,
     return x.scatter(axis, index, updates, add)
 
 
-@rule("scatter", "scatter_add", "scatter_reduce")
+@rule("scatter")
 def scatter(f: Builder, x: Term, dim: int, index: Term, reduce: str | None = None, **given: Any) -> Term:
-    if reduce not in (None, "add", "sum") or not given.get("include_self", True):
+    if reduce not in (None, "add"):
         raise Unsupported(f"scatter with reduce={reduce!r} has no formula")
     return scattered(f, x, dim, index, given["src" if "src" in given else "value"], reduce is not None)
 
@@ -189,12 +189,19 @@ def index_put(
     return updated.reshape(indexed.arranged).permute([indexed.order.index(axis) for axis in range(len(x.shape))])
 
 
+@rule("as_strided_scatter")
+def as_strided_scatter(
+    f: Builder, x: Term, src: Term, size: Sequence[int], stride: Sequence[int], storage_offset: int | None, **_: Any
+) -> Term:
+    count, whole = [math.prod(size)], [math.prod(x.shape)]
+    places = f.positions(whole).strided(size, stride, storage_offset or 0)
+    return x.reshape(whole).scatter(0, places.reshape(count), src.reshape(count), False)
+
+
 @rule("diagonal_scatter")
 def diagonal_scatter(f: Builder, x: Term, src: Term, offset: int, dim1: int, dim2: int, **_: Any) -> Term:
     view = torch.empty(x.shape, device="meta").diagonal(offset, dim1, dim2)
-    count, whole = [view.numel()], [math.prod(x.shape)]
-    places = f.positions(whole).strided(view.shape, view.stride(), int(view.storage_offset()))
-    return x.reshape(whole).scatter(0, places.reshape(count), src.reshape(count), False)
+    return as_strided_scatter(f, x, src, view.shape, view.stride(), int(view.storage_offset()))
 
 
 def triangle(lower: bool) -> Rule:

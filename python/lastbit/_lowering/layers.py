@@ -69,7 +69,8 @@ def batch_norm(x: Term, weight: Term | None, bias: Term | None, training: bool =
         mean, variance = per_channel(x, given["running_mean"]), per_channel(x, given["running_var"])
     rstd = variance.rstd(given["eps" if "eps" in given else "epsilon"])
     y = x.normalize(mean, rstd, weight and per_channel(x, weight), bias and per_channel(x, bias))
-    return [y, mean, rstd] if training else [y]
+    # In evaluation a CPU leaves the statistics empty.
+    return [y, mean, rstd] if training or 0 in given["results"][1].shape else [y]
 
 
 @rule("native_batch_norm_backward")
@@ -83,6 +84,9 @@ def batch_norm_backward(x: Term, input: Term, weight: Term | None, train: bool, 
 
 RULES["cudnn_batch_norm_backward"] = lambda x, grad_output, weight, save_mean, save_var, epsilon, **_: (
     batch_norm_backward(grad_output, x, weight, True, epsilon, save_mean=save_mean, save_invstd=save_var)
+)
+RULES["batch_norm_backward"] = lambda update, save_var, **given: batch_norm_backward(
+    train=update, save_invstd=save_var, **given
 )
 RULES["miopen_batch_norm_backward"] = RULES["cudnn_batch_norm_backward"]
 

@@ -12,61 +12,17 @@ from torch._decomp import decomposition_table
 
 from lastbit._adapters.torch_adapter import dtype_name
 from lastbit._lowering.bits import BITWISE, OVERFLOWING, wrapped
+from lastbit._lowering.decompositions import DECOMPOSITIONS
 from lastbit._lowering.kinks import with_true_kinks
+from lastbit._lowering.memory import Memory, Value
 from lastbit._lowering.no_dynamo import without_dynamo
+from lastbit._lowering.pairs import Pair, pair_of
 from lastbit._lowering.recorder import record
-from lastbit._lowering.table import RULES
-from lastbit._lowering.trace import Call, Trace, Unsupported, View, each, is_dense, is_whole, tensors_in
+from lastbit._lowering.table import COMPLEX_RULES, RULES, Rule
+from lastbit._lowering.trace import Call, Trace, Unsupported, View, each, is_whole, tensors_in
 from lastbit._native import Builder, Term
 
 DEEPEST_DECOMPOSITION = 12
-
-
-def bytes_of(view: View) -> int:
-    return math.prod(view.shape) * view.dtype.itemsize
-
-
-class Memory:
-    """What each storage of a trace holds: a view that covers it, and that view's term."""
-
-    def __init__(self) -> None:
-        self.contents: dict[int, tuple[View, Term]] = {}
-
-    def flat(self, view: View) -> tuple[Term, int]:
-        """The view's storage in memory order, and the view's offset into that."""
-        if view.storage not in self.contents:
-            raise Unsupported("a result that has no formula is used")
-        cover, term = self.contents[view.storage]
-        order = sorted(range(len(cover.shape)), key=lambda axis: -cover.strides[axis])
-        flat = term.permute(order).reshape([math.prod(cover.shape)])
-        if cover.dtype != view.dtype:
-            flat = flat.reinterpret(dtype_name(cover.dtype), dtype_name(view.dtype))
-        return flat, view.offset - cover.offset * cover.dtype.itemsize // view.dtype.itemsize
-
-    def read(self, view: View) -> Term:
-        cover, term = self.contents.get(view.storage, (None, None))
-        if cover == view and term is not None:
-            return term
-        if 0 in view.shape and term is not None:
-            return term.builder.constant(0, view.shape, is_whole(view.dtype))
-        flat, offset = self.flat(view)
-        return flat.strided(view.shape, view.strides, offset)
-
-    def write(self, view: View, term: Term) -> None:
-        cover = self.contents.get(view.storage, (view,))[0]
-        if 0 in view.shape and view.storage in self.contents:
-            return
-        if is_dense(view.shape, view.strides) and bytes_of(view) >= bytes_of(cover):
-            self.contents[view.storage] = (view, term)
-            return
-        flat, offset = self.flat(view)
-        count = [math.prod(view.shape)]
-        places = term.builder.positions(flat.shape).strided(view.shape, view.strides, offset)
-        updated = flat.scatter(0, places.reshape(count), term.reshape(count), False)
-        self.contents[view.storage] = (
-            view._replace(shape=flat.shape, strides=(1,), offset=view.offset - offset),
-            updated,
-        )
 
 
 @functools.cache
@@ -84,8 +40,21 @@ def functional(op: Any) -> Any:
 def decomposition_of(op: Any) -> Callable[..., Any] | None:
     if op.namespace == "prims":
         return getattr(op, "impl_aten", None)
+    if op.namespace == "aten" and op.overloadpacket.__name__ in DECOMPOSITIONS:
+        return DECOMPOSITIONS[op.overloadpacket.__name__]
     composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
     return decomposition_table.get(op) or (op.decompose if composite else None)
+
+
+def rule_for(op: Any, call: Call) -> Rule | None:
+    name, views = op.overloadpacket.__name__, views_in((call.args, call.kwargs, call.results))
+    has_complex = any(view and view.dtype.is_complex for view in views) or any(
+        isinstance(x, complex) for x in call.args
+    )
+    table = COMPLEX_RULES if has_complex else RULES
+    if op.namespace != "aten":
+        return table.get(f"{op.namespace}::{name}")
+    return table.get(f"{name}.{op._overloadname}", table.get(name))
 
 
 def views_in(value: Any) -> list[View | None]:
@@ -103,7 +72,7 @@ class Lowering:
     def input(self, name: str, view: View, fixed: bool) -> Term:
         return self.builder.input(name, dtype_name(view.dtype), view.shape, fixed)
 
-    def inline(self, trace: Trace, terms: Sequence[Term], outermost: bool = False) -> list[Term]:
+    def inline(self, trace: Trace, terms: Sequence[Value], outermost: bool = False) -> list[Value]:
         """The terms of a trace's outputs, given those of its inputs and captured tensors."""
         memory = Memory()
         for view, term in zip((*trace.inputs, *trace.captured), terms, strict=True):
@@ -113,6 +82,7 @@ class Lowering:
             if outermost:
                 self.builder.set_backward(call.backward)
                 result_dtype = next(filter(None, views_in(call.results))).dtype
+                result_dtype = result_dtype.to_real() if result_dtype.is_complex else result_dtype
                 self.builder.begin_call(functional(call.op).overloadpacket.__name__, dtype_name(result_dtype))
                 call = kept_quantization(call, trace)
             results = self.apply(call, memory)
@@ -120,17 +90,17 @@ class Lowering:
                 if place is not None and result is not None:
                     result = fitted(result, place)
                     may_overflow = functional(call.op).overloadpacket.__name__ in OVERFLOWING
-                    memory.write(place, wrapped(result, place, among_bits) if may_overflow else result)
+                    memory.write(
+                        place,
+                        wrapped(result, place, among_bits) if may_overflow and isinstance(result, Term) else result,
+                    )
         return [memory.read(view) for view in trace.outputs]
 
-    def apply(self, call: Call, memory: Memory) -> Sequence[Term | None]:
+    def apply(self, call: Call, memory: Memory) -> Sequence[Value | None]:
         op, views = functional(call.op), views_in(call.results)
         names = [argument.name for argument in op._schema.arguments]
         kwargs = {name: value for name, value in call.kwargs if name in names or name == "quantize"}
-        name = op.overloadpacket.__name__
-        rule = RULES.get(f"{name}.{op._overloadname}", RULES.get(name))
-        rule = rule if op.namespace == "aten" else RULES.get(f"{op.namespace}::{name}")
-        if rule is not None:
+        if (rule := rule_for(op, call)) is not None:
             given = (
                 {a.name: a.default_value for a in op._schema.arguments}
                 | dict(zip(names, call.args, strict=False))
@@ -141,27 +111,35 @@ class Lowering:
             dtypes = {name: each(View, lambda view: view.dtype, value) for name, value in {**given, "x": first}.items()}
             try:
                 result = rule(
-                    **{**bound, "f": self.builder, "out": next(filter(None, views)), "results": views, "dtypes": dtypes}
+                    **{
+                        **bound,
+                        "f": self.builder,
+                        "out": next(filter(None, views)),
+                        "results": views,
+                        "dtypes": dtypes,
+                        "view": first,
+                    }
                 )
             except (AttributeError, TypeError):
                 # If the rule did need such a by-product, reading it says so.
                 each(View, memory.read, (call.args, tuple(kwargs.values())))
                 raise
             if result is not NotImplemented:
-                return [result] if isinstance(result, Term) else list(result)
-        return self.decompose(op, call.args, kwargs, memory, views)
+                return [result] if isinstance(result, (Term, Pair)) else list(result)
+        return self.decompose(op, call.args, kwargs, memory)
 
-    def decompose(
-        self, op: Any, args: Any, kwargs: dict[str, Any], memory: Memory, views: list[View | None]
-    ) -> list[Term | None]:
+    def decompose(self, op: Any, args: Any, kwargs: dict[str, Any], memory: Memory) -> list[Value | None]:
         decomposition = decomposition_of(op)
         if decomposition is None or len(self.active) >= DEEPEST_DECOMPOSITION:
             raise Unsupported(f"{self.active[0] if self.active else op} has no formula")
         tensors: list[torch.Tensor] = []
-        terms: list[Term] = []
+        terms: list[Value] = []
         present: list[bool] = []
 
-        def stand_in(view: View) -> torch.Tensor:
+        def stand_in(view: View) -> torch.Tensor | None:
+            if view.storage not in memory.contents and op.overloadpacket.__name__ in DECOMPOSITIONS:
+                # A by-product that no rule defined.
+                return None
             terms.append(memory.read(view))
             tensors.append(torch.empty(view.shape, dtype=view.dtype))
             return tensors[-1]
@@ -197,7 +175,7 @@ class Lowering:
         return [next(results) if is_present else None for is_present in present]
 
 
-def lazily(memory: Memory) -> Callable[[View], Term | None]:
+def lazily(memory: Memory) -> Callable[[View], Value | None]:
     """Reads a view, or gives None for a by-product that no rule defined and the next rule may not need."""
     return lambda view: memory.read(view) if view.storage in memory.contents else None
 
@@ -221,9 +199,18 @@ def kept_quantization(call: Call, trace: Trace) -> Call:
     return call._replace(kwargs=(*call.kwargs, ("quantize", True))) if is_returned else call
 
 
-def fitted(term: Term, view: View) -> Term:
-    """A rule's term in the shape and the kind of dtype that PyTorch gave the result."""
+def fitted(value: Value, view: View) -> Value:
+    """A rule's result in the shape and the kind of dtype that PyTorch gave it."""
+    if view.dtype.is_complex:
+        return pair_of(value.builder, value).each(lambda part: fitted_term(part, view))
+    return fitted_term(value.re if isinstance(value, Pair) else value, view)
+
+
+def fitted_term(term: Term, view: View) -> Term:
+    if 0 in view.shape:
+        return term.builder.constant(0, view.shape, is_whole(view.dtype))
     term = term.reshape(view.shape) if math.prod(term.shape) == math.prod(view.shape) else term.expand(view.shape)
     if term.is_integer != is_whole(view.dtype):
-        term = term.convert("int64" if term.is_integer else "float64", dtype_name(view.dtype))
+        target = view.dtype.to_real() if view.dtype.is_complex else view.dtype
+        term = term.convert("int64" if term.is_integer else "float64", dtype_name(target))
     return term

@@ -17,7 +17,7 @@ Value = Term | float
 # Operators that are one primitive, under its name or another.
 SAME_NAME = (
     "neg abs sign floor ceil trunc sqrt rsqrt reciprocal exp exp2 expm1 log log2 log1p tanh erf erfc sin cos tan "
-    "asin acos atan sinh cosh asinh acosh atanh lgamma isnan mul fmod atan2 copysign lt le eq"
+    "asin acos atan sinh cosh asinh acosh atanh lgamma isnan mul fmod atan2 hypot copysign lt le eq"
 )
 PRIMITIVES = {name: name for name in SAME_NAME.split()} | {
     "sgn": "sign",
@@ -57,7 +57,6 @@ RULES.update(
         "sigmoid": lambda f, x, **_: sigmoid(f, x),
         "silu": lambda f, x, **_: x / (1 + f.map("exp", -x)),
         "log10": lambda f, x, **_: f.map("log", x) * (1 / math.log(10)),
-        "hypot": lambda f, x, other, **_: f.map("sqrt", x * x + other * other),
         "isinf": lambda f, x, **_: f.map("abs", x).equal(math.inf),
         "signbit": lambda f, x, **_: f.map("lt", f.map("copysign", 1, x), 0),
         "logical_not": lambda x, **_: x.equal(0),

@@ -15,7 +15,19 @@ from torch.overrides import TorchFunctionMode
 
 from lastbit._lowering.choices import SELECTIONS, is_selection
 from lastbit._lowering.quantised import int4_places, int4_product
-from lastbit._lowering.trace import EMPTY, Call, Interceptor, Trace, Unsupported, View, each, shaped, tensors_in, traits
+from lastbit._lowering.trace import (
+    EMPTY,
+    Call,
+    Interceptor,
+    Trace,
+    Unsupported,
+    View,
+    each,
+    is_inexact,
+    shaped,
+    tensors_in,
+    traits,
+)
 
 aten = torch.ops.aten
 
@@ -82,8 +94,8 @@ class Recorder(Interceptor):
         self.choices: set[int] = set()
 
     def number(self, tensor: torch.Tensor) -> int | None:
-        if tensor.layout != torch.strided or tensor.is_complex():
-            raise Unsupported("a sparse or complex tensor")
+        if tensor.layout != torch.strided:
+            raise Unsupported("a sparse tensor")
         return self.numbers.get(StorageWeakRef(tensor.untyped_storage()))
 
     def view(self, tensor: torch.Tensor, is_result: bool = False) -> View:
@@ -93,9 +105,12 @@ class Recorder(Interceptor):
             self.count += 1
             if not is_result:
                 self.capture(number, tensor)
-        return View(number, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
+        place = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+        return View(number, *place, tensor.dtype, tensor.is_conj(), tensor.is_neg())
 
     def capture(self, number: int, tensor: torch.Tensor) -> None:
+        tensor = torch._neg_view(tensor) if tensor.is_neg() else tensor
+        tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor) if tensor.is_complex() else tensor
         size = tensor.untyped_storage().nbytes() // tensor.element_size()
         whole, is_own = (
             tensor.detach().as_strided((size,), (1,), 0),
@@ -103,7 +118,7 @@ class Recorder(Interceptor):
         )
         self.foreign |= set() if is_own else {number}
         self.captured.append(View(number, (size,), (1,), 0, tensor.dtype))
-        may_change = is_own or size <= LARGEST_COMPUTED or not whole.is_floating_point()
+        may_change = is_own or size <= LARGEST_COMPUTED or not is_inexact(whole)
         self.captured_values.append(whole.clone() if may_change else whole)
 
     def is_unknown(self, tensor: torch.Tensor) -> bool:
@@ -140,8 +155,10 @@ class Recorder(Interceptor):
             return result
         if kind.is_random:
             raise Unsupported(f"{op} is random")
-        if name.startswith("_assert"):
+        if name.startswith("_assert") or name == "_linalg_check_errors":
             return None
+        if name == "_efficientzerotensor":
+            return self.call(aten.zeros.default, args, kwargs)
         if name.startswith("_foreach_") and (single := for_one_tensor(op)) is not None:
             return self.for_each(single, args, kwargs, returns=bool(op._schema.returns))
         if is_selection(op, args):
@@ -155,10 +172,14 @@ class Recorder(Interceptor):
             places = args[1].nonzero(as_tuple=True)
             with self:
                 return args[0].index_put(places, args[2].reshape(-1)[: len(places[0])])
+        if name == "_native_batch_norm_legit" and len(args) == 8:
+            return self.dispatch(aten.native_batch_norm.default, args, kwargs)
+        if name == "_batch_norm_with_update":
+            results = self.dispatch(aten.native_batch_norm.default, (*args[:5], True, *args[5:]), kwargs)
+            return (*results, self.constant(torch.empty(0, dtype=torch.uint8)))
         if name in BATCH_NORMS and len(args) == 8 and args[5] and args[3] is not None:
             self.update_statistics(args[0], args[3], args[4], args[6])
-            plain = aten.native_batch_norm.default if name == "_native_batch_norm_legit" else op
-            return self.call(plain, (*args[:3], None, None, *args[5:]), kwargs)
+            return self.call(op, (*args[:3], None, None, *args[5:]), kwargs)
         if name == "_grouped_mm" and (product := self.grouped_product(args, kwargs)) is not None:
             return product
         if name == "_weight_int4pack_mm_for_cpu":
@@ -225,7 +246,7 @@ class Recorder(Interceptor):
         read = list(tensors_in((args, tuple(kwargs.values()))))
         written = list(tensors_in([args[nth] if nth < len(args) else kwargs.get(name) for nth, name in kind.writes]))
         dependent = any(self.is_unknown(tensor) for tensor in read)
-        if dependent or any(x.is_floating_point() for x in written):
+        if dependent or any(is_inexact(x) for x in written):
             # Captured before the call changes them.
             each(torch.Tensor, self.view, (args, tuple(kwargs.values())))
         numbers = {number for number in map(self.number, read) if number is not None}
@@ -234,7 +255,7 @@ class Recorder(Interceptor):
         is_real = not (
             numbers & self.hollow
             or (dependent and is_large)
-            or any(self.number(x) in self.foreign for x in written if dependent or x.is_floating_point())
+            or any(self.number(x) in self.foreign for x in written if dependent or is_inexact(x))
         )
         # The meta device gives a 16-bit norm float32 statistics, whatever the real device does.
         needs_dtypes = op.overloadpacket.__name__ in NORMS and read[0].element_size() == 2 and not written
@@ -244,7 +265,7 @@ class Recorder(Interceptor):
         self.allocates |= op.overloadpacket.__name__ in EMPTY and result.numel() > 0
         if dependent and not (results and {id(x) for x in written} <= {id(x) for x in results}):
             raise Unsupported(f"{op} has no formula")
-        if not dependent and not any(tensor.is_floating_point() for tensor in results):
+        if not dependent and not any(is_inexact(tensor) for tensor in results):
             # Indices computed from constants are semantics, float32 rounding and all: keep their values.
             for tensor in written:
                 self.numbers.pop(StorageWeakRef(tensor.untyped_storage()), None)
@@ -258,7 +279,7 @@ class Recorder(Interceptor):
             number = self.view(tensor).storage
             self.chosen_by |= {number: chosen_by} if chosen_by else {}
             # Indices are discrete, whatever their keys are.
-            is_choice = op.overloadpacket.__name__ in SELECTIONS and not tensor.is_floating_point()
+            is_choice = op.overloadpacket.__name__ in SELECTIONS and not is_inexact(tensor)
             self.sources |= {number: sources} if sources else {}
             self.continuous |= {number} if numbers & self.continuous and not is_choice else set()
             self.hollow |= set() if is_real else {number}

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from lastbit._lowering.pointwise import nonzero, scaled
-from lastbit._lowering.table import RULES, Rule, axes_of, axis_of, rule, with_an_axis
-from lastbit._lowering.trace import View
+from lastbit._lowering.table import RULES, Rule, along, axes_of, axis_of, rule, with_an_axis
+from lastbit._lowering.trace import View, is_whole
 from lastbit._native import Builder, Term
 
 Dims = int | Sequence[int] | None
@@ -16,7 +16,7 @@ Dims = int | Sequence[int] | None
 
 def typed(x: Term, out: View) -> Term:
     """`dtype=torch.int64` truncates each term before the fold."""
-    return x if x.is_integer or out.dtype.is_floating_point else x.convert("float64", "int64")
+    return x if x.is_integer or not is_whole(out.dtype) else x.convert("float64", "int64")
 
 
 def reduction(fold: str) -> Rule:
@@ -134,11 +134,27 @@ def median(f: Builder, x: Term, dim: int, **_: Any) -> list[Term]:
     return [f.map("isnan", largest[0]).choose(*parts) for parts in zip(largest, middle, strict=True)]
 
 
-@rule("cummax")
-def cummax(x: Term, dim: int, **_: Any) -> list[Term]:
-    return [with_an_axis(x).scan("max", axis_of(x, dim))]
+@rule("nanmedian.dim", "nanmedian.default")
+def nanmedian(f: Builder, x: Term, dim: int | None = None, **_: Any) -> list[Term]:
+    keys = x.reshape([math.prod(x.shape)]) if dim is None else with_an_axis(x)
+    axis = axis_of(keys, dim or 0)
+    middle = f.map("shift_right", f.map("max", (1 - f.map("isnan", keys)).reduce("sum", [axis]) - 1, 0), 1)
+    return [part.gather(axis, middle) for part in ordered(keys, axis, None, False, True)]
 
 
-@rule("cummin")
-def cummin(x: Term, dim: int, **_: Any) -> list[Term]:
-    return [with_an_axis(x).scan("min", axis_of(x, dim))]
+RULES["median.default"] = lambda f, x, **_: median(f, x.reshape([math.prod(x.shape)]), 0)[0]
+
+
+def running_extreme(fold: str) -> Rule:
+    """Of `cummax` and `cummin`. Among equal values PyTorch takes the last."""
+
+    def lower(f: Builder, x: Term, dim: int, **_: Any) -> list[Term]:
+        keys, axis = with_an_axis(x), axis_of(x, dim)
+        values = keys.scan(fold, axis)
+        places = along(f.positions([keys.shape[axis]]), axis, len(keys.shape))
+        return [values, (keys.equal(values) + f.map("isnan", keys)).choose(places, 0).scan("max", axis)]
+
+    return lower
+
+
+RULES.update({"cummax": running_extreme("max"), "cummin": running_extreme("min")})

@@ -40,6 +40,9 @@ class View(NamedTuple):
     strides: tuple[int, ...]
     offset: int
     dtype: torch.dtype
+    # PyTorch conjugates and negates lazily.
+    is_conj: bool = False
+    is_neg: bool = False
 
 
 class Call(NamedTuple):
@@ -69,7 +72,11 @@ class Trace:
 
 def is_whole(dtype: torch.dtype) -> bool:
     """Whether a formula holds its elements as integers. A packed pair of floats is a byte."""
-    return not dtype.is_floating_point or str(dtype).endswith("_x2")
+    return not (dtype.is_floating_point or dtype.is_complex) or str(dtype).endswith("_x2")
+
+
+def is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -82,7 +89,7 @@ def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return True
 
 
-def each(kind: type, convert: Callable[[Any], Any], value: Any) -> Any:
+def each(kind: type | tuple[type, ...], convert: Callable[[Any], Any], value: Any) -> Any:
     """Converts every `kind` in nested sequences, which become tuples."""
     if isinstance(value, kind):
         return convert(value)
@@ -113,7 +120,8 @@ def traits(op: Any) -> Traits:
         is_view=op.is_view or torch.Tag.inplace_view in op.tags or name in ALIASES,
         is_random=torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name,
         writes=tuple((nth, a.name) for nth, a in arguments if a.alias_info is not None and a.alias_info.is_write),
-        reads_values=bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)),
+        reads_values=bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags))
+        or name == "_unique",
     )
 
 

@@ -110,12 +110,7 @@ class Line:
                     maker(named[name], call)
 
     def with_outputs(self, function: Function, to_tensor: Function) -> Function:
-        """Makes all that a call gives into real tensors. A call that returns nothing has changed its first argument."""
-
-        def real(tensor: Any) -> Any:
-            if not tensor.is_complex():
-                return tensor
-            return torch.view_as_real(tensor.resolve_conj()) if isinstance(tensor, torch.Tensor) else tensor.as_real()
+        """Makes all that a call gives into tensors. A call that returns nothing has changed its first argument."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
             result = function(*args, **kwargs)
@@ -123,7 +118,7 @@ class Line:
                 return next(iter([*args, *kwargs.values()]))
             if is_numbers(result):
                 return to_tensor(np.asarray(result, None if np.size(result) else np.int64))
-            return converted(converted(result, torch.Tensor, real), paddle_adapter.TENSOR, real)
+            return result
 
         call.__signature__ = self.signature  # type: ignore[attr-defined]
         return call
@@ -175,7 +170,7 @@ class Line:
         builder = Builder()
         sizes = [
             (name, builder.constant(0, y.shape, not y.is_floating_point()), dtype_name(y.dtype), None)
-            for name, y in outputs
+            for name, y in ((name, _adapters.to_parts(y)) for name, y in outputs)
         ]
         return NativeProblem([], ([], []), [], builder.finish(sizes), None, None)
 

@@ -49,7 +49,7 @@ def dtype_of(name: object, default: Any = None) -> Any:
         return default
     dtype = getattr(torch, name, None) if isinstance(name, str) else None
     # To Paddle "float" is float64 and "int" is int64, and "uint16" is bfloat16.
-    require(str(dtype) == f"torch.{name}" and name != "uint16" and "complex" not in str(name), f"dtype={name!r}")
+    require(str(dtype) == f"torch.{name}" and name != "uint16", f"dtype={name!r}")
     return dtype
 
 
@@ -58,7 +58,7 @@ def cast(x: Any, dtype: object) -> Any:
 
 
 def floating(x: Any) -> Any:
-    return x if x.is_floating_point() else x.float()
+    return x if x.is_floating_point() or x.is_complex() else x.float()
 
 
 def whole(indices: Any) -> Any:

@@ -21,7 +21,7 @@ class Slot:
 
     def __init__(self, tensor: Tensor, random: np.random.Generator) -> None:
         self.tensor, self.random = tensor, random
-        self.shape, self.dtype, self.is_float = tensor.shape, tensor.dtype, tensor.is_float
+        self.shape, self.dtype, self.is_float = tensor.shape, tensor.dtype, tensor.parts().is_float
         self.ndim, self.size = len(self.shape), math.prod(self.shape)
         # Labels and the like: no rerun changes them, and they have no gradient.
         self.is_held = False
@@ -29,10 +29,18 @@ class Slot:
         self.attribute: Any = None
 
     def values(self) -> Any:
-        return numpy_adapter.from_native(self.tensor.cast("float64"))
+        """Of complex numbers, the real parts."""
+        values = numpy_adapter.from_native(self.tensor.parts().cast("float64"))
+        return values[..., 0] if "complex" in self.dtype else values
 
     def fill(self, values: Any) -> None:
         dense = np.broadcast_to(np.asarray(values, np.float64), self.shape).copy()
+        if "complex" in self.dtype:
+            # A small turn keeps them in their domain, and a matrix's triangles each other's conjugates.
+            rows, columns = np.indices(self.shape)[-2:] if self.ndim > 1 else (1, 0)
+            turned = dense * np.exp(0.3j * np.sign(rows - columns))
+            self.tensor = numpy_adapter.to_native(np.asarray(turned, self.dtype))
+            return
         filled = numpy_adapter.to_native(dense).cast(self.dtype)
         if self.size > 1 and filled.strides != self.tensor.strides:
             bits = f"uint{8 * np.asarray(filled).size // self.size}"

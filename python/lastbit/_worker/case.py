@@ -75,11 +75,19 @@ class PreparedCase:
         # The order and defaults of the reference's parameters.
         self.usual: dict[str, Any] = {}
         self.reference: Reference | None = None
+        self.sample: Any = None
         if self.settings["op"]:
             self.usual = {name: builtins.DEFAULTS.get(name) for name in _native.builtin_parameters(self.settings["op"])}
             self.arguments = Arguments(
                 (), {builtins.ALIASES.get(name, name): v for name, v in self.arguments.kwargs.items()}
             )
+        elif "Sample" in self.job["case"]["body"]:
+            opinfo = importlib.import_module("lastbit._worker.opinfo")
+            self.sample = opinfo.Sample(
+                **self.job["case"]["body"]["Sample"], seed=self.seed, grad=self.settings["grad"]
+            )
+            self.arguments, self.settings["grad"] = self.sample.arguments, self.sample.has_gradient
+            self.reference = Reference(self.sample.function("cpu"))
         elif self.api:
             self.line = importlib.import_module("lastbit._paddle").Line(self.api, self.arguments, self.seed)
             self.arguments = self.line.arguments
@@ -139,6 +147,8 @@ class PreparedCase:
         try:
             return of_reference(reference, self.arguments, options)
         except Exception:
+            if self.sample:
+                raise
             named = [named["spec"].get("device") for named in self.job["implementations"]]
             wanted = [files.device_of(self.job["reference"], "torch"), *filter(None, named)]
             device = next((device for device in wanted if device != "cpu"), None)
@@ -180,7 +190,7 @@ class PreparedCase:
             return function
         if framework != "torch" or self.reference is None:
             raise ValueError(f"{framework} cannot run a PyTorch reference")
-        return copy.deepcopy(self.reference.function)
+        return self.sample.function(device) if self.sample else copy.deepcopy(self.reference.function)
 
     def function_of(self, spec: dict[str, Any]) -> tuple[Function, str, str]:
         """With its framework and device."""
@@ -215,7 +225,7 @@ class PreparedCase:
             runner = self.outcome.runner(function, framework, [device], not self.settings.get("any_dtype"))
         else:
             runner = Runner(function, Signature.of(self.arguments), framework, [device])
-        if not self.api:
+        if not (self.api or self.sample):
             runner = replace(runner, order=positions(function, list(self.arguments.kwargs), self.usual))
         if spec.get("compile"):
             runner = compiled(runner)

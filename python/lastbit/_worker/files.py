@@ -71,7 +71,7 @@ def with_helpers(path: str) -> tuple[str, ...]:
 
 def framework_of(path: str, usual: str) -> str:
     """The kind of tensors that a file takes: its FRAMEWORK, or else what it imports."""
-    imported = [name for name in (usual, "torch", "paddle", "numpy") if name in imported_by(path)]
+    imported = [name for name in (usual, "torch", "paddle", "jax", "numpy") if name in imported_by(path)]
     return str(getattr(load(path), "FRAMEWORK", imported[0] if imported else usual))
 
 

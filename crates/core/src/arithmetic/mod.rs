@@ -14,7 +14,7 @@ pub(crate) use exact::Exact;
 pub(crate) use simulated::Simulated;
 
 use crate::eval::{Block, Span};
-use crate::formula::{Id, Map};
+use crate::formula::{Id, Map, Matrices};
 
 pub(crate) const MOST_PLANES: usize = 10;
 
@@ -79,6 +79,9 @@ pub(crate) trait Arithmetic: Sync {
 
     /// Adds a tile of a matrix product to zeros, or to a plan's bias.
     fn contract(&self, id: Id, factors: &mut dyn Factors, out: &mut Block);
+
+    /// Completes the results of one matrix, whose values are in plane 0.
+    fn factorized(&self, _id: Id, _matrices: Matrices, _matrix: Span, _out: &mut [&mut [f64]]) {}
 
     /// Accounts for doubt about the indices that `out` was gathered by.
     fn gathered(&self, _id: Id, _index: Span, _out: &mut Block) {}

@@ -20,7 +20,7 @@ impl Demand {
                 continue;
             }
             wanted[id] = match node.op {
-                Op::Scan { .. } | Op::Scatter { .. } | Op::Select { .. } => node.count(),
+                Op::Scan { .. } | Op::Scatter { .. } | Op::Select { .. } | Op::Factorize(_) => node.count(),
                 Op::Contract if wanted[id] <= node.shape[1] * node.shape[2] => {
                     wanted[id].next_multiple_of(node.shape[2])
                 }
@@ -53,6 +53,7 @@ impl Demand {
         match node.op {
             Op::View(_) | Op::Constant(_) => 0,
             Op::Contract => self.0[id] * formula.nodes[node.args[0]].shape[2],
+            Op::Factorize(_) => self.0[id] * 8 * formula.nodes[node.args[0]].shape[1],
             Op::Reduce { axis, .. } => self.0[id] * formula.nodes[node.args[0]].shape[axis],
             _ => self.0[id],
         }

@@ -21,7 +21,7 @@ pub(crate) use demand::Demand;
 pub(crate) use schedule::Schedule;
 
 use crate::arithmetic::Arithmetic;
-use crate::formula::{Formula, Id, Op};
+use crate::formula::{Formula, Id, Matrices, Op};
 use crate::tensor::layout::{Run, push_run};
 use crate::tensor::{BLOCK, TASK};
 use crate::{DType, Result, Tensor, ensure};
@@ -83,8 +83,24 @@ impl<'a, A: Arithmetic> Evaluation<'a, A> {
             Op::Contract => self.contract(id),
             Op::Scatter { axis, add } => self.scatter(id, axis, add),
             Op::Select { axis, descending } => self.select(id, axis, descending),
+            _ if let Some(matrices) = Matrices::of(self.formula, id) => self.factorize(id, matrices),
             _ => self.whole(id),
         }
+    }
+
+    fn factorize(&self, id: Id, matrices: Matrices) -> Block {
+        let (all, [given, results]) = (self.whole(self.formula.nodes[id].args[0]), matrices.lengths());
+        Block::from_chunks(
+            self.arithmetic.planes(),
+            self.wanted[id],
+            results,
+            || (),
+            |_, first, out| {
+                let matrix = all.span().slice(first / results * given, given);
+                out[0].copy_from_slice(&matrices.results(matrix.values()));
+                self.arithmetic.factorized(id, matrices, matrix, out);
+            },
+        )
     }
 
     /// Every element of a node.

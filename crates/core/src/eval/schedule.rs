@@ -47,7 +47,11 @@ impl Schedule {
                 stored.push(id);
                 chain[id] = 0;
             }
-            let per_element = if node.op == Op::Contract { 1 + nodes[node.args[0]].shape[2] / 16 } else { own };
+            let per_element = match node.op {
+                Op::Contract => 1 + nodes[node.args[0]].shape[2] / 16,
+                Op::Factorize(_) => 8 * nodes[node.args[0]].shape[1],
+                _ => own,
+            };
             let read = if fused { 0 } else { node.args.iter().map(|&arg| nodes[arg].count()).sum() };
             work = work.saturating_add(node.count().saturating_mul(per_element)).saturating_add(read);
         }

@@ -94,7 +94,7 @@ fn expression(plan: &Plan, id: Id, terms: &[Term]) -> Term {
         Op::Scan { fold: kind, .. } => call(&format!("running {}", fold(kind))),
         Op::Contract if node.args.len() > 2 => Term(format!("{} + {}", arg(2).binding(1), infix(" @ ", 2).0), 1),
         Op::Contract => infix(" @ ", 2),
-        Op::Gather { .. } | Op::Scatter { .. } | Op::Select { .. } => call(&role(formula, id)),
+        Op::Gather { .. } | Op::Scatter { .. } | Op::Select { .. } | Op::Factorize(_) => call(&role(formula, id)),
     }
 }
 

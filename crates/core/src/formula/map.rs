@@ -4,6 +4,7 @@ use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E};
 
 use serde::{Deserialize, Serialize};
 
+use super::Special;
 use crate::format::power_of_two;
 use crate::simd::vectorised;
 use crate::{Cast, DType, Format, math};
@@ -133,6 +134,7 @@ functions! {
     Pow "pow" (a, b) -> y = math::pow(a, b), [b * y / a, y * math::log(a.abs())], Library, Root;
     Fmod "fmod" (a, b) -> y = a % b, [1.0, -(a / b).trunc()], Rounded, Step;
     Atan2 "atan2" (a, b) -> y = libm::atan2(a, b), [b / (a * a + b * b), -a / (a * a + b * b)], Library, Root;
+    Hypot "hypot" (a, b) -> y = libm::hypot(a, b), [if y > 0.0 { a / y } else { 1.0 }, if y > 0.0 { b / y } else { 1.0 }], Fast, Linear;
     Max "max" (a, b) -> y = if a >= b || a.is_nan() { a } else { b }, [flag(a >= b), flag(a < b)], Exact, Choice;
     Min "min" (a, b) -> y = if a <= b || a.is_nan() { a } else { b }, [flag(a <= b), flag(a > b)], Exact, Choice;
     Where "where" (c, a, b) -> y = if c != 0.0 { a } else { b }, [a - b, flag(c != 0.0), flag(c == 0.0)], Exact, Linear;
@@ -194,6 +196,8 @@ functions! {
     Asinh "asinh" (x) -> y = libm::asinh(x), [1.0 / libm::hypot(1.0, x)], Library, Smooth;
     Acosh "acosh" (x) -> y = libm::acosh(x), [1.0 / (x * x - 1.0).sqrt()], Library, Edge;
     Atanh "atanh" (x) -> y = libm::atanh(x), [1.0 / (1.0 - x * x)], Library, Edge;
+    Special {function: Special = Special::I0} "special" (x, other) -> y = function.at(x, other),
+        [function.slope(0, x, other), function.slope(1, x, other)], Library, Root;
     Lgamma "lgamma" (x) -> y = libm::lgamma(x), [lgamma_slope(x)], Library, Root;
 }
 

@@ -3,6 +3,7 @@
 mod builder;
 pub mod builtin;
 mod codes;
+mod factorization;
 mod map;
 mod migration;
 mod movement;
@@ -10,6 +11,7 @@ pub(crate) mod names;
 mod operators;
 pub(crate) mod quantisers;
 mod tracing;
+mod special;
 mod validate;
 
 use std::hash::{Hash, Hasher};
@@ -18,11 +20,14 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use builder::{Builder, Operand};
+pub(crate) use factorization::Matrices;
+pub use lastbit_linalg::Kind as Factorization;
 pub use map::Map;
 pub(crate) use map::{Accuracy, Curve};
 pub(crate) use migration::name_formats;
 pub use operators::{Convolution, Pooling, Resampling, Windows};
 pub(crate) use tracing::Route;
+pub use special::Special;
 
 use crate::tensor::layout::{Layout, Run};
 use crate::{DType, Format, Result, Tensor, ensure};
@@ -132,6 +137,8 @@ pub enum Op {
         axis: usize,
         descending: bool,
     },
+    /// Of `[batch, rows, columns, parts]`: all results as `[batch, elements, parts]`. Complex numbers have two parts.
+    Factorize(Factorization),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -180,6 +187,7 @@ impl Node {
             && match self.op {
                 Op::Map(map) => map.accuracy() != Accuracy::Exact,
                 Op::Reduce { fold: Fold::Product, .. } | Op::Scan { fold: Fold::Product, .. } => true,
+                Op::Factorize(kind) => kind != Factorization::Permutation,
                 _ => self.is_sum(),
             }
     }

@@ -55,6 +55,7 @@ pub(crate) fn role(formula: &Formula, id: Id) -> String {
             Fold::Min => "min",
         },
         Op::Contract => "matmul",
+        Op::Factorize(_) => "factorization",
         Op::Position => "index",
         Op::Gather { .. } => "gather",
         Op::Scatter { .. } => "scatter",

@@ -1,6 +1,6 @@
 //! What makes a node well formed. The interpreter relies on it, for built and for loaded formulas.
 
-use super::{Formula, Node, Op};
+use super::{Formula, Matrices, Node, Op};
 use crate::tensor::checked_count;
 use crate::{Result, ensure};
 
@@ -47,6 +47,7 @@ impl Formula {
                 *base == shape && index == updates && agree_off_axis(index, shape, *axis)
             }
             (Op::Select { axis, .. }, [keys]) => agree_off_axis(keys, shape, *axis) && shape[*axis] <= keys[*axis],
+            (Op::Factorize(kind), [matrices]) => Matrices::new(*kind, matrices).is_some_and(|(_, own)| own == shape),
             _ => false,
         };
         ensure!(well_formed, "{:.60} cannot give shape {shape:?} from shapes {args:?}", format!("{:?}", node.op));

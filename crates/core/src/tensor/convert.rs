@@ -101,6 +101,14 @@ pub(super) fn load<T: Real>(dtype: DType, memory: &[u8], run: Run, values: &mut 
         DType::UInt16 => numbers!(u16),
         DType::UInt8 | DType::Float4E2M1Pair => numbers!(u8),
         DType::Bool => gather(memory, run, values, |[byte]| T::from_f32(u8::from(byte != 0).into())),
+        // Read as real, a complex number is its modulus.
+        _ if let Some(part) = dtype.part() => {
+            for (value, position) in values.iter_mut().zip(run.indices()) {
+                let mut parts = [0f64; 2];
+                load(part, memory, Run::range(2 * position, 2), &mut parts);
+                *value = T::from_f64(parts[0].hypot(parts[1]));
+            }
+        }
         _ => {
             let decoded = &BYTE_VALUES[byte_format(dtype) as usize];
             gather(memory, run, values, |[byte]| T::from_f32(decoded[usize::from(byte)]))
@@ -143,6 +151,9 @@ pub(super) fn store(dtype: DType, values: &mut [f64], bytes: &mut [u8]) {
         DType::UInt16 => write_as!(u16),
         DType::UInt8 | DType::Float4E2M1Pair => write_as!(u8),
         DType::Bool => scatter(values, bytes, |value| [u8::from(value != 0.0)]),
+        _ if let Some(part) = dtype.part() => {
+            store(part, &mut values.iter().flat_map(|&value| [value, 0.0]).collect::<Vec<_>>(), bytes)
+        }
         _ => write_as!(u8, byte_format(dtype)),
     }
 }

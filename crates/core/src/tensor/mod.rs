@@ -1,5 +1,6 @@
 //! Tensors: a dtype, a shape and a strided view of bytes that someone else may own.
 
+mod complex;
 mod convert;
 pub(crate) mod layout;
 mod narrow;

@@ -152,11 +152,11 @@ fn when_wider<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
     }
 }
 
-/// Whether the reference means something else in a wider dtype too, as one that uses `finfo(x.dtype).eps` does.
-fn is_the_references_own(wider: &Evidence) -> Option<bool> {
-    let (replay, residual) = wider.focus()?;
-    let outputs = wider.case.reference.as_ref()?.borrow_mut().run(&wider.trial.inputs).ok()?;
-    let own = outputs.get(wider.output).filter(|own| own.shape() == wider.trial.outputs[wider.output].shape())?;
+/// Whether the reference too departs from its formula in a run, as one that uses `finfo(x.dtype).eps` does when wider.
+fn is_the_references_own(run: &Evidence) -> Option<bool> {
+    let (replay, residual) = run.focus()?;
+    let outputs = run.case.reference.as_ref()?.borrow_mut().run(&run.trial.inputs).ok()?;
+    let own = outputs.get(run.output).filter(|own| own.shape() == run.trial.outputs[run.output].shape())?;
     Some(residual.left_by(&replay.indices.iter().map(|&index| own.get(index)).collect::<Vec<_>>()) < FORM_LEAVES)
 }
 
@@ -214,5 +214,7 @@ fn accusation<'a>(
     };
     let is_finite = evidence.broken().offenders.iter().all(|sample| sample.error().is_finite())
         || (row == Row::Edit && evidence.has_narrow_output());
-    (is_a_bug && is_finite && !evidence.tight.power.truth_is_zero).then(|| Decision::by(row, evidence))
+    // A probe may leave the reference's domain, where its formula says nothing of it.
+    let is_shared = || is_the_references_own(&evidence) == Some(true);
+    (is_a_bug && is_finite && !evidence.tight.power.truth_is_zero && !is_shared()).then(|| Decision::by(row, evidence))
 }

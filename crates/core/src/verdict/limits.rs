@@ -158,6 +158,11 @@ pub(super) const SLOPE_SHARE: f64 = 0.25;
 /// Under quantisation noise, an edit accuses if it leaves less than this share of the error's energy.
 pub(super) const EDIT_LEAVES_OF_NOISE: f64 = 0.7;
 
+// Linear algebra.
+
+/// Up to this multiple of the backward-error bound a residual is lost digits: it is still under a thousandth in float32.
+pub(super) const LOSSY_BREACH: f64 = 300.0;
+
 // Random references.
 
 /// With its deviation known from 32 runs, chance takes a statistic this far once in 100 million times.

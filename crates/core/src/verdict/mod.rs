@@ -90,6 +90,7 @@ pub enum Kind {
     GradientSum,
     Quantisation,
     Distribution,
+    Residual,
 }
 
 impl Kind {
@@ -110,6 +111,7 @@ impl Kind {
             Self::GradientSum => "gradient_sum",
             Self::Quantisation => "quantisation",
             Self::Distribution => "distribution",
+            Self::Residual => "residual",
         }
     }
 }

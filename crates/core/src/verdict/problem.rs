@@ -10,7 +10,9 @@ use super::oracle::{self, Budgets, Oracle};
 use super::score::{Allowance, beyond_f64};
 use super::trials::{Recipe, Trial, Trials, bytes_of, kept};
 use super::variations::{Variation, variable, widened};
-use super::{Implementation, Judgement, OutputJudgement, Precision, Row, Verdict, chance, inquiry, schemes, screen};
+use super::{
+    Implementation, Judgement, OutputJudgement, Precision, Row, Verdict, chance, inquiry, report, schemes, screen,
+};
 use crate::arithmetic::Model;
 use crate::compare::{Limits, compare};
 use crate::eval::Schedule;
@@ -120,6 +122,10 @@ impl Problem<'_> {
                 Ok(given) => rules.judge(oracle, given, implementation.as_deref_mut(), self.reference.as_deref_mut()),
                 Err(cause) => Judgement::undecided(cause.0),
             };
+            if judgement.verdict() >= Verdict::Lossy {
+                let breaches = oracle.breaches(&self.inputs, outputs).unwrap_or_default();
+                breaches.iter().for_each(|breach| report::add_breach(&mut judgement, breach));
+            }
             let storage = self.precision.format.unwrap_or(formula.storage());
             schemes::review(&mut judgement, &formula, (&self.inputs, outputs), (self.precision.scheme, storage));
             if self.reference.is_some() && has_long_integers(outputs) {

@@ -3,11 +3,14 @@
 use super::decide::{Row, Size};
 use super::effort::Step;
 use super::evidence::Evidence;
-use super::limits::z_limit;
+use super::limits::{LOSSY_BREACH, z_limit};
 use super::measure::Measure;
+use super::oracle::Breach;
 use super::trials::Recipe;
 use super::variations::Variation;
-use super::{Excess, Finding, Kind, OutputJudgement, Verdict, conservation, naming, patterns, picture, wording};
+use super::{
+    Excess, Finding, Judgement, Kind, OutputJudgement, Verdict, conservation, naming, patterns, picture, wording,
+};
 use crate::tensor::{Tensor, coordinates};
 
 pub(super) struct Decision<'a> {
@@ -58,6 +61,20 @@ pub(super) fn of<'a>(given: &Evidence<'a>, decision: &Decision<'a>, differing: u
         picture: is_off.then(|| picture::picture(drawn, given.case.formula.output_shape(given.output))),
         findings,
         ..OutputJudgement::plain(&given.case.formula.outputs[given.output].name, row, reason)
+    }
+}
+
+/// A defining property says more than a distance from one of many right answers does.
+pub(super) fn add_breach(judgement: &mut Judgement, breach: &Breach) {
+    let evidence = wording::breach(breach);
+    let outputs = judgement.outputs.iter_mut().enumerate().filter(|(nth, _)| breach.outputs.contains(nth));
+    for (_, output) in outputs.filter(|(_, output)| output.verdict >= Verdict::Lossy) {
+        output.findings.retain(|finding| finding.kind == Kind::Edit);
+        if output.findings.is_empty() {
+            let row = if breach.ratio < LOSSY_BREACH { Row::LostDigits } else { Row::Unexplained };
+            (output.row, output.verdict, output.reason, output.excess) = (row, row.verdict(), evidence.clone(), None);
+        }
+        output.findings.push(Finding::new(Kind::Residual, evidence.clone()));
     }
 }
 

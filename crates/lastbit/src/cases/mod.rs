@@ -3,6 +3,7 @@
 mod entries;
 mod keys;
 pub mod npu;
+pub mod opinfo;
 pub mod paddle;
 
 use std::fmt;
@@ -187,6 +188,8 @@ pub enum Body {
     /// A KernelBench task, which makes its own inputs.
     #[default]
     Task,
+    /// From PyTorch's database, which makes its inputs too.
+    Sample(opinfo::Sample),
     /// Saved tensors, and these attributes.
     Saved(Call),
     /// With the line and the cause.
@@ -215,6 +218,7 @@ impl Case {
     pub fn place(&self) -> String {
         match self.body {
             Body::Call(_) => format!("{}:{}", self.path.display(), self.line),
+            Body::Sample(ref sample) => format!("{}, {}", opinfo::NAME, sample.call()),
             _ => self.path.display().to_string(),
         }
     }
@@ -239,7 +243,7 @@ pub fn case_files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for path in paths {
         // Among several, a file that is missing is reported in its turn, and the others run.
-        if paths.len() == 1 {
+        if paths.len() == 1 && !opinfo::is_named_by(path) {
             in_file(path, path.metadata())?;
         }
         if path.is_dir() {

@@ -20,10 +20,15 @@ impl Filter {
     pub fn takes(&self, case: &Case, ordinal: usize) -> bool {
         let by_place = (self.only.is_empty() || self.only.iter().any(|range| range.contains(&case.number)))
             && self.shard.is_none_or(|(index, count)| ordinal % count == index % count);
-        let Body::Call(call) = &case.body else { return by_place };
-        let (api, tensors) = (call.api.as_deref().unwrap_or_default(), call.tensors());
+        let (api, tensors, dtype) = match &case.body {
+            Body::Call(call) => {
+                let dtype = call.tensors().first().and_then(|spec| DType::parse(&spec.dtype).ok());
+                (call.api.as_deref().unwrap_or_default(), call.tensors(), dtype)
+            }
+            Body::Sample(sample) => (&sample.operator[..], Vec::new(), Some(sample.dtype)),
+            _ => return by_place,
+        };
         let sizes = self.min_elements.unwrap_or(0)..=self.max_elements.unwrap_or(usize::MAX);
-        let dtype = tensors.first().and_then(|spec| DType::parse(&spec.dtype).ok());
         by_place
             && (self.apis.is_empty()
                 || self.apis.iter().any(|pattern| matches(pattern, api) || matches(&format!("*.{pattern}"), api)))

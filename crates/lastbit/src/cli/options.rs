@@ -134,7 +134,7 @@ pub struct Judging {
 
 #[derive(Args, Clone, Default)]
 pub struct Sweep {
-    /// JSON case files, Paddle config files, KernelBench tasks, or folders of them
+    /// JSON case files, Paddle config files, KernelBench tasks, folders of them, or `opinfo` for PyTorch's own operator database
     #[arg(value_name = "CASES")]
     pub cases: Vec<PathBuf>,
     /// torch[:DEVICE|:compile], paddle[:DEVICE][:FLAG=VALUE], lastbit[:compatible], plan:NAME, FILE.py or FILE.py:function

@@ -14,6 +14,7 @@ use sha2::{Digest, Sha256};
 use super::options::{self, Filter, Saved, Sweep};
 use super::sources::labels;
 use super::workers::{pool, total_memory};
+use crate::cases::opinfo;
 use crate::cases::{self, Argument, Body, Call, Case, Value, npu};
 use crate::implementations::{Named, Spec, split_name, stem};
 use crate::job::{Job, Mode, Settings};
@@ -43,6 +44,8 @@ struct Source {
     label: String,
     reference: Option<PathBuf>,
     saved: Option<Call>,
+    /// The cases of PyTorch's database.
+    listed: Option<Vec<Case>>,
 }
 
 /// Everything that jobs are made from.
@@ -59,9 +62,14 @@ impl Agenda {
     /// Offers each job in turn, until one is declined. Cases are read as they are needed.
     fn each_job(&self, offer: &mut dyn FnMut(Job) -> bool) -> Result<()> {
         let (mut ordinal, mut unmet) = (0, self.filter.only.clone());
-        for Source { path, name, label, reference, saved } in &self.sources {
-            let one = |body| Box::new(std::iter::once(Case::whole_file(path, body))) as Box<dyn Iterator<Item = Case>>;
-            let cases = saved.clone().map_or_else(|| cases::read(path), |call| Ok(one(Body::Saved(call))));
+        for Source { path, name, label, reference, saved, listed } in &self.sources {
+            let one =
+                |body| Box::new(std::iter::once(Case::whole_file(path, body))) as Box<dyn Iterator<Item = Case> + '_>;
+            let cases = match (saved, listed) {
+                (Some(call), _) => Ok(one(Body::Saved(call.clone()))),
+                (_, Some(listed)) => Ok(Box::new(listed.iter().cloned()) as _),
+                _ => cases::read(path),
+            };
             let is_unreadable = cases.is_err();
             for case in cases.unwrap_or_else(|cause| one(Body::Invalid(cause.0))) {
                 ordinal += 1;
@@ -84,11 +92,16 @@ impl Agenda {
                 let has_no_judge = job.settings.op.is_none()
                     && reference.is_none()
                     && !is_paddle
-                    && !matches!(job.case.body, Body::Invalid(_));
+                    && !matches!(job.case.body, Body::Invalid(_) | Body::Sample(_));
                 ensure!(
                     !has_no_judge,
                     "{}: nothing says what is right: give --op or --reference, or put a .py with a Model beside it",
                     path.display()
+                );
+                let changes_the_call = job.settings.op.is_some() || reference.is_some() || job.settings.cast.is_some();
+                ensure!(
+                    listed.is_none() || !(changes_the_call || job.settings.hunt.is_some() || self.draws != [None]),
+                    "opinfo brings its own operators and inputs, so it takes no --op, --reference, --cast, --draw or --hunt"
                 );
                 let built_in = job.implementations.iter().find(|named| !named.spec.needs_python());
                 if let Some(named) = built_in.filter(|_| job.settings.hunt.is_some()) {
@@ -153,7 +166,7 @@ fn attribute(text: &str) -> Result<Argument> {
     Ok(Argument { name: Some(name.trim().into()), value })
 }
 
-fn sources(sweep: &Sweep, saved: &Saved) -> Result<Vec<Source>> {
+fn sources(sweep: &Sweep, saved: &Saved, python: &Path) -> Result<Vec<Source>> {
     let absolute = |path: &Path| in_file(path, path.metadata()).and_then(|_| text::absolute(path));
     let reference = sweep.judging.reference.as_deref().map(absolute).transpose()?;
     if let Some(path) = &saved.inputs {
@@ -169,6 +182,7 @@ fn sources(sweep: &Sweep, saved: &Saved) -> Result<Vec<Source>> {
             label: labels(std::slice::from_ref(path)).concat(),
             reference,
             saved: Some(Call { api: None, arguments }),
+            listed: None,
         }]);
     }
     ensure!(!sweep.cases.is_empty(), "name at least one case file");
@@ -178,7 +192,8 @@ fn sources(sweep: &Sweep, saved: &Saved) -> Result<Vec<Source>> {
         text::absolute(&path)?;
         let sibling = Some(path.with_extension("py")).filter(|sibling| sweep.judging.op.is_none() && sibling.is_file());
         let reference = reference.clone().or(sibling.as_deref().map(absolute).transpose()?);
-        Ok(Source { name: distinct(&stem(&path), &mut names), label, path, reference, saved: None })
+        let listed = opinfo::is_named_by(&path).then(|| opinfo::cases(python)).transpose()?;
+        Ok(Source { name: distinct(&stem(&path), &mut names), label, path, reference, saved: None, listed })
     };
     labels(&paths).into_iter().zip(paths).map(source).collect()
 }
@@ -196,7 +211,7 @@ fn implementations(sweep: &Sweep, saved: &Saved) -> Result<Vec<Named>> {
     all.map(|named| named.map(|named| Named { name: distinct(&named.name, &mut names), ..named })).collect()
 }
 
-fn agenda(sweep: &Sweep, saved: &Saved, mode: Mode) -> Result<Agenda> {
+fn agenda(sweep: &Sweep, saved: &Saved, mode: Mode, python: &Path) -> Result<Agenda> {
     let judging = &sweep.judging;
     ensure!(
         saved.inputs.is_some() || saved.attributes.is_empty(),
@@ -240,7 +255,13 @@ fn agenda(sweep: &Sweep, saved: &Saved, mode: Mode) -> Result<Agenda> {
         ..Job::default()
     };
     let draws = if draws.is_empty() { vec![None] } else { draws };
-    Ok(Agenda { sources: sources(sweep, saved)?, filter: sweep.filter.clone(), draws, template, done: HashSet::new() })
+    Ok(Agenda {
+        sources: sources(sweep, saved, python)?,
+        filter: sweep.filter.clone(),
+        draws,
+        template,
+        done: HashSet::new(),
+    })
 }
 
 /// The first default folder that is free; to resume or overwrite, the last that is not.
@@ -254,7 +275,7 @@ pub fn default_folder(existing: Existing) -> PathBuf {
 pub fn run(sweep: Sweep, saved: Saved, mode: Mode, environment: Environment) -> Result<u8> {
     // Judging saved tensors leaves nothing behind unless it is asked to.
     let is_transient = saved.inputs.is_some() && sweep.judging.out.is_none() && mode == Mode::Check;
-    let mut agenda = agenda(&sweep, &saved, mode)?;
+    let mut agenda = agenda(&sweep, &saved, mode, &environment.python)?;
     let (mut total, mut warned) = (0, HashSet::new());
     agenda.each_job(&mut |job| {
         for warning in job.case.warnings.iter().filter(|&warning| warned.insert((job.source.clone(), warning.clone())))

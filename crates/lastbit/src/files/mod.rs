@@ -88,7 +88,7 @@ impl Bytes {
             return Arc::new(self);
         }
         let mut swapped = self.as_ref().to_vec();
-        swapped.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
+        swapped.chunks_exact_mut(dtype.part().unwrap_or(dtype).size()).for_each(<[u8]>::reverse);
         Arc::new(swapped)
     }
 }

@@ -27,9 +27,10 @@ pub(super) fn dtype_of(code: &str, hints: &Hints) -> Result<DType> {
         {
             dtype
         }
+        (Some("c"), Some(size @ (8 | 16))) => DType::parse(&format!("c{}", 8 * size))?,
         (Some("b"), Some(1)) => DType::Bool,
         (Some(kind @ ("f" | "i" | "u")), Some(size @ 1..=8)) => DType::parse(&format!("{kind}{}", 8 * size))?,
-        _ => bail!("its dtype {code:?} is not a real number type"),
+        _ => bail!("its dtype {code:?} is not a number type"),
     })
 }
 

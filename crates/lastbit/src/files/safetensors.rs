@@ -73,7 +73,13 @@ fn header(
     let (mut entries, mut end, mut metadata) = (Vec::new(), 0, metadata.clone());
     for (name, tensor) in tensors {
         let (own, mut shape) = (tensor.dtype(), tensor.shape().to_vec());
-        let code = own.name().replace("bfloat", "bf").replace("float", "f").replace("uint", "u").replace("int", "i");
+        let code = own
+            .name()
+            .replace("complex", "c")
+            .replace("bfloat", "bf")
+            .replace("float", "f")
+            .replace("uint", "u")
+            .replace("int", "i");
         let code = code.trim_end_matches("fn").trim_end_matches("fnu").to_uppercase();
         let known = serde_json::from_value(code.into()).ok().filter(|dtype: &Dtype| dtype.bitsize() >= 8);
         let dtype = match (known, shape.last_mut()) {

@@ -87,8 +87,6 @@ fn dtype_of(name: &str) -> Result<DType> {
 /// A storage that cannot be read must still be stepped over.
 fn element_size(class: &str) -> Result<usize> {
     match class.trim_end_matches("Storage") {
-        "ComplexDouble" => Ok(16),
-        "ComplexFloat" => Ok(8),
         "QInt32" => Ok(4),
         "QInt8" | "QUInt8" | "QUInt4x2" | "QUInt2x4" => Ok(1),
         _ => dtype_of(class).map(DType::size),
@@ -129,7 +127,10 @@ impl Storages {
         let stated = stated.map(|&dtype| dtype_of(&pickle.text(dtype))).transpose()?;
         let (dtype, storage) = self.storage(pickle, storage, stated)?;
         let is_negated = |&flags: &Ref| matches!(&pickle.objects[flags], Object::Dict(items) if !items.is_empty());
-        ensure!(!rest.iter().any(is_negated), "it is a lazily negated view: call resolve_neg() before saving");
+        ensure!(
+            !rest.iter().any(is_negated),
+            "it is a lazily negated or conjugated view: call resolve_neg() and resolve_conj() before saving"
+        );
         let shape = pickle.sizes(shape)?;
         byte_count(dtype, &shape)?;
         let strides: Vec<isize> = pickle.sizes(strides)?.into_iter().map(|stride| stride as isize).collect();

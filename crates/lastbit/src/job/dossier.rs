@@ -146,11 +146,16 @@ fn script(job: &Job) -> String {
     // JSON strings are Python strings too, so nothing from a case file can become code.
     let case = match &job.case.body {
         Body::Call(call) => serde_json::json!({"line": call.line()}),
+        Body::Sample(_) => serde_json::json!({"path": job.case.path}),
         _ => serde_json::json!({"path": std::path::absolute(&job.case.path).unwrap_or_default().display().to_string()}),
     };
     let template = include_str!("reproduce.py.in");
     let (before, after) = template.split_once("@DATA@").unwrap_or((template, ""));
-    format!("{before}CASE = {case}\nOPTIONS = {}{after}", serde_json::json!(job.options()))
+    let only = matches!(job.case.body, Body::Sample(_)).then(|| format!("--only={}", job.case.number));
+    format!(
+        "{before}CASE = {case}\nOPTIONS = {}{after}",
+        serde_json::json!(only.into_iter().chain(job.options()).collect::<Vec<_>>())
+    )
 }
 
 pub(super) fn write<'a>(mut session: Session<'a>, context: &'a Context<'a>, record: &mut Record) -> Result<()> {

@@ -173,6 +173,7 @@ impl Job {
     pub fn draw_name(&self) -> &str {
         self.draw.as_deref().unwrap_or(match self.case.body {
             Body::Task => "task",
+            Body::Sample(_) => "sample",
             Body::Saved(_) => "saved",
             _ => "normal",
         })
@@ -195,6 +196,10 @@ impl Job {
     fn blank(&self) -> Record {
         let call = if let Body::Call(call) | Body::Saved(call) = &self.case.body { call } else { &Call::default() };
         let first = call.tensors().first().map(|spec| (spec.shape.clone(), spec.dtype.clone())).unwrap_or_default();
+        let (dtype, described) = match &self.case.body {
+            Body::Sample(sample) => (sample.dtype.into(), sample.call()),
+            _ => (first.1, self.describe(call)),
+        };
         Record {
             schema: SCHEMA,
             id: self.id.clone(),
@@ -203,8 +208,8 @@ impl Job {
             draw: self.draw_name().into(),
             seed: self.seed,
             shape: first.0,
-            dtype: first.1,
-            call: self.describe(call),
+            dtype,
+            call: described,
             ..Record::default()
         }
     }
@@ -228,11 +233,9 @@ impl Job {
         match &self.case.body {
             Body::Invalid(message) => Some(self.invalid(message.clone())),
             Body::Call(call) => {
-                let complex = call.tensors().into_iter().find(|spec| DType::parse(&spec.dtype).is_err());
-                let refusal = complex.map(|spec| match spec.dtype.starts_with("complex") {
-                    true => self.abandoned(Status::Skipped, &format!("{} is not supported", spec.dtype)),
-                    false => self.invalid(format!("{}: unknown dtype {:?}", self.case.place(), spec.dtype)),
-                });
+                let unknown = call.tensors().into_iter().find(|spec| DType::parse(&spec.dtype).is_err());
+                let refusal =
+                    unknown.map(|spec| self.invalid(format!("{}: unknown dtype {:?}", self.case.place(), spec.dtype)));
                 refusal.or_else(|| self.too_big(call.bytes()))
             }
             _ => None,

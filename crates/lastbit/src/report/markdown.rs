@@ -10,7 +10,7 @@ use crate::record::Record;
 const MOST_SHOWN: usize = 3;
 
 /// Text that stays text: no markup, no link, no end of a table's cell.
-fn escaped(text: &str) -> String {
+pub(super) fn escaped(text: &str) -> String {
     let (chars, mut out): (Vec<char>, _) = (printable(text).chars().take(1000).collect(), String::new());
     for (at, &c) in chars.iter().enumerate() {
         let inside_a_word =

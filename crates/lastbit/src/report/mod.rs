@@ -4,6 +4,7 @@ pub mod baseline;
 mod html;
 mod junit;
 pub mod markdown;
+mod matrix;
 pub mod message;
 mod story;
 mod summary;
@@ -23,12 +24,18 @@ pub use summary::Summary;
 /// Writes `report.md`, `report.html` and `junit.xml` beside the results.
 pub fn render(results: &Path) -> Result<Summary> {
     let folder = if results.is_dir() { results } else { results.parent().unwrap_or(results) };
-    let mut summary = Summary::default();
+    let (mut summary, mut matrix) = (Summary::default(), matrix::Matrix::default());
     store::read(results, |record| {
+        matrix.add(&record);
         summary.add(record);
         Ok(())
     })?;
-    atomic::write(&folder.join("report.md"), &markdown::report(&summary))?;
+    let mut report = markdown::report(&summary);
+    if let Some(text) = matrix.text() {
+        atomic::write(&folder.join("operators.md"), &text)?;
+        report += "\n[Each operator by dtype](operators.md)\n";
+    }
+    atomic::write(&folder.join("report.md"), &report)?;
     atomic::write_with(&folder.join("report.html"), |file| html::write(file, results, &summary))?;
     atomic::write_with(&folder.join("junit.xml"), |file| junit::write(file, results, &summary))?;
     Ok(summary)

@@ -34,7 +34,7 @@ pub struct Example {
 }
 
 /// Higher is worse.
-fn gravity(label: &str) -> usize {
+pub(super) fn gravity(label: &str) -> usize {
     let order = ["sound", "skipped", "rounded", "undecided", "error", "timeout", "crashed", "lossy", "wrong"];
     order.iter().position(|known| *known == label).unwrap_or(0)
 }

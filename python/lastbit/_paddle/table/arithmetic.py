@@ -182,7 +182,7 @@ ROWS = {
     "bitwise_left_shift": shift(operator.lshift),
     "bitwise_right_shift": shift(operator.rshift),
     "cast": Row(cast, x=castable),
-    "complex": Row(lambda real, imag: torch.stack(torch.broadcast_tensors(real, imag), -1)),
+    "complex": Row(lambda real, imag: torch.complex(real, imag)),
     **under(
         "Tensor",
         {

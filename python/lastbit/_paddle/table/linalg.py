@@ -1,7 +1,4 @@
-"""Products and solvers.
-
-Factorisations whose factors are unique only up to signs or order (QR, SVD, eigenvectors) have no row.
-"""
+"""Products, solvers, factorizations and Fourier transforms."""
 
 from __future__ import annotations
 
@@ -60,6 +57,10 @@ def definite(slot: Slot, call: Any) -> Any:
     return (values + values.swapaxes(-1, -2)) / 2
 
 
+def triangular(slot: Slot, call: Any) -> Any:
+    return (np.triu if call.upper else np.tril)(dominant(slot, call))
+
+
 def solve(x: Any, y: Any, left: bool) -> Any:
     require(y.ndim == 1 or y.ndim >= x.ndim, "a batch of vectors")
     return torch.linalg.solve(x, y, left=left)
@@ -75,6 +76,27 @@ def cov(x: Any, rowvar: bool, ddof: bool) -> Any:
     return torch.cov(transposed(x, not rowvar), correction=int(ddof))
 
 
+def qr(x: Any, mode: str) -> Any:
+    return torch.linalg.qr(x, mode)[1] if mode == "r" else tuple(torch.linalg.qr(x, mode))
+
+
+def lu(x: Any, pivot: bool, get_infos: bool) -> Any:
+    require(pivot and not get_infos, "these options")
+    return tuple(torch.linalg.lu_factor(x))
+
+
+def lu_unpack(x: Any, y: Any, unpack_ludata: bool, unpack_pivots: bool) -> Any:
+    require(unpack_ludata and unpack_pivots, "results that are left unset")
+    return tuple(torch.lu_unpack(x, y.int()))
+
+
+def transform(name: str) -> Row:
+    function = getattr(torch.fft, name)
+    if name[-1] in "2n":
+        return Row(lambda x, s, axes, norm: function(x, s, axes, norm), x=finite)
+    return Row(lambda x, n, axis, norm: function(x, n, axis, norm), x=finite)
+
+
 conditioned = filled(dominant)
 # A rerun that changed single elements would break the symmetry.
 symmetric = held(filled(definite))
@@ -87,7 +109,7 @@ ROWS = {
     "bmm": binary(torch.bmm),
     "mv": Row(lambda x, vec: torch.mv(x, vec)),
     "dot": Row(lambda x, y: (x * y).sum(-1, dtype=x.dtype)),
-    "vecdot": Row(lambda x, y, axis: (x * y).sum(axis)),
+    "vecdot": Row(lambda x, y, axis: (x.conj() * y).sum(axis)),
     "inner": Row(inner),
     "outer": Row(lambda x, y: torch.outer(x.flatten(), y.flatten())),
     "kron": Row(lambda x, y: torch.kron(x.contiguous(), y.contiguous())),
@@ -114,6 +136,18 @@ ROWS = {
             "cholesky": Row(lambda x, upper: torch.linalg.cholesky(x, upper=upper), x=symmetric),
             "cholesky_solve": Row(lambda x, y, upper: torch.cholesky_solve(x, y, upper), y=held(conditioned)),
             "eigvalsh": Row(lambda x, UPLO: torch.linalg.eigvalsh(x, UPLO), x=symmetric),
+            "eigh": Row(lambda x, UPLO: tuple(torch.linalg.eigh(x, UPLO)), x=symmetric),
+            "eig": Row(lambda x: tuple(torch.linalg.eig(x)), x=finite),
+            "eigvals": unary(torch.linalg.eigvals, x=finite),
+            "qr": Row(qr, x=finite),
+            "svd": Row(lambda x, full_matrices: tuple(torch.linalg.svd(x, full_matrices)), x=finite),
+            "lu": Row(lu, x=finite),
+            "lu_unpack": Row(
+                lu_unpack, y=filled(lambda slot, call: slot.random.integers(0, call.x.shape[-2], slot.shape) + 1)
+            ),
+            "cholesky_inverse": Row(lambda x, upper: torch.cholesky_inverse(x, upper), x=held(filled(triangular))),
+            "householder_product": Row(lambda x, tau: torch.linalg.householder_product(x, tau), x=finite, tau=finite),
+            "matrix_exp": unary(torch.linalg.matrix_exp, x=conditioned),
             "svdvals": unary(torch.linalg.svdvals, x=finite),
             "pinv": unary(torch.linalg.pinv, x=conditioned),
             "cond": Row(lambda x, p: torch.linalg.cond(x, p), x=conditioned),
@@ -121,6 +155,11 @@ ROWS = {
             "corrcoef": Row(lambda x, rowvar: torch.corrcoef(transposed(x, not rowvar)), x=finite),
         },
     ),
+    **{
+        f"fft.{name}": transform(name)
+        for kind in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
+        for name in (kind, f"{kind}2", f"{kind}n")
+    },
     "fft.fftshift": Row(lambda x, axes: torch.fft.fftshift(x, axes)),
     "fft.ifftshift": Row(lambda x, axes: torch.fft.ifftshift(x, axes)),
 }

@@ -36,9 +36,6 @@ ROWS = {
         for name in ("roi_align", "roi_pool", "psroi_pool")
     },
     "vision.ops.distribute_fpn_proposals": Row(None, fpn_rois=corners, rois_num=filled(boxes_per_image)),
-    "linalg.lu_unpack": Row(
-        None, y=filled(lambda slot, call: slot.random.integers(0, call.x.shape[-2], slot.shape) + 1)
-    ),
     "bernoulli": Row(None, x=probabilities),
     "multinomial": Row(None, x=positive),
     "nn.functional.rnnt_loss": Row(

@@ -156,6 +156,13 @@ impl Budget<'_> {
                     variance[i] += if y[i].is_finite() { or_zero(2.0 * wide * moved * moved) } else { 0.0 }
                 });
             }
+            Map::Special(function) => {
+                map.slopes(0, args, slopes);
+                for (at, variance) in variance.iter_mut().enumerate().filter(|(at, _)| y[*at].is_finite()) {
+                    let terms = function.term_size(x[at], args[1][at], y[at]);
+                    *variance += 16.0 * wide * (or_zero((slopes[at] * x[at]).powi(2)) + or_zero(terms * terms));
+                }
+            }
             // As a product with a reciprocal, which may have been flushed to zero.
             Map::Div => {
                 let floor = self.wide.floor;

@@ -8,6 +8,7 @@
 //! cancel. So a *realistic* budget holds each variance to a small multiple of what its samples show.
 
 mod codes;
+mod factors;
 mod maps;
 mod model;
 mod products;
@@ -19,7 +20,7 @@ pub(crate) use sums::LONGEST_CHAIN;
 use super::{Arithmetic, Factors, MOST_PLANES, Scratch};
 use crate::Format;
 use crate::eval::{Block, Span};
-use crate::formula::{Curve, Formula, Id, Map, Node, Op, quantisers};
+use crate::formula::{Curve, Formula, Id, Map, Matrices, Node, Op, quantisers};
 use crate::random::Key;
 use crate::simd::vectorised;
 
@@ -322,6 +323,12 @@ impl Arithmetic for Budget<'_> {
 
     fn contract(&self, id: Id, factors: &mut dyn Factors, out: &mut Block) {
         self.product(id, factors, out);
+    }
+
+    fn factorized(&self, id: Id, matrices: Matrices, matrix: Span, out: &mut [&mut [f64]]) {
+        if self.inexact[id] {
+            self.factor_errors(id, matrices, matrix, out);
+        }
     }
 
     fn gathered(&self, id: Id, index: Span, out: &mut Block) {

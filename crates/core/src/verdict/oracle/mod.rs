@@ -2,11 +2,13 @@
 
 mod budgets;
 mod choices;
+mod factors;
 pub(super) mod sampled;
 mod scales;
 mod unsorted;
 
 pub(super) use budgets::{Budgets, depth};
+pub(super) use factors::Breach;
 
 use crate::formula::Formula;
 use crate::{Result, Tensor};
@@ -23,6 +25,11 @@ pub(super) trait Oracle {
         Ok(())
     }
 
+    /// The defining properties that a run's outputs lack.
+    fn breaches(&self, _inputs: &[Tensor], _outputs: &[Tensor]) -> Result<Vec<Breach>> {
+        Ok(Vec::new())
+    }
+
     /// Whether the formula has the reference's steps, so that it can be edited and its budget follows any inputs.
     fn has_steps(&self) -> bool;
 }
@@ -30,7 +37,8 @@ pub(super) trait Oracle {
 /// For a formula that leaves something open, the oracle that takes it from each run.
 pub(super) fn following(formula: &Formula) -> Option<Box<dyn Oracle>> {
     let unsorted = unsorted::Unsorted::of(formula).map(|oracle| Box::new(oracle) as _);
-    unsorted.or_else(|| scales::Scales::of(formula).map(|oracle| Box::new(oracle) as _))
+    let factors = || factors::Factors::of(formula).map(|oracle| Box::new(oracle) as _);
+    unsorted.or_else(factors).or_else(|| scales::Scales::of(formula).map(|oracle| Box::new(oracle) as _))
 }
 
 impl Oracle for Formula {

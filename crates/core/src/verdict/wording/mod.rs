@@ -9,6 +9,7 @@ pub(super) use forms::{form, harmless, unknown_form};
 
 use super::decide::{Row, Size};
 use super::evidence::{Evidence, Wider};
+use super::oracle::Breach;
 use super::report::Decision;
 use super::score::Score;
 use super::variations::Variation;
@@ -32,6 +33,13 @@ pub(super) fn refusal(cause: &Error) -> String {
 
 pub(super) fn nondeterministic(differing: usize, count: usize) -> Finding {
     Finding::new(Kind::Nondeterministic, format!("{differing} of {count} elements differ between two identical runs"))
+}
+
+pub(super) fn breach(Breach { property, ratio, .. }: &Breach) -> String {
+    match ratio.is_finite() {
+        true => format!("its residual in \"{property}\" is {} times the backward-error bound", Short(*ratio, 2)),
+        false => format!("it does not hold that {property}"),
+    }
 }
 
 fn wider_format(evidence: &Evidence) -> Format {

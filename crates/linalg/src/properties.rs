@@ -1,0 +1,132 @@
+//! What makes results right, whatever signs, pivots or bases they chose.
+
+use faer::{Mat, MatRef};
+
+use crate::{Complex, Kind, ONE, Task, matrix, modulus, permutation, sources_after};
+
+/// A property, and how far results are from it: as a multiple of the backward-error bound for a unit roundoff of 1.
+#[derive(Debug, Clone, Copy)]
+pub struct Breach {
+    pub property: &'static str,
+    pub size: f64,
+}
+
+fn relative(property: &'static str, residual: f64, scale: f64) -> Breach {
+    let size = if residual == 0.0 { 0.0 } else { residual / scale };
+    Breach { property, size: if size.is_nan() { f64::INFINITY } else { size } }
+}
+
+fn exact(property: &'static str, holds: bool) -> Breach {
+    Breach { property, size: if holds { 0.0 } else { f64::INFINITY } }
+}
+
+pub(crate) fn hermitian(a: &Mat<Complex>) -> Mat<Complex> {
+    Mat::from_fn(a.nrows(), a.ncols(), |i, j| match i.cmp(&j) {
+        std::cmp::Ordering::Greater => a[(i, j)],
+        std::cmp::Ordering::Equal => a[(i, j)].re.into(),
+        std::cmp::Ordering::Less => a[(j, i)].conj(),
+    })
+}
+
+fn is_upper(a: MatRef<Complex>) -> bool {
+    (0..a.nrows()).all(|i| (0..i.min(a.ncols())).all(|j| a[(i, j)] == Complex::ZERO))
+}
+
+fn orthonormal(property: &'static str, q: &Mat<Complex>) -> Breach {
+    let identity = Mat::<Complex>::identity(q.ncols(), q.ncols());
+    relative(property, (q.adjoint() * q - &identity).norm_l2(), identity.norm_l2())
+}
+
+/// The first columns of `left`, each times its value.
+fn scaled(left: &Mat<Complex>, values: &Mat<Complex>) -> Mat<Complex> {
+    Mat::from_fn(left.nrows(), values.ncols(), |i, j| left[(i, j)] * values[(0, j)])
+}
+
+/// Each column of `X` against its own size. An inverse may be good from the left and not from the right.
+fn solved(a: MatRef<Complex>, b: MatRef<Complex>, x: &Mat<Complex>) -> Breach {
+    let worst = |residual: Mat<Complex>, x: MatRef<Complex>| {
+        let scale = |column: usize| a.norm_l2() * x.col(column).norm_l2() / (a.nrows() as f64).sqrt();
+        let columns = (0..x.ncols()).map(|column| relative("A X = B", residual.col(column).norm_l2(), scale(column)));
+        columns.fold(exact("A X = B", true), |a, b| if b.size > a.size { b } else { a })
+    };
+    let right = worst(a * x - b, x.as_ref());
+    let is_inverse = b.ncols() == b.nrows() && b == Mat::<Complex>::identity(a.nrows(), a.nrows());
+    let left = is_inverse.then(|| worst((x * a - b).transpose().to_owned(), x.transpose()));
+    left.filter(|left| left.size < right.size).unwrap_or(right)
+}
+
+impl Task {
+    /// The property that results are furthest from. None for a kind whose results are unique and have none.
+    pub fn breach(self, elements: &[Complex], results: &[Complex]) -> Option<Breach> {
+        let (m, n, k) = (self.rows, self.columns, self.rows.min(self.columns));
+        let (a, own) = (matrix(elements, (m, n)), self.split(results));
+        let equals = |property, a: &Mat<Complex>, product: Mat<Complex>| {
+            relative(property, (product - a).norm_l2(), a.norm_l2())
+        };
+        let real_parts = |values: &Mat<Complex>| values.row(0).iter().map(|value| value.re).collect::<Vec<_>>();
+        let breaches = match (self.kind, &own[..]) {
+            (Kind::Solve, [x]) => vec![solved(a.subcols(0, m), a.subcols(m, n - m), x)],
+            (Kind::PackedLu, [packed, exchanges]) => {
+                let lower = Mat::from_fn(m, k, |i, j| if i > j { packed[(i, j)] } else { f64::from(i == j).into() });
+                let upper = Mat::from_fn(k, n, |i, j| if i <= j { packed[(i, j)] } else { Complex::ZERO });
+                let sources = sources_after(exchanges.as_ref(), m);
+                let product = sources.map(|sources| equals("A = P L U", &a, permutation(&sources) * (lower * upper)));
+                vec![product.unwrap_or(exact("each pivot is a row", false))]
+            }
+            (Kind::Lu, [p, lower, upper]) => {
+                let has_bits =
+                    p.col_iter().flat_map(|column| column.iter()).all(|own| [Complex::ZERO, ONE].contains(own));
+                let is_unit = is_upper(lower.transpose()) && (0..k).all(|at| lower[(at, at)] == ONE);
+                vec![
+                    exact("P is a permutation", has_bits && orthonormal("", p).size == 0.0),
+                    exact("L is lower triangular with ones, and U upper", is_unit && is_upper(upper.as_ref())),
+                    equals("A = P L U", &a, p * (lower * upper)),
+                ]
+            }
+            (Kind::Cholesky, [lower]) => {
+                let is_positive = (0..n).all(|at| lower[(at, at)].re > 0.0 && lower[(at, at)].im == 0.0);
+                vec![
+                    exact(
+                        "the factor is triangular, with a positive diagonal",
+                        is_positive && is_upper(lower.transpose()),
+                    ),
+                    equals("A = L L^H", &hermitian(&a), lower * lower.adjoint()),
+                ]
+            }
+            (Kind::Qr | Kind::FullQr, [q, r]) => vec![
+                exact("R is upper triangular", is_upper(r.as_ref())),
+                orthonormal("Q is orthonormal", q),
+                equals("A = Q R", &a, q * r),
+            ],
+            (Kind::Eigh, [values, vectors]) => vec![
+                exact("the values rise", real_parts(values).is_sorted()),
+                orthonormal("V is orthonormal", vectors),
+                equals("A = V diag(w) V^H", &hermitian(&a), scaled(vectors, values) * vectors.adjoint()),
+            ],
+            (Kind::Eig, [values, vectors]) => {
+                let lengths = vectors.col_iter().map(|column| (column.norm_l2() - 1.0).abs()).fold(0.0, f64::max);
+                // The residual alone would accept one pair given twice.
+                let trace: Complex = (0..n).map(|at| a[(at, at)] - values[(0, at)]).sum();
+                vec![
+                    relative("each vector has length 1", lengths, 1.0),
+                    relative("A V = V diag(w)", (&a * vectors - scaled(vectors, values)).norm_l2(), a.norm_l2()),
+                    relative("the values sum to the trace", modulus(trace), a.norm_l2() * (n as f64).sqrt()),
+                ]
+            }
+            (Kind::Svd | Kind::FullSvd, [u, values, vh]) => vec![
+                exact(
+                    "the values fall, and are not negative",
+                    [real_parts(values), vec![0.0]].concat().is_sorted_by(|a, b| a >= b),
+                ),
+                orthonormal("U is orthonormal", u),
+                orthonormal("V is orthonormal", &vh.adjoint().to_owned()),
+                equals("A = U diag(S) V^H", &a, scaled(u, values) * vh.subrows(0, k)),
+            ],
+            _ => return None,
+        };
+        // LAPACK's own tests allow 30 n in the 1-norm. Its residuals are near 5 for small n, and under n for large.
+        let bound = 32.0 + 2.0 * if self.kind == Kind::Solve { m } else { m.max(n) } as f64;
+        let worst = breaches.into_iter().reduce(|a, b| if b.size > a.size { b } else { a })?;
+        Some(Breach { size: worst.size / bound, ..worst })
+    }
+}
