@@ -233,7 +233,7 @@ bernoulli multinomial: f[2,5]
 
 def config(call):
     """A line in the real syntax."""
-    call = re.sub(r"\b([fdhgijb])(\[[\d,]*\])", lambda found: f'Tensor({found[2]},"{DTYPES[found[1]]}")', call)
+    call = re.sub(r"\b([fdhgijbc])(\[[\d,]*\])", lambda found: f'Tensor({found[2]},"{DTYPES[found[1]]}")', call)
     return "paddle." + re.sub(r"^T\.", "Tensor.", re.sub(r"^F\.", "nn.functional.", call))
 
 

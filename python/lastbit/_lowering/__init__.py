@@ -21,7 +21,7 @@ import torch
 from lastbit import _native
 from lastbit._adapters import torch_adapter
 from lastbit._effects import Output, widened, with_results
-from lastbit._lowering import (  # noqa: F401
+from lastbit._lowering import (  # noqa: F401  (they fill the table)
     cells,
     complexes,
     fourier,

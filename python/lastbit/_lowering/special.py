@@ -7,7 +7,8 @@ from lastbit._native import Builder, Term
 
 # By operator, the core's name for it.
 OF_ONE = {
-    **{f"special_{name}": name for name in ["airy_ai", "spherical_bessel_j0", "i0e", "i1", "i1e", "erfcx", "ndtri", "log_ndtr"]},
+    **{f"special_{name}": name for name in ("airy_ai", "spherical_bessel_j0", "i0e", "i1", "i1e")},
+    **{f"special_{name}": name for name in ("erfcx", "ndtri", "log_ndtr")},
     **{f"special_bessel_{kind}": f"bessel_{kind}" for kind in ("j0", "j1", "y0", "y1")},
     **{f"special_modified_bessel_{kind}": kind for kind in ("i0", "i1", "k0", "k1")},
     **{f"special_scaled_modified_bessel_{kind}": f"{kind}e" for kind in ("k0", "k1")},

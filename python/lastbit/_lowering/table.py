@@ -12,8 +12,8 @@ R = TypeVar("R", bound=Rule)
 
 # By operator name, or by "name.overload". A rule takes the schema's arguments by name, with `x` for
 # the first and terms for tensors; `dtypes` has their dtypes, `out` is the view of the first of the
-# `results`, `view` that of `x`, and `f` the builder. It returns a term per result, in any shape of the right size, or NotImplemented
-# to ask for the decomposition.
+# `results`, `view` that of `x`, and `f` the builder. It returns a term per result, in any shape of the right
+# size, or NotImplemented to ask for the decomposition.
 RULES: dict[str, Rule] = {}
 
 

@@ -22,8 +22,8 @@ SAMPLES = 2
 
 # Their results are random or never written, or their tensors are sparse, or they need a GPU's compiler.
 LEFT_OUT = (
-    "cauchy exponential geometric log_normal uniform rand multinomial bernoulli empty dropout rrelu fractional_max_pool "
-    "lowrank jiterator resize_ sparse multi_head_attention hash_tensor partial_views"
+    "cauchy exponential geometric log_normal uniform rand multinomial bernoulli empty dropout rrelu "
+    "fractional_max_pool lowrank jiterator resize_ sparse multi_head_attention hash_tensor partial_views"
 )
 
 

@@ -10,8 +10,8 @@ mod movement;
 pub(crate) mod names;
 mod operators;
 pub(crate) mod quantisers;
-mod tracing;
 mod special;
+mod tracing;
 mod validate;
 
 use std::hash::{Hash, Hasher};
@@ -26,8 +26,8 @@ pub use map::Map;
 pub(crate) use map::{Accuracy, Curve};
 pub(crate) use migration::name_formats;
 pub use operators::{Convolution, Pooling, Resampling, Windows};
-pub(crate) use tracing::Route;
 pub use special::Special;
+pub(crate) use tracing::Route;
 
 use crate::tensor::layout::{Layout, Run};
 use crate::{DType, Format, Result, Tensor, ensure};

@@ -268,7 +268,10 @@ impl<'a> Session<'a> {
 
     pub fn judge(&mut self) -> Record {
         let (job, first) = (self.job, self.problem.inputs.first());
-        let mut record = Record { call: job.describe(&self.inputs.call), ..job.blank() };
+        let mut record = job.blank();
+        if !matches!(job.case.body, Body::Sample(_)) {
+            record.call = job.describe(&self.inputs.call);
+        }
         if let Some(first) = first.filter(|_| record.dtype.is_empty()) {
             (record.shape, record.dtype) = (first.shape().into(), first.dtype().into());
         }

@@ -28,9 +28,11 @@ pub(super) struct Run<'a> {
     inputs: &'a [Tensor],
     pub actual: &'a Tensor,
     storage: Format,
-    /// At a few elements: their indices, their true values, and the kernel's error.
-    glance: OnceCell<Option<(Vec<usize>, Vec<f64>, f64)>>,
+    glance: OnceCell<Option<Glance>>,
 }
+
+/// At a few elements: their indices, their true values, and the kernel's error.
+type Glance = (Vec<usize>, Vec<f64>, f64);
 
 fn distance(values: impl Iterator<Item = f64>, truth: &[f64]) -> f64 {
     root_mean_square(values.zip(truth).map(|(value, truth)| value - truth).filter(|error| error.is_finite()))
