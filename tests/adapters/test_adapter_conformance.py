@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import jax
 import ml_dtypes
 import numpy as np
 import paddle
@@ -14,8 +15,8 @@ import lastbit
 from lastbit import _adapters
 from lastbit._adapters import numpy_adapter
 
-MODULES = {"torch": torch, "paddle": paddle, "numpy": np}
-DTYPES = "float64 float32 float16 bfloat16 float8_e4m3fn float8_e5m2 int64 int32 int16 int8 uint8 bool"
+MODULES = {"torch": torch, "paddle": paddle, "numpy": np, "jax": jax.numpy}
+DTYPES = "float64 float32 float16 bfloat16 float8_e4m3fn float8_e5m2 int64 int32 int16 int8 uint8 bool complex64 complex128"
 LAYOUTS = {
     "dense": lambda x: x,
     "transposed": lambda x: x.transpose(2, 0, 1),
@@ -31,7 +32,7 @@ def framework(request):
     return request.param
 
 
-@pytest.fixture(params=["torch", "paddle"])
+@pytest.fixture(params=["torch", "paddle", "jax"])
 def with_autograd(request):
     return request.param
 
@@ -42,6 +43,10 @@ def tensor_of(framework, array):
 
 def array_of(tensor):
     return numpy_adapter.from_native(_adapters.to_native(tensor))
+
+
+def detached(x):
+    return jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x.detach()
 
 
 def normal(*shape, dtype=np.float32):
@@ -68,7 +73,8 @@ def test_the_framework_sees_the_values_and_the_strides(framework, layout):
     tensor = tensor_of(framework, array)
     strides = {"torch": lambda: tensor.stride(), "paddle": lambda: tensor.strides}.get(framework)
     assert tensor.tolist() == array.tolist()
-    assert list(strides() if strides else np.array(tensor.strides) // 4) == [step // 4 for step in array.strides]
+    if framework != "jax":
+        assert list(strides() if strides else np.array(tensor.strides) // 4) == [step // 4 for step in array.strides]
 
 
 def test_bfloat16_has_its_values_in_the_framework(framework):
@@ -85,6 +91,20 @@ def test_check_tells_a_right_kernel_from_a_wrong_one(framework, layout):
     assert (right.verdict, wrong.verdict) == ("sound", "wrong")
 
 
+def test_complex_tensors_are_judged(framework):
+    module, x = MODULES[framework], tensor_of(framework, normal(6, 20).view(np.complex64))
+    assert lastbit.check(lambda x: module.conj(x) * x * x, lambda x: x.conj() * x * x, (x,)).verdict == "sound"
+    assert lastbit.check(lambda x: x * x * x, lambda x: x.conj() * x * x, (x,)).verdict == "wrong"
+
+
+def test_a_reference_in_jax_has_its_truth_in_float64():
+    x = tensor_of("jax", normal(16, 64))
+    right, off = jax.nn.softmax, lambda x: jax.nn.softmax(x * 1.0001)
+    assert lastbit.check(lambda x: jax.numpy.exp(jax.nn.log_softmax(x)), right, (x,), grad=True).passed
+    assert lastbit.check(off, right, (x,), grad=True).verdict in ("wrong", "lossy")
+    assert jax.numpy.zeros(1).dtype == np.float32
+
+
 def test_a_reference_in_the_same_framework_serves(framework):
     module, x = MODULES[framework], tensor_of(framework, normal(50))
     assert lastbit.check(lambda x: module.sin(x), lambda x: module.sin(x), (x,)).verdict == "sound"
@@ -93,6 +113,8 @@ def test_a_reference_in_the_same_framework_serves(framework):
 
 def test_a_kernel_may_change_its_input_but_not_the_callers(framework):
     def in_place(x):
+        if framework == "jax":
+            return x.at[0].set(0)
         x[0] = 0
         return x
 
@@ -110,7 +132,7 @@ def test_gradients_are_judged(with_autograd, layout):
         return x * x * weight, x.argmax(-1)
 
     def half_detached(x, weight):
-        return x * x.detach() * weight, x.argmax(-1)
+        return x * detached(x) * weight, x.argmax(-1)
 
     assert lastbit.check(right, right, inputs, grad=True).verdict == "sound"
     assert lastbit.check(half_detached, right, inputs).verdict == "sound"
@@ -120,7 +142,7 @@ def test_gradients_are_judged(with_autograd, layout):
 def test_an_unused_input_has_a_gradient_of_zero(with_autograd):
     inputs = [tensor_of(with_autograd, normal(5)) for _ in range(2)]
     assert lastbit.check(lambda x, y: x + 1, lambda x, y: x + 1 + 0 * y, inputs, grad=["x", "y"]).verdict == "sound"
-    assert lastbit.check(lambda x, y: x + y.detach(), lambda x, y: x + y, inputs, grad=["x", "y"]).verdict == "wrong"
+    assert lastbit.check(lambda x, y: x + detached(y), lambda x, y: x + y, inputs, grad=["x", "y"]).verdict == "wrong"
 
 
 def test_numpy_says_that_it_has_no_gradients():
@@ -139,7 +161,7 @@ import {0}
 
 def right(x, p):
     assert type(x).__module__.startswith("{0}")
-    return {0}.sqrt((x * x).sum())
+    return {1}.sqrt((x * x).sum())
 
 def wrong(x, p):
     return right(x[1:], p)
@@ -153,7 +175,7 @@ def test_a_file_gets_the_tensors_of_the_framework_that_it_imports(tmp_path):
     expected = {"torch": "sound", "paddle": "sound"}
     command += ["--impl=torch", "--impl=paddle"]
     for framework in MODULES:
-        (tmp_path / f"in_{framework}.py").write_text(KERNELS.format(framework))
+        (tmp_path / f"in_{framework}.py").write_text(KERNELS.format(framework, MODULES[framework].__name__))
         command += [f"--impl={framework}_{name}=in_{framework}.py:{name}" for name in ("right", "wrong")]
         expected |= {f"{framework}_right": "sound", f"{framework}_wrong": "wrong"}
     assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == 1

@@ -97,7 +97,7 @@ def framework_of(value: object) -> str | None:
         package = kind.__module__.partition(".")[0]
         if package in ("torch", "paddle") and kind.__name__ == "Tensor":
             return package
-        if package == "jax" and kind.__name__ in ("Array", "Tracer"):
+        if package in ("jax", "jaxlib") and kind.__name__ in ("ArrayImpl", "Tracer"):
             return "jax"
     return "numpy" if hasattr(type(value), "__dlpack__") else None
 

@@ -16,7 +16,7 @@ from lastbit._hunt.drafts import KINDS
 from lastbit._hunt.results import HuntResult, Plan, hunted
 from lastbit._hunt.source import identifier
 from lastbit._hunt.subject import Subject
-from lastbit._problem import Reference, carried_by_torch, native, prepare, whereabouts
+from lastbit._problem import Reference, carried_by_dlpack, native, prepare, whereabouts
 from lastbit._results import result_of
 from lastbit._worker import builtins
 
@@ -87,7 +87,7 @@ def hunt(
             listener(record, [tensor for _, tensor in arguments.tensors()], strict)
 
     try:
-        kernel, arguments = carried_by_torch(candidate, given)
+        kernel, arguments = carried_by_dlpack(candidate, given)
         framework, devices = whereabouts(arguments, kernel)
         subject = Subject(
             arguments,

@@ -53,12 +53,14 @@ class Sample:
         sample = samples[index % len(samples)]
         self.arguments = Arguments((sample.input, *sample.args), sample.kwargs)
         self.has_gradient &= any(getattr(x, "requires_grad", False) for _, x in self.arguments.tensors())
+        # The database says which function of the results has a gradient, such as the moduli of eigenvectors.
+        self.finish = sample.output_process_fn_grad if self.has_gradient and "eig" in operator else lambda y: y
 
     def function(self, device: str) -> Callable[..., Any]:
-        operator = self.op.op
+        operator, finish = self.op.op, self.finish
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            return operator(*args, **kwargs | ({"device": device} if "device" in kwargs else {}))
+            return finish(operator(*args, **kwargs | ({"device": device} if "device" in kwargs else {})))
 
         return call
 

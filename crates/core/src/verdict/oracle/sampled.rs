@@ -193,8 +193,10 @@ fn operands(
         if let Some(Some(noise)) = noise.get(output) {
             let noisiest = (NOISIEST_TRUTH * Format::Float32.unit_roundoff()).max(storage.unit_roundoff() / 2.0);
             let share = median(noise.iter().copied()) / typical_size(&values);
+            // A truth that cancels to zero is all noise, but far less of it than float32 makes.
+            let is_fine = median(noise.iter().copied()) < median(tight.iter().copied()) / 1024.0;
             ensure!(
-                share.is_nan() || share <= noisiest,
+                share.is_nan() || share <= noisiest || is_fine,
                 "the reference does not really run in float64: given float64, it is only good to about {share:.0e}"
             );
             for budget in [&mut tight, &mut loose] {
