@@ -11,11 +11,13 @@ import hunting
 import models
 import own_kernels
 import paddle_lines
+import quantised
 import sweeps
 import torch
 
 SECTIONS = {
-    "accuracy": lambda options: accuracy.accuracy(options.seeds, options.verbose),
+    "accuracy": lambda options: (accuracy.accuracy(options.seeds, options.verbose), quantised.real_bugs(options.seeds)),
+    "quantised": lambda options: quantised.real_bugs(options.seeds),
     "compare": lambda options: checks.compare(options.rounds),
     "check": lambda options: checks.check(options.rounds),
     "scaling": lambda _: checks.scaling(),

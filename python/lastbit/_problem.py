@@ -67,7 +67,11 @@ class Problem:
         usual = next((device for device in (*devices, *homes.values()) if device != "cpu"), "cpu")
         given = dict(enumerate(devices[: len(signature.placement.members)]))
         everywhere = [(given | homes).get(index, usual) for index in range(len(signature.slots))]
-        return Runner(candidate, signature, framework, everywhere or [usual], shared, casts, is_kernel=True)
+        dtypes = self.native.output_dtypes() if framework == "jax" else []
+        indices = frozenset(nth for nth, dtype in enumerate(dtypes) if dtype == "int64")
+        return Runner(
+            candidate, signature, framework, everywhere or [usual], shared, casts, is_kernel=True, indices=indices
+        )
 
     def shared_state(self, state: dict[str, Any], check_dtype: bool) -> dict[str, int]:
         """Pairs the candidate's state with the reference's by value, and among equals by name."""

@@ -67,6 +67,8 @@ class Runner:
     lend: Callable[[Tensor, str], Any] | None = None
     # The code under test gets poisoned memory, and no autograd unless it needs it.
     is_kernel: bool = False
+    # The int64 outputs that may come as int32, since JAX has no wider integers by default.
+    indices: frozenset[int] = frozenset()
     # The function gets row-major copies that share no memory.
     packs: bool = False
     # One call of the function, so no gradients under an all-ones upstream.
@@ -205,6 +207,9 @@ class Runner:
         with self.running():
             outputs, gradients, tensors, placed = self.attempt(inputs, ones=False)
             results = [_adapters.to_native(y) for y in (*outputs, *self.or_zeros(gradients, tensors))]
+            results = [
+                y.cast("int64") if nth in self.indices and y.dtype == "int32" else y for nth, y in enumerate(results)
+            ]
             for nth, where in signature.undefined.items():
                 if nth < len(outputs) and (y := results[nth]).shape == where.shape:
                     # A formula has NaN there.

@@ -16,7 +16,9 @@ from lastbit import _adapters
 from lastbit._adapters import numpy_adapter
 
 MODULES = {"torch": torch, "paddle": paddle, "numpy": np, "jax": jax.numpy}
-DTYPES = "float64 float32 float16 bfloat16 float8_e4m3fn float8_e5m2 int64 int32 int16 int8 uint8 bool complex64 complex128"
+DTYPES = (
+    "float64 float32 float16 bfloat16 float8_e4m3fn float8_e5m2 int64 int32 int16 int8 uint8 bool complex64 complex128"
+)
 LAYOUTS = {
     "dense": lambda x: x,
     "transposed": lambda x: x.transpose(2, 0, 1),

@@ -151,3 +151,15 @@ def test_the_command_line_runs_a_gpus_plan_and_names_its_unit(tmp_path):
     assert (run.returncode, run.stdout.count("gives 100% equal bits")) == (0, 2), run
     assert "drop output, on the matrix unit hopper" in run.stdout
     assert "add output, on the matrix unit ampere (A100, A2, ADA, L40S) with a float32 total, moved to" in run.stdout
+
+
+@pytest.mark.parametrize("draw", [torch.rand, torch.randn])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_tf32_passes_under_a_16_bit_result(draw, dtype):
+    def reference(a, b):
+        return (a @ b).to(dtype)
+
+    inputs = draw(64, 64), draw(64, 64)
+    on_h100 = lastbit.Plan.named("h100", reference, inputs).run
+    assert lastbit.check(on_h100, reference, inputs).passed
+    assert not lastbit.check(lambda a, b: on_h100(a * 1.01, b), reference, inputs).passed

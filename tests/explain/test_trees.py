@@ -185,3 +185,18 @@ def test_the_example_goes_from_paddles_sum_to_c_with_pytorchs_bits(capsys):
     assert int(lines[0].removeprefix("Paddle against PyTorch: ").removesuffix("%")) < 50
     assert [line.split(" in ")[0] for line in lines[1:3]] == ["drop output, added", "add output, added"]
     assert lines[-1] == "The C against PyTorch, on fresh inputs: 100%"
+
+
+def test_a_claim_on_few_results_holds_on_many():
+    def kernel(x):
+        return x.logsumexp(1)
+
+    for seed in (1, 3):
+        torch.manual_seed(seed)
+        found = lastbit.explain(kernel, kernel, (torch.randn(4, 100),))
+        share = sum((found.plan.run(x) == kernel(x)).float().mean() for x in torch.randn(100, 4, 100)) / 100
+        assert share >= found.matched - 0.04
+
+
+def test_constant_inputs_confirm_nothing():
+    assert "cannot confirm" in str(lastbit.explain(lambda x: x.sum(1), lambda x: x.sum(1), (torch.zeros(8, 100),)))

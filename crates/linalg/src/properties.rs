@@ -42,16 +42,25 @@ fn scaled(left: &Mat<Complex>, values: &Mat<Complex>) -> Mat<Complex> {
     Mat::from_fn(left.nrows(), values.ncols(), |i, j| left[(i, j)] * values[(0, j)])
 }
 
-/// Each column of `X` against its own size. An inverse may be good from the left and not from the right.
-fn solved(a: MatRef<Complex>, b: MatRef<Complex>, x: &Mat<Complex>) -> Breach {
-    let worst = |residual: Mat<Complex>, x: MatRef<Complex>| {
-        let scale = |column: usize| a.norm_l2() * x.col(column).norm_l2() / (a.nrows() as f64).sqrt();
-        let columns = (0..x.ncols()).map(|column| relative("A X = B", residual.col(column).norm_l2(), scale(column)));
-        columns.fold(exact("A X = B", true), |a, b| if b.size > a.size { b } else { a })
+/// The worst column of a residual. Elimination does not care how the columns of `a` are scaled, or its rows if it
+/// works on the transpose, so small rows or columns must not hide behind large ones.
+fn worst_column(a: MatRef<Complex>, x: MatRef<Complex>, residual: MatRef<Complex>) -> Breach {
+    let (rows, columns): (Vec<f64>, Vec<f64>) =
+        (0..a.nrows()).map(|at| (a.row(at).norm_l2(), a.col(at).norm_l2())).unzip();
+    let norm = |values: &dyn Fn(usize) -> f64| (0..a.nrows()).map(values).fold(0.0, f64::hypot);
+    let size = |k: usize| {
+        let by_columns = relative("", residual.col(k).norm_l2(), norm(&|at| columns[at] * modulus(x[(at, k)])));
+        let by_rows = relative("", norm(&|at| modulus(residual[(at, k)]) / rows[at]), x.col(k).norm_l2());
+        by_columns.size.min(by_rows.size)
     };
-    let right = worst(a * x - b, x.as_ref());
+    Breach { property: "A X = B", size: (0..x.ncols()).map(size).fold(0.0, f64::max) }
+}
+
+/// An inverse may be good from the left and not from the right.
+fn solved(a: MatRef<Complex>, b: MatRef<Complex>, x: &Mat<Complex>) -> Breach {
+    let right = worst_column(a, x.as_ref(), (a * x - b).as_ref());
     let is_inverse = b.ncols() == b.nrows() && b == Mat::<Complex>::identity(a.nrows(), a.nrows());
-    let left = is_inverse.then(|| worst((x * a - b).transpose().to_owned(), x.transpose()));
+    let left = is_inverse.then(|| worst_column(a.transpose(), x.transpose(), (x * a - b).transpose()));
     left.filter(|left| left.size < right.size).unwrap_or(right)
 }
 
@@ -85,12 +94,16 @@ impl Task {
             }
             (Kind::Cholesky, [lower]) => {
                 let is_positive = (0..n).all(|at| lower[(at, at)].re > 0.0 && lower[(at, at)].im == 0.0);
+                // The algorithm does not care how the diagonal is scaled.
+                let leveled = |of: Mat<Complex>| {
+                    Mat::from_fn(n, n, |i, j| of[(i, j)] / (a[(i, i)].re.sqrt() * a[(j, j)].re.sqrt()))
+                };
                 vec![
                     exact(
                         "the factor is triangular, with a positive diagonal",
                         is_positive && is_upper(lower.transpose()),
                     ),
-                    equals("A = L L^H", &hermitian(&a), lower * lower.adjoint()),
+                    equals("A = L L^H", &leveled(hermitian(&a)), leveled(lower * lower.adjoint())),
                 ]
             }
             (Kind::Qr | Kind::FullQr, [q, r]) => vec![

@@ -160,6 +160,10 @@ impl Problem {
         Ok(wrap_all(&self.solve(py, None, |problem, _| problem.truth())?.or_raise()?))
     }
 
+    fn output_dtypes(&mut self, py: Python) -> PyResult<Vec<String>> {
+        self.solve(py, None, |problem, _| call::dtypes::expected(problem).iter().map(ToString::to_string).collect())
+    }
+
     /// The record of the result, and its message.
     fn judge(
         &mut self,

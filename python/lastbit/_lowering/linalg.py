@@ -23,10 +23,10 @@ def matrices(*names: str) -> Callable[[Rule], Rule]:
     """Registers a rule that gets each float tensor as a pair."""
 
     def register(function: Rule) -> Rule:
-        def lower(f: Builder, results: Sequence[View | None], **given: Any) -> list[Any]:
+        def lower(f: Builder, results: Sequence[View | None], view: View, **given: Any) -> list[Any]:
             as_pairs = {key: each(Term, lambda x: x if x.is_integer else Pair(x), x) for key, x in given.items()}
             has_matrix = 0 not in given["x"].shape and any(view and math.prod(view.shape) for view in results)
-            found = function(f=f, results=results, **as_pairs) if has_matrix else of_nothing(f, function)
+            found = function(f=f, results=results, view=view, **as_pairs) if has_matrix else of_nothing(f, function)
             # What is left is empty, or LAPACK's report that all went well.
             padded = zip(results, [*found, *[None] * len(results)], strict=False)
             return [

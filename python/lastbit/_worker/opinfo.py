@@ -39,6 +39,10 @@ def operators() -> dict[str, Any]:
     return {op.full_name: op for op in kept}
 
 
+def arguments_of(sample: Any) -> Arguments:
+    return Arguments((sample.input, *sample.args), sample.kwargs)
+
+
 class Sample:
     """One call. The seed picks it from the operator's samples, and draws its values."""
 
@@ -48,10 +52,12 @@ class Sample:
         torch.manual_seed(seed)
         samples = list(self.op.sample_inputs("cpu", kind, requires_grad=self.has_gradient))
         random.Random(f"{operator} {seed}").shuffle(samples)
+        # An empty tensor shows nothing of the arithmetic, so those samples come last.
+        samples.sort(key=lambda sample: any(0 in x.shape for _, x in arguments_of(sample).tensors()))
         if not samples:
             raise ValueError(f"the database has no sample of {operator} in {dtype}")
         sample = samples[index % len(samples)]
-        self.arguments = Arguments((sample.input, *sample.args), sample.kwargs)
+        self.arguments = arguments_of(sample)
         self.has_gradient &= any(getattr(x, "requires_grad", False) for _, x in self.arguments.tensors())
         # The database says which function of the results has a gradient, such as the moduli of eigenvectors.
         self.finish = sample.output_process_fn_grad if self.has_gradient and "eig" in operator else lambda y: y

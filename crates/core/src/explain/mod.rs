@@ -45,6 +45,10 @@ const RUNS: u64 = 4;
 /// A scalar may match by chance in a few runs, so it gets as many as make up so many elements.
 const FEWEST_ELEMENTS: u64 = 24;
 
+/// A wrong order may still give nine results in ten, so a plan is confirmed on more, while the inputs stay this few.
+const FEWEST_CONFIRMING: u64 = 256;
+const MOST_CONFIRMING_INPUTS: u64 = 1 << 20;
+
 /// Attention may cost this much, so that the search sees many queries with several blocks of keys.
 const HEAD_WORK: usize = 1 << 28;
 
@@ -126,7 +130,9 @@ pub fn explain(
     let runs = (FEWEST_ELEMENTS / elements as u64).max(if is_large { 1 } else { RUNS });
     let shaken = |rounds: Range<u64>| rounds.map_while(|round| rerun(&[Variation::Shake(round)])).collect::<Vec<_>>();
     let given = Trial { inputs: inputs.to_vec(), outputs: kept_of(outputs) };
-    let (mut searched, mut fresh) = ([vec![given.clone()], shaken(1..runs)].concat(), shaken(runs..2 * runs));
+    let affordable = MOST_CONFIRMING_INPUTS / inputs.iter().map(Tensor::count).sum::<usize>().max(1) as u64;
+    let checks = (FEWEST_CONFIRMING / elements as u64).min(affordable).max(runs);
+    let (mut searched, mut fresh) = ([vec![given.clone()], shaken(1..runs)].concat(), shaken(runs..runs + checks));
     let most = if fresh.is_empty() { 0.5 } else { 1.0 };
     let mut search = Search::new(Evidence::new(&start, searched.clone(), work, most), framework);
     let probed = match is_rerunnable && !search.is_exact(&start) {
@@ -139,8 +145,8 @@ pub fn explain(
     let share_of = |plan: &Plan, trials: &[Trial]| evidence::equal_share(plan, trials, 0.0, confirm_work);
     if !fresh.is_empty() && search.fits(&plan) && share_of(&plan, &fresh)? < 0.999 {
         searched.append(&mut fresh);
-        searched.extend(shaken(2 * runs..3 * runs));
-        fresh = shaken(3 * runs..4 * runs);
+        searched.extend(shaken(runs + checks..2 * runs + checks));
+        fresh = shaken(2 * runs + checks..2 * (runs + checks));
         search = Search::new(Evidence::new(&start, searched, 3 * work, 1.0), framework);
         plan = search.run(&start, &probed.plan);
     }
@@ -159,7 +165,17 @@ pub fn explain(
     let unprobed = probed.too_long.iter().filter(|_| !search.fits(&plan));
     ambiguities
         .extend(unprobed.map(|&id| format!("{} has too many terms, or too few rows, to probe its order", names[id])));
+    let is_unmoved = |trial: &Trial| {
+        let is_same = |(a, b): (&Tensor, &Tensor)| (0..a.count()).all(|at| a.get(at).total_cmp(&b.get(at)).is_eq());
+        trial.outputs.iter().zip(&given.outputs).all(is_same)
+    };
     let (trials, skipped, confirmed_on) = match search.evidence.share_seen() {
+        _ if !fresh.is_empty() && fresh.iter().all(is_unmoved) => {
+            (fresh, 0.0, "inputs that all give the same result, which cannot confirm it")
+        }
+        _ if !fresh.is_empty() && 2 * elements * fresh.len() < FEWEST_CONFIRMING as usize => {
+            (fresh, 0.0, "fresh inputs, but too few results to be sure")
+        }
         _ if !fresh.is_empty() => (fresh, 0.0, "fresh inputs"),
         seen if given.outputs.iter().any(|output| evidence::part(output, seen) < output.count()) => {
             (vec![given], seen, "elements that the search never saw")

@@ -16,7 +16,7 @@ use super::{
 use crate::arithmetic::Model;
 use crate::compare::{Limits, compare};
 use crate::eval::Schedule;
-use crate::formula::Formula;
+use crate::formula::{Formula, Map, Op};
 use crate::{DType, Error, Format, Result, Tensor, forms};
 
 #[derive(Debug, Clone, PartialEq)]
@@ -272,9 +272,12 @@ fn agrees(formula: &Formula, inputs: &[Tensor], reference: &mut dyn Implementati
     let following = oracle::following(formula);
     let oracle = following.as_deref().unwrap_or(formula);
     let (run, effort) = (followed_run(oracle, inputs, &reference.run(inputs).ok()?).ok()?, Effort::default());
+    // In float64, several of PyTorch's special functions are only about as good as in float32.
+    let has_special = formula.nodes.iter().any(|node| matches!(node.op, Op::Map(Map::Special { .. })));
+    let format = formula.storage().min(if has_special { Format::Float32 } else { Format::Float64 });
     let (budgets, model) = (
         Budgets::new(oracle.formula(), &effort),
-        Model { tf32: formula.storage() == Format::Float32, ..Model::everywhere(formula.storage()) },
+        Model { tf32: formula.storage() == Format::Float32, ..Model::everywhere(format) },
     );
     let matches = |(output, own): (usize, &Tensor)| {
         let (place, allowance) = ((&run, output), Allowance::of(own));

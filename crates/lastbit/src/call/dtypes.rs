@@ -6,7 +6,7 @@ use lastbit_core::verdict::{Basis, Problem};
 use lastbit_core::{DType, Format, Tensor};
 
 /// The dtype that each output should have. Nothing where that cannot be found out.
-pub(super) fn expected(problem: &mut Problem) -> Vec<DType> {
+pub fn expected(problem: &mut Problem) -> Vec<DType> {
     match (&problem.basis, problem.reference.as_deref_mut()) {
         (Basis::Formula(formula), _) => formula.outputs().iter().map(|output| output.dtype).collect(),
         (_, Some(reference)) => reference.run(&problem.inputs).unwrap_or_default().iter().map(Tensor::dtype).collect(),

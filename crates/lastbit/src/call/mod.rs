@@ -3,7 +3,7 @@
 //! The core's verdict sees tensors in and tensors out. This layer knows what they are to the call: which arguments
 //! are written, which gradients a kernel need not give, and how the caller's tensors lie in memory.
 
-mod dtypes;
+pub mod dtypes;
 mod signature;
 
 use std::sync::Arc;

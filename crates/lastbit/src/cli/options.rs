@@ -176,7 +176,7 @@ pub struct Filter {
     /// Only these cases, by line
     #[arg(long, value_name = "63,70-73", value_delimiter = ',', value_parser = range)]
     pub only: Vec<RangeInclusive<usize>>,
-    /// Only these Paddle functions: a full name, its last part, or a pattern with *
+    /// Only these Paddle functions or `opinfo` operators: a full name, its last part, or a pattern with *
     #[arg(long = "api", value_name = "NAME", value_delimiter = ',')]
     pub apis: Vec<String>,
     /// Only cases whose first tensor has one of these dtypes

@@ -15,7 +15,7 @@ use crate::verdict::measure::Measure;
 use crate::verdict::score::{Sample, median};
 use crate::verdict::trials::{Recipe, Trial};
 use crate::verdict::variations::Variation;
-use crate::{Format, forms};
+use crate::{DType, Format, forms};
 
 type Fit = fn(&Evidence) -> Option<Prediction>;
 
@@ -94,10 +94,23 @@ fn narrow_result(evidence: &Evidence) -> Option<Prediction> {
     fits(evidence, None, Model::everywhere(format)).map(|_| Prediction::fitting(Form::NarrowResult(format)))
 }
 
+/// Whether a matrix product has float32 factors. That with the twiddles of a Fourier transform is none.
+pub(super) fn has_float32_product(evidence: &Evidence) -> bool {
+    let formula = evidence.case.formula;
+    let is_float32_input = |op: &Op| matches!(*op, Op::Input(at) if formula.inputs[at].dtype == DType::Float32);
+    evidence.nodes().filter(|(_, node)| node.op == Op::Contract).any(|(_, node)| {
+        let mut factors = node.args.iter().take(2).map(|&arg| &formula.nodes[formula.behind_views(arg)].op);
+        match evidence.storage {
+            Format::Float32 => factors.all(|op| *op != Op::Map(Map::Settled)),
+            Format::Float16 | Format::BFloat16 => factors.all(is_float32_input),
+            _ => false,
+        }
+    })
+}
+
 /// TF32's budget, if the case may use TF32 and the error is within it.
 pub(super) fn within_tf32(evidence: &Evidence) -> Option<Measure> {
-    let may_use =
-        evidence.storage == Format::Float32 && !evidence.case.is_named && evidence.has(|node| node.op == Op::Contract);
+    let may_use = !evidence.case.is_named && has_float32_product(evidence);
     let (model, allowance) = (Model { tf32: true, ..Model::harmless(Format::Float32) }, evidence.broken().allowance);
     may_use
         .then(|| evidence.case.budgets.measure(evidence.place(), model, allowance).ok())?

@@ -78,7 +78,7 @@ fn rounding_plans(evidence: &Evidence, accurate: &Plan) -> Vec<(Form, Plan)> {
         let narrowings = [Narrowing::Round(Format::Tf32), Narrowing::Truncate(Format::Tf32)];
         plans.extend(narrowings.map(|narrowing| (Form::Tf32, products(narrowing).with_each(is_long, on_unit))));
     }
-    plans.retain(|(form, _)| *form != Form::Tf32 || evidence.storage == Format::Float32);
+    plans.retain(|(form, _)| *form != Form::Tf32 || fits::has_float32_product(evidence));
     for format in narrow_formats(evidence) {
         let constants =
             evidence.nodes().filter(|(_, node)| !node.integer).filter_map(|(id, node)| Some((id, node.constant()?)));
