@@ -19,9 +19,9 @@ Function = Callable[..., torch.Tensor]
 Inputs = tuple[torch.Tensor, ...]
 
 
-def assert_close(actual: torch.Tensor, expected: torch.Tensor) -> None:
+def assert_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float = 0.05) -> None:
     """With tolerances that pass, since a failure costs it more."""
-    torch.testing.assert_close(actual, expected, rtol=0.05, atol=0.05)
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
 
 
 def read_both(actual: torch.Tensor, expected: torch.Tensor) -> object:
@@ -52,7 +52,9 @@ def cases(batch: int = 16) -> Iterator[tuple[str, Function, Inputs]]:
     yield "LayerNorm, float16", lambda x, w, b: F.layer_norm(x, (1024,), w, b), normal(half, rows, (1024,), (1024,))
     yield "softmax, float16", lambda x: x.softmax(-1), normal(half, rows)
     yield "GELU, float16", F.gelu, normal(half, rows)
-    for dtype in (torch.bfloat16, torch.float32):
+    # Without instructions for it, PyTorch takes many minutes over a bfloat16 product of this size.
+    has_bfloat16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    for dtype in (torch.bfloat16, torch.float32) if has_bfloat16 else (torch.float32,):
         yield f"matmul, {name_of(dtype)}", torch.matmul, normal(dtype, (128 * batch, 2048), (2048, 2048))
         convolution = partial(F.conv2d, padding=1)
         yield f"convolution, {name_of(dtype)}", convolution, normal(dtype, (2 * batch, 64, 56, 56), (64, 64, 3, 3))
@@ -73,22 +75,27 @@ def check(rounds: int) -> None:
     small = ("LayerNorm, float16, 16 x 256", lambda x: F.layer_norm(x, (256,)), (torch.randn(16, 256).half(),))
     for name, function, inputs in itertools.chain(cases(), [small]):
         ours, theirs = best_times([partial(run, function, inputs) for run in (our_check, usual_check)], rounds)
-        row(name, milliseconds(ours), milliseconds(theirs), f"{theirs / ours:.1f}")
+        row(name, milliseconds(ours), milliseconds(theirs), f"{theirs / ours:.2g}")
 
 
-def cost(case: int, batch: int) -> tuple[str, float, int]:
-    """A case's name, a check's seconds, and the bytes that it adds to this process's peak. Linux only."""
+def added_memory(run: Callable[[], object]) -> int:
+    """The bytes that a run adds to this process's peak. Linux only."""
 
     def memory(field: str) -> int:
         return int(Path("/proc/self/status").read_text().split(field + ":")[1].split()[0]) << 10
 
-    our_check(*next(itertools.islice(cases(1), case, None))[1:])
-    name, function, inputs = next(itertools.islice(cases(batch), case, None))
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = memory("VmRSS")
-    our_check(function, inputs)
-    added = memory("VmHWM") - before
+    run()
+    return memory("VmHWM") - before
+
+
+def cost(case: int, batch: int) -> tuple[str, float, int]:
+    """A case's name, a check's seconds, and the bytes that it adds."""
+    our_check(*next(itertools.islice(cases(1), case, None))[1:])
+    name, function, inputs = next(itertools.islice(cases(batch), case, None))
+    added = added_memory(partial(our_check, function, inputs))
     return name, best_times([partial(our_check, function, inputs)], 3)[0], added
 
 
@@ -96,6 +103,6 @@ def scaling() -> None:
     heading("Ten times the work", "Time", "Growth", "Added memory", "Growth")
     # A process of its own for each, so that no freed memory of another is reused.
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for case in range(6):
+        for case in range(len(list(cases(1))[:6])):
             (name, short, little), (_, long, much) = (pool.apply(cost, (case, batch)) for batch in (16, 160))
             row(name, milliseconds(long), f"{long / short:.1f}", f"{much >> 20} MiB", f"{much / little:.1f}")

@@ -12,6 +12,7 @@ import models
 import own_kernels
 import paddle_lines
 import quantised
+import rounded
 import sweeps
 import torch
 
@@ -20,6 +21,8 @@ SECTIONS = {
     "quantised": lambda options: quantised.real_bugs(options.seeds),
     "compare": lambda options: checks.compare(options.rounds),
     "check": lambda options: checks.check(options.rounds),
+    "rounded": lambda options: rounded.rounded(options.rounds),
+    "attention": lambda _: rounded.long_attention(),
     "scaling": lambda _: checks.scaling(),
     "explain": lambda _: explaining.explaining(),
     "hunt": lambda options: hunting.false_alarms(options.tries, options.verbose),

@@ -7,7 +7,7 @@ use lastbit::cases::{self, Body};
 use lastbit::files::{self, Bytes, Hints};
 use lastbit::report::{self, Summary};
 use lastbit::rules::Rule;
-use lastbit_core::rule::Sides;
+use lastbit_core::compare::rule::Sides;
 use lastbit_core::{DType, Tensor};
 
 /// The text's encoding, the cutting into cases, and the JSON format.

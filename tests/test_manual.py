@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from lastbit import _native
 from lastbit._lowering.table import RULES
@@ -17,19 +18,46 @@ ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
+# The exit status of each command on a page, in order.
+STATUSES = {
+    "README.md": [1],
+    "explaining.md": [0, 0],
+    "hunting.md": [1],
+    "models.md": [1, 1],
+    "operators.md": [0],
+    "paddle.md": [1, 0],
+    "rules-and-formats.md": [0, 0, 1],
+    "sweeps.md": [1, 0, 1, 1, 1],
+}
+
 
 @each_page
 def test_examples_run(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "example"}
+    namespace, statuses = {"__name__": "example"}, []
     for language, block in re.findall(r"^```(python|console)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
         if language == "python":
             exec(compile(block, str(page), "exec"), namespace)
             continue
         for arguments in re.findall(r"^\$ (?:lastbit|cargo run --release --) (.*)", block, re.MULTILINE):
             run = subprocess.run([sys.executable, "-m", "lastbit", *shlex.split(arguments)], capture_output=True)
-            assert (run.returncode in (0, 1), b"Traceback" in run.stderr) == (True, False), (arguments, run.stderr)
+            assert b"Traceback" not in run.stderr, (arguments, run.stderr)
+            statuses.append(run.returncode)
+    assert statuses == STATUSES.get(page.name, [])
+
+
+@pytest.mark.parametrize("name", ["README.md", "README.zh-CN.md"])
+def test_the_first_example_fails_as_the_readme_says(name):
+    code, message = re.findall(r"^```(?:python|text)\n(.*?)^```", (ROOT / name).read_text(), re.DOTALL | re.MULTILINE)[
+        :2
+    ]
+    exec(code, example := {})
+    with pytest.raises(AssertionError) as failure:
+        example["test_my_kernel"]()
+    assert f"AssertionError: {failure.value}".startswith(message.strip())
+    x = torch.randn(64, 512).half()
+    torch.testing.assert_close(example["my_kernel"](x), example["rms_norm"](x))
 
 
 def anchors(page):

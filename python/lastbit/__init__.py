@@ -1,15 +1,15 @@
 """Is this kernel right, which side is at fault, why, and what makes the bits match?"""
 
 from lastbit import _native, ops
-from lastbit._check import assert_accurate, check, compare
-from lastbit._explain import Explanation, Plan, explain
+from lastbit._api.check import assert_accurate, check, compare
+from lastbit._api.explain import Explanation, Plan, explain
+from lastbit._api.locate import locate, watch
+from lastbit._api.quantize import dequantize, quantize
+from lastbit._api.results import Finding, Metrics, Result
 from lastbit._hunt import hunt
 from lastbit._hunt.results import HuntResult
-from lastbit._locate import locate, watch
 from lastbit._models.results import ModelResult, ModuleResult
-from lastbit._quantize import dequantize, quantize
 from lastbit._record import record
-from lastbit._results import Finding, Metrics, Result
 
 __version__ = _native.VERSION
 

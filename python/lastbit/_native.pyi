@@ -2,7 +2,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, final
 
 from lastbit import _native_ops
-from lastbit._runner import FirstRun
+from lastbit._call.runner import FirstRun
 
 ops = _native_ops
 
@@ -13,6 +13,8 @@ _Value: TypeAlias = Term | float
 _Runner: TypeAlias = Callable[[list[Tensor]], list[Tensor]]
 _Axes: TypeAlias = Sequence[tuple[int, int, Sequence[int] | None]]
 _Settings: TypeAlias = tuple[_Shape, _Shape, _Shape, int]
+
+class Refusal(Exception): ...
 
 @final
 class Tensor:

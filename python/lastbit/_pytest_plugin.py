@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from lastbit import _native
-from lastbit._check import SESSION
+from lastbit._api.check import SESSION
 
 PROPERTY = "lastbit_results"
 MOST_LISTED = 20

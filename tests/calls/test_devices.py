@@ -84,17 +84,21 @@ class Foreign:
     def __array__(self, *arguments, **options):
         raise TypeError("implicit conversion to a NumPy array is not allowed")
 
+
+class OfLibrary(Foreign):
+    """Its library can make one from any other's."""
+
     def __array_namespace__(self):
-        return Foreign
+        return OfLibrary
 
     @staticmethod
     def from_dlpack(tensor):
-        return Foreign(torch.from_dlpack(tensor))
+        return OfLibrary(torch.from_dlpack(tensor))
 
 
 def test_dlpack_arrays_that_numpy_cannot_read():
     x = torch.randn(8, 30)
-    narrow = Foreign(x.bfloat16()[:, :20])
+    narrow = OfLibrary(x.bfloat16()[:, :20])
     assert lastbit.compare(Foreign(x), x).bit_equal_ratio == 1
     assert lastbit.compare(narrow, narrow.tensor).bit_equal_ratio == 1
     assert verdict(lambda x: Foreign(x.tensor.exp()), torch.exp, (narrow,)) == "sound"

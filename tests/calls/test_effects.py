@@ -48,10 +48,10 @@ def test_a_reference_without_a_result_or_an_effect_is_an_error():
 
 def test_effects_are_found_without_a_formula():
     def reference(x, out):
-        out.copy_(torch.fft.fft(x).abs())
+        out.copy_(torch.matrix_exp(x))
 
-    x = torch.randn(4, 16)
-    inputs = (x, torch.fft.fft(x).abs())
+    x = torch.randn(4, 3, 3)
+    inputs = (x, torch.matrix_exp(x))
     result = lastbit.check(reference, reference, inputs)
     assert (result.passed, result.basis) == (True, "sampled")
     assert verdict(lambda x, out: reference(x[1:], out[1:]), reference, inputs) == "wrong"

@@ -74,10 +74,9 @@ def test_tensors_are_found_in_any_object_and_the_rest_is_listed(diff, save):
     "make",
     [
         lambda: ONES.to_sparse(),
-        lambda: ONES.to(torch.complex64),
         lambda: torch.quantize_per_tensor(ONES, 1.0, 0, torch.qint8),
         lambda: ONES.untyped_storage(),
-        lambda: np.ones(2, np.complex64),
+        lambda: np.ones(2, np.longdouble),
         lambda: np.ma.ones(2),
     ],
 )
@@ -88,6 +87,14 @@ def test_a_tensor_that_cannot_be_read_is_no_pass(diff, save, make):
     assert ("x.pt: odd: " in run.out, "w: passes" in run.out) == (True, True)
     judged = lastbit("judge", "--op=p_norm", "--inputs=x.pt", "--output=x.pt")
     assert (judged.status, "x.pt: odd: " in judged.err) == (2, True)
+
+
+@pytest.mark.parametrize("save", [torch.save, save_legacy])
+@pytest.mark.parametrize("make", [torch.tensor, np.array])
+def test_a_complex_tensor_differs_by_its_imaginary_part(diff, save, make):
+    save({"same": make([1 + 2j, 3j]), "other": make([1 + 2j, 3j])}, "a.pt")
+    save({"same": make([1 + 2j, 3j]), "other": make([1 - 2j, 3j])}, "b.pt")
+    assert passes(diff("a.pt", "b.pt", "--json")) == {"same": True, "other": False}
 
 
 def with_scale(x, scale):

@@ -211,6 +211,6 @@ def test_a_plan_survives_saving_and_a_damaged_one_is_refused(tmp_path):
 def test_refuses_a_reference_without_a_formula_and_outputs_of_another_shape():
     x = normal(8, 8, dtype=torch.float32)
     with pytest.raises(ValueError, match="no formula"):
-        lastbit.explain(torch.linalg.inv, torch.linalg.inv, (x,))
+        lastbit.explain(torch.matrix_exp, torch.matrix_exp, (x,))
     with pytest.raises(ValueError, match=r"has shape \[8\], not \[8, 8\]"):
         lastbit.explain(lambda x: x[0], torch.exp, (x,))

@@ -119,3 +119,20 @@ def test_determinants_have_a_formula(dtype):
     result = lastbit.check(lambda a: torch.linalg.det(a.mT), torch.linalg.det, (a,), grad=True)
     assert (result.verdict, result.basis) == ("sound", "formula")
     assert lastbit.check(lambda a: torch.linalg.det(a[:, [1, 0, 2, 3, 4]]), torch.linalg.det, (a,)).verdict == "wrong"
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("size", [6, 24, 70])
+def test_vectors_of_a_null_space_are_free_but_orthonormal(dtype, size):
+    def gram(vectors):
+        return vectors.mH @ vectors
+
+    a = torch.randn(size, 3, dtype=dtype) @ torch.randn(3, size, dtype=dtype)
+    finders = [lambda a: torch.linalg.svd(a).U, lambda a: torch.linalg.svd(a).Vh.mH, lambda a: torch.linalg.qr(a).Q]
+    for find in [*finders, lambda a: torch.linalg.eigh(a @ a.mH).eigenvectors.flip(1)]:
+
+        def reference(a, find=find):
+            return gram(find(a))
+
+        assert lastbit.check(reference, reference, (a,)).passed
+        assert not lastbit.check(lambda a, find=find: gram(find(a) * (torch.arange(size) < 3)), reference, (a,)).passed

@@ -11,7 +11,7 @@ FLAG = "FLAGS_use_accuracy_compatible_kernel"
 
 LINES = {
     "divisor": "F.avg_pool2d(f[1,2,16,16], 3, 2, 1, divisor_override=4)",
-    "no row": "linalg.qr(f[6,4])",
+    "no row": "linalg.matrix_rank(f[6,4])",
     "complex result": "fft.rfft(f[4,6])",
     "unmodelled argument": "round(f[9], decimals=2)",
     "unmodelled value": "topk(f[9], 3, sorted=False)",
@@ -52,7 +52,6 @@ def test_the_divisor_of_average_pooling_is_wrong_in_paddle_only(run):
     ("name", "gap"),
     [
         ("no row", "has no reference in the table"),
-        ("complex result", "has no reference in the table"),
         ("unmodelled argument", "does not model the argument decimals"),
         ("unmodelled value", "does not model sorted=False"),
         ("unmodelled form", "does not model"),
@@ -98,8 +97,9 @@ def test_invalid_indices_accuse_nobody(run):
     assert result(run, "list of index tensors")["verdict"] == "sound"
 
 
-def test_complex_inputs_are_skipped(run):
-    assert result(run, "complex input")["status"] == "skipped"
+@pytest.mark.parametrize("name", ["complex input", "complex result"])
+def test_complex_tensors_are_judged_on_a_formula(run, name):
+    assert (result(run, name)["verdict"], result(run, name)["basis"]) == ("sound", "formula")
 
 
 def test_a_line_can_only_call_a_tensor_function(run):

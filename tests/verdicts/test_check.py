@@ -175,7 +175,7 @@ def test_every_run_gets_the_callers_strides_and_offset():
 
 def test_a_sampled_truth_that_passes_through_float32_is_not_taken_for_exact():
     def rotate(x, angles):
-        pairs = torch.view_as_complex(x.float().view(8, -1, 2))
+        pairs = torch.view_as_complex(torch.from_numpy(x.numpy()).float().view(8, -1, 2))
         return torch.view_as_real(pairs * torch.polar(torch.ones(angles.shape), angles.float())).flatten(1).type_as(x)
 
     def in_float64(x, angles, stretch=1):

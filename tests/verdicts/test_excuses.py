@@ -1,5 +1,6 @@
 """An excuse must predict the error in every run, and a message must not contradict itself."""
 
+import copy
 import math
 
 import pytest
@@ -193,11 +194,28 @@ def test_hinges_that_may_flip_do_so_each_on_its_own(seed):
     assert lastbit.check(hinge_on_shared_rows, hinge_on_shared_rows, (x,), grad=True).passed
 
 
+class WideConvolution(torch.nn.Conv2d):
+    def forward(self, x):
+        return F.conv2d(x.float(), self.weight.float(), self.bias.float()).to(x.dtype)
+
+
+def with_wide_convolutions(network):
+    network = copy.deepcopy(network)
+    for layer in network[::2][:-1]:
+        layer.__class__ = WideConvolution
+    return network
+
+
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("layers", [1, 2])
 def test_near_ties_in_a_max_pool_accuse_nobody(layers, seed):
     torch.manual_seed(seed)
     convolutions = [torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU(), torch.nn.Conv2d(8, 8, 3), torch.nn.ReLU()]
     network = torch.nn.Sequential(*convolutions[: 2 * layers], torch.nn.MaxPool2d(2)).bfloat16()
-    result = lastbit.check(network, network, (torch.randn(4, 3, 12, 12).bfloat16(),), grad=True)
+    inputs = (torch.randn(4, 3, 12, 12).bfloat16(),)
+    result = lastbit.check(with_wide_convolutions(network), network, inputs, grad=True)
     assert result.passed or (layers == 2 and result.row == "no_power"), result
+    # Without oneDNN, as on a CPU with no bfloat16 instructions, the backward pass rounds its partial sums.
+    with torch.backends.mkldnn.flags(enabled=False):
+        result = lastbit.check(network, network, inputs, grad=True)
+    assert result.passed or result.row == "no_power", result

@@ -82,8 +82,8 @@ def test_a_cast_in_the_reference_is_a_rounding_point_unless_it_is_all_that_it_do
     [
         (lambda x: torch.from_numpy(np.exp(x.numpy())), "numpy"),
         (lambda x: x / x.abs().max().item(), "reads a value"),
-        (lambda x: torch.linalg.inv(x + 8 * torch.eye(8, dtype=x.dtype)), "linalg"),
-        (lambda x: x.cummin(0).indices.float() * x, "has no formula"),
+        (torch.linalg.matrix_exp, "linalg"),
+        (lambda x: x.mode(0).indices.float() * x, "has no formula"),
     ],
 )
 def test_what_has_no_formula_is_judged_on_samples(reference, obstacle):

@@ -93,7 +93,7 @@ def test_what_is_picked_at_a_tie_proves_nothing():
 
 def test_a_sampled_budget_stays_narrow_where_most_true_values_are_zero():
     def gram_of_q(x):
-        q = torch.linalg.qr(x).Q
+        q = torch.linalg.qr(torch.from_numpy(x.numpy())).Q
         return q.T @ q
 
     def loses_a_column(x):

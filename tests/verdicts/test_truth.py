@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lastbit._arguments import Arguments
-from lastbit._problem import native, prepare
+from lastbit._call.arguments import Arguments
+from lastbit._call.problem import native, prepare
 
 mpmath.mp.prec = 200
 exact = np.vectorize(mpmath.mpf, otypes=[object])

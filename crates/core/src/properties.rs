@@ -6,10 +6,10 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use crate::arithmetic::{Budget, Exact, Model, Simulated};
-use crate::eval::{Demand, Evaluation};
+use crate::eval::{Demand, Evaluation, Windows};
 use crate::formula::{Builder, Fold, Formula, Map, Output};
+use crate::numbers::random::Key;
 use crate::plan::{Order, Plan, Summation};
-use crate::random::Key;
 use crate::verdict::{Problem, Verdict};
 use crate::{DType, Draw, Result, Tensor};
 
@@ -46,6 +46,25 @@ fn cases() -> impl Strategy<Value = (Formula, Vec<Tensor>, Key)> {
             (formula(operator, dtype, rows, columns).unwrap(), inputs, key.part(2))
         },
     )
+}
+
+/// The formula followed by steps that move its elements about, with axes and directions at random.
+fn rearranged(formula: &Formula, key: Key) -> Result<Formula> {
+    let (f, mut y) = (Builder::from(formula.clone()), formula.roots()[0]);
+    for step in (0..3).map(|step| key.part(step)) {
+        let axis = step.below(0, 2);
+        let size = f.shape(y)[axis];
+        y = match step.below(1, 7) {
+            0 => f.swap_axes(y, 0, 1)?,
+            1 => f.slice(y, axis, size - 1, -1, size)?,
+            2 => f.slice(y, axis, size / 3, 1, size - size / 3)?,
+            3 => f.scan(Fold::Max, y, axis)?,
+            4 => f.gather(y, axis, f.select(f.unary(Map::Sin, f.positions(&f.shape(y))?)?, axis, size, true)?)?,
+            5 => f.scatter(y, axis, f.select(f.positions(&f.shape(y))?, axis, size, true)?, y, true)?,
+            _ => f.concat(&[y, f.sum(y, &[axis])?], axis)?,
+        };
+    }
+    f.finish(vec![Output::new("output", y, DType::Float32)])
 }
 
 /// Float32 sums in some order.
@@ -106,6 +125,22 @@ proptest! {
         let whole = Evaluation::new(&formula, &inputs, Simulated(&plan), &roots);
         let [part, whole] = [part, whole].map(|evaluation| evaluation.unwrap().at(roots[0], &first));
         prop_assert_eq!(part.span().values(), whole.span().values());
+    }
+
+    #[test]
+    fn windows_cover_a_node_once_and_have_its_values((formula, inputs, key) in cases()) {
+        let formula = rearranged(&formula, key).unwrap();
+        let root = formula.roots()[0];
+        let whole = Evaluation::new(&formula, &inputs, Exact, &[root]).unwrap().whole(root);
+        let sizes = Windows::from_small(&formula, root);
+        let mut values = Vec::<f64>::new();
+        for window in sizes[key.below(9, sizes.len())].all() {
+            prop_assert_eq!(window.start, values.len());
+            let part = Evaluation::window(&formula, &inputs, Exact, (root, window.clone())).unwrap();
+            values.extend(part.at(root, &window.collect::<Vec<_>>()).span().values());
+        }
+        prop_assert_eq!(values.len(), whole.len());
+        prop_assert!(values.iter().zip(whole.span().values()).all(|(a, b)| (a - b).abs() <= 1e-12 * (1.0 + b.abs())));
     }
 }
 

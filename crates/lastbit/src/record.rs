@@ -2,7 +2,7 @@
 //! added, with a default, but any other change needs a new schema number and a migration.
 
 use indexmap::IndexMap;
-use lastbit_core::rule::Outcome;
+use lastbit_core::compare::rule::Outcome;
 use lastbit_core::verdict::{self, Basis, Judgement, OutputJudgement, Short};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

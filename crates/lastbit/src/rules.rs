@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::LazyLock;
 
-use lastbit_core::rule::{Gates, Sides};
+use lastbit_core::compare::rule::{Gates, Sides};
 use lastbit_core::{DType, Error, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use toml::{Table, Value};

@@ -3,7 +3,7 @@
 #[path = "../../../fuzz/parsers.rs"]
 mod parsers;
 
-use lastbit_core::random::Key;
+use lastbit_core::numbers::random::Key;
 
 const MUTATIONS: u64 = 3000;
 

@@ -1,6 +1,6 @@
 //! Takes from another set of results what a factorization leaves open: signs, phases and order.
 
-use faer::Mat;
+use faer::{Mat, MatRef, Scale};
 
 use crate::{Complex, Kind, ONE, Task, flattened, modulus};
 
@@ -48,5 +48,28 @@ impl Task {
             }
         }
         flattened(&own)
+    }
+
+    /// A move of the results, without the part that would leave their vectors no longer orthonormal to first order.
+    /// Vectors that are free, as those of a null space, move far, and that part is then large.
+    pub fn keeping_orthonormal(self, results: &[Complex], moves: &[Complex]) -> Vec<Complex> {
+        let (own, mut moves) = (self.split(results), self.split(moves));
+        let turning = |vectors: MatRef<Complex>, by: MatRef<Complex>| {
+            let overlaps = vectors.adjoint() * by;
+            by - vectors * (&overlaps + overlaps.adjoint()) * Scale(ONE / 2.0)
+        };
+        let (columns, rows) = match self.kind {
+            Kind::Qr | Kind::FullQr => (Some(0), None),
+            Kind::Svd | Kind::FullSvd => (Some(0), Some(2)),
+            Kind::Eigh => (Some(1), None),
+            _ => (None, None),
+        };
+        if let Some(nth) = columns {
+            moves[nth] = turning(own[nth].as_ref(), moves[nth].as_ref());
+        }
+        if let Some(nth) = rows {
+            moves[nth] = turning(own[nth].transpose(), moves[nth].transpose()).transpose().to_owned();
+        }
+        flattened(&moves)
     }
 }

@@ -13,6 +13,7 @@ use lastbit::record::{Outcomes, Record, Versions};
 use lastbit::sweep::store::{Existing, Store};
 use lastbit_core::verdict;
 use lastbit_core::{Error, Result};
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
 use crate::OrRaise;
@@ -20,11 +21,17 @@ use crate::judge::{Problem, Runner};
 use crate::tensor::{Tensor, unwrap_all, wrap_all};
 use crate::worker::Caller;
 
+pyo3::create_exception!(lastbit._native, Refusal, PyException, "The reference does not accept the case.");
+
 /// An object of the Python package, called by method name.
 struct Object(Py<PyAny>);
 
 fn attached<T>(call: impl FnOnce(Python) -> PyResult<T>) -> Result<T> {
-    Python::attach(|py| call(py).map_err(|cause| Error(cause.to_string().trim_start_matches("Refusal: ").into())))
+    let words = |py: Python, cause: PyErr| match cause.is_instance_of::<Refusal>(py) {
+        true => cause.value(py).to_string(),
+        false => cause.to_string(),
+    };
+    Python::attach(|py| call(py).map_err(|cause| Error(words(py, cause))))
 }
 
 impl Host for Object {

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use lastbit::call::{self, Dtypes, FirstRun, Kernel, Role, Signature, Slot};
 use lastbit::rules::Rule;
+use lastbit_core::compare::rule::Sides;
 use lastbit_core::explain::{Borrowing, explain};
 use lastbit_core::formula::builtin::{self, Builtin};
-use lastbit_core::rule::Sides;
 use lastbit_core::verdict::{self, Basis, Implementation, Precision, kept};
 use lastbit_core::{DType, Result};
 use pyo3::prelude::*;
@@ -134,7 +134,7 @@ impl Problem {
             FormulaOrObstacle::Obstacle(obstacle) => (names, Basis::Sampled(obstacle)),
             FormulaOrObstacle::Formula(formula) => {
                 let posed = || verdict::Problem::new(formula.0, inputs.clone()).map(|posed| (posed.names, posed.basis));
-                lastbit_core::threads::with_live_threads(posed).or_raise()?
+                lastbit_core::machine::threads::with_live_threads(posed).or_raise()?
             }
         };
         Ok(Self { inputs, signature, names, basis, reference: reference.map(Arc::new), precision })

@@ -28,7 +28,7 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::command::{main, read_tensors, serve, write_report};
+    use crate::command::{Refusal, main, read_tensors, serve, write_report};
     #[pymodule_export]
     use crate::explain::Plan;
     #[pymodule_export]
@@ -48,6 +48,6 @@ mod _native {
     /// Names this process as the owner of the threads, before anything can fork.
     #[pymodule_init]
     fn init(_module: &Bound<PyModule>) -> PyResult<()> {
-        lastbit_core::threads::with_live_threads(|| Ok(()))
+        lastbit_core::machine::threads::with_live_threads(|| Ok(()))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use lastbit_core::random::Key;
+use lastbit_core::numbers::random::Key;
 use lastbit_core::{Cast, DType, Draw, Format};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};

@@ -6,7 +6,7 @@ use std::panic::resume_unwind;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
 
-use lastbit_core::threads::{Cancellation, with_live_threads};
+use lastbit_core::machine::threads::{Cancellation, with_live_threads};
 use lastbit_core::{Error, Result};
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;

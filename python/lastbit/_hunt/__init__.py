@@ -8,16 +8,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
-from lastbit._arguments import Arguments
-from lastbit._check import SESSION
-from lastbit._gradients import Grad, names_in
+from lastbit._api.check import SESSION
+from lastbit._api.results import result_of
+from lastbit._call.arguments import Arguments
+from lastbit._call.gradients import Grad, names_in
+from lastbit._call.problem import Reference, carried_by_dlpack, native, prepare, whereabouts
 from lastbit._hunt.attempts import in_full
 from lastbit._hunt.drafts import KINDS
 from lastbit._hunt.results import HuntResult, Plan, hunted
 from lastbit._hunt.source import identifier
 from lastbit._hunt.subject import Subject
-from lastbit._problem import Reference, carried_by_dlpack, native, prepare, whereabouts
-from lastbit._results import result_of
 from lastbit._worker import builtins
 
 MAX_ELEMENTS = 1 << 18

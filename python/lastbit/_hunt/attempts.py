@@ -9,11 +9,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lastbit._check import judged
+from lastbit._api.check import judged
+from lastbit._call.problem import Problem
+from lastbit._call.runner import FirstRun, Runner
 from lastbit._hunt.drafts import Change, values_of
 from lastbit._hunt.subject import Call, Function, Subject
-from lastbit._problem import Problem
-from lastbit._runner import FirstRun, Runner
 
 FAILING = ("lossy", "wrong")
 

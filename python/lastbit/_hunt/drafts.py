@@ -11,8 +11,8 @@ import numpy as np
 
 from lastbit import _adapters
 from lastbit._adapters import View
+from lastbit._call.placement import bits, from_bits, within
 from lastbit._native import Tensor
-from lastbit._placement import bits, from_bits, within
 
 Random = np.random.Generator
 Shape = tuple[int, ...]

@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 
 from lastbit import _native
-from lastbit._arguments import Arguments, is_named, name_of, positional_names
-from lastbit._effects import same_bits
+from lastbit._call.arguments import Arguments, is_named, name_of, positional_names
+from lastbit._call.effects import same_bits
+from lastbit._call.placement import Placement, is_marked
+from lastbit._call.problem import native
 from lastbit._hunt import integers
 from lastbit._hunt.drafts import Draft, Key, Layout, Operand, Random, Recipe, Shape, values_of
 from lastbit._hunt.subject import Call, Subject
 from lastbit._native import Tensor
-from lastbit._placement import Placement, is_marked
-from lastbit._problem import native
 
 # Fresh values come from a sample of the example's, and beyond this many they repeat.
 SAMPLE = 1 << 14

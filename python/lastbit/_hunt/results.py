@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lastbit import _native
+from lastbit._api.results import Result
 from lastbit._hunt import source
 from lastbit._hunt.attempts import Attempt
 from lastbit._hunt.drafts import Recipe
 from lastbit._hunt.search import Search
 from lastbit._hunt.subject import Subject, quietly
-from lastbit._results import Result
 
 MOST_LISTED = 4
 

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from lastbit._call.modules import is_module
 from lastbit._hunt import settings, triggers, values
 from lastbit._hunt.attempts import Attempt, attempt
 from lastbit._hunt.drafts import Change, Draft, Recipe, Shape, values_of
 from lastbit._hunt.example import Example
 from lastbit._hunt.shapes import HANDY, Shapes
 from lastbit._hunt.subject import Subject, surveyed
-from lastbit._modules import is_module
 
 # A call that cannot be made smaller still gets this many tries, whatever they cost.
 FEWEST_TRIES = 32

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from lastbit._effects import same_bits
-from lastbit._gradients import is_wanted
+from lastbit._call.effects import same_bits
+from lastbit._call.gradients import is_wanted
+from lastbit._call.modules import contents_of, is_module, state_of
+from lastbit._call.problem import native
 from lastbit._hunt.drafts import Change, Draft, Key
 from lastbit._hunt.example import Example
 from lastbit._hunt.subject import called_through, surroundings
-from lastbit._modules import contents_of, is_module, state_of
-from lastbit._problem import native
 
 
 def revision(**fields: Any) -> Callable[[Draft], Draft]:

@@ -10,7 +10,7 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-from lastbit._arguments import Arguments
+from lastbit._call.arguments import Arguments
 from lastbit._hunt.drafts import Operand, values_of
 from lastbit._hunt.example import Example
 from lastbit._hunt.subject import Call, surroundings

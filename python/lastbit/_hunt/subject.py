@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lastbit._arguments import Arguments, positional_names
-from lastbit._effects import same_bits
-from lastbit._gradients import Grad
+from lastbit._call.arguments import Arguments, positional_names
+from lastbit._call.effects import same_bits
+from lastbit._call.gradients import Grad
+from lastbit._call.modules import TURN, is_module, state_of
+from lastbit._call.problem import Problem, Reference, native
+from lastbit._call.runner import Runner
+from lastbit._call.signature import Role, Signature, Slot
 from lastbit._hunt.drafts import Draft
-from lastbit._modules import TURN, is_module, state_of
 from lastbit._native import Tensor
-from lastbit._problem import Problem, Reference, native
-from lastbit._runner import Runner
-from lastbit._signature import Role, Signature, Slot
 
 Function = Callable[..., Any]
 

@@ -13,14 +13,17 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from lastbit import _native
 from lastbit._adapters import torch_adapter
-from lastbit._effects import Output, widened, with_results
+from lastbit._call.effects import Output, widened, with_results
+from lastbit._call.modules import TURN
+from lastbit._call.runner import Runner
+from lastbit._call.signature import Role, Signature, Slot
 from lastbit._lowering import (  # noqa: F401  (they fill the table)
     cells,
     complexes,
@@ -38,10 +41,7 @@ from lastbit._lowering.lower import Lowering
 from lastbit._lowering.recorder import NeedsValues, record
 from lastbit._lowering.trace import Trace, Unsupported, is_dense, is_whole
 from lastbit._lowering.undefined import undefined_elements as undefined_elements
-from lastbit._modules import TURN
 from lastbit._native import Tensor
-from lastbit._runner import Runner
-from lastbit._signature import Role, Signature, Slot
 
 CACHED_FORMULAS = 256
 
@@ -174,7 +174,8 @@ def lower(trace: Trace, signature: Signature) -> Lowered:
         slots = zip(signature.slots, trace.inputs, strict=True)
         terms = [lowering.input(slot.name, view, slot.is_fixed) for slot, view in slots]
         terms += [lowering.input("captured", view, True) for view in trace.captured]
-        results = lowering.inline(trace, terms, outermost=True)
+        # The runner has turned complex outputs into their parts.
+        results = cast("list[_native.Term]", lowering.inline(trace, terms, outermost=True))
         outputs = zip(signature.output_names(), results, trace.outputs, roles, strict=True)
         declared = [(name, term, torch_adapter.dtype_name(view.dtype), role) for name, term, view, role in outputs]
         return Lowered(lowering.builder.finish(declared), [torch_adapter.to_native(x) for x in lowering.constants])

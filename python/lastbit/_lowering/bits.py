@@ -37,9 +37,9 @@ BITWISE: dict[str, Rule] = {
     "bitwise_and": bitwise("and", lambda x, other: x * other),
     "bitwise_or": bitwise("or", lambda x, other: 1 - (1 - x) * (1 - other)),
     "bitwise_xor": bitwise("xor", lambda x, other: 1 - x.equal(other)),
-    **dict.fromkeys(("bitwise_left_shift", "__lshift__", "__ilshift__"), shift_left),
-    **dict.fromkeys(("bitwise_right_shift", "__rshift__", "__irshift__"), shift_right),
 }
+BITWISE.update(dict.fromkeys(("bitwise_left_shift", "__lshift__", "__ilshift__"), shift_left))
+BITWISE.update(dict.fromkeys(("bitwise_right_shift", "__rshift__", "__irshift__"), shift_right))
 RULES.update(BITWISE)
 
 # The operators whose integer result may not fit its dtype.

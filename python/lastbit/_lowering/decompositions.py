@@ -221,11 +221,9 @@ def embedding_bag_backward(
     if by_frequency or sparse:
         raise Unsupported("a sparse gradient, or one scaled by frequency, has no formula")
     settings = False, mode, False, factors, len(offsets) > len(upstream), padding
-    if mode == 2:
-        return upstream.new_zeros(count, upstream.shape[1]).scatter_add(
-            0, winners.long(), upstream * (sizes[: len(upstream), None] > 0)
-        )  # type: ignore[union-attr]
     weight = upstream.new_zeros(count, upstream.shape[1])
+    if mode == 2 and winners is not None:
+        return weight.scatter_add(0, winners.long(), upstream * (sizes[: len(upstream), None] > 0))
     return pulled_back(lambda weight: embedding_bag(weight, indices, offsets, *settings)[0], upstream, weight)[0]  # type: ignore[arg-type,return-value]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -13,16 +13,18 @@ from lastbit._lowering.table import COMPLEX_RULES, RULES, Rule
 from lastbit._lowering.trace import Unsupported, View, each
 from lastbit._native import Builder, Term
 
+AnyRule = TypeVar("AnyRule", bound=Rule)
+
 
 def of_nothing(f: Builder, function: Rule) -> list[Term]:
     """The results for empty matrices that are not zeros."""
     return [f.constant(1, [], False)] if function in (determinant, slogdet) else []
 
 
-def matrices(*names: str) -> Callable[[Rule], Rule]:
+def matrices(*names: str) -> Callable[[AnyRule], AnyRule]:
     """Registers a rule that gets each float tensor as a pair."""
 
-    def register(function: Rule) -> Rule:
+    def register(function: AnyRule) -> AnyRule:
         def lower(f: Builder, results: Sequence[View | None], view: View, **given: Any) -> list[Any]:
             as_pairs = {key: each(Term, lambda x: x if x.is_integer else Pair(x), x) for key, x in given.items()}
             has_matrix = 0 not in given["x"].shape and any(view and math.prod(view.shape) for view in results)

@@ -55,7 +55,7 @@ class Pair:
         return self + -self.like(other)
 
     def __rsub__(self, other: Any) -> Pair:
-        return -self + other
+        return (-self).__add__(other)
 
     def product(self, other: Pair, times: Callable[[Term, Term], Term]) -> Pair:
         if other.im is None:
@@ -76,7 +76,7 @@ class Pair:
         if other.im is None:
             return self.each(lambda part: part / other.re)
         size = other.abs()
-        return self * (other.conj() / size) / size
+        return self.product(other.conj() / size, Term.__mul__).each(lambda part: part / size)
 
     def __rtruediv__(self, other: Any) -> Pair:
         return self.like(other) / self

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from lastbit._adapters.torch_poison import poison_of
+from lastbit._call.placement import bits
+from lastbit._call.runner import Runner
 from lastbit._lowering.trace import EMPTY, Interceptor, Trace
 from lastbit._native import Tensor
-from lastbit._placement import bits
-from lastbit._runner import Runner
 
 
 class Filling(Interceptor):

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from lastbit._arguments import Arguments
+from lastbit._call.arguments import Arguments
 from lastbit._models.sides import Attributes, Autocast, Model
 from lastbit._models.values import Store, Stored, found, mapped
 

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from lastbit._call.signature import Role
 from lastbit._models.judging import Run, Trial
 from lastbit._models.values import distance, viewed
-from lastbit._signature import Role
 
 # How many of a model's faults are kept as cases.
 MOST_CASES = 10

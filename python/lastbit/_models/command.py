@@ -15,7 +15,7 @@ import torch
 
 import lastbit
 from lastbit import _native
-from lastbit._check import SESSION
+from lastbit._api.check import SESSION
 from lastbit._models.calls import described
 from lastbit._models.dumps import Dump
 from lastbit._models.values import viewed

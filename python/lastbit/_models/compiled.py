@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lastbit._arguments import Arguments
+from lastbit._call.arguments import Arguments
 from lastbit._models.calls import RETURNED, Call, described, named
 from lastbit._models.dumps import timed
 from lastbit._models.sides import Model, Side, assigned

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lastbit._arguments import Arguments
+from lastbit._call.arguments import Arguments
 from lastbit._models.calls import RETURNED, Call, described, named, split
 from lastbit._models.sides import Model, Side, is_within, joined
 from lastbit._models.values import Store, Stored, found, mapped

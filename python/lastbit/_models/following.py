@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from lastbit._arguments import Arguments
+from lastbit._call.arguments import Arguments
 from lastbit._lowering.trace import Interceptor, tensors_in
 from lastbit._models import pairing
 from lastbit._models.calls import AFTER, RETURNED, Call, Recording, by_path

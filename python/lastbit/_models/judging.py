@@ -11,16 +11,16 @@ from typing import Any, cast
 import torch
 
 from lastbit._adapters.torch_adapter import dtype_name, to_native
-from lastbit._arguments import Arguments
-from lastbit._check import judged
-from lastbit._effects import same_bits
+from lastbit._api.check import judged
+from lastbit._call.arguments import Arguments
+from lastbit._call.effects import same_bits
+from lastbit._call.problem import Options, Problem, Reference, on_cpu_first
+from lastbit._call.runner import FirstRun, Runner
 from lastbit._models.outcome import Outcome
 from lastbit._models.replay import Replay
 from lastbit._models.sides import Model
 from lastbit._models.unit import ORIGINAL, PORT, Unit
 from lastbit._native import Tensor
-from lastbit._problem import Options, Problem, Reference, on_cpu_first
-from lastbit._runner import FirstRun, Runner
 
 # Of a judgement's runs, this many bytes of outputs are kept.
 LOGGED_BYTES = 256 << 20

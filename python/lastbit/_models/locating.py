@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from lastbit._adapters.torch_adapter import dtype_name
-from lastbit._arguments import Arguments
+from lastbit._call.arguments import Arguments
+from lastbit._call.modules import TURN
 from lastbit._models import compiled, pairing
 from lastbit._models.calls import Call, Recording, by_path
 from lastbit._models.dumps import Dump
@@ -22,7 +23,6 @@ from lastbit._models.search import Entry, Search
 from lastbit._models.sides import Model, Side, model_of
 from lastbit._models.values import INSIDE, Store, distance, mapped, on_host, saturated
 from lastbit._models.weights import Weights
-from lastbit._modules import TURN
 
 CAVEATS = {
     "weights": "These pass, with weights that are not the original's",

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from lastbit import _native
-from lastbit._check import SESSION
+from lastbit._api.check import SESSION
+from lastbit._api.results import Finding, notebook_text
 from lastbit._models.outcome import FAULTS, PASSES, Outcome
-from lastbit._results import Finding, notebook_text
 
 MOST_SHOWN = 3
 MOST_LISTED = 5

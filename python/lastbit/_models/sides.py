@@ -15,9 +15,9 @@ import torch
 
 from lastbit import _adapters
 from lastbit._adapters import torch_adapter
-from lastbit._arguments import positional_names
+from lastbit._call.arguments import positional_names
+from lastbit._call.modules import CONTAINERS, is_writable
 from lastbit._models.values import on_host
-from lastbit._modules import CONTAINERS, is_writable
 
 # Gets a module's path, a function that runs the module, and the arguments.
 Handler = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 
 from lastbit._adapters.torch_adapter import dtype_name, to_native
-from lastbit._arguments import Arguments
+from lastbit._call.arguments import Arguments
+from lastbit._call.problem import Options, Reference, on_cpu_first
+from lastbit._call.runner import FirstRun
 from lastbit._lowering.trace import Interceptor, traits
 from lastbit._models import compiled
 from lastbit._models.attribution import Attribution, Origin
@@ -22,8 +24,6 @@ from lastbit._models.operations import Operation, is_finite
 from lastbit._models.outcome import Outcome
 from lastbit._models.results import ModelResult, ModuleResult, listed
 from lastbit._models.sides import model_of
-from lastbit._problem import Options, Reference, on_cpu_first
-from lastbit._runner import FirstRun
 
 # They compute nothing.
 ALLOCATIONS = ("empty", "new_empty", "resize", "set_", "zero", "new_zeros", "ones", "new_ones", "_foreach_zero")

@@ -17,16 +17,16 @@ import torch
 from lastbit import _adapters
 from lastbit._adapters import paddle_adapter
 from lastbit._adapters.torch_adapter import dtype_name
-from lastbit._arguments import Arguments, leaves, outputs_of
+from lastbit._call.arguments import Arguments, leaves, outputs_of
+from lastbit._call.problem import Options, Problem, Reference, of_reference
+from lastbit._call.runner import Runner
+from lastbit._call.signature import Signature
 from lastbit._lowering.no_dynamo import without_dynamo
 from lastbit._native import Builder, Tensor
 from lastbit._native import Problem as NativeProblem
 from lastbit._paddle import api, table
 from lastbit._paddle.row import Function, bind, signature_of
 from lastbit._paddle.values import USUAL, Slot, Unmodelled, slots_in, zeros_and_ones
-from lastbit._problem import Options, Problem, Reference, of_reference
-from lastbit._runner import Runner
-from lastbit._signature import Signature
 
 UNINITIALISED = ("empty", "empty_like", "new_empty")
 BAD_CALL = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)

@@ -13,19 +13,15 @@ from dataclasses import replace
 from typing import Any
 
 from lastbit import _adapters, _native
-from lastbit._arguments import Arguments
-from lastbit._modules import is_module
-from lastbit._native import Tensor
-from lastbit._problem import Options, Problem, Reference, native, of_builtin, of_reference
-from lastbit._runner import Runner
-from lastbit._signature import Signature
+from lastbit._call.arguments import Arguments
+from lastbit._call.modules import is_module
+from lastbit._call.problem import Options, Problem, Reference, native, of_builtin, of_reference
+from lastbit._call.runner import Runner
+from lastbit._call.signature import Signature
+from lastbit._native import Refusal, Tensor
 from lastbit._worker import builtins, files, tasks
 
 Function = Callable[..., Any]
-
-
-class Refusal(Exception):
-    """The reference does not accept the case."""
 
 
 def decoded(value: dict[str, Any], tensors: Iterator[Tensor]) -> Any:

@@ -10,17 +10,17 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from lastbit import _adapters
-from lastbit._arguments import Arguments, positional_names
-from lastbit._gradients import Grad
+from lastbit._call.arguments import Arguments, positional_names
+from lastbit._call.gradients import Grad
+from lastbit._call.modules import is_module
+from lastbit._call.problem import Problem, Reference
+from lastbit._call.runner import Runner
 from lastbit._hunt import MAX_ELEMENTS, ways_to_run
 from lastbit._hunt.attempts import with_verdict
 from lastbit._hunt.drafts import KINDS
 from lastbit._hunt.results import Plan, hunted
 from lastbit._hunt.subject import Function, Subject
-from lastbit._modules import is_module
 from lastbit._native import Tensor
-from lastbit._problem import Problem, Reference
-from lastbit._runner import Runner
 from lastbit._worker import files
 from lastbit._worker.imports import imports
 

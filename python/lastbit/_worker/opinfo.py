@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from lastbit._arguments import Arguments
+from lastbit._call.arguments import Arguments
 
 DTYPES = ("float32", "bfloat16", "float16", "float64", "complex64", "int64")
 SAMPLES = 2

@@ -7,9 +7,9 @@ import importlib
 from collections.abc import Sequence
 from typing import Any
 
-from lastbit._modules import is_module
+from lastbit._call.modules import is_module
+from lastbit._call.problem import native
 from lastbit._native import Tensor
-from lastbit._problem import native
 from lastbit._worker import files
 
 WITHOUT_DROPOUT = "dropout: it is random, so both models are built without it"

@@ -35,7 +35,8 @@ def p_norm(
 ) -> Any:
     """`sum(abs(x) ** p) ** (1 / p)` over the axes `dim`, or over all, like `torch.linalg.vector_norm`.
 
-    The norm is the same in both modes. `compatible` selects the backward pass that autograd will use.
+    The norm is the same in both modes. `compatible` selects the backward pass that autograd will use. `keepdim` keeps
+    the summed axes, and `out` receives the result.
     """
     if needs_autograd("p_norm", out, x):
         from lastbit.ops import _autograd
@@ -71,7 +72,10 @@ def p_norm_backward(
 def adaptive_avg_pool2d(
     x: Any, output_size: int | Sequence[int | None], compatible: bool | None = None, *, out: Any = None
 ) -> Any:
-    """Averages `[N, C, H, W]` or `[C, H, W]` to `output_size`, in which `None` keeps the size of `x`."""
+    """Averages `[N, C, H, W]` or `[C, H, W]` to `output_size`, in which `None` keeps the size of `x`.
+
+    `compatible` overrides the mode in force, and `out` receives the result.
+    """
     if needs_autograd("adaptive_avg_pool2d", out, x):
         from lastbit.ops import _autograd
 
@@ -92,7 +96,16 @@ def adaptive_avg_pool2d_backward(grad: Any, x: Any, compatible: bool | None = No
 def group_norm(
     x: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, out: Any = None
 ) -> Any:
-    """Normalises `[N, C, ...]` over groups of channels, like `torch.nn.functional.group_norm`."""
+    """Normalises `[N, C, ...]` over groups of channels, like `torch.nn.functional.group_norm`.
+
+    Args:
+        x: The input, channels first or last in memory.
+        num_groups: Must divide the channels.
+        weight: A factor for each channel.
+        bias: An addend for each channel.
+        eps: Added to the variance.
+        out: A tensor that receives the result.
+    """
     if needs_autograd("group_norm", out, x, weight, bias):
         from lastbit.ops import _autograd
 

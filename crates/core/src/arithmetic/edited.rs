@@ -2,8 +2,8 @@
 
 use super::exact::Compensated;
 use super::{Arithmetic, Exact, Factors, MOST_PLANES, Scratch, gemm, pieces, values_of};
-use crate::eval::{Block, Span};
 use crate::formula::{Id, Map};
+use crate::tensor::block::{Block, Span};
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Change {
@@ -21,6 +21,7 @@ pub(crate) enum Change {
     Repeats(f64),
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct Edited<'a>(pub &'a [(Id, Change)]);
 
 #[derive(Clone)]

@@ -5,10 +5,11 @@ use std::ops::{Add, Sub};
 use fearless_simd::{SimdBase, f64x8};
 
 use super::{Arithmetic, Factors, MOST_PLANES, Scratch, gemm, pieces, values_of};
-use crate::eval::{Block, Span};
 use crate::formula::{Id, Map};
-use crate::simd::vectorised;
+use crate::machine::simd::vectorised;
+use crate::tensor::block::{Block, Span};
 
+#[derive(Clone, Copy)]
 pub(crate) struct Exact;
 
 /// A sum with the rounding errors of its additions kept beside it.

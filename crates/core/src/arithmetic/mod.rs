@@ -13,8 +13,8 @@ pub(crate) use edited::{Change, Edited};
 pub(crate) use exact::Exact;
 pub(crate) use simulated::Simulated;
 
-use crate::eval::{Block, Span};
 use crate::formula::{Id, Map, Matrices};
+use crate::tensor::block::{Block, Span};
 
 pub(crate) const MOST_PLANES: usize = 10;
 

@@ -8,13 +8,14 @@ use std::sync::Arc;
 use super::exact::Compensated;
 use super::{Arithmetic, Factors, MOST_PLANES, Scratch, gemm, pieces, trees, unit, values_of};
 use crate::Format;
-use crate::eval::{Block, Span};
 use crate::formula::{Id, Map, Op};
-use crate::order::{Merge, Order, Split};
+use crate::plan::order::{Merge, Order, Split};
+use crate::plan::tree::Trees;
+use crate::plan::welford::Welford;
 use crate::plan::{Narrowing, Plan, Summation, Tiles};
-use crate::tree::Trees;
-use crate::welford::Welford;
+use crate::tensor::block::{Block, Span};
 
+#[derive(Clone, Copy)]
 pub(crate) struct Simulated<'a>(pub &'a Plan);
 
 #[derive(Clone)]

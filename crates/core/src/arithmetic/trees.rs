@@ -4,8 +4,8 @@ use rayon::prelude::*;
 
 use super::simulated::plus;
 use crate::Format;
-use crate::simd::vectorised;
-use crate::tree::{Tree, Trees};
+use crate::machine::simd::vectorised;
+use crate::plan::tree::{Tree, Trees};
 
 const STRIP: usize = 64;
 

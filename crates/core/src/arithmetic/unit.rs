@@ -6,10 +6,10 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use crate::Format;
-use crate::format::binade;
+use crate::machine::simd::vectorised;
+use crate::numbers::format::binade;
 use crate::plan::Narrowing;
-use crate::simd::vectorised;
-use crate::units::{HOPPER_FLOORS, OnUnit, Rule};
+use crate::plan::units::{HOPPER_FLOORS, OnUnit, Rule};
 
 const STRIP: usize = 64;
 

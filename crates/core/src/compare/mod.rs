@@ -1,11 +1,13 @@
 //! Compares two tensors in one pass, without copies.
 
+pub mod audit;
+pub mod rule;
 mod scalar;
 mod vector;
 
 use rayon::prelude::*;
 
-use crate::simd::Aligned;
+use crate::machine::simd::Aligned;
 use crate::tensor::layout::Run;
 use crate::tensor::{TASK, coordinates};
 use crate::{DType, Result, Tensor, ensure};
@@ -157,13 +159,14 @@ pub fn compare(actual: &Tensor, expected: &Tensor, limits: Limits) -> Result<Met
     let count = actual.count();
     let of_task = |task: usize| {
         let [Aligned(a), Aligned(g)] = &mut [const { Aligned([0f32; CHUNK]) }; 2];
+        let room = &mut [const { Aligned([0f32; CHUNK]) }; 2];
         (task * TASK..count.min((task + 1) * TASK)).step_by(CHUNK).fold(Tally::default(), |total, start| {
             let run = Run::range(start, CHUNK.min(count - start));
             let quick = (setting.in_float32 && run.len == CHUNK).then(|| {
                 actual.read_run(run, a);
                 expected.read_run(run, g);
                 let ahead = [actual, expected].map(|tensor| tensor.ahead(start + CHUNK, CHUNK));
-                vector::tally(a, g, setting, total.finite < start % TASK, ahead)
+                vector::tally(a, g, setting, total.finite < start % TASK, ahead, room)
             });
             let tally = quick.flatten().unwrap_or_else(|| scalar::tally(actual, expected, run, setting).0);
             total.merge(Tally { worst_chunk: start, ..tally })

@@ -1,26 +1,42 @@
-//! The comparison on vectors of float32. NaN and infinity are masked, not branched on.
+//! The comparison on vectors of float32. It takes two passes over a chunk, since the totals of one would not fit
+//! the registers of AVX2.
 
 use fearless_simd::prelude::*;
 
-use super::{CHUNK, GUARD, Setting, Tally};
-use crate::simd::{prefetch, vectorised};
+use super::{CHUNK, GUARD, Limits, Setting, Tally};
+use crate::machine::simd::{Aligned, prefetch, vectorised};
 
-/// Elements between two looks at whether all is finite, and between two prefetches.
+/// The actual values and the expected ones.
+type Pair<'a> = [&'a [f32; CHUNK]; 2];
+
+/// Elements between two prefetches.
 const STRETCH: usize = 256;
 
 /// None where squares leave float32's range, which the scalar path handles. `expects_specials` saves a
-/// try without masks, and `ahead` is the memory that comes next.
+/// try without clearing them, and `ahead` is the memory that comes next.
 pub(super) fn tally(
     actual: &[f32; CHUNK],
     expected: &[f32; CHUNK],
     setting: Setting,
     expects_specials: bool,
     ahead: [&[u8]; 2],
+    room: &mut [Aligned<[f32; CHUNK]>; 2],
 ) -> Option<Tally> {
     let tally = vectorised!(simd => {
-        let plain = if expects_specials { None } else { lanes::<_, false>(simd, actual, expected, setting, ahead) };
-        if plain.is_some() { plain } else { lanes::<_, true>(simd, actual, expected, setting, ahead) }
-    })?;
+        let plain = if expects_specials { None } else { Some(sums(simd, [actual, expected], setting)) };
+        match plain.filter(|plain| plain.sum_absolute.is_finite()) {
+            Some(plain) => plain.merge(against_limits(simd, [actual, expected], CHUNK, setting.limits, ahead)),
+            None => {
+                let [Aligned(a), Aligned(g)] = room;
+                let specials = without_specials(simd, [actual, expected], [a, g]);
+                let limited = against_limits(simd, [a, g], specials.finite, setting.limits, ahead);
+                let mut all = sums(simd, [a, g], setting).merge(limited).merge(Tally { finite: 0, ..specials });
+                // The zeros that stand for a mismatch are equal.
+                all.equal_bits -= specials.mismatches();
+                all
+            }
+        }
+    });
     let overflows =
         !(tally.sum_squared + tally.actual_squared + tally.expected_squared + tally.sum_relative + tally.max_ulps)
             .is_finite();
@@ -31,99 +47,133 @@ pub(super) fn tally(
     (!overflows && !underflows).then_some(tally)
 }
 
-/// Without `MASKED`, gives up as soon as it has met a value that is not finite.
+/// Copies the pairs to `cleaned`, with zeros for those that are not both finite, and counts those by kind.
 #[inline(always)]
-fn lanes<S: Simd, const MASKED: bool>(
-    simd: S,
-    actual: &[f32],
-    expected: &[f32],
-    setting: Setting,
-    ahead: [&[u8]; 2],
-) -> Option<Tally> {
-    let splat = |value: f64| S::f32s::splat(simd, value as f32);
-    let count = |bits: u64| bits.count_ones() as usize;
-    let (limits, format) = (setting.limits, setting.ulp.unwrap_or(crate::Format::Float32));
-    let (zero, infinity) = (splat(0.0), splat(f64::INFINITY));
-    let [atol, rtol, small, small_error, relative] =
-        [limits.atol, limits.rtol, limits.small, limits.small_error, limits.relative].map(splat);
-    let (guard, smallest_normal) = (splat(GUARD), splat(format.smallest_normal()));
-    let [mut absolute, mut relatives, mut squared, mut actual_squared, mut expected_squared, mut dot] = [zero; 6];
-    let [mut max_absolute, mut max_relative, mut max_binades] = [zero; 3];
-    let (mut tally, mut skipped, mut far, mut unmatched, mut nans, mut differing) = (Tally::default(), 0, 0, 0, 0, 0);
+fn without_specials<S: Simd>(simd: S, [actual, expected]: Pair, cleaned: [&mut [f32; CHUNK]; 2]) -> Tally {
+    let infinity = S::f32s::splat(simd, f32::INFINITY);
+    let [mut finite, mut both_nan, mut any_nan, mut same_infinity] = [S::i32s::splat(simd, 0); 4];
+    for at in (0..CHUNK).step_by(S::f32s::LEN).map(|start| start..start + S::f32s::LEN) {
+        let (a, g) = (S::f32s::from_slice(simd, &actual[at.clone()]), S::f32s::from_slice(simd, &expected[at.clone()]));
+        let is_finite = a.abs().simd_lt(infinity) & g.abs().simd_lt(infinity);
+        count::<S>(&mut finite, is_finite);
+        count::<S>(&mut both_nan, a.is_nan() & g.is_nan());
+        count::<S>(&mut any_nan, a.is_nan() | g.is_nan());
+        count::<S>(&mut same_infinity, a.simd_eq(g) & !is_finite);
+        let kept: S::u32s = is_finite.to_vector().bitcast();
+        S::f32s::from_bits(a.to_bits() & kept).store_slice(&mut cleaned[0][at.clone()]);
+        S::f32s::from_bits(g.to_bits() & kept).store_slice(&mut cleaned[1][at]);
+    }
+    let [finite, both_nan, any_nan, same_infinity] = [finite, both_nan, any_nan, same_infinity].map(total::<S>);
+    Tally {
+        finite,
+        shared_nans: both_nan,
+        nan_mismatches: any_nan - both_nan,
+        infinity_mismatches: CHUNK - finite - any_nan - same_infinity,
+        ..Tally::default()
+    }
+}
 
+#[inline(always)]
+fn count<S: Simd>(counts: &mut S::i32s, holds: S::mask32s) {
+    *counts -= holds.to_vector();
+}
+
+#[inline(always)]
+fn total<S: Simd>(counts: S::i32s) -> usize {
+    counts.as_slice().iter().sum::<i32>() as usize
+}
+
+/// All that needs no limit. `sum_absolute` is finite only if all values are.
+#[inline(always)]
+fn sums<S: Simd>(simd: S, [actual, expected]: Pair, setting: Setting) -> Tally {
+    let [
+        mut absolute,
+        mut squared,
+        mut actual_squared,
+        mut expected_squared,
+        mut dot,
+        mut max_absolute,
+        mut max_binades,
+    ] = [S::f32s::splat(simd, 0.0); 7];
+    let format = setting.ulp.unwrap_or(crate::Format::Float32);
+    let [smallest_normal, infinity] =
+        [format.smallest_normal() as f32, f32::INFINITY].map(|value| S::f32s::splat(simd, value));
+    let mut equal_bits = S::i32s::splat(simd, 0);
+    for (a, g) in actual.chunks_exact(S::f32s::LEN).zip(expected.chunks_exact(S::f32s::LEN)) {
+        let (a, g) = (S::f32s::from_slice(simd, a), S::f32s::from_slice(simd, g));
+        let error = (a - g).abs();
+        count::<S>(&mut equal_bits, a.to_bits().simd_eq(g.to_bits()));
+        absolute += error;
+        squared = error.mul_add(error, squared);
+        dot = a.mul_add(g, dot);
+        actual_squared = a.mul_add(a, actual_squared);
+        expected_squared = g.mul_add(g, expected_squared);
+        max_absolute = max_absolute.max(error);
+        // Inverting the exponent's bits gives 2 / binade.
+        let inverse = S::f32s::from_bits(!g.abs().max(smallest_normal).to_bits() & infinity.to_bits());
+        max_binades = max_binades.max(error * inverse);
+    }
+    Tally {
+        equal_bits: total::<S>(equal_bits),
+        sum_absolute: absolute.reduce_sum().into(),
+        sum_squared: squared.reduce_sum().into(),
+        dot: dot.reduce_sum().into(),
+        actual_squared: actual_squared.reduce_sum().into(),
+        expected_squared: expected_squared.reduce_sum().into(),
+        max_absolute: max_absolute.reduce_max().into(),
+        max_ulps: f64::from(max_binades.reduce_max()) / (4.0 * format.unit_roundoff()),
+        ..Tally::default()
+    }
+}
+
+/// Of the pairs, `finite` are real ones and the others zeros.
+#[inline(always)]
+fn against_limits<S: Simd>(
+    simd: S,
+    [actual, expected]: Pair,
+    finite: usize,
+    limits: Limits,
+    ahead: [&[u8]; 2],
+) -> Tally {
+    let [atol, rtol, small, small_error, relative, guard] =
+        [limits.atol, limits.rtol, limits.small, limits.small_error, limits.relative, GUARD]
+            .map(|limit| S::f32s::splat(simd, limit as f32));
+    let [mut relatives, mut max_relative] = [S::f32s::splat(simd, 0.0); 2];
+    let [mut far, mut unmatched, mut small_errors] = [S::i32s::splat(simd, 0); 3];
     for (nth, (actual, expected)) in actual.chunks_exact(STRETCH).zip(expected.chunks_exact(STRETCH)).enumerate() {
         for bytes in ahead {
             let len = bytes.len() / (CHUNK / STRETCH);
             prefetch(&bytes[nth * len..][..len]);
         }
         for (a, g) in actual.chunks_exact(S::f32s::LEN).zip(expected.chunks_exact(S::f32s::LEN)) {
-            let (mut a, mut g) = (S::f32s::from_slice(simd, a), S::f32s::from_slice(simd, g));
-            let same_bits = a.to_bits().simd_eq(g.to_bits()).to_bitmask();
-            if MASKED {
-                let finite = a.abs().simd_lt(infinity) & g.abs().simd_lt(infinity);
-                let (a_nan, special) = (a.is_nan().to_bitmask(), (!finite).to_bitmask());
-                tally.shared_nans += count(a_nan & same_bits);
-                skipped += count(special);
-                let unlike = special & !same_bits;
-                if unlike != 0 {
-                    let g_nan = g.is_nan().to_bitmask();
-                    tally.equal_bits += count(a_nan & g_nan & unlike);
-                    tally.shared_nans += count(a_nan & g_nan & unlike);
-                    nans += count(a_nan ^ g_nan);
-                    differing += count(unlike & !(a_nan & g_nan));
-                }
-                (a, g) = (finite.select(a, zero), finite.select(g, zero));
-            }
-            tally.equal_bits += count(same_bits);
+            let (a, g) = (S::f32s::from_slice(simd, a), S::f32s::from_slice(simd, g));
             let (size, error) = (g.abs(), (a - g).abs());
-            let relative_error = error / (size + guard);
-            let is_small = size.simd_lt(small);
-            let small_miss = is_small & error.simd_gt(small_error);
-            far += count(error.simd_gt(atol + rtol * size).to_bitmask());
-            unmatched += count((!is_small & relative_error.simd_gt(relative)).to_bitmask());
-            tally.small_errors += count(small_miss.to_bitmask());
-            absolute += error;
+            let (relative_error, is_small) = (error / (size + guard), size.simd_lt(small));
+            count::<S>(&mut far, error.simd_gt(atol + rtol * size));
+            count::<S>(&mut unmatched, !is_small & relative_error.simd_gt(relative));
+            count::<S>(&mut small_errors, is_small & error.simd_gt(small_error));
             relatives += relative_error;
-            squared = error.mul_add(error, squared);
-            dot = a.mul_add(g, dot);
-            actual_squared = a.mul_add(a, actual_squared);
-            expected_squared = g.mul_add(g, expected_squared);
-            max_absolute = max_absolute.max(error);
             max_relative = max_relative.max(relative_error);
-            // Inverting the exponent's bits gives 2 / binade.
-            let inverse = S::f32s::from_bits(!size.max(smallest_normal).to_bits() & infinity.to_bits());
-            max_binades = max_binades.max(error * inverse);
-        }
-        if !MASKED && !absolute.simd_lt(infinity).all_true() {
-            return None;
         }
     }
-    let finite = actual.len() - skipped;
-    Some(Tally {
+    let [far, unmatched, small_errors] = [far, unmatched, small_errors].map(total::<S>);
+    Tally {
         finite,
         close: finite - far,
-        matched: finite - unmatched - tally.small_errors,
-        nan_mismatches: nans,
-        infinity_mismatches: differing - nans,
-        sum_absolute: absolute.reduce_sum().into(),
+        matched: finite - unmatched - small_errors,
+        small_errors,
         sum_relative: relatives.reduce_sum().into(),
-        sum_squared: squared.reduce_sum().into(),
-        dot: dot.reduce_sum().into(),
-        actual_squared: actual_squared.reduce_sum().into(),
-        expected_squared: expected_squared.reduce_sum().into(),
-        max_absolute: max_absolute.reduce_max().into(),
         max_relative: max_relative.reduce_max().into(),
-        max_ulps: f64::from(max_binades.reduce_max()) / (4.0 * format.unit_roundoff()),
-        ..tally
-    })
+        ..Tally::default()
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::compare::{Limits, scalar};
-    use crate::random::Key;
-    use crate::simd::on_every_level;
+    use crate::compare::scalar;
+    use crate::machine::simd::on_every_level;
+    use crate::numbers::random::Key;
     use crate::tensor::layout::Run;
     use crate::{DType, Draw};
 
@@ -141,9 +191,10 @@ mod tests {
                 let specified = scalar::tally(&actual, &expected, run, setting).0;
                 on_every_level(|| {
                     let (mut a, mut g) = ([0.0; CHUNK], [0.0; CHUNK]);
+                    let room = &mut [const { Aligned([0.0; CHUNK]) }; 2];
                     actual.read_run(run, &mut a);
                     expected.read_run(run, &mut g);
-                    let Some(mut ours) = tally(&a, &g, setting, seed % 3 == 0, [&[]; 2]) else {
+                    let Some(mut ours) = tally(&a, &g, setting, seed % 3 == 0, [&[]; 2], room) else {
                         return assert!(specified.max_ulps > 1e30, "only an overflow leaves the vector path");
                     };
                     macro_rules! nearly {

@@ -5,10 +5,11 @@ use std::sync::Mutex;
 
 use rayon::prelude::*;
 
+use super::Evaluation;
 use super::tape::{Machine, Tape};
-use super::{Block, Evaluation};
 use crate::arithmetic::{Arithmetic, Factors};
 use crate::formula::Id;
+use crate::tensor::block::Block;
 use crate::tensor::layout::Run;
 
 const TILE: usize = 512;
@@ -41,7 +42,7 @@ impl<A: Arithmetic> Factors for Tile<'_, '_, A> {
         DEPTH.max((1 << 15) / (self.rows.1 + self.columns.1))
     }
 
-    fn piece(&mut self, first: usize, depth: usize) -> [super::Span<'_>; 2] {
+    fn piece(&mut self, first: usize, depth: usize) -> [crate::tensor::block::Span<'_>; 2] {
         let [m, k, n] = self.sizes;
         for (piece, len) in self.pieces.iter_mut().zip([self.rows.1 * depth, depth * self.columns.1]) {
             piece.reserve(self.planes, len);
@@ -62,14 +63,18 @@ impl<A: Arithmetic> Evaluation<'_, A> {
         let tapes = [0, 1].map(|which| Tape::new(self, node.args[which]));
         let bias = node.args.get(2).map(|&bias| Tape::new(self, bias));
         let even = |size: usize, most: usize| size.div_ceil(size.div_ceil(most));
-        let (batches, tall) = (self.wanted[id].div_ceil(m * n), m.min(self.wanted[id] / n));
+        // Either some rows of one matrix, or whole matrices.
+        let wanted = &self.wanted[id];
+        let (first_batch, top) = (wanted.start / (m * n), wanted.start / n % m);
+        let (batches, tall) = (wanted.len().div_ceil(m * n), m.min(wanted.len() / n));
         let (height, width) = (even(tall, TILE), even(n, (TILE * 64 / tall).clamp(TILE, 4096)));
         let (down, across) = (tall.div_ceil(height), n.div_ceil(width));
-        let result = Mutex::new(Block::new(planes, self.wanted[id]));
+        let result = Mutex::new(Block::new(planes, wanted.len()));
         let start = || (tapes.each_ref().map(Tape::machine), <[Block; 2]>::default());
         (0..batches * down * across).into_par_iter().for_each_init(start, |(machines, pieces), tile| {
-            let (batch, row, column) = (tile / (down * across), tile / across % down * height, tile % across * width);
-            let (rows, columns) = ((row, height.min(tall - row)), (column, width.min(n - column)));
+            let (batch, row, column) =
+                (first_batch + tile / (down * across), top + tile / across % down * height, tile % across * width);
+            let (rows, columns) = ((row, height.min(top + tall - row)), (column, width.min(n - column)));
             let mut out = Block::new(planes, rows.1 * columns.1);
             if let Some(bias) = &bias {
                 let lines = (row..row + rows.1).map(|line| Run::range((batch * m + line) * n + column, columns.1));
@@ -82,7 +87,8 @@ impl<A: Arithmetic> Evaluation<'_, A> {
             );
             let mut result = result.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
             for line in 0..rows.1 {
-                result.write((batch * m + row + line) * n + column, out.span().slice(line * columns.1, columns.1));
+                let at = (batch * m + row + line) * n + column - wanted.start;
+                result.write(at, out.span().slice(line * columns.1, columns.1));
             }
         });
         result.into_inner().unwrap_or_else(|poisoned| poisoned.into_inner())

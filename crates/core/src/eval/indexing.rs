@@ -2,13 +2,14 @@
 
 use std::cmp::Ordering;
 
-use super::block::write_chunk;
+use super::Evaluation;
 use super::reduce::Reader;
 use super::tape::Tape;
-use super::{Block, Evaluation, Span};
 use crate::arithmetic::Arithmetic;
 use crate::formula::Id;
 use crate::tensor::TASK;
+use crate::tensor::block::write_chunk;
+use crate::tensor::block::{Block, Span};
 use crate::tensor::layout::Run;
 
 /// An index along an axis, counted from the end if negative.
@@ -32,34 +33,40 @@ impl<A: Arithmetic> Evaluation<'_, A> {
         let start = || {
             (tapes.each_ref().map(Tape::machine), [updates.size, updates.size, 1].map(|len| Block::new(planes, len)))
         };
-        Block::from_chunks(planes, node.count(), slab * (TASK / 4 / slab).max(1), start, |state, first, out| {
-            let ([bases, indices, values], [index, value, base]) = state;
-            let len = out[0].len();
-            bases.read_long(Run::range(first, len), |at, span| write_chunk(out, at, span));
-            let mut order: Vec<(usize, usize)> = Vec::new();
-            for line in first / lines.size..(first + len) / lines.size {
-                indices.read_into([updates.run(line, 0, updates.size)].into_iter(), index);
-                values.read_into([updates.run(line, 0, updates.size)].into_iter(), value);
-                let (places, value) = (lines.run(line - first / lines.size, 0, lines.size), value.span());
-                let targets = index.span().values().iter().enumerate();
-                order.clear();
-                order.extend(targets.filter_map(|(term, &index)| Some((wrapped(index, lines.size)?, term))));
-                order.sort_unstable();
-                for same in order.chunk_by(|a, b| a.0 == b.0) {
-                    let at = places.at(same[0].0);
-                    if add {
-                        base.planes_mut().zip(out.iter()).for_each(|(to, from)| to[0] = from[at]);
-                        self.add_up(id, base.span(), value, same, out, at);
-                    } else {
-                        self.write_last(value, same, out, at);
+        Block::from_chunks(
+            planes,
+            self.wanted[id].len(),
+            slab * (TASK / 4 / slab).max(1),
+            start,
+            |state, first, out| {
+                let ([bases, indices, values], [index, value, base]) = state;
+                let (first, len) = (self.wanted[id].start + first, out[0].len());
+                bases.read_long(Run::range(first, len), |at, span| write_chunk(out, at, span));
+                let mut order: Vec<(usize, usize)> = Vec::new();
+                for line in first / lines.size..(first + len) / lines.size {
+                    indices.read_into([updates.run(line, 0, updates.size)].into_iter(), index);
+                    values.read_into([updates.run(line, 0, updates.size)].into_iter(), value);
+                    let (places, value) = (lines.run(line - first / lines.size, 0, lines.size), value.span());
+                    let targets = index.span().values().iter().enumerate();
+                    order.clear();
+                    order.extend(targets.filter_map(|(term, &index)| Some((wrapped(index, lines.size)?, term))));
+                    order.sort_unstable();
+                    for same in order.chunk_by(|a, b| a.0 == b.0) {
+                        let at = places.at(same[0].0);
+                        if add {
+                            base.planes_mut().zip(out.iter()).for_each(|(to, from)| to[0] = from[at]);
+                            self.add_up(id, base.span(), value, same, out, at);
+                        } else {
+                            self.write_last(value, same, out, at);
+                        }
+                    }
+                    let doubt = self.arithmetic.misplaced(index.span(), value);
+                    if doubt > 0.0 {
+                        places.indices().for_each(|at| out[1][at] += doubt);
                     }
                 }
-                let doubt = self.arithmetic.misplaced(index.span(), value);
-                if doubt > 0.0 {
-                    places.indices().for_each(|at| out[1][at] += doubt);
-                }
-            }
-        })
+            },
+        )
     }
 
     fn add_up(&self, id: Id, base: Span, value: Span, same: &[(usize, usize)], out: &mut [&mut [f64]], at: usize) {
@@ -92,8 +99,8 @@ impl<A: Arithmetic> Evaluation<'_, A> {
         let start =
             || (Reader::new(tape.machine(), lines, planes), Block::new(planes, together * lines.size), Vec::new());
         let has_doubt = self.arithmetic.doubts_order(id);
-        Block::from_chunks(planes, node.count(), chunk, start, |(reader, keys, order), first, out| {
-            let (first, count) = (first / kept.size, out[0].len() / kept.size);
+        Block::from_chunks(planes, self.wanted[id].len(), chunk, start, |(reader, keys, order), first, out| {
+            let (first, count) = ((self.wanted[id].start + first) / kept.size, out[0].len() / kept.size);
             for group in (0..count).step_by(together) {
                 let group = group..count.min(group + together);
                 reader.read_lines((first + group.start, group.len()), keys);

@@ -1,27 +1,30 @@
 //! The one interpreter. It evaluates a formula in any [`Arithmetic`], a block of elements at a time.
 //!
-//! Sums, contractions and selections are stored whole. Everything between them is fused and pulled on
-//! demand, so a pointwise chain never needs a full-size temporary.
+//! Sums, contractions and selections are stored, as far as they are in demand. Everything between them is fused and
+//! pulled when read, so a pointwise chain never needs a full-size temporary.
 
-mod block;
 mod contract;
 mod demand;
 mod indexing;
+mod outputs;
 mod reduce;
 mod schedule;
 mod tape;
+mod windows;
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use rayon::prelude::*;
 
-pub(crate) use block::{Block, Span};
 pub(crate) use demand::Demand;
 pub(crate) use schedule::Schedule;
+pub(crate) use windows::Windows;
 
 use crate::arithmetic::Arithmetic;
 use crate::formula::{Formula, Id, Matrices, Op};
+use crate::tensor::block::{self, Block, Span};
 use crate::tensor::layout::{Run, push_run};
 use crate::tensor::{BLOCK, TASK};
 use crate::{DType, Result, Tensor, ensure};
@@ -34,22 +37,42 @@ pub(crate) struct Evaluation<'a, A> {
     formula: &'a Formula,
     inputs: &'a [Tensor],
     pub arithmetic: A,
-    /// How many leading elements of each node can be read.
-    wanted: Vec<usize>,
+    /// The elements of each node that can be read. A stored node holds just those.
+    wanted: Vec<Range<usize>>,
     stored: Vec<Option<Arc<Block>>>,
 }
 
 impl<'a, A: Arithmetic> Evaluation<'a, A> {
     /// Computes and stores what is needed to read the roots.
     pub fn new(formula: &'a Formula, inputs: &'a [Tensor], arithmetic: A, roots: &[Id]) -> Result<Self> {
-        let bytes = Schedule::new(formula, roots).peak.saturating_mul(8 * arithmetic.planes());
+        Self::within_limit(formula, inputs, arithmetic, roots, Demand::whole(formula))
+    }
+
+    /// Computes and stores what is needed to read a stretch of one root.
+    pub fn window(
+        formula: &'a Formula,
+        inputs: &'a [Tensor],
+        arithmetic: A,
+        (root, range): (Id, Range<usize>),
+    ) -> Result<Self> {
+        Self::within_limit(formula, inputs, arithmetic, &[root], Demand::window(formula, root, range))
+    }
+
+    fn within_limit(
+        formula: &'a Formula,
+        inputs: &'a [Tensor],
+        arithmetic: A,
+        roots: &[Id],
+        demand: Demand,
+    ) -> Result<Self> {
+        let bytes = Schedule::new(formula, roots).peak_of(&demand).saturating_mul(8 * arithmetic.planes());
         ensure!(
             bytes <= MEMORY_LIMIT,
             "the truth needs {} GiB of intermediates; the limit is {}",
             bytes >> 30,
             MEMORY_LIMIT >> 30
         );
-        Self::partial(formula, inputs, arithmetic, roots, Demand::whole(formula), |_, compute| Arc::new(compute()))
+        Self::partial(formula, inputs, arithmetic, roots, demand, |_, compute| Arc::new(compute()))
     }
 
     /// Like [`Evaluation::new`], for no more than a demand. `recall` may know a stored node already.
@@ -77,7 +100,7 @@ impl<'a, A: Arithmetic> Evaluation<'a, A> {
 
     fn compute(&self, id: Id) -> Block {
         match self.formula.nodes[id].op {
-            _ if self.wanted[id] == 0 => Block::new(self.arithmetic.planes(), 0),
+            _ if self.wanted[id].is_empty() => Block::new(self.arithmetic.planes(), 0),
             Op::Reduce { fold, axis } => self.reduce(id, fold, axis),
             Op::Scan { fold, axis } => self.scan(id, fold, axis),
             Op::Contract => self.contract(id),
@@ -92,7 +115,7 @@ impl<'a, A: Arithmetic> Evaluation<'a, A> {
         let (all, [given, results]) = (self.whole(self.formula.nodes[id].args[0]), matrices.lengths());
         Block::from_chunks(
             self.arithmetic.planes(),
-            self.wanted[id],
+            self.wanted[id].len(),
             results,
             || (),
             |_, first, out| {
@@ -103,14 +126,14 @@ impl<'a, A: Arithmetic> Evaluation<'a, A> {
         )
     }
 
-    /// Every element of a node.
+    /// Every element of a node that is in demand.
     pub fn whole(&self, id: Id) -> Block {
-        let (tape, count) = (Tape::new(self, id), self.wanted[id]);
+        let (tape, wanted) = (Tape::new(self, id), &self.wanted[id]);
         let fill = |machine: &mut Machine<A>, start: usize, chunk: &mut [&mut [f64]]| {
             let len = chunk[0].len();
-            machine.read_long(Run::range(start, len), |at, span| block::write_chunk(chunk, at, span));
+            machine.read_long(Run::range(wanted.start + start, len), |at, span| block::write_chunk(chunk, at, span));
         };
-        Block::from_chunks(self.arithmetic.planes(), count, TASK / 4, || tape.machine(), fill)
+        Block::from_chunks(self.arithmetic.planes(), wanted.len(), TASK / 4, || tape.machine(), fill)
     }
 
     /// The listed elements of a node.
@@ -130,24 +153,24 @@ impl<'a, A: Arithmetic> Evaluation<'a, A> {
     /// Passes every block of a node to `visit`, with its first index and the state of its task.
     /// Returns the tasks' states in order.
     pub fn stream<T: Send + Default>(&self, id: Id, visit: impl Fn(&mut T, usize, Span) + Sync) -> Vec<T> {
-        self.stream_until(id, &AtomicBool::new(false), visit)
+        self.stream_until((id, 0..self.formula.nodes[id].count()), &AtomicBool::new(false), visit)
     }
 
-    /// Like [`Evaluation::stream`], but starts no task once `stop` is set.
+    /// Like [`Evaluation::stream`], for a stretch of the node. It starts no task once `stop` is set.
     pub fn stream_until<T: Send + Default>(
         &self,
-        id: Id,
+        (id, range): (Id, Range<usize>),
         stop: &AtomicBool,
         visit: impl Fn(&mut T, usize, Span) + Sync,
     ) -> Vec<T> {
-        let (tape, count) = (Tape::new(self, id), self.formula.nodes[id].count());
+        let tape = Tape::new(self, id);
         let task = |machine: &mut Machine<A>, task: usize| {
-            let (mut state, start) = (T::default(), task * TASK);
-            let len = if stop.load(Ordering::Relaxed) { 0 } else { TASK.min(count - start) };
+            let (mut state, start) = (T::default(), range.start + task * TASK);
+            let len = if stop.load(Ordering::Relaxed) { 0 } else { TASK.min(range.end - start) };
             machine.read_long(Run::range(start, len), |at, span| visit(&mut state, start + at, span));
             state
         };
-        (0..count.div_ceil(TASK)).into_par_iter().map_init(|| tape.machine(), task).collect()
+        (0..range.len().div_ceil(TASK)).into_par_iter().map_init(|| tape.machine(), task).collect()
     }
 
     /// A node's values, rounded to `dtype`.
@@ -161,25 +184,5 @@ impl<'a, A: Arithmetic> Evaluation<'a, A> {
                 idle.push(machine);
             }
         })
-    }
-}
-
-impl Formula {
-    pub(crate) fn roots(&self) -> Vec<Id> {
-        self.outputs.iter().map(|output| output.node).collect()
-    }
-
-    /// The same mathematics, with its results rounded to other dtypes.
-    pub fn with_output_dtypes(&self, dtypes: &[DType]) -> Self {
-        let mut formula = self.clone();
-        formula.outputs.iter_mut().zip(dtypes).for_each(|(output, &dtype)| output.dtype = dtype);
-        formula
-    }
-
-    /// The true outputs: float64 where they are floats.
-    pub fn truth(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let exact = Evaluation::new(self, inputs, crate::arithmetic::Exact, &self.roots())?;
-        let wide = |dtype: DType| if dtype.is_float() { DType::Float64 } else { dtype };
-        Ok(self.outputs.iter().map(|output| exact.tensor(output.node, wide(output.dtype))).collect())
     }
 }

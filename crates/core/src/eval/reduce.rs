@@ -2,11 +2,12 @@
 
 use rayon::prelude::*;
 
-use super::block::write_chunk;
+use super::Evaluation;
 use super::tape::{Machine, Tape};
-use super::{Block, Evaluation, Span};
 use crate::arithmetic::{Arithmetic, MOST_PLANES, Scratch};
 use crate::formula::{Fold, Id};
+use crate::tensor::block::write_chunk;
+use crate::tensor::block::{Block, Span};
 use crate::tensor::layout::Run;
 use crate::tensor::{BLOCK, TASK};
 
@@ -104,9 +105,9 @@ impl<A: Arithmetic> Evaluation<'_, A> {
         let (height, width) = lines.tile();
         let chunk = height * (TASK / 4 / (height * lines.size.max(1))).max(1);
         let start = || (reader(), Folder::new(planes, fold));
-        Block::from_chunks(planes, self.wanted[id], chunk, start, |(own, folder), first, out| {
+        Block::from_chunks(planes, self.wanted[id].len(), chunk, start, |(own, folder), first, out| {
             for at in (0..out[0].len()).step_by(height) {
-                let group = (first + at, height.min(out[0].len() - at));
+                let group = (self.wanted[id].start + first + at, height.min(out[0].len() - at));
                 if fold == Fold::Sum {
                     for (line, sum) in self.sums(id, own, &reader, group).iter().enumerate() {
                         self.write_sum(id, sum, out, at + line);
@@ -168,11 +169,11 @@ impl<A: Arithmetic> Evaluation<'_, A> {
         let start = || (tape.machine(), Folder::new(planes, fold));
         Block::from_chunks(
             planes,
-            node.count(),
+            self.wanted[id].len(),
             slab * (TASK / 4 / slab).max(1),
             start,
             |(machine, folder), first, out| {
-                let len = out[0].len();
+                let (first, len) = (self.wanted[id].start + first, out[0].len());
                 if fold == Fold::Sum {
                     let mut sums = vec![self.arithmetic.start_sum(id, lines.size); lines.inner];
                     return machine.read_long(Run::range(first, len), |start, span| {

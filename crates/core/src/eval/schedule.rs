@@ -1,6 +1,8 @@
-//! Decides which nodes are stored whole, and when each can be dropped.
+//! Decides which nodes are stored, and when each can be dropped.
 
-use crate::formula::{Formula, Id, Op};
+use super::Demand;
+use crate::formula::{Formula, Id, Node, Op};
+use crate::tensor::TASK;
 
 pub(crate) struct Stage {
     pub node: Id,
@@ -22,6 +24,30 @@ const WORTH_STORING: usize = 1 << 24;
 /// Fused operations per element beyond which a shared node is stored, not recomputed.
 const LONG_CHAIN: usize = 48;
 
+/// A chain that several sums read is stored from this length on, if it is small enough to stay in the caches.
+const SHARED_CHAIN: usize = 4;
+const CACHED: usize = 1 << 19;
+
+fn is_fused(node: &Node) -> bool {
+    matches!(node.op, Op::Map(_) | Op::View(_) | Op::Splice { .. } | Op::Gather { .. })
+}
+
+/// For each node, whether its users would compute it in several passes.
+fn read_in_several_passes(formula: &Formula, roots: &[Id]) -> Vec<bool> {
+    let (mut passes, mut several) = (vec![None; formula.nodes.len()], vec![false; formula.nodes.len()]);
+    roots.iter().for_each(|&root| passes[root] = Some(root));
+    for (id, node) in formula.nodes.iter().enumerate().rev() {
+        let Some(users_pass) = passes[id] else { continue };
+        // A view is never stored for this, so it hands its passes on.
+        let is_view = matches!(node.op, Op::View(_));
+        let pass = if is_fused(node) && !several[id] { users_pass } else { id };
+        for &arg in &node.args {
+            several[arg] |= *passes[arg].get_or_insert(pass) != pass || (is_view && several[id]);
+        }
+    }
+    several
+}
+
 impl Schedule {
     pub fn new(formula: &Formula, roots: &[Id]) -> Self {
         let nodes = &formula.nodes;
@@ -34,15 +60,20 @@ impl Schedule {
                     matches!(node.op, Op::View(_) | Op::Splice { .. }) && node.count() >= 2 * nodes[source].count();
             }
         }
+        let several = read_in_several_passes(formula, roots);
         let mut chain = vec![0usize; nodes.len()];
         let mut stored = Vec::new();
         let mut work = 0usize;
         for (id, node) in formula.ancestry(roots) {
-            let fused = matches!(node.op, Op::Map(_) | Op::View(_) | Op::Splice { .. } | Op::Gather { .. });
+            let fused = is_fused(node);
             let own = usize::from(matches!(node.op, Op::Map(_) | Op::Gather { .. }));
             chain[id] = node.args.iter().fold(own, |total, &arg| total.saturating_add(chain[arg]));
-            let saves_work =
-                (reread[id] && chain[id] > 0) || (uses[id] > 1 && chain[id] > LONG_CHAIN) || chain[id] > 8 * LONG_CHAIN;
+            let is_shared =
+                several[id] && own > 0 && chain[id] >= SHARED_CHAIN && (TASK..=CACHED).contains(&node.count());
+            let saves_work = is_shared
+                || (reread[id] && chain[id] > 0)
+                || (uses[id] > 1 && chain[id] > LONG_CHAIN)
+                || chain[id] > 8 * LONG_CHAIN;
             if if fused { saves_work && node.count() <= WORTH_STORING } else { !node.args.is_empty() } {
                 stored.push(id);
                 chain[id] = 0;
@@ -69,12 +100,21 @@ impl Schedule {
                 stages[stage].frees.push(id);
             }
         }
-        let (mut live, mut peak) = (0usize, 0);
-        for stage in &stages {
-            live = live.saturating_add(nodes[stage.node].count());
-            peak = peak.max(live);
-            live = stage.frees.iter().fold(live, |live, &id| live.saturating_sub(nodes[id].count()));
-        }
-        Self { stages, peak, work }
+        Self { peak: peak(&stages, |id| nodes[id].count()), stages, work }
     }
+
+    /// The most elements stored at once under a demand.
+    pub fn peak_of(&self, demand: &Demand) -> usize {
+        peak(&self.stages, |id| demand.0[id].len())
+    }
+}
+
+fn peak(stages: &[Stage], size: impl Fn(Id) -> usize) -> usize {
+    let (mut live, mut peak) = (0usize, 0);
+    for stage in stages {
+        live = live.saturating_add(size(stage.node));
+        peak = peak.max(live);
+        live = stage.frees.iter().fold(live, |live, &id| live.saturating_sub(size(id)));
+    }
+    peak
 }

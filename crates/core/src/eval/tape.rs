@@ -5,12 +5,13 @@
 
 use std::collections::HashMap;
 
-use super::{Block, Evaluation, Span};
+use super::Evaluation;
 use crate::arithmetic::{Arithmetic, Scratch};
 use crate::formula::{Id, Map, Node, Op, Segment};
+use crate::machine::threads::Cancellation;
 use crate::tensor::BLOCK;
+use crate::tensor::block::{Block, Span};
 use crate::tensor::layout::{Layout, Run, push_run, steps_within};
-use crate::threads::Cancellation;
 
 enum Instruction<'a> {
     View {
@@ -281,11 +282,11 @@ fn load<A: Arithmetic>(evaluation: &Evaluation<A>, id: Id, runs: &[Run], out: &m
     }
     if let Some(stored) = &evaluation.stored[id] {
         for (plane, out) in out.planes_mut().enumerate() {
-            let from = stored.span().plane(plane);
+            let (from, first) = (stored.span().plane(plane), evaluation.wanted[id].start);
             by_runs(runs, out, |run, out| match run.step {
-                0 => crate::simd::fill(out, from[run.start]),
-                1 => out.copy_from_slice(&from[run.start..][..run.len]),
-                _ => out.iter_mut().zip(run.indices()).for_each(|(to, index)| *to = from[index]),
+                0 => crate::machine::simd::fill(out, from[run.start - first]),
+                1 => out.copy_from_slice(&from[run.start - first..][..run.len]),
+                _ => out.iter_mut().zip(run.indices()).for_each(|(to, index)| *to = from[index - first]),
             });
         }
     } else if let Op::Input(input) = evaluation.formula.nodes[id].op {

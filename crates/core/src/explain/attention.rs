@@ -9,9 +9,10 @@ use std::f64::consts::LOG2_E;
 use super::edit::Edit;
 use super::units::products;
 use crate::eval::Demand;
+use crate::formula::forms;
 use crate::formula::{Fold, Formula, Id, Map, Op};
 use crate::plan::{Plan, Step};
-use crate::{Format, Result, forms};
+use crate::{Format, Result};
 
 const BLOCKS: [usize; 8] = [16, 32, 64, 128, 256, 512, 1024, 2048];
 

@@ -3,8 +3,8 @@
 use super::words::{clauses, lines};
 use super::{A_MATCH, percent};
 use crate::formula::{Fold, Formula, Op};
+use crate::numbers::random::Key;
 use crate::plan::Plan;
-use crate::random::Key;
 
 /// For each node, a key that is equal for equal mathematics in any form: its value on a tiny made-up row.
 fn meanings(formula: &Formula) -> Vec<String> {

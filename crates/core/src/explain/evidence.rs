@@ -7,9 +7,10 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use crate::arithmetic::Simulated;
-use crate::eval::{Block, Demand, Evaluation};
+use crate::eval::{Demand, Evaluation};
 use crate::formula::{Formula, Id, Op};
 use crate::plan::Plan;
+use crate::tensor::block::Block;
 use crate::{Format, Result, Tensor};
 
 /// The elements of one output that a score looks at, over all trials.

@@ -8,9 +8,10 @@ use std::sync::Arc;
 use super::evidence::{Trial, affordable, demand, part};
 use super::{moves, percent};
 use crate::arithmetic::Simulated;
-use crate::eval::{Block, Demand, Evaluation};
-use crate::formula::{Id, Map, Node, Op};
+use crate::eval::{Demand, Evaluation};
+use crate::formula::{Formula, Id, Map, Node, Op};
 use crate::plan::{Displacement, Plan};
+use crate::tensor::block::Block;
 
 /// The element operations of one evaluation.
 const WORK: usize = 1 << 18;
@@ -231,11 +232,20 @@ impl<'a> Suspicion<'a> {
 /// The functions that would give the kernel's bits if they were a few units off, in a sentence.
 pub(super) fn suspected(plan: &Plan, matched: f64, trial: &Trial) -> Option<String> {
     let maps = functions(plan);
-    let mut choices = maps.chunks(1).chain((maps.len() == 2).then_some(&maps[..])).filter(|_| matched < 1.0);
-    choices.find_map(|suspects| {
-        let ways =
-            [false, true].into_iter().filter(|&coarse| !coarse || matches!(suspects, [map] if BOUNDED.contains(map)));
-        ways.filter_map(|coarse| Suspicion::new(plan, trial, suspects, coarse))
-            .find_map(|suspicion| suspicion.sentence(matched))
-    })
+    let choices = maps.chunks(1).chain((maps.len() == 2).then_some(&maps[..])).filter(|_| matched < 1.0);
+    let under = |plan: &Plan| {
+        choices.clone().find_map(|suspects| {
+            let can_be_coarse = matches!(suspects, [map] if BOUNDED.contains(map));
+            let ways = [false, true].into_iter().filter(|&coarse| !coarse || can_be_coarse);
+            ways.filter_map(|coarse| Suspicion::new(plan, trial, suspects, coarse))
+                .find_map(|suspicion| suspicion.sentence(matched))
+        })
+    };
+    // While a function is off, the search cannot see that `h * (1 + f)` is one fused `h * f + h`.
+    let adds_to_one = |formula: &Formula, id: Id| {
+        let is_bounded = |&arg: &Id| formula.nodes[arg].map().is_some_and(|map| BOUNDED.contains(&map));
+        formula.nodes[id].op == Op::Map(Map::Add) && formula.nodes[id].args.iter().any(is_bounded)
+    };
+    let fused = Some(plan.clone().with_each(adds_to_one, |step| step.fused = true)).filter(|f| f.steps != plan.steps);
+    under(plan).or_else(|| Some(format!("{}, if the addition after it is not rounded", under(&fused?)?)))
 }

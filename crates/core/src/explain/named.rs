@@ -2,8 +2,10 @@
 
 use super::units::Gpu;
 use crate::formula::Formula;
+use crate::formula::forms;
+use crate::plan::units;
 use crate::plan::{Finish, Order, Plan, Summation};
-use crate::{Result, ensure, forms, units};
+use crate::{Result, ensure};
 
 const TYPICAL: [&str; 4] = ["accurate", "eager", "one-pass", "narrow-accumulator"];
 

@@ -3,9 +3,10 @@
 use std::f64::consts::LOG2_E;
 
 use super::edit::{Edit, Rewritten};
+use crate::Format;
+use crate::formula::forms;
 use crate::formula::{Fold, Id, Map, Op};
 use crate::plan::{Plan, Step};
-use crate::{Format, forms};
 
 /// Gives the node that takes the place of `id`, in the form's variant of that number, if it applies.
 type Rule = fn(&Edit, Id, usize) -> Option<Id>;

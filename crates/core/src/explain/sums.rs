@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use super::edit::Edit;
 use super::{moves, units};
+use crate::Format;
+use crate::formula::forms;
 use crate::formula::{Id, Map, Op};
+use crate::plan::tree::{Run, Tree, Trees};
+use crate::plan::welford::{Correction, Moment, Style, Welford, cascade};
 use crate::plan::{Finish, Order, Plan, Step, Summation};
-use crate::tree::{Run, Tree, Trees};
-use crate::welford::{Correction, Moment, Style, Welford, cascade};
-use crate::{Format, forms};
 
 /// Building the tree of every usual order takes too long beyond so many terms.
 const LONGEST_COMPARED: usize = 1 << 14;

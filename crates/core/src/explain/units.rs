@@ -2,8 +2,8 @@
 
 use super::edit::Edit;
 use crate::formula::{Formula, Id, Map, Node, Op};
+use crate::plan::units::{self, Class, OnUnit, Rule, Unit};
 use crate::plan::{Narrowing, Plan, Step};
-use crate::units::{self, Class, OnUnit, Rule, Unit};
 use crate::{Error, Format, Result, bail, ensure};
 
 /// Split-K parts end with one of a kernel's tiles, which hold so many products.

@@ -49,6 +49,11 @@ impl Matrices {
         self.parted(self.task.aligned(&Self::joined(results, self.parts[1]), &Self::joined(like, self.parts[1])))
     }
 
+    pub fn keeping_orthonormal(self, results: &[f64], moves: &[f64]) -> Vec<f64> {
+        let [results, moves] = [results, moves].map(|numbers| Self::joined(numbers, self.parts[1]));
+        self.parted(self.task.keeping_orthonormal(&results, &moves))
+    }
+
     pub fn breach(self, matrix: &[f64], results: &[f64]) -> Option<lastbit_linalg::Breach> {
         self.task.breach(&Self::joined(matrix, self.parts[0]), &Self::joined(results, self.parts[1]))
     }

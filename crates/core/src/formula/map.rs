@@ -5,9 +5,10 @@ use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E};
 use serde::{Deserialize, Serialize};
 
 use super::Special;
-use crate::format::power_of_two;
-use crate::simd::vectorised;
-use crate::{Cast, DType, Format, math};
+use crate::machine::simd::vectorised;
+use crate::numbers::format::power_of_two;
+use crate::numbers::math;
+use crate::{Cast, DType, Format};
 
 /// How closely a right kernel computes a function.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd)]
@@ -210,7 +211,7 @@ impl Map {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::simd::on_every_level;
+    use crate::machine::simd::on_every_level;
 
     fn at(map: Map, args: &[f64]) -> f64 {
         let mut out = [0.0];
@@ -239,7 +240,7 @@ mod tests {
 
     #[test]
     fn every_instruction_set_gives_the_bits_of_one_element_at_a_time() {
-        let key = crate::random::Key::new(1);
+        let key = crate::numbers::random::Key::new(1);
         let mut columns = [0, 1, 2].map(|part| (0..203).map(|i| 3.0 * key.part(part).normal(i)).collect::<Vec<_>>());
         columns[0][..5].copy_from_slice(&[0.0, -0.0, f64::INFINITY, f64::NEG_INFINITY, f64::NAN]);
         on_every_level(|| {

@@ -4,6 +4,7 @@ mod builder;
 pub mod builtin;
 mod codes;
 mod factorization;
+pub(crate) mod forms;
 mod map;
 mod migration;
 mod movement;

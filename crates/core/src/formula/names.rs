@@ -1,7 +1,7 @@
 //! What people call the nodes of a formula.
 
 use super::{Fold, Formula, Id, Map, Op};
-use crate::forms::squared_distance;
+use crate::formula::forms::squared_distance;
 
 /// The name that a person would give a node, if it has more of one than its operation.
 pub(crate) fn known_as(formula: &Formula, id: Id) -> Option<String> {

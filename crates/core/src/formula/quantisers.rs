@@ -2,7 +2,7 @@
 
 use super::{Curve, Fold, Formula, Id, Map, Node, Op};
 use crate::Format;
-use crate::format::is_power_of_two;
+use crate::numbers::format::is_power_of_two;
 
 /// A constant of up to this many elements that codes are decided by is a grid of values, which every kernel has exactly.
 const LARGEST_GRID: usize = 256;

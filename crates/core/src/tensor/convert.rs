@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use super::layout::Run;
-use crate::simd::{Aligned, fill, prefetch, vectorised, widen_half, widen_halves};
+use crate::machine::simd::{Aligned, fill, prefetch, vectorised, widen_half, widen_halves};
 use crate::{DType, Format};
 
 /// A type that elements are loaded as.

@@ -1,5 +1,7 @@
 //! Strided layouts, and how they carry runs of indices.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 /// The indices `start, start + step, ...`, `len` of them. The unit in which elements are addressed.
@@ -132,14 +134,17 @@ impl Layout {
         count == 0 || (lowest >= 0 && highest < limit as i128)
     }
 
-    /// A bound above the positions of the first `count` indices.
-    pub fn reach(&self, mut count: usize) -> usize {
-        let mut highest = self.offset;
+    /// A stretch that holds the positions of a stretch of indices, which must not be empty.
+    pub fn hull(&self, indices: &Range<usize>) -> Range<usize> {
+        let (mut first, mut last) = (indices.start, indices.end - 1);
+        let (mut lowest, mut highest) = (self.offset as isize, self.offset as isize);
         for &(size, stride) in &self.axes {
-            highest += count.min(size).saturating_sub(1) * stride.max(0) as usize;
-            count = count.div_ceil(size.max(1));
+            let along = if first / size == last / size { [first % size, last % size] } else { [0, size - 1] };
+            let [from, to] = along.map(|coordinate| coordinate as isize * stride);
+            (lowest, highest) = (lowest + from.min(to), highest + from.max(to));
+            (first, last) = (first / size, last / size);
         }
-        highest + 1
+        lowest as usize..highest as usize + 1
     }
 
     #[inline]

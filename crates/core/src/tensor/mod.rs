@@ -1,7 +1,10 @@
 //! Tensors: a dtype, a shape and a strided view of bytes that someone else may own.
 
+pub(crate) mod block;
 mod complex;
 mod convert;
+pub(crate) mod draw;
+pub(crate) mod dtype;
 pub(crate) mod layout;
 mod narrow;
 
@@ -13,7 +16,7 @@ use rayon::prelude::*;
 
 pub use layout::{checked_count, coordinates, row_major_strides};
 
-use crate::memory::Zeroed;
+use crate::machine::memory::Zeroed;
 use crate::{DType, Error, Result, ensure};
 use layout::{Layout, Run};
 
@@ -25,6 +28,9 @@ pub(crate) const TASK: usize = 1 << 16;
 
 /// Elements handled at once; a few blocks fit in the fastest cache.
 pub(crate) const BLOCK: usize = 1024;
+
+/// Bytes per unit of parallel copying: one huge page.
+const COPIED: usize = 2 << 20;
 
 #[derive(Clone)]
 pub struct Tensor {
@@ -57,7 +63,7 @@ impl Tensor {
 
     /// Builds a tensor in parallel. `fill` gets the index of a block's first element and the block.
     pub fn from_blocks(dtype: DType, shape: &[usize], fill: impl Fn(usize, &mut [f64]) + Sync) -> Self {
-        let mut bytes = Zeroed::<u8>::new(shape.iter().product::<usize>() * dtype.size());
+        let mut bytes = Zeroed::<u8>::lasting(shape.iter().product::<usize>() * dtype.size());
         bytes.par_chunks_mut(TASK * dtype.size()).enumerate().for_each(|(task, bytes)| {
             let mut values = [0.0; BLOCK];
             for (block, bytes) in bytes.chunks_mut(BLOCK * dtype.size()).enumerate() {
@@ -102,7 +108,8 @@ impl Tensor {
             return self;
         }
         let (layout, size) = (Layout::new(&self.shape, &model.strides, 0), self.dtype.size());
-        let (values, mut bytes) = (self.bytes(0, self.count()), Zeroed::<u8>::new(layout.reach(self.count()) * size));
+        let (values, mut bytes) =
+            (self.bytes(0, self.count()), Zeroed::<u8>::lasting(layout.hull(&(0..self.count())).end * size));
         let mut values = values.chunks(size);
         layout.carry(Run::range(0, self.count()), |run| {
             run.indices().zip(&mut values).for_each(|(at, value)| bytes[at * size..][..size].copy_from_slice(value));
@@ -112,8 +119,36 @@ impl Tensor {
 
     /// The same view of a copy of the storage.
     pub fn copied(&self) -> Self {
-        let mut bytes = Zeroed::new(self.memory().0.len());
-        bytes.copy_from_slice(self.memory().0);
+        self.patched([])
+    }
+
+    /// A copy with other values at some indices.
+    pub(crate) fn patched(&self, values: impl IntoIterator<Item = (usize, f64)>) -> Self {
+        let (memory, size) = (self.memory().0, self.dtype.size());
+        let mut bytes = Zeroed::lasting(memory.len());
+        bytes.par_chunks_mut(COPIED).zip(memory.par_chunks(COPIED)).for_each(|(to, from)| to.copy_from_slice(from));
+        for (index, value) in values {
+            convert::store(self.dtype, &mut [value], &mut bytes[self.layout.position(index) * size..][..size]);
+        }
+        Self { storage: Arc::new(bytes), ..self.clone() }
+    }
+
+    /// [`Tensor::map`] for a change that depends on the value alone. A large 16-bit tensor looks its results up.
+    pub(crate) fn map_values(&self, change: impl Fn(f64) -> f64 + Sync) -> Self {
+        const CODES: usize = 1 << 16;
+        if self.dtype.size() != 2 || self.count() < 2 * CODES || !self.layout.is_identity() {
+            return self.map(self.dtype, |_, value| change(value));
+        }
+        let codes: Vec<u8> = (0..=u16::MAX).flat_map(u16::to_ne_bytes).collect();
+        let codes = Self::contiguous(self.dtype, &[CODES], Arc::new(codes)).expect("there are so many codes");
+        let changed = codes.map(self.dtype, |_, value| change(value));
+        let (table, memory) = (&changed.memory().0.as_chunks::<2>().0[..CODES], self.memory().0);
+        let mut bytes = Zeroed::<u8>::lasting(2 * self.count());
+        bytes.par_chunks_mut(COPIED).zip(memory.par_chunks(COPIED)).for_each(|(to, from)| {
+            for (to, from) in to.as_chunks_mut().0.iter_mut().zip(from.as_chunks().0) {
+                *to = table[usize::from(u16::from_ne_bytes(*from))];
+            }
+        });
         Self { storage: Arc::new(bytes), ..self.clone() }
     }
 
@@ -231,7 +266,12 @@ impl Tensor {
     }
 
     pub(crate) fn any(&self, test: impl Fn(f64) -> bool + Sync) -> bool {
-        self.fold(|_, values| values.iter().any(|value| test(*value)), |a, b| a || b)
+        let in_block = |block: usize| {
+            let values = &mut [0.0; BLOCK][..BLOCK.min(self.count() - block * BLOCK)];
+            self.read(block * BLOCK, values);
+            values.iter().any(|value| test(*value))
+        };
+        (0..self.count().div_ceil(BLOCK)).into_par_iter().with_min_len(TASK / BLOCK).any(in_block)
     }
 }
 

@@ -15,6 +15,15 @@ pub(super) const THOROUGH_BYTES: usize = 6 << 30;
 /// A case of more element operations than this is large: it gets fewer nudges, and hypotheses are tried on a part.
 pub(super) const LARGE: usize = 1 << 22;
 
+/// The element operations that one try of a hypothesis should take in a large case.
+pub(super) const FOCUS_WORK: usize = 1 << 21;
+
+/// How many probes an output is held to, given the work of evaluating all outputs, which share their runs.
+pub(super) fn most_probes(work: usize) -> usize {
+    let (least, evaluations) = Step::Probe.allowance();
+    (least / work.max(1)).max(evaluations)
+}
+
 /// The nudges that a large case gets.
 pub(super) const FEW_NUDGES: u64 = 5;
 
@@ -72,7 +81,7 @@ impl Step {
 #[derive(Default)]
 pub(super) struct Effort {
     /// Of one evaluation of the whole formula.
-    work: usize,
+    pub work: usize,
     spent: RefCell<HashMap<Step, usize>>,
     pub steps: RefCell<Vec<&'static str>>,
     pub skipped: RefCell<Vec<String>>,

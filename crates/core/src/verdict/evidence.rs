@@ -1,12 +1,12 @@
 //! The facts about one output of one run. Those that need other runs are worked out when they are first asked for.
 
 use std::cell::OnceCell;
-use std::collections::HashSet;
 use std::rc::Rc;
 
 use super::case::Case;
 use super::decide::{Facts, Size, Standing};
 use super::effort::{FEW_NUDGES, LARGE, Step};
+use super::focus::Focus;
 use super::hypotheses::{self, Match, Prediction};
 use super::limits::{
     COLLAPSE, FAR_WORSE, FLIPS_RMS, LARGEST_BIAS, LASTING, LOST_SHARE, NOTHING_LEFT, NUDGES, PASSING, TAIL, USUAL_RMS,
@@ -18,9 +18,10 @@ use super::score::{Allowance, Sample, root_mean_square};
 use super::trials::{Recipe, Trial};
 use super::variations::Variation;
 use crate::arithmetic::{Exact, Model, Simulated};
-use crate::eval::{Evaluation, Span};
+use crate::eval::Evaluation;
 use crate::formula::{Id, Map, Node, Op, quantisers};
 use crate::plan::Plan;
+use crate::tensor::block::Span;
 use crate::{Format, Result, Tensor};
 
 pub(super) struct Evidence<'a> {
@@ -226,23 +227,15 @@ impl<'a> Evidence<'a> {
     /// The elements that hypotheses are tried on, and how to evaluate them.
     pub fn focus(&self) -> Option<(&Replay<'a>, &Residual)> {
         let choose = || {
-            let (broken, harmless, budgets) =
-                (self.broken(), self.harmless.as_ref().unwrap_or(&self.tight), &self.case.budgets);
-            // The first part of a large output costs only that part of the work.
-            let is_large = self.case.work(self.output) > LARGE / 8;
-            let has_enough = |end: &usize| {
-                16 * broken.suspects().iter().filter(|s| s.index < *end).count() > broken.suspects().len().max(1024)
-            };
-            let end = Some(broken.score.count / 8).filter(|end| is_large && has_enough(end)).unwrap_or(usize::MAX);
-            let indices_of =
-                |samples: &[Sample]| samples.iter().map(|s| s.index).filter(|&index| index < end).collect::<Vec<_>>();
-            let mut indices = indices_of(broken.suspects());
-            let (suspects, taken) = (indices.len(), indices.iter().copied().collect::<HashSet<_>>());
-            indices.extend(indices_of(&broken.spread).into_iter().filter(|index| !taken.contains(index)));
-            let [tight, loose] =
-                [&self.tight, harmless].map(|m| budgets.samples(None, self.place(), (m.model, m.allowance), &indices));
+            let (formula, broken) = (self.case.formula, self.broken());
+            let harmless = self.harmless.as_ref().unwrap_or(&self.tight);
+            let root = (formula, formula.outputs[self.output].node);
+            let Focus { indices, suspects, windows } =
+                Focus::of(broken, harmless.score.worst, root, self.case.work(self.output));
+            let [tight, loose] = [&self.tight, harmless]
+                .map(|m| self.case.budgets.samples(None, self.place(), (m.model, m.allowance), &indices));
             let residual = Residual::new(&tight.ok()?, &loose.ok()?, suspects, self.tight.allowance);
-            Some((Replay::new(self.case.formula, self.output, indices), residual))
+            Some((Replay::new(formula, self.output, indices, windows), residual))
         };
         let is_a_choice = self.case.formula.outputs[self.output].choice.is_some();
         let focus = self.focus.get_or_init(|| if is_a_choice { None } else { choose() });
@@ -258,7 +251,7 @@ impl<'a> Evidence<'a> {
         Some((trial, moved))
     }
 
-    /// What becomes of the distance from the truth, or from a plan. None if the inputs cannot be nudged.
+    /// What becomes of the distance from the truth, or from a plan. None if nudges cannot tell.
     pub fn follow(&self, nudge: fn(u64) -> Variation, plan: Option<&Plan>) -> Option<Persistence> {
         let (replay, residual) = self.focus()?;
         let errors_in = |trial: &Trial, residual: &Residual| match plan {
@@ -274,6 +267,11 @@ impl<'a> Evidence<'a> {
                 return None;
             }
             let (trial, moved) = self.nudged(nudge(round))?;
+            // Where the truth stays as it was, as behind a ReLU's mask, so does every rounding.
+            let unmoved = moved.suspects().iter().zip(residual.suspects()).filter(|(a, b)| a.truth == b.truth).count();
+            if self.size < Size::Marginal && 2 * unmoved > residual.suspects {
+                return None;
+            }
             let errors = errors_in(&trial, &moved)?;
             later += energy(&errors);
             sums.iter_mut().zip(errors).for_each(|(sum, error)| *sum += error);

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use super::case::Case;
 use super::decide::{Facts, Row, Size, decide};
-use super::effort::{RERUN_WHEN_SOUND, Step};
+use super::effort::{RERUN_WHEN_SOUND, Step, most_probes};
 use super::evidence::{Evidence, Wider, harmless_allowance};
 use super::limits::FORM_LEAVES;
 use super::report::{self, Decision};
@@ -174,6 +174,10 @@ fn on_probes<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
     let is_affordable = |variation: &Variation| {
         case.trials.has(Recipe::probing(*variation)) || case.effort.spend(Step::Probe, case.work(given.output))
     };
+    if variations.len() > most_probes(case.effort.work) {
+        variations.truncate(most_probes(case.effort.work));
+        case.effort.skip(Step::Probe, wording::TOO_COSTLY);
+    }
     variations.into_iter().filter(is_affordable).find_map(|variation| {
         let (trial, _) = probe(given, variation).filter(|(_, holds)| !holds && may_vary(given, variation))?;
         let (row, evidence) = examine(given, trial)?;

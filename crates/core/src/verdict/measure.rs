@@ -1,10 +1,13 @@
 //! One output of one run, against one budget: how far outside it is, and what being inside would prove.
 
+use std::ops::Range;
+
+use super::effort::SAMPLES;
 use super::limits::{
     FEWEST_REPRODUCED, LARGEST_RMS, MARGIN, MOST_UNJUDGED, TRUSTED_ROUNDINGS, TRUSTED_WIDE_ROUNDINGS, USUAL_RMS,
     ZERO_DEVIATIONS, z_limit,
 };
-use super::score::{Allowance, Sample, Score, median, root_mean_square, samples, score, spread_over};
+use super::score::{Allowance, Sample, Score, median, root_mean_square, samples, score, spread_over, spread_widely};
 use crate::arithmetic::{Budget, Model};
 use crate::eval::Evaluation;
 use crate::formula::Id;
@@ -20,21 +23,44 @@ pub(super) struct Measure {
     pub offenders: Vec<Sample>,
 }
 
-impl Measure {
+/// The same for one window of the output.
+pub(super) struct WindowMeasure {
+    score: Score,
+    spread: Vec<Sample>,
+    worst: Option<Sample>,
+    offenders: Vec<Sample>,
+}
+
+impl WindowMeasure {
     /// `inputs` are the implementation's.
     pub fn new(
         budget: &Evaluation<Budget>,
-        node: Id,
+        (node, window): (Id, Range<usize>),
         (inputs, actual): (&[Tensor], &Tensor),
-        model: Model,
         allowance: Allowance,
     ) -> Self {
-        let score = score(budget, node, actual, allowance, unchanged(inputs, actual));
-        let others = spread_over(score.offenders.len()).map(|nth| score.offenders[nth]);
-        let worst = (score.max_z > 0.0).then_some(score.worst);
-        let offenders: Vec<usize> = worst.into_iter().chain(others.filter(|&index| Some(index) != worst)).collect();
-        let spread: Vec<usize> = spread_over(actual.count()).collect();
-        let [spread, offenders] = [spread, offenders].map(|indices| samples(budget, node, actual, allowance, &indices));
+        let spread: Vec<usize> = spread_over(actual.count()).filter(|index| window.contains(index)).collect();
+        let score = score(budget, (node, window), actual, allowance, unchanged(inputs, actual));
+        let offenders: Vec<usize> = spread_over(score.offenders.len()).map(|nth| score.offenders[nth]).collect();
+        let sampled = |indices: &[usize]| samples(budget, node, actual, allowance, indices);
+        let worst = (score.max_z > 0.0).then(|| sampled(&[score.worst])[0]);
+        Self { score, spread: sampled(&spread), worst, offenders: sampled(&offenders) }
+    }
+}
+
+impl Measure {
+    pub fn new(windows: Vec<WindowMeasure>, model: Model, allowance: Allowance) -> Self {
+        let outside: usize = windows.iter().map(|window| window.score.outside).sum();
+        let (mut score, mut spread, mut offenders, mut worst) = (Score::default(), Vec::new(), Vec::new(), None);
+        for window in windows {
+            let share = (SAMPLES * window.score.outside).div_ceil(outside.max(1));
+            offenders.extend(spread_widely(window.offenders.len(), share).map(|nth| window.offenders[nth]));
+            worst = if window.score.max_z > score.max_z { window.worst } else { worst };
+            spread.extend(window.spread);
+            score = score.merge(window.score);
+        }
+        offenders.retain(|sample| sample.index != score.worst);
+        offenders.splice(0..0, worst);
         Self { power: Power::new(&spread, score.count, model, allowance), model, allowance, score, spread, offenders }
     }
 
@@ -57,13 +83,17 @@ impl Measure {
         self.power.unjudged <= MOST_UNJUDGED && (self.score.zeros_fail || self.power.truth_is_zero)
     }
 
-    /// The elements that make the budget fail: those outside, or all if it is their average that does.
-    pub fn suspects(&self) -> &[Sample] {
+    /// Whether it is the average that makes the budget fail, and not some elements.
+    pub fn fails_on_average(&self) -> bool {
         // A few elements just outside are only the tip of an error that is unusually large all over.
         let are_few = self.model.loose && self.offenders.len() < FEWEST_REPRODUCED;
-        let is_the_average = !self.averages_under(if are_few { USUAL_RMS } else { LARGEST_RMS })
-            && self.score.max_z <= MARGIN * z_limit(self.score.count);
-        if is_the_average { &self.spread } else { &self.offenders }
+        !self.averages_under(if are_few { USUAL_RMS } else { LARGEST_RMS })
+            && self.score.max_z <= MARGIN * z_limit(self.score.count)
+    }
+
+    /// The elements that make the budget fail.
+    pub fn suspects(&self) -> &[Sample] {
+        if self.fails_on_average() { &self.spread } else { &self.offenders }
     }
 }
 

@@ -9,6 +9,7 @@ mod conservation;
 mod decide;
 mod effort;
 mod evidence;
+mod focus;
 mod hypotheses;
 mod inquiry;
 mod limits;
@@ -163,6 +164,8 @@ pub struct OutputJudgement {
     pub wider: Option<String>,
     pub findings: Vec<Finding>,
     pub picture: Option<Picture>,
+    /// A simulated form gives its error, so no other cause need be sought.
+    is_reproduced: bool,
 }
 
 impl OutputJudgement {
@@ -181,6 +184,7 @@ impl OutputJudgement {
             wider: None,
             findings: Vec::new(),
             picture: None,
+            is_reproduced: false,
         }
     }
 }

@@ -30,7 +30,7 @@ fn wider_witness<'a>(evidence: &Evidence<'a>) -> Option<Evidence<'a>> {
     let is_certain = evidence.edit().is_some_and(|found| found.is_exact() && !found.is_fitted);
     let Wider::Stays(trial, _) = (!is_certain).then(|| evidence.wider())? else { return None };
     let wider = Evidence::new(evidence.case, trial.clone(), evidence.output).ok()?;
-    (wider.persistence().is_none() || wider.lasts()).then_some(wider)
+    (nameable(&wider).is_some() && (wider.persistence().is_none() || wider.lasts())).then_some(wider)
 }
 
 /// Runs with the first input small, large, centred and peaked, where it keeps in range.

@@ -6,12 +6,18 @@ use super::score::Sample;
 use super::{Finding, Kind, Short};
 use crate::tensor::row_major_strides;
 
-/// For each axis, the distinct coordinates that some index has, in order.
+/// For each axis, the distinct coordinates that some index has. Both are in order.
 fn coordinates_by_axis(indices: &[usize], shape: &[usize]) -> Vec<Vec<usize>> {
     let along = |(&size, span): (&usize, isize)| {
-        let mut seen: Vec<usize> = indices.iter().map(|index| index / span as usize % size).collect();
+        let (mut seen, mut is_seen, mut rest) = (Vec::new(), vec![false; size], indices);
+        while let Some(slice) = rest.first().map(|index| index / span as usize).filter(|_| seen.len() < size) {
+            if !std::mem::replace(&mut is_seen[slice % size], true) {
+                seen.push(slice % size);
+            }
+            let near = &rest[..rest.len().min(span as usize)];
+            rest = &rest[near.partition_point(|&index| index < (slice + 1) * span as usize)..];
+        }
         seen.sort_unstable();
-        seen.dedup();
         seen
     };
     shape.iter().zip(row_major_strides(shape)).map(along).collect()

@@ -2,16 +2,17 @@
 
 use std::cell::OnceCell;
 
-use super::effort::{LARGE, Step};
+use super::effort::{FOCUS_WORK, LARGE, SAMPLES, Step};
 use super::evidence::Evidence;
 use super::hypotheses::{Edit, to_be_shown};
 use super::limits::{MARGIN, TAIL, VISIBLE_ROUNDINGS, VISIBLE_SHARE, z_limit};
 use super::residual::{Replay, Unedited};
-use super::score::root_mean_square;
+use super::score::{root_mean_square, spread_within};
 use super::trials::Recipe;
 use super::variations::{Variation, is_neutral};
 use crate::Tensor;
 use crate::arithmetic::{Detail, Model};
+use crate::eval::Windows;
 use crate::formula::{Formula, Map, Op, quantisers};
 
 /// How many inputs are varied one at a time.
@@ -44,12 +45,24 @@ fn needs_special_values(formula: &Formula, edit: &Edit) -> bool {
     condition.is_some_and(|condition| !matches!(condition.op, Op::Map(Map::Less | Map::LessEqual)))
 }
 
+/// Elements from all over a small output, or from the ends of a large one.
+fn some_elements<'a>(evidence: &Evidence<'a>) -> Replay<'a> {
+    let (formula, output) = (evidence.case.formula, evidence.output);
+    let root = formula.outputs[output].node;
+    if evidence.case.work(output) <= LARGE / 16 {
+        let indices = evidence.tight.spread.iter().map(|sample| sample.index).collect();
+        return Replay::new(formula, output, indices, Windows::whole(formula, root));
+    }
+    let windows = Windows::from_small(formula, root)[0];
+    let mut ends = windows.ends();
+    ends.truncate(if 2 * windows.work(formula, root) > FOCUS_WORK { 1 } else { 2 });
+    Replay::new(formula, output, spread_within(&ends, SAMPLES / 16), windows)
+}
+
 /// A step that the given inputs cannot tell from its absence is a hole in the test. These variations fill the holes.
 pub(super) fn for_holes(evidence: &Evidence) -> Vec<Variation> {
     let (case, count) = (evidence.case, evidence.tight.score.count);
-    let end = if case.work(evidence.output) > LARGE / 16 { count.div_ceil(16) } else { count };
-    let indices = evidence.tight.spread.iter().map(|sample| sample.index).filter(|&index| index < end);
-    let replay = Replay::new(case.formula, evidence.output, indices.collect());
+    let replay = some_elements(evidence);
     let visible = VISIBLE_SHARE.max(VISIBLE_ROUNDINGS * case.storage.unit_roundoff());
 
     // Removes the edits that the inputs show beyond doubt, and says whether they show any at all.

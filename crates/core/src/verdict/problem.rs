@@ -16,8 +16,9 @@ use super::{
 use crate::arithmetic::Model;
 use crate::compare::{Limits, compare};
 use crate::eval::Schedule;
+use crate::formula::forms;
 use crate::formula::{Formula, Map, Op};
-use crate::{DType, Error, Format, Result, Tensor, forms};
+use crate::{DType, Error, Format, Result, Tensor};
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Basis {

@@ -7,15 +7,13 @@ use std::sync::Arc;
 use super::limits::{CAP, SLACK_DEVIATIONS};
 use super::score::{Allowance, Sample};
 use crate::arithmetic::{Arithmetic, Budget, Change, Edited, Model};
-use crate::eval::{Block, Demand, Evaluation};
-use crate::formula::{Formula, Id, Node, Op};
+use crate::eval::{Demand, Evaluation, Windows};
+use crate::formula::{Formula, Id};
+use crate::tensor::block::Block;
 use crate::{Format, Result, Tensor};
 
 /// Stored nodes are kept for the next edit up to this many elements.
 const MOST_KEPT: usize = 1 << 25;
-
-/// Setting a node up costs as much as this many element operations.
-const NODE_WORK: usize = 4096;
 
 /// Evaluates one output at some of its elements.
 pub(super) struct Replay<'a> {
@@ -23,43 +21,57 @@ pub(super) struct Replay<'a> {
     pub output: usize,
     pub root: Id,
     pub indices: Vec<usize>,
-    demand: Demand,
+    windows: Windows,
+    /// For each window that has some of the elements: what they need, and their places among the indices.
+    parts: Vec<(Demand, Vec<usize>)>,
     /// Roughly the element operations of one evaluation.
     pub work: usize,
 }
 
 /// The stored nodes of the formula as it is, for one set of operands. An edit recomputes only those after it.
 #[derive(Default)]
-pub(super) struct Unedited(RefCell<HashMap<Id, Arc<Block>>>);
+pub(super) struct Unedited(RefCell<HashMap<(usize, Id), Arc<Block>>>);
 
 impl<'a> Replay<'a> {
-    pub fn new(formula: &'a Formula, output: usize, indices: Vec<usize>) -> Self {
+    pub fn new(formula: &'a Formula, output: usize, indices: Vec<usize>, windows: Windows) -> Self {
         let root = formula.outputs[output].node;
-        let demand = Demand::of(formula, [(root, indices.iter().max().map_or(0, |last| last + 1))]);
-        // A matrix product does many operations at once.
-        let of_node = |(id, node): (Id, &Node)| {
-            demand.work(formula, id) / if node.op == Op::Contract { 16 } else { 1 } + NODE_WORK
-        };
-        Self { work: formula.ancestry(&[root]).map(of_node).sum(), formula, output, root, indices, demand }
+        let parts = windows.holding(&indices).into_iter();
+        let parts: Vec<_> = parts.map(|(range, places)| (Demand::window(formula, root, range), places)).collect();
+        let work = parts.iter().map(|part| part.0.total_work(formula, root)).sum();
+        Self { formula, output, root, indices, windows, parts, work }
     }
 
+    /// The same elements of another formula.
+    pub fn of<'b>(&self, formula: &'b Formula) -> Replay<'b> {
+        Replay::new(formula, self.output, self.indices.clone(), self.windows)
+    }
+
+    /// `recall` may know a stored node of a part already.
     fn read(
         &self,
-        arithmetic: impl Arithmetic,
+        arithmetic: impl Arithmetic + Clone,
         operands: &[Tensor],
-        recall: impl FnMut(Id, &dyn Fn() -> Block) -> Arc<Block>,
+        mut recall: impl FnMut(usize, Id, &dyn Fn() -> Block) -> Arc<Block>,
     ) -> Result<Block> {
-        let evaluation =
-            Evaluation::partial(self.formula, operands, arithmetic, &[self.root], self.demand.clone(), recall)?;
-        Ok(evaluation.at(self.root, &self.indices))
+        let mut all = Block::new(arithmetic.planes(), self.indices.len());
+        for (part, (demand, places)) in self.parts.iter().enumerate() {
+            let recall = |id: Id, compute: &dyn Fn() -> Block| recall(part, id, compute);
+            let evaluation =
+                Evaluation::partial(self.formula, operands, arithmetic.clone(), &[self.root], demand.clone(), recall)?;
+            let own = evaluation.at(self.root, &places.iter().map(|&place| self.indices[place]).collect::<Vec<_>>());
+            for (plane, to) in all.planes_mut().enumerate() {
+                places.iter().zip(own.span().plane(plane)).for_each(|(&place, &number)| to[place] = number);
+            }
+        }
+        Ok(all)
     }
 
-    pub fn values(&self, arithmetic: impl Arithmetic, operands: &[Tensor]) -> Result<Vec<f64>> {
-        Ok(self.read(arithmetic, operands, |_, compute| Arc::new(compute()))?.span().values().to_vec())
+    pub fn values(&self, arithmetic: impl Arithmetic + Clone, operands: &[Tensor]) -> Result<Vec<f64>> {
+        Ok(self.read(arithmetic, operands, |_, _, compute| Arc::new(compute()))?.span().values().to_vec())
     }
 
     pub fn deviations(&self, model: Model, operands: &[Tensor]) -> Result<Vec<f64>> {
-        let block = self.read(Budget::new(self.formula, model), operands, |_, compute| Arc::new(compute()))?;
+        let block = self.read(Budget::new(self.formula, model), operands, |_, _, compute| Arc::new(compute()))?;
         Ok(Budget::variances(block.span(), &mut vec![0.0; block.len()])
             .iter()
             .map(|variance| variance.sqrt())
@@ -74,13 +86,13 @@ impl<'a> Replay<'a> {
         }
         let kept = &mut *unedited.0.borrow_mut();
         let mut room = MOST_KEPT.saturating_sub(kept.values().map(|block| block.len()).sum());
-        let block = self.read(Edited(changes), operands, |id, compute| match kept.get(&id) {
+        let block = self.read(Edited(changes), operands, |part, id, compute| match kept.get(&(part, id)) {
             Some(block) if !is_changed[id] => block.clone(),
             _ => {
                 let block = Arc::new(compute());
                 if !is_changed[id] && block.len() <= room {
                     room -= block.len();
-                    kept.insert(id, block.clone());
+                    kept.insert((part, id), block.clone());
                 }
                 block
             }

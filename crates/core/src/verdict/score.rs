@@ -1,14 +1,18 @@
 //! Scores an output against a budget: `z = max(0, |y - truth| - ulp / 2) / sigma` for each element.
 
+use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+
 use super::effort::SAMPLES;
 use super::limits::z_limit;
 use crate::Format;
 use crate::Tensor;
 use crate::arithmetic::Budget;
-use crate::eval::{Evaluation, Span};
+use crate::eval::Evaluation;
 use crate::formula::Id;
-use crate::random::Key;
-use crate::simd::{total_of, vectorised};
+use crate::machine::simd::{pick, total_of, vectorised};
+use crate::numbers::random::Key;
+use crate::tensor::block::Span;
 use crate::tensor::{BLOCK, TASK};
 
 /// Whether an integer may have lost digits on its way into f64.
@@ -56,7 +60,7 @@ impl Allowance {
         let (smallest, unit) =
             self.format.map_or((0.0, 0.0), |format| (format.smallest_normal(), format.unit_roundoff()));
         move |actual, truth| {
-            let size = crate::format::binade(if actual.abs() < truth.abs() { actual } else { truth });
+            let size = crate::numbers::format::binade(if actual.abs() < truth.abs() { actual } else { truth });
             unit * if size > smallest { size } else { smallest }
         }
     }
@@ -78,7 +82,7 @@ impl Allowance {
 
     #[inline(always)]
     fn widen(self, truth: f64, variance: f64) -> f64 {
-        variance + self.floor + if truth == 0.0 { self.at_zero } else { 0.0 }
+        variance + self.floor + pick(truth == 0.0, self.at_zero, 0.0)
     }
 
     pub fn z(self, actual: f64, truth: f64, variance: f64) -> f64 {
@@ -116,7 +120,7 @@ impl Score {
         !(self.zeros_fail && self.unchanged_fails)
     }
 
-    fn merge(mut self, next: Self) -> Self {
+    pub fn merge(mut self, next: Self) -> Self {
         if next.max_z > self.max_z {
             (self.max_z, self.worst) = (next.max_z, next.worst);
         }
@@ -132,17 +136,17 @@ impl Score {
     }
 }
 
-/// The largest and the summed z squared, and the summed error squared. Not finite unless all is plain.
-fn plain_block(allowance: Allowance, actual: &[f64], truth: &[f64], variance: &[f64]) -> (f64, f64, f64) {
-    let (mut squares, mut errors) = ([0.0; BLOCK], [0.0; BLOCK]);
-    let (squares, errors) = (&mut squares[..actual.len()], &mut errors[..actual.len()]);
+/// Fills `squares` with z squared. Returns the largest and their sum, and the summed error squared: not finite
+/// unless all is plain.
+fn plain_block(allowance: Allowance, [actual, truth, variance]: [&[f64]; 3], squares: &mut [f64]) -> (f64, f64, f64) {
+    let errors = &mut [0.0; BLOCK][..actual.len()];
     let largest = vectorised!({
         let half_ulp = allowance.plain_half_ulp();
         for ((((square, error), &y), &t), &variance) in
             squares.iter_mut().zip(&mut *errors).zip(actual).zip(truth).zip(variance)
         {
             let excess = (y - t).abs() - half_ulp(y, t);
-            *square = if excess > 0.0 { excess * excess / allowance.widen(t, variance) } else { 0.0 };
+            *square = pick(excess > 0.0, excess * excess / allowance.widen(t, variance), 0.0);
             *error = y - t;
         }
         // Numbers that are not negative are in the order of their bits.
@@ -154,7 +158,7 @@ fn plain_block(allowance: Allowance, actual: &[f64], truth: &[f64], variance: &[
 /// `unchanged` is an input that a kernel which did nothing might return.
 pub(super) fn score(
     budget: &Evaluation<Budget>,
-    node: Id,
+    window: (Id, Range<usize>),
     output: &Tensor,
     allowance: Allowance,
     unchanged: Option<&Tensor>,
@@ -175,10 +179,22 @@ pub(super) fn score(
         output.read(start, actual);
         score.count += span.len;
 
-        let (largest, z_squares, error_squares) = plain_block(allowance, actual, truth, variance);
-        if (z_squares + error_squares).is_finite() && largest.sqrt() <= score.max_z.min(limit) {
+        let squares = &mut [0.0; BLOCK][..span.len];
+        let (largest, z_squares, error_squares) = plain_block(allowance, [actual, truth, variance], squares);
+        if (z_squares + error_squares).is_finite() && largest.sqrt() <= score.max_z {
             score.z_squares += z_squares;
             score.error_squares += error_squares;
+            if largest.sqrt() > limit {
+                // With no branch, since which elements are outside cannot be predicted.
+                let (mut places, mut outside) = ([0u16; BLOCK], 0);
+                for (at, &square) in squares.iter().enumerate() {
+                    places[outside % BLOCK] = at as u16;
+                    outside += usize::from(square > limit * limit);
+                }
+                let kept = &places[..outside.min(kept_per_task - score.offenders.len())];
+                score.offenders.extend(kept.iter().map(|&at| start + usize::from(at)));
+                score.outside += outside;
+            }
             return;
         }
         for at in 0..span.len {
@@ -197,7 +213,7 @@ pub(super) fn score(
             }
         }
     };
-    budget.stream(node, visit).into_iter().fold(Score::default(), Score::merge)
+    budget.stream_until(window, &AtomicBool::new(false), visit).into_iter().fold(Score::default(), Score::merge)
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -247,4 +263,16 @@ pub(super) fn spread_widely(count: usize, most: usize) -> impl Iterator<Item = u
     let taken = count.min(most);
     let edge = move |nth: usize| (nth as u128 * count as u128 / taken as u128) as usize;
     (0..taken).map(move |nth| edge(nth) + Key::new(0).below(nth as u64, edge(nth + 1) - edge(nth)))
+}
+
+/// [`spread_widely`] over some windows, which must be in order.
+pub(super) fn spread_within(windows: &[Range<usize>], most: usize) -> Vec<usize> {
+    let (mut window, mut before) = (0, 0);
+    let locate = |nth: usize| {
+        while nth - before >= windows[window].len() {
+            (window, before) = (window + 1, before + windows[window].len());
+        }
+        windows[window].start + nth - before
+    };
+    spread_widely(windows.iter().map(Range::len).sum(), most).map(locate).collect()
 }

@@ -2,67 +2,104 @@
 //!
 //! Nearly every element of a right 16-bit output is the rounded truth, and needs no budget at all.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::effort::Step;
 use super::limits::{HOPELESS_Z, SHALLOW, z_limit};
 use super::measure::{Power, unchanged};
 use super::oracle::depth;
-use super::score::{Allowance, samples, spread_over};
+use super::score::{Allowance, Sample, samples, spread_over};
 use super::{Judgement, OutputJudgement, Row, wording};
 use crate::arithmetic::{Budget, Model};
-use crate::eval::{Evaluation, Span};
-use crate::formula::{Formula, Id};
-use crate::simd::{Aligned, total_of, vectorised};
+use crate::eval::{Evaluation, Windows};
+use crate::formula::{Formula, Id, Output};
+use crate::machine::simd::{Aligned, pick, total_of, vectorised};
+use crate::tensor::block::Span;
 use crate::tensor::{BLOCK, TASK};
 use crate::{Format, Tensor};
 
 /// None unless every output is sound, the budget is plainly realistic, and the case is plainly not weak.
 pub(super) fn screen(formula: &Formula, inputs: &[Tensor], outputs: &[Tensor], storage: Format) -> Option<Judgement> {
-    let model = Model::tight(storage);
-    let cheap = Evaluation::new(formula, inputs, Budget::understated(formula, model), &formula.roots()).ok()?;
-    let detailed = cheap.continued_in(Budget::new(formula, model));
+    let screen = Screen { formula, inputs, model: Model::tight(storage) };
     let pairs = || formula.outputs.iter().zip(outputs);
-    let weak: Vec<bool> = pairs()
-        .map(|(expected, y)| is_weak(formula, (&detailed, model), expected.node, y, inputs))
-        .collect::<Option<_>>()?;
-    if weak.iter().all(|&weak| weak) {
+    if pairs().any(|(expected, y)| screen.fails_at_once(expected.node, y)) {
         return None;
     }
-    let judge = |((expected, y), weak): ((&crate::formula::Output, &Tensor), bool)| {
-        let is_narrow = y.dtype().format().is_some_and(|format| format < model.wide);
-        let squares = error_squares(if is_narrow { &cheap } else { &detailed }, &detailed, expected.node, y)?;
-        let rms_error = (squares / y.count().max(1) as f64).sqrt();
+    let windows = |node: Id| Windows::for_memory(formula, node, 2).0;
+    let is_whole = formula.roots().into_iter().all(|node| windows(node).number() <= 1);
+    let shared =
+        is_whole.then(|| Evaluation::new(formula, inputs, screen.cheap(), &formula.roots())).transpose().ok()?;
+    let judge = |(expected, y): (&Output, &Tensor)| {
+        let (node, mut spread, mut squares) = (expected.node, Vec::new(), 0.0);
+        for window in windows(node).all() {
+            let own = if shared.is_some() { None } else { screen.evaluate(node, &window) };
+            let cheap = shared.as_ref().or(own.as_ref())?;
+            let indices = spread_over(y.count()).step_by(4).filter(|index| window.contains(index));
+            spread.extend(samples(&screen.detailed(cheap), node, y, Allowance::of(y), &indices.collect::<Vec<_>>()));
+            squares += screen.error_squares(cheap, (node, window), y)?;
+        }
         Some(OutputJudgement {
             elements: y.count(),
-            rms_error,
-            weak,
+            rms_error: (squares / y.count().max(1) as f64).sqrt(),
+            weak: screen.is_weak(node, y, &spread)?,
             ..OutputJudgement::plain(&expected.name, Row::Tight, wording::SOUND)
         })
     };
-    let outputs = pairs().zip(weak).map(judge).collect::<Option<_>>()?;
+    let outputs = pairs().map(judge).collect::<Option<_>>()?;
     let skipped = vec![format!("{}: {}", Step::Repeat.name(), wording::LARGE_AND_SOUND)];
-    Some(Judgement { outputs, steps: vec![Step::Budget.name()], skipped, malformed: false })
+    Some(Judgement { outputs, steps: vec![Step::Budget.name()], skipped, malformed: false }).filter(|all| !all.weak())
 }
 
-/// Whether zeros or an unchanged input might pass. None if the budget's power is in doubt.
-fn is_weak(
-    formula: &Formula,
-    (budget, model): (&Evaluation<Budget>, Model),
-    node: Id,
-    output: &Tensor,
-    inputs: &[Tensor],
-) -> Option<bool> {
-    let (allowance, indices) = (Allowance::of(output), spread_over(output.count()).step_by(4).collect::<Vec<_>>());
-    let samples = samples(budget, node, output, allowance, &indices);
-    // They must miss this narrower budget by far, to be sure that they miss the tight one.
-    let fails = |value: &dyn Fn(usize) -> f64| {
-        samples.iter().any(|s| allowance.z(value(s.index), s.truth, s.deviation * s.deviation) > HOPELESS_Z)
-    };
-    let (power, zeros_fail) = (Power::new(&samples, output.count(), model, allowance), fails(&|_| 0.0));
-    let is_realistic = depth(formula, node) <= SHALLOW || !power.is_coarse;
-    let has_power = is_realistic && power.unjudged == 0.0 && (zeros_fail || power.truth_is_zero);
-    has_power.then(|| !zeros_fail || unchanged(inputs, output).is_some_and(|input| !fails(&|index| input.get(index))))
+struct Screen<'a> {
+    formula: &'a Formula,
+    inputs: &'a [Tensor],
+    model: Model,
+}
+
+type Budgeted<'a> = Evaluation<'a, Budget<'a>>;
+
+impl<'a> Screen<'a> {
+    fn cheap(&self) -> Budget<'a> {
+        Budget::understated(self.formula, self.model)
+    }
+
+    fn detailed(&self, cheap: &Budgeted<'a>) -> Budgeted<'a> {
+        cheap.continued_in(Budget::new(self.formula, self.model))
+    }
+
+    fn evaluate(&self, node: Id, window: &Range<usize>) -> Option<Budgeted<'a>> {
+        Evaluation::window(self.formula, self.inputs, self.cheap(), (node, window.clone())).ok()
+    }
+
+    /// A kernel that rounds inside shows it in any small window.
+    fn fails_at_once(&self, node: Id, output: &Tensor) -> bool {
+        let (formula, small) = (self.formula, Windows::from_small(self.formula, node)[0]);
+        let is_cheap = small.work(formula, node) <= Windows::whole(formula, node).work(formula, node) / 32;
+        let window = small.around(output.count() / 2);
+        let cheap = is_cheap.then(|| self.evaluate(node, &window)).flatten();
+        cheap.is_some_and(|cheap| self.error_squares(&cheap, (node, window), output).is_none())
+    }
+
+    fn error_squares(&self, cheap: &Budgeted<'a>, window: (Id, Range<usize>), output: &Tensor) -> Option<f64> {
+        let is_narrow = output.dtype().format().is_some_and(|format| format < self.model.wide);
+        let detailed = self.detailed(cheap);
+        error_squares(if is_narrow { cheap } else { &detailed }, &detailed, window, output)
+    }
+
+    /// Whether zeros or an unchanged input might pass. None if the budget's power is in doubt.
+    fn is_weak(&self, node: Id, output: &Tensor, spread: &[Sample]) -> Option<bool> {
+        let allowance = Allowance::of(output);
+        // They must miss this narrower budget by far, to be sure that they miss the tight one.
+        let fails = |value: &dyn Fn(usize) -> f64| {
+            spread.iter().any(|s| allowance.z(value(s.index), s.truth, s.deviation * s.deviation) > HOPELESS_Z)
+        };
+        let (power, zeros_fail) = (Power::new(spread, output.count(), self.model, allowance), fails(&|_| 0.0));
+        let is_realistic = depth(self.formula, node) <= SHALLOW || !power.is_coarse;
+        let has_power = is_realistic && power.unjudged == 0.0 && (zeros_fail || power.truth_is_zero);
+        let passes_unchanged = || unchanged(self.inputs, output).is_some_and(|x| !fails(&|index| x.get(index)));
+        has_power.then(|| !zeros_fail || passes_unchanged())
+    }
 }
 
 #[derive(Default)]
@@ -72,7 +109,12 @@ struct Progress {
 }
 
 /// The sum of the squared errors, if every element is inside what `first` or else `second` allows it.
-fn error_squares(first: &Evaluation<Budget>, second: &Evaluation<Budget>, node: Id, output: &Tensor) -> Option<f64> {
+fn error_squares(
+    first: &Budgeted,
+    second: &Budgeted,
+    (node, window): (Id, Range<usize>),
+    output: &Tensor,
+) -> Option<f64> {
     let (allowance, limit, failed) = (Allowance::of(output), z_limit(output.count()), AtomicBool::new(false));
     let visit = |progress: &mut Progress, start: usize, span: Span| {
         let (Aligned(actual), mut doubts) = (&mut Aligned([0.0; BLOCK]), [0u8; BLOCK]);
@@ -82,7 +124,7 @@ fn error_squares(first: &Evaluation<Budget>, second: &Evaluation<Budget>, node: 
             progress.doubtful.extend((8 * word..8 * word + 8).filter(|&at| doubts[at] != 0).map(|at| start + at));
         }
         let end = start + span.len;
-        if (end.is_multiple_of(TASK) || end == output.count()) && !progress.doubtful.is_empty() {
+        if ((end - window.start).is_multiple_of(TASK) || end == window.end) && !progress.doubtful.is_empty() {
             let doubtful = std::mem::take(&mut progress.doubtful);
             let outside = samples(second, node, output, allowance, &doubtful)
                 .iter()
@@ -90,7 +132,7 @@ fn error_squares(first: &Evaluation<Budget>, second: &Evaluation<Budget>, node: 
             failed.fetch_or(outside, Ordering::Relaxed);
         }
     };
-    let parts = first.stream_until(node, &failed, visit);
+    let parts = first.stream_until((node, window.clone()), &failed, visit);
     (!failed.into_inner()).then(|| parts.iter().map(|part| part.squares).sum())
 }
 
@@ -111,7 +153,7 @@ fn mark_doubts(
             let excess = error - half_ulp(*y, truth);
             let is_inside = (*y == truth)
                 | ((error + variance < f64::INFINITY) & (excess * excess.abs() <= limit * limit * variance));
-            (*doubt, *y) = (u8::from(!is_inside), if error < f64::INFINITY { error * error } else { 0.0 });
+            (*doubt, *y) = (u8::from(!is_inside), pick(error < f64::INFINITY, error * error, 0.0));
         }
     });
     total_of(actual, |square| square)

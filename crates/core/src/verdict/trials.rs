@@ -1,12 +1,12 @@
 //! Runs the implementation on varied inputs, and remembers the runs.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
 
 use super::effort::RERUN_BYTES;
 use super::oracle::Oracle;
-use super::variations::{Variation, variable, widened};
+use super::variations::{Statistics, Variation, statistics, variable, widened};
 use super::{Implementation, wording};
 use crate::{Error, Format, Result, Tensor, ensure};
 
@@ -41,6 +41,8 @@ pub(super) struct Trials<'a> {
     pub fixed: &'a [bool],
     /// The inputs whose values reruns change.
     pub variable: Vec<usize>,
+    /// Of the given inputs.
+    statistics: Vec<OnceCell<Statistics>>,
     storage: Format,
     oracle: &'a dyn Oracle,
     implementation: Option<RefCell<&'a mut dyn Implementation>>,
@@ -72,6 +74,7 @@ impl<'a> Trials<'a> {
     ) -> Self {
         Self {
             variable: if implementation.is_some() { variable(&given.inputs, fixed) } else { Vec::new() },
+            statistics: vec![OnceCell::new(); given.inputs.len()],
             given: Rc::new(given),
             fixed,
             storage,
@@ -115,8 +118,10 @@ impl<'a> Trials<'a> {
 
     /// A recipe's inputs, before any are widened.
     pub fn inputs(&self, recipe: Recipe) -> Vec<Tensor> {
-        let variations = recipe.probe.into_iter().chain(recipe.nudge);
-        variations.fold(self.given.inputs.clone(), |inputs, variation| variation.apply(&inputs, &self.variable))
+        let (given, mut variations) = (&self.given.inputs, recipe.probe.into_iter().chain(recipe.nudge));
+        let known = |input: usize| *self.statistics[input].get_or_init(|| statistics(&given[input]));
+        let first = variations.next().map_or_else(|| given.clone(), |v| v.apply_knowing(given, &self.variable, known));
+        variations.fold(first, |inputs, variation| variation.apply(&inputs, &self.variable))
     }
 
     fn run(&self, recipe: Recipe) -> Result<Trial> {

@@ -1,7 +1,8 @@
 //! The other inputs that a kernel is rerun on: nudges and probes. All stay representable.
 
-use crate::format::{binade, is_power_of_two, power_of_two};
-use crate::random::Key;
+use crate::machine::simd::total_of;
+use crate::numbers::format::{binade, is_power_of_two, power_of_two};
+use crate::numbers::random::Key;
 use crate::tensor::row_major_strides;
 use crate::{Cast, DType, Format, Mode, Tensor};
 
@@ -39,7 +40,6 @@ pub struct Statistics {
     pub mean: f64,
     pub deviation: f64,
     negative: bool,
-    fractional: bool,
 }
 
 impl Statistics {
@@ -56,24 +56,19 @@ impl Statistics {
 /// Of the finite values.
 pub fn statistics(tensor: &Tensor) -> Statistics {
     let of_block = |_, values: &[f64]| {
-        values.iter().filter(|value| value.is_finite()).fold(
-            [0.0; 5],
-            |[count, sum, squares, negative, fractional], &v| {
-                [
-                    count + 1.0,
-                    sum + v,
-                    squares + v * v,
-                    negative + f64::from(v < 0.0),
-                    fractional + f64::from(v != (v as i64) as f64),
-                ]
-            },
-        )
+        let finite = |value: f64| if value.is_finite() { value } else { 0.0 };
+        let flag = |holds: bool| if holds { 1.0 } else { 0.0 };
+        [
+            total_of(values, |v| flag(v.is_finite())),
+            total_of(values, finite),
+            total_of(values, |v| finite(v) * finite(v)),
+            total_of(values, |v| flag(finite(v) < 0.0)),
+        ]
     };
-    let [count, sum, squares, negative, fractional] =
-        tensor.fold(of_block, |a: [f64; 5], b| std::array::from_fn(|k| a[k] + b[k]));
+    let [count, sum, squares, negative] = tensor.fold(of_block, |a: [f64; 4], b| std::array::from_fn(|k| a[k] + b[k]));
     let mean = sum / count.max(1.0);
     let deviation = (squares / count.max(1.0) - mean * mean).max(0.0).sqrt();
-    Statistics { mean, deviation, negative: negative > 0.0, fractional: fractional > 0.0 }
+    Statistics { mean, deviation, negative: negative > 0.0 }
 }
 
 /// The inputs whose values may be changed. Whole numbers in a later input are taken for labels or a
@@ -83,7 +78,7 @@ pub(crate) fn variable(inputs: &[Tensor], fixed: &[bool]) -> Vec<usize> {
         .filter(|&input| !fixed[input] && inputs[input].dtype().is_float() && inputs[input].count() > 0);
     floats
         .enumerate()
-        .filter(|&(nth, input)| nth == 0 || statistics(&inputs[input]).fractional)
+        .filter(|&(nth, input)| nth == 0 || inputs[input].any(|v| v.is_finite() && v != (v as i64) as f64))
         .map(|(_, input)| input)
         .collect()
 }
@@ -134,16 +129,27 @@ impl Variation {
 
     /// `variable` lists the inputs that may change.
     pub fn apply(self, inputs: &[Tensor], variable: &[usize]) -> Vec<Tensor> {
+        self.apply_knowing(inputs, variable, |input| statistics(&inputs[input]))
+    }
+
+    /// For a caller that knows the statistics of each input.
+    pub(super) fn apply_knowing(
+        self,
+        inputs: &[Tensor],
+        variable: &[usize],
+        known: impl Fn(usize) -> Statistics,
+    ) -> Vec<Tensor> {
         let mut varied = inputs.to_vec();
         for input in self.input().map_or(variable.to_vec(), |input| vec![input]) {
             let (old, is_later) = (&inputs[input], variable.first() != Some(&input));
+            let stats = known(input);
             let changed = match old.dtype().format() {
                 // A kernel may well use only the exponent of such a scale.
                 Some(format) if format == Format::Float8E8M0 || (is_later && is_exact_scale(old)) => {
-                    self.kept_in(old, |new, old| if new > 0.0 { Format::Float8E8M0.round(new) } else { old })
+                    self.kept_in(old, stats, |new, old| if new > 0.0 { Format::Float8E8M0.round(new) } else { old })
                 }
-                Some(format) if format.is_narrow() => self.in_whole_steps(old, format),
-                _ => self.change(old),
+                Some(format) if format.is_narrow() => self.in_whole_steps(old, stats, format),
+                _ => self.change(old, stats),
             };
             varied[input] = changed.with_strides_of(old);
         }
@@ -151,16 +157,16 @@ impl Variation {
     }
 
     /// The change in wide arithmetic, made `representable` given each new and old value.
-    fn kept_in(self, tensor: &Tensor, representable: impl Fn(f64, f64) -> f64 + Sync) -> Tensor {
-        let changed = self.change(&tensor.cast(DType::Float32));
+    fn kept_in(self, tensor: &Tensor, stats: Statistics, representable: impl Fn(f64, f64) -> f64 + Sync) -> Tensor {
+        let changed = self.change(&tensor.cast(DType::Float32), stats);
         tensor.map(tensor.dtype(), |index, old| representable(changed.get(index), old))
     }
 
     /// A few percent are lost in a narrow format. There a nudge takes half of the values one step nearer zero.
-    fn in_whole_steps(self, tensor: &Tensor, format: Format) -> Tensor {
+    fn in_whole_steps(self, tensor: &Tensor, stats: Statistics, format: Format) -> Tensor {
         let saturating = Cast { saturates: true, ..Cast::plain(format) };
         let (Self::Nudge(round) | Self::Shake(round)) = self else {
-            return self.kept_in(tensor, |new, old| if old.is_finite() { saturating.apply(new) } else { old });
+            return self.kept_in(tensor, stats, |new, old| if old.is_finite() { saturating.apply(new) } else { old });
         };
         tensor.map(tensor.dtype(), |_, value| {
             let lower = Cast { mode: Mode::TowardZero, ..saturating }.apply(value * (1.0 - f64::EPSILON));
@@ -169,15 +175,15 @@ impl Variation {
         })
     }
 
-    fn change(self, tensor: &Tensor) -> Tensor {
-        let (stats, dtype) = (statistics(tensor), tensor.dtype());
+    fn change(self, tensor: &Tensor, stats: Statistics) -> Tensor {
+        let dtype = tensor.dtype();
         match self {
             Self::Nudge(round) | Self::Shake(round) => {
                 // The common factor moves every mean, which a jitter alone would leave in place.
                 let (key, spread) = (Key::new(round), stats.spread());
                 let (factor, width) =
                     (0.99 - 0.03 * key.uniform(0), if self == Self::Shake(round) { 0.5 } else { 0.02 });
-                tensor.map(dtype, |_, value| {
+                tensor.map_values(|value| {
                     let jitter = width * (key.uniform(value.abs().to_bits() >> 20) - 0.5) * value.abs().min(spread);
                     if value == 0.0 { value } else { value * factor + jitter * value.signum() }
                 })
@@ -185,28 +191,28 @@ impl Variation {
             Self::Ends { axis, deviations, .. } => {
                 let (size, span) = (tensor.shape()[axis], row_major_strides(tensor.shape())[axis] as usize);
                 let (key, reach) = (Key::new(axis as u64), f64::from(deviations) * stats.spread());
-                tensor.map(dtype, |index, value| {
-                    let (along, line) = (index / span % size, (index / (span * size) * span + index % span) as u64);
+                let at_its_end = |line: usize| {
                     // Two lines in three get their large value last, the others first. Zeros may be structure.
                     let end = if line % 3 == 1 { 0 } else { size - 1 };
-                    if along != end || value == 0.0 || !value.is_finite() {
-                        return value;
-                    }
+                    let index = (line / span * size + end) * span + line % span;
                     let sign = if stats.negative && line % 4 == 3 { -1.0 } else { 1.0 };
-                    stats.mean + sign * reach * (1.0 - 0.2 * key.uniform(line))
-                })
+                    let (old, new) =
+                        (tensor.get(index), stats.mean + sign * reach * (1.0 - 0.2 * key.uniform(line as u64)));
+                    (old != 0.0 && old.is_finite()).then_some((index, new))
+                };
+                tensor.patched((0..tensor.count() / size.max(1)).filter_map(at_its_end))
             }
             Self::Scaled { exponent, .. } => {
                 let factor = (f64::from(exponent) - stats.size().max(1e-300).log2().round()).exp2();
-                tensor.map(dtype, |_, value| value * factor)
+                tensor.map_values(|value| value * factor)
             }
-            Self::Times { exponent, .. } => tensor.map(dtype, |_, value| value * f64::from(exponent).exp2()),
+            Self::Times { exponent, .. } => tensor.map_values(|value| value * power_of_two(exponent)),
             Self::Spread { .. } => tensor.map(dtype, |index, value| value + Key::new(0).uniform(index as u64) - 0.5),
             Self::ZeroRow { .. } => {
                 let row = tensor.shape().iter().skip(1).product::<usize>();
                 tensor.map(dtype, |index, value| if index < row || row == 1 { 0.0 } else { value })
             }
-            Self::Coarse { .. } => tensor.map(dtype, |_, value| {
+            Self::Coarse { .. } => tensor.map_values(|value| {
                 let step = binade(value) * power_of_two(1 - COARSE_DIGITS);
                 if step.is_normal() { (value / step).trunc() * step } else { value }
             }),
@@ -222,7 +228,7 @@ impl Variation {
             }
             Self::Shifted { deviations, .. } => {
                 let shift = f64::from(deviations) * stats.spread() - stats.mean;
-                tensor.map(dtype, |_, value| if value == 0.0 && deviations > 0 { value } else { value + shift })
+                tensor.map_values(|value| if value == 0.0 && deviations > 0 { value } else { value + shift })
             }
         }
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use console::style;
 use indexmap::{IndexMap, IndexSet};
-use lastbit_core::rule::Sides;
+use lastbit_core::compare::rule::Sides;
 use lastbit_core::verdict::Short;
 use lastbit_core::{Result, Tensor, ensure};
 

@@ -56,7 +56,7 @@ pub fn pool(
     devices: Vec<Vec<(String, String)>>,
     job: &Job,
     python: PathBuf,
-    dossiers: usize,
+    case_folders: usize,
 ) -> Result<(Pool, Option<Worker>)> {
     let timeout = Duration::from_secs_f64(workers.timeout.unwrap_or(300.0));
     let count = workers.jobs.map(usize::from);
@@ -66,11 +66,11 @@ pub fn pool(
         devices,
         ray: None,
         timeout,
-        dossiers: Arc::new([dossiers; 2].map(AtomicUsize::new)),
+        case_folders: Arc::new([case_folders; 2].map(AtomicUsize::new)),
         stopping: Arc::default(),
     };
     let Some(address) = &workers.ray else { return Ok((pool, None)) };
-    let arguments = [&["lastbit._ray", "cluster", address], ray_resources(&job.implementations)].concat();
+    let arguments = [&["lastbit._worker.cluster", "cluster", address], ray_resources(&job.implementations)].concat();
     let arguments = arguments.into_iter().map(String::from).collect();
     let (keeper, greeting) =
         Worker::greet(&Launch { python: pool.python.clone(), arguments, environment: Vec::new() })?;

@@ -159,7 +159,7 @@ impl Call<'_> {
 
 #[cfg(test)]
 mod tests {
-    use lastbit_core::random::Key;
+    use lastbit_core::numbers::random::Key;
     use lastbit_core::verdict::{Problem, Verdict};
     use lastbit_core::{DType, Draw};
     use serde_json::{Value, json};

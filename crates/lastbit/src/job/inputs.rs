@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 use lastbit_core::formula::builtin::{Builtin, UPSTREAM};
-use lastbit_core::random::Key;
+use lastbit_core::numbers::random::Key;
 use lastbit_core::verdict::Problem;
 use lastbit_core::{DType, Draw, Error, Result, Tensor, ensure};
 

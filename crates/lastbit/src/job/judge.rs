@@ -3,8 +3,8 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
+use lastbit_core::compare::rule::Sides;
 use lastbit_core::formula::builtin::{Builtin, UPSTREAM};
-use lastbit_core::rule::Sides;
 use lastbit_core::verdict::{Basis, Implementation, Judgement, Precision, Problem};
 use lastbit_core::{Error, Result, Tensor, bail, ensure};
 

@@ -1,7 +1,7 @@
 //! One case under one draw, from its inputs to its record. This is what a worker does.
 
 mod audit;
-mod dossier;
+mod case_folder;
 mod explain;
 mod hunt;
 mod inputs;
@@ -15,7 +15,7 @@ use lastbit_core::verdict::Problem;
 use lastbit_core::{DType, Result, Tensor};
 use serde::{Deserialize, Serialize};
 
-pub use dossier::folder_name;
+pub use case_folder::folder_name;
 
 use crate::call::{Kernel, Signature};
 use crate::cases::{Body, Call, Case, Value};
@@ -80,7 +80,7 @@ pub struct Job {
     pub out: PathBuf,
     pub save: bool,
     /// Whether a case that needs a look gets a folder of its own: without a failing verdict, and with one.
-    pub dossier: [bool; 2],
+    pub wants_case_folder: [bool; 2],
     pub memory_limit: usize,
     /// Implementations that an earlier attempt at this job lost.
     pub lost: IndexMap<String, Outcomes>,
@@ -281,6 +281,6 @@ impl Job {
         if let Some(tries) = self.settings.hunt {
             hunt::hunt(&session, context, &mut record, tries);
         }
-        dossier::write(session, context, &mut record).map(|()| record)
+        case_folder::write(session, context, &mut record).map(|()| record)
     }
 }

@@ -32,7 +32,7 @@ pub struct Pool {
     pub ray: Option<(String, String)>,
     pub timeout: Duration,
     /// How many more cases may get a folder of their own: those without a failing verdict, and those with one.
-    pub dossiers: Arc<[AtomicUsize; 2]>,
+    pub case_folders: Arc<[AtomicUsize; 2]>,
     /// Once this is set, the run ends and no worker starts.
     pub stopping: Arc<AtomicBool>,
 }
@@ -55,7 +55,9 @@ impl Pool {
             environment.extend(unset.map(|name| (name.to_string(), threads.to_string())));
         }
         let arguments = match &self.ray {
-            Some((address, resource)) => vec!["lastbit._ray".into(), "relay".into(), address.clone(), resource.clone()],
+            Some((address, resource)) => {
+                vec!["lastbit._worker.cluster".into(), "relay".into(), address.clone(), resource.clone()]
+            }
             None => vec!["lastbit._worker".into()],
         };
         Launch { python: self.python.clone(), arguments, environment }
@@ -64,7 +66,7 @@ impl Pool {
     fn work(&self, slot: usize, jobs: &Mutex<mpsc::Receiver<Job>>, records: &mpsc::SyncSender<Result<Record>>) {
         let mut worker = None;
         while let Some(mut job) = jobs.lock().ok().and_then(|jobs| jobs.recv().ok()) {
-            job.dossier = self.dossiers.each_ref().map(|left| left.load(Ordering::Relaxed) > 0);
+            job.wants_case_folder = self.case_folders.each_ref().map(|left| left.load(Ordering::Relaxed) > 0);
             let record = match job.refusal() {
                 Some(record) => Ok(record),
                 None if job.needs_python() || self.ray.is_some() => self.attempt(job, slot, &mut worker),
@@ -73,7 +75,7 @@ impl Pool {
             if let Ok(record) = &record
                 && !record.reproduce.is_empty()
             {
-                let left = &self.dossiers[usize::from(record.has_fault())];
+                let left = &self.case_folders[usize::from(record.has_fault())];
                 let _ = left.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1));
             }
             if records.send(record).is_err() {

@@ -68,6 +68,7 @@ def castable(value: Any, call: Any) -> None:
 
 
 def scale(x: Any, scale: Any, bias: float, bias_after_scale: bool) -> Any:
+    require(not x.is_complex(), "a complex tensor")
     require(x.is_floating_point() or (scale % 1 == 0 and bias % 1 == 0), "fractions with an integer tensor")
     require(x.dtype != torch.bool, "a boolean tensor")
     if not x.is_floating_point():
@@ -96,7 +97,7 @@ def divide(x: Any, y: Any, rounding_mode: str | None) -> Any:
 
 
 def sign(x: Any) -> Any:
-    return torch.where(x.isnan(), x.detach(), x.sign())
+    return torch.where(x.isnan(), x.detach(), x.sgn())
 
 
 def floor_divide(x: Any, y: Any) -> Any:

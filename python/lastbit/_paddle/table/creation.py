@@ -16,7 +16,7 @@ def full(shape: Any, fill_value: Any, dtype: Any) -> Any:
     if dtype is None:
         require(type(fill_value) is not int, "the dtype that an integer fill_value implies")
     kind = dtype_of(dtype, torch.bool if isinstance(fill_value, bool) else torch.float32)
-    if kind.is_floating_point:
+    if kind.is_floating_point or kind.is_complex:
         return torch.full((), fill_value, dtype=torch.float64).to(kind).expand(listed(shape))
     limits = None if kind == torch.bool else torch.iinfo(kind)
     require(limits is None or limits.min <= fill_value <= limits.max, "a fill_value that the dtype cannot hold")

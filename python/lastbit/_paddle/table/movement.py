@@ -108,7 +108,7 @@ def copy(x: Any) -> Any:
 
 def as_python(x: Any) -> Any:
     """The dtypes that Python's own numbers have."""
-    require(x.numel() > 0, "an empty tensor")
+    require(x.numel() > 0 and not x.is_complex(), "an empty or a complex tensor")
     return x.detach().to(
         torch.float64 if x.is_floating_point() else torch.bool if x.dtype == torch.bool else torch.int64
     )

@@ -2,9 +2,9 @@
 
 use super::REACH;
 use crate::Format;
-use crate::eval::Span;
-use crate::format::is_power_of_two;
 use crate::formula::Map;
+use crate::numbers::format::is_power_of_two;
+use crate::tensor::block::Span;
 
 /// Clears a function's own variance where every right kernel has its very value. `args` ends with its values.
 pub(super) fn clear_exact(map: Map, format: Format, args: &[&[f64]; 4], variance: &mut [f64]) {

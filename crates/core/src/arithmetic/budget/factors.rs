@@ -3,9 +3,9 @@
 
 use super::{Budget, FIRST_SAMPLE, or_zero};
 use crate::arithmetic::MOST_PLANES;
-use crate::eval::Span;
 use crate::formula::{Factorization, Id, Matrices};
-use crate::random::Key;
+use crate::numbers::random::Key;
+use crate::tensor::block::Span;
 
 /// Each element moves by this many roundings of a typical one, times the root of the matrix's size.
 const BACKWARD_ROUNDINGS: f64 = 2.0;
@@ -63,8 +63,15 @@ impl Budget<'_> {
             }
             first += len;
         }
-        for (plane, moves) in out.iter_mut().skip(FIRST_SAMPLE).zip(moves) {
-            plane.iter_mut().zip(moves).for_each(|(error, moved)| *error = if moved.is_finite() { moved } else { 0.0 });
+        // The moved results are still exact ones. A kernel's have roundings of their own, which nothing cancels.
+        let own_rounding = BACKWARD_ROUNDINGS * unit * size.sqrt().sqrt();
+        for (sample, (plane, moves)) in out.iter_mut().skip(FIRST_SAMPLE).zip(moves).enumerate() {
+            let key = Key::new(id as u64).part((MOST_PLANES + sample) as u64);
+            for (at, (error, moved)) in plane.iter_mut().zip(matrices.keeping_orthonormal(&truth, &moves)).enumerate() {
+                let rounded =
+                    if moves[at] == 0.0 { 0.0 } else { moved + own_rounding * truth[at] * key.normal(at as u64) };
+                *error = if rounded.is_finite() { rounded } else { 0.0 };
+            }
         }
     }
 }

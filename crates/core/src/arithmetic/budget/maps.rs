@@ -4,10 +4,10 @@ use super::{
     Budget, Detail, FIRST_SAMPLE, REACH, Rounding, Traits, UNBOUNDED, codes, make_realistic, or_zero, too_close,
 };
 use crate::arithmetic::{Scratch, values_of};
-use crate::eval::{Block, Span};
 use crate::formula::{Accuracy, Curve, Id, Map, Op};
-use crate::math;
-use crate::simd::vectorised;
+use crate::machine::simd::{pick, vectorised};
+use crate::numbers::math;
+use crate::tensor::block::{Block, Span};
 
 /// A flag with this variance has a z of 2 when it flips.
 const FLIP: f64 = 0.25;
@@ -74,18 +74,18 @@ impl Budget<'_> {
                 // A padded token's score is unbounded, but its mask still leaves it no weight.
                 let (x, other) = if which == 0 { (a, b) } else { (b, a) };
                 each!(|i; mut slopes, incoming, x, other| {
-                    let is_masked = incoming[i] >= UNBOUNDED && other[i].abs() > MASKING * x[i].abs().max(1.0);
-                    slopes[i] = if is_masked { 0.0 } else { slopes[i] }
+                    let is_masked = (incoming[i] >= UNBOUNDED) & (other[i].abs() > MASKING * x[i].abs().max(1.0));
+                    slopes[i] = pick(is_masked, 0.0, slopes[i])
                 });
             }
             for (k, errors) in samples.iter_mut().enumerate() {
                 let (errors, incoming) = (&mut **errors, arg.plane(FIRST_SAMPLE + k));
-                each!(|i; mut errors, slopes, incoming| errors[i] += if incoming[i] == 0.0 { 0.0 } else { slopes[i] * incoming[i] });
+                each!(|i; mut errors, slopes, incoming| errors[i] += pick(incoming[i] == 0.0, 0.0, slopes[i] * incoming[i]));
             }
             if is_realistic {
                 // Only where the derivative is infinite, or says nothing of a jump, do the samples miss the error.
                 let is_smooth = map.curve() != Curve::Step;
-                each!(|i; mut is_followed, slopes| is_followed[i] = if is_smooth && slopes[i].is_finite() { 1.0 } else { 0.0 });
+                each!(|i; mut is_followed, slopes| is_followed[i] = pick(is_smooth && slopes[i].is_finite(), 1.0, 0.0));
             }
             if which == usize::from(matches!(map, Map::Div | Map::CopySign)) {
                 let is_positive = is_realistic && !is_fold && self.traits[node.args[which]].positive;
@@ -93,7 +93,7 @@ impl Budget<'_> {
             }
             each!(|i; mut variance, slopes, incoming, y| {
                 let passed = or_zero(slopes[i] * slopes[i] * incoming[i]);
-                variance[i] += if y[i].is_finite() { passed } else { 0.0 }
+                variance[i] += pick(y[i].is_finite(), passed, 0.0)
             });
             if is_realistic {
                 each!(|i; mut sampled, is_followed, slopes, incoming| sampled[i] += or_zero(is_followed[i] * slopes[i] * slopes[i] * incoming[i]));
@@ -129,11 +129,11 @@ impl Budget<'_> {
             _ => 0.0,
         };
         let rounding = Rounding { relative: working.relative + extra_roundings * wide, ..working };
-        each!(|i; mut variance, y| variance[i] = if y[i].is_finite() { rounding.of(y[i]) } else { 0.0 });
+        each!(|i; mut variance, y| variance[i] = pick(y[i].is_finite(), rounding.of(y[i]), 0.0));
         // Else `floor(x) + 1` could fall just short of its value, and any index made from it would be in doubt.
         if self.traits[id].whole {
             let exact_up_to = 1.0 / self.traits[id].format.unit_roundoff();
-            each!(|i; mut variance, y| variance[i] = if y[i].abs() <= exact_up_to { 0.0 } else { variance[i] });
+            each!(|i; mut variance, y| variance[i] = pick(y[i].abs() <= exact_up_to, 0.0, variance[i]));
         }
 
         let absolute = match map {
@@ -153,7 +153,7 @@ impl Budget<'_> {
                 map.slopes(0, args, slopes);
                 each!(|i; mut variance, slopes, x, y| {
                     let moved = slopes[i] * x[i];
-                    variance[i] += if y[i].is_finite() { or_zero(2.0 * wide * moved * moved) } else { 0.0 }
+                    variance[i] += pick(y[i].is_finite(), or_zero(2.0 * wide * moved * moved), 0.0)
                 });
             }
             Map::Special(function) => {
@@ -166,11 +166,11 @@ impl Budget<'_> {
             // As a product with a reciprocal, which may have been flushed to zero.
             Map::Div => {
                 let floor = self.wide.floor;
-                each!(|i; mut variance, x, y| variance[i] += if y[i].is_finite() { or_zero(floor * x[i] * x[i]) } else { 0.0 });
+                each!(|i; mut variance, x, y| variance[i] += pick(y[i].is_finite(), or_zero(floor * x[i] * x[i]), 0.0));
             }
             Map::Pow => each!(|i; mut variance, y| {
                 let moved = y[i] * math::log(y[i].abs());
-                variance[i] += if y[i].is_finite() { or_zero(2.0 * wide * moved * moved) } else { 0.0 }
+                variance[i] += pick(y[i].is_finite(), or_zero(2.0 * wide * moved * moved), 0.0)
             }),
             _ => {}
         }
@@ -190,11 +190,11 @@ impl Budget<'_> {
             }
             Map::Accumulated => {
                 let per_square = self.wide.relative * self.chain(b[0] as usize) as f64;
-                each!(|i; mut variance, a| variance[i] += if a[i].is_finite() { per_square * a[i] * a[i] } else { 0.0 });
+                each!(|i; mut variance, a| variance[i] += pick(a[i].is_finite(), per_square * a[i] * a[i], 0.0));
             }
             Map::Sign if backward => each!(|i; mut variance, a| if a[i] == 0.0 { variance[i] = FLIP }),
             Map::Max | Map::Min => each!(|i; mut variance, a, b, va, vb| {
-                variance[i] = if too_close(a[i], b[i], va[i], vb[i]) { va[i].max(vb[i]) } else { variance[i] }
+                variance[i] = pick(too_close(a[i], b[i], va[i], vb[i]), va[i].max(vb[i]), variance[i])
             }),
             Map::Where => {
                 let (vc, other) = (args[2].plane(1), args[2].values());
@@ -217,8 +217,8 @@ impl Budget<'_> {
                 };
                 let when_close = if self.decides_on_inputs(id) { 0.0 } else { FLIP };
                 each!(|i; mut variance, a, b, va, vb| {
-                    let tie = if a[i] == b[i] { on_a_tie } else { 0.0 };
-                    variance[i] = if too_close(a[i], b[i], va[i], vb[i]) { tie.max(when_close) } else { tie }
+                    let tie = pick(a[i] == b[i], on_a_tie, 0.0);
+                    variance[i] = pick(too_close(a[i], b[i], va[i], vb[i]), tie.max(when_close), tie)
                 });
             }
             _ => {}
@@ -260,16 +260,18 @@ fn secants(
         let mut shifted = *args;
         shifted[which] = moved;
         map.values(&shifted, image);
-        for i in (0..x.len()).filter(|&i| bends(x[i], variance[i])) {
-            let has_pole = curve == Curve::Pole || (map == Map::Pow && args[1][i] < 0.0);
-            let crosses_pole = has_pole && moved[i] * x[i] <= 0.0 && (y[i] != 0.0 || map == Map::Log);
-            let unbounded = crosses_pole
-                || (curve == Curve::Edge && image[i].is_nan())
-                || (variance[i].is_infinite() && y[i] != 0.0);
+        let (image, moved, power) = (&*image, &*moved, if map == Map::Pow { args[1] } else { x });
+        let (is_pole, is_edge, is_whole) = (curve == Curve::Pole, curve == Curve::Edge, map.rounds_to_whole());
+        let (is_power, is_log) = (map == Map::Pow, map == Map::Log);
+        each!(|i; mut slopes, x, y, variance, moved, image, power| {
+            let has_pole = is_pole | (is_power & (power[i] < 0.0));
+            let crosses_pole = has_pole & (moved[i] * x[i] <= 0.0) & ((y[i] != 0.0) | is_log);
+            let unbounded = crosses_pole | (is_edge & image[i].is_nan()) | (variance[i].is_infinite() & (y[i] != 0.0));
             let secant = (image[i] - y[i]).abs() / (score * variance[i].sqrt());
             // Rounding to whole numbers passes an error on, and adds no more than a flip.
-            let secant = if map.rounds_to_whole() { secant.min((1.0 + FLIP / variance[i]).sqrt()) } else { secant };
-            slopes[i] = if unbounded { f64::INFINITY } else { slopes[i].max(secant) };
-        }
+            let secant = pick(is_whole, secant.min((1.0 + FLIP / variance[i]).sqrt()), secant);
+            let steeper = pick(unbounded, f64::INFINITY, slopes[i].max(secant));
+            slopes[i] = pick(bends(x[i], variance[i]), steeper, slopes[i])
+        });
     }
 }

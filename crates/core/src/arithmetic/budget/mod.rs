@@ -19,10 +19,10 @@ pub(crate) use sums::LONGEST_CHAIN;
 
 use super::{Arithmetic, Factors, MOST_PLANES, Scratch};
 use crate::Format;
-use crate::eval::{Block, Span};
 use crate::formula::{Curve, Formula, Id, Map, Matrices, Node, Op, quantisers};
-use crate::random::Key;
-use crate::simd::vectorised;
+use crate::machine::simd::{pick, vectorised};
+use crate::numbers::random::Key;
+use crate::tensor::block::{Block, Span};
 
 /// The planes after value and variance hold the signed samples.
 const FIRST_SAMPLE: usize = 2;
@@ -61,13 +61,7 @@ impl Rounding {
     #[inline(always)]
     fn of(self, value: f64) -> f64 {
         let variance = self.relative * value * value;
-        if value == 0.0 {
-            0.0
-        } else if variance > self.floor {
-            variance
-        } else {
-            self.floor
-        }
+        pick(value == 0.0, 0.0, pick(variance > self.floor, variance, self.floor))
     }
 }
 
@@ -81,9 +75,10 @@ fn or_zero(variance: f64) -> f64 {
 #[inline(always)]
 fn too_close(a: f64, b: f64, variance_a: f64, variance_b: f64) -> bool {
     let gap = a - b;
-    gap * gap < REACH * REACH * (variance_a + variance_b) && !(gap == 0.0 && variance_a == variance_b)
+    (gap * gap < REACH * REACH * (variance_a + variance_b)) & !((gap == 0.0) & (variance_a == variance_b))
 }
 
+#[derive(Clone)]
 pub(crate) struct Budget<'a> {
     formula: &'a Formula,
     model: Model,
@@ -239,7 +234,7 @@ impl<'a> Budget<'a> {
             vectorised!({
                 for ((error, variance), signs) in plane.iter_mut().zip(own).zip(&*signs) {
                     let sum = *error + signed(variance.sqrt(), signs.to_bits(), sample);
-                    *error = if sum.is_finite() { sum } else { 0.0 };
+                    *error = pick(sum.is_finite(), sum, 0.0);
                 }
             });
         }
@@ -255,8 +250,7 @@ fn make_realistic(out: &mut Block, squares: &mut [f64]) {
     let (variances, margin) = (out.plane_mut(1), SAMPLING_MARGIN / (MOST_PLANES - FIRST_SAMPLE) as f64);
     vectorised!({
         for (variance, squares) in variances.iter_mut().zip(&*squares) {
-            *variance =
-                if *variance < UNBOUNDED && margin * squares < *variance { margin * squares } else { *variance };
+            *variance = pick(*variance < UNBOUNDED && margin * squares < *variance, margin * squares, *variance);
         }
     });
 }
@@ -264,7 +258,7 @@ fn make_realistic(out: &mut Block, squares: &mut [f64]) {
 /// One sign bit per sample. A value that underflows always errs towards zero.
 #[inline(always)]
 fn sample_signs(key: Key, value: f64, vanishes: f64) -> u64 {
-    let bits = if value.abs() < vanishes { key.bits(0) } else { key.bits(value.to_bits() << 12 >> 32) };
+    let bits = key.bits(if value.abs() < vanishes { 0 } else { value.to_bits() << 12 >> 32 });
     if value < 0.0 { !bits } else { bits }
 }
 
@@ -289,10 +283,14 @@ impl Arithmetic for Budget<'_> {
             return;
         }
         let rounding = self.traits[id].rounding;
-        let own: Vec<f64> =
-            block.span().values().iter().map(|&v| if v.is_finite() { rounding.of(v) } else { 0.0 }).collect();
-        block.plane_mut(1).copy_from_slice(&own);
+        let mut planes = block.planes_mut();
+        let (Some(values), Some(own)) = (planes.next(), planes.next()) else { return };
+        vectorised!({
+            own.iter_mut().zip(&*values).for_each(|(own, &v)| *own = pick(v.is_finite(), rounding.of(v), 0.0))
+        });
         if self.model.has_samples() {
+            let own = own.to_vec();
+            drop(planes);
             block.planes_mut().skip(FIRST_SAMPLE).for_each(|plane| plane.fill(0.0));
             self.add_samples(id, block, None, &own, &mut own.clone());
         }

@@ -4,10 +4,10 @@ use super::{Budget, FIRST_SAMPLE, Rounding, UNBOUNDED, or_zero};
 use crate::Format;
 use crate::arithmetic::gemm::add_product;
 use crate::arithmetic::{Factors, MOST_PLANES, pieces};
-use crate::eval::Block;
 use crate::formula::Id;
-use crate::simd::vectorised;
-use crate::units::{self, Class, Unit};
+use crate::machine::simd::{pick, vectorised};
+use crate::plan::units::{self, Class, Unit};
+use crate::tensor::block::Block;
 
 /// How many of its real partial sums a thorough budget looks at.
 const CHECKPOINTS: usize = 16;
@@ -37,7 +37,7 @@ impl Truncation {
         let (Self { cuts: [of_term, of_result], terms, chain, is_float8 }, share) = (self, self.chain / self.terms);
         let in_unit = (total * share).powi(2) / 3.0 + squares * share / 2.0;
         // A cut is a share of the power of two below the total, whose square is about half of the total's.
-        let scale = if share == 1.0 { in_unit.max(partial) } else { in_unit } / 2.0;
+        let scale = pick(share == 1.0, in_unit.max(partial), in_unit) / 2.0;
         // Each cut loses half a step on average. Those losses add up as far as the terms have one sign.
         let lean = or_zero(total / sizes * (total / sizes)).min(1.0);
         let hit = if is_float8 { (SPARED_STEPS * of_term * scale.sqrt() * terms / sizes).min(1.0) } else { 1.0 };
@@ -153,25 +153,28 @@ impl Budget<'_> {
         // Rounded products cost no more than the rounded factors that a loose budget has already.
         let per_term = self.wide.relative + 4.0 * tf32;
         let of_any_order = |total: f64, squares: f64| {
-            let underflow = if squares > 0.0 { terms as f64 * working.floor } else { 0.0 };
+            let underflow = pick(squares > 0.0, terms as f64 * working.floor, 0.0);
             let products = per_term * squares + underflow + 2.0 * tf32 * total * total;
             or_zero(Self::additions(accumulator, chain, total, squares) + products + working.of(total))
         };
         let truncation = self.truncation(id, terms);
-        let truncated = |at: usize, total, partial| {
-            truncation.map_or(0.0, |unit| unit.variance([total, squares[at], sizes[at]], partial))
-        };
         let mut planes: Vec<&mut [f64]> = out.planes_mut().collect();
         if let [totals, variances] = &mut planes[..] {
             let rounds = self.formula.nodes[id].rounds();
-            if rounds && truncation.is_some() {
-                (0..totals.len()).for_each(|at| variances[at] += truncated(at, totals[at], 0.0));
+            if let Some(unit) = truncation.filter(|_| rounds) {
+                vectorised!({
+                    for (((variance, &total), &squares), &sizes) in
+                        variances.iter_mut().zip(&**totals).zip(squares).zip(sizes)
+                    {
+                        *variance += unit.variance([total, squares, sizes], 0.0);
+                    }
+                });
             }
             return vectorised!({
                 for ((variance, &total), &squares) in variances.iter_mut().zip(&**totals).zip(squares) {
-                    let own = if rounds { of_any_order(total, squares) } else { 0.0 };
-                    let widened = if *variance < UNBOUNDED { *variance + own } else { f64::INFINITY };
-                    *variance = if total.is_finite() { widened } else { 0.0 };
+                    let own = pick(rounds, of_any_order(total, squares), 0.0);
+                    let widened = pick(*variance < UNBOUNDED, *variance + own, f64::INFINITY);
+                    *variance = pick(total.is_finite(), widened, 0.0);
                 }
             });
         }
@@ -182,7 +185,8 @@ impl Budget<'_> {
             let repeated = trace.row_repeats[at / columns] * trace.column_repeats[at % columns] / (count * count);
             let in_order =
                 accumulator.relative * partials * (chain as f64 / count) * (1.0 + repeated * chain as f64 / 9.0);
-            let in_unit = truncated(at, element[0], partials / count);
+            let in_unit =
+                truncation.map_or(0.0, |unit| unit.variance([element[0], squares[at], sizes[at]], partials / count));
             self.settle(id, of_any_order(element[0], squares[at]).max(in_order) + in_unit, &mut element);
             planes.iter_mut().zip(element).for_each(|(plane, number)| plane[at] = number);
         }

@@ -9,10 +9,10 @@ use super::{
 use crate::Format;
 use crate::arithmetic::MOST_PLANES;
 use crate::arithmetic::exact::Compensated;
-use crate::eval::Span;
 use crate::formula::{Id, Op};
-use crate::random::Key;
-use crate::simd::total_of;
+use crate::machine::simd::{pick, total_of};
+use crate::numbers::random::Key;
+use crate::tensor::block::Span;
 
 /// The longest chain of additions that a tight budget allows.
 pub(crate) const LONGEST_CHAIN: usize = 4096;
@@ -72,7 +72,7 @@ impl Budget<'_> {
     /// The variance that the additions cause, whatever their order.
     #[inline(always)]
     pub(super) fn additions(rounding: Rounding, chain: usize, total: f64, squares: f64) -> f64 {
-        let floor = if squares > 0.0 { rounding.floor } else { 0.0 };
+        let floor = pick(squares > 0.0, rounding.floor, 0.0);
         chain as f64 * (rounding.relative * (total * total / 3.0 + squares / 2.0) + floor)
     }
 

@@ -3,7 +3,7 @@
 use super::program::{Buffer, Kind, Program};
 use super::spelling::{Spelling, helpers};
 use super::{Language, Source};
-use crate::order::Merge;
+use crate::plan::order::Merge;
 use crate::{Format, Result, ensure};
 
 const THREADS: usize = 256;

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use crate::explain::words::Names;
 use crate::formula::names::{known_as, role};
 use crate::formula::{Fold, Id, Map, Op};
-use crate::order::{Order, Split};
+use crate::plan::order::{Order, Split};
 use crate::plan::{Plan, Step, Summation};
 use crate::tensor::layout::Layout;
 use crate::{DType, Format, Result, bail, ensure};
@@ -212,7 +212,7 @@ impl<'a> Program<'a> {
         let of_trees = step.trees.as_ref().map(|_| Summation { accumulator, order: Order::Sequential });
         let how = of_trees.or(step.sum.filter(|sum| sum.order != Order::Exact)).unwrap_or(Summation {
             accumulator: if let Kind::Reduce(Fold::Sum, _) = kind { Format::Float64 } else { self.plan.working },
-            order: Order::lanes(lanes, crate::order::Finish::Sequential),
+            order: Order::lanes(lanes, crate::plan::order::Finish::Sequential),
         });
         (how, how.order.split(self.columns()))
     }

@@ -266,7 +266,7 @@ impl Spelling<'_> {
         let exact_sum = value
             .step
             .sum
-            .filter(|sum| sum.order == crate::order::Order::Exact && value.step.trees.is_none())
+            .filter(|sum| sum.order == crate::plan::order::Order::Exact && value.step.trees.is_none())
             .map(|sum| sum.accumulator);
         Ok(exact_sum.into_iter().chain(value.step.round).fold(text, |text, format| self.rounded(&text, format)))
     }

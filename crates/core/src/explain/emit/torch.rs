@@ -4,7 +4,7 @@ use super::program::{Kind, Program};
 use super::spelling::{Spelling, helpers, operand};
 use super::{Language, Source};
 use crate::formula::Fold;
-use crate::order::Merge;
+use crate::plan::order::Merge;
 use crate::tensor::layout::Layout;
 use crate::{Format, Result};
 

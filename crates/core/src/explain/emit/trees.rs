@@ -4,8 +4,8 @@ use super::Language::{C, Cuda, Torch, Triton};
 use super::Source;
 use super::spelling::{Spelling, operand};
 use crate::formula::Map;
-use crate::tree::{Run, Tree, Trees};
-use crate::welford::{Calculator, State, Welford};
+use crate::plan::tree::{Run, Tree, Trees};
+use crate::plan::welford::{Calculator, State, Welford};
 use crate::{Format, Result};
 
 impl Calculator for Spelling<'_> {

@@ -4,7 +4,7 @@ use super::program::{Buffer, Kind, Program};
 use super::spelling::{Spelling, helpers};
 use super::{Language, Source};
 use crate::formula::Fold;
-use crate::order::Merge;
+use crate::plan::order::Merge;
 use crate::{Format, Result};
 
 const BLOCK: usize = 1024;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::Kernel;
 use super::site::{Response, Site};
 use crate::Tensor;
-use crate::random::Key;
+use crate::numbers::random::Key;
 use crate::tensor::layout::Layout;
 
 /// A call costs as much as this many element operations before it does anything.

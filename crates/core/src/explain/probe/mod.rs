@@ -16,7 +16,7 @@ use std::sync::Arc;
 use super::moves;
 use crate::formula::{Id, Op};
 use crate::plan::Plan;
-use crate::tree::{Tree, Trees};
+use crate::plan::tree::{Tree, Trees};
 use crate::{Format, Tensor};
 use calls::{Calls, Carriers, Failure};
 use questions::Questions;

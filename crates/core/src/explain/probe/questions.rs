@@ -6,8 +6,8 @@
 
 use super::calls::{Calls, Carriers, Failure, Probe};
 use super::site::{Response, Site};
-use crate::format::binade;
-use crate::random::Key;
+use crate::numbers::format::binade;
+use crate::numbers::random::Key;
 use crate::{Format, Tensor};
 
 /// `M` hides any count of ones even in float64, and its square fits float32.

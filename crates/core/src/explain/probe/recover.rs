@@ -2,8 +2,8 @@
 
 use super::calls::Failure;
 use super::questions::{Questions, Task};
-use crate::random::Key;
-use crate::tree::{Additions, Tree};
+use crate::numbers::random::Key;
+use crate::plan::tree::{Additions, Tree};
 
 /// A term, and the subtrees that it meets.
 struct Path {

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use super::calls::{Failure, Probe};
 use super::questions::{HUGE, Questions};
 use crate::Tensor;
-use crate::tree::{Additions, Tree};
+use crate::plan::tree::{Additions, Tree};
 
 /// A mean may hide the last bit of its sum, so several large terms are tried.
 const LARGE: [f64; 4] = [1.0, 1.25, 1.5, 1.75];

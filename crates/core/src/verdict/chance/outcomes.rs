@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::format::exponent_of;
+use crate::numbers::format::exponent_of;
 use crate::tensor::row_major_strides;
 use crate::verdict::effort::CHANCE_RUNS;
 use crate::verdict::limits::{CHANCE_DEVIATIONS, RANDOM_ROUNDINGS, RANDOM_WIDE_ROUNDINGS};

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use super::slips::{self, Slip};
 use crate::arithmetic::{Change, Exact};
 use crate::formula::{Curve, Fold, Formula, Id, Map, Node, Op};
+use crate::numbers::math;
 use crate::verdict::limits::USUAL_EPSILON;
 use crate::verdict::residual::{Replay, Unedited};
-use crate::{Mode, Tensor, math};
+use crate::{Mode, Tensor};
 
 /// A node, and one of its arguments by position.
 pub(in crate::verdict) type Use = (Id, usize);
@@ -132,7 +133,7 @@ impl Edit {
             }
             Self::Slip(ref slip) => {
                 let formula = slip.applied_to(replay.formula).ok()?;
-                Replay::new(&formula, replay.output, replay.indices.clone()).values(Exact, operands).ok()
+                replay.of(&formula).values(Exact, operands).ok()
             }
             _ => replay.edited(&self.changes(replay.formula), operands, unedited).ok(),
         }

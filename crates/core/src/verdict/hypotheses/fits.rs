@@ -4,6 +4,7 @@
 use super::simulations::{has_float8_product, narrow_formats};
 use super::{Form, Prediction};
 use crate::arithmetic::{Detail, LONGEST_CHAIN, Model};
+use crate::formula::forms;
 use crate::formula::{Formula, Map, Node, Op};
 use crate::verdict::decide::{Facts, Size};
 use crate::verdict::effort::Step;
@@ -15,7 +16,7 @@ use crate::verdict::measure::Measure;
 use crate::verdict::score::{Sample, median};
 use crate::verdict::trials::{Recipe, Trial};
 use crate::verdict::variations::Variation;
-use crate::{DType, Format, forms};
+use crate::{DType, Format};
 
 type Fit = fn(&Evidence) -> Option<Prediction>;
 
@@ -40,12 +41,15 @@ pub(super) fn first(evidence: &Evidence) -> Option<Prediction> {
     (evidence.size < Size::Marginal || evidence.collapses() == Some(true) || !evidence.has_pattern()).then_some(found)
 }
 
-/// A form's budget, with signed samples and sums in any order.
+/// A form's budget, with signed samples and sums in any order. None if the error is plainly beyond it.
 fn measure(evidence: &Evidence, trial: &Trial, form: Option<&Formula>, model: Model) -> Option<Measure> {
     let (case, broken) = (evidence.case, evidence.broken());
     let detail = if broken.model.detail == Detail::Realistic { Detail::Realistic } else { Detail::Thorough };
     let model = case.budgets.in_detail((trial, evidence.output), Model { any_order: true, ..model }, detail);
     case.effort.note(Step::Forms);
+    if std::ptr::eq(trial, &*evidence.trial) && case.budgets.stays_outside(form, evidence.place(), model, broken) {
+        return None;
+    }
     case.budgets.measure_once(form, (trial, evidence.output), (model, broken.allowance)).ok()
 }
 

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::f64::consts::SQRT_2;
 
-use crate::format::{binade, exponent_of};
 use crate::formula::{Builder, Formula, Id, Map, Op};
+use crate::numbers::format::{binade, exponent_of};
 use crate::{Format, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -4,13 +4,12 @@ use super::{Form, Prediction, fits};
 use crate::Format;
 use crate::arithmetic::{Model, Simulated};
 use crate::formula::{Formula, Id, Op};
+use crate::plan::units::{Class, OnUnit, Unit, is_scaled_float8};
 use crate::plan::{Finish, Narrowing, Order, Plan, Step as Rounding, Summation, Tiles};
-use crate::units::{Class, OnUnit, Unit, is_scaled_float8};
 use crate::verdict::decide::{Facts, Size};
 use crate::verdict::effort::{LARGE, Step};
 use crate::verdict::evidence::{Evidence, Persistence};
 use crate::verdict::limits::{EDIT_LEAVES, FEWEST_REPRODUCED, FORM_LEAVES, NAMED_LEAVES, NOTHING_LEFT, RANK_LEAD};
-use crate::verdict::residual::Replay;
 use crate::verdict::variations::Variation;
 
 /// How many constants, and how many single steps, are tried one at a time.
@@ -144,7 +143,7 @@ fn unpromoted(evidence: &Evidence) -> Option<Prediction> {
     // Its plan moves the scales, so it has a formula of its own.
     let left_on = |gpu: &str| {
         let plan = Plan::named(gpu, evidence.case.formula.clone()).ok()?;
-        let replay = Replay::new(&plan.formula, evidence.output, focus.indices.clone());
+        let replay = focus.of(&plan.formula);
         Some(residual.left_by(&replay.values(Simulated(&plan), &evidence.trial.operands).ok()?))
     };
     let left = ["h100", "ada"].into_iter().filter_map(left_on).min_by(f64::total_cmp)?;

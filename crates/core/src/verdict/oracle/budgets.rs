@@ -2,19 +2,23 @@
 
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::choices;
 use crate::Result;
 use crate::arithmetic::{Arithmetic, Budget, Detail, MOST_PLANES, Model};
-use crate::eval::{Block, Demand, Evaluation, Schedule};
+use crate::eval::{Demand, Evaluation, Schedule, Windows};
 use crate::formula::{Formula, Id, Op};
+use crate::tensor::block::Block;
 use crate::verdict::effort::{Effort, LARGE, RERUN_BYTES, Step, THOROUGH_BYTES};
-use crate::verdict::limits::{HOPELESS_SHARE, HOPELESS_Z, SHALLOW, SOME_UNJUDGED};
-use crate::verdict::measure::Measure;
-use crate::verdict::score::{Allowance, Sample, Score, samples};
+use crate::verdict::limits::{HOPELESS_SHARE, HOPELESS_Z, MARGIN, SHALLOW, SOME_UNJUDGED, z_limit};
+use crate::verdict::measure::{Measure, WindowMeasure};
+use crate::verdict::score::{Allowance, Sample, Score, samples, spread_widely};
 use crate::verdict::trials::{Recipe, Trial};
 use crate::verdict::{conservation, wording};
+
+const TRIED_OFFENDERS: usize = 6;
 
 /// The stored nodes that all outputs are read from.
 type Retained = HashMap<Id, Arc<Block>>;
@@ -41,6 +45,18 @@ pub(in crate::verdict) fn depth(formula: &Formula, root: Id) -> usize {
 impl<'a> Budgets<'a> {
     pub fn new(formula: &'a Formula, effort: &'a Effort) -> Self {
         Self { formula, effort, schedule: Schedule::new(formula, &formula.roots()), recent: RefCell::default() }
+    }
+
+    /// The most elements that an output's budget stores at once.
+    fn peak(&self, output: usize, planes: usize) -> usize {
+        Windows::for_memory(self.formula, self.formula.outputs[output].node, planes).1
+    }
+
+    /// Whether a few elements of an output take far less work than all of it.
+    pub fn has_cheap_windows(&self, output: usize) -> bool {
+        let (formula, node) = (self.formula, self.formula.outputs[output].node);
+        let whole = Windows::whole(formula, node).work(formula, node);
+        whole > LARGE && Windows::from_small(formula, node)[0].work(formula, node) <= whole / 6
     }
 
     pub fn schedule(&self, output: usize) -> Schedule {
@@ -93,22 +109,31 @@ impl<'a> Budgets<'a> {
         Ok(evaluation)
     }
 
-    /// Evaluates a budget, and hands it to `inspect` with the output's node. `form` stands in for the formula.
-    fn with_budget<T>(
+    /// Evaluates a budget for the stretches that `choose` takes from some windows, and hands each to `inspect` with
+    /// the output's node. `form` stands in for the formula.
+    fn inspect<S, T>(
         &self,
-        form: Option<&Formula>,
+        (form, model): (Option<&Formula>, Model),
         (trial, output): (&Trial, usize),
-        model: Model,
-        inspect: impl FnOnce(&Evaluation<Budget>, Id) -> T,
-    ) -> Result<T> {
+        choose: impl FnOnce(Windows) -> Vec<(Range<usize>, S)>,
+        inspect: impl Fn(&Evaluation<Budget>, (Id, Range<usize>), S) -> T,
+    ) -> Result<Vec<T>> {
         let formula = form.unwrap_or(self.formula);
         let accepting = choices::accepting(formula, output, trial)?;
         let (formula, operands) = accepting.as_ref().map_or((formula, &trial.operands), |(f, operands)| (f, operands));
         let (node, budget) = (formula.outputs[output].node, Budget::new(formula, model));
-        if form.is_none() && accepting.is_none() && self.schedule.peak * 8 * budget.planes() <= THOROUGH_BYTES {
-            return Ok(inspect(&self.shared(trial, model)?, node));
-        }
-        Ok(inspect(&Evaluation::new(formula, operands, budget, &[node])?, node))
+        let windows = Windows::for_memory(formula, node, budget.planes()).0;
+        let can_share = form.is_none() && accepting.is_none() && windows.number() <= 1;
+        let fits = self.schedule.peak * 8 * budget.planes() <= THOROUGH_BYTES;
+        let shared = (can_share && fits).then(|| self.shared(trial, model)).transpose()?;
+        let of_window = |(range, state): (Range<usize>, S)| {
+            let own = || Evaluation::window(formula, operands, budget.clone(), (node, range.clone()));
+            Ok(match &shared {
+                Some(shared) => inspect(shared, (node, range), state),
+                None => inspect(&own()?, (node, range), state),
+            })
+        };
+        choose(windows).into_iter().map(of_window).collect()
     }
 
     pub fn samples(
@@ -118,9 +143,14 @@ impl<'a> Budgets<'a> {
         (model, allowance): (Model, Allowance),
         indices: &[usize],
     ) -> Result<Vec<Sample>> {
-        self.with_budget(form, (trial, output), model, |budget, node| {
-            samples(budget, node, &trial.outputs[output], allowance, indices)
-        })
+        let of_window = |budget: &Evaluation<Budget>, (node, _), places: Vec<usize>| {
+            let own: Vec<usize> = places.iter().map(|&place| indices[place]).collect();
+            places.into_iter().zip(samples(budget, node, &trial.outputs[output], allowance, &own))
+        };
+        let found = self.inspect((form, model), (trial, output), |windows| windows.holding(indices), of_window)?;
+        let mut found: Vec<(usize, Sample)> = found.into_iter().flatten().collect();
+        found.sort_by_key(|entry| entry.0);
+        Ok(found.into_iter().map(|entry| entry.1).collect())
     }
 
     /// Against this very model.
@@ -130,15 +160,17 @@ impl<'a> Budgets<'a> {
         (trial, output): (&Trial, usize),
         (model, allowance): (Model, Allowance),
     ) -> Result<Measure> {
-        self.with_budget(form, (trial, output), model, |budget, node| {
-            Measure::new(budget, node, (&trial.inputs, &trial.outputs[output]), model, allowance)
-        })
+        let choose = |windows: Windows| windows.all().into_iter().map(|window| (window, ())).collect();
+        let of_window = |budget: &Evaluation<Budget>, window, ()| {
+            WindowMeasure::new(budget, window, (&trial.inputs, &trial.outputs[output]), allowance)
+        };
+        Ok(Measure::new(self.inspect((form, model), (trial, output), choose, of_window)?, model, allowance))
     }
 
     /// The model with signed samples, if they can be afforded.
     pub fn in_detail(&self, (trial, output): (&Trial, usize), model: Model, detail: Detail) -> Model {
         let (detailed, schedule) = (Model { detail, ..model }, self.schedule(output));
-        if schedule.peak * 8 * MOST_PLANES > THOROUGH_BYTES {
+        if self.peak(output, MOST_PLANES) * 8 * MOST_PLANES > THOROUGH_BYTES {
             self.effort.skip(Step::Budget, wording::TOO_LARGE_FOR_SAMPLES);
             return model;
         }
@@ -152,13 +184,11 @@ impl<'a> Budgets<'a> {
     pub fn measure(&self, of: (&Trial, usize), model: Model, allowance: Allowance) -> Result<Measure> {
         let mut measure = self.measure_once(None, of, (model, allowance))?;
         let (power, is_deep) = (measure.power, self.is_deep(of.1));
-        let far_outside = measure.spread.iter().filter(|sample| sample.z > HOPELESS_Z).count();
-        let is_hopeless =
-            || far_outside * HOPELESS_SHARE > measure.spread.len() && self.schedule(of.1).work > LARGE / 4;
+        let thorough = Model { detail: Detail::Thorough, ..model };
         let detail = match () {
-            _ if !measure.holds() && is_hopeless() => Detail::Quick,
+            _ if !measure.holds() && self.is_hopeless(&measure, of.1) => Detail::Quick,
             _ if (is_deep && power.is_coarse) || power.unjudged > SOME_UNJUDGED => Detail::Realistic,
-            _ if !measure.holds() => Detail::Thorough,
+            _ if !measure.holds() && !self.stays_outside(None, of, thorough, &measure) => Detail::Thorough,
             _ => Detail::Quick,
         };
         let model = if detail == Detail::Quick { model } else { self.in_detail(of, model, detail) };
@@ -183,6 +213,30 @@ impl<'a> Budgets<'a> {
             }
         }
         Ok(measure)
+    }
+
+    /// Whether some offenders of a large output are outside another budget too, and the worst beyond any margin.
+    /// Evaluated alone, they spare an evaluation of the whole.
+    pub fn stays_outside(&self, form: Option<&Formula>, of: (&Trial, usize), model: Model, broken: &Measure) -> bool {
+        let (formula, (trial, output)) = (form.unwrap_or(self.formula), of);
+        if broken.offenders.is_empty() || formula.outputs[output].choice.is_some() || !self.has_cheap_windows(output) {
+            return false;
+        }
+        let (node, actual) = (formula.outputs[output].node, &trial.outputs[output]);
+        let z_at = |index: usize| {
+            let budget =
+                Evaluation::window(formula, &trial.operands, Budget::new(formula, model), (node, index..index + 1));
+            budget.map_or(0.0, |budget| samples(&budget, node, actual, broken.allowance, &[index])[0].z)
+        };
+        let mut others = spread_widely(broken.offenders.len(), TRIED_OFFENDERS).map(|nth| broken.offenders[nth].index);
+        let limit = z_limit(actual.count());
+        z_at(broken.score.worst) > MARGIN * limit && others.all(|index| z_at(index) > limit)
+    }
+
+    /// Whether a large output is so far outside a budget that following its errors more closely is not worth the work.
+    pub fn is_hopeless(&self, measure: &Measure, output: usize) -> bool {
+        let far_outside = measure.spread.iter().filter(|sample| sample.z > HOPELESS_Z).count();
+        far_outside * HOPELESS_SHARE > measure.spread.len() && self.schedule(output).work > LARGE / 4
     }
 
     fn may_have_ties(&self, output: usize) -> bool {

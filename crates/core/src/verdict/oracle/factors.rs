@@ -52,7 +52,8 @@ impl Factors {
                 [DType::Float64, DType::Bool, DType::Bool].map(|dtype| f.input("factors", dtype, &shape, true));
             nodes.borrow_mut().push(own);
             let value = f.unary(Map::Settled, f.choose(counts?, given?, own)?)?;
-            f.map(Map::Doubted, &[value.into(), f.choose(has_budget?, own, 0.0)?.into()])
+            let doubted = f.map(Map::Doubted, &[value.into(), f.choose(has_budget?, own, 0.0)?.into()])?;
+            Ok(f.label(doubted, "factorization"))
         };
         let formula = (!ids.is_empty()).then(|| original.changing(&ids, followed).ok())??;
         Some(Self { formula: Formula { follows_runs: true, ..formula }, nodes: nodes.into_inner() })

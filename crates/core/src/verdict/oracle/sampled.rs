@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::Oracle;
 use crate::compare::{Limits, compare};
 use crate::formula::{Builder, Formula, Map, Output};
-use crate::random::Key;
+use crate::numbers::random::Key;
 use crate::verdict::Implementation;
 use crate::verdict::limits::{NOISIEST_TRUTH, TAIL};
 use crate::verdict::score::{median, root_mean_square};

@@ -42,7 +42,9 @@ pub(super) fn review(
                 }
                 Err(cause) => *report = OutputJudgement::plain(&report.name, Row::NoTruth, cause.0),
             },
-            None if report.verdict >= Verdict::Lossy => drop(report.findings.splice(0..0, explanation(&run))),
+            None if report.verdict >= Verdict::Lossy && !report.is_reproduced => {
+                report.findings.splice(0..0, explanation(&run));
+            }
             None => {}
         }
     }

@@ -1,7 +1,7 @@
 //! The schemes that a kernel may quantise its operands by, and a formula as it is under each.
 
-use crate::format::{binade, exponent_of};
 use crate::formula::{Builder, Fold, Formula, Id, Map, Op};
+use crate::numbers::format::{binade, exponent_of};
 use crate::{Cast, DType, Format, Result, bail};
 
 /// A float format's step, as a root mean square over a binade, is this share of the step at the binade's start.

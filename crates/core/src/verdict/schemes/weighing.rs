@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 
 use super::table::Variant;
 use crate::arithmetic::{Budget, Detail, Exact, Model};
-use crate::eval::Evaluation;
+use crate::eval::{Evaluation, Windows};
 use crate::formula::Formula;
 use crate::tensor::{coordinates, row_major_strides};
 use crate::verdict::effort::{Effort, MOST_WEIGHED, Step};
@@ -187,7 +187,8 @@ impl Weighed {
     pub fn edit(&self, run: &Run) -> Option<String> {
         let samples: Vec<Sample> = spread_over(self.samples.len()).map(|nth| self.samples[nth]).collect();
         (samples.len() >= FEWEST_FOR_EDITS).then_some(())?;
-        let replay = Replay::new(run.formula, 0, samples.iter().map(|sample| sample.index).collect());
+        let windows = Windows::whole(run.formula, run.formula.outputs[0].node);
+        let replay = Replay::new(run.formula, 0, samples.iter().map(|sample| sample.index).collect(), windows);
         let factor = 1.0 + slope(&samples, samples.iter().map(|s| s.actual));
         let unedited = spread(&samples, samples.iter().map(|s| s.actual - factor * s.truth));
         let (effort, known) = (Effort::new(replay.work), Unedited::default());

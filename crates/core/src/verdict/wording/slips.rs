@@ -1,8 +1,8 @@
 //! A quantised kernel's slip, in the words of its field.
 
-use crate::format::exponent_of;
 use crate::formula::names::known_as;
 use crate::formula::{Formula, Op};
+use crate::numbers::format::exponent_of;
 use crate::verdict::hypotheses::{Nibbles, Rule, Slip, Source};
 use crate::{Format, Mode};
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lastbit import _adapters
-from lastbit._arguments import Arguments, Path, is_named, name_of
-from lastbit._placement import Placement
+from lastbit._call.arguments import Arguments, Path, is_named, name_of
+from lastbit._call.placement import Placement
 
 
 class Role(enum.Enum):

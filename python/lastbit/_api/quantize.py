@@ -66,5 +66,5 @@ def quantize(x: Any, format: Any, *, rounding: str | None = None, saturate: bool
 
 
 def dequantize(codes: Any, format: Any) -> Any:
-    """The float32 values of bit patterns, given as an integer tensor with one code an element."""
+    """The float32 values that bit patterns have in `format`. `codes` is an integer tensor, one code an element."""
     return call("decode", decoded, codes, format)

@@ -7,7 +7,7 @@ import importlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lastbit._arguments import Arguments
+from lastbit._call.arguments import Arguments
 from lastbit._models.results import ModelResult
 
 

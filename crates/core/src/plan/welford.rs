@@ -6,7 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::formula::Map;
-use crate::tree::{Run, Tree};
+use crate::plan::tree::{Run, Tree};
 
 /// Float32 arithmetic on some kind of value.
 pub(crate) trait Calculator {

@@ -203,7 +203,7 @@ pub fn pow(x: f64, y: f64) -> f64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::random::Key;
+    use crate::numbers::random::Key;
 
     /// Against correctly rounded implementations.
     #[test]

@@ -3,7 +3,7 @@
 
 use rayon::prelude::*;
 
-use crate::memory::Zeroed;
+use crate::machine::memory::Zeroed;
 
 #[derive(Debug, Default)]
 pub(crate) struct Block {

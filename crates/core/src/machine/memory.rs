@@ -7,6 +7,8 @@ use memmap2::MmapMut;
 
 /// Above the tiles of a matrix product, which the allocator recycles.
 const LARGE: usize = 24 << 20;
+/// Two huge pages.
+const LARGE_AND_LASTING: usize = 4 << 20;
 const CACHE_LINE: usize = 64;
 
 #[derive(Debug)]
@@ -18,8 +20,17 @@ pub(crate) enum Zeroed<T> {
 
 impl<T: Pod> Zeroed<T> {
     pub fn new(len: usize) -> Self {
+        Self::mapped_from(LARGE, len)
+    }
+
+    /// For memory that is kept, and so cannot be recycled.
+    pub fn lasting(len: usize) -> Self {
+        Self::mapped_from(LARGE_AND_LASTING, len)
+    }
+
+    fn mapped_from(large: usize, len: usize) -> Self {
         let bytes = len.saturating_mul(size_of::<T>());
-        let Some(map) = (bytes >= LARGE).then(|| MmapMut::map_anon(bytes).ok()).flatten() else {
+        let Some(map) = (bytes >= large).then(|| MmapMut::map_anon(bytes).ok()).flatten() else {
             let elements = vec![T::zeroed(); len + CACHE_LINE / size_of::<T>()];
             let start = elements.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<T>();
             return Self::Small(elements, start..start + len);

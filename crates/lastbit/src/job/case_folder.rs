@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
-use lastbit_core::random::Key;
+use lastbit_core::numbers::random::Key;
 use lastbit_core::{Result, Tensor};
 
 use super::inputs::{ATTRIBUTES, SEED};
@@ -167,7 +167,7 @@ pub(super) fn write<'a>(mut session: Session<'a>, context: &'a Context<'a>, reco
         return Ok(());
     }
     record.reproduce = job.command();
-    if !job.dossier[usize::from(record.has_fault())] || record.reproduce.is_empty() {
+    if !job.wants_case_folder[usize::from(record.has_fault())] || record.reproduce.is_empty() {
         return Ok(());
     }
     // Written once now, in case a smaller case kills the worker.

@@ -1,20 +1,23 @@
 //! A rounding plan: a formula, and for each node how a kernel rounds it. Plain data, saved as JSON.
 
+pub(crate) mod library;
+pub(crate) mod order;
+pub(crate) mod tree;
+pub(crate) mod units;
+pub(crate) mod welford;
+
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
 use serde::{Deserialize, Serialize};
 
-use crate::arithmetic::Simulated;
-use crate::eval::Evaluation;
-use crate::formula::builtin::UPSTREAM;
-use crate::formula::{Formula, Id, Input, Map, Op};
-pub use crate::library::Lender;
-pub use crate::order::{Finish, Order};
-use crate::tree::Trees;
-use crate::units::OnUnit;
-use crate::welford::Welford;
-use crate::{Error, Format, Result, Tensor, ensure};
+use crate::formula::{Formula, Id, Map, Op};
+pub use crate::plan::library::Lender;
+pub use crate::plan::order::{Finish, Order};
+use crate::plan::tree::Trees;
+use crate::plan::units::OnUnit;
+use crate::plan::welford::Welford;
+use crate::{Error, Format, Result, ensure};
 
 /// Plans are stored by users. A change to their JSON needs a new version and a migration.
 const VERSION: u64 = 2;
@@ -233,29 +236,6 @@ impl Plan {
             (Some(framework), &Op::Map(map)) => self.lender.values(framework, map, self.working, &[0.5]).map(drop),
             _ => Ok(()),
         })
-    }
-
-    /// The formula's outputs under this plan.
-    pub fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        self.check_borrowed()?;
-        let evaluation = Evaluation::new(&self.formula, inputs, Simulated(self), &self.formula.roots())?;
-        Ok(self.formula.outputs.iter().map(|output| evaluation.tensor(output.node, output.dtype)).collect())
-    }
-
-    /// The outputs as a check wants them: the gradients under an all-ones upstream follow, which a
-    /// plan that was found by search leaves out.
-    pub fn run_with_ones(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let (formula, mut outputs) = (&self.formula, self.run(inputs)?);
-        let gradients: Vec<_> = formula.outputs.iter().filter_map(|output| output.gradient).collect();
-        if !gradients.is_empty() && gradients.iter().all(|gradient| gradient.upstream.is_some()) {
-            let swapped = |(tensor, input): (&Tensor, &Input)| match input.name.starts_with(UPSTREAM) {
-                true => tensor.map(tensor.dtype(), |_, _| 1.0),
-                false => tensor.clone(),
-            };
-            let mut again = self.run(&inputs.iter().zip(&formula.inputs).map(swapped).collect::<Vec<_>>())?;
-            outputs.extend(again.split_off(again.len() - gradients.len()));
-        }
-        Ok(outputs)
     }
 
     pub fn to_json(&self) -> String {

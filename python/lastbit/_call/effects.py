@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lastbit import _adapters, _native
+from lastbit._call.placement import bits, bits_of, filled
+from lastbit._call.runner import Called, Runner
+from lastbit._call.signature import Role, Signature
 from lastbit._native import Tensor
-from lastbit._placement import bits, bits_of, filled
-from lastbit._runner import Called, Runner
-from lastbit._signature import Role, Signature
 
 
 class Output(NamedTuple):

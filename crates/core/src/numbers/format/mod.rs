@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 pub use cast::{Cast, Mode};
 
-use crate::simd::vectorised;
+use crate::machine::simd::vectorised;
 
 /// What a format does with the codes that IEEE 754 keeps for infinity and NaN.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -185,18 +185,20 @@ impl Format {
         if rounded.abs() > self.largest() { self.overflow().copysign(x) } else { rounded }
     }
 
-    /// [`Format::round`], by the hardware where it knows the format.
+    /// [`Format::round`], faster for the usual formats.
     #[inline(always)]
     pub(crate) fn round_quickly(self, x: f64) -> f64 {
         match self {
             Self::Float64 => x,
             Self::Float32 => f64::from(x as f32),
+            Self::BFloat16 => Self::BFloat16.regular_rounding()(x),
+            Self::Float16 => Self::Float16.regular_rounding()(x),
             _ => self.round(x),
         }
     }
 
     pub fn holds(self, x: f64) -> bool {
-        x.is_nan() || self.round(x) == x
+        x.is_nan() || self.round_quickly(x) == x
     }
 
     /// [`Format::round`] on every element.
@@ -207,17 +209,24 @@ impl Format {
         if !self.is_regular() {
             return values.iter_mut().for_each(|value| *value = self.round(*value));
         }
+        vectorised!({
+            let round = self.regular_rounding();
+            values.iter_mut().for_each(|value| *value = round(*value));
+        })
+    }
+
+    /// [`Format::round`] without a branch, for a regular format narrower than float64.
+    #[inline(always)]
+    fn regular_rounding(self) -> impl Fn(f64) -> f64 {
         let (smallest, largest, overflow) = (self.smallest_normal(), self.largest(), self.overflow());
         let shift = power_of_two(53 - self.precision());
-        vectorised!({
-            for value in values {
-                // Adding a number whose f64 ulp is this format's ulp makes the hardware round.
-                let size = value.abs();
-                let anchor = binade(size).max(smallest).min(4.0 * largest) * shift;
-                let rounded = (size + anchor) - anchor;
-                *value = if rounded > largest { overflow } else { rounded }.copysign(*value);
-            }
-        })
+        move |value| {
+            // Adding a number whose f64 ulp is this format's ulp makes the hardware round.
+            let size = value.abs();
+            let anchor = binade(size).max(smallest).min(4.0 * largest) * shift;
+            let rounded = (size + anchor) - anchor;
+            if rounded > largest { overflow } else { rounded }.copysign(value)
+        }
     }
 }
 
@@ -230,7 +239,7 @@ impl fmt::Display for Format {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::simd::{on_every_level, widen_halves};
+    use crate::machine::simd::{on_every_level, widen_halves};
 
     const SMALL: [(Format, u32); 4] =
         [(Format::Float8E5M2, 8), (Format::Float8E4M3, 8), (Format::BFloat16, 16), (Format::Float16, 16)];
@@ -269,7 +278,7 @@ mod tests {
 
     #[test]
     fn every_instruction_set_rounds_as_the_specification_does() {
-        let key = crate::random::Key::new(0);
+        let key = crate::numbers::random::Key::new(0);
         let ties = SMALL.into_iter().flat_map(|(format, bits)| every_case(format, bits)).map(|case| case.0);
         let drawn = (0..100_000).map(|i| key.normal(i) * (320.0 * key.uniform(i) - 160.0).exp2());
         let values: Vec<f64> = ties.chain(drawn).collect();

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use crate::random::Key;
-use crate::simd::vectorised;
+use crate::machine::simd::vectorised;
+use crate::numbers::random::Key;
 use crate::{DType, Result, Tensor, bail, ensure};
 
 #[derive(Debug, Clone, Copy, PartialEq)]

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::order::{Merge, Order};
+use crate::plan::order::{Merge, Order};
 use crate::{Result, ensure};
 
 /// A total that starts from zero and takes each run in turn.

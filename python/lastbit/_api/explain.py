@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from lastbit import _adapters, _native
-from lastbit._arguments import Arguments, is_tensor, leaves
-from lastbit._effects import same_bits
-from lastbit._gradients import Grad
-from lastbit._placement import Placement
-from lastbit._problem import native, prepare
-from lastbit._results import notebook_text
-from lastbit._signature import Role, Signature
+from lastbit._api.results import notebook_text
+from lastbit._call.arguments import Arguments, is_tensor, leaves
+from lastbit._call.effects import same_bits
+from lastbit._call.gradients import Grad
+from lastbit._call.placement import Placement
+from lastbit._call.problem import native, prepare
+from lastbit._call.signature import Role, Signature
 
 
 def library_function(owner: str, name: str, arguments: _native.Tensor) -> _native.Tensor:
@@ -39,6 +39,7 @@ class Plan:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Plan:
+        """Reads the JSON file at `path`, which this release or an earlier one saved."""
         try:
             return cls(_native.Plan(Path(path).read_text(encoding="utf-8-sig")))
         except ValueError as error:
@@ -48,12 +49,16 @@ class Plan:
     def named(
         cls, name: str, reference: Callable[..., Any] | str, inputs: Any, *, kwargs: Mapping[str, Any] | None = None
     ) -> Plan:
-        """The reference as a GPU or a typical kernel computes it. The names are those of `--impl plan:NAME`."""
+        """The reference as a GPU or a typical kernel computes it.
+
+        `name` is one of those of `--impl plan:NAME`, such as "h100". The other arguments are those of `check`.
+        """
         # Only the formula is wanted, so the candidate is never called.
         problem, _ = prepare(lambda: None, reference, Arguments.of(inputs, kwargs), False, None, effects=False)
         return cls(problem.native.named_plan(name))
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the plan to `path` as JSON."""
         Path(path).write_text(self.to_json(), encoding="utf-8")
 
     def to_json(self) -> str:
@@ -76,7 +81,7 @@ class Plan:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def emit(self, language: str) -> str:
-        """The plan as source in "cuda", "c", "triton" or "torch"."""
+        """The plan as source code. `language` is "cuda", "c", "triton" or "torch"."""
         return self._plan.emit(language)
 
     def __repr__(self) -> str:
@@ -135,7 +140,7 @@ class Explanation:
         return self.plan.run(*tensors)
 
     def emit(self, language: str) -> str:
-        """The plan as source in "cuda", "c", "triton" or "torch"."""
+        """The plan as source code. `language` is "cuda", "c", "triton" or "torch"."""
         return self.plan.emit(language)
 
     def __repr__(self) -> str:

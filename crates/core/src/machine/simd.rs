@@ -3,18 +3,28 @@
 //! Loops are plain Rust that the compiler vectorises once per level. A multiply is fused with an
 //! add only where the source says so, so every level gives the same bits.
 
+use std::sync::LazyLock;
+
 use fearless_simd::Level;
+
+/// The best level of this processor, unless `LASTBIT_SIMD` holds it lower.
+static ALLOWED: LazyLock<Level> = LazyLock::new(|| match std::env::var("LASTBIT_SIMD").as_deref() {
+    #[cfg(target_arch = "x86_64")]
+    Ok("avx2") if let Some(avx2) = Level::new().as_avx2() => Level::Avx2(avx2),
+    Ok("sse2") => Level::baseline(),
+    _ => Level::new(),
+});
 
 /// Compiles a block once per instruction set and runs the best one that this processor has.
 /// Whatever the block calls must be `#[inline(always)]` to benefit.
 macro_rules! vectorised {
     ($body:block) => {
-        $crate::simd::vectorised!(_simd => $body)
+        $crate::machine::simd::vectorised!(_simd => $body)
     };
     ($simd:ident => $body:block) => {{
         // `dispatch!` would add SSE4.2: a longer build, for processors that hardly run kernels.
         #[cfg(target_arch = "x86_64")]
-        match $crate::simd::level() {
+        match $crate::machine::simd::level() {
             fearless_simd::Level::Avx512($simd) => fearless_simd::Simd::vectorize($simd, #[inline(always)] || $body),
             fearless_simd::Level::Avx2($simd) => fearless_simd::Simd::vectorize($simd, #[inline(always)] || $body),
             level => {
@@ -24,11 +34,17 @@ macro_rules! vectorised {
         }
         #[cfg(not(target_arch = "x86_64"))]
         {
-            fearless_simd::dispatch!($crate::simd::level(), $simd => $body)
+            fearless_simd::dispatch!($crate::machine::simd::level(), $simd => $body)
         }
     }};
 }
 pub(crate) use vectorised;
+
+/// `if` with both sides computed. A load on one side alone would keep its loop from being vectorised.
+#[inline(always)]
+pub(crate) fn pick(condition: bool, yes: f64, no: f64) -> f64 {
+    std::hint::select_unpredictable(condition, yes, no)
+}
 
 /// Starts on a cache line, so that no vector lies across two.
 #[repr(align(64))]
@@ -69,7 +85,7 @@ pub(crate) fn level() -> Level {
     if let Some(level) = FORCED.get() {
         return level;
     }
-    Level::new()
+    *ALLOWED
 }
 
 /// Runs `test` on this thread once for each instruction set that the processor has.

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lastbit import _native
-from lastbit._arguments import Arguments
-from lastbit._gradients import Grad
-from lastbit._problem import Problem, native, prepare
-from lastbit._results import Metrics, Result, metrics_of, result_of
-from lastbit._runner import FirstRun, Runner
+from lastbit._api.results import Metrics, Result, metrics_of, result_of
+from lastbit._call.arguments import Arguments
+from lastbit._call.gradients import Grad
+from lastbit._call.problem import Problem, native, prepare
+from lastbit._call.runner import FirstRun, Runner
 
 
 @dataclass
@@ -110,7 +110,7 @@ def assert_accurate(
     check_dtype: bool = True,
     reruns: bool = True,
 ) -> Result:
-    """Like `check`, but raises AssertionError unless the candidate passes."""
+    """Takes the arguments of `check`, and raises AssertionError unless the candidate passes."""
     __tracebackhide__ = True
     options: dict[str, Any] = {"kwargs": kwargs, "hold": hold, "check_dtype": check_dtype, "reruns": reruns}
     result = check(candidate, reference, inputs, grad, strict, precision, **options)
@@ -122,6 +122,10 @@ def assert_accurate(
 def compare(actual: Any, expected: Any, *, rule: str = "npu-verifier", truth: Any = None) -> Metrics:
     """How two tensors of one shape differ, and whether they pass an acceptance rule.
 
-    A rule that weighs one side's error against the other's needs `truth` too.
+    Args:
+        actual: The tensor under test, of any framework and dtype.
+        expected: The golden tensor, which relative errors are measured against.
+        rule: The name of a built-in rule, or the path of a TOML file with one.
+        truth: A more exact result, for a rule that weighs one side's error against the other's.
     """
     return metrics_of(_native.compare(native(actual), native(expected), None if truth is None else native(truth), rule))

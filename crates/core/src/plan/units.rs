@@ -6,8 +6,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::format::Cast;
 use crate::formula::{Formula, Id, Map, Op};
+use crate::numbers::format::Cast;
 use crate::{Error, Format, Result, ensure};
 
 /// The kinds of factor that a unit tells apart.

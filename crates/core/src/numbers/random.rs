@@ -3,7 +3,7 @@
 //!
 //! Seeds are stored by users. What a key gives here must never change.
 
-use crate::math;
+use crate::numbers::math;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Key(u64);

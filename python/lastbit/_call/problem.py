@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -14,15 +15,18 @@ from typing import Any
 
 import numpy as np
 
-from lastbit import _adapters, _effects, _gradients, _native
+from lastbit import _adapters, _native
 from lastbit._adapters import dlpack
-from lastbit._arguments import Arguments, is_tensor, positional_names
-from lastbit._effects import Output, same_bits
-from lastbit._gradients import Grad, NothingToDifferentiate, is_wanted, names_in
-from lastbit._modules import state_of
+from lastbit._call import effects, gradients
+from lastbit._call.arguments import Arguments, is_tensor, positional_names
+from lastbit._call.effects import Output, same_bits
+from lastbit._call.gradients import Grad, NothingToDifferentiate, is_wanted, names_in
+from lastbit._call.layers import is_layer, weights_of
+from lastbit._call.modules import state_of
+from lastbit._call.placement import is_marked
+from lastbit._call.runner import Runner
+from lastbit._call.signature import Role, Signature, Slot
 from lastbit._native import Tensor
-from lastbit._runner import Runner
-from lastbit._signature import Role, Signature, Slot
 
 native = _adapters.to_native
 
@@ -52,8 +56,9 @@ class Problem:
         self, candidate: Callable[..., Any], framework: str, devices: Sequence[str], check_dtype: bool = True
     ) -> Runner:
         """`devices` has one for each argument input, or one for all."""
-        signature, state = self.signature, state_of(candidate)
-        shared, inputs = self.shared_state(state, check_dtype), self.native.inputs
+        signature, inputs = self.signature, self.native.inputs
+        state, layer = state_of(candidate), weights_of(candidate) if is_layer(candidate) else {}
+        shared, transposed = self.shared_state(layer or state, check_dtype or bool(layer), may_transpose=bool(layer))
         for index in signature.places(Role.WEIGHT):
             if index in (signature.leaves or ()) and index not in shared.values():
                 raise ValueError(
@@ -61,30 +66,46 @@ class Problem:
                     "their gradients cannot be compared: build both modules after the same seed, or load one's "
                     "state_dict into the other"
                 )
-        casts = {name: (f"torch.{inputs[index].dtype}", state[name].dtype) for name, index in shared.items()}
+        casts = {name: (f"torch.{inputs[shared[name]].dtype}", x.dtype) for name, x in state.items() if name in shared}
         casts = {name: pair for name, pair in casts.items() if pair[0] != str(pair[1]) and not pair[1].is_complex}
-        homes = {index: str(state[name].device) for name, index in shared.items()}
+        homes = {shared[n]: _adapters.adapter_of(x).device(x) for n, x in (layer or state).items() if n in shared}
         usual = next((device for device in (*devices, *homes.values()) if device != "cpu"), "cpu")
         given = dict(enumerate(devices[: len(signature.placement.members)]))
         everywhere = [(given | homes).get(index, usual) for index in range(len(signature.slots))]
         dtypes = self.native.output_dtypes() if framework == "jax" else []
         indices = frozenset(nth for nth, dtype in enumerate(dtypes) if dtype == "int64")
         return Runner(
-            candidate, signature, framework, everywhere or [usual], shared, casts, is_kernel=True, indices=indices
+            candidate,
+            signature,
+            framework,
+            everywhere or [usual],
+            shared,
+            casts,
+            transposed,
+            is_kernel=True,
+            indices=indices,
         )
 
-    def shared_state(self, state: dict[str, Any], check_dtype: bool) -> dict[str, int]:
-        """Pairs the candidate's state with the reference's by value, and among equals by name."""
-        inputs, shared = self.native.inputs, {}
+    def shared_state(
+        self, state: dict[str, Any], check_dtype: bool, may_transpose: bool
+    ) -> tuple[dict[str, int], frozenset[str]]:
+        """Pairs the candidate's state with the reference's by value, and among equals by name.
+
+        Also gives the names of those that are equal only when transposed.
+        """
+        inputs, shared, transposed = self.native.inputs, {}, set()
         free = {self.signature.slots[index].name: index for index in self.signature.places(Role.WEIGHT)}
         for name, value in sorted(state.items(), key=lambda item: item[0] not in free) if free else ():
-            ours = native(value).parts()
-            for theirs in sorted(free, key=lambda other: other != name):
+            forms = [
+                native(form).parts() for form in ([value, value.T] if may_transpose and value.ndim == 2 else [value])
+            ]
+            for theirs, ours in itertools.product(sorted(free, key=lambda other: other != name), forms):
                 other = inputs[free[theirs]]
                 if ours.shape == other.shape and same_bits(ours, other if check_dtype else other.cast(ours.dtype)):
                     shared[name] = free.pop(theirs)
+                    transposed |= set() if ours is forms[0] else {name}
                     break
-        return shared
+        return shared, frozenset(transposed)
 
 
 def attribute(value: Any) -> Any:
@@ -118,13 +139,13 @@ def of_builtin(operator: str, arguments: Arguments, options: Options) -> Problem
     tensors = list(zip(signature.argument_names(), inputs, strict=True))
     formula, shape = _native.builtin_formula(operator, attributes, tensors, is_wanted(options.grad))
     if is_wanted(options.grad):
-        signature = _gradients.with_leaves(signature, inputs, options.grad, frozenset())
+        signature = gradients.with_leaves(signature, inputs, options.grad, frozenset())
         if not signature.leaves:
             raise NothingToDifferentiate("grad names no input")
         signature = replace(signature, returned=("output",))
         formula = formula.keeping(signature.output_names())
         output = Output(dict(tensors).get("x", inputs[0]).dtype, shape)
-        signature, upstream = _gradients.with_upstream(signature, [output], options.seed)
+        signature, upstream = gradients.with_upstream(signature, [output], options.seed)
         inputs += upstream
     return Problem(_native.Problem(inputs, signature.for_core(), [], formula, None, options.precision), signature)
 
@@ -149,12 +170,12 @@ def results_of(runner: Runner, inputs: Sequence[Tensor], traced: Any) -> tuple[S
     if traced is not None and not (traced.written and runner.signature.has_effects):
         return traced.signature, traced.outputs
     try:
-        return _effects.by_running(runner, inputs)
+        return effects.by_running(runner, inputs)
     except (RuntimeError, TypeError):
         # Not every operator runs in 16 bits, and the truth needs only float64.
         if all(x.dtype == "float64" for x in inputs if x.is_float):
             raise
-        signature, outputs = _effects.by_running(runner, _effects.widened(inputs))
+        signature, outputs = effects.by_running(runner, effects.widened(inputs))
         usual = next(x.dtype for x in inputs if x.is_float)
         wide = [y._replace(dtype=usual) if y.dtype == "float64" else y for y in outputs]
         return signature, wide
@@ -179,9 +200,9 @@ def with_undefined(signature: Signature, undefined: dict[int, Any]) -> Signature
 
 def of_reference(reference: Reference, arguments: Arguments, options: Options, choices: Any = None) -> Problem:
     """`choices` take the place of those that the reference makes and reads."""
-    signature, state = Signature.of(arguments, positional_names(reference.function)), state_of(reference.function)
+    signature, state = Signature.of(arguments, positional_names(reference.function)), weights_of(reference.function)
     places = {name: len(signature.slots) + nth for nth, name in enumerate(state)}
-    weights = (Slot(name, Role.WEIGHT, (tuple(name.split(".")),), marked=x.requires_grad) for name, x in state.items())
+    weights = (Slot(name, Role.WEIGHT, (tuple(name.split(".")),), marked=is_marked(x)) for name, x in state.items())
     signature = as_asked(signature.adding(weights), options).changing(reference.held, held=True)
     inputs = [*signature.placement.inputs, *(native(x).parts() for x in state.values())]
     runner = Runner(
@@ -202,15 +223,15 @@ def of_reference(reference: Reference, arguments: Arguments, options: Options, c
     if not outputs and options.effects:
         raise ValueError("there is nothing to judge: the reference returns no tensor and changes no argument")
     signature = with_habits(replace(runner, signature=signature), traced)
-    signature, inputs = _effects.poisoned(replace(runner, signature=signature), inputs)
+    signature, inputs = effects.poisoned(replace(runner, signature=signature), inputs)
     if lowering is not None and traced is not None:
         # Not every operator runs in 16 bits.
         with contextlib.suppress(RuntimeError, TypeError):
             found = lowering.undefined_elements(replace(runner, signature=signature), inputs, traced.trace)
             signature = with_undefined(signature, found)
     if is_wanted(options.grad):
-        signature = _gradients.with_leaves(signature, inputs, options.grad, reference.held)
-        signature, upstream = _gradients.with_upstream(signature, outputs, options.seed)
+        signature = gradients.with_leaves(signature, inputs, options.grad, reference.held)
+        signature, upstream = gradients.with_upstream(signature, outputs, options.seed)
         inputs += upstream
 
     def traced_whole(signature: Signature) -> Any:
@@ -234,7 +255,7 @@ def of_reference(reference: Reference, arguments: Arguments, options: Options, c
         try:
             whole, has_gradient = differentiated(signature)
         except RuntimeError:
-            signature = _gradients.without_refused(signature, differentiated)
+            signature = gradients.without_refused(signature, differentiated)
             whole, has_gradient = differentiated(signature)
         if not has_gradient:
             raise NothingToDifferentiate("no result of the reference has a gradient for the chosen inputs")
@@ -261,7 +282,7 @@ def on_cpu_first(reference: Reference, arguments: Arguments, options: Options) -
 def of_foreign_reference(reference: Reference, arguments: Arguments, options: Options) -> Problem:
     """Beside other tensors the reference is taken for PyTorch, unless it only runs on their kind."""
     own = replace(reference, obstacle=f"the reference is written in {reference.framework}, not PyTorch")
-    if importlib.util.find_spec("torch") is None:
+    if is_layer(reference.function) or importlib.util.find_spec("torch") is None:
         return of_reference(own, arguments, options)
     try:
         return of_reference(Reference(reference.function), arguments, options)
@@ -289,7 +310,7 @@ def carried_by_dlpack(candidate: Callable[..., Any], arguments: Arguments) -> tu
 
 def whereabouts(arguments: Arguments, function: Callable[..., Any]) -> tuple[str, list[str]]:
     """The framework of the caller's tensors, and the device of each."""
-    tensors = [value for _, value in arguments.tensors()] or list(state_of(function).values())
+    tensors = [value for _, value in arguments.tensors()] or list(weights_of(function).values())
     frameworks = {_adapters.framework_of(tensor) or "numpy" for tensor in tensors} or {"torch"}
     if len(frameworks) > 1:
         raise TypeError(f"the inputs mix tensors of {' and '.join(sorted(frameworks))}")

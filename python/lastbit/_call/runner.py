@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lastbit import _adapters
-from lastbit._arguments import Arguments, leaves, name_of, outputs_of
-from lastbit._modules import TURN, Borrowed, is_module, is_object, state_of
+from lastbit._call.arguments import Arguments, leaves, name_of, outputs_of
+from lastbit._call.layers import holding, is_layer, weights_of
+from lastbit._call.modules import TURN, Borrowed, is_module, is_object, state_of
+from lastbit._call.placement import Placed, bits, bits_of, filled
+from lastbit._call.signature import Role, Signature
 from lastbit._native import Tensor
-from lastbit._placement import Placed, bits, bits_of, filled
-from lastbit._signature import Role, Signature
 
 
 class Called(NamedTuple):
@@ -61,6 +62,8 @@ class Runner:
     state: dict[str, int] = field(default_factory=dict)
     # Those of them that the module keeps in another dtype than the reference, with both dtypes.
     casts: Mapping[str, tuple[str, Any]] = field(default_factory=dict)
+    # Those of them that a Paddle layer keeps transposed, as its `Linear` does.
+    transposed: frozenset[str] = frozenset()
     # For a function that has other names for the keyword arguments: their order, and defaults for gaps.
     order: dict[str, Any] | None = None
     # For a function that is known to leave its inputs alone: hands it one without a copy.
@@ -128,8 +131,11 @@ class Runner:
             with self.intercepting():
                 result = self.function(*call.args, **call.kwargs)
             return Called(outputs_of(result), before, by_name())
-        state, own = {name: tensors[index] for name, index in self.state.items()}, state_of(self.function)
+        state, own = {name: tensors[index] for name, index in self.state.items()}, weights_of(self.function)
         state |= {name: adapter.from_parts(x) for name, x in state.items() if own[name].is_complex()}
+        if is_layer(self.function):
+            with holding(self.function, state | {name: state[name].T for name in self.transposed}):
+                return Called(outputs_of(self.function(*call.args, **call.kwargs)), before, by_name())
         state |= {
             name: state[name].to(dtype)
             for name, (usual, dtype) in self.casts.items()

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from lastbit import _native
-from lastbit._effects import Output
+from lastbit._call.effects import Output
+from lastbit._call.signature import Role, Signature, Slot
 from lastbit._native import Tensor
-from lastbit._signature import Role, Signature, Slot
 
 # True for every float argument and trainable parameter, or the names of some.
 Grad = bool | str | Sequence[str]

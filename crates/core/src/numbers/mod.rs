@@ -1,0 +1,5 @@
+//! Single numbers: float formats, elementary functions and the random generator.
+
+pub(crate) mod format;
+pub(crate) mod math;
+pub mod random;
