@@ -123,7 +123,7 @@ def test_a_kernel_runs_on_the_callers_thread():
 FORKING = """
 import multiprocessing, torch, lastbit
 def work(_=None):
-    x = torch.randn(600, 600)
+    x = torch.randn(1500, 1024)
     return lastbit.check(torch.sin, torch.sin, (x,), grad=True).verdict, lastbit.compare(x, x).passed
 torch.set_num_threads(2)
 work()

@@ -29,9 +29,6 @@ pub(crate) const TASK: usize = 1 << 16;
 /// Elements handled at once; a few blocks fit in the fastest cache.
 pub(crate) const BLOCK: usize = 1024;
 
-/// Bytes per unit of parallel copying: one huge page.
-const COPIED: usize = 2 << 20;
-
 #[derive(Clone)]
 pub struct Tensor {
     dtype: DType,
@@ -126,7 +123,8 @@ impl Tensor {
     pub(crate) fn patched(&self, values: impl IntoIterator<Item = (usize, f64)>) -> Self {
         let (memory, size) = (self.memory().0, self.dtype.size());
         let mut bytes = Zeroed::lasting(memory.len());
-        bytes.par_chunks_mut(COPIED).zip(memory.par_chunks(COPIED)).for_each(|(to, from)| to.copy_from_slice(from));
+        // On this thread: a forked child copies outside any pool.
+        bytes.copy_from_slice(memory);
         for (index, value) in values {
             convert::store(self.dtype, &mut [value], &mut bytes[self.layout.position(index) * size..][..size]);
         }
@@ -136,6 +134,7 @@ impl Tensor {
     /// [`Tensor::map`] for a change that depends on the value alone. A large 16-bit tensor looks its results up.
     pub(crate) fn map_values(&self, change: impl Fn(f64) -> f64 + Sync) -> Self {
         const CODES: usize = 1 << 16;
+        const HUGE_PAGE: usize = 2 << 20;
         if self.dtype.size() != 2 || self.count() < 2 * CODES || !self.layout.is_identity() {
             return self.map(self.dtype, |_, value| change(value));
         }
@@ -144,7 +143,7 @@ impl Tensor {
         let changed = codes.map(self.dtype, |_, value| change(value));
         let (table, memory) = (&changed.memory().0.as_chunks::<2>().0[..CODES], self.memory().0);
         let mut bytes = Zeroed::<u8>::lasting(2 * self.count());
-        bytes.par_chunks_mut(COPIED).zip(memory.par_chunks(COPIED)).for_each(|(to, from)| {
+        bytes.par_chunks_mut(HUGE_PAGE).zip(memory.par_chunks(HUGE_PAGE)).for_each(|(to, from)| {
             for (to, from) in to.as_chunks_mut().0.iter_mut().zip(from.as_chunks().0) {
                 *to = table[usize::from(u16::from_ne_bytes(*from))];
             }
