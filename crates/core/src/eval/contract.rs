@@ -9,7 +9,7 @@ use super::Evaluation;
 use super::tape::{Machine, Tape};
 use crate::arithmetic::{Arithmetic, Factors};
 use crate::formula::Id;
-use crate::tensor::block::Block;
+use crate::tensor::block::{Block, Span};
 use crate::tensor::layout::Run;
 
 const TILE: usize = 512;
@@ -42,7 +42,7 @@ impl<A: Arithmetic> Factors for Tile<'_, '_, A> {
         DEPTH.max((1 << 15) / (self.rows.1 + self.columns.1))
     }
 
-    fn piece(&mut self, first: usize, depth: usize) -> [crate::tensor::block::Span<'_>; 2] {
+    fn piece(&mut self, first: usize, depth: usize) -> [Span<'_>; 2] {
         let [m, k, n] = self.sizes;
         for (piece, len) in self.pieces.iter_mut().zip([self.rows.1 * depth, depth * self.columns.1]) {
             piece.reserve(self.planes, len);

@@ -47,13 +47,8 @@ impl<'a> Budgets<'a> {
         Self { formula, effort, schedule: Schedule::new(formula, &formula.roots()), recent: RefCell::default() }
     }
 
-    /// The most elements that an output's budget stores at once.
-    fn peak(&self, output: usize, planes: usize) -> usize {
-        Windows::for_memory(self.formula, self.formula.outputs[output].node, planes).1
-    }
-
     /// Whether a few elements of an output take far less work than all of it.
-    pub fn has_cheap_windows(&self, output: usize) -> bool {
+    fn has_cheap_windows(&self, output: usize) -> bool {
         let (formula, node) = (self.formula, self.formula.outputs[output].node);
         let whole = Windows::whole(formula, node).work(formula, node);
         whole > LARGE && Windows::from_small(formula, node)[0].work(formula, node) <= whole / 6
@@ -170,7 +165,8 @@ impl<'a> Budgets<'a> {
     /// The model with signed samples, if they can be afforded.
     pub fn in_detail(&self, (trial, output): (&Trial, usize), model: Model, detail: Detail) -> Model {
         let (detailed, schedule) = (Model { detail, ..model }, self.schedule(output));
-        if self.peak(output, MOST_PLANES) * 8 * MOST_PLANES > THOROUGH_BYTES {
+        let (_, peak) = Windows::for_memory(self.formula, self.formula.outputs[output].node, MOST_PLANES);
+        if peak * 8 * MOST_PLANES > THOROUGH_BYTES {
             self.effort.skip(Step::Budget, wording::TOO_LARGE_FOR_SAMPLES);
             return model;
         }
