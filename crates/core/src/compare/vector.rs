@@ -1,10 +1,11 @@
-//! The comparison on vectors of float32. It takes two passes over a chunk, since the totals of one would not fit
-//! the registers of AVX2.
+//! The comparison on vectors of float32. It takes several passes over a chunk, since the totals of one would not
+//! fit the registers of AVX2.
 
 use fearless_simd::prelude::*;
 
 use super::{CHUNK, GUARD, Limits, Setting, Tally};
-use crate::machine::simd::{Aligned, prefetch, vectorised};
+use crate::Format;
+use crate::machine::simd::{Aligned, prefetch_on, vectorised};
 
 /// The actual values and the expected ones.
 type Pair<'a> = [&'a [f32; CHUNK]; 2];
@@ -23,17 +24,19 @@ pub(super) fn tally(
     room: &mut [Aligned<[f32; CHUNK]>; 2],
 ) -> Option<Tally> {
     let tally = vectorised!(simd => {
-        let plain = if expects_specials { None } else { Some(sums(simd, [actual, expected], setting)) };
+        let plain = if expects_specials { None } else { Some(totals(simd, [actual, expected], setting, ahead)) };
         match plain.filter(|plain| plain.sum_absolute.is_finite()) {
-            Some(plain) => plain.merge(against_limits(simd, [actual, expected], CHUNK, setting.limits, ahead)),
+            Some(plain) => with_close(simd, plain, [actual, expected], setting.limits),
             None => {
                 let [Aligned(a), Aligned(g)] = room;
-                let specials = without_specials(simd, [actual, expected], [a, g]);
-                let limited = against_limits(simd, [a, g], specials.finite, setting.limits, ahead);
-                let mut all = sums(simd, [a, g], setting).merge(limited).merge(Tally { finite: 0, ..specials });
-                // The zeros that stand for a mismatch are equal.
+                let specials = without_shared_specials(simd, [actual, expected], [a, g])
+                    .unwrap_or_else(#[inline(always)] || without_specials(simd, [actual, expected], [a, g]));
+                let mut all = with_close(simd, totals(simd, [a, g], setting, ahead), [a, g], setting.limits);
+                // The zeros that stand for the special values are equal, close and matched.
+                let zeros = CHUNK - specials.finite;
+                (all.finite, all.close, all.matched) = (0, all.close - zeros, all.matched - zeros);
                 all.equal_bits -= specials.mismatches();
-                all
+                all.merge(specials)
             }
         }
     });
@@ -45,6 +48,29 @@ pub(super) fn tally(
         || faint(tally.actual_squared, actual)
         || faint(tally.expected_squared, expected);
     (!overflows && !underflows).then_some(tally)
+}
+
+/// [`without_specials`], if each special value has the same bits on both sides, as a mask's infinities do.
+#[inline(always)]
+fn without_shared_specials<S: Simd>(
+    simd: S,
+    [actual, expected]: Pair,
+    cleaned: [&mut [f32; CHUNK]; 2],
+) -> Option<Tally> {
+    let infinity = S::f32s::splat(simd, f32::INFINITY);
+    let ([mut finite, mut nans], mut differing) = ([S::i32s::splat(simd, 0); 2], S::u32s::splat(simd, 0));
+    for at in (0..CHUNK).step_by(S::f32s::LEN).map(|start| start..start + S::f32s::LEN) {
+        let (a, g) = (S::f32s::from_slice(simd, &actual[at.clone()]), S::f32s::from_slice(simd, &expected[at.clone()]));
+        let is_finite = (a - g).abs().simd_lt(infinity);
+        count::<S>(&mut finite, is_finite);
+        count::<S>(&mut nans, a.is_nan());
+        let kept: S::u32s = is_finite.to_vector().bitcast();
+        differing |= (a.to_bits() ^ g.to_bits()) & !kept;
+        S::f32s::from_bits(a.to_bits() & kept).store_slice(&mut cleaned[0][at.clone()]);
+        S::f32s::from_bits(g.to_bits() & kept).store_slice(&mut cleaned[1][at]);
+    }
+    let are_shared = differing.as_slice().iter().all(|&bits| bits == 0);
+    are_shared.then_some(Tally { finite: total::<S>(finite), shared_nans: total::<S>(nans), ..Tally::default() })
 }
 
 /// Copies the pairs to `cleaned`, with zeros for those that are not both finite, and counts those by kind.
@@ -83,36 +109,60 @@ fn total<S: Simd>(counts: S::i32s) -> usize {
     counts.as_slice().iter().sum::<i32>() as usize
 }
 
-/// All that needs no limit. `sum_absolute` is finite only if all values are.
+/// Numbers that are not negative are in the order of their bits, and integers have more units to run on.
 #[inline(always)]
-fn sums<S: Simd>(simd: S, [actual, expected]: Pair, setting: Setting) -> Tally {
-    let [
-        mut absolute,
-        mut squared,
-        mut actual_squared,
-        mut expected_squared,
-        mut dot,
-        mut max_absolute,
-        mut max_binades,
-    ] = [S::f32s::splat(simd, 0.0); 7];
-    let format = setting.ulp.unwrap_or(crate::Format::Float32);
-    let [smallest_normal, infinity] =
-        [format.smallest_normal() as f32, f32::INFINITY].map(|value| S::f32s::splat(simd, value));
-    let mut equal_bits = S::i32s::splat(simd, 0);
-    for (a, g) in actual.chunks_exact(S::f32s::LEN).zip(expected.chunks_exact(S::f32s::LEN)) {
-        let (a, g) = (S::f32s::from_slice(simd, a), S::f32s::from_slice(simd, g));
-        let error = (a - g).abs();
-        count::<S>(&mut equal_bits, a.to_bits().simd_eq(g.to_bits()));
-        absolute += error;
-        squared = error.mul_add(error, squared);
-        dot = a.mul_add(g, dot);
-        actual_squared = a.mul_add(a, actual_squared);
-        expected_squared = g.mul_add(g, expected_squared);
-        max_absolute = max_absolute.max(error);
-        // Inverting the exponent's bits gives 2 / binade.
-        let inverse = S::f32s::from_bits(!g.abs().max(smallest_normal).to_bits() & infinity.to_bits());
-        max_binades = max_binades.max(error * inverse);
+fn bits<S: Simd>(numbers: S::f32s) -> S::i32s {
+    numbers.to_bits().bitcast()
+}
+
+#[inline(always)]
+fn largest<S: Simd>(bits: S::i32s) -> f64 {
+    f32::from_bits(bits.reduce_max() as u32).into()
+}
+
+/// All but the count of close pairs. `sum_absolute` is finite only if all values are.
+#[inline(always)]
+fn totals<S: Simd>(simd: S, pair: Pair, setting: Setting, ahead: [&[u8]; 2]) -> Tally {
+    let format = setting.ulp.unwrap_or(Format::Float32);
+    sums(simd, pair, format, ahead[0]).merge(relative_errors(simd, pair, setting.limits, ahead[1]))
+}
+
+/// Visits each pair of vectors, and meanwhile asks for the memory `ahead`.
+#[inline(always)]
+fn each<S: Simd>(simd: S, [actual, expected]: Pair, ahead: &[u8], mut visit: impl FnMut(S::f32s, S::f32s)) {
+    let len = ahead.len() / (CHUNK / STRETCH);
+    for (nth, (actual, expected)) in actual.chunks_exact(STRETCH).zip(expected.chunks_exact(STRETCH)).enumerate() {
+        prefetch_on(simd.level(), ahead.get(nth * len..(nth + 1) * len).unwrap_or_default());
+        for (a, g) in actual.chunks_exact(S::f32s::LEN).zip(expected.chunks_exact(S::f32s::LEN)) {
+            visit(S::f32s::from_slice(simd, a), S::f32s::from_slice(simd, g));
+        }
     }
+}
+
+#[inline(always)]
+fn sums<S: Simd>(simd: S, pair: Pair, format: Format, ahead: &[u8]) -> Tally {
+    let [mut absolute, mut squared, mut actual_squared, mut expected_squared, mut dot] = [S::f32s::splat(simd, 0.0); 5];
+    let [mut max_absolute, mut max_binades, mut equal_bits] = [S::i32s::splat(simd, 0); 3];
+    let [smallest_normal, infinity] = [format.smallest_normal() as f32, f32::INFINITY].map(|x| S::f32s::splat(simd, x));
+    each(
+        simd,
+        pair,
+        ahead,
+        #[inline(always)]
+        |a, g| {
+            let error = (a - g).abs();
+            count::<S>(&mut equal_bits, bits::<S>(a).simd_eq(bits::<S>(g)));
+            absolute += error;
+            squared = error.mul_add(error, squared);
+            dot = a.mul_add(g, dot);
+            actual_squared = a.mul_add(a, actual_squared);
+            expected_squared = g.mul_add(g, expected_squared);
+            max_absolute = max_absolute.max(bits::<S>(error));
+            // Inverting the exponent's bits gives 2 / binade.
+            let inverse = !bits::<S>(g.abs()).max(bits::<S>(smallest_normal)) & bits::<S>(infinity);
+            max_binades = max_binades.max(bits::<S>(error * S::f32s::from_bits(inverse.bitcast())));
+        },
+    );
     Tally {
         equal_bits: total::<S>(equal_bits),
         sum_absolute: absolute.reduce_sum().into(),
@@ -120,52 +170,55 @@ fn sums<S: Simd>(simd: S, [actual, expected]: Pair, setting: Setting) -> Tally {
         dot: dot.reduce_sum().into(),
         actual_squared: actual_squared.reduce_sum().into(),
         expected_squared: expected_squared.reduce_sum().into(),
-        max_absolute: max_absolute.reduce_max().into(),
-        max_ulps: f64::from(max_binades.reduce_max()) / (4.0 * format.unit_roundoff()),
+        max_absolute: largest::<S>(max_absolute),
+        max_ulps: largest::<S>(max_binades) / (4.0 * format.unit_roundoff()),
         ..Tally::default()
     }
 }
 
-/// Of the pairs, `finite` are real ones and the others zeros.
 #[inline(always)]
-fn against_limits<S: Simd>(
-    simd: S,
-    [actual, expected]: Pair,
-    finite: usize,
-    limits: Limits,
-    ahead: [&[u8]; 2],
-) -> Tally {
-    let [atol, rtol, small, small_error, relative, guard] =
-        [limits.atol, limits.rtol, limits.small, limits.small_error, limits.relative, GUARD]
-            .map(|limit| S::f32s::splat(simd, limit as f32));
-    let [mut relatives, mut max_relative] = [S::f32s::splat(simd, 0.0); 2];
-    let [mut far, mut unmatched, mut small_errors] = [S::i32s::splat(simd, 0); 3];
-    for (nth, (actual, expected)) in actual.chunks_exact(STRETCH).zip(expected.chunks_exact(STRETCH)).enumerate() {
-        for bytes in ahead {
-            let len = bytes.len() / (CHUNK / STRETCH);
-            prefetch(&bytes[nth * len..][..len]);
-        }
-        for (a, g) in actual.chunks_exact(S::f32s::LEN).zip(expected.chunks_exact(S::f32s::LEN)) {
-            let (a, g) = (S::f32s::from_slice(simd, a), S::f32s::from_slice(simd, g));
+fn relative_errors<S: Simd>(simd: S, pair: Pair, limits: Limits, ahead: &[u8]) -> Tally {
+    let [small, small_error, relative, guard] =
+        [limits.small, limits.small_error, limits.relative, GUARD].map(|limit| S::f32s::splat(simd, limit as f32));
+    let mut relatives = S::f32s::splat(simd, 0.0);
+    let [mut max_relative, mut unmatched, mut small_errors] = [S::i32s::splat(simd, 0); 3];
+    each(
+        simd,
+        pair,
+        ahead,
+        #[inline(always)]
+        |a, g| {
             let (size, error) = (g.abs(), (a - g).abs());
             let (relative_error, is_small) = (error / (size + guard), size.simd_lt(small));
-            count::<S>(&mut far, error.simd_gt(atol + rtol * size));
             count::<S>(&mut unmatched, !is_small & relative_error.simd_gt(relative));
             count::<S>(&mut small_errors, is_small & error.simd_gt(small_error));
             relatives += relative_error;
-            max_relative = max_relative.max(relative_error);
-        }
-    }
-    let [far, unmatched, small_errors] = [far, unmatched, small_errors].map(total::<S>);
+            max_relative = max_relative.max(bits::<S>(relative_error));
+        },
+    );
+    let small_errors = total::<S>(small_errors);
     Tally {
-        finite,
-        close: finite - far,
-        matched: finite - unmatched - small_errors,
+        finite: CHUNK,
+        matched: CHUNK - total::<S>(unmatched) - small_errors,
         small_errors,
         sum_relative: relatives.reduce_sum().into(),
-        max_relative: max_relative.reduce_max().into(),
+        max_relative: largest::<S>(max_relative),
         ..Tally::default()
     }
+}
+
+/// Adds the count of close pairs to their [`totals`].
+#[inline(always)]
+fn with_close<S: Simd>(simd: S, totals: Tally, [actual, expected]: Pair, limits: Limits) -> Tally {
+    let mut far = S::i32s::splat(simd, 0);
+    if totals.max_absolute > f64::from(limits.atol as f32) {
+        let [atol, rtol] = [limits.atol, limits.rtol].map(|limit| S::f32s::splat(simd, limit as f32));
+        for (a, g) in actual.chunks_exact(S::f32s::LEN).zip(expected.chunks_exact(S::f32s::LEN)) {
+            let (a, g) = (S::f32s::from_slice(simd, a), S::f32s::from_slice(simd, g));
+            count::<S>(&mut far, (a - g).abs().simd_gt(atol + rtol * g.abs()));
+        }
+    }
+    Tally { close: CHUNK - total::<S>(far), ..totals }
 }
 
 #[cfg(test)]

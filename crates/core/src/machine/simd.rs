@@ -121,11 +121,17 @@ fearless_simd::kernel!(
 );
 
 /// Asks for memory that will be read after the next stretch of arithmetic.
-#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
 #[inline(always)]
 pub(crate) fn prefetch(bytes: &[u8]) {
+    prefetch_on(level(), bytes);
+}
+
+/// For a vectorised loop, in which looking the level up would drive the totals out of their registers.
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+#[inline(always)]
+pub(crate) fn prefetch_on(level: Level, bytes: &[u8]) {
     #[cfg(target_arch = "x86_64")]
-    if let Some(avx2) = level().as_avx2() {
+    if let Some(avx2) = level.as_avx2() {
         prefetch_lines(avx2, bytes);
     }
 }
