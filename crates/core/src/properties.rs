@@ -109,11 +109,15 @@ proptest! {
 
     #[test]
     fn the_understated_budget_is_nowhere_wider((formula, inputs, _) in cases()) {
-        let (model, roots) = (Model::tight(formula.storage()), formula.roots());
-        let evaluate = |budget| Evaluation::new(&formula, &inputs, budget, &roots).unwrap();
-        let cheap = evaluate(Budget::understated(&formula, model)).continued_in(Budget::new(&formula, model));
-        let (cheap, full) = (cheap.whole(roots[0]), evaluate(Budget::new(&formula, model)).whole(roots[0]));
-        prop_assert!(cheap.span().plane(1).iter().zip(full.span().plane(1)).all(|(cheap, full)| *cheap <= full * 1.000001));
+        let (storage, roots) = (formula.storage(), formula.roots());
+        for model in [Model::tight(storage), Model::harmless(storage), Model::everywhere(storage)] {
+            let evaluate = |model| Evaluation::new(&formula, &inputs, Budget::new(&formula, model), &roots).unwrap();
+            let (cheap, full) = (evaluate(model.understated()), evaluate(model).whole(roots[0]));
+            for cheap in [cheap.whole(roots[0]), cheap.continued_in(Budget::new(&formula, model)).whole(roots[0])] {
+                prop_assert!(cheap.span().values().iter().zip(full.span().values()).all(|(a, b)| (a - b).abs() <= 1e-12));
+                prop_assert!(cheap.span().plane(1).iter().zip(full.span().plane(1)).all(|(cheap, full)| *cheap <= full * 1.000001));
+            }
+        }
     }
 
     #[test]

@@ -34,14 +34,14 @@ pub(crate) trait Factors {
 }
 
 /// Room for an arithmetic's temporaries.
-pub(crate) struct Scratch([Vec<f64>; 6]);
+pub(crate) struct Scratch([Vec<f64>; 7]);
 
 impl Scratch {
     pub fn new(capacity: usize) -> Self {
         Self(std::array::from_fn(|_| vec![0.0; capacity]))
     }
 
-    fn take(&mut self, len: usize) -> [&mut [f64]; 6] {
+    fn take(&mut self, len: usize) -> [&mut [f64]; 7] {
         self.0.each_mut().map(|buffer| &mut buffer[..len])
     }
 }
@@ -56,6 +56,11 @@ pub(crate) trait Arithmetic: Sync {
 
     fn planes(&self) -> usize {
         1
+    }
+
+    /// How many of the planes can be other than zero in one node.
+    fn planes_of(&self, _id: Id) -> usize {
+        self.planes()
     }
 
     /// Completes an input or a constant whose values are in plane 0.

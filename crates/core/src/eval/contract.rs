@@ -8,19 +8,49 @@ use rayon::prelude::*;
 use super::Evaluation;
 use super::tape::{Machine, Tape};
 use crate::arithmetic::{Arithmetic, Factors};
-use crate::formula::Id;
+use crate::formula::{Id, Op};
 use crate::tensor::block::{Block, Span};
-use crate::tensor::layout::Run;
+use crate::tensor::layout::{Layout, Run};
 
 const TILE: usize = 512;
 
 /// The most terms of a sum that one piece of the factors holds, unless an arithmetic asks for more.
 const DEPTH: usize = 256;
 
-struct Tile<'a, 'b, A> {
-    machines: &'b mut [Machine<'a, A>; 2],
-    pieces: &'b mut [Block; 2],
+/// Shorter columns are not worth reading as columns.
+const FEWEST_TURNED: usize = 16;
+
+/// How many nodes back the order of a factor in memory is looked for.
+const FURTHEST_SOURCE: usize = 8;
+
+/// One thread's reader of a factor.
+struct Factor<'a, A> {
+    machine: Machine<'a, A>,
     planes: usize,
+    /// Its columns lie together in memory, as those of `weight.T` do.
+    is_transposed: bool,
+    piece: Block,
+    columns: Block,
+}
+
+impl<A: Arithmetic> Factor<'_, A> {
+    /// A rectangle from element `first` on, in row-major order. The factor's rows are `width` long.
+    fn read(&mut self, first: usize, width: usize, [rows, columns]: [usize; 2]) -> Span<'_> {
+        self.piece.reserve(self.planes, rows * columns);
+        if self.is_transposed && rows >= FEWEST_TURNED {
+            self.columns.reserve(self.planes, rows * columns);
+            let runs = (first..first + columns).map(|start| Run { start, step: width as isize, len: rows });
+            self.machine.read_into(runs, &mut self.columns);
+            self.piece.transpose_from(self.columns.span(), rows);
+        } else {
+            self.machine.read_into((0..rows).map(|row| Run::range(first + row * width, columns)), &mut self.piece);
+        }
+        self.piece.span()
+    }
+}
+
+struct Tile<'a, 'b, A> {
+    factors: &'b mut [Factor<'a, A>; 2],
     /// Of the whole product.
     sizes: [usize; 3],
     batch: usize,
@@ -44,21 +74,31 @@ impl<A: Arithmetic> Factors for Tile<'_, '_, A> {
 
     fn piece(&mut self, first: usize, depth: usize) -> [Span<'_>; 2] {
         let [m, k, n] = self.sizes;
-        for (piece, len) in self.pieces.iter_mut().zip([self.rows.1 * depth, depth * self.columns.1]) {
-            piece.reserve(self.planes, len);
-        }
-        let left = (0..self.rows.1).map(|row| Run::range((self.batch * m + self.rows.0 + row) * k + first, depth));
-        self.machines[0].read_into(left, &mut self.pieces[0]);
-        let right =
-            (first..first + depth).map(|term| Run::range((self.batch * k + term) * n + self.columns.0, self.columns.1));
-        self.machines[1].read_into(right, &mut self.pieces[1]);
-        [self.pieces[0].span(), self.pieces[1].span()]
+        let [left, right] = &mut *self.factors;
+        [
+            left.read((self.batch * m + self.rows.0) * k + first, k, [self.rows.1, depth]),
+            right.read((self.batch * k + first) * n + self.columns.0, n, [depth, self.columns.1]),
+        ]
     }
 }
 
 impl<A: Arithmetic> Evaluation<'_, A> {
+    /// How far apart the sources of two elements of a node lie, if they are `step` apart in the node.
+    fn step_in_memory(&self, id: Id, step: isize, patience: usize) -> Option<usize> {
+        let node = &self.formula.nodes[id];
+        let through = |layout: &Layout| layout.position(step.unsigned_abs()) as isize - layout.position(0) as isize;
+        match &node.op {
+            _ if step.unsigned_abs() >= node.count() || patience == 0 => None,
+            _ if self.stored[id].is_some() => Some(step.unsigned_abs()),
+            Op::Input(input) => Some(through(self.inputs[*input].layout()).unsigned_abs()),
+            Op::View(layout) => self.step_in_memory(node.args[0], through(layout), patience - 1),
+            Op::Map(_) => node.args.iter().filter_map(|&arg| self.step_in_memory(arg, step, patience - 1)).max(),
+            _ => None,
+        }
+    }
+
     pub(super) fn contract(&self, id: Id) -> Block {
-        let (node, planes) = (&self.formula.nodes[id], self.arithmetic.planes());
+        let (node, planes) = (&self.formula.nodes[id], self.arithmetic.planes_of(id));
         let (m, k, n) = (node.shape[1], self.formula.nodes[node.args[0]].shape[2], node.shape[2]);
         let tapes = [0, 1].map(|which| Tape::new(self, node.args[which]));
         let bias = node.args.get(2).map(|&bias| Tape::new(self, bias));
@@ -70,8 +110,19 @@ impl<A: Arithmetic> Evaluation<'_, A> {
         let (height, width) = (even(tall, TILE), even(n, (TILE * 64 / tall).clamp(TILE, 4096)));
         let (down, across) = (tall.div_ceil(height), n.div_ceil(width));
         let result = Mutex::new(Block::new(planes, wanted.len()));
-        let start = || (tapes.each_ref().map(Tape::machine), <[Block; 2]>::default());
-        (0..batches * down * across).into_par_iter().for_each_init(start, |(machines, pieces), tile| {
+        let is_transposed = [(0, k), (1, n)].map(|(which, width)| {
+            let step = |step: usize| self.step_in_memory(node.args[which], step as isize, FURTHEST_SOURCE);
+            step(width) == Some(1) && step(1).is_some_and(|step| step > 1)
+        });
+        let factor = |which: usize| Factor {
+            machine: tapes[which].machine(),
+            planes: self.arithmetic.planes_of(node.args[which]),
+            is_transposed: is_transposed[which],
+            piece: Block::default(),
+            columns: Block::default(),
+        };
+        let start = || [0, 1].map(factor);
+        (0..batches * down * across).into_par_iter().for_each_init(start, |factors, tile| {
             let (batch, row, column) =
                 (first_batch + tile / (down * across), top + tile / across % down * height, tile % across * width);
             let (rows, columns) = ((row, height.min(top + tall - row)), (column, width.min(n - column)));
@@ -80,11 +131,7 @@ impl<A: Arithmetic> Evaluation<'_, A> {
                 let lines = (row..row + rows.1).map(|line| Run::range((batch * m + line) * n + column, columns.1));
                 bias.machine().read_into(lines, &mut out);
             }
-            self.arithmetic.contract(
-                id,
-                &mut Tile { machines, pieces, planes, sizes: [m, k, n], batch, rows, columns },
-                &mut out,
-            );
+            self.arithmetic.contract(id, &mut Tile { factors, sizes: [m, k, n], batch, rows, columns }, &mut out);
             let mut result = result.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
             for line in 0..rows.1 {
                 let at = (batch * m + row + line) * n + column - wanted.start;

@@ -89,7 +89,11 @@ impl Demand {
     }
 
     pub fn window(formula: &Formula, root: Id, range: Range<usize>) -> Self {
-        Self::covering(formula, [(root, range)].into_iter(), false)
+        Self::windows(formula, [(root, range)])
+    }
+
+    pub(super) fn windows(formula: &Formula, roots: impl IntoIterator<Item = (Id, Range<usize>)>) -> Self {
+        Self::covering(formula, roots.into_iter(), false)
     }
 
     fn covering(formula: &Formula, roots: impl Iterator<Item = (Id, Range<usize>)>, from_zero: bool) -> Self {
@@ -120,9 +124,13 @@ impl Demand {
 
     /// Roughly the element operations of an evaluation of `root`.
     pub fn total_work(&self, formula: &Formula, root: Id) -> usize {
+        self.work_of_all(formula, &[root])
+    }
+
+    pub(super) fn work_of_all(&self, formula: &Formula, roots: &[Id]) -> usize {
         // A matrix product does many operations at once.
         let of_node =
             |(id, node): (Id, &Node)| self.work(formula, id) / if node.op == Op::Contract { 16 } else { 1 } + NODE_WORK;
-        formula.ancestry(&[root]).map(of_node).sum()
+        formula.ancestry(roots).map(of_node).sum()
     }
 }

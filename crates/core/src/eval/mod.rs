@@ -7,6 +7,7 @@ mod contract;
 mod demand;
 mod indexing;
 mod outputs;
+mod parts;
 mod reduce;
 mod schedule;
 mod tape;
@@ -42,7 +43,20 @@ pub(crate) struct Evaluation<'a, A> {
     stored: Vec<Option<Arc<Block>>>,
 }
 
-impl<'a, A: Arithmetic> Evaluation<'a, A> {
+/// The stored nodes that an evaluation's roots are read from.
+#[derive(Clone)]
+pub(crate) struct Kept {
+    wanted: Vec<Range<usize>>,
+    stored: Vec<Option<Arc<Block>>>,
+}
+
+impl Kept {
+    pub fn bytes(&self) -> usize {
+        self.stored.iter().flatten().map(|block| 8 * block.span().planes * block.len()).sum()
+    }
+}
+
+impl<'a, A: Arithmetic + Clone> Evaluation<'a, A> {
     /// Computes and stores what is needed to read the roots.
     pub fn new(formula: &'a Formula, inputs: &'a [Tensor], arithmetic: A, roots: &[Id]) -> Result<Self> {
         Self::within_limit(formula, inputs, arithmetic, roots, Demand::whole(formula))
@@ -65,37 +79,65 @@ impl<'a, A: Arithmetic> Evaluation<'a, A> {
         roots: &[Id],
         demand: Demand,
     ) -> Result<Self> {
-        let bytes = Schedule::new(formula, roots).peak_of(&demand).saturating_mul(8 * arithmetic.planes());
+        let schedule = Schedule::under(formula, roots, &demand);
+        let bytes = schedule.peak_of(&demand).saturating_mul(8 * arithmetic.planes());
         ensure!(
             bytes <= MEMORY_LIMIT,
             "the truth needs {} GiB of intermediates; the limit is {}",
             bytes >> 30,
             MEMORY_LIMIT >> 30
         );
-        Self::partial(formula, inputs, arithmetic, roots, demand, |_, compute| Arc::new(compute()))
+        formula.check_inputs(inputs)?;
+        let parts = parts::parts(formula, &schedule, &demand, arithmetic.planes());
+        let mut evaluation = Self::empty(formula, inputs, arithmetic, demand);
+        match parts {
+            Some(parts) => evaluation.store_in_parts(&schedule.kept(), parts),
+            None => evaluation.store(&schedule, |_, compute| Arc::new(compute())),
+        }
+        Ok(evaluation)
     }
+}
 
+impl<'a, A: Arithmetic> Evaluation<'a, A> {
     /// Like [`Evaluation::new`], for no more than a demand. `recall` may know a stored node already.
     pub fn partial(
         formula: &'a Formula,
         inputs: &'a [Tensor],
         arithmetic: A,
         roots: &[Id],
-        Demand(wanted): Demand,
-        mut recall: impl FnMut(Id, &dyn Fn() -> Block) -> Arc<Block>,
+        demand: Demand,
+        recall: impl FnMut(Id, &dyn Fn() -> Block) -> Arc<Block>,
     ) -> Result<Self> {
         formula.check_inputs(inputs)?;
-        let mut evaluation = Self { formula, inputs, arithmetic, wanted, stored: vec![None; formula.nodes.len()] };
-        for stage in Schedule::new(formula, roots).stages {
-            evaluation.stored[stage.node] = Some(recall(stage.node, &|| evaluation.compute(stage.node)));
-            stage.frees.iter().for_each(|&id| evaluation.stored[id] = None);
-        }
+        let schedule = Schedule::under(formula, roots, &demand);
+        let mut evaluation = Self::empty(formula, inputs, arithmetic, demand);
+        evaluation.store(&schedule, recall);
         Ok(evaluation)
+    }
+
+    fn empty(formula: &'a Formula, inputs: &'a [Tensor], arithmetic: A, Demand(wanted): Demand) -> Self {
+        Self { formula, inputs, arithmetic, wanted, stored: vec![None; formula.nodes.len()] }
+    }
+
+    fn store(&mut self, schedule: &Schedule, mut recall: impl FnMut(Id, &dyn Fn() -> Block) -> Arc<Block>) {
+        for stage in &schedule.stages {
+            self.stored[stage.node] = Some(recall(stage.node, &|| self.compute(stage.node)));
+            stage.frees.iter().for_each(|&id| self.stored[id] = None);
+        }
+    }
+
+    pub fn kept(&self) -> Kept {
+        Kept { wanted: self.wanted.clone(), stored: self.stored.clone() }
+    }
+
+    /// Takes up an earlier evaluation of the same formula and inputs.
+    pub fn resumed(formula: &'a Formula, inputs: &'a [Tensor], arithmetic: A, Kept { wanted, stored }: Kept) -> Self {
+        Self { formula, inputs, arithmetic, wanted, stored }
     }
 
     /// Reads the same stored nodes, and computes the fused ones in another arithmetic with as many planes.
     pub fn continued_in(&self, arithmetic: A) -> Self {
-        Self { arithmetic, wanted: self.wanted.clone(), stored: self.stored.clone(), ..*self }
+        Self::resumed(self.formula, self.inputs, arithmetic, self.kept())
     }
 
     fn compute(&self, id: Id) -> Block {
@@ -107,7 +149,7 @@ impl<'a, A: Arithmetic> Evaluation<'a, A> {
             Op::Scatter { axis, add } => self.scatter(id, axis, add),
             Op::Select { axis, descending } => self.select(id, axis, descending),
             _ if let Some(matrices) = Matrices::of(self.formula, id) => self.factorize(id, matrices),
-            _ => self.whole(id),
+            _ => self.stretch(id, self.wanted[id].clone(), self.arithmetic.planes_of(id)),
         }
     }
 
@@ -128,12 +170,16 @@ impl<'a, A: Arithmetic> Evaluation<'a, A> {
 
     /// Every element of a node that is in demand.
     pub fn whole(&self, id: Id) -> Block {
-        let (tape, wanted) = (Tape::new(self, id), &self.wanted[id]);
+        self.stretch(id, self.wanted[id].clone(), self.arithmetic.planes())
+    }
+
+    fn stretch(&self, id: Id, wanted: Range<usize>, planes: usize) -> Block {
+        let tape = Tape::new(self, id);
         let fill = |machine: &mut Machine<A>, start: usize, chunk: &mut [&mut [f64]]| {
             let len = chunk[0].len();
             machine.read_long(Run::range(wanted.start + start, len), |at, span| block::write_chunk(chunk, at, span));
         };
-        Block::from_chunks(self.arithmetic.planes(), wanted.len(), TASK / 4, || tape.machine(), fill)
+        Block::from_chunks(planes, wanted.len(), TASK / 4, || tape.machine(), fill)
     }
 
     /// The listed elements of a node.

@@ -1,7 +1,9 @@
 //! Decides which nodes are stored, and when each can be dropped.
 
+use std::collections::HashSet;
+
 use super::Demand;
-use crate::formula::{Formula, Id, Node, Op};
+use crate::formula::{Formula, Id, Op};
 use crate::tensor::TASK;
 
 pub(crate) struct Stage {
@@ -25,12 +27,8 @@ const WORTH_STORING: usize = 1 << 24;
 const LONG_CHAIN: usize = 48;
 
 /// A chain that several sums read is stored from this length on, if it is small enough to stay in the caches.
-const SHARED_CHAIN: usize = 4;
+const SHARED_CHAIN: usize = 3;
 const CACHED: usize = 1 << 19;
-
-fn is_fused(node: &Node) -> bool {
-    matches!(node.op, Op::Map(_) | Op::View(_) | Op::Splice { .. } | Op::Gather { .. })
-}
 
 /// For each node, whether its users would compute it in several passes.
 fn read_in_several_passes(formula: &Formula, roots: &[Id]) -> Vec<bool> {
@@ -40,7 +38,7 @@ fn read_in_several_passes(formula: &Formula, roots: &[Id]) -> Vec<bool> {
         let Some(users_pass) = passes[id] else { continue };
         // A view is never stored for this, so it hands its passes on.
         let is_view = matches!(node.op, Op::View(_));
-        let pass = if is_fused(node) && !several[id] { users_pass } else { id };
+        let pass = if node.is_fused() && !several[id] { users_pass } else { id };
         for &arg in &node.args {
             several[arg] |= *passes[arg].get_or_insert(pass) != pass || (is_view && several[id]);
         }
@@ -50,6 +48,10 @@ fn read_in_several_passes(formula: &Formula, roots: &[Id]) -> Vec<bool> {
 
 impl Schedule {
     pub fn new(formula: &Formula, roots: &[Id]) -> Self {
+        Self::under(formula, roots, &Demand::whole(formula))
+    }
+
+    pub(super) fn under(formula: &Formula, roots: &[Id], demand: &Demand) -> Self {
         let nodes = &formula.nodes;
         let (mut uses, mut reread) = (vec![0usize; nodes.len()], vec![false; nodes.len()]);
         for (_, node) in formula.ancestry(roots) {
@@ -65,16 +67,18 @@ impl Schedule {
         let mut stored = Vec::new();
         let mut work = 0usize;
         for (id, node) in formula.ancestry(roots) {
-            let fused = is_fused(node);
+            let fused = node.is_fused();
             let own = usize::from(matches!(node.op, Op::Map(_) | Op::Gather { .. }));
             chain[id] = node.args.iter().fold(own, |total, &arg| total.saturating_add(chain[arg]));
-            let is_shared =
-                several[id] && own > 0 && chain[id] >= SHARED_CHAIN && (TASK..=CACHED).contains(&node.count());
+            let is_shared = several[id]
+                && own > 0
+                && chain[id] >= SHARED_CHAIN
+                && (TASK / 4..=CACHED).contains(&demand.0[id].len());
             let saves_work = is_shared
                 || (reread[id] && chain[id] > 0)
                 || (uses[id] > 1 && chain[id] > LONG_CHAIN)
                 || chain[id] > 8 * LONG_CHAIN;
-            if if fused { saves_work && node.count() <= WORTH_STORING } else { !node.args.is_empty() } {
+            if if fused { saves_work && demand.0[id].len() <= WORTH_STORING } else { !node.args.is_empty() } {
                 stored.push(id);
                 chain[id] = 0;
             }
@@ -101,6 +105,12 @@ impl Schedule {
             }
         }
         Self { peak: peak(&stages, |id| nodes[id].count()), stages, work }
+    }
+
+    /// The stored nodes that are never freed, since the roots are read from them.
+    pub(super) fn kept(&self) -> Vec<Id> {
+        let freed: HashSet<Id> = self.stages.iter().flat_map(|stage| stage.frees.iter().copied()).collect();
+        self.stages.iter().map(|stage| stage.node).filter(|id| !freed.contains(id)).collect()
     }
 
     /// The most elements stored at once under a demand.

@@ -281,7 +281,7 @@ fn load<A: Arithmetic>(evaluation: &Evaluation<A>, id: Id, runs: &[Run], out: &m
         }
     }
     if let Some(stored) = &evaluation.stored[id] {
-        for (plane, out) in out.planes_mut().enumerate() {
+        for (plane, out) in out.planes_mut().take(stored.span().planes).enumerate() {
             let (from, first) = (stored.span().plane(plane), evaluation.wanted[id].start);
             by_runs(runs, out, |run, out| match run.step {
                 0 => crate::machine::simd::fill(out, from[run.start - first]),

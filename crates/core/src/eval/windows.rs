@@ -34,7 +34,7 @@ impl Windows {
     }
 
     /// From the whole node down to single elements, each about half the size of the one before.
-    fn halvings(formula: &Formula, root: Id) -> impl Iterator<Item = Self> {
+    pub(super) fn halvings(formula: &Formula, root: Id) -> impl Iterator<Item = Self> {
         let (shape, whole) = (&formula.nodes[root].shape, Self::whole(formula, root));
         std::iter::successors(Some(whole), move |larger| {
             let (most, mut slice) = (larger.len.div_ceil(2), whole.count);
@@ -81,6 +81,12 @@ impl Windows {
         sizes.into_iter().rev().collect()
     }
 
+    /// Small windows, if each takes so many times less work than the whole node.
+    pub fn cheaper_by(formula: &Formula, root: Id, times: usize) -> Option<Self> {
+        let (small, whole) = (Self::from_small(formula, root)[0], Self::whole(formula, root));
+        (small.work(formula, root) <= whole.work(formula, root) / times).then_some(small)
+    }
+
     /// Roughly the element operations of one window.
     pub fn work(self, formula: &Formula, root: Id) -> usize {
         let of_window = |window| Demand::window(formula, root, window).total_work(formula, root);
@@ -99,8 +105,12 @@ impl Windows {
     }
 
     pub fn all(self) -> Vec<Range<usize>> {
-        let next = |last: &Range<usize>| (last.end < self.count).then(|| self.around(last.end));
-        std::iter::successors(Some(self.around(0)), next).collect()
+        self.meeting(&(0..self.count))
+    }
+
+    pub(super) fn meeting(self, stretch: &Range<usize>) -> Vec<Range<usize>> {
+        let next = |last: &Range<usize>| (last.end < stretch.end).then(|| self.around(last.end));
+        std::iter::successors(Some(self.around(stretch.start)), next).collect()
     }
 
     /// The first window and the last.

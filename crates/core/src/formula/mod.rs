@@ -157,6 +157,11 @@ pub struct Node {
 }
 
 impl Node {
+    /// Whether its elements can be computed one by one, as they are read.
+    pub(crate) fn is_fused(&self) -> bool {
+        matches!(self.op, Op::Map(_) | Op::View(_) | Op::Splice { .. } | Op::Gather { .. })
+    }
+
     pub fn count(&self) -> usize {
         self.shape.iter().product()
     }

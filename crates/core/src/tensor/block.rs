@@ -85,12 +85,22 @@ impl Block {
 
     /// Becomes the transpose of a row-major matrix with `columns` columns.
     pub fn transpose_from(&mut self, source: Span, columns: usize) {
+        const BAND: usize = 8;
         self.resize(source.len);
         let rows = source.len / columns;
         for (plane, to) in self.planes_mut().enumerate() {
             let from = source.plane(plane);
-            for (column, to) in to.chunks_exact_mut(rows).enumerate() {
-                to.iter_mut().zip(from[column..].iter().step_by(columns)).for_each(|(to, from)| *to = *from);
+            // A few rows at a time, which stay in the cache while their columns are taken.
+            for (band, from) in from.chunks(BAND * columns).enumerate() {
+                let lines = to.chunks_exact_mut(rows).map(|to| &mut to[band * BAND..]).enumerate();
+                if from.len() == BAND * columns {
+                    let from: [&[f64]; BAND] = std::array::from_fn(|row| &from[row * columns..][..columns]);
+                    lines.for_each(|(column, to)| to[..BAND].copy_from_slice(&from.map(|row| row[column])));
+                } else {
+                    for (column, to) in lines {
+                        to.iter_mut().zip(from[column..].iter().step_by(columns)).for_each(|(to, from)| *to = *from);
+                    }
+                }
             }
         }
     }

@@ -183,6 +183,10 @@ impl Tensor {
         &self.strides
     }
 
+    pub(crate) fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
     pub fn count(&self) -> usize {
         self.shape.iter().product()
     }

@@ -24,8 +24,9 @@ pub(super) fn most_probes(work: usize) -> usize {
     (least / work.max(1)).max(evaluations)
 }
 
-/// The nudges that a large case gets.
+/// The nudges that a large case gets, and one that fails whatever they show.
 pub(super) const FEW_NUDGES: u64 = 5;
+pub(super) const GROSS_NUDGES: u64 = 2;
 
 /// Elements that the analysis of an error looks at, of each kind.
 pub(super) const SAMPLES: usize = 1 << 12;

@@ -5,11 +5,12 @@ use std::rc::Rc;
 
 use super::case::Case;
 use super::decide::{Facts, Size, Standing};
-use super::effort::{FEW_NUDGES, LARGE, Step};
+use super::effort::{FEW_NUDGES, GROSS_NUDGES, LARGE, Step};
 use super::focus::Focus;
 use super::hypotheses::{self, Match, Prediction};
 use super::limits::{
-    COLLAPSE, FAR_WORSE, FLIPS_RMS, LARGEST_BIAS, LASTING, LOST_SHARE, NOTHING_LEFT, NUDGES, PASSING, TAIL, USUAL_RMS,
+    COLLAPSE, FAR_WORSE, FLIPS_RMS, LARGEST_BIAS, LASTING, LOST_SHARE, MARGIN, NOTHING_LEFT, NUDGES, PASSING, TAIL,
+    USUAL_RMS, z_limit,
 };
 use super::measure::Measure;
 use super::patterns;
@@ -159,9 +160,11 @@ impl<'a> Evidence<'a> {
             return beyond_tight();
         }
         let cancels = || {
-            let budget = self.when_cancelling(&harmless).map(|allowance| (harmless.model, allowance));
-            budget
-                .is_some_and(|budget| budgets.measure_once(None, self.place(), budget).is_ok_and(|m| m.nearly_holds()))
+            let Some(wider) = self.when_cancelling(&harmless) else { return false };
+            let largest = MARGIN * z_limit(harmless.score.count);
+            let stays_far = |s: &Sample| wider.z(s.actual, s.truth, s.deviation * s.deviation) > largest;
+            !harmless.offenders.iter().any(stays_far)
+                && budgets.measure_once(None, self.place(), (harmless.model, wider)).is_ok_and(|m| m.nearly_holds())
         };
         let size = match harmless.holds() {
             true if harmless.averages_under(USUAL_RMS) => Size::Harmless,
@@ -212,6 +215,12 @@ impl<'a> Evidence<'a> {
         self.trial.outputs[self.output].dtype().format().is_some_and(Format::is_narrow)
     }
 
+    /// Whether the error is about as large as the output itself.
+    pub fn is_gross(&self) -> bool {
+        let score = &self.tight.score;
+        self.size == Size::Beyond && score.lost == 0 && score.rms_error() > LOST_SHARE * self.tight.power.scale
+    }
+
     /// The widest budget that the error breaks.
     pub fn broken(&self) -> &Measure {
         self.harmless.as_ref().filter(|_| self.size >= Size::Marginal).unwrap_or(&self.tight)
@@ -260,7 +269,11 @@ impl<'a> Evidence<'a> {
         };
         let mut sums = errors_in(&self.trial, residual)?;
         let (first, mut later) = (energy(&sums), 0.0);
-        let rounds = if self.case.work(self.output) > 4 * LARGE { FEW_NUDGES } else { NUDGES };
+        let rounds = match self.case.work(self.output) > 4 * LARGE {
+            true if self.is_gross() => GROSS_NUDGES,
+            true => FEW_NUDGES,
+            false => NUDGES,
+        };
         for round in 1..=rounds {
             // Beyond harmless rounding the verdict needs the nudges, whatever they cost.
             if self.size < Size::Marginal && !self.case.effort.spend(Step::Nudge, replay.work) {

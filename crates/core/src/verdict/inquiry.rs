@@ -8,7 +8,7 @@ use super::case::Case;
 use super::decide::{Facts, Row, Size, decide};
 use super::effort::{RERUN_WHEN_SOUND, Step, most_probes};
 use super::evidence::{Evidence, Wider, harmless_allowance};
-use super::limits::FORM_LEAVES;
+use super::limits::{FORM_LEAVES, LARGEST_RMS};
 use super::report::{self, Decision};
 use super::trials::{Recipe, Trial};
 use super::variations::Variation;
@@ -16,6 +16,12 @@ use super::{Judgement, OutputJudgement, Verdict, probes, wording};
 use crate::compare::{Limits, compare};
 use crate::formula::quantisers;
 use crate::{Format, Result};
+
+const DOUBLED: Variation = Variation::Times { input: None, exponent: 1 };
+
+/// One run both clears a kernel of being stale, and gives it larger values to remember.
+const FRESH_AND_DOUBLED: Recipe =
+    Recipe { probe: Some(Variation::Shake(1)), nudge: Some(DOUBLED), wider: false, again: 0 };
 
 pub(super) fn judge<'a>(case: &'a Case<'a>) -> Judgement {
     let judge_output = |output: usize| {
@@ -67,10 +73,17 @@ fn examine<'a>(given: &Evidence<'a>, trial: Rc<Trial>) -> Option<(Row, Evidence<
 
 /// A run on inputs that the user did not give, and whether it is within harmless rounding.
 fn probe(given: &Evidence, variation: Variation) -> Option<(Rc<Trial>, bool)> {
-    let (case, recipe) = (given.case, Recipe::probing(variation));
+    held_run(given, Recipe::probing(variation))
+}
+
+fn held_run(given: &Evidence, recipe: Recipe) -> Option<(Rc<Trial>, bool)> {
+    let case = given.case;
     let trial = case.rerun(Step::Probe, recipe).ok()?;
     let (place, model) = ((&*trial, given.output), case.harmless(case.storage));
     let allowance = |scale| harmless_allowance(&trial, given.output, case.storage, scale);
+    if case.budgets.plainly_holds(place, (model, allowance(0.0)), LARGEST_RMS) {
+        return Some((trial, true));
+    }
     let quick = case.budgets.measure_once(None, place, (model, allowance(0.0))).ok()?;
     let holds = (quick.holds() && quick.has_power())
         || case.budgets.measure(place, model, allowance(quick.power.scale)).ok()?.holds();
@@ -108,7 +121,7 @@ fn unrepeatable<'a>(given: &Evidence<'a>, again: Rc<Trial>) -> Option<Decision<'
 fn remembers<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
     let case = given.case;
     case.trials.variable.first()?;
-    case.rerun(Step::Probe, Recipe::probing(Variation::Times { input: None, exponent: 1 })).ok()?;
+    case.rerun(Step::Probe, FRESH_AND_DOUBLED).or_else(|_| case.rerun(Step::Probe, Recipe::probing(DOUBLED))).ok()?;
     let again = case.rerun(Step::Repeat, Recipe { again: 2, ..Recipe::default() }).ok()?;
     unrepeatable(given, Some(again).filter(|again| differing(again, &given.trial, given.output) > 0)?)
 }
@@ -116,16 +129,15 @@ fn remembers<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
 /// A kernel that is right only on the first inputs that it saw.
 fn stale<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
     given.case.trials.variable.first()?;
+    if held_run(given, FRESH_AND_DOUBLED).is_some_and(|(_, holds)| holds) {
+        return None;
+    }
     let fails = |variation| probe(given, variation).filter(|(_, holds)| !holds).map(|(trial, _)| trial);
     let fresh = fails(Variation::Shake(1))?;
     // Other values may break a precondition. But sums and norms survive a turn of the rows, and order, zeros
     // and symmetry survive a doubling.
-    let fails_whatever_holds = || {
-        given.case.oracle.has_steps()
-            && [Variation::Turned, Variation::Times { input: None, exponent: 1 }]
-                .into_iter()
-                .all(|v| fails(v).is_some())
-    };
+    let fails_whatever_holds =
+        || given.case.oracle.has_steps() && [Variation::Turned, DOUBLED].into_iter().all(|v| fails(v).is_some());
     let is_stale = differing(&fresh, &given.trial, given.output) == 0 || fails_whatever_holds();
     let (row, evidence) = is_stale.then(|| examine(given, fresh))??;
     (row.verdict() == Verdict::Wrong).then(|| Decision::by(Row::Stale, evidence))

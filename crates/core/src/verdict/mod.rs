@@ -10,6 +10,7 @@ mod decide;
 mod effort;
 mod evidence;
 mod focus;
+mod glance;
 mod hypotheses;
 mod inquiry;
 mod limits;

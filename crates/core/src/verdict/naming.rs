@@ -1,7 +1,7 @@
 //! Chooses the edit to call a bug by. Several may reproduce a kernel on one input, so a name must hold on others too.
 
 use super::decide::{Facts, Size};
-use super::effort::Step;
+use super::effort::{LARGE, Step};
 use super::evidence::{Evidence, Wider};
 use super::hypotheses::{Edit, Match};
 use super::limits::FEWEST_NAMED;
@@ -28,7 +28,9 @@ fn nameable<'e>(evidence: &'e Evidence) -> Option<&'e Match> {
 /// A wider run has more digits to tell edits apart, so it is asked where the narrow one leaves doubt.
 fn wider_witness<'a>(evidence: &Evidence<'a>) -> Option<Evidence<'a>> {
     let is_certain = evidence.edit().is_some_and(|found| found.is_exact() && !found.is_fitted);
-    let Wider::Stays(trial, _) = (!is_certain).then(|| evidence.wider())? else { return None };
+    // Rounding hides nothing of a gross error that is far from every edit.
+    let is_hopeless = evidence.is_gross() && evidence.edit().is_none() && evidence.case.work(evidence.output) > LARGE;
+    let Wider::Stays(trial, _) = (!is_certain && !is_hopeless).then(|| evidence.wider())? else { return None };
     let wider = Evidence::new(evidence.case, trial.clone(), evidence.output).ok()?;
     (nameable(&wider).is_some() && (wider.persistence().is_none() || wider.lasts())).then_some(wider)
 }

@@ -1,6 +1,6 @@
 //! Turns a decision and its evidence into an output's judgement: the reason, the worst element and the findings.
 
-use super::decide::{Facts, Row, Size};
+use super::decide::{Row, Size};
 use super::effort::Step;
 use super::evidence::Evidence;
 use super::limits::{LOSSY_BREACH, z_limit};
@@ -11,7 +11,6 @@ use super::variations::Variation;
 use super::{
     Excess, Finding, Judgement, Kind, OutputJudgement, Verdict, conservation, naming, patterns, picture, wording,
 };
-use crate::Format;
 use crate::tensor::{Tensor, coordinates};
 
 pub(super) struct Decision<'a> {
@@ -122,12 +121,7 @@ fn patterns_of(evidence: &Evidence) -> Vec<Finding> {
 }
 
 fn rounding_of(evidence: &Evidence) -> Option<Finding> {
-    // Only forms of wide arithmetic would be tried for such an error, and it is far beyond them.
-    let is_plain = evidence.size == Size::Harmless
-        && evidence.storage < Format::Float32
-        && evidence.case.budgets.is_hopeless(&evidence.tight, evidence.output)
-        && !evidence.lasts();
-    match (evidence.size > Size::Tight && !is_plain).then(|| evidence.prediction()).flatten() {
+    match (evidence.size > Size::Tight).then(|| evidence.prediction()).flatten() {
         _ if evidence.size == Size::Tight => None,
         Some(prediction) => Some(wording::form(evidence.case.formula, prediction)),
         None => Some(wording::harmless(evidence.tight.score.outside, evidence.storage)),

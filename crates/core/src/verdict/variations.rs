@@ -142,7 +142,7 @@ impl Variation {
         let mut varied = inputs.to_vec();
         for input in self.input().map_or(variable.to_vec(), |input| vec![input]) {
             let (old, is_later) = (&inputs[input], variable.first() != Some(&input));
-            let stats = known(input);
+            let stats = if matches!(self, Self::Times { .. }) { Statistics::default() } else { known(input) };
             let changed = match old.dtype().format() {
                 // A kernel may well use only the exponent of such a scale.
                 Some(format) if format == Format::Float8E8M0 || (is_later && is_exact_scale(old)) => {

@@ -7,7 +7,7 @@ use crate::numbers::format::is_power_of_two;
 use crate::tensor::block::Span;
 
 /// Clears a function's own variance where every right kernel has its very value. `args` ends with its values.
-pub(super) fn clear_exact(map: Map, format: Format, args: &[&[f64]; 4], variance: &mut [f64]) {
+pub(super) fn clear_exact(map: Map, format: Format, args: &[&[f64]; 4], variance: &mut [f64], rounded: &mut [f64]) {
     let (x, other, y) = (args[0], args[1], args[map.arity()]);
     let is_exact: fn(f64, f64) -> bool = match map {
         Map::Add | Map::Sub | Map::Mul | Map::Cast => |_, _| true,
@@ -17,8 +17,10 @@ pub(super) fn clear_exact(map: Map, format: Format, args: &[&[f64]; 4], variance
         Map::Pow => |base, exponent| is_power_of_two(base) && exponent.fract() == 0.0,
         _ => return,
     };
+    rounded.copy_from_slice(y);
+    format.round_all(rounded);
     for (at, variance) in variance.iter_mut().enumerate() {
-        if is_exact(x[at], other[at]) && format.round_quickly(y[at]) == y[at] {
+        if rounded[at] == y[at] && is_exact(x[at], other[at]) {
             *variance = 0.0;
         }
     }

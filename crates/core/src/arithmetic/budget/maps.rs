@@ -35,7 +35,7 @@ macro_rules! each {
 impl Budget<'_> {
     pub(super) fn map_errors(&self, id: Id, map: Map, args: &[Span], out: &mut Block, scratch: &mut Scratch) {
         let node = &self.formula.nodes[id];
-        let [slopes, own, moved, image, is_followed, sampled] = scratch.take(out.len());
+        let [slopes, own, deviation, moved, image, is_followed, sampled] = scratch.take(out.len());
         let [a, b, c] = values_of(args);
         let mut planes = out.planes_mut();
         let (Some(y), Some(variance)) = (planes.next(), planes.next()) else { return };
@@ -48,7 +48,7 @@ impl Budget<'_> {
         if node.rounds() && !(part.is_only_encoded && map.accuracy() == Accuracy::Rounded) {
             self.own_error(id, map, &with_result, variance, slopes);
             if part.decides {
-                codes::clear_exact(map, format, &with_result, variance);
+                codes::clear_exact(map, format, &with_result, variance, slopes);
             }
         } else {
             variance.fill(0.0);
@@ -89,7 +89,7 @@ impl Budget<'_> {
             }
             if which == usize::from(matches!(map, Map::Div | Map::CopySign)) {
                 let is_positive = is_realistic && !is_fold && self.traits[node.args[which]].positive;
-                secants(map, (which, is_positive), &with_result, incoming, slopes, moved, image);
+                secants(map, (which, is_positive), &with_result, incoming, slopes, [deviation, moved, image]);
             }
             each!(|i; mut variance, slopes, incoming, y| {
                 let passed = or_zero(slopes[i] * slopes[i] * incoming[i]);
@@ -234,8 +234,7 @@ fn secants(
     args: &[&[f64]; 4],
     variance: &[f64],
     slopes: &mut [f64],
-    moved: &mut [f64],
-    image: &mut [f64],
+    [deviation, moved, image]: [&mut [f64]; 3],
 ) {
     const SMALL: f64 = 1.0 / (64.0 * 64.0);
     let (x, y, curve) = (args[which], args[map.arity()], map.curve());
@@ -250,10 +249,13 @@ fn secants(
         return;
     }
     each!(|i; mut slopes, x, variance| if bends(x[i], variance[i]) { slopes[i] = 0.0 });
+    each!(|i; mut deviation, variance| deviation[i] = variance[i].sqrt());
+    let deviation = &*deviation;
     // A jump that does happen should score a z of 2; the far end of a curve, one of `REACH`.
     let score = if curve == Curve::Step { 2.0 } else { REACH };
-    for direction in [REACH, -REACH] {
-        each!(|i; mut moved, x, variance| moved[i] = x[i] + direction * variance[i].sqrt());
+    // An exponential is always steeper above.
+    for direction in [REACH, -REACH].into_iter().take(if matches!(map, Map::Exp | Map::Exp2) { 1 } else { 2 }) {
+        each!(|i; mut moved, x, deviation| moved[i] = x[i] + direction * deviation[i]);
         if is_positive {
             each!(|i; mut moved, x| moved[i] = moved[i].max(x[i] / REACH));
         }
@@ -261,17 +263,22 @@ fn secants(
         shifted[which] = moved;
         map.values(&shifted, image);
         let (image, moved, power) = (&*image, &*moved, if map == Map::Pow { args[1] } else { x });
-        let (is_pole, is_edge, is_whole) = (curve == Curve::Pole, curve == Curve::Edge, map.rounds_to_whole());
+        let (is_pole, is_edge) = (curve == Curve::Pole, curve == Curve::Edge);
         let (is_power, is_log) = (map == Map::Pow, map == Map::Log);
-        each!(|i; mut slopes, x, y, variance, moved, image, power| {
+        each!(|i; mut slopes, x, y, variance, deviation, moved, image, power| {
             let has_pole = is_pole | (is_power & (power[i] < 0.0));
             let crosses_pole = has_pole & (moved[i] * x[i] <= 0.0) & ((y[i] != 0.0) | is_log);
             let unbounded = crosses_pole | (is_edge & image[i].is_nan()) | (variance[i].is_infinite() & (y[i] != 0.0));
-            let secant = (image[i] - y[i]).abs() / (score * variance[i].sqrt());
-            // Rounding to whole numbers passes an error on, and adds no more than a flip.
-            let secant = pick(is_whole, secant.min((1.0 + FLIP / variance[i]).sqrt()), secant);
+            let secant = (image[i] - y[i]).abs() / (score * deviation[i]);
             let steeper = pick(unbounded, f64::INFINITY, slopes[i].max(secant));
             slopes[i] = pick(bends(x[i], variance[i]), steeper, slopes[i])
+        });
+    }
+    // Rounding to whole numbers passes an error on, and adds no more than a flip.
+    if map.rounds_to_whole() {
+        each!(|i; mut slopes, y, variance| {
+            let is_bounded = variance[i].is_finite() | (y[i] == 0.0);
+            slopes[i] = pick(is_bounded, slopes[i].min((1.0 + FLIP / variance[i]).sqrt()), slopes[i])
         });
     }
 }

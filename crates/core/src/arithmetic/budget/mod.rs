@@ -13,11 +13,12 @@ mod maps;
 mod model;
 mod products;
 mod sums;
+mod understated;
 
 pub(crate) use model::{Detail, Model};
 pub(crate) use sums::LONGEST_CHAIN;
 
-use super::{Arithmetic, Factors, MOST_PLANES, Scratch};
+use super::{Arithmetic, Exact, Factors, MOST_PLANES, Scratch};
 use crate::Format;
 use crate::formula::{Curve, Formula, Id, Map, Matrices, Node, Op, quantisers};
 use crate::machine::simd::{pick, vectorised};
@@ -89,7 +90,6 @@ pub(crate) struct Budget<'a> {
     inexact: Vec<bool>,
     /// For each node, whether a backward pass routes a gradient by it.
     routes_gradient: Vec<bool>,
-    understated: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -98,6 +98,8 @@ struct Traits {
     rounding: Rounding,
     /// A kernel has to compute it. What only moves inputs has the same value in every right kernel.
     computed: bool,
+    /// Its variance is at least that of one rounding.
+    always_rounds: bool,
     /// It is never negative, however large its error.
     positive: bool,
     /// It was rounded to whole numbers, and has since met only other whole numbers.
@@ -176,11 +178,16 @@ impl<'a> Budget<'a> {
             let computed = !is_settled && (is_rounded || has_doubt || args().any(|arg| arg.computed));
             let is_perturbed = model.loose && stored_in.is_some();
             inexact.push(!is_settled && (computed || is_perturbed || node.args.iter().any(|&arg| inexact[arg])));
-            traits.push(Traits { format, rounding, computed, positive, whole, chosen, unsampled, part });
+            let may_be_exact = whole || part.decides || part.is_only_encoded || !matches!(node.op, Op::Map(_));
+            let always_rounds = is_perturbed || (node.rounds() && !may_be_exact);
+            traits.push(Traits { format, rounding, computed, always_rounds, positive, whole, chosen, unsampled, part });
         }
         let gradients = (0..formula.outputs.len()).filter(|&output| !formula.differentiated_by(output).is_empty());
         let routes_gradient = formula.needed(&gradients.map(|output| formula.outputs[output].node).collect::<Vec<_>>());
-        Self { formula, model, wide: Rounding::to(model.wide), traits, inexact, routes_gradient, understated: false }
+        if model.detail == Detail::Understated {
+            inexact.iter_mut().zip(understated::followed(formula, model)).for_each(|(own, followed)| *own &= followed);
+        }
+        Self { formula, model, wide: Rounding::to(model.wide), traits, inexact, routes_gradient }
     }
 
     /// Whether a node decides something about values that every right kernel has exactly.
@@ -191,21 +198,6 @@ impl<'a> Budget<'a> {
             _ => matches!(node.op, Op::Select { .. }),
         };
         decides && node.args.iter().all(|&arg| !self.traits[arg].computed)
-    }
-
-    /// A cheaper budget that is nowhere wider. It follows no error through pointwise functions as large
-    /// as the formula's largest, and counts only part of a matrix product's terms.
-    pub fn understated(formula: &'a Formula, model: Model) -> Self {
-        let mut budget = Self { understated: true, ..Self::new(formula, model) };
-        let largest = formula.nodes.iter().filter(|node| node.rounds()).map(Node::count).max().unwrap_or(0);
-        for (id, node) in formula.nodes.iter().enumerate() {
-            budget.inexact[id] &= match node.op {
-                Op::Map(_) => 4 * node.count() < largest,
-                Op::View(_) | Op::Splice { .. } => node.args.iter().any(|&arg| budget.inexact[arg]),
-                _ => true,
-            };
-        }
-        budget
     }
 
     /// Each element's variance, by whichever estimate is larger.
@@ -278,6 +270,10 @@ impl Arithmetic for Budget<'_> {
         if self.model.has_samples() { MOST_PLANES } else { FIRST_SAMPLE }
     }
 
+    fn planes_of(&self, id: Id) -> usize {
+        if self.inexact[id] { self.planes() } else { 1 }
+    }
+
     fn leaf(&self, id: Id, block: &mut Block) {
         if !self.inexact[id] {
             return;
@@ -320,7 +316,7 @@ impl Arithmetic for Budget<'_> {
     }
 
     fn contract(&self, id: Id, factors: &mut dyn Factors, out: &mut Block) {
-        self.product(id, factors, out);
+        if self.inexact[id] { self.product(id, factors, out) } else { Exact.contract(id, factors, out) }
     }
 
     fn factorized(&self, id: Id, matrices: Matrices, matrix: Span, out: &mut [&mut [f64]]) {

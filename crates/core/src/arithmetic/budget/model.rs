@@ -6,6 +6,8 @@ use crate::formula::{Formula, Id, Op};
 /// How closely a budget follows the errors.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Detail {
+    /// Part of each variance: far cheaper than all of it, and nowhere wider.
+    Understated,
     /// Variances alone.
     Quick,
     /// Variances, widened where signed samples or the real partial sums show more.
@@ -73,8 +75,12 @@ impl Model {
         Self { follows_reference: true, ..Self::everywhere(storage) }
     }
 
+    pub fn understated(self) -> Self {
+        Self { detail: Detail::Understated, ..self }
+    }
+
     pub(super) fn has_samples(self) -> bool {
-        self.detail != Detail::Quick
+        matches!(self.detail, Detail::Thorough | Detail::Realistic)
     }
 
     /// The format that a node is rounded to.

@@ -1,8 +1,8 @@
 //! The error of a matrix product: a sum of products, with each total found by a GEMM.
 
-use super::{Budget, FIRST_SAMPLE, Rounding, UNBOUNDED, or_zero};
+use super::{Budget, Detail, FIRST_SAMPLE, Rounding, UNBOUNDED, or_zero};
 use crate::Format;
-use crate::arithmetic::gemm::add_product;
+use crate::arithmetic::gemm::{add_product, add_terms};
 use crate::arithmetic::{Factors, MOST_PLANES, pieces};
 use crate::formula::Id;
 use crate::machine::simd::{pick, vectorised};
@@ -62,8 +62,13 @@ struct Trace {
 }
 
 impl Trace {
-    fn follow(&mut self, a: &[f64], b: &[f64], depth: usize, partial: &[f64]) {
-        self.partial_squares.iter_mut().zip(partial).for_each(|(total, s)| *total += depth as f64 * s * s);
+    /// Adds a piece to the totals in steps, and notes the partial sums after each.
+    fn add_piece(&mut self, totals: &mut [f64], [a, b]: [&[f64]; 2], depth: usize, step: usize) {
+        for (first, step) in pieces(depth, step) {
+            add_terms(totals, a, b, depth, first..first + step);
+            let squares = self.partial_squares.iter_mut().zip(&*totals);
+            vectorised!({ squares.for_each(|(total, partial)| *total += step as f64 * partial * partial) });
+        }
         for (repeats, row) in self.row_repeats.iter_mut().zip(a.chunks(depth)) {
             *repeats += row.windows(2).filter(|pair| pair[0] == pair[1] && pair[0] != 0.0).count() as f64;
         }
@@ -79,24 +84,27 @@ impl Trace {
 impl Budget<'_> {
     pub(super) fn product(&self, id: Id, factors: &mut dyn Factors, out: &mut Block) {
         let ((rows, terms, columns), thorough) = (factors.sizes(), self.model.has_samples());
-        let inexact = [0, 1].map(|which| self.inexact[self.formula.nodes[id].args[which]]);
-        let (mut squares, mut trace, mut depth) = (vec![0.0; out.len()], Trace::default(), factors.usual_depth());
+        let inexact = [0, 1].map(|which| self.inherits(id, self.formula.nodes[id].args[which]));
+        let (mut squares, mut trace) = (vec![0.0; out.len()], Trace::default());
         if thorough {
             trace = Trace {
                 partial_squares: squares.clone(),
                 row_repeats: vec![0.0; rows],
                 column_repeats: vec![0.0; columns],
             };
-            depth = depth.min(terms.div_ceil(CHECKPOINTS).max(4));
         }
-        let counted = if self.understated { terms.div_ceil(4) } else { terms };
-        depth = depth.min(counted.max(64));
+        let is_partial = self.model.detail == Detail::Understated && !self.model.loose;
+        let counted = if is_partial { terms.div_ceil(4) } else { terms };
         let truncation = self.truncation(id, terms);
         let mut sizes = vec![0.0; if truncation.is_some() { out.len() } else { 0 }];
         let [mut a_squared, mut b_squared, mut bounded] = [const { Vec::new() }; 3];
-        for (first, depth) in pieces(terms, depth) {
+        for (first, depth) in pieces(terms, factors.usual_depth().min(counted.max(64))) {
             let [a, b] = factors.piece(first, depth);
-            add_product(out.plane_mut(0), a.values(), b.values(), depth);
+            if thorough {
+                trace.add_piece(out.plane_mut(0), [a.values(), b.values()], depth, terms.div_ceil(CHECKPOINTS).max(4));
+            } else {
+                add_product(out.plane_mut(0), a.values(), b.values(), depth);
+            }
             if first >= counted {
                 continue;
             }
@@ -120,9 +128,6 @@ impl Budget<'_> {
                 add_product(out.plane_mut(1), &a_squared, &bounded, depth);
                 (FIRST_SAMPLE..b.planes).for_each(|k| add_product(out.plane_mut(k), a.values(), b.plane(k), depth));
             }
-            if thorough {
-                trace.follow(a.values(), b.values(), depth, out.span().values());
-            }
         }
         self.add_own_errors(id, terms, [&squares, &sizes], &trace, out);
     }
@@ -141,7 +146,12 @@ impl Budget<'_> {
         let chain = if is_float8 && !model.stalls { terms.min(LONGEST_UNPROMOTED) } else { terms };
         // The finest unit loses too little to belong in the quick tight budget.
         let counts = model.wide == Format::Float32 && terms > 0 && (model.any_unit || model.has_samples());
-        counts.then_some(Truncation { cuts, terms: terms as f64, chain: chain as f64, is_float8 })
+        (counts && model.detail != Detail::Understated).then_some(Truncation {
+            cuts,
+            terms: terms as f64,
+            chain: chain as f64,
+            is_float8,
+        })
     }
 
     fn add_own_errors(&self, id: Id, terms: usize, [squares, sizes]: [&[f64]; 2], trace: &Trace, out: &mut Block) {
@@ -151,7 +161,7 @@ impl Budget<'_> {
         // TF32 rounds, or truncates, both factors; truncation also shrinks the whole sum.
         let tf32 = if model.tf32 { Rounding::to(Format::Tf32).relative } else { 0.0 };
         // Rounded products cost no more than the rounded factors that a loose budget has already.
-        let per_term = self.wide.relative + 4.0 * tf32;
+        let per_term = self.wide.relative + 4.0 * tf32 + self.rounding_of_terms(id);
         let of_any_order = |total: f64, squares: f64| {
             let underflow = pick(squares > 0.0, terms as f64 * working.floor, 0.0);
             let products = per_term * squares + underflow + 2.0 * tf32 * total * total;

@@ -33,6 +33,7 @@ pub(crate) struct Sum {
     /// The number of terms that the whole sum has.
     length: usize,
     inexact_terms: bool,
+    rounding_of_terms: f64,
     trace: Option<Box<Trace>>,
 }
 
@@ -118,7 +119,9 @@ impl Sum {
                 largest: 0.0,
             })
         });
-        Self { length, trace, inexact_terms: node.args.iter().any(|&arg| budget.inexact[arg]), ..Self::default() }
+        let inexact_terms = node.args.iter().any(|&arg| budget.inherits(id, arg));
+        let rounding_of_terms = if matches!(node.op, Op::Reduce { .. }) { budget.rounding_of_terms(id) } else { 0.0 };
+        Self { length, trace, inexact_terms, rounding_of_terms, ..Self::default() }
     }
 
     #[inline]
@@ -158,7 +161,7 @@ impl Sum {
             own = own.max(trace.variance(rounding, self.count).min(most));
         }
         let is_copy = self.count <= 1 && !matches!(budget.formula.nodes[id].op, Op::Reduce { .. });
-        (element[0], element[1]) = (total, self.variance);
+        (element[0], element[1]) = (total, self.variance + or_zero(self.rounding_of_terms * self.squares));
         budget.settle(id, if is_copy { 0.0 } else { or_zero(own + budget.traits[id].rounding.of(total)) }, element);
     }
 }

@@ -195,7 +195,13 @@ pub(super) fn matrix_unit(evidence: &Evidence) -> Option<Prediction> {
     let has_unit = evidence.storage < Format::Float32 || has_float8_product(evidence);
     let is_possible = has_unit && evidence.size <= Size::Full && evidence.has(|node| node.op == Op::Contract);
     let model = Model { any_unit: true, ..Model::tight(evidence.storage) };
-    let fit = is_possible.then(|| measure(evidence, &evidence.trial, None, model))??;
+    // A 16-bit unit gets far outside the tight budget only by its bias.
+    let is_too_far = || {
+        evidence.case.budgets.is_hopeless(&evidence.tight, evidence.output)
+            && !has_float8_product(evidence)
+            && !evidence.lasts()
+    };
+    let fit = (is_possible && !is_too_far()).then(|| measure(evidence, &evidence.trial, None, model))??;
     fit.holds().then(|| Prediction::fitting(Form::MatrixUnit))
 }
 

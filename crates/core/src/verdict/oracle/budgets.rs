@@ -1,18 +1,17 @@
 //! Measures outputs against budgets, in as much detail as each needs.
 
 use std::cell::RefCell;
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::Arc;
 
 use super::choices;
 use crate::Result;
 use crate::arithmetic::{Arithmetic, Budget, Detail, MOST_PLANES, Model};
-use crate::eval::{Demand, Evaluation, Schedule, Windows};
+use crate::eval::{Evaluation, Kept, Schedule, Windows};
 use crate::formula::{Formula, Id, Op};
-use crate::tensor::block::Block;
 use crate::verdict::effort::{Effort, LARGE, RERUN_BYTES, Step, THOROUGH_BYTES};
-use crate::verdict::limits::{HOPELESS_SHARE, HOPELESS_Z, MARGIN, SHALLOW, SOME_UNJUDGED, z_limit};
+use crate::verdict::glance::{Glance, Inside};
+use crate::verdict::limits::{HOPELESS_SHARE, HOPELESS_Z, MARGIN, SHALLOW, SOME_UNJUDGED, USUAL_RMS, z_limit};
 use crate::verdict::measure::{Measure, WindowMeasure};
 use crate::verdict::score::{Allowance, Sample, Score, samples, spread_widely};
 use crate::verdict::trials::{Recipe, Trial};
@@ -20,8 +19,12 @@ use crate::verdict::{conservation, wording};
 
 const TRIED_OFFENDERS: usize = 6;
 
-/// The stored nodes that all outputs are read from.
-type Retained = HashMap<Id, Arc<Block>>;
+/// An evaluation of one output and all after it. They are judged in order, so earlier ones no longer need it.
+struct Recent {
+    key: (Recipe, Model),
+    first_output: usize,
+    kept: Kept,
+}
 
 pub(in crate::verdict) struct Budgets<'a> {
     pub formula: &'a Formula,
@@ -29,7 +32,7 @@ pub(in crate::verdict) struct Budgets<'a> {
     /// Of all outputs together.
     schedule: Schedule,
     /// The latest evaluations, which the next output or the next question is likely to need.
-    recent: RefCell<VecDeque<((Recipe, Model), Retained)>>,
+    recent: RefCell<VecDeque<Recent>>,
 }
 
 /// The most sums in a row on the way to a node.
@@ -50,8 +53,7 @@ impl<'a> Budgets<'a> {
     /// Whether a few elements of an output take far less work than all of it.
     fn has_cheap_windows(&self, output: usize) -> bool {
         let (formula, node) = (self.formula, self.formula.outputs[output].node);
-        let whole = Windows::whole(formula, node).work(formula, node);
-        whole > LARGE && Windows::from_small(formula, node)[0].work(formula, node) <= whole / 6
+        Windows::whole(formula, node).work(formula, node) > LARGE && Windows::cheaper_by(formula, node, 6).is_some()
     }
 
     pub fn schedule(&self, output: usize) -> Schedule {
@@ -70,36 +72,29 @@ impl<'a> Budgets<'a> {
         )
     }
 
-    fn is_recent(&self, trial: &Trial, model: Model) -> bool {
-        self.recent.borrow().iter().any(|entry| entry.0 == self.key(trial, model))
+    fn recall(&self, (trial, output): (&Trial, usize), model: Model) -> Option<Kept> {
+        let serves = |entry: &&Recent| entry.key == self.key(trial, model) && entry.first_output <= output;
+        self.recent.borrow().iter().find(serves).map(|entry| entry.kept.clone())
     }
 
-    /// An evaluation of all outputs, which reuses an earlier one's stored nodes.
-    fn shared<'t>(&self, trial: &'t Trial, model: Model) -> Result<Evaluation<'t, Budget<'t>>>
+    /// An evaluation that later outputs and later questions share.
+    fn shared<'t>(
+        &self,
+        (trial, output): (&'t Trial, usize),
+        budget: Budget<'t>,
+        model: Model,
+    ) -> Result<Evaluation<'t, Budget<'t>>>
     where
         'a: 't,
     {
-        let (formula, mut recent) = (self.formula, self.recent.borrow_mut());
-        let known = recent.iter().find(|entry| entry.0 == self.key(trial, model)).map(|entry| &entry.1);
-        let mut computed = Vec::new();
-        let recall = |id: Id, compute: &dyn Fn() -> Block| match known {
-            // A node that was not retained is read by no output.
-            Some(known) => known.get(&id).cloned().unwrap_or_default(),
-            None => {
-                let block = Arc::new(compute());
-                computed.push((id, Arc::downgrade(&block)));
-                block
-            }
-        };
-        let (budget, whole) = (Budget::new(formula, model), Demand::whole(formula));
-        let evaluation = Evaluation::partial(formula, &trial.operands, budget, &formula.roots(), whole, recall)?;
-        if known.is_none() {
-            let alive = computed.into_iter().filter_map(|(id, block)| Some((id, block.upgrade()?)));
-            recent.push_back((self.key(trial, model), alive.collect()));
-            let bytes = |retained: &Retained| retained.values().map(|b| 8 * b.span().planes * b.len()).sum::<usize>();
-            while recent.len() > 1 && recent.iter().map(|entry| bytes(&entry.1)).sum::<usize>() > RERUN_BYTES {
-                recent.pop_front();
-            }
+        if let Some(kept) = self.recall((trial, output), model) {
+            return Ok(Evaluation::resumed(self.formula, &trial.operands, budget, kept));
+        }
+        let evaluation = Evaluation::new(self.formula, &trial.operands, budget, &self.formula.roots()[output..])?;
+        let mut recent = self.recent.borrow_mut();
+        recent.push_back(Recent { key: self.key(trial, model), first_output: output, kept: evaluation.kept() });
+        while recent.len() > 1 && recent.iter().map(|entry| entry.kept.bytes()).sum::<usize>() > RERUN_BYTES {
+            recent.pop_front();
         }
         Ok(evaluation)
     }
@@ -120,7 +115,7 @@ impl<'a> Budgets<'a> {
         let windows = Windows::for_memory(formula, node, budget.planes()).0;
         let can_share = form.is_none() && accepting.is_none() && windows.number() <= 1;
         let fits = self.schedule.peak * 8 * budget.planes() <= THOROUGH_BYTES;
-        let shared = (can_share && fits).then(|| self.shared(trial, model)).transpose()?;
+        let shared = (can_share && fits).then(|| self.shared((trial, output), budget.clone(), model)).transpose()?;
         let of_window = |(range, state): (Range<usize>, S)| {
             let own = || Evaluation::window(formula, operands, budget.clone(), (node, range.clone()));
             Ok(match &shared {
@@ -162,6 +157,25 @@ impl<'a> Budgets<'a> {
         Ok(Measure::new(self.inspect((form, model), (trial, output), choose, of_window)?, model, allowance))
     }
 
+    /// Whether a glance shows that a large output is inside a budget which has power.
+    pub fn plainly_holds(
+        &self,
+        (trial, output): (&Trial, usize),
+        (model, allowance): (Model, Allowance),
+        rms: f64,
+    ) -> bool {
+        let (formula, expected) = (self.formula, &self.formula.outputs[output]);
+        if expected.choice.is_some() || self.schedule(output).work <= LARGE {
+            return false;
+        }
+        let glance = Glance { formula, output: &trial.outputs[output], model, allowance };
+        let choose = |windows: Windows| windows.all().into_iter().map(|window| (window, ())).collect();
+        let of_window = |budget: &Evaluation<Budget>, window, ()| glance.window(budget, window);
+        let windows = self.inspect((None, model.understated()), (trial, output), choose, of_window);
+        let all = windows.ok().and_then(|all| all.into_iter().try_fold(Inside::default(), |a, b| Some(a.merge(b?))));
+        all.is_some_and(|all| all.averages_under(rms) && glance.is_weak(&all, expected.node, &trial.inputs).is_some())
+    }
+
     /// The model with signed samples, if they can be afforded.
     pub fn in_detail(&self, (trial, output): (&Trial, usize), model: Model, detail: Detail) -> Model {
         let (detailed, schedule) = (Model { detail, ..model }, self.schedule(output));
@@ -170,8 +184,8 @@ impl<'a> Budgets<'a> {
             self.effort.skip(Step::Budget, wording::TOO_LARGE_FOR_SAMPLES);
             return model;
         }
-        let is_allowed =
-            self.is_recent(trial, detailed) || self.effort.spend(Step::Budget, schedule.work * MOST_PLANES);
+        let is_allowed = self.recall((trial, output), detailed).is_some()
+            || self.effort.spend(Step::Budget, schedule.work * MOST_PLANES);
         if is_allowed { detailed } else { model }
     }
 
@@ -181,9 +195,11 @@ impl<'a> Budgets<'a> {
         let mut measure = self.measure_once(None, of, (model, allowance))?;
         let (power, is_deep) = (measure.power, self.is_deep(of.1));
         let thorough = Model { detail: Detail::Thorough, ..model };
+        let is_far_inside = || model.loose && measure.holds() && self.plainly_holds(of, (model, allowance), USUAL_RMS);
         let detail = match () {
             _ if !measure.holds() && self.is_hopeless(&measure, of.1) => Detail::Quick,
-            _ if (is_deep && power.is_coarse) || power.unjudged > SOME_UNJUDGED => Detail::Realistic,
+            _ if power.unjudged > SOME_UNJUDGED => Detail::Realistic,
+            _ if is_deep && power.is_coarse && !is_far_inside() => Detail::Realistic,
             _ if !measure.holds() && !self.stays_outside(None, of, thorough, &measure) => Detail::Thorough,
             _ => Detail::Quick,
         };
