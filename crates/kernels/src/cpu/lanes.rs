@@ -156,6 +156,19 @@ impl<S: Simd, F: Format> Lanes<S, F> {
         }
     }
 
+    /// [`Lanes::load`] from `at` on. `WHOLE` promises a whole vector there: a loop that might have to pad one keeps
+    /// its sums in memory instead of registers.
+    #[inline(always)]
+    pub fn load_at<const WHOLE: bool>(simd: S, stored: &[F::Stored], at: usize) -> Self {
+        Self::load(simd, if WHOLE { &stored[at..at + F::LANES] } else { &stored[at..] })
+    }
+
+    /// The same for [`Lanes::store`].
+    #[inline(always)]
+    pub fn store_at<const WHOLE: bool>(self, stored: &mut [F::Stored], at: usize) {
+        self.store(if WHOLE { &mut stored[at..at + F::LANES] } else { &mut stored[at..] });
+    }
+
     /// The lanes rounded to storage, followed by zeros.
     #[inline(always)]
     pub fn to_stored(self) -> [F::Stored; MAX_LANES] {
@@ -181,6 +194,11 @@ impl<S: Simd, F: Format> Lanes<S, F> {
         let (low, high) = wide[..F::LANES].split_at_mut(F::LANES / 2);
         self.0[0].store_slice(low);
         self.0[1].store_slice(high);
+    }
+
+    #[inline(always)]
+    pub fn with_high_half_of(self, other: Self) -> Self {
+        Self([self.0[0], other.0[1]])
     }
 
     /// The first `count` lanes of `self`, and the rest from `other`.

@@ -1,7 +1,9 @@
 //! The two loops that p-norm and GroupNorm are made of: a reduction and a map over a dense block.
 
+use std::ops::Range;
+
 use bytemuck::Zeroable;
-use fearless_simd::Simd;
+use fearless_simd::{Simd, SimdBase};
 
 use super::aligned::Aligned;
 use super::format::Format;
@@ -97,6 +99,21 @@ impl Block {
     }
 }
 
+/// Evaluates `$count` vectors. If they would not fit the registers, it does so twice and takes one half of the lanes
+/// from each time: the compiler then computes no more than that half.
+macro_rules! joined_by_halves {
+    ($count:ident, $joined:expr) => {{
+        let mut joined = $joined;
+        if $count > 2 && S::f32s::LEN < 16 {
+            let again = $joined;
+            for k in 0..$count {
+                joined[k] = joined[k].with_high_half_of(again[k]);
+            }
+        }
+        joined
+    }};
+}
+
 /// The vector loops over one tile.
 #[derive(Clone, Copy)]
 struct Sweep<'a, F: Format, const I: usize, const P: usize> {
@@ -107,11 +124,11 @@ struct Sweep<'a, F: Format, const I: usize, const P: usize> {
 #[expect(clippy::needless_range_loop, reason = "iterator closures would not inherit the target features")]
 impl<F: Format, const I: usize, const P: usize> Sweep<'_, F, I, P> {
     #[inline(always)]
-    fn elements<S: Simd>(self, simd: S, at: usize) -> [Lanes<S, F>; I] {
+    fn elements<S: Simd, const WHOLE: bool>(self, simd: S, at: usize) -> [Lanes<S, F>; I] {
         let mut elements = [Lanes::splat(simd, F::Wide::zeroed()); I];
         for input in 0..I {
             // Inputs of visibly equal length share one bounds check.
-            elements[input] = Lanes::load(simd, &self.inputs[input][..self.inputs[0].len()][at..]);
+            elements[input] = Lanes::load_at::<WHOLE>(simd, &self.inputs[input][..self.inputs[0].len()], at);
         }
         elements
     }
@@ -149,37 +166,75 @@ impl<F: Format, const I: usize, const P: usize> Sweep<'_, F, I, P> {
         tile: Tile,
         totals: &mut [[f64; K]],
     ) {
-        let identity = Lanes::<S, F>::splat(simd, F::Wide::from_f64(T::JOIN.identity()));
         for row in 0..tile.shape.outer {
-            let parameters = self.parameters(simd, tile.first_cell + row, false);
-            let mut at = tile.first_element + row * tile.shape.len;
-            let end = at + tile.shape.len;
-            let mut total = [identity; K];
-            while at < end {
-                let chain_end = end.min(at + CHAIN * F::LANES);
-                let mut chain = [identity; K];
-                while at < chain_end {
-                    self.prefetch(at + Self::ahead(1));
-                    let mut values = term.apply(self.elements(simd, at), parameters);
-                    if end - at < F::LANES {
-                        std::hint::cold_path();
-                        for k in 0..K {
-                            values[k] = values[k].first(end - at, identity);
-                        }
-                    }
-                    for k in 0..K {
-                        chain[k] = T::JOIN.lanes(chain[k], values[k]);
-                    }
-                    at += F::LANES;
-                }
-                for k in 0..K {
-                    total[k] = T::JOIN.lanes(total[k], chain[k]);
-                }
-            }
+            let (cell, start) = (tile.first_cell + row, tile.first_element + row * tile.shape.len);
+            let elements = start..start + tile.shape.len;
+            let total = if start + tile.shape.len.next_multiple_of(F::LANES) <= self.inputs[0].len() {
+                joined_by_halves!(K, self.join_row::<_, _, K, true>(simd, term, cell, elements.clone()))
+            } else {
+                self.join_row::<_, _, K, false>(simd, term, cell, elements)
+            };
             for k in 0..K {
                 totals[row][k] = if T::JOIN == Join::Sum { total[k].sum() } else { total[k].largest() };
             }
         }
+    }
+
+    #[inline(always)]
+    fn join_row<S: Simd, T: Term<I, P, K>, const K: usize, const WHOLE: bool>(
+        self,
+        simd: S,
+        term: T,
+        cell: usize,
+        Range { start: mut at, end }: Range<usize>,
+    ) -> [Lanes<S, F>; K] {
+        let identity = Lanes::<S, F>::splat(simd, F::Wide::from_f64(T::JOIN.identity()));
+        let (parameters, mut total) = (self.parameters(simd, cell, false), [identity; K]);
+        while at < end {
+            let chain_end = end.min(at + CHAIN * F::LANES);
+            let mut chain = [identity; K];
+            while at + F::LANES <= chain_end {
+                self.prefetch(at + Self::ahead(1));
+                let values = term.apply(self.elements::<_, true>(simd, at), parameters);
+                for k in 0..K {
+                    chain[k] = T::JOIN.lanes(chain[k], values[k]);
+                }
+                at += F::LANES;
+            }
+            if at < chain_end {
+                self.prefetch(at + Self::ahead(1));
+                let values = term.apply(self.elements::<_, WHOLE>(simd, at), parameters);
+                for k in 0..K {
+                    chain[k] = T::JOIN.lanes(chain[k], values[k].first(end - at, identity));
+                }
+                at = end;
+            }
+            for k in 0..K {
+                total[k] = T::JOIN.lanes(total[k], chain[k]);
+            }
+        }
+        total
+    }
+
+    /// Joins a few rows of one vector of columns, from element `at` on.
+    #[inline(always)]
+    fn join_strip<S: Simd, T: Term<I, P, K>, const K: usize, const WHOLE: bool>(
+        self,
+        simd: S,
+        term: T,
+        cell: usize,
+        [at, rows, pitch]: [usize; 3],
+    ) -> [Lanes<S, F>; K] {
+        let parameters = self.parameters(simd, cell, true);
+        let mut joined = [Lanes::<S, F>::splat(simd, F::Wide::from_f64(T::JOIN.identity())); K];
+        for row in 0..rows {
+            self.prefetch(at + row * pitch + Self::ahead(pitch));
+            let values = term.apply(self.elements::<_, WHOLE>(simd, at + row * pitch), parameters);
+            for k in 0..K {
+                joined[k] = T::JOIN.lanes(joined[k], values[k]);
+            }
+        }
+        joined
     }
 
     #[inline(always)]
@@ -198,16 +253,13 @@ impl<F: Format, const I: usize, const P: usize> Sweep<'_, F, I, P> {
             let start = tile.first_element + plane * len * tile.pitch;
             for strip in (0..len).step_by(STRIP) {
                 for column in (0..inner).step_by(F::LANES) {
-                    let parameters = self.parameters(simd, tile.first_cell + plane * inner + column, true);
-                    let mut joined = [Lanes::<S, F>::splat(simd, identity); K];
-                    for row in strip..len.min(strip + STRIP) {
-                        let at = start + row * tile.pitch + column;
-                        self.prefetch(at + Self::ahead(tile.pitch));
-                        let values = term.apply(self.elements(simd, at), parameters);
-                        for k in 0..K {
-                            joined[k] = T::JOIN.lanes(joined[k], values[k]);
-                        }
-                    }
+                    let cell = tile.first_cell + plane * inner + column;
+                    let rows = [start + strip * tile.pitch + column, STRIP.min(len - strip), tile.pitch];
+                    let joined = if rows[0] + (rows[1] - 1) * tile.pitch + F::LANES <= self.inputs[0].len() {
+                        joined_by_halves!(K, self.join_strip::<_, _, K, true>(simd, term, cell, rows))
+                    } else {
+                        self.join_strip::<_, _, K, false>(simd, term, cell, rows)
+                    };
                     for k in 0..K {
                         let running = &mut running[k * padded + column..];
                         T::JOIN.lanes(Lanes::load_wide(simd, running), joined[k]).store_wide(running);
@@ -227,26 +279,60 @@ impl<F: Format, const I: usize, const P: usize> Sweep<'_, F, I, P> {
     fn map<S: Simd>(self, simd: S, term: impl Term<I, P, 1>, tile: Tile, out: &mut [F::Stored]) {
         let Block { outer, len, inner } = tile.shape;
         if tile.pitch == 1 {
-            for row in 0..outer {
-                let parameters = self.parameters(simd, tile.first_cell + row, false);
-                for at in (row * len..(row + 1) * len).step_by(F::LANES) {
-                    prefetch(out, at + Self::ahead(1) / 4, F::LANES);
-                    term.apply(self.elements(simd, tile.first_element + at), parameters)[0].store(&mut out[at..]);
-                }
-            }
-            return;
+            let whole_rows = (out.len() + len).saturating_sub(len.next_multiple_of(F::LANES)) / len;
+            self.map_rows::<_, true>(simd, term, tile, 0..whole_rows.min(outer), out);
+            return self.map_rows::<_, false>(simd, term, tile, whole_rows.min(outer)..outer, out);
         }
         for plane in 0..outer {
             for strip in (0..len).step_by(STRIP) {
-                for column in spill_order::<F>(inner) {
-                    let parameters = self.parameters(simd, tile.first_cell + plane * inner + column, true);
-                    for row in strip..len.min(strip + STRIP) {
-                        let at = (plane * len + row) * inner + column;
-                        self.prefetch(tile.first_element + at + Self::ahead(inner));
-                        prefetch(out, at + Self::ahead(inner), F::LANES);
-                        term.apply(self.elements(simd, tile.first_element + at), parameters)[0].store(&mut out[at..]);
-                    }
+                let (cell, rows) =
+                    (tile.first_cell + plane * inner, plane * len + strip..plane * len + len.min(strip + STRIP));
+                if (rows.end - 1) * inner + inner.next_multiple_of(F::LANES) <= out.len() {
+                    self.map_strip::<_, true>(simd, term, tile, (cell, rows), out);
+                } else {
+                    self.map_strip::<_, false>(simd, term, tile, (cell, rows), out);
                 }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn map_rows<S: Simd, const WHOLE: bool>(
+        self,
+        simd: S,
+        term: impl Term<I, P, 1>,
+        tile: Tile,
+        rows: Range<usize>,
+        out: &mut [F::Stored],
+    ) {
+        for row in rows {
+            let parameters = self.parameters(simd, tile.first_cell + row, false);
+            for at in (row * tile.shape.len..(row + 1) * tile.shape.len).step_by(F::LANES) {
+                prefetch(out, at + Self::ahead(1) / 4, F::LANES);
+                let elements = self.elements::<_, WHOLE>(simd, tile.first_element + at);
+                term.apply(elements, parameters)[0].store_at::<WHOLE>(out, at);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn map_strip<S: Simd, const WHOLE: bool>(
+        self,
+        simd: S,
+        term: impl Term<I, P, 1>,
+        tile: Tile,
+        (first_cell, rows): (usize, Range<usize>),
+        out: &mut [F::Stored],
+    ) {
+        let inner = tile.shape.inner;
+        for column in spill_order::<F>(inner) {
+            let parameters = self.parameters(simd, first_cell + column, true);
+            for row in rows.clone() {
+                let at = row * inner + column;
+                self.prefetch(tile.first_element + at + Self::ahead(inner));
+                prefetch(out, at + Self::ahead(inner), F::LANES);
+                let elements = self.elements::<_, WHOLE>(simd, tile.first_element + at);
+                term.apply(elements, parameters)[0].store_at::<WHOLE>(out, at);
             }
         }
     }

@@ -92,15 +92,16 @@ impl Pass {
         if strip.rows != strip.window {
             partial.resize(2 * self.runs.len() * strip.channels.next_multiple_of(F::LANES), F::Wide::zeroed());
         }
-        let suspect = match self.backward {
-            false => with_simd!(simd => self.add_with::<_, F, false>(simd, strip, partial, out)),
-            true => with_simd!(simd => self.add_with::<_, F, true>(simd, strip, partial, out)),
+        let suspect = match (self.backward, strip.channels.is_multiple_of(F::LANES)) {
+            (false, true) => with_simd!(simd => self.add_with::<_, F, false, true>(simd, strip, partial, out)),
+            (false, false) => with_simd!(simd => self.add_with::<_, F, false, false>(simd, strip, partial, out)),
+            (true, _) => with_simd!(simd => self.add_with::<_, F, true, false>(simd, strip, partial, out)),
         };
         suspect && self.rule == Rule::Accurate
     }
 
     #[inline(always)]
-    fn add_with<S: Simd, F: Format, const BACKWARD: bool>(
+    fn add_with<S: Simd, F: Format, const BACKWARD: bool, const WHOLE: bool>(
         &self,
         simd: S,
         strip: &Strip<F::Stored>,
@@ -127,7 +128,7 @@ impl Pass {
                     let start = (row - strip.rows.start) * row_pitch + channel;
                     for column in columns.clone() {
                         let at = start + column * channels;
-                        let mut value = Lanes::load(simd, &elements[at..]);
+                        let mut value = Lanes::load_at::<WHOLE>(simd, elements, at);
                         if BACKWARD {
                             value = share(rule, value, self.rows.extents[row], self.columns.extents[column]);
                         } else {
@@ -163,7 +164,7 @@ impl Pass {
                         // The next row is cold, and stores wait for their cache lines.
                         prefetch(out, at + self.columns.windows.len() * channels, F::LANES);
                     }
-                    sum.store(&mut out[at..]);
+                    sum.store_at::<WHOLE>(out, at);
                 }
             }
         }
