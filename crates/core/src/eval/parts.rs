@@ -39,17 +39,20 @@ pub(super) fn parts(formula: &Formula, schedule: &Schedule, demand: &Demand, pla
     };
     let (affordable, mut best) = (demand.work_of_all(formula, &kept) / 4 * 5, None);
     for windows in Windows::halvings(formula, largest).skip(1) {
-        let all = windows.meeting(&wanted[largest]);
-        let middle = Demand::windows(formula, part_at(all[all.len() / 2].clone()));
-        if middle.work_of_all(formula, &kept).saturating_mul(all.len()) > affordable && all.len() > 1 {
+        let all: Vec<Part> = windows.meeting(&wanted[largest]).into_iter().map(part_at).collect();
+        let demands = all.iter().map(|part| Demand::windows(formula, part.clone()));
+        let (work, peak) = demands.fold((0usize, 0), |(work, peak), part| {
+            (work.saturating_add(part.work_of_all(formula, &kept)), schedule.peak_of(&part).max(peak))
+        });
+        if work > affordable {
             break;
         }
         best = Some(all).filter(|all| all.len() > 1);
-        if schedule.peak_of(&middle) * planes <= PART_NUMBERS {
+        if peak * planes <= PART_NUMBERS {
             break;
         }
     }
-    Some(best?.into_iter().map(part_at).collect())
+    best
 }
 
 impl<A: Arithmetic + Clone> Evaluation<'_, A> {

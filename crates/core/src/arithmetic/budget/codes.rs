@@ -3,25 +3,32 @@
 use super::REACH;
 use crate::Format;
 use crate::formula::Map;
+use crate::machine::simd::{pick, vectorised};
 use crate::numbers::format::is_power_of_two;
 use crate::tensor::block::Span;
 
 /// Clears a function's own variance where every right kernel has its very value. `args` ends with its values.
 pub(super) fn clear_exact(map: Map, format: Format, args: &[&[f64]; 4], variance: &mut [f64], rounded: &mut [f64]) {
     let (x, other, y) = (args[0], args[1], args[map.arity()]);
-    let is_exact: fn(f64, f64) -> bool = match map {
-        Map::Add | Map::Sub | Map::Mul | Map::Cast => |_, _| true,
-        Map::Div => |_, divisor| is_power_of_two(divisor),
-        Map::Reciprocal | Map::Log2 => |x, _| is_power_of_two(x),
-        Map::Exp2 => |x, _| x.fract() == 0.0,
-        Map::Pow => |base, exponent| is_power_of_two(base) && exponent.fract() == 0.0,
+    let is_exact: Option<fn(f64, f64) -> bool> = match map {
+        Map::Add | Map::Sub | Map::Mul | Map::Cast => None,
+        Map::Div => Some(|_, divisor| is_power_of_two(divisor)),
+        Map::Reciprocal | Map::Log2 => Some(|x, _| is_power_of_two(x)),
+        Map::Exp2 => Some(|x, _| x.fract() == 0.0),
+        Map::Pow => Some(|base, exponent| is_power_of_two(base) && exponent.fract() == 0.0),
         _ => return,
     };
     rounded.copy_from_slice(y);
     format.round_all(rounded);
-    for (at, variance) in variance.iter_mut().enumerate() {
-        if rounded[at] == y[at] && is_exact(x[at], other[at]) {
-            *variance = 0.0;
+    let elements = variance.iter_mut().zip(&*rounded).zip(y);
+    match is_exact {
+        None => vectorised!({
+            elements.for_each(|((variance, rounded), y)| *variance = pick(rounded == y, 0.0, *variance))
+        }),
+        Some(is_exact) => {
+            let exact =
+                elements.enumerate().filter(|(at, ((_, rounded), y))| rounded == y && is_exact(x[*at], other[*at]));
+            exact.for_each(|(_, ((variance, _), _))| *variance = 0.0);
         }
     }
 }

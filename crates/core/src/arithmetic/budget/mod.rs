@@ -214,19 +214,21 @@ impl<'a> Budget<'a> {
 
     /// Adds a node's own rounding to its signed samples. The signs depend on the significand alone,
     /// as real rounding errors do: that of the node's value, or of `source` for a node that does not round.
-    fn add_samples(&self, id: Id, out: &mut Block, source: Option<&[f64]>, own: &[f64], signs: &mut [f64]) {
+    fn add_samples(&self, id: Id, out: &mut Block, source: Option<&[f64]>, own: &mut [f64], signs: &mut [f64]) {
         let (key, values) = (Key::new(id as u64), source.unwrap_or(out.span().values()));
         let vanishes = self.traits[id].format.ulp(0.0) / 2.0;
-        vectorised!({
-            for (signs, &value) in signs.iter_mut().zip(values) {
-                *signs = f64::from_bits(sample_signs(key, value, vanishes));
-            }
-        });
+        if vectorised!({ own.iter().fold(false, |any, &variance| any | (variance != 0.0)) }) {
+            vectorised!({
+                for ((signs, own), &value) in signs.iter_mut().zip(&mut *own).zip(values) {
+                    (*signs, *own) = (f64::from_bits(sample_signs(key, value, vanishes)), own.sqrt());
+                }
+            });
+        }
         for (sample, plane) in out.planes_mut().skip(FIRST_SAMPLE).enumerate() {
             vectorised!({
-                for ((error, variance), signs) in plane.iter_mut().zip(own).zip(&*signs) {
-                    let sum = *error + signed(variance.sqrt(), signs.to_bits(), sample);
-                    *error = pick(sum.is_finite(), sum, 0.0);
+                for ((error, &deviation), signs) in plane.iter_mut().zip(&*own).zip(&*signs) {
+                    let sum = *error + signed(deviation, signs.to_bits(), sample);
+                    *error = pick(sum.abs() < f64::INFINITY, sum, 0.0);
                 }
             });
         }
@@ -285,10 +287,10 @@ impl Arithmetic for Budget<'_> {
             own.iter_mut().zip(&*values).for_each(|(own, &v)| *own = pick(v.is_finite(), rounding.of(v), 0.0))
         });
         if self.model.has_samples() {
-            let own = own.to_vec();
+            let [mut own, mut signs] = [own.to_vec(), own.to_vec()];
             drop(planes);
             block.planes_mut().skip(FIRST_SAMPLE).for_each(|plane| plane.fill(0.0));
-            self.add_samples(id, block, None, &own, &mut own.clone());
+            self.add_samples(id, block, None, &mut own, &mut signs);
         }
     }
 

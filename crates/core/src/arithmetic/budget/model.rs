@@ -79,7 +79,7 @@ impl Model {
         Self { detail: Detail::Understated, ..self }
     }
 
-    pub(super) fn has_samples(self) -> bool {
+    pub fn has_samples(self) -> bool {
         matches!(self.detail, Detail::Thorough | Detail::Realistic)
     }
 

@@ -1,6 +1,6 @@
 //! Measures outputs against budgets, in as much detail as each needs.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::ops::Range;
 
@@ -18,11 +18,12 @@ use crate::verdict::trials::{Recipe, Trial};
 use crate::verdict::{conservation, wording};
 
 const TRIED_OFFENDERS: usize = 6;
+const MOST_VAIN_GLANCES: usize = 2;
 
-/// An evaluation of one output and all after it. They are judged in order, so earlier ones no longer need it.
+/// An evaluation that some outputs can be read from.
 struct Recent {
     key: (Recipe, Model),
-    first_output: usize,
+    outputs: Range<usize>,
     kept: Kept,
 }
 
@@ -33,6 +34,8 @@ pub(in crate::verdict) struct Budgets<'a> {
     schedule: Schedule,
     /// The latest evaluations, which the next output or the next question is likely to need.
     recent: RefCell<VecDeque<Recent>>,
+    /// For each output, how many glances have left it in doubt.
+    vain_glances: Vec<Cell<usize>>,
 }
 
 /// The most sums in a row on the way to a node.
@@ -47,7 +50,13 @@ pub(in crate::verdict) fn depth(formula: &Formula, root: Id) -> usize {
 
 impl<'a> Budgets<'a> {
     pub fn new(formula: &'a Formula, effort: &'a Effort) -> Self {
-        Self { formula, effort, schedule: Schedule::new(formula, &formula.roots()), recent: RefCell::default() }
+        Self {
+            formula,
+            effort,
+            schedule: Schedule::new(formula, &formula.roots()),
+            recent: RefCell::default(),
+            vain_glances: vec![Cell::new(0); formula.outputs.len()],
+        }
     }
 
     /// Whether a few elements of an output take far less work than all of it.
@@ -73,7 +82,7 @@ impl<'a> Budgets<'a> {
     }
 
     fn recall(&self, (trial, output): (&Trial, usize), model: Model) -> Option<Kept> {
-        let serves = |entry: &&Recent| entry.key == self.key(trial, model) && entry.first_output <= output;
+        let serves = |entry: &&Recent| entry.key == self.key(trial, model) && entry.outputs.contains(&output);
         self.recent.borrow().iter().find(serves).map(|entry| entry.kept.clone())
     }
 
@@ -90,9 +99,13 @@ impl<'a> Budgets<'a> {
         if let Some(kept) = self.recall((trial, output), model) {
             return Ok(Evaluation::resumed(self.formula, &trial.operands, budget, kept));
         }
-        let evaluation = Evaluation::new(self.formula, &trial.operands, budget, &self.formula.roots()[output..])?;
+        // Outputs are judged in order, and few of them need signed samples.
+        let roots = self.formula.roots();
+        let is_alone = model.has_samples() && 3 * self.schedule(output).work <= self.schedule.work;
+        let outputs = output..if is_alone { output + 1 } else { roots.len() };
+        let evaluation = Evaluation::new(self.formula, &trial.operands, budget, &roots[outputs.clone()])?;
         let mut recent = self.recent.borrow_mut();
-        recent.push_back(Recent { key: self.key(trial, model), first_output: output, kept: evaluation.kept() });
+        recent.push_back(Recent { key: self.key(trial, model), outputs, kept: evaluation.kept() });
         while recent.len() > 1 && recent.iter().map(|entry| entry.kept.bytes()).sum::<usize>() > RERUN_BYTES {
             recent.pop_front();
         }
@@ -165,7 +178,10 @@ impl<'a> Budgets<'a> {
         rms: f64,
     ) -> bool {
         let (formula, expected) = (self.formula, &self.formula.outputs[output]);
-        if expected.choice.is_some() || self.schedule(output).work <= LARGE {
+        if expected.choice.is_some()
+            || self.schedule(output).work <= LARGE
+            || self.vain_glances[output].get() >= MOST_VAIN_GLANCES
+        {
             return false;
         }
         let glance = Glance { formula, output: &trial.outputs[output], model, allowance };
@@ -173,7 +189,10 @@ impl<'a> Budgets<'a> {
         let of_window = |budget: &Evaluation<Budget>, window, ()| glance.window(budget, window);
         let windows = self.inspect((None, model.understated()), (trial, output), choose, of_window);
         let all = windows.ok().and_then(|all| all.into_iter().try_fold(Inside::default(), |a, b| Some(a.merge(b?))));
-        all.is_some_and(|all| all.averages_under(rms) && glance.is_weak(&all, expected.node, &trial.inputs).is_some())
+        let holds = all
+            .is_some_and(|all| all.averages_under(rms) && glance.is_weak(&all, expected.node, &trial.inputs).is_some());
+        self.vain_glances[output].update(|count| count + usize::from(!holds));
+        holds
     }
 
     /// The model with signed samples, if they can be afforded.
