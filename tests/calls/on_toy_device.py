@@ -29,6 +29,13 @@ def test_the_device_has_no_float64_and_packs_what_it_copies():
         x.double()
 
 
+def test_a_large_input_arrives_whole_in_pieces():
+    x = on_toy(4200, 4100)
+    toy.STATE.operators.clear()
+    assert verdict(lambda x: -x, torch.neg, (x,)) == "sound"
+    assert toy.STATE.operators.count(torch.ops.aten.copy_.default) == 2
+
+
 @pytest.mark.parametrize("grad", [False, True])
 def test_every_run_has_the_callers_device_strides_offset_and_aliases(grad):
     x, seen = on_toy(9, 96, dtype=torch.bfloat16)[1:, 32:64], []

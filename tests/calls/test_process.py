@@ -139,6 +139,19 @@ def test_a_check_works_after_a_fork():
     assert run.stdout.split() == [b"sound", b"True"], run.stderr
 
 
+TRACING = """
+import sys, torch, lastbit
+def function(x): return torch.nn.functional.silu(x.exp() - x.mean()).softmax(-1).clamp(max=x.sigmoid())
+result = lastbit.check(function, function, (torch.randn(8, 9),), grad=True)
+print(result.basis, {"torch._dynamo", "triton"} & {*sys.modules})
+"""
+
+
+def test_tracing_leaves_the_choice_of_tritons_interpreter_open():
+    run = subprocess.run([sys.executable, "-c", TRACING], capture_output=True, text=True)
+    assert run.stdout == "formula set()\n", run.stderr
+
+
 ENDLESS = """
 import signal, torch, lastbit
 # A shell starts its background jobs with interrupts ignored.

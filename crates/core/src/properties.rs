@@ -149,6 +149,32 @@ proptest! {
 }
 
 #[test]
+fn each_function_of_rounded_arguments_stays_inside_its_budget() {
+    // That one says that its argument has no error.
+    let maps = Map::ALL.iter().filter(|&&map| map != Map::Settled);
+    for (&map, dtype) in maps.flat_map(|map| [DType::BFloat16, DType::Float32].map(|dtype| (map, dtype))) {
+        let (f, shape) = (Builder::default(), [4000]);
+        let argument = |name| f.mul(f.input(name, dtype, &shape, false).unwrap(), 1.1).unwrap().into();
+        let y = f.map(map, &["a", "b", "c"].map(argument)[..map.arity()]).unwrap();
+        let formula = f.finish(vec![Output::new("output", y, dtype)]).unwrap();
+        let inputs = [0, 1, 2].map(|seed| Draw::NORMAL.tensor(Key::new(seed), dtype, &shape));
+        let (storage, root) = (formula.storage(), formula.roots()[0]);
+
+        let plan = Plan::accurate(formula.clone()).rounding_results(storage);
+        let actual = Evaluation::new(&formula, &inputs, Simulated(&plan), &[root]).unwrap().whole(root);
+        let budget = Budget::new(&formula, Model::everywhere(storage));
+        let expected = Evaluation::new(&formula, &inputs, budget, &[root]).unwrap().whole(root);
+        let elements = actual.span().values().iter().zip(expected.span().values()).zip(expected.span().plane(1));
+        let finite = elements.filter(|((_, truth), variance)| truth.is_finite() && variance.is_finite());
+        let scores: Vec<f64> = finite
+            .map(|((y, truth), variance)| if y == truth { 0.0 } else { (y - truth).abs() / variance.sqrt() })
+            .collect();
+        let outside = scores.iter().filter(|z| z.is_nan() || **z > 6.0).count();
+        assert!(scores.len() > 500 && outside == 0, "{map:?} in {dtype}: {outside} of {}", scores.len());
+    }
+}
+
+#[test]
 fn the_truth_does_not_depend_on_the_number_of_threads() {
     let inputs = [0, 1].map(|seed| Draw::NORMAL.tensor(Key::new(seed), DType::Float64, &[3, 150_000]));
     for operator in 0..OPERATORS {

@@ -70,7 +70,7 @@ impl Rule {
         let tolerances = compact.strip_prefix("allclose(").and_then(|rest| rest.strip_suffix(')')?.split_once(','));
         if let Some((rtol, atol)) = tolerances {
             let number = |text: &str| {
-                text.parse().map(Value::Float).map_err(|_| Error(format!("{compact}: {text:?} is no number")))
+                text.parse().map(Value::Float).map_err(|_| Error::Invalid(format!("{compact}: {text:?} is no number")))
             };
             return Self::checked(
                 &compact,
@@ -94,7 +94,7 @@ impl Rule {
     pub fn from_toml(name: &str, source: &str) -> Result<Self> {
         // Text that was copied from a page has no-break spaces, which TOML refuses and no editor shows.
         let source = source.replace('\u{a0}', " ");
-        let mut table: Table = source.parse().map_err(|cause: toml::de::Error| Error(cause.to_string()))?;
+        let mut table: Table = source.parse().map_err(|cause: toml::de::Error| Error::Invalid(cause.to_string()))?;
         let own_name = table.remove("name");
         Self::checked(own_name.as_ref().and_then(Value::as_str).filter(|own| !own.is_empty()).unwrap_or(name), table)
     }
@@ -143,7 +143,7 @@ impl Rule {
             flat.insert(key.clone(), number.map_or_else(|| value.clone(), Value::Float));
         }
         let gates: Gates = flat.try_into().map_err(|cause: toml::de::Error| {
-            Error(format!("rule {}: {}", self.name, cause.to_string().trim().replace('\n', " ")))
+            Error::Invalid(format!("rule {}: {}", self.name, cause.to_string().trim().replace('\n', " ")))
         })?;
         Ok(Gates { against_truth: gates.against_truth || gates.needs_baseline(), ..gates })
     }
@@ -193,8 +193,7 @@ impl Rule {
             if in_golden && golden.size() <= own.size() { &sides.candidate.cast(golden) } else { sides.candidate };
         let gates = self.gates(dtype)?;
         ensure!(has_gate(&gates) || !dtype.is_float(), "rule {} has no gate for {dtype}", self.name);
-        let outcome =
-            gates.apply(Sides { candidate, ..sides }).map_err(|cause| Error(format!("{}: {cause}", self.name)))?;
+        let outcome = gates.apply(Sides { candidate, ..sides }).map_err(|cause| cause.within(&self.name))?;
         let note = (golden != own).then(|| format!("{own} is compared with {golden}, under the limits for {dtype}"));
         Ok(Pair { note, ..Pair::new(&self.name, outcome) })
     }

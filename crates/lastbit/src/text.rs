@@ -11,7 +11,7 @@ use lastbit_core::{Error, Result, ensure};
 
 /// Names the file in an error.
 pub fn in_file<T, E: std::fmt::Display>(path: &Path, result: Result<T, E>) -> Result<T> {
-    result.map_err(|cause| Error(format!("{}: {cause}", path.display())))
+    result.map_err(|cause| Error::Invalid(format!("{}: {cause}", path.display())))
 }
 
 /// A path that a worker can be sent. Those travel as JSON, which holds only Unicode.

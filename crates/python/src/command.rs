@@ -31,7 +31,7 @@ fn attached<T>(call: impl FnOnce(Python) -> PyResult<T>) -> Result<T> {
         true => cause.value(py).to_string(),
         false => cause.to_string(),
     };
-    Python::attach(|py| call(py).map_err(|cause| Error(words(py, cause))))
+    Python::attach(|py| call(py).map_err(|cause| Error::Raised(words(py, cause))))
 }
 
 impl Host for Object {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use lastbit::call::{self, Dtypes, FirstRun, Kernel, Role, Signature, Slot};
+use lastbit::record::Outcomes;
 use lastbit::rules::Rule;
 use lastbit_core::compare::rule::Sides;
 use lastbit_core::explain::{Borrowing, explain};
@@ -216,6 +217,12 @@ impl Problem {
         let summary = found.summary();
         Ok((Plan(found.plan), found.matched, found.ambiguities, summary))
     }
+}
+
+/// Whether the record that [`Problem::judge`] gave is a pass.
+#[pyfunction]
+pub fn passes(record: &str, strict: bool) -> PyResult<bool> {
+    Ok(serde_json::from_str::<Outcomes>(record).or_raise()?.passes(strict))
 }
 
 #[pyfunction]

@@ -80,7 +80,7 @@ fn convolution((stride, padding, dilation, groups): Settings) -> Convolution {
 }
 
 fn named<T: serde::de::DeserializeOwned>(name: &str) -> Result<T> {
-    serde_json::from_value(name.into()).map_err(|cause| Error(cause.to_string()))
+    serde_json::from_value(name.into()).map_err(|cause| Error::Invalid(cause.to_string()))
 }
 
 fn id(term: Option<Term>) -> Option<Id> {
@@ -130,8 +130,10 @@ impl Builder {
 
     #[pyo3(signature = (name, *operands))]
     fn map(&self, name: &str, operands: Vec<Value>) -> PyResult<Term> {
-        let map =
-            Map::ALL.iter().find(|map| map.name() == name).ok_or_else(|| Error(format!("unknown function {name}")));
+        let map = Map::ALL
+            .iter()
+            .find(|map| map.name() == name)
+            .ok_or_else(|| Error::Invalid(format!("unknown function {name}")));
         self.term(|f| f.map(*map?, &operands.into_iter().map(Operand::from).collect::<Vec<_>>()))
     }
 

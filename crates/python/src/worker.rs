@@ -26,13 +26,13 @@ pub struct Caller(Option<Sender<Task>>);
 impl Caller {
     pub fn call<T: Send + 'static>(&self, call: impl FnOnce(Python) -> PyResult<T> + Send + 'static) -> Result<T> {
         let Some(tasks) = &self.0 else {
-            return Python::attach(|py| call(py).map_err(|cause| Error(cause.to_string())));
+            return Python::attach(|py| call(py).map_err(|cause| Error::Raised(cause.to_string())));
         };
         let (answer, answered) = mpsc::channel();
         let task = move |py: Python| {
             let result = match call(py) {
                 Err(cause) if !cause.is_instance_of::<PyException>(py) => return Err(cause),
-                result => result.map_err(|cause| Error(cause.to_string())),
+                result => result.map_err(|cause| Error::Raised(cause.to_string())),
             };
             let _nobody_waits = answer.send(result);
             Ok(())

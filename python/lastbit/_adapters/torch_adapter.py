@@ -15,6 +15,8 @@ from lastbit._adapters import View, torch_poison
 from lastbit._native import Tensor
 
 FIRST_PROCESS = os.getpid()
+# The bytes that go to a device at once, so that the host needs no second copy of a large input.
+PIECE = 64 << 20
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -47,8 +49,18 @@ def from_native(tensor: Tensor, device: str) -> torch.Tensor:
     dtype = getattr(torch, tensor.dtype)
     if 0 in tensor.shape:
         return torch.empty(tensor.shape, dtype=dtype, device=device)
-    # NumPy makes the copy because it asks for huge pages, which saves most of the time.
-    elements = torch.from_numpy(np.array(tensor)).view(dtype).to(device)
+    memory = np.asarray(tensor)
+
+    def on_host(first: int, size: int) -> torch.Tensor:
+        # NumPy makes the copy because it asks for huge pages, which saves most of the time.
+        return torch.from_numpy(memory[first : first + size].copy()).view(dtype)
+
+    if device == "cpu" or len(memory) <= PIECE:
+        elements = on_host(0, len(memory)).to(device)
+    else:
+        elements = torch.empty(len(memory) // tensor.itemsize, dtype=dtype, device=device)
+        for nth, piece in enumerate(elements.split(PIECE // tensor.itemsize)):
+            piece.copy_(on_host(nth * PIECE, PIECE))
     if elements.dtype != dtype:
         raise TypeError(f"{device} has no {tensor.dtype}")
     return elements.as_strided(tensor.shape, tensor.strides).detach()

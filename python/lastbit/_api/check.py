@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lastbit import _native
-from lastbit._api.results import Metrics, Result, metrics_of, result_of
+from lastbit._api.results import Metrics, Result, metrics_of, passes, result_of
 from lastbit._call.arguments import Arguments
 from lastbit._call.gradients import Grad
 from lastbit._call.problem import Problem, native, prepare
@@ -36,7 +36,7 @@ def judged(problem: Problem, first: FirstRun, runner: Runner | None, check_dtype
 
     own = under(problem)
     for record, message in map(under, problem.alternatives() if own[0]["verdict"] in ("wrong", "lossy") else ()):
-        if record["verdict"] in ("sound", "rounded"):
+        if passes(record):
             return record, f"{message}\n  it breaks near ties in the reference's choices another way, which is as right"
     return own
 

@@ -7,6 +7,8 @@ import json
 from dataclasses import dataclass, fields
 from typing import Any
 
+from lastbit import _native
+
 
 def notebook_text(text: str) -> str:
     first, _, rest = html.escape(text).partition("\n")
@@ -59,16 +61,18 @@ class Result:
         return notebook_text(self._message)
 
 
+def passes(record: dict[str, Any], strict: bool = False) -> bool:
+    return _native.passes(json.dumps(record), strict)
+
+
 def result_of(record: dict[str, Any], message: str, strict: bool) -> Result:
-    verdict = record["verdict"]
-    changes_input = any(finding["kind"] == "changes_input" for finding in record["findings"])
-    refused = strict and (verdict == "rounded" or (verdict == "sound" and changes_input))
-    if refused:
+    verdict, passed = record["verdict"], passes(record, strict)
+    if not passed and passes(record):
         why = "which" if verdict == "rounded" else "but it changes an input, which"
         message = message.replace(f"{verdict}:", f"{verdict}, {why} strict mode fails:", 1)
     return Result(
         verdict=verdict,
-        passed=verdict in ("sound", "rounded") and not refused,
+        passed=passed,
         weak=record.get("weak", False),
         findings=tuple(Finding(**finding) for finding in record["findings"]),
         basis=record["basis"],

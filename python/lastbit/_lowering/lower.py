@@ -164,7 +164,7 @@ class Lowering:
         }
         try:
             with torch.no_grad(), without_dynamo():
-                trace = record(run, tensors, hollow=True)
+                trace = record(run, tensors, shapes_only=True)
         except (RuntimeError, AssertionError, TypeError, IndexError, Unsupported) as error:
             raise Unsupported(f"{self.active[0] if self.active else op} has no formula: {error}") from error
         self.constants += trace.captured_values

@@ -8,23 +8,29 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
+import importlib
+import inspect
 import sys
-import types
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 CACHE = "__dynamo_disable"
+MODULES = ("torch._refs", "torch._refs.nn.functional", "torch._refs.special", "torch._refs.linalg")
 
 
 @functools.cache
 def guarded_functions() -> list[Any]:
+    """What PyTorch's guard wraps, inside the decorators of its reference functions."""
+    seen: set[Any] = set()
+    pending = [value for name in MODULES for value in vars(importlib.import_module(name)).values()]
+    while pending:
+        if inspect.isfunction(function := pending.pop()) and function not in seen:
+            seen.add(function)
+            pending += [cell.cell_contents for cell in function.__closure__ or ()]
     guard = torch._compile._disable_dynamo(len).__code__
-    guards = (item for item in gc.get_objects() if type(item) is types.FunctionType and item.__code__ is guard)
-    cells = ((item.__closure__ or ())[guard.co_freevars.index("fn")] for item in guards)
-    return [cell.cell_contents for cell in cells if type(cell.cell_contents) is types.FunctionType]
+    return [inspect.getclosurevars(function).nonlocals["fn"] for function in seen if function.__code__ is guard]
 
 
 @contextlib.contextmanager

@@ -67,7 +67,9 @@ def for_one_tensor(op: Any) -> Callable[..., Any] | None:
 
 
 class Recorder(Interceptor):
-    def __init__(self, inputs: Sequence[torch.Tensor], discrete: Collection[int], hollow: bool, owned: bool) -> None:
+    def __init__(
+        self, inputs: Sequence[torch.Tensor], discrete: Collection[int], shapes_only: bool, owned: bool
+    ) -> None:
         super().__init__()
         self.numbers: dict[StorageWeakRef, int] = {}
         self.count = 0
@@ -84,7 +86,7 @@ class Recorder(Interceptor):
         # Storages that change with a float input; that belong to the caller; and whose contents are not real.
         self.continuous = {view.storage for nth, view in enumerate(self.inputs) if nth not in discrete}
         self.foreign = set() if owned else set(self.sources)
-        self.hollow = set(self.sources) if hollow else set()
+        self.without_values = set(self.sources) if shapes_only else set()
         self.written: set[int | None] = set()
         self.pinned: set[int] = set()
         self.allocates = False
@@ -124,14 +126,14 @@ class Recorder(Interceptor):
     def is_unknown(self, tensor: torch.Tensor) -> bool:
         """Whether a formula could not treat the tensor's values as constants."""
         number = self.number(tensor)
-        return number in self.sources or number in self.hollow
+        return number in self.sources or number in self.without_values
 
     def specialise(self, tensors: Iterable[torch.Tensor]) -> bool:
         """Takes the tensors' values for constants, unless one of them changes with a float input."""
         numbers = {number for number in map(self.number, tensors) if number is not None}
         if numbers & self.continuous:
             return False
-        if numbers & self.hollow:
+        if numbers & self.without_values:
             raise NeedsValues("it reads a value that tracing does not compute")
         self.pinned.update(*(self.sources.get(number, ()) for number in numbers))
         self.choices.update(*(self.chosen_by.get(number, ()) for number in numbers))
@@ -253,7 +255,7 @@ class Recorder(Interceptor):
         self.written |= set(map(self.number, written))
         is_large = not self.computes_all and any(tensor.numel() > LARGEST_COMPUTED for tensor in read)
         is_real = not (
-            numbers & self.hollow
+            numbers & self.without_values
             or (dependent and is_large)
             or any(self.number(x) in self.foreign for x in written if dependent or is_inexact(x))
         )
@@ -282,7 +284,7 @@ class Recorder(Interceptor):
             is_choice = op.overloadpacket.__name__ in SELECTIONS and not is_inexact(tensor)
             self.sources |= {number: sources} if sources else {}
             self.continuous |= {number} if numbers & self.continuous and not is_choice else set()
-            self.hollow |= set() if is_real else {number}
+            self.without_values |= set() if is_real else {number}
         return result
 
     def compute(
@@ -322,15 +324,15 @@ def record(
     inputs: Sequence[torch.Tensor],
     discrete: Collection[int] = (),
     *,
-    hollow: bool = False,
+    shapes_only: bool = False,
     owned: bool = False,
 ) -> Trace:
     """Traces a function of `inputs`, which are dense and share no memory.
 
-    It may read values that come from `discrete` inputs. `hollow` inputs hold no values. `owned` ones may be written to,
-    and then every call is computed.
+    It may read values that come from `discrete` inputs. With `shapes_only` the inputs hold no values. `owned` ones
+    may be written to, and then every call is computed.
     """
-    recorder = Recorder(inputs, discrete, hollow, owned)
+    recorder = Recorder(inputs, discrete, shapes_only, owned)
     try:
         with EscapeGuard(recorder), recorder:
             outputs = function()

@@ -134,7 +134,7 @@ def shaped(op: Any, args: Sequence[Any], kwargs: dict[str, Any], device: torch.d
         originals[id(twin)] = (twin, tensor)
         return twin
 
-    def hollow(twin: torch.Tensor) -> torch.Tensor:
+    def uninitialised(twin: torch.Tensor) -> torch.Tensor:
         if id(twin) in originals:
             return originals[id(twin)][1]
         return torch.empty_strided(twin.shape, twin.stride(), dtype=twin.dtype, device=kwargs.get("device") or device)
@@ -145,5 +145,5 @@ def shaped(op: Any, args: Sequence[Any], kwargs: dict[str, Any], device: torch.d
             result = op(*each(torch.Tensor, on_meta, args), **meta_kwargs)
     except Exception as error:
         raise Unsupported(f"{op} cannot be traced without its values") from error
-    results = each(torch.Tensor, hollow, result)
+    results = each(torch.Tensor, uninitialised, result)
     return list(results) if isinstance(result, list) else results

@@ -154,14 +154,14 @@ class Line:
         factors = [math.prod(x.shape) if isinstance(x, Tensor) else x for x in given if isinstance(x, (Tensor, int))]
         if 8 * math.prod(max(abs(factor), 1) for factor in factors) <= memory_limit:
             return None
-        hollow = converted(
+        on_meta = converted(
             (self.arguments.args, dict(self.arguments.kwargs)),
             Tensor,
             lambda x: torch.empty(x.shape, dtype=getattr(torch, x.dtype), device="meta"),
         )
         try:
             with without_dynamo():
-                outputs = outputs_of(self.in_torch("meta")(*hollow[0], **hollow[1]))
+                outputs = outputs_of(self.in_torch("meta")(*on_meta[0], **on_meta[1]))
         except Exception:
             # Its size depends on values, or the run proper will decline or refuse it.
             return None

@@ -117,7 +117,7 @@ impl Gates {
         let metrics = self.measure(candidate, other)?;
         let failures = match truth.filter(|_| self.against_truth) {
             None if self.needs_baseline() => {
-                return Err(Error("this rule needs the truth as well as a baseline".into()));
+                return Err(Error::Invalid("this rule needs the truth as well as a baseline".into()));
             }
             None => self.failures(&metrics, candidate, other, None),
             Some(truth) => {

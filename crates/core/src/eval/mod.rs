@@ -83,7 +83,7 @@ impl<'a, A: Arithmetic + Clone> Evaluation<'a, A> {
         let bytes = schedule.peak_of(&demand).saturating_mul(8 * arithmetic.planes());
         ensure!(
             bytes <= MEMORY_LIMIT,
-            "the truth needs {} GiB of intermediates; the limit is {}",
+            TooLarge: "the truth needs {} GiB of intermediates; the limit is {}",
             bytes >> 30,
             MEMORY_LIMIT >> 30
         );

@@ -28,7 +28,7 @@ impl<'a> Gpu<'a> {
         for option in words {
             let count = |text: &str| {
                 let count = text.parse().ok().filter(|count| (1..1 << 40).contains(count));
-                count.map(Some).ok_or_else(|| Error(format!("{option:?} needs a positive whole number")))
+                count.map(Some).ok_or_else(|| Error::Invalid(format!("{option:?} needs a positive whole number")))
             };
             match option.split_once('=') {
                 None if option == "mma" => gpu.mma = true,

@@ -47,7 +47,9 @@ pub fn canonical(name: &str) -> &str {
 
 pub fn parameters(operator: &str) -> Result<&'static [&'static str]> {
     let known = SIGNATURES.iter().find(|row| row.0 == operator).map(|row| row.1);
-    known.ok_or_else(|| Error(format!("unknown operator {operator:?}: use {}", SIGNATURES.map(|row| row.0).join(", "))))
+    known.ok_or_else(|| {
+        Error::Invalid(format!("unknown operator {operator:?}: use {}", SIGNATURES.map(|row| row.0).join(", ")))
+    })
 }
 
 /// The name of the input that holds the random upstream gradient.
@@ -63,12 +65,12 @@ struct Attributes<'a>(&'a str, &'a Object<String, Value>);
 impl Attributes<'_> {
     fn read<T>(&self, name: &str, expected: &str, convert: impl Fn(&Value) -> Option<T>) -> Result<Option<T>> {
         let value = self.1.iter().find(|(key, value)| canonical(key) == name && !value.is_null()).map(|entry| entry.1);
-        let refuse = |value| Error(format!("{}: {name} must be {expected}, not {value}", self.0));
+        let refuse = |value| Error::Invalid(format!("{}: {name} must be {expected}, not {value}", self.0));
         value.map(|value| convert(value).ok_or_else(|| refuse(value))).transpose()
     }
 
     fn require<T>(&self, name: &str, expected: &str, convert: impl Fn(&Value) -> Option<T>) -> Result<T> {
-        self.read(name, expected, convert)?.ok_or_else(|| Error(format!("{}: {name} is missing", self.0)))
+        self.read(name, expected, convert)?.ok_or_else(|| Error::Invalid(format!("{}: {name} is missing", self.0)))
     }
 }
 
@@ -139,7 +141,7 @@ impl Builtin {
     /// upstream gradient, and the outputs go on with each argument's gradient under it, and then with
     /// each argument's gradient under all ones.
     pub fn formula(&self, arguments: &[Argument], grad: bool) -> Result<Formula> {
-        self.build(arguments, grad).map_err(|Error(cause)| Error(format!("{}: {cause}", self.name())))
+        self.build(arguments, grad).map_err(|cause| cause.within(self.name()))
     }
 
     fn build(&self, arguments: &[Argument], grad: bool) -> Result<Formula> {

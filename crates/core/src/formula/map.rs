@@ -34,7 +34,7 @@ pub(crate) enum Curve {
     Root,
     /// Likewise, and the function is unbounded at zero.
     Pole,
-    /// At an edge of the domain, away from zero.
+    /// At an edge of the domain or a pole, away from zero.
     Edge,
     /// It jumps.
     Step,
@@ -199,7 +199,7 @@ functions! {
     Atanh "atanh" (x) -> y = libm::atanh(x), [1.0 / (1.0 - x * x)], Library, Edge;
     Special {function: Special = Special::I0} "special" (x, other) -> y = function.at(x, other),
         [function.slope(0, x, other), function.slope(1, x, other)], Library, Root;
-    Lgamma "lgamma" (x) -> y = libm::lgamma(x), [lgamma_slope(x)], Library, Root;
+    Lgamma "lgamma" (x) -> y = libm::lgamma(x), [lgamma_slope(x)], Library, Edge;
 }
 
 impl Map {

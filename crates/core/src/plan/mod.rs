@@ -243,7 +243,7 @@ impl Plan {
     }
 
     pub fn from_json(text: &str) -> Result<Self> {
-        let refuse = |cause: serde_json::Error| Error(format!("not a rounding plan: {cause}"));
+        let refuse = |cause: serde_json::Error| Error::Invalid(format!("not a rounding plan: {cause}"));
         let mut value: serde_json::Value = serde_json::from_str(text).map_err(refuse)?;
         if value["version"] == 1 {
             crate::formula::name_formats(&mut value["formula"]);
@@ -256,7 +256,7 @@ impl Plan {
         for (&id, step) in &plan.steps {
             ensure!(id < plan.formula.nodes.len(), "the plan has a step for node {id}, which its formula lacks");
             step.validate(&plan.formula, id)
-                .map_err(|cause| Error(format!("the plan's step for node {id}: {cause}")))?;
+                .map_err(|cause| Error::Invalid(format!("the plan's step for node {id}: {cause}")))?;
         }
         Ok(plan)
     }

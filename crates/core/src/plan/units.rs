@@ -139,7 +139,7 @@ impl TryFrom<String> for Row {
 
     fn try_from(name: String) -> Result<Self> {
         let unit = UNITS.iter().find(|unit| unit.name == name);
-        unit.map(Row).ok_or_else(|| Error(format!("unknown matrix unit {name:?}")))
+        unit.map(Row).ok_or_else(|| Error::Invalid(format!("unknown matrix unit {name:?}")))
     }
 }
 

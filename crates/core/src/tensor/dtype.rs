@@ -80,7 +80,7 @@ impl DType {
     pub fn parse(name: &str) -> Result<Self> {
         let bare = name.trim().rsplit('.').next().unwrap_or_default();
         let row = TABLE.iter().find(|row| row.3.iter().any(|known| known.eq_ignore_ascii_case(bare)));
-        row.map(|row| row.0).ok_or_else(|| Error(format!("unknown dtype {name:?}")))
+        row.map(|row| row.0).ok_or_else(|| Error::Invalid(format!("unknown dtype {name:?}")))
     }
 
     pub fn name(self) -> &'static str {

@@ -42,7 +42,7 @@ pub struct Tensor {
 impl Tensor {
     /// A view of `storage`. Strides and offset count elements.
     pub fn strided(dtype: DType, shape: &[usize], strides: &[isize], offset: usize, storage: Storage) -> Result<Self> {
-        let count = checked_count(shape).ok_or_else(|| Error(format!("shape {shape:?} overflows")))?;
+        let count = checked_count(shape).ok_or_else(|| Error::Invalid(format!("shape {shape:?} overflows")))?;
         ensure!(shape.len() == strides.len(), "shape {shape:?} does not go with strides {strides:?}");
         let layout = Layout::new(shape, strides, offset);
         let available = (*storage).as_ref().len();

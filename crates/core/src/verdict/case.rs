@@ -3,10 +3,10 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use super::Implementation;
 use super::effort::{Effort, Step};
 use super::oracle::{Budgets, Oracle};
 use super::trials::{Recipe, Trial, Trials};
+use super::{Implementation, wording};
 use crate::arithmetic::Model;
 use crate::formula::Formula;
 use crate::{Error, Format, Result};
@@ -37,11 +37,14 @@ impl Case<'_> {
 
     /// Runs the implementation again, as part of a step.
     pub fn rerun(&self, step: Step, recipe: Recipe) -> Result<Rc<Trial>> {
-        if let Some(obstacle) = self.trials.obstacle() {
-            self.effort.skip(step, obstacle);
-            return Err(Error(obstacle.into()));
+        if !self.trials.has_implementation() {
+            self.effort.skip(step, wording::ONLY_OUTPUTS);
         }
-        let trial = self.trials.get(recipe)?;
+        let trial = self.trials.get(recipe).inspect_err(|cause| {
+            if let Error::TooLarge(why) = cause {
+                self.effort.skip(step, why);
+            }
+        })?;
         self.effort.note(step);
         Ok(trial)
     }

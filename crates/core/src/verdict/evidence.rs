@@ -302,7 +302,7 @@ impl<'a> Evidence<'a> {
     }
 
     pub fn wider(&self) -> &Wider {
-        self.wider.get_or_init(|| self.run_wider().unwrap_or_else(|cause| Wider::NotRun(cause.0)))
+        self.wider.get_or_init(|| self.run_wider().unwrap_or_else(|cause| Wider::NotRun(cause.to_string())))
     }
 
     fn run_wider(&self) -> Result<Wider> {

@@ -25,8 +25,9 @@ const FRESH_AND_DOUBLED: Recipe =
 
 pub(super) fn judge<'a>(case: &'a Case<'a>) -> Judgement {
     let judge_output = |output: usize| {
-        let undecided =
-            |cause: crate::Error| OutputJudgement::plain(&case.formula.outputs[output].name, Row::NoTruth, cause.0);
+        let undecided = |cause: crate::Error| {
+            OutputJudgement::plain(&case.formula.outputs[output].name, Row::NoTruth, cause.to_string())
+        };
         judge_output(case, output).unwrap_or_else(undecided)
     };
     let outputs = (0..case.formula.outputs.len()).map(judge_output).collect();
@@ -174,7 +175,7 @@ fn is_the_references_own(run: &Evidence) -> Option<bool> {
 
 fn on_probes<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
     let case = given.case;
-    if !case.oracle.has_steps() || case.trials.obstacle().is_some() {
+    if !case.oracle.has_steps() || !case.trials.can_rerun() {
         return None;
     }
     let mut variations = probes::for_holes(given);

@@ -59,7 +59,7 @@ impl Problem<'_> {
     pub fn formula(&self) -> Result<Arc<Formula>> {
         match &self.basis {
             Basis::Formula(formula) => Ok(formula.clone()),
-            Basis::Sampled(obstacle) => Err(Error(format!("the reference has no formula: {obstacle}"))),
+            Basis::Sampled(obstacle) => Err(Error::Invalid(format!("the reference has no formula: {obstacle}"))),
         }
     }
 
@@ -121,7 +121,7 @@ impl Problem<'_> {
             let rules = Rules { fixed: &self.fixed, storage: formula.storage(), precision: self.precision.format };
             let mut judgement = match followed_run(oracle, &self.inputs, outputs) {
                 Ok(given) => rules.judge(oracle, given, implementation.as_deref_mut(), self.reference.as_deref_mut()),
-                Err(cause) => Judgement::undecided(cause.0),
+                Err(cause) => Judgement::undecided(cause.to_string()),
             };
             if judgement.verdict() >= Verdict::Lossy {
                 let breaches = oracle.breaches(&self.inputs, outputs).unwrap_or_default();
@@ -161,7 +161,9 @@ impl Problem<'_> {
                 Ok(sampled) => sampled,
                 Err(cause) => {
                     let by_chance = self.judge_by_chance(outputs, implementation);
-                    return by_chance.unwrap_or(Err(cause)).unwrap_or_else(|cause| Judgement::undecided(cause.0));
+                    return by_chance
+                        .unwrap_or(Err(cause))
+                        .unwrap_or_else(|cause| Judgement::undecided(cause.to_string()));
                 }
             };
         malformed(sampled.formula(), outputs).unwrap_or_else(|| {

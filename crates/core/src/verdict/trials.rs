@@ -90,12 +90,12 @@ impl<'a> Trials<'a> {
         bytes_of(self.given.inputs.iter().chain(&self.given.outputs))
     }
 
-    /// Why the implementation cannot be run again, if it cannot.
-    pub fn obstacle(&self) -> Option<&'static str> {
-        match self.implementation {
-            None => Some(wording::ONLY_OUTPUTS),
-            Some(_) => (self.bytes() > RERUN_BYTES).then_some(wording::TOO_LARGE_TO_RERUN),
-        }
+    pub fn has_implementation(&self) -> bool {
+        self.implementation.is_some()
+    }
+
+    pub fn can_rerun(&self) -> bool {
+        self.has_implementation() && self.bytes() <= RERUN_BYTES
     }
 
     pub fn has(&self, recipe: Recipe) -> bool {
@@ -125,15 +125,17 @@ impl<'a> Trials<'a> {
     }
 
     fn run(&self, recipe: Recipe) -> Result<Trial> {
-        let implementation = self.implementation.as_ref().ok_or_else(|| Error(wording::ONLY_OUTPUTS.into()))?;
-        ensure!(self.bytes() << usize::from(recipe.wider) <= RERUN_BYTES, "{}", wording::TOO_LARGE_TO_RERUN);
+        let implementation =
+            self.implementation.as_ref().ok_or_else(|| Error::Invalid(wording::ONLY_OUTPUTS.into()))?;
+        ensure!(self.bytes() << usize::from(recipe.wider) <= RERUN_BYTES, TooLarge: "{}", wording::TOO_LARGE_TO_RERUN);
         let mut inputs = self.inputs(recipe);
         let is_varied = recipe.probe.is_some() || recipe.nudge.is_some();
         let mut operands = if is_varied { self.oracle.operands(&inputs)? } else { self.given.operands.clone() };
         if recipe.wider {
-            inputs = widened(&inputs, self.storage).ok_or_else(|| Error(wording::NO_WIDER_DTYPE.into()))?;
+            inputs = widened(&inputs, self.storage).ok_or_else(|| Error::Invalid(wording::NO_WIDER_DTYPE.into()))?;
         }
-        let outputs = implementation.borrow_mut().run(&inputs).map_err(|cause| Error(wording::refusal(&cause)))?;
+        let outputs =
+            implementation.borrow_mut().run(&inputs).map_err(|cause| Error::Raised(wording::refusal(&cause)))?;
         ensure!(same_shapes(&outputs, &self.given.outputs), "{}", wording::OTHER_SHAPES);
         self.oracle.follow(&mut operands, &outputs)?;
         Ok(Trial { recipe, inputs, operands, outputs })

@@ -42,7 +42,7 @@ fn is_comment(line: &str) -> bool {
 }
 
 fn too_long() -> Error {
-    Error(format!("the case is longer than {} MiB", LONGEST >> 20))
+    Error::TooLarge(format!("the case is longer than {} MiB", LONGEST >> 20))
 }
 
 impl<R: BufRead> Entries<R> {
@@ -146,7 +146,7 @@ impl<R: BufRead> Iterator for Entries<R> {
         while self.ready.is_empty() && !self.ended {
             if let Err(cause) = self.read_line() {
                 self.ended = true;
-                self.push(self.line, Err(Error(format!("cannot read on: {cause}"))));
+                self.push(self.line, Err(Error::System(format!("cannot read on: {cause}"))));
             }
             if self.ended {
                 self.flush();

@@ -26,7 +26,7 @@ pub fn parse_noting(text: &str, warnings: &mut Vec<String>) -> Result<Call> {
         .or_else(|cause| serde_json::from_str(&quote_non_finite(text)).map_err(|_| cause))
         .map_err(|cause| {
             let message = cause.to_string();
-            Error(format!(
+            Error::Invalid(format!(
                 "bad JSON: {}",
                 if cause.line() == 1 { message.replace(" line 1 ", " ") } else { message + " of this case" }
             ))
@@ -42,7 +42,7 @@ pub fn parse_noting(text: &str, warnings: &mut Vec<String>) -> Result<Call> {
         warnings.extend(keys::unknown_in_input(input));
         let Some(name) = input["name"].as_str().map(str::trim) else { bail!("input {} has no name", nth + 1) };
         ensure!(arguments.iter().all(|known| known.name.as_deref() != Some(name)), "{name} is given twice");
-        let value = argument(input).map_err(|cause| Error(format!("{name}: {cause}")))?;
+        let value = argument(input).map_err(|cause| cause.within(&name))?;
         arguments.push(Argument { name: Some(name.into()), value });
     }
     Ok(Call { api: None, arguments })
@@ -56,7 +56,7 @@ fn range_of(input: &Json) -> Result<Option<[f64; 2]>> {
         _ => range
             .as_f64()
             .map(|only| Some([only; 2]))
-            .ok_or_else(|| Error(format!("the range {range} is not [low, high]"))),
+            .ok_or_else(|| Error::Invalid(format!("the range {range} is not [low, high]"))),
     }
 }
 
@@ -76,7 +76,7 @@ fn tensor(input: &Json, shape: &Json) -> Result<Value> {
 }
 
 fn argument(input: &Json) -> Result<Value> {
-    let field = |name: &str| input.get(name).ok_or_else(|| Error(format!("it has no {name:?}")));
+    let field = |name: &str| input.get(name).ok_or_else(|| Error::Invalid(format!("it has no {name:?}")));
     match &keys::kind(input)[..] {
         "tensor" if field("shape")?.is_null() => Ok(Value::None),
         "tensor" => tensor(input, &input["shape"]),

@@ -37,7 +37,7 @@ pub fn is_named_by(path: &Path) -> bool {
 
 pub fn cases(python: &Path) -> Result<Vec<Case>> {
     let listing = Command::new(python).args(["-m", "lastbit._worker.opinfo"]).stdin(Stdio::null()).output();
-    let listing = listing.map_err(|cause| Error(format!("cannot run {}: {cause}", python.display())))?;
+    let listing = listing.map_err(|cause| Error::System(format!("cannot run {}: {cause}", python.display())))?;
     let complaint = String::from_utf8_lossy(&listing.stderr);
     ensure!(listing.status.success(), "{NAME}: {}", complaint.trim().lines().last().unwrap_or("it cannot be listed"));
     let samples = String::from_utf8_lossy(&listing.stdout);

@@ -15,7 +15,7 @@ pub fn parse(line: &str) -> Result<Call> {
     let mut parser = Parser { line, rest: line, depth: 0 };
     let api = parser.word();
     if !api.starts_with("paddle.") || !parser.eat("(") {
-        return Err(Error(format!(
+        return Err(Error::Invalid(format!(
             "neither a JSON case nor a call of a paddle function: {:.60?}",
             line.chars().take(60).collect::<String>()
         )));
@@ -47,7 +47,7 @@ impl<'a> Parser<'a> {
         } else {
             format!("{:?}", self.rest.chars().take(20).collect::<String>())
         };
-        Err(Error(format!("expected {what} at column {column}, found {found}")))
+        Err(Error::Invalid(format!("expected {what} at column {column}, found {found}")))
     }
 
     fn eat(&mut self, token: &str) -> bool {

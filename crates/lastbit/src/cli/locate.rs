@@ -24,10 +24,12 @@ pub fn locate(mut options: Locate, environment: Environment) -> Result<u8> {
         "{} holds results already: add --overwrite, or choose another --out",
         folder.display()
     );
-    let (python, request) = (&environment.python, serde_json::to_string(&options).map_err(|e| Error(e.to_string()))?);
+    let (python, request) =
+        (&environment.python, serde_json::to_string(&options).map_err(|e| Error::System(e.to_string()))?);
     let advice = "This needs the lastbit Python package and PyTorch; LASTBIT_PYTHON names the Python that has them.";
     let status = Command::new(python).args(["-m", "lastbit._models.command", &request]).stdin(Stdio::null()).status();
-    let status = status.map_err(|cause| Error(format!("cannot run {}: {cause}\n{advice}", python.display())))?;
+    let status =
+        status.map_err(|cause| Error::System(format!("cannot run {}: {cause}\n{advice}", python.display())))?;
     match status.code() {
         Some(code) if (FINISHED..=FINISHED + 2).contains(&code) => Ok((code - FINISHED) as u8),
         Some(_) => bail!("{} ended without a result ({status}).\n{advice}", python.display()),

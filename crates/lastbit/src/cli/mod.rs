@@ -74,7 +74,7 @@ pub fn main(arguments: Vec<OsString>, python: Option<PathBuf>) -> u8 {
     let python = std::env::var_os("LASTBIT_PYTHON").map(PathBuf::from).or(python).unwrap_or("python3".into());
     let flags = arguments.iter().map(|argument| argument.to_string_lossy().into()).collect();
     execute(cli.command, run::Environment { python, flags }).unwrap_or_else(|cause| {
-        warn(&cause.0);
+        warn(&cause.to_string());
         2
     })
 }

@@ -71,7 +71,7 @@ impl Agenda {
                 _ => cases::read(path),
             };
             let is_unreadable = cases.is_err();
-            for case in cases.unwrap_or_else(|cause| one(Body::Invalid(cause.0))) {
+            for case in cases.unwrap_or_else(|cause| one(Body::Invalid(cause.to_string()))) {
                 ordinal += 1;
                 unmet.retain(|range| !is_unreadable && !range.contains(&case.number));
                 if !is_unreadable && !self.filter.takes(&case, ordinal) {
@@ -297,7 +297,7 @@ pub fn run(sweep: Sweep, saved: Saved, mode: Mode, environment: Environment) -> 
     let scratch = is_transient
         .then(tempfile::tempdir)
         .transpose()
-        .map_err(|cause| Error(format!("no temporary folder: {cause}")))?;
+        .map_err(|cause| Error::System(format!("no temporary folder: {cause}")))?;
     let folder = scratch
         .as_ref()
         .map(|scratch| scratch.path().into())
@@ -368,7 +368,7 @@ pub fn run(sweep: Sweep, saved: Saved, mode: Mode, environment: Environment) -> 
     }
     let hint = format!("; to go on, give the same command with --resume --out {}", folder.display());
     let hint = if is_transient { "" } else { &hint };
-    if !finished.map_err(|cause| Error(format!("{cause}\nThe run has stopped{hint}")))? {
+    if !finished.map_err(|cause| Error::System(format!("{cause}\nThe run has stopped{hint}")))? {
         super::warn(&format!("interrupted{hint}"));
         return Ok(INTERRUPTED);
     }

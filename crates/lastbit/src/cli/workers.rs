@@ -22,7 +22,7 @@ fn slurm_memory() -> Option<u64> {
 
 /// Of this machine, or of the container or the job that this process is in.
 pub fn total_memory() -> Result<usize> {
-    let unknown = |cause| Error(format!("the size of memory is unknown: {cause}; give --memory-limit"));
+    let unknown = |cause| Error::System(format!("the size of memory is unknown: {cause}; give --memory-limit"));
     let (mut system, us) = (System::new().map_err(unknown)?, Pid::from_u32(std::process::id()));
     system.refresh_memory();
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[us]), false, ProcessRefreshKind::nothing());
@@ -75,7 +75,7 @@ pub fn pool(
     let (keeper, greeting) =
         Worker::greet(&Launch { python: pool.python.clone(), arguments, environment: Vec::new() })?;
     let Cluster { address, resource, slots } =
-        serde_json::from_str(&greeting).map_err(|cause| Error(cause.to_string()))?;
+        serde_json::from_str(&greeting).map_err(|cause| Error::System(cause.to_string()))?;
     ensure!(slots > 0, "the Ray cluster has no {resource}");
     pool.workers = count.map_or(slots, |count| count.min(slots));
     keeper.spare();

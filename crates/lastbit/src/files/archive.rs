@@ -24,7 +24,7 @@ pub(super) struct Archive {
 }
 
 fn damaged(cause: impl std::fmt::Display) -> Error {
-    Error(format!("the zip archive is damaged or truncated: {cause}"))
+    Error::Invalid(format!("the zip archive is damaged or truncated: {cause}"))
 }
 
 impl Archive {
@@ -68,7 +68,8 @@ impl Archive {
             return self.bytes.part(member.data_start().ok_or_else(|| damaged(name))? as usize, size as usize);
         }
         self.allowance = self.allowance.checked_sub(size).ok_or_else(|| damaged("it inflates too far"))?;
-        let mut file = tempfile::tempfile().map_err(|cause| Error(format!("no temporary file for {name}: {cause}")))?;
+        let mut file =
+            tempfile::tempfile().map_err(|cause| Error::System(format!("no temporary file for {name}: {cause}")))?;
         let copied = std::io::copy(&mut member.take(size + 1), &mut file).map_err(damaged)?;
         ensure!(copied == size, "{name} does not inflate to the {size} bytes that the archive says");
         Bytes::of(&file)

@@ -158,7 +158,7 @@ pub(super) fn read(folder: &Path, hints: &Hints) -> Result<Contents> {
             Ok(Some(contents)) => members.push(Member { path: below(file), contents }),
             Ok(None) => omit(file, "it is in no known tensor format", has_extension(file, OF_TENSORS)),
             Err(cause) if has_extension(file, READABLE) => return in_file(file, Err(cause)),
-            Err(cause) => omit(file, &cause.0, true),
+            Err(cause) => omit(file, &cause.to_string(), true),
         }
         shards_missing_beside(file).iter().for_each(|shard| omit(shard, "an index names it, but it is missing", true));
     }

@@ -57,11 +57,11 @@ impl Bytes {
     }
 
     fn of(file: &File) -> Result<Self> {
-        mapping::map(file).map(Self::new).map_err(|cause| Error(cause.to_string()))
+        mapping::map(file).map(Self::new).map_err(|cause| Error::System(cause.to_string()))
     }
 
     fn open(path: &Path) -> Result<Self> {
-        File::open(path).map_err(|cause| Error(cause.to_string())).and_then(|file| Self::of(&file))
+        File::open(path).map_err(|cause| Error::System(cause.to_string())).and_then(|file| Self::of(&file))
     }
 
     fn len(&self) -> usize {
@@ -94,10 +94,10 @@ impl Bytes {
 }
 
 fn byte_count(dtype: DType, shape: &[usize]) -> Result<usize> {
-    ensure!(shape.len() <= MOST_AXES, "a tensor has {} axes; the limit is {MOST_AXES}", shape.len());
+    ensure!(shape.len() <= MOST_AXES, TooLarge: "a tensor has {} axes; the limit is {MOST_AXES}", shape.len());
     checked_count(shape)
         .and_then(|count| count.checked_mul(dtype.size()))
-        .ok_or_else(|| Error(format!("the shape {shape:?} overflows")))
+        .ok_or_else(|| Error::Invalid(format!("the shape {shape:?} overflows")))
 }
 
 /// Whether the first 64 KiB have a control character that no text or log has.

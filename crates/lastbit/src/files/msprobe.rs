@@ -84,7 +84,8 @@ impl Dump {
         };
         let json: Value = in_file(file, serde_json::from_str(&with_quoted_specials(&text::read(file)?)))?;
         let calls = json.get("data").and_then(Value::as_object);
-        let calls = calls.ok_or_else(|| Error(format!("{}: it has no object named \"data\"", file.display())))?;
+        let calls =
+            calls.ok_or_else(|| Error::Invalid(format!("{}: it has no object named \"data\"", file.display())))?;
         let mut entries = Vec::new();
         for (key, call) in calls {
             let Some(fields) = call.as_object() else { continue };
@@ -106,14 +107,15 @@ impl Dump {
         let mut contents = Contents::default();
         for (name, entry) in &self.entries {
             let tensor = match file_of(entry) {
-                _ if only_statistics => statistics(entry).ok_or(Error("it has no statistics".into())),
-                None => Err(Error("it was not saved".into())),
-                Some(file) => super::read(&self.folder.join(file), hints)
-                    .and_then(|file| file.tensors.into_values().next().ok_or(Error("its file holds no tensor".into()))),
+                _ if only_statistics => statistics(entry).ok_or(Error::Invalid("it has no statistics".into())),
+                None => Err(Error::Invalid("it was not saved".into())),
+                Some(file) => super::read(&self.folder.join(file), hints).and_then(|file| {
+                    file.tensors.into_values().next().ok_or(Error::Invalid("its file holds no tensor".into()))
+                }),
             };
             match tensor {
                 Ok(tensor) => drop(contents.tensors.insert(name.clone(), tensor)),
-                Err(cause) => contents.omitted.push(Omission::unread(name, &cause.0)),
+                Err(cause) => contents.omitted.push(Omission::unread(name, &cause.to_string())),
             }
         }
         contents

@@ -1,4 +1,7 @@
 //! NumPy's `.npy`, and `.npz` archives of them.
+//!
+//! The header goes to a parser of Python literals. `npyz` would refuse files that NumPy reads: `<f1` from
+//! `ml_dtypes`, `=f4`, and Python 2's `3L`.
 
 use lastbit_core::tensor::row_major_strides;
 use lastbit_core::{DType, Error, Result, Tensor, bail, ensure};
@@ -18,9 +21,8 @@ pub(super) fn dtype_of(code: &str, hints: &Hints) -> Result<DType> {
     Ok(match (code.get(..1), code.get(1..).and_then(|size| size.parse::<usize>().ok())) {
         // NumPy has no bfloat16 or float8, so they are saved as raw bytes, or as integers.
         (Some("V"), Some(2)) => hinted(2).unwrap_or(DType::BFloat16),
-        (Some("V"), Some(1)) => {
-            hinted(1).ok_or_else(|| Error(format!("it holds raw bytes: name their type with {DTYPE_FLAGS}")))?
-        }
+        (Some("V"), Some(1)) => hinted(1)
+            .ok_or_else(|| Error::Invalid(format!("it holds raw bytes: name their type with {DTYPE_FLAGS}")))?,
         (Some("f"), Some(1)) => DType::Float8E5M2,
         (Some("u" | "i"), Some(size @ 1..=2))
             if let Some(dtype) = hinted(size).filter(|dtype| *dtype != DType::Float16) =>
@@ -52,7 +54,7 @@ pub(super) fn parse(bytes: &Bytes, hints: &Hints) -> Result<Tensor> {
         Some(&[2 | 3, _, a, b, c, d, ..]) => (12, u32::from_le_bytes([a, b, c, d]) as usize),
         _ => bail!("it is truncated, or not of .npy version 1, 2 or 3"),
     };
-    ensure!(len <= LONGEST_HEADER, "its header claims {len} bytes; the limit is {LONGEST_HEADER}");
+    ensure!(len <= LONGEST_HEADER, TooLarge: "its header claims {len} bytes; the limit is {LONGEST_HEADER}");
     let mut rest = bytes.clone();
     rest.split_off(start)?;
     // Python 2 wrote sizes as `3L`, and some writers in C pad with zeros.
@@ -61,7 +63,7 @@ pub(super) fn parse(bytes: &Bytes, hints: &Hints) -> Result<Tensor> {
     let Ok(Value::Dict(fields)) = header.trim().parse() else { bail!("its header is no Python dict") };
     let field = |key: &str| {
         let field = fields.iter().find(|field| field.0.as_string().is_some_and(|own| own == key));
-        field.map(|field| &field.1).ok_or_else(|| Error(format!("its header has no {key}")))
+        field.map(|field| &field.1).ok_or_else(|| Error::Invalid(format!("its header has no {key}")))
     };
     let Some(descr) = field("descr")?.as_string() else { bail!("it holds records, not numbers") };
     let dtype = dtype_of(descr.trim_start_matches(['<', '>', '|', '=']), hints)?;
@@ -84,7 +86,7 @@ pub(super) fn parse_archive(archive: &mut Archive, hints: &Hints) -> Result<Cont
         match name.strip_suffix(".npy") {
             Some(stem) => match parse(&archive.member(&name)?, hints) {
                 Ok(tensor) => drop(contents.tensors.insert(stem.into(), tensor)),
-                Err(cause) => contents.omitted.push(Omission::unread(stem, &cause.0)),
+                Err(cause) => contents.omitted.push(Omission::unread(stem, &cause.to_string())),
             },
             None if name.ends_with('/') => {}
             None if is_binary(archive.member(&name)?.as_ref()) => {

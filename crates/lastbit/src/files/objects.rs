@@ -290,7 +290,7 @@ impl Walker<'_> {
 
     fn add(&mut self, name: &str, tensor: Result<Tensor>) -> Result<()> {
         match tensor {
-            Err(cause) => self.contents.omitted.push(Omission::unread(name, &cause.0)),
+            Err(cause) => self.contents.omitted.push(Omission::unread(name, &cause.to_string())),
             Ok(tensor) => {
                 let (bytes, shape) = (tensor.count() * tensor.dtype().size(), tensor.shape());
                 ensure!(bytes <= self.allowance, "tensor {name:?}: its shape {shape:?} is far larger than its data");

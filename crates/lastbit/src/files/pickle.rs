@@ -73,7 +73,7 @@ impl Pickle {
                 code => machine.step(code)?,
             }
         }
-        bail!("its pickle has more than {MOST_STEPS} steps")
+        bail!(TooLarge: "its pickle has more than {MOST_STEPS} steps")
     }
 
     /// Those of a list, tuple or set; nothing else has any.
@@ -147,7 +147,7 @@ struct Machine<'a> {
 }
 
 fn malformed() -> Error {
-    Error("its pickle is malformed or truncated".into())
+    Error::Invalid("its pickle is malformed or truncated".into())
 }
 
 impl Machine<'_> {

@@ -40,10 +40,10 @@ pub(super) fn parse(bytes: &Bytes) -> Result<Contents> {
     let Some(len) = bytes.as_ref().first_chunk().copied().map(u64::from_le_bytes) else {
         bail!("it is truncated before its header")
     };
-    ensure!(len <= LONGEST_HEADER, "its header claims {len} bytes; the limit is {LONGEST_HEADER}");
+    ensure!(len <= LONGEST_HEADER, TooLarge: "its header claims {len} bytes; the limit is {LONGEST_HEADER}");
     let mut data = bytes.part(8, bytes.len() - 8)?;
     let header: Metadata = serde_json::from_slice(data.split_off(len as usize)?.as_ref())
-        .map_err(|cause| Error(format!("bad header: {cause}")))?;
+        .map_err(|cause| Error::Invalid(format!("bad header: {cause}")))?;
     let (claimed, present) = (header.data_len(), data.len());
     ensure!(present <= claimed, "its header says {claimed} bytes of data, but {present} follow");
     let metadata = header.metadata().clone().into_iter().flatten().collect();
@@ -56,11 +56,10 @@ pub(super) fn parse(bytes: &Bytes) -> Result<Contents> {
         let declared = declared.filter(|own| DType::parse(own).is_ok_and(|own| own.size() == 1));
         match DType::parse(&declared.unwrap_or(dtype.to_string().replace("F4", "e2m1"))) {
             Ok(own) => {
-                let tensor =
-                    tensor(data, own, dtype.bitsize(), shape).map_err(|cause| Error(format!("{name}: {cause}")));
+                let tensor = tensor(data, own, dtype.bitsize(), shape).map_err(|cause| cause.within(&name));
                 contents.tensors.insert(name, tensor?);
             }
-            Err(cause) => contents.omitted.push(Omission::unread(&name, &cause.0)),
+            Err(cause) => contents.omitted.push(Omission::unread(&name, &cause.to_string())),
         }
     }
     Ok(contents)

@@ -101,7 +101,7 @@ impl Storages {
         let is_view = rest.get(2).is_some_and(|&view| !pickle.items(view).is_empty());
         ensure!(!is_view, "its storage is a view, as before PyTorch 0.4: load it and save it again");
         let (key, dtype) = (pickle.text(key), stated.map_or_else(|| dtype_of(&pickle.text(class)), Ok)?);
-        let bytes = self.data.get(&key).ok_or_else(|| Error(format!("its storage {key} is missing")))?;
+        let bytes = self.data.get(&key).ok_or_else(|| Error::Invalid(format!("its storage {key} is missing")))?;
         let native = self.native.entry((key, dtype));
         Ok((dtype, native.or_insert_with(|| bytes.clone().in_native_order(dtype, self.big_endian)).clone()))
     }

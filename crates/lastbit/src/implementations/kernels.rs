@@ -22,7 +22,7 @@ pub fn implementation(builtin: &Builtin, formula: &Formula, compatible: bool) ->
         let name = builtin.name();
         ensure!(inputs.len() == input_count, "{name}: expected {input_count} tensors, but got {}", inputs.len());
         let [x, weight, bias] = places.map(|place| place.map(|place| borrow(name, &inputs[place])).transpose());
-        let x = x?.ok_or_else(|| Error(format!("{name}: the tensor x is missing")))?;
+        let x = x?.ok_or_else(|| Error::Raised(format!("{name}: the tensor x is missing")))?;
         let call =
             Call { operator: Operator::new(&builtin, x.layout().shape()), x, weight: weight?, bias: bias?, mode };
         let result = call.forward().map_err(failed)?;
@@ -43,7 +43,10 @@ pub fn implementation(builtin: &Builtin, formula: &Formula, compatible: bool) ->
             for gradient in group.iter().flatten() {
                 let found = places.iter().zip(&passes).find(|(place, _)| **place == Some(gradient.input));
                 outputs.push(
-                    found.ok_or_else(|| Error(format!("{name}: input {} has no gradient", gradient.input)))?.1.clone(),
+                    found
+                        .ok_or_else(|| Error::Raised(format!("{name}: input {} has no gradient", gradient.input)))?
+                        .1
+                        .clone(),
                 );
             }
         }
@@ -52,11 +55,11 @@ pub fn implementation(builtin: &Builtin, formula: &Formula, compatible: bool) ->
 }
 
 fn failed(error: kernels::Error) -> Error {
-    Error(error.to_string())
+    Error::Raised(error.to_string())
 }
 
 fn borrow<'a>(operator: &str, tensor: &'a Tensor) -> Result<kernels::Tensor<'a>> {
-    let unsupported = || Error(format!("{operator}: the built-in kernels do not take {}", tensor.dtype()));
+    let unsupported = || Error::Raised(format!("{operator}: the built-in kernels do not take {}", tensor.dtype()));
     let dtype = kernels::DType::from_name(tensor.dtype().name()).ok_or_else(unsupported)?;
     let layout = Layout::new(dtype, tensor.shape(), tensor.strides()).map_err(failed)?;
     let (memory, first) = tensor.memory();
@@ -220,7 +223,7 @@ mod tests {
     #[test]
     fn other_dtypes_are_refused() -> Result<()> {
         let refusal = verdict("p_norm", &json!({}), &[("x", &[3])], DType::parse("float8_e5m2")?, false);
-        assert_eq!(refusal, Err(Error("p_norm: the built-in kernels do not take float8_e5m2".into())));
+        assert_eq!(refusal, Err(Error::Raised("p_norm: the built-in kernels do not take float8_e5m2".into())));
         Ok(())
     }
 }

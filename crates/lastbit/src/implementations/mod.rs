@@ -96,7 +96,8 @@ impl Named {
             ["lastbit", "compatible"] => (text.into(), Spec::Kernels { compatible: true }),
             ["plan", _, ..] if !text.ends_with(".json") => {
                 let name = &text["plan:".len()..];
-                Plan::check_name(name).map_err(|cause| Error(format!("{cause}; a saved plan is plan:FILE.json")))?;
+                Plan::check_name(name)
+                    .map_err(|cause| Error::Invalid(format!("{cause}; a saved plan is plan:FILE.json")))?;
                 (name.into(), Spec::NamedPlan { name: name.into() })
             }
             ["plan", _, ..] => {

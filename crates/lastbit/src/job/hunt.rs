@@ -10,7 +10,7 @@ use crate::implementations::Named;
 use crate::record::{Outcomes, Record, Status};
 
 fn hunted(session: &Session, context: &Context, named: &Named, example: &Outcomes, tries: usize) -> Result<Outcomes> {
-    let prepared = session.prepared.as_ref().ok_or(Error("hunting needs Python".into()))?;
+    let prepared = session.prepared.as_ref().ok_or(Error::Invalid("hunting needs Python".into()))?;
     let (tell, name) = (context.tell.clone(), named.name.clone());
     // Each try gets the whole time limit, and a crash is blamed on it.
     let announce = Rc::new(move |call: Option<String>| {

@@ -123,8 +123,11 @@ impl Inputs {
                 && matches!(items[..], [Value::Tensor(_), ..])
             {
                 let list = name.clone().unwrap_or_default();
-                let member =
-                    |nth| named.shift_remove(&format!("{list}_{nth}")).ok_or(Error(format!("{list}_{nth} is missing")));
+                let member = |nth| {
+                    named
+                        .shift_remove(&format!("{list}_{nth}"))
+                        .ok_or(Error::Invalid(format!("{list}_{nth} is missing")))
+                };
                 let members = (0..items.len()).map(member).collect::<Result<Vec<_>>>()?;
                 inputs
                     .call

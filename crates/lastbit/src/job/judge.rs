@@ -42,7 +42,7 @@ impl Watched {
     fn call<T>(&mut self, call: impl FnOnce(&mut dyn Kernel) -> Result<T>) -> Result<T> {
         self.calls += 1;
         // A device error in a rerun is sticky too, and must not be blamed on the next kernel.
-        let told = || call(&mut *self.inner).inspect_err(|cause| (self.tell)(Event::Raised(cause.0.clone())));
+        let told = || call(&mut *self.inner).inspect_err(|cause| (self.tell)(Event::Raised(cause.to_string())));
         watched(&*self.tell, self.name.clone(), (self.calls > 1, false), told)
     }
 }
@@ -97,8 +97,8 @@ pub(super) struct Session<'a> {
 impl<'a> Session<'a> {
     /// Fails with the record of a case that cannot be judged at all.
     pub fn open(job: &'a Job, context: &'a Context<'a>) -> Result<Self, Box<Record>> {
-        let invalid = |Error(cause)| {
-            let place = job.case.place();
+        let invalid = |cause: Error| {
+            let (cause, place) = (cause.to_string(), job.case.place());
             Box::new(job.invalid(if cause.starts_with(&place) { cause } else { format!("{place}: {cause}") }))
         };
         let inputs = Inputs::of(job).map_err(invalid)?;
@@ -115,13 +115,13 @@ impl<'a> Session<'a> {
             (None, Some(prepared)) => {
                 let problem = watched(&*context.tell, None, (false, true), || prepared.problem());
                 let (mut problem, signature) = problem.map_err(|cause| match job.case.body {
-                    Body::Saved(_) => invalid(Error(format!("the reference refuses these inputs: {cause}"))),
+                    Body::Saved(_) => invalid(Error::Invalid(format!("the reference refuses these inputs: {cause}"))),
                     _ => Box::new(refused(job, context, &**prepared, cause)),
                 })?;
                 inputs.restore_upstream(&mut problem, &signature).map_err(invalid)?;
                 (None, problem, signature)
             }
-            (None, None) => return Err(invalid(Error("a reference needs Python".into()))),
+            (None, None) => return Err(invalid(Error::Invalid("a reference needs Python".into()))),
         };
         problem.precision =
             job.settings.precision.as_deref().map(Precision::parse).transpose().map_err(invalid)?.unwrap_or_default();
@@ -247,7 +247,7 @@ impl<'a> Session<'a> {
         pairs
             .into_iter()
             .min_by(|a, b| rank(a).total_cmp(&rank(b)))
-            .ok_or_else(|| Error("the two sides share no output".into()))
+            .ok_or_else(|| Error::Invalid("the two sides share no output".into()))
     }
 
     fn verdict(&mut self, runner: &mut Runner) -> Outcomes {
@@ -309,7 +309,7 @@ impl<'a> Session<'a> {
     fn add_pairs(&mut self, runner: &Runner, record: &mut Record) -> Option<RuleResult> {
         let (rule, mut result) = (self.job.rule(), None);
         let of = |against: &str, pair: Result<Pair>| {
-            let failures = pair.map_or_else(|cause| vec![cause.0], |pair| pair.failures);
+            let failures = pair.map_or_else(|cause| vec![cause.to_string()], |pair| pair.failures);
             RuleResult { name: rule.name.clone(), against: against.into(), passed: failures.is_empty(), failures }
         };
         let earlier = std::mem::take(&mut self.runners);
@@ -338,7 +338,7 @@ impl<'a> Session<'a> {
 }
 
 /// A call that both sides refuse is skipped; one that only the reference refuses is reported.
-fn refused(job: &Job, context: &Context, prepared: &dyn Prepared, Error(cause): Error) -> Record {
+fn refused(job: &Job, context: &Context, prepared: &dyn Prepared, cause: Error) -> Record {
     let mut record =
         job.abandoned(Status::Skipped, &format!("both sides refuse the call; the reference says: {cause}"));
     for Named { name, spec } in job.implementations.iter().filter(|named| !job.lost.contains_key(&named.name)) {

@@ -42,7 +42,7 @@ pub fn render(results: &Path) -> Result<Summary> {
 }
 
 fn each_record(results: &Path, mut write: impl FnMut(&Record) -> io::Result<()>) -> io::Result<()> {
-    let read = store::read(results, |record| write(&record).map_err(|cause| Error(cause.to_string())));
+    let read = store::read(results, |record| write(&record).map_err(|cause| Error::System(cause.to_string())));
     read.map(drop).map_err(io::Error::other)
 }
 

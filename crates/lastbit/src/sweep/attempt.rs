@@ -101,7 +101,7 @@ impl Pool {
                 Ok(Event::Returned | Event::Ready | Event::Restarted) => {
                     (account.running, account.trying, account.limit) = (None, None, None)
                 }
-                Ok(Event::Failed(cause)) => return Err(Error(cause)),
+                Ok(Event::Failed(cause)) => return Err(Error::System(cause)),
                 Err(death) => break Ending::Dead(death),
             }
         };

@@ -113,7 +113,7 @@ impl Pool {
                     return if all_well {
                         Ok(true)
                     } else {
-                        Err(Error("a case stopped lastbit itself; this is a bug in lastbit".into()))
+                        Err(Error::System("a case stopped lastbit itself; this is a bug in lastbit".into()))
                     };
                 }
             }

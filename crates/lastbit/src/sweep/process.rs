@@ -81,10 +81,10 @@ impl Worker {
         let cannot_start = |cause: String, may_lack_it: bool| {
             let advice = "\nThis needs the lastbit Python package; LASTBIT_PYTHON names the Python that has it.";
             let (python, module) = (launch.python.display(), &launch.arguments[0]);
-            Error(format!("cannot run {python} -m {module}: {cause}{}", if may_lack_it { advice } else { "" }))
+            format!("cannot run {python} -m {module}: {cause}{}", if may_lack_it { advice } else { "" })
         };
         let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = piped.spawn().map_err(|cause| cannot_start(cause.to_string(), true))?;
+        let mut child = piped.spawn().map_err(|cause| Error::System(cannot_start(cause.to_string(), true)))?;
         GROUPS.lock().iter_mut().for_each(|groups| groups.push(child.id()));
         let (Some(output), Some(mut errors)) = (child.stdout.take(), child.stderr.take()) else {
             unreachable!("both are piped")
@@ -109,7 +109,8 @@ impl Worker {
             Some(line) => Ok((worker, line)),
             None => {
                 let (status, output) = worker.stop();
-                Err(cannot_start(status + &output, output.contains("No module named")))
+                let kind = if status.starts_with(KILLED) { Error::Killed } else { Error::System };
+                Err(kind(cannot_start(status + &output, output.contains("No module named"))))
             }
         }
     }
@@ -118,7 +119,7 @@ impl Worker {
     pub fn start(launch: &Launch, stopping: &AtomicBool) -> Result<Self> {
         let mut started = Self::greet(launch);
         for _ in 1..MOST_STARTS {
-            if started.as_ref().is_err_and(|cause| cause.0.contains(KILLED)) && !stopping.load(Ordering::Relaxed) {
+            if matches!(started, Err(Error::Killed(_))) && !stopping.load(Ordering::Relaxed) {
                 started = Self::greet(launch);
             }
         }

@@ -66,12 +66,14 @@ pub fn serve(host: Rc<dyn Host>, input: impl Read + Send + 'static, output: impl
     let reporter = Rc::new(Reporter { host, output: RefCell::new(output), process: std::process::id() });
     reporter.send(&Event::Ready);
     for line in jobs {
-        let job: Rc<Job> = serde_json::from_str(&line)
-            .map_err(|cause| Error(format!("the command and the Python package are of different versions: {cause}")))?;
+        let job: Rc<Job> = serde_json::from_str(&line).map_err(|cause| {
+            Error::System(format!("the command and the Python package are of different versions: {cause}"))
+        })?;
         let (teller, told) = (reporter.clone(), job.clone());
         let context = Context { host: Some(&*reporter.host), tell: Rc::new(move |event| teller.tell(&told, event)) };
         (context.tell)(
-            job.run(&context).map_or_else(|cause| Event::Failed(cause.0), |record| Event::Done(Box::new(record))),
+            job.run(&context)
+                .map_or_else(|cause| Event::Failed(cause.to_string()), |record| Event::Done(Box::new(record))),
         );
     }
     Ok(())

@@ -19,8 +19,9 @@ pub fn parse(line: &[u8]) -> Result<Record> {
     struct Versioned {
         schema: u32,
     }
-    let unreadable =
-        |cause: serde_json::Error| Error(format!("not a result: {}", cause.to_string().replace(" line 1 ", " ")));
+    let unreadable = |cause: serde_json::Error| {
+        Error::Invalid(format!("not a result: {}", cause.to_string().replace(" line 1 ", " ")))
+    };
     let Versioned { schema } = serde_json::from_slice(line).map_err(unreadable)?;
     ensure!(schema == SCHEMA, "it has schema {schema}, and this release reads {SCHEMA}");
     serde_json::from_slice(line).map_err(unreadable)
@@ -39,7 +40,7 @@ pub fn read(path: &Path, mut visit: impl FnMut(Record) -> Result<()>) -> Result<
             Ok(record) => visit(record)?,
             Err(_) if !line.ends_with(b"\n") => break,
             Err(_) if line.trim_ascii().is_empty() => {}
-            Err(cause) => return Err(Error(format!("{}:{number}: {cause}", path.display()))),
+            Err(cause) => return Err(Error::Invalid(format!("{}:{number}: {cause}", path.display()))),
         }
         whole += line.len() as u64;
     }

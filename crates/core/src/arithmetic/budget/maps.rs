@@ -264,11 +264,15 @@ fn secants(
         map.values(&shifted, image);
         let (image, moved, power) = (&*image, &*moved, if map == Map::Pow { args[1] } else { x });
         let (is_pole, is_edge) = (curve == Curve::Pole, curve == Curve::Edge);
-        let (is_power, is_log) = (map == Map::Pow, map == Map::Log);
+        let [is_power, is_log, is_tan, is_lgamma] = [Map::Pow, Map::Log, Map::Tan, Map::Lgamma].map(|own| map == own);
         each!(|i; mut slopes, x, y, variance, deviation, moved, image, power| {
             let has_pole = is_pole | (is_power & (power[i] < 0.0));
             let crosses_pole = has_pole & (moved[i] * x[i] <= 0.0) & ((y[i] != 0.0) | is_log);
-            let unbounded = crosses_pole | (is_edge & image[i].is_nan()) | (variance[i].is_infinite() & (y[i] != 0.0));
+            // A tangent rises but for its poles, and lgamma has one at each whole number up to zero.
+            let crosses_other_pole = (is_tan & ((image[i] - y[i]) * direction < 0.0))
+                | (is_lgamma & (x[i].min(moved[i]) <= 0.0) & (x[i].floor() != moved[i].floor()));
+            let unbounded = crosses_pole | crosses_other_pole
+                | (is_edge & image[i].is_nan()) | (variance[i].is_infinite() & (y[i] != 0.0));
             let secant = (image[i] - y[i]).abs() / (score * deviation[i]);
             let steeper = pick(unbounded, f64::INFINITY, slopes[i].max(secant));
             slopes[i] = pick(bends(x[i], variance[i]), steeper, slopes[i])

@@ -45,7 +45,7 @@ pub(super) fn source(program: &Program, language: Language) -> Result<String> {
         Writer { spelling: Spelling { program, language }, is_cuda, out: Source::default(), partial_bytes: 0 };
     writer.kernel()?;
     let (body, formats) = (writer.out.text, program.formats());
-    ensure!(writer.partial_bytes <= MOST_PARTIAL_BYTES[usize::from(is_cuda)], "its sums keep too many partial results");
+    ensure!(writer.partial_bytes <= MOST_PARTIAL_BYTES[usize::from(is_cuda)], TooLarge: "its sums keep too many partial results");
 
     let mut out = Source::default();
     out.lines(program.preface().iter().map(|line| format!("// {line}")).collect());

@@ -8,7 +8,7 @@ mod trees;
 mod triton;
 
 use crate::plan::Plan;
-use crate::{Error, Result, bail};
+use crate::{Result, bail};
 use program::Program;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -46,7 +46,7 @@ pub fn emit(plan: &Plan, language: Language) -> Result<String> {
         Language::Triton => triton::source(&program),
         Language::Torch => torch::source(&program),
     });
-    source.map_err(|Error(cause)| Error(format!("cannot emit this plan: {cause}")))
+    source.map_err(|cause| cause.within("cannot emit this plan"))
 }
 
 /// Lines of source, indented.

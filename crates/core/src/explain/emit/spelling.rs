@@ -212,7 +212,7 @@ impl Spelling<'_> {
             (C | Cuda, _) if is_library && map.arity() == 1 => format!("{name}(A)"),
             (Triton, _) if IN_TRITON.contains(&map) => format!("tl.{name}(A)"),
             (Torch, _) if is_library && map.arity() == 1 => format!("A.{name}()"),
-            _ => return Err(Error(format!("there is no spelling of {name} in {:?}", self.language))),
+            _ => return Err(Error::Invalid(format!("there is no spelling of {name} in {:?}", self.language))),
         };
         let goes_wide = is_library && is_single;
         let wide = |arg: &String| if goes_wide { self.cast(arg, Format::Float64) } else { arg.clone() };

@@ -51,7 +51,7 @@ impl Cast {
         let plain = Self::plain(Format::parse(format)?);
         let mode = mode.map(|name| serde_json::from_value(name.into())).transpose();
         Ok(Self {
-            mode: mode.map_err(|cause| Error(format!("rounding: {cause}")))?.unwrap_or(plain.mode),
+            mode: mode.map_err(|cause| Error::Invalid(format!("rounding: {cause}")))?.unwrap_or(plain.mode),
             saturates,
             ..plain
         })

@@ -115,7 +115,7 @@ impl Format {
         }
         let format = crate::DType::parse(name).ok().and_then(|dtype| dtype.unpacked().format());
         let known = || Self::ALL.iter().map(|format| format.name()).collect::<Vec<_>>().join(", ");
-        format.ok_or_else(|| crate::Error(format!("{name:?} is no float format: use {}", known())))
+        format.ok_or_else(|| crate::Error::Invalid(format!("{name:?} is no float format: use {}", known())))
     }
 
     pub const fn name(self) -> &'static str {

@@ -229,7 +229,8 @@ pub(in crate::verdict) fn uncertain_formula(
 
 /// The reference's outputs in float64.
 pub(in crate::verdict) fn truth(reference: &mut dyn Implementation, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-    let refused = |cause: Error| Error(format!("the reference does not run in float64: {:.200}", cause.0));
+    let refused =
+        |cause: Error| Error::Raised(format!("the reference does not run in float64: {:.200}", cause.to_string()));
     reference.run(&cast_floats(inputs, DType::Float64)).map_err(refused)
 }
 

@@ -40,7 +40,7 @@ pub(super) fn review(
                         ..reviewed
                     }
                 }
-                Err(cause) => *report = OutputJudgement::plain(&report.name, Row::NoTruth, cause.0),
+                Err(cause) => *report = OutputJudgement::plain(&report.name, Row::NoTruth, cause.to_string()),
             },
             None if report.verdict >= Verdict::Lossy && !report.is_reproduced => {
                 report.findings.splice(0..0, explanation(&run));

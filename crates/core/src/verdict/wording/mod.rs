@@ -28,7 +28,7 @@ pub(super) const OTHER_SHAPES: &str = "its outputs then have other shapes";
 
 /// An exception may have no message after its name.
 pub(super) fn refusal(cause: &Error) -> String {
-    format!("it raises {:.120}", cause.0.lines().next().unwrap_or_default().trim_end_matches([':', ' ']))
+    format!("it raises {:.120}", cause.to_string().lines().next().unwrap_or_default().trim_end_matches([':', ' ']))
 }
 
 pub(super) fn nondeterministic(differing: usize, count: usize) -> Finding {
