@@ -20,6 +20,28 @@ def test_a_result_that_is_kept_from_the_first_call_is_wrong():
     assert (result.verdict, result.row) == ("wrong", "stale")
 
 
+@pytest.mark.parametrize("part", [slice(None), slice(3, 5)], ids=str)
+def test_a_kernel_that_keeps_its_first_bias_is_wrong_unless_that_is_held(part):
+    def linear(x, weight, bias):
+        return x @ weight.T + bias
+
+    def caching(x, weight, bias):
+        bias = bias.clone()
+        bias[part] = inputs[2][part]
+        return linear(x, weight, bias)
+
+    inputs = torch.randn(9, 20), torch.randn(12, 20), torch.randn(12)
+    result = lastbit.check(caching, linear, inputs)
+    assert (result.row, 'hold="bias"' in result.reason) == ("stale", True)
+    assert lastbit.check(caching, linear, inputs, hold="bias").verdict == "sound"
+
+
+def test_a_kernel_may_work_one_argument_out_from_another():
+    x = torch.randn(9, 20)
+    result = lastbit.check(lambda x, _: x - x.mean(0), lambda x, mean: x - mean, (x + 3, (x + 3).mean(0)))
+    assert result.passed
+
+
 def test_a_maximum_that_is_kept_between_calls_is_wrong():
     largest = torch.zeros(())
 

@@ -65,3 +65,30 @@ def test_a_small_wrong_scale_in_attention_is_named():
     inputs = tuple(torch.randn(3, 4, 512, 32).bfloat16())
     result = lastbit.check(lambda q, k, v: rounding_attention(q.float() * 1.01, k, v).to(q.dtype), attention, inputs)
     assert (result.verdict, result.findings[0].kind) == ("wrong", "edit")
+
+
+def test_a_float16_clamp_that_some_rows_lack_is_found():
+    def reference(a, b):
+        return F.silu(a.clamp(max=7)) * b.clamp(-7, 7)
+
+    def kernel(a, b):
+        y = reference(a, b)
+        y[700:703] = F.silu(a[700:703].clamp(max=7)) * b[700:703]
+        return y
+
+    result = lastbit.check(kernel, reference, tuple(torch.randn(2, 2048, 1024).half()))
+    assert result.verdict == "wrong" and "indices 700:703 of axis 0" in str(result)
+
+
+def test_a_narrow_running_sum_is_no_wrong_factor():
+    def kernel(x):
+        total = sum((x * x).T.contiguous()).float()[:, None]
+        return (x.float() * (total / 2048 + 1e-6).rsqrt()).to(x.dtype)
+
+    result = lastbit.check(kernel, lambda x: rms_norm(x, 1), (torch.randn(1500, 2048).bfloat16(),))
+    assert (result.verdict, result.findings[0].kind) == ("lossy", "narrow_accumulator")
+
+
+def test_a_sound_case_that_is_too_large_to_probe_says_so():
+    assert "on these inputs alone" in str(lastbit.check(torch.exp, torch.exp, (torch.randn(3_000_000),)))
+    assert "on these inputs alone" not in str(lastbit.check(torch.exp, torch.exp, (torch.randn(3000),)))

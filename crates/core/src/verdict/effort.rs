@@ -24,6 +24,12 @@ pub(super) fn most_probes(work: usize) -> usize {
     (least / work.max(1)).max(evaluations)
 }
 
+/// The further probes of an input that one has cast doubt on.
+pub(super) const MOST_FOLLOW_UPS: usize = 2;
+
+/// The inputs that are tried as the one which a stale kernel ignores.
+pub(super) const MOST_IGNORED: usize = 8;
+
 /// The nudges that a large case gets, and one that fails whatever they show.
 pub(super) const FEW_NUDGES: u64 = 5;
 pub(super) const GROSS_NUDGES: u64 = 2;

@@ -2,11 +2,12 @@
 //!
 //! The user's own run is judged first. If it passes, other runs may still show a bug, by the same table.
 
+use std::cell::Cell;
 use std::rc::Rc;
 
 use super::case::Case;
 use super::decide::{Facts, Row, Size, decide};
-use super::effort::{RERUN_WHEN_SOUND, Step, most_probes};
+use super::effort::{MOST_FOLLOW_UPS, MOST_IGNORED, RERUN_WHEN_SOUND, Step, most_probes};
 use super::evidence::{Evidence, Wider, harmless_allowance};
 use super::limits::{FORM_LEAVES, LARGEST_RMS};
 use super::report::{self, Decision};
@@ -105,7 +106,7 @@ fn on_telling_inputs<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
         let (row, evidence) = examine(given, case.rerun(Step::Probe, Recipe::probing(variation)).ok()?)?;
         if row.passes() && !evidence.tight.power.truth_is_zero {
             let row = if given.size == Size::Tight && row == Row::Tight { Row::Tight } else { Row::Harmless };
-            return Some(Decision { row, other: None, proved_by: Some(variation) });
+            return Some(Decision { proved_by: Some(variation), ..Decision::given(row) });
         }
         accusation(given, variation, row, evidence).filter(|_| may_vary(given, variation))
     })
@@ -139,9 +140,30 @@ fn stale<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
     // and symmetry survive a doubling.
     let fails_whatever_holds =
         || given.case.oracle.has_steps() && [Variation::Turned, DOUBLED].into_iter().all(|v| fails(v).is_some());
-    let is_stale = differing(&fresh, &given.trial, given.output) == 0 || fails_whatever_holds();
-    let (row, evidence) = is_stale.then(|| examine(given, fresh))??;
-    (row.verdict() == Verdict::Wrong).then(|| Decision::by(Row::Stale, evidence))
+    let is_unchanged = differing(&fresh, &given.trial, given.output) == 0;
+    let ignored = if is_unchanged { None } else { ignored_input(given, &fresh) };
+    let (row, evidence) =
+        (is_unchanged || ignored.is_some() || fails_whatever_holds()).then(|| examine(given, fresh))??;
+    // An error that the old values of one input take away is no lost digits, whatever it looks like.
+    let least = if ignored.is_some() { Verdict::Lossy } else { Verdict::Wrong };
+    (row.verdict() >= least).then(|| Decision { ignored, ..Decision::by(Row::Stale, evidence) })
+}
+
+/// The input whose new values alone made a fresh run fail, and changed none of its wrong elements. A kernel that works
+/// that input out from the others is not meant: it fails with the old values too.
+fn ignored_input(given: &Evidence, fresh: &Trial) -> Option<usize> {
+    let (case, output) = (given.case, given.output);
+    (case.oracle.has_steps() && case.trials.variable.len() > 1).then_some(())?;
+    let budget =
+        (case.harmless(case.storage), harmless_allowance(fresh, output, case.storage, given.tight.power.scale));
+    let wrong = case.budgets.measure_once(None, (fresh, output), budget).ok()?.offenders;
+    case.trials.variable.iter().copied().take(MOST_IGNORED).find(|&kept| {
+        let variation = Variation::ShakeAllBut { kept };
+        let is_same =
+            |other: Rc<Trial>| wrong.iter().all(|sample| other.outputs[output].get(sample.index) == sample.actual);
+        case.rerun(Step::Probe, Recipe::probing(variation)).is_ok_and(is_same)
+            && probe(given, variation).is_some_and(|(_, holds)| holds)
+    })
 }
 
 /// In a wider dtype rounding error collapses, and a bug stays. Casts that the kernel hard-codes stay too, so
@@ -191,11 +213,23 @@ fn on_probes<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
         variations.truncate(most_probes(case.effort.work));
         case.effort.skip(Step::Probe, wording::TOO_COSTLY);
     }
-    variations.into_iter().filter(is_affordable).find_map(|variation| {
+    let suspected = Cell::new(None);
+    let accuses = |variation: Variation| {
         let (trial, _) = probe(given, variation).filter(|(_, holds)| !holds && may_vary(given, variation))?;
         let (row, evidence) = examine(given, trial)?;
+        suspected.set(suspected.get().or(variation.input().filter(|_| row == Row::Lasting)));
         accusation(given, variation, row, evidence)
-    })
+    };
+    // An error that lasts on inputs which prove nothing earns other probes of that input, whatever they cost.
+    let follow_up = || {
+        let input = suspected.get()?;
+        probes::usual(given)
+            .into_iter()
+            .filter(|usual| usual.input() == Some(input))
+            .take(MOST_FOLLOW_UPS)
+            .find_map(&accuses)
+    };
+    variations.into_iter().filter(is_affordable).find_map(&accuses).or_else(follow_up)
 }
 
 /// A row of zeros, as padding has, gives a quantiser a maximum of zero to divide by.

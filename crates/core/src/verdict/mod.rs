@@ -39,6 +39,7 @@ pub use schemes::Precision;
 pub use trials::kept;
 pub use variations::{Statistics, statistics};
 pub(crate) use variations::{Variation, variable};
+pub use wording::LARGE_AND_SOUND;
 
 use crate::{Result, Tensor};
 

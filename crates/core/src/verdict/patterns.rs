@@ -48,6 +48,9 @@ fn regions_along(seen: &[usize], size: usize, axis: &str) -> Vec<(f64, usize, St
     let mut regions = vec![(share(tail), tail, stretch("last", tail)), (share(head), head, stretch("first", head))];
     match seen.iter().fold(0, |step, at| gcd(step, at - first)) {
         0 => regions.push((share(1), size, format!("index {first} of {axis}"))),
+        1 if seen.len() == head - first && first > 0 && head < size => {
+            regions.push((share(seen.len()), size * seen.len(), format!("indices {first}:{head} of {axis}")))
+        }
         // Any two places share some step.
         step if step == 1 || (seen.len() < 4 && seen.len() < 3.max(size / step)) => {}
         step => {

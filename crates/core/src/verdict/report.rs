@@ -19,11 +19,13 @@ pub(super) struct Decision<'a> {
     pub other: Option<Evidence<'a>>,
     /// The inputs on which a pass had the power that it lacks on the user's.
     pub proved_by: Option<Variation>,
+    /// The input whose first values a stale kernel keeps.
+    pub ignored: Option<usize>,
 }
 
 impl<'a> Decision<'a> {
     pub fn given(row: Row) -> Self {
-        Self { row, other: None, proved_by: None }
+        Self { row, other: None, proved_by: None, ignored: None }
     }
 
     pub fn by(row: Row, other: Evidence<'a>) -> Self {

@@ -15,6 +15,8 @@ pub(crate) enum Variation {
     Nudge(u64),
     /// A nudge that also moves each value by up to a quarter.
     Shake(u64),
+    /// The first shake, of all inputs but one.
+    ShakeAllBut { kept: usize },
     /// Large values at the ends of one axis of one input, where dropped tails and padded lanes hide.
     Ends { input: usize, axis: usize, deviations: u16 },
     /// One input, or all, scaled to a size near 2^exponent, where a wrong epsilon shows.
@@ -108,7 +110,7 @@ impl Variation {
     /// The one input that it changes, unless it changes all.
     pub(super) fn input(self) -> Option<usize> {
         match self {
-            Self::Nudge(_) | Self::Shake(_) | Self::Turned => None,
+            Self::Nudge(_) | Self::Shake(_) | Self::ShakeAllBut { .. } | Self::Turned => None,
             Self::Scaled { input, .. } | Self::Times { input, .. } | Self::Shuffled { input } => input,
             Self::Ends { input, .. }
             | Self::Shifted { input, .. }
@@ -139,6 +141,11 @@ impl Variation {
         variable: &[usize],
         known: impl Fn(usize) -> Statistics,
     ) -> Vec<Tensor> {
+        if let Self::ShakeAllBut { kept } = self {
+            let mut shaken = Self::Shake(1).apply_knowing(inputs, variable, known);
+            shaken[kept] = inputs[kept].clone();
+            return shaken;
+        }
         let mut varied = inputs.to_vec();
         for input in self.input().map_or(variable.to_vec(), |input| vec![input]) {
             let (old, is_later) = (&inputs[input], variable.first() != Some(&input));
@@ -188,6 +195,7 @@ impl Variation {
                     if value == 0.0 { value } else { value * factor + jitter * value.signum() }
                 })
             }
+            Self::ShakeAllBut { .. } => Self::Shake(1).change(tensor, stats),
             Self::Ends { axis, deviations, .. } => {
                 let (size, span) = (tensor.shape()[axis], row_major_strides(tensor.shape())[axis] as usize);
                 let (key, reach) = (Key::new(axis as u64), f64::from(deviations) * stats.spread());

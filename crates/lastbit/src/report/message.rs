@@ -1,6 +1,6 @@
 //! One implementation's result in a few lines, for a failed test and for every report.
 
-use lastbit_core::verdict::Short;
+use lastbit_core::verdict::{LARGE_AND_SOUND, Short};
 
 use crate::record::{Excess, Outcomes, Status};
 
@@ -52,6 +52,9 @@ pub fn details(outcomes: &Outcomes) -> Vec<String> {
     lines.extend(
         outcomes.skipped.iter().find(|entry| entry.starts_with("gradient")).map(|entry| format!("skipped {entry}")),
     );
+    if outcomes.label() == "sound" && outcomes.skipped.iter().any(|entry| entry.ends_with(LARGE_AND_SOUND)) {
+        lines.push(format!("on these inputs alone: {LARGE_AND_SOUND}, so check a small shape too"));
+    }
     if let Some(obstacle) = &outcomes.obstacle {
         lines.push(format!("judged on a sampled basis: {obstacle}"));
     }

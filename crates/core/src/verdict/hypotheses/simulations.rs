@@ -113,9 +113,9 @@ fn accumulating_plans(evidence: &Evidence, accurate: &Plan) -> Vec<(Form, Plan)>
         }
         // These add one term at a time, which a large product cannot afford.
         let lanes = [2, 4, 8, 16, 32].map(|count| Order::lanes(count, Finish::Sequential));
-        for order in
-            [Order::Sequential].into_iter().chain(lanes).filter(|_| evidence.case.work(evidence.output) < 4 * LARGE)
-        {
+        let has_small_focus = evidence.focus().is_some_and(|(replay, _)| replay.work < LARGE / 2);
+        let is_affordable = has_small_focus || evidence.case.work(evidence.output) < 4 * LARGE;
+        for order in [Order::Sequential].into_iter().chain(lanes).filter(|_| is_affordable) {
             plans.push((Form::Accumulator(total), accurate.clone().summing(Summation { accumulator: total, order })));
         }
     }

@@ -20,7 +20,7 @@ use crate::{Error, Format};
 pub(super) const SOUND: &str = "as accurate as wide intermediates with one final rounding";
 pub(super) const ONLY_OUTPUTS: &str = "it is not called again";
 pub(super) const TOO_LARGE_TO_RERUN: &str = "that would need over 1 GiB";
-pub(super) const LARGE_AND_SOUND: &str = "a sound case of over 16 MiB is not run again";
+pub const LARGE_AND_SOUND: &str = "a sound case of over 16 MiB is not run again";
 pub(super) const TOO_LARGE_FOR_SAMPLES: &str = "signed samples of the error would need over 6 GiB";
 pub(super) const TOO_COSTLY: &str = "some were left out for cost";
 pub(super) const NO_WIDER_DTYPE: &str = "its inputs have no wider dtype";
@@ -50,7 +50,7 @@ fn inputs(evidence: &Evidence, variation: Variation) -> String {
     let names = evidence.case.oracle.has_steps().then_some(&evidence.case.formula.inputs);
     let name = variation.input().zip(names).map_or("the inputs", |(input, names)| &names[input].name);
     match variation {
-        Variation::Nudge(_) | Variation::Shake(_) => "slightly different inputs".into(),
+        Variation::Nudge(_) | Variation::Shake(_) | Variation::ShakeAllBut { .. } => "slightly different inputs".into(),
         Variation::Ends { axis, deviations, .. } => {
             format!("values of {deviations} deviations at the ends of axis {axis} of {name}")
         }
@@ -197,6 +197,12 @@ pub(super) fn reason(given: &Evidence, decision: &Decision, edit: Option<&Findin
         }
         Row::Quantised | Row::Statistical => unreachable!("these have procedures and words of their own"),
         Row::Unrepeatable => "a later, identical call gives another result, by more than rounding".into(),
+        Row::Stale if let Some(input) = decision.ignored => {
+            let name = &given.case.formula.inputs[input].name;
+            format!(
+                "it keeps to the first values of {name}, and does not follow others; if it is meant to, give hold=\"{name}\""
+            )
+        }
         Row::Stale => {
             "it is right on the first inputs that it gets, but does not follow others of the same kind".into()
         }
