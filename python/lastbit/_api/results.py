@@ -62,7 +62,7 @@ class Result:
 
 
 def passes(record: dict[str, Any], strict: bool = False) -> bool:
-    return _native.passes(json.dumps(record), strict)
+    return _native.passes(json.dumps(record), bool(strict))
 
 
 def result_of(record: dict[str, Any], message: str, strict: bool) -> Result:

@@ -144,9 +144,9 @@ fn stale<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
     let ignored = if is_unchanged { None } else { ignored_input(given, &fresh) };
     let (row, evidence) =
         (is_unchanged || ignored.is_some() || fails_whatever_holds()).then(|| examine(given, fresh))??;
-    // An error that the old values of one input take away is no lost digits, whatever it looks like.
-    let least = if ignored.is_some() { Verdict::Lossy } else { Verdict::Wrong };
-    (row.verdict() >= least).then(|| Decision { ignored, ..Decision::by(Row::Stale, evidence) })
+    // An error that the old values of one input take away is no rounding, whatever form it fits.
+    let is_proved = ignored.is_some() && evidence.size == Size::Beyond;
+    (is_proved || row.verdict() == Verdict::Wrong).then(|| Decision { ignored, ..Decision::by(Row::Stale, evidence) })
 }
 
 /// The input whose new values alone made a fresh run fail, and changed none of its wrong elements. A kernel that works

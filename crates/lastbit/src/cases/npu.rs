@@ -42,7 +42,7 @@ pub fn parse_noting(text: &str, warnings: &mut Vec<String>) -> Result<Call> {
         warnings.extend(keys::unknown_in_input(input));
         let Some(name) = input["name"].as_str().map(str::trim) else { bail!("input {} has no name", nth + 1) };
         ensure!(arguments.iter().all(|known| known.name.as_deref() != Some(name)), "{name} is given twice");
-        let value = argument(input).map_err(|cause| cause.within(&name))?;
+        let value = argument(input).map_err(|cause| cause.within(name))?;
         arguments.push(Argument { name: Some(name.into()), value });
     }
     Ok(Call { api: None, arguments })
