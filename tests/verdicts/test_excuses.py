@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from opacity import opaque
 
 import lastbit
 
@@ -67,7 +68,7 @@ def test_two_identical_runs_may_differ_by_rounding_and_by_no_more():
     assert (result.verdict, result.row) == ("wrong", "unrepeatable")
 
 
-def test_tf32_must_predict_the_error_and_a_named_precision_rules_it_out():
+def test_tf32_is_no_excuse_on_a_cpu_unless_it_is_named():
     def cut(x):
         return (x.float().view(torch.int32) & -8192).view(torch.float32)
 
@@ -75,7 +76,8 @@ def test_tf32_must_predict_the_error_and_a_named_precision_rules_it_out():
         return (cut(a) @ cut(b)).to(a.dtype)
 
     inputs = torch.randn(30, 200), torch.randn(200, 40)
-    assert lastbit.check(with_tf32, torch.matmul, inputs).verdict == "rounded"
+    assert lastbit.check(opaque(with_tf32), torch.matmul, inputs).verdict == "lossy"
+    assert lastbit.check(with_tf32, torch.matmul, inputs, precision="tf32").verdict == "rounded"
     assert lastbit.check(with_tf32, torch.matmul, inputs, precision=torch.float32).verdict == "lossy"
     assert lastbit.check(lambda a, b: (a.half() @ b.half()).to(a.dtype), torch.matmul, inputs).verdict == "lossy"
     assert lastbit.check(lambda a, b: a @ b * 1.0002, torch.matmul, inputs).verdict == "wrong"

@@ -174,6 +174,12 @@ pub struct Outcomes {
     /// The steps that were left out, in whole or in part, each with its reason.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub skipped: Vec<String>,
+    /// What a user may expect to be judged and was not, such as a gradient or a buffer, each with its reason.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub not_judged: Vec<String>,
+    /// Of a pass: the smallest relative error of a whole output that it rules out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resolution: Option<f64>,
     /// The row of the decision table that gave the verdict.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub row: Option<String>,
@@ -222,6 +228,9 @@ pub struct Finding {
     pub output: String,
     #[serde(default)]
     pub evidence: String,
+    /// The line that it is about, as "file.py:42".
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -429,6 +438,7 @@ impl Outcomes {
                 kind: f.kind.name().into(),
                 output: output.name.clone(),
                 evidence: f.evidence.clone(),
+                source: f.source.clone(),
             })
         });
         let (basis, obstacle) = match basis {

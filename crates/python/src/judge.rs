@@ -29,11 +29,12 @@ struct Observed {
     skipped: Vec<String>,
     changes: Vec<(usize, String)>,
     layout: Option<String>,
+    lacks_tf32: bool,
 }
 
 impl From<Observed> for FirstRun {
-    fn from(Observed { outputs, left_out, skipped, changes, layout }: Observed) -> Self {
-        Self { outputs: unwrap_all(outputs), left_out, skipped, changes, layout }
+    fn from(Observed { outputs, left_out, skipped, changes, layout, lacks_tf32 }: Observed) -> Self {
+        Self { outputs: unwrap_all(outputs), left_out, skipped, changes, layout, lacks_tf32 }
     }
 }
 

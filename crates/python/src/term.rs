@@ -112,8 +112,9 @@ impl Builder {
         self.with(|f| f.set_backward(backward));
     }
 
-    fn begin_call(&self, name: &str, dtype: &str) -> PyResult<()> {
-        self.with(|f| DType::parse(dtype).map(|dtype| f.begin_call(name, dtype))).or_raise()
+    #[pyo3(signature = (name, dtype, source = None, names = Vec::new()))]
+    fn begin_call(&self, name: &str, dtype: &str, source: Option<&str>, names: Vec<(f64, String)>) -> PyResult<()> {
+        self.with(|f| DType::parse(dtype).map(|dtype| f.begin_call(name, dtype, source, &names))).or_raise()
     }
 
     fn input(&self, name: &str, dtype: &str, shape: Vec<usize>, fixed: bool) -> PyResult<Term> {

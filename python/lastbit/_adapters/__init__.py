@@ -37,6 +37,9 @@ class Adapter(Protocol):
 
     def device(self, tensor: Any) -> str: ...
 
+    def lacks_tf32(self, device: str) -> bool:
+        """Whether the device is known to keep every bit of a float32 product's factors."""
+
     def locate(self, tensor: Any) -> tuple[Hashable, View] | None:
         """What identifies the tensor's storage, and its place there. None if it has no plain strided memory."""
 

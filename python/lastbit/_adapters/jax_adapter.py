@@ -39,6 +39,10 @@ def device(tensor: Any) -> str:
     return "cpu" if place.platform == "cpu" else f"{place.platform}:{jax.devices(place.platform).index(place)}"
 
 
+def lacks_tf32(device: str) -> bool:
+    return device.startswith("cpu")
+
+
 def locate(tensor: Any) -> None:
     return None
 

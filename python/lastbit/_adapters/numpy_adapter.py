@@ -57,6 +57,10 @@ def root_of(array: Any) -> Any:
     return root
 
 
+def lacks_tf32(device: str) -> bool:
+    return device.startswith("cpu")
+
+
 def locate(tensor: Any) -> tuple[Hashable, View] | None:
     array = dlpack.readable(tensor)
     if not isinstance(array, np.ndarray) or array.size == 0 or not has_whole_strides(array):

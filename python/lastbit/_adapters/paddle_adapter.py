@@ -46,6 +46,10 @@ def device(tensor: Any) -> str:
     return str(tensor.place).removeprefix("Place(").removesuffix(")")
 
 
+def lacks_tf32(device: str) -> bool:
+    return device.startswith("cpu")
+
+
 def locate(tensor: Any) -> tuple[Hashable, View] | None:
     if 0 in tensor.shape or not tensor.is_dense():
         return None

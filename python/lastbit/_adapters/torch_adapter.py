@@ -70,6 +70,15 @@ def device(tensor: torch.Tensor) -> str:
     return str(tensor.device)
 
 
+def lacks_tf32(device: str) -> bool:
+    kind = torch.device(device).type
+    if kind == "cuda":
+        return torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0)
+    # A CPU has none, unless it is asked for narrower products.
+    asked = getattr(getattr(torch.backends.mkldnn, "matmul", None), "fp32_precision", None)
+    return kind == "mps" or (kind == "cpu" and asked not in ("tf32", "bf16"))
+
+
 def locate(tensor: torch.Tensor) -> tuple[Hashable, View] | None:
     if tensor.layout != torch.strided or tensor.numel() == 0 or tensor.is_neg() or tensor._is_zerotensor():
         return None

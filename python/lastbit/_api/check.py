@@ -92,7 +92,6 @@ def check(
         and (record["verdict"], record["basis"]) == ("wrong", "formula")
     ):
         message += f"\n  the reference was taken for PyTorch code, where {runner.framework} may have other defaults"
-    record["skipped"] = [*record.get("skipped", ()), *problem.signature.skipped, *first.skipped]
     announce({**record, "device": runner.main_device})
     return result_of(record, message, strict)
 

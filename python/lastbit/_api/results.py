@@ -22,6 +22,8 @@ class Finding:
     kind: str
     output: str
     evidence: str
+    # The line that it is about, as "file.py:42".
+    source: str | None = None
 
     def __str__(self) -> str:
         return f"{self.kind} in {self.output}: {self.evidence}"
@@ -50,6 +52,8 @@ class Result:
     row: str = ""
     # The steps that were left out, each with its reason.
     skipped: tuple[str, ...] = ()
+    # Of a pass: the smallest relative error of a whole output that it rules out.
+    resolution: float | None = None
 
     def __bool__(self) -> bool:
         return self.passed
@@ -83,6 +87,7 @@ def result_of(record: dict[str, Any], message: str, strict: bool) -> Result:
         unjudged=record.get("unjudged", 0.0),
         row=record.get("row", ""),
         skipped=tuple(record.get("skipped", ())),
+        resolution=record.get("resolution"),
     )
 
 

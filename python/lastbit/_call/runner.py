@@ -39,6 +39,7 @@ class FirstRun(NamedTuple):
     skipped: list[str]
     changes: list[tuple[int, str]]
     layout: str | None
+    lacks_tf32: bool = False
 
 
 @dataclass
@@ -261,7 +262,8 @@ class Runner:
         first, signature = self.run(inputs, observe=True), self.signature
         if signature.leaves and set(range(len(first.outputs))[-2 * len(signature.leaves) :]) <= set(first.left_out):
             raise ValueError("there is nothing to differentiate: the kernel gives no input a gradient")
-        return first._replace(layout=signature.placement.oddity(signature.argument_names()))
+        layout = signature.placement.oddity(signature.argument_names())
+        return first._replace(layout=layout, lacks_tf32=self.adapter.lacks_tf32(self.main_device))
 
     def run_packed(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return replace(self, packs=True)(inputs)

@@ -58,7 +58,6 @@ def in_full(subject: Subject, call: Call, problem: Problem, runner: Runner, firs
     runner = runner if subject.reruns else replace(runner, once=True)
     first = first or runner.first_run(problem.native.inputs)
     record, message = judged(problem, first, runner if subject.reruns else None, subject.check_dtype)
-    record["skipped"] = [*record.get("skipped", ()), *problem.signature.skipped, *first.skipped]
     return with_verdict(call, {**record, "device": runner.main_device}, message)
 
 

@@ -15,7 +15,7 @@ from lastbit._models.calls import described
 from lastbit._models.following import Pair
 from lastbit._models.judging import Trial
 from lastbit._models.outcome import Outcome
-from lastbit._models.sides import Model, Side
+from lastbit._models.sides import Model
 from lastbit._models.unit import ORIGINAL, PORT, Unit
 from lastbit._models.values import INSIDE, broken_elements, is_same
 from lastbit._models.weights import Weights
@@ -105,15 +105,6 @@ def examine(
     return Examined(with_weights(unit, with_overflow(unit, outcome)), trial, unit.own_difference())
 
 
-def takes_tf32(outcome: Outcome) -> bool:
-    return any("TF32" in finding["evidence"] for finding in outcome.record["findings"])
-
-
-def has_tf32(port: Side) -> bool:
-    """Whether it may have. A CPU has none, unless it is asked for narrower products."""
-    return not port.can_run or port.device != "cpu" or torch.get_float32_matmul_precision() != "highest"
-
-
 def judged(unit: Unit, grad: bool, borrows: bool, probed: dict[Hashable, str] | None) -> tuple[Trial, Outcome]:
     port = unit.sides[PORT]
     trial = Trial(unit, grad and port.can_run, borrows=borrows)
@@ -124,15 +115,12 @@ def judged(unit: Unit, grad: bool, borrows: bool, probed: dict[Hashable, str] | 
     if unit.is_mended and not port.can_run:
         return trial, Outcome.plain("undecided", "its recorded inputs already hold NaN or infinity")
     key = None if borrows or probed is None else repeats.signature(trial)
-    if probed and key in probed and (outcome := trial.recorded()).passes and not takes_tf32(outcome):
+    if probed and key in probed and (outcome := trial.recorded()).passes:
         outcome.record["skipped"] = [f"reruns: both sides make the same calls as in {probed[key]}, which passed them"]
         return trial, outcome
     outcome = trial.replayed() if port.can_run else trial.recorded()
-    if probed is not None and key is not None and outcome.passes and not takes_tf32(outcome):
+    if probed is not None and key is not None and outcome.passes:
         probed[key] = unit.pair.port.path
-    if outcome.passes and takes_tf32(outcome) and not has_tf32(port):
-        trial = Trial(unit, grad, borrows=borrows, precision="float32")
-        outcome = trial.replayed()
     if outcome.passes:
         is_first = port.can_run and all(call.nth == 0 for call in unit.calls[PORT])
         if is_first and not (borrows or unit.is_mended or trial.repeats_its_record()):

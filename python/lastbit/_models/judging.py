@@ -54,9 +54,7 @@ class Logged:
 class Trial:
     """A unit's problem, which the port's runs are judged on."""
 
-    def __init__(
-        self, unit: Unit, grad: bool, *, borrows: bool = False, surroundings: Any = None, precision: str | None = None
-    ) -> None:
+    def __init__(self, unit: Unit, grad: bool, *, borrows: bool = False, surroundings: Any = None) -> None:
         self.unit, around = unit, surroundings or contextlib.nullcontext
         self.candidate = Replay(unit, PORT, borrows=borrows, surroundings=around)
         self.reference = Replay(unit, ORIGINAL, surroundings=around)
@@ -67,7 +65,7 @@ class Trial:
             renamed = (x for x, w in unit.weights.items() if w.name.split(".")[-1] != (w.partner or "").split(".")[-1])
             self.leaves = sorted(set(self.leaves) - set(renamed), key=self.leaves.index)
         self.logged: Logged | None = None
-        self.precision = precision
+        self.precision: str | None = None
         try:
             self.problem = self.posed()
         except Exception:
@@ -114,7 +112,6 @@ class Trial:
 
     def outcome(self, first: FirstRun, runner: Logged | None) -> Outcome:
         record, message = judged(self.problem, first, cast("Runner | None", runner), check_dtype=False)
-        record["skipped"] = [*record.get("skipped", ()), *self.problem.signature.skipped, *first.skipped]
         record["device"] = self.unit.sides[PORT].device
         return Outcome.of(record, message, {f"output_{name}": name for name in self.unit.outputs})
 
@@ -133,7 +130,9 @@ class Trial:
         """Judges what the port gave in its recorded run."""
         outputs = self.recorded_outputs()
         self.logged = Logged(self.original, [(self.problem.native.inputs, outputs)], is_complete=False)
-        return self.outcome(FirstRun(outputs, [], [], [], None), None)
+        # A dump does not say which device it was made on.
+        lacks_tf32 = self.unit.sides[PORT].can_run and self.port.adapter.lacks_tf32(self.port.main_device)
+        return self.outcome(FirstRun(outputs, [], [], [], None, lacks_tf32), None)
 
     def repeats_its_record(self) -> bool:
         assert self.logged is not None

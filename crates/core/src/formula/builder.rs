@@ -118,9 +118,16 @@ impl Builder {
         formula.backward_start = formula.backward_start.or(backward.then_some(formula.nodes.len()));
     }
 
-    /// Says which call of the reference the nodes that follow belong to, and the dtype of its result.
-    pub fn begin_call(&self, name: &str, dtype: DType) {
-        self.set_origin(Origin { call: Some(name.into()), format: dtype.format(), ..Origin::default() });
+    /// Says which call of the reference the nodes that follow belong to: its operator, the dtype of its result, its
+    /// line, and the names of its numbers.
+    pub fn begin_call(&self, name: &str, dtype: DType, source: Option<&str>, names: &[(f64, String)]) {
+        self.set_origin(Origin {
+            call: Some(name.into()),
+            source: source.map(Into::into),
+            names: names.iter().map(|(number, name)| (*number, name[..].into())).collect(),
+            format: dtype.format(),
+            ..Origin::default()
+        });
     }
 
     pub(super) fn set_origin(&self, origin: Origin) {

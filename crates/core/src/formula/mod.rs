@@ -251,6 +251,10 @@ impl Output {
 pub(crate) struct Origin {
     /// The operator's name, such as "clamp". The nodes of one call share the allocation.
     pub call: Option<Arc<str>>,
+    /// The reference's line that made the call, as "file.py:42".
+    pub source: Option<Arc<str>>,
+    /// The reference's own names for the numbers that it gave the call, such as `self.scaling`.
+    pub names: Vec<(f64, Arc<str>)>,
     /// The format of the call's result, where the reference is known to have one.
     pub format: Option<Format>,
     /// The narrowest format that the reference casts the node to.
@@ -306,7 +310,8 @@ impl Formula {
     }
 
     pub(crate) fn origin(&self, id: Id) -> &Origin {
-        static UNKNOWN: Origin = Origin { call: None, format: None, cast: None, any_order: false };
+        static UNKNOWN: Origin =
+            Origin { call: None, source: None, names: Vec::new(), format: None, cast: None, any_order: false };
         self.origins.get(id).unwrap_or(&UNKNOWN)
     }
 

@@ -18,6 +18,8 @@ pub(super) struct Case<'a> {
     pub storage: Format,
     /// Whether the user named that format. Then any step may be rounded to it, and none to TF32 unless it is that.
     pub is_named: bool,
+    /// The kernel is known to run on a device without TF32.
+    pub lacks_tf32: bool,
     /// The function that the formula was lowered from.
     pub reference: Option<RefCell<&'a mut dyn Implementation>>,
     pub trials: Trials<'a>,

@@ -123,11 +123,13 @@ impl Kind {
 pub struct Finding {
     pub kind: Kind,
     pub evidence: String,
+    /// The reference's line that it is about, as "file.py:42".
+    pub source: Option<String>,
 }
 
 impl Finding {
     fn new(kind: Kind, evidence: impl Into<String>) -> Self {
-        Self { kind, evidence: evidence.into() }
+        Self { kind, evidence: evidence.into(), source: None }
     }
 }
 

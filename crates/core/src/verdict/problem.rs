@@ -118,7 +118,7 @@ impl Problem<'_> {
             let form = other_form.as_ref().unwrap_or(&formula);
             let following = oracle::following(form);
             let oracle = following.as_deref().unwrap_or(form);
-            let rules = Rules { fixed: &self.fixed, storage: formula.storage(), precision: self.precision.format };
+            let rules = Rules { fixed: &self.fixed, storage: formula.storage(), precision: self.precision };
             let mut judgement = match followed_run(oracle, &self.inputs, outputs) {
                 Ok(given) => rules.judge(oracle, given, implementation.as_deref_mut(), self.reference.as_deref_mut()),
                 Err(cause) => Judgement::undecided(cause.to_string()),
@@ -167,7 +167,7 @@ impl Problem<'_> {
                 }
             };
         malformed(sampled.formula(), outputs).unwrap_or_else(|| {
-            let rules = Rules { fixed: &self.fixed, storage: sampled.storage, precision: self.precision.format };
+            let rules = Rules { fixed: &self.fixed, storage: sampled.storage, precision: self.precision };
             let mut judgement =
                 rules.judge(&sampled, given_run(&self.inputs, sampled.given.clone(), outputs), implementation, None);
             for ((report, actual), truth) in judgement.outputs.iter_mut().zip(outputs).zip(sampled.truth()) {
@@ -226,7 +226,7 @@ impl Problem<'_> {
 struct Rules<'a> {
     fixed: &'a [bool],
     storage: Format,
-    precision: Option<Format>,
+    precision: Precision,
 }
 
 impl Rules<'_> {
@@ -237,7 +237,7 @@ impl Rules<'_> {
         implementation: Option<&mut (dyn Implementation + '_)>,
         reference: Option<&mut (dyn Implementation + '_)>,
     ) -> Judgement {
-        let (formula, storage) = (oracle.formula(), self.precision.unwrap_or(self.storage));
+        let (formula, storage) = (oracle.formula(), self.precision.format.unwrap_or(self.storage));
         let effort = Effort::new(
             Schedule::new(formula, &formula.roots()).work + bytes_of(given.inputs.iter().chain(&given.outputs)),
         );
@@ -246,7 +246,8 @@ impl Rules<'_> {
             oracle,
             formula,
             storage,
-            is_named: self.precision.is_some(),
+            is_named: self.precision.format.is_some(),
+            lacks_tf32: self.precision.lacks_tf32,
             reference: reference.map(|reference| RefCell::new(reference as &mut dyn Implementation)),
             trials: Trials::new(given, self.fixed, storage, oracle, implementation),
             budgets: Budgets::new(formula, &effort),

@@ -30,6 +30,8 @@ pub struct FirstRun {
     pub changes: Vec<(usize, String)>,
     /// How the inputs differ from packed copies, if they do.
     pub layout: Option<String>,
+    /// It is known to have run on a device without TF32.
+    pub lacks_tf32: bool,
 }
 
 /// An implementation that works on a framework's tensors, where it can do more than return outputs.
@@ -154,9 +156,12 @@ pub fn judge(
     mut kernel: Option<&mut (dyn Kernel + '_)>,
     dtypes: Dtypes,
 ) -> Judged {
+    problem.precision.lacks_tf32 = first.lacks_tf32;
     let rerun = kernel.as_deref_mut().map(|kernel| kernel as &mut dyn Implementation);
     let (judgement, basis) = verdict(problem, (&first.outputs, &first.left_out), rerun, dtypes);
     let mut outcomes = Outcomes::new(&judgement, &basis);
+    outcomes.not_judged.splice(0..0, signature.skipped.iter().chain(&first.skipped).cloned());
+    outcomes.skipped.extend(signature.skipped.iter().chain(&first.skipped).cloned());
 
     let is_at_fault = judgement.verdict() >= Verdict::Lossy && !judgement.malformed;
     if let (true, Some(layout), Some(kernel)) = (is_at_fault, &first.layout, kernel)
@@ -169,13 +174,14 @@ pub fn judge(
             let evidence = format!("it is {} on packed copies of the inputs; in this call {layout}", packed.name());
             // It is the cause of a wrong result. Lost digits have their own.
             let place = if judgement.verdict() == Verdict::Wrong { 0 } else { outcomes.findings.len() };
-            outcomes.findings.insert(place, Finding { kind: STRIDES.into(), output, evidence });
+            outcomes.findings.insert(place, Finding { kind: STRIDES.into(), output, evidence, source: None });
         }
     }
     outcomes.findings.extend(first.changes.iter().map(|(input, how)| Finding {
         kind: CHANGES_INPUT.into(),
         output: signature.slots[*input].name.clone(),
         evidence: format!("{how}, which the reference leaves alone"),
+        source: None,
     }));
     Judged { outcomes, malformed: judgement.malformed }
 }

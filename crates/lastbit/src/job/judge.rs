@@ -259,7 +259,6 @@ impl<'a> Session<'a> {
         if judged.malformed {
             return Outcomes::without_verdict(Status::Error, format!("{}: {}", self.job.case.place(), outcomes.reason));
         }
-        outcomes.skipped.extend(self.signature.skipped.iter().chain(&runner.first.skipped).cloned());
         if self.job.once.contains(&runner.name) {
             outcomes.reason += "; it crashed or hung when called again, so no rerun counts";
         }

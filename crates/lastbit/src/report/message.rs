@@ -49,9 +49,7 @@ pub fn details(outcomes: &Outcomes) -> Vec<String> {
     if !others.is_empty() {
         lines.push(format!("also failing: {}", others.join(", ")));
     }
-    lines.extend(
-        outcomes.skipped.iter().find(|entry| entry.starts_with("gradient")).map(|entry| format!("skipped {entry}")),
-    );
+    lines.extend(outcomes.not_judged.iter().map(|entry| format!("not judged: {entry}")));
     if outcomes.label() == "sound" && outcomes.skipped.iter().any(|entry| entry.ends_with(LARGE_AND_SOUND)) {
         lines.push(format!("on these inputs alone: {LARGE_AND_SOUND}, so check a small shape too"));
     }

@@ -114,7 +114,7 @@ pub(super) fn has_float32_product(evidence: &Evidence) -> bool {
 
 /// TF32's budget, if the case may use TF32 and the error is within it.
 pub(super) fn within_tf32(evidence: &Evidence) -> Option<Measure> {
-    let may_use = !evidence.case.is_named && has_float32_product(evidence);
+    let may_use = !evidence.case.is_named && !evidence.case.lacks_tf32 && has_float32_product(evidence);
     let (model, allowance) = (Model { tf32: true, ..Model::harmless(Format::Float32) }, evidence.broken().allowance);
     may_use
         .then(|| evidence.case.budgets.measure(evidence.place(), model, allowance).ok())?

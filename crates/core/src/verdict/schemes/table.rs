@@ -79,13 +79,15 @@ pub struct Precision {
     pub format: Option<Format>,
     /// The operands may be quantised by this.
     pub scheme: Option<&'static str>,
+    /// The kernel is known to run on a device without TF32.
+    pub lacks_tf32: bool,
 }
 
 impl Precision {
     /// A dtype, TF32 or a scheme. An 8-bit dtype stands for its scheme.
     pub fn parse(text: &str) -> Result<Self> {
         let name = match (DType::parse(text), Format::parse(text)) {
-            (_, Ok(format)) if !format.is_narrow() => return Ok(Self { format: Some(format), scheme: None }),
+            (_, Ok(format)) if !format.is_narrow() => return Ok(Self { format: Some(format), ..Self::default() }),
             (_, Ok(Format::Float8E4M3 | Format::Float8E4M3Fnuz)) => "fp8",
             (_, Ok(Format::Float8E5M2 | Format::Float8E5M2Fnuz)) => "fp8_e5m2",
             (Ok(dtype), _) => dtype.name(),
@@ -94,7 +96,7 @@ impl Precision {
         let mut schemes = VARIANTS.map(|variant| variant.scheme).to_vec();
         schemes.dedup();
         match schemes.iter().find(|scheme| scheme.eq_ignore_ascii_case(name)) {
-            Some(scheme) => Ok(Self { format: None, scheme: Some(scheme) }),
+            Some(scheme) => Ok(Self { scheme: Some(scheme), ..Self::default() }),
             None => bail!("unknown precision {text:?}: use a float dtype, tf32 or one of {}", schemes.join(", ")),
         }
     }
