@@ -17,6 +17,7 @@ import torch
 
 KEY_NAME = "TESTING_ONLY_GenericMode"
 INTERNALS: Any = torch._C
+OPERATORS: Any = torch._ops
 KEY = INTERNALS._dispatch_key_parse(KEY_NAME)
 ONLY_KEY = INTERNALS.DispatchKeySet(KEY)
 
@@ -45,6 +46,10 @@ def libraries() -> tuple[torch.library.Library, ...]:
     others.fallback(torch.library.fallthrough_kernel, KEY_NAME)
     for op in (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default):
         aten.impl(op, functools.partial(allocate, op), KEY_NAME)
+    # Higher-order operators, such as `cond`, are dispatched in Python, where that fallback does not reach.
+    OPERATORS._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(KEY)
+    for higher_order in OPERATORS._higher_order_ops.values():
+        higher_order.fallthrough(KEY)
     return others, aten
 
 
