@@ -13,6 +13,24 @@ A PyTorch reference gets a formula if each ATen operator that it calls is a view
 decomposition in PyTorch that ends in those. Decompositions cover most activations, losses and their backward
 passes. In-place and `out=` variants go with their operator. Anything else is judged on the
 [sampled basis](verdicts.md#without-a-formula), and the result names the operator that stood in the way.
+
+## Operators that take functions
+
+In a reference these run as plain operators, without the compiler, so they have gradients on every device. In a
+kernel they run as PyTorch runs them.
+
+| Operator | In the formula |
+|---|---|
+| `flex_attention` | `score_mod`, `mask_mod`, the tensors that they capture, `scale`, grouped heads, the logsumexp |
+| `cond` | Both branches, if the predicate depends on a float input |
+| `scan`, `associative_scan`, `map` | Every step |
+| `while_loop` | Every step, if the number of steps depends on no float input |
+
+- As in PyTorch, a block mask's list of blocks counts only under `torch.compile`. Otherwise `mask_mod` alone does.
+- Where a formula has both branches of a `cond`, each must run on the given inputs and change none of them, and
+  their results must have equal shapes. A predicate from integers, or from an input of one element, picks its branch
+  instead, and those inputs keep their values.
+- Any other higher-order operator is judged on the sampled basis.
 """
 
 TOPICS = {

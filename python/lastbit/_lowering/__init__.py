@@ -37,9 +37,10 @@ from lastbit._lowering import (  # noqa: F401  (they fill the table)
     windows,
 )
 from lastbit._lowering.choices import Choices, Choosing, Noting
+from lastbit._lowering.eager import EAGER
 from lastbit._lowering.lower import Lowering
 from lastbit._lowering.recorder import NeedsValues, record
-from lastbit._lowering.trace import Trace, Unsupported, is_dense, is_whole
+from lastbit._lowering.trace import Trace, Unsupported, is_dense
 from lastbit._lowering.undefined import undefined_elements as undefined_elements
 from lastbit._native import Tensor
 
@@ -143,7 +144,7 @@ def whole_trace(runner: Runner, inputs: Sequence[Tensor], forward: Traced) -> Tr
     """Every output and gradient of the runner's signature."""
     signature = runner.signature
     found: list[bool] = []
-    if signature.leaves is None and signature.changed == forward.signature.changed:
+    if signature.leaves is None and signature.changed == forward.signature.changed and not signature.updated:
         return replace(forward, signature=signature)
 
     def one_pass(tensors: list[torch.Tensor], ones: bool) -> tuple[list[Any], list[Any]]:
@@ -167,8 +168,7 @@ def whole_trace(runner: Runner, inputs: Sequence[Tensor], forward: Traced) -> Tr
 def lower(trace: Trace, signature: Signature) -> Lowered:
     lowering, leaves, upstream = Lowering(), signature.leaves or (), signature.places(Role.UPSTREAM)
     forward = len(trace.outputs) - 2 * len(leaves)
-    floats = [nth for nth, output in enumerate(trace.outputs[:forward]) if not is_whole(output.dtype)]
-    only = floats[0] if len(upstream) == 1 else None
+    only = signature.seeded[0] if len(upstream) == 1 else None
     roles = [None] * forward + [(leaf, only, seed) for seed in (next(iter(upstream), None), None) for leaf in leaves]
     try:
         slots = zip(signature.slots, trace.inputs, strict=True)
@@ -199,6 +199,7 @@ def problem(
         inputs, signature = inputs + constants, specialised.adding([Slot("constant", Role.CONSTANT)] * len(constants))
     if not traced.written and all(source.view is None for source in signature.placement.sources):
         runner = replace(runner, lend=for_tracing)
+    runner = replace(runner, surroundings=lambda: EAGER)
     result = _native.Problem(inputs, signature.for_core(), names, lowered.basis, runner, precision)
     elements = sum(math.prod(view.shape) for view in (*trace.inputs, *trace.captured, *trace.outputs))
     if not lowered.confirmed and elements <= LARGEST_CONFIRMED_AT_ONCE:

@@ -33,7 +33,7 @@ def with_true_kinks(calls: Sequence[Call]) -> list[Call]:
             storage, source = -1 - len(rewritten), call.args[0]
             strides = torch.empty(source.shape, device="meta").stride()
             copy = copies[call.results, BACKWARD[call.op]] = source._replace(storage=storage, strides=strides, offset=0)
-            rewritten.append(Call(aten.clone.default, (source,), (), copy, call.backward))
+            rewritten.append(Call(aten.clone.default, (source,), (), copy, call.backward, call.origin))
         elif call.backward and call.op in BACKWARD.values():
             upstream, result, *others = call.args
             call = call._replace(args=(upstream, copies.get((result, call.op), result), *others))

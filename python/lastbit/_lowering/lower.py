@@ -83,7 +83,8 @@ class Lowering:
                 self.builder.set_backward(call.backward)
                 result_dtype = next(filter(None, views_in(call.results))).dtype
                 result_dtype = result_dtype.to_real() if result_dtype.is_complex else result_dtype
-                self.builder.begin_call(functional(call.op).overloadpacket.__name__, dtype_name(result_dtype))
+                name = functional(call.op).overloadpacket.__name__
+                self.builder.begin_call(name, dtype_name(result_dtype), *call.origin)
                 call = kept_quantization(call, trace)
             results = self.apply(call, memory)
             for place, result in zip(views_in(call.results), results, strict=False):

@@ -11,12 +11,15 @@ from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.overrides import TorchFunctionMode
 
+from lastbit._lowering.branches import both_branches
 from lastbit._lowering.choices import SELECTIONS, is_selection
+from lastbit._lowering.higher_order import COND, Unrolling, is_higher_order, one_branch
+from lastbit._lowering.origins import Origins, next_node
 from lastbit._lowering.quantised import int4_places, int4_product
 from lastbit._lowering.trace import (
     EMPTY,
+    NOWHERE,
     Call,
     Interceptor,
     Trace,
@@ -94,6 +97,10 @@ class Recorder(Interceptor):
         self.selections: list[torch.Tensor] = []
         self.chosen_by: dict[int, frozenset[int]] = {}
         self.choices: set[int] = set()
+        # Whether it makes selections that a plain run may not make, in a branch of `cond`.
+        self.selects_in_branch = False
+        # A decomposition's calls belong to the call that it replaces.
+        self.origins = None if shapes_only else Origins(record.__code__)
 
     def number(self, tensor: torch.Tensor) -> int | None:
         if tensor.layout != torch.strided:
@@ -146,6 +153,25 @@ class Recorder(Interceptor):
             self.obstacle = self.obstacle or obstacle
             raise
 
+    def higher_order(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self.obstacle = self.obstacle or Unsupported(f"the higher-order operator {op.name()} has no formula")
+        raise self.obstacle
+
+    def cond(self, pred: Any, *branches_and_operands: Any) -> Any:
+        try:
+            if not isinstance(pred, torch.Tensor) or self.specialise([pred]):
+                return one_branch(pred, *branches_and_operands)
+            count, selections, written, self.written = self.count, len(self.selections), self.written, set()
+            result = both_branches(pred, *branches_and_operands)
+            if any(number < count or number in self.foreign for number in self.written if number is not None):
+                raise Unsupported("a branch of torch.cond changes a tensor that it did not make")
+        except Unsupported as obstacle:
+            self.obstacle = self.obstacle or obstacle
+            raise
+        self.written |= written
+        self.selects_in_branch |= len(self.selections) > selections
+        return result
+
     def dispatch(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         kind, name = traits(op), op.overloadpacket.__name__
         if name in VIEWS_OR_COPIES:
@@ -159,6 +185,9 @@ class Recorder(Interceptor):
             raise Unsupported(f"{op} is random")
         if name.startswith("_assert") or name == "_linalg_check_errors":
             return None
+        if name == "_to_copy" and not isinstance(args[0], torch.Tensor):
+            # `vmap` makes a tensor of a Python number so.
+            return self.call(aten.scalar_tensor.default, args, {"dtype": op(*args, **kwargs).dtype})
         if name == "_efficientzerotensor":
             return self.call(aten.zeros.default, args, kwargs)
         if name.startswith("_foreach_") and (single := for_one_tensor(op)) is not None:
@@ -274,7 +303,9 @@ class Recorder(Interceptor):
             return result if written else self.constant(result)
         arg_views, kwarg_views = each(torch.Tensor, self.view, (args, tuple(kwargs.items())))
         result_views = each(torch.Tensor, lambda tensor: self.view(tensor, is_result=True), result)
-        self.calls.append(Call(op, arg_views, kwarg_views, result_views, torch._C._current_graph_task_id() != -1))
+        backward = torch._C._current_graph_task_id() != -1
+        origin = self.origins.of_call(op, args, kwargs, backward) if self.origins else NOWHERE
+        self.calls.append(Call(op, arg_views, kwarg_views, result_views, backward, origin))
         sources = frozenset().union(*(self.sources.get(number, ()) for number in numbers))
         chosen_by = frozenset().union(*(self.chosen_by.get(number, ()) for number in numbers))
         for tensor in results:
@@ -299,14 +330,16 @@ class Recorder(Interceptor):
         return shaped(op, args, kwargs, read[0].device), False
 
 
-class EscapeGuard(TorchFunctionMode):
-    """Catches the ways out of PyTorch, which would freeze a value into the formula."""
+class FunctionWatcher(Unrolling):
+    """Catches the ways out of PyTorch, which would freeze a value into the formula, and notes autograd's nodes."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_higher_order(func):
+            return super().__torch_function__(func, types, args, kwargs)
         name = getattr(func, "__name__", "")
         try:
             # Through anything but a list, the function could also write.
@@ -316,7 +349,13 @@ class EscapeGuard(TorchFunctionMode):
         except Unsupported as obstacle:
             self.recorder.obstacle = self.recorder.obstacle or obstacle
             raise
-        return func(*args, **(kwargs or {}))
+        if (origins := self.recorder.origins) is None:
+            return func(*args, **(kwargs or {}))
+        origins.function, first_node, first_call = name, next_node(), len(self.recorder.calls)
+        result = func(*args, **(kwargs or {}))
+        if nodes := range(first_node, next_node()):
+            origins.note_nodes(nodes, self.recorder.calls[first_call:])
+        return result
 
 
 def record(
@@ -333,13 +372,16 @@ def record(
     may be written to, and then every call is computed.
     """
     recorder = Recorder(inputs, discrete, shapes_only, owned)
+    usual_cond = COND.set(recorder.cond)
     try:
-        with EscapeGuard(recorder), recorder:
+        with FunctionWatcher(recorder), recorder:
             outputs = function()
     except Exception:
         # The function may have wrapped the obstacle in an error of its own.
         if recorder.obstacle is None:
             raise
+    finally:
+        COND.reset(usual_cond)
     if recorder.obstacle is not None:
         raise recorder.obstacle
     if not all(isinstance(output, torch.Tensor) for output in outputs):
@@ -350,5 +392,7 @@ def record(
     # Indices that are returned stay open, since the verdict accepts any order of tied ones.
     returned = (recorder.chosen_by.get(view.storage, ()) for view in views if not view.dtype.is_floating_point)
     choices = {nth: recorder.selections[nth] for nth in sorted(recorder.choices.difference(*returned))}
+    if choices and recorder.selects_in_branch:
+        raise Unsupported("it reads the indices of a selection, and also selects inside torch.cond")
     captured, values = tuple(recorder.captured), recorder.captured_values
     return Trace(recorder.inputs, captured, calls, views, written, pinned, values, choices, recorder.allocates)

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lastbit._lowering.eager import EAGER
+from lastbit._lowering.higher_order import is_higher_order
 from lastbit._lowering.no_dynamo import without_dynamo
 
 ALIASES = frozenset({"_unsafe_view", "lift_fresh", "unsafe_split", "unsafe_split_with_sizes"})
@@ -25,8 +27,38 @@ class Unsupported(Exception):
 
 
 class Interceptor(TorchDispatchMode):
+    """Its `__torch_dispatch__` gets ATen calls alone, also from inside `flex_attention`, `cond` and the loops."""
+
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()  # type: ignore[no-untyped-call]
+        if (own := vars(cls).get("__torch_dispatch__")) is None:
+            return
+
+        def dispatch(self: Interceptor, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if is_higher_order(op):
+                return self.higher_order(op, args, kwargs or {})
+            return own(self, op, types, args, kwargs)
+
+        cls.__torch_dispatch__ = dispatch  # type: ignore[method-assign,assignment]
+
+    def higher_order(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """An operator that takes functions and has no plain form. Its steps stay unseen."""
+        return op(*args, **kwargs)
+
+    def __enter__(self) -> Any:
+        EAGER.__enter__()
+        return super().__enter__()  # type: ignore[no-untyped-call]
+
+    def __exit__(self, *error: Any) -> None:
+        try:
+            super().__exit__(*error)  # type: ignore[no-untyped-call]
+        finally:
+            EAGER.__exit__()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -45,12 +77,23 @@ class View(NamedTuple):
     is_neg: bool = False
 
 
+class Origin(NamedTuple):
+    """Where the user's code makes a call, as "file.py:42", and its names there for the call's numbers."""
+
+    source: str | None = None
+    names: tuple[tuple[float, str], ...] = ()
+
+
+NOWHERE = Origin()
+
+
 class Call(NamedTuple):
     op: Any
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
     results: Any
     backward: bool
+    origin: Origin = NOWHERE
 
 
 @dataclass(frozen=True)
