@@ -171,14 +171,17 @@ def differentiate(
     return outputs, [torch.zeros_like(leaf) if id(leaf) in reached else None for leaf in leaves]
 
 
+def is_users_backward(node: Any) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction) and "SameMemory" not in node.name()  # type: ignore[attr-defined]
+
+
 def leaves_behind(outputs: Sequence[torch.Tensor]) -> set[int]:
     """By their `id`, through PyTorch's own backward functions. A user's may well have forgotten a gradient."""
     pending: list[Any] = [y.grad_fn for y in outputs]
     seen = set()
     while pending:
         node = pending.pop()
-        is_a_users = isinstance(node, torch.autograd.function.BackwardCFunction) and "SameMemory" not in node.name()  # type: ignore[attr-defined]
-        if node is not None and node not in seen and not is_a_users:
+        if node is not None and node not in seen and not is_users_backward(node):
             seen.add(node)
             pending += [earlier for earlier, _ in node.next_functions]
     return {id(node.variable) for node in seen if hasattr(node, "variable")}

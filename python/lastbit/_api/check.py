@@ -13,6 +13,7 @@ from lastbit._call.arguments import Arguments
 from lastbit._call.gradients import Grad
 from lastbit._call.problem import Problem, native, prepare
 from lastbit._call.runner import FirstRun, Runner
+from lastbit._call.selection import Outputs
 
 
 @dataclass
@@ -53,6 +54,8 @@ def check(
     hold: str | Sequence[str] = (),
     check_dtype: bool = True,
     reruns: bool = True,
+    outputs: Outputs = None,
+    upstream: Any = None,
 ) -> Result:
     """Judges `candidate(*inputs, **kwargs)` against the true result of `reference`.
 
@@ -62,7 +65,7 @@ def check(
         reference: A PyTorch function or module, or the name of a built-in operator.
         inputs: A tuple of arguments, or a dict of keyword arguments. Tensors may lie in lists, dicts, dataclasses
             and Hugging Face's caches. An argument that the reference changes is judged like an output.
-        grad: Also judge gradients: of each float input and parameter, or of the named ones.
+        grad: Also judge gradients: of each float input and parameter that the reference uses, or of the named ones.
         strict: Fail `rounded` too, and a candidate that changes an input which the reference leaves alone.
         precision: The format that intermediates may be rounded to, if not the narrowest in the call. Or the scheme
             that the kernel quantises by where the reference does not, such as "fp8", "mxfp4" or "int8".
@@ -70,6 +73,10 @@ def check(
         hold: The names of inputs that keep their values in every run.
         check_dtype: With False a result of another dtype than the reference's is judged, in that dtype.
         reruns: With False the candidate is called once, and only those outputs are judged.
+        outputs: The results to judge, as indices into what the reference returns or as names in `Result.outputs`.
+            Gradients flow from these alone, and the candidate need not return the others. All by default.
+        upstream: The gradient that flows into each returned result, or None for a result that gets none. Random
+            ones by default. It needs `grad`.
     """
     __tracebackhide__ = True
     strict, arguments = strict or SESSION.strict, Arguments.of(inputs, kwargs)
@@ -79,9 +86,9 @@ def check(
             listener(record, [tensor for _, tensor in arguments.tensors()], strict)
 
     try:
-        problem, runner = prepare(candidate, reference, arguments, grad, precision, hold=hold, check_dtype=check_dtype)
-        runner = runner if reruns else replace(runner, once=True)
-        first = runner.first_run(problem.native.inputs)
+        options: dict[str, Any] = {"hold": hold, "check_dtype": check_dtype, "outputs": outputs, "upstream": upstream}
+        problem, runner = prepare(candidate, reference, arguments, grad, precision, state=True, **options)
+        problem, runner, first = problem.first_run(runner if reruns else replace(runner, once=True))
         record, message = judged(problem, first, runner if reruns else None, check_dtype)
     except Exception as error:
         announce({"status": "error", "reason": f"{type(error).__name__}: {error}"})
@@ -108,11 +115,13 @@ def assert_accurate(
     hold: str | Sequence[str] = (),
     check_dtype: bool = True,
     reruns: bool = True,
+    outputs: Outputs = None,
+    upstream: Any = None,
 ) -> Result:
     """Takes the arguments of `check`, and raises AssertionError unless the candidate passes."""
     __tracebackhide__ = True
     options: dict[str, Any] = {"kwargs": kwargs, "hold": hold, "check_dtype": check_dtype, "reruns": reruns}
-    result = check(candidate, reference, inputs, grad, strict, precision, **options)
+    result = check(candidate, reference, inputs, grad, strict, precision, outputs=outputs, upstream=upstream, **options)
     if not result.passed:
         raise AssertionError(result)
     return result

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from lastbit import _adapters
+from lastbit._call.modules import is_object
 from lastbit._native import Tensor
 
 # The keys, indices and attributes that lead to a value.
@@ -107,14 +108,14 @@ def replaced(value: Any, tensors: Iterator[Any], inside: tuple[Any, ...] = ()) -
     return record
 
 
-def outputs_of(result: Any) -> list[tuple[str, Any]]:
+def outputs_of(result: Any, is_lenient: bool = False) -> list[tuple[str, Any]]:
     """The tensors and numbers that a function returned. A record's text and a cache's numbers are settings."""
     found = []
     for path, value, inside in walk(result, ("output",)):
         is_number = isinstance(value, (int, float, complex, np.generic))
         if is_tensor(value) or (is_number and not any(map(is_cache, inside))):
             found.append((name_of(path), value))
-        elif value is not None and not any(is_record(outer) or is_cache(outer) for outer in inside):
+        elif value is not None and not is_lenient and not any(is_record(outer) or is_cache(outer) for outer in inside):
             raise TypeError(f"{name_of(path)} is a {type(value).__name__}, not a tensor")
     return found
 
@@ -137,11 +138,17 @@ class Arguments:
             return cls((), {**inputs, **(kwargs or {})})
         return cls(tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,), dict(kwargs or {}))
 
+    def values(self, names: Sequence[str]) -> Iterator[tuple[Path, Any]]:
+        named = [(names[nth] if nth < len(names) else f"input_{nth}", value) for nth, value in enumerate(self.args)]
+        return (leaf[:2] for name, value in (*named, *self.kwargs.items()) for leaf in walk(value, (name,)))
+
     def tensors(self, names: Sequence[str] = ()) -> list[tuple[Path, Any]]:
         """Each tensor with its path; `names` are those of the positional arguments."""
-        named = [(names[nth] if nth < len(names) else f"input_{nth}", value) for nth, value in enumerate(self.args)]
-        found = (leaf for name, value in (*named, *self.kwargs.items()) for leaf in walk(value, (name,)))
-        return [(path, value) for path, value, _ in found if is_tensor(value)]
+        return [(path, value) for path, value in self.values(names) if is_tensor(value)]
+
+    def objects(self, names: Sequence[str] = ()) -> list[tuple[str, Any]]:
+        """The modules and other objects among them, by name."""
+        return [(name_of(path), value) for path, value in self.values(names) if is_object(value)]
 
     def with_tensors(self, tensors: Sequence[Any]) -> Arguments:
         return Arguments(*replaced((self.args, self.kwargs), iter(tensors)))

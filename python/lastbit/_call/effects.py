@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lastbit import _adapters, _native
+from lastbit._call.omissions import grouped
 from lastbit._call.placement import bits, bits_of, filled
 from lastbit._call.runner import Called, Runner
 from lastbit._call.signature import Role, Signature
@@ -45,6 +46,18 @@ def with_results(signature: Signature, called: Called, in_place: Sequence[str]) 
     return replace(updated, returned=returned, changed=changed, echoes=echoes)
 
 
+def with_updates(signature: Signature, called: Called, inputs: Sequence[Tensor]) -> Signature:
+    """Adds the weights that one run of the reference left with other values."""
+    updated, rebuilt = [], {}
+    for place, tensor in sorted(called.weights.items()):
+        before, after = inputs[place], None if tensor is None else _adapters.to_native(tensor).parts()
+        if after is None or (after.shape, after.dtype) != (before.shape, before.dtype):
+            rebuilt[signature.slots[place].name] = "the reference gives it another shape or dtype, as it would a cache"
+        elif not same_bits(before, after):
+            updated.append(place)
+    return replace(signature, updated=tuple(updated), skipped=(*signature.skipped, *grouped("update of", rebuilt)))
+
+
 def by_running(runner: Runner, inputs: Sequence[Tensor]) -> tuple[Signature, list[Output]]:
     """The signature with the reference's results, and what its outputs are like."""
     adapter, signature = runner.adapter, runner.signature
@@ -52,7 +65,7 @@ def by_running(runner: Runner, inputs: Sequence[Tensor]) -> tuple[Signature, lis
         tensors = runner.copies(inputs)[0]
         passed = signature.placement.arguments(tensors, adapter)
         earlier = [(adapter.version(x), _adapters.to_native(x).copied()) for x in passed]
-        called = runner.forward(tensors)
+        called = runner.forward(tensors, with_weights=signature.has_state)
         # A write may leave the bits as they were, and a raw pointer's write is not counted.
         in_place = [
             name
@@ -63,6 +76,7 @@ def by_running(runner: Runner, inputs: Sequence[Tensor]) -> tuple[Signature, lis
             or (adapter.version(x) != version and len(signature.placement.members[source.input]) == 1)
         ]
         signature = with_results(signature, called, in_place)
+        signature = with_updates(signature, called, inputs) if signature.has_state else signature
         outputs = map(_adapters.to_native, replace(runner, signature=signature).outputs(called))
         return signature, [Output(y.dtype, y.shape) for y in outputs]
 

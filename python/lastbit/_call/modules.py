@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import inspect
 import os
 import threading
@@ -13,6 +14,9 @@ from typing import Any
 from lastbit._adapters import framework_of
 
 CONTAINERS = (dict, OrderedDict, list, set)
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+# A module that may have nothing to do with the call gets no copy of a parameter with more elements.
+MAX_COPIED = 1 << 16
 
 
 class Turn:
@@ -31,8 +35,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=TURN.after_fork)
 
 
+def torch_weights() -> Any:
+    return importlib.import_module("lastbit._adapters.torch_weights")
+
+
 def is_module(function: object) -> bool:
-    return any(kind.__module__ == "torch.nn.modules.module" for kind in type(function).__mro__)
+    return any(
+        (kind.__module__, kind.__name__) == ("torch.nn.modules.module", "Module") for kind in type(function).__mro__
+    )
 
 
 def state_of(function: Any) -> dict[str, Any]:
@@ -52,9 +62,9 @@ def items_of(container: Any) -> list[Any]:
 
 
 def contents_of(owner: Any) -> list[Any]:
-    """An object's attributes, and the items of those that are containers."""
-    attributes = items_of(vars(owner))
-    return attributes + [item for own in attributes if type(own) in (*CONTAINERS, tuple) for item in items_of(own)]
+    """An object's attributes, with the items of each container in its place. Numbers and text are left out."""
+    groups = (items_of(own) if type(own) in (*CONTAINERS, tuple) else (own,) for own in vars(owner).values())
+    return [item for group in groups for item in group if type(item) not in ATOMS]
 
 
 def owners_in(roots: Iterable[Any]) -> list[Any]:
@@ -74,8 +84,8 @@ def owners_in(roots: Iterable[Any]) -> list[Any]:
 class Snapshot:
     """Some objects' attributes, the contents of those that are containers, and the values of their tensors."""
 
-    def __init__(self, roots: list[Any], safe: Collection[int]) -> None:
-        """`safe` has the ids of tensors that cannot change."""
+    def __init__(self, roots: list[Any], safe: Collection[int], is_light: bool = False) -> None:
+        """`safe` has the ids of tensors that cannot change. A light one leaves out large parameters."""
         owners = owners_in(roots)
         attributes = [vars(owner) for owner in owners]
         nested = [value for own in attributes for value in own.values() if type(value) in CONTAINERS]
@@ -84,11 +94,24 @@ class Snapshot:
         state = [x for root in roots for x in state_of(root).values()]
         contents = (x for owner in owners for x in contents_of(owner) if framework_of(x) == "torch")
         held = {id(x): x for x in (*state, *contents)}
-        tensors = [tensor for key, tensor in held.items() if key not in safe and is_writable(tensor)]
+        tensors = [tensor for key, tensor in held.items() if key not in safe]
+        self.gradients = [(x, x.grad) for x in held.values() if x.is_leaf and x.requires_grad]
+        tensors += [gradient for x, gradient in self.gradients if gradient is not None and id(x) not in safe]
+        self.is_light = is_light
+        if is_light:
+            buffers = {id(x) for root in roots for x in root.buffers()}
+            small = (
+                x for x in tensors if torch_weights().is_plain(x) and (id(x) in buffers or x.numel() <= MAX_COPIED)
+            )
+            tensors = list(small)
+        tensors = list(filter(is_writable, tensors))
         self.tensors = [(tensor.data, tensor.data.clone()) for tensor in tensors]
         self.versions = [(tensor, tensor._version) for tensor in tensors]
 
     def is_outdated(self) -> bool:
+        # A batch norm and a raw pointer write without counting.
+        if self.is_light and not all(torch_weights().same_values(*pair) for pair in self.tensors):
+            return True
         return any(tensor._version != version for tensor, version in self.versions) or any(
             list(map(id, items_of(now))) != list(map(id, items_of(then)))
             for now, then in self.containers
@@ -109,13 +132,18 @@ class Snapshot:
                 container.update(contents)
         for tensor, values in self.tensors:
             tensor.copy_(values)
+        for tensor, gradient in self.gradients:
+            if tensor.grad is not gradient:
+                tensor.grad = gradient
 
 
 class Borrowed:
     """Modules or other objects that a call involves. After each run they are as the caller left them."""
 
-    def __init__(self, roots: Iterable[Any], remembers: bool) -> None:
+    def __init__(self, roots: Iterable[Any], remembers: bool, may_be_unrelated: bool = False) -> None:
         self.roots = list(roots)
+        # The function can reach them, but is not known to use them.
+        self.may_be_unrelated = may_be_unrelated
         # Whether the last run changed them.
         self.was_changed = False
         # A kernel sees what its earlier runs left, or a workspace that it never clears would go unnoticed.
@@ -126,13 +154,14 @@ class Borrowed:
     def running(self, replaced: Iterable[Any] = ()) -> Iterator[None]:
         """`replaced` are the tensors that the run does not get, and so cannot change."""
         safe = {id(tensor) for tensor in replaced}
-        callers = Snapshot(self.roots, safe)
+        callers = Snapshot(self.roots, safe, self.may_be_unrelated)
         try:
             if self.history is not None:
                 self.history.restore()
             yield
             self.was_changed = callers.is_outdated()
-            self.history = Snapshot(self.roots, safe) if self.remembers else None
+            self.may_be_unrelated &= not self.was_changed
+            self.history = Snapshot(self.roots, safe) if self.remembers and not self.may_be_unrelated else None
         finally:
             callers.restore()
 

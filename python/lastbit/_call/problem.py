@@ -6,7 +6,6 @@ import contextlib
 import functools
 import importlib
 import importlib.util
-import itertools
 import json
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -17,14 +16,19 @@ import numpy as np
 
 from lastbit import _adapters, _native
 from lastbit._adapters import dlpack
-from lastbit._call import effects, gradients
+from lastbit._call import effects, gradients, selection
 from lastbit._call.arguments import Arguments, is_tensor, positional_names
-from lastbit._call.effects import Output, same_bits
+from lastbit._call.counterparts import Counterparts
+from lastbit._call.effects import Output
 from lastbit._call.gradients import Grad, NothingToDifferentiate, is_wanted, names_in
 from lastbit._call.layers import is_layer, weights_of
-from lastbit._call.modules import state_of
+from lastbit._call.modules import TURN, is_module, state_of
+from lastbit._call.omissions import grouped
+from lastbit._call.pairing import Pairing, borrowed
 from lastbit._call.placement import is_marked
-from lastbit._call.runner import Runner
+from lastbit._call.reach import plain_name, reach_of, weights_in
+from lastbit._call.runner import FirstRun, Runner
+from lastbit._call.selection import Outputs
 from lastbit._call.signature import Role, Signature, Slot
 from lastbit._native import Tensor
 
@@ -43,6 +47,14 @@ class Options:
     effects: bool = True
     # What the caller has already left out.
     skipped: tuple[str, ...] = ()
+    # The weights that the reference captures count, and the buffers that it updates.
+    state: bool = False
+    outputs: Outputs = None
+    upstream: Any = None
+    # The call is a hunt's variant of the one that `outputs` and `upstream` were given for.
+    is_variant: bool = False
+    # The places of the outputs that the kernel gives no gradient.
+    detached: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,20 @@ class Problem:
     signature: Signature
     # The same problem where the reference breaks the near ties of a router in other ways.
     alternatives: Callable[[], Iterable[Problem]] = tuple
+    reference: Runner | None = None
+    # The same problem with no upstream gradient for the outputs in some places.
+    without_upstream: Callable[[frozenset[int]], Problem] | None = None
+
+    def first_run(self, runner: Runner) -> tuple[Problem, Runner, FirstRun]:
+        """Also the problem and runner to go on with, since the kernel may give some results no gradient."""
+        first = runner.observed_run(self.native.inputs)
+        if not runner.detached or self.without_upstream is None:
+            return self, runner, runner.with_omissions(first)
+        problem = self.without_upstream(runner.detached)
+        runner = replace(runner, signature=problem.signature)
+        if problem.signature.output_names() != self.signature.output_names():
+            first = runner.observed_run(problem.native.inputs)
+        return problem, runner, runner.with_omissions(first)
 
     def runner(
         self, candidate: Callable[..., Any], framework: str, devices: Sequence[str], check_dtype: bool = True
@@ -58,14 +84,8 @@ class Problem:
         """`devices` has one for each argument input, or one for all."""
         signature, inputs = self.signature, self.native.inputs
         state, layer = state_of(candidate), weights_of(candidate) if is_layer(candidate) else {}
-        shared, transposed = self.shared_state(layer or state, check_dtype or bool(layer), may_transpose=bool(layer))
-        for index in signature.places(Role.WEIGHT):
-            if index in (signature.leaves or ()) and index not in shared.values():
-                raise ValueError(
-                    f"the candidate has no parameter equal to the reference's {signature.slots[index].name!r}, so "
-                    "their gradients cannot be compared: build both modules after the same seed, or load one's "
-                    "state_dict into the other"
-                )
+        pairing = Pairing(signature, inputs, self.reference, check_dtype)
+        shared, transposed, counterparts, reached = pairing.pairs(candidate, framework)
         casts = {name: (f"torch.{inputs[shared[name]].dtype}", x.dtype) for name, x in state.items() if name in shared}
         casts = {name: pair for name, pair in casts.items() if pair[0] != str(pair[1]) and not pair[1].is_complex}
         homes = {shared[n]: _adapters.adapter_of(x).device(x) for n, x in (layer or state).items() if n in shared}
@@ -84,28 +104,9 @@ class Problem:
             transposed,
             is_kernel=True,
             indices=indices,
+            counterparts=counterparts,
+            reached=reached,
         )
-
-    def shared_state(
-        self, state: dict[str, Any], check_dtype: bool, may_transpose: bool
-    ) -> tuple[dict[str, int], frozenset[str]]:
-        """Pairs the candidate's state with the reference's by value, and among equals by name.
-
-        Also gives the names of those that are equal only when transposed.
-        """
-        inputs, shared, transposed = self.native.inputs, {}, set()
-        free = {self.signature.slots[index].name: index for index in self.signature.places(Role.WEIGHT)}
-        for name, value in sorted(state.items(), key=lambda item: item[0] not in free) if free else ():
-            forms = [
-                native(form).parts() for form in ([value, value.T] if may_transpose and value.ndim == 2 else [value])
-            ]
-            for theirs, ours in itertools.product(sorted(free, key=lambda other: other != name), forms):
-                other = inputs[free[theirs]]
-                if ours.shape == other.shape and same_bits(ours, other if check_dtype else other.cast(ours.dtype)):
-                    shared[name] = free.pop(theirs)
-                    transposed |= set() if ours is forms[0] else {name}
-                    break
-        return shared, frozenset(transposed)
 
 
 def attribute(value: Any) -> Any:
@@ -121,7 +122,27 @@ def as_asked(signature: Signature, options: Options) -> Signature:
     signature = signature.changing(signature.named("hold", names_in(options.hold)), held=True)
     if options.asks_for_all and not any(signature.placement.marked):
         signature = signature.changing(range(len(signature.placement.members)), marked=True)
-    return replace(signature, has_effects=options.effects, skipped=options.skipped)
+    return replace(signature, has_effects=options.effects, skipped=(*options.skipped, *signature.skipped))
+
+
+def unposed(arguments: Arguments, parameters: Sequence[str], options: Options) -> Signature:
+    signature = Signature.of(arguments, parameters)
+    return replace(signature, has_state=options.state, is_selective=options.outputs is not None)
+
+
+def with_upstream(signature: Signature, outputs: Sequence[Output], options: Options) -> tuple[Signature, list[Tensor]]:
+    signature, upstream = gradients.with_upstream(
+        signature,
+        outputs,
+        options.seed,
+        options.outputs,
+        options.upstream,
+        detached=options.detached,
+        is_lenient=options.is_variant,
+    )
+    names = signature.output_names()
+    reasons = {names[place]: "the kernel gives that result no gradient" for place in sorted(options.detached)}
+    return replace(signature, skipped=(*signature.skipped, *grouped("gradient through", reasons))), upstream
 
 
 def of_builtin(operator: str, arguments: Arguments, options: Options) -> Problem:
@@ -130,11 +151,11 @@ def of_builtin(operator: str, arguments: Arguments, options: Options) -> Problem
         raise TypeError(f"{operator} takes at most {len(names)} arguments: {', '.join(names)}")
     named = {**dict(zip(names, arguments.args, strict=False)), **arguments.kwargs}
     attributes = json.dumps({name: attribute(value) for name, value in named.items() if not is_tensor(value)})
-    signature = Signature.of(arguments, names)
+    signature = unposed(arguments, names, options)
     if len(signature.slots) < len(signature.placement.sources):
         # The formula has an input for each parameter.
         copies = [_adapters.adapter_of(x).packed(x) for _, x in arguments.tensors()]
-        signature = Signature.of(arguments.with_tensors(copies), names)
+        signature = unposed(arguments.with_tensors(copies), names, options)
     signature, inputs = as_asked(signature, options), list(signature.placement.inputs)
     tensors = list(zip(signature.argument_names(), inputs, strict=True))
     formula, shape = _native.builtin_formula(operator, attributes, tensors, is_wanted(options.grad))
@@ -145,8 +166,9 @@ def of_builtin(operator: str, arguments: Arguments, options: Options) -> Problem
         signature = replace(signature, returned=("output",))
         formula = formula.keeping(signature.output_names())
         output = Output(dict(tensors).get("x", inputs[0]).dtype, shape)
-        signature, upstream = gradients.with_upstream(signature, [output], options.seed)
+        signature, upstream = with_upstream(signature, [output], options)
         inputs += upstream
+    signature = selection.with_outputs(replace(signature, returned=("output",)), options.outputs, options.is_variant)
     return Problem(_native.Problem(inputs, signature.for_core(), [], formula, None, options.precision), signature)
 
 
@@ -167,7 +189,10 @@ class Reference:
 
 def results_of(runner: Runner, inputs: Sequence[Tensor], traced: Any) -> tuple[Signature, list[Output]]:
     """The signature with the reference's results, from its trace where that shows no write to an argument."""
-    if traced is not None and not (traced.written and runner.signature.has_effects):
+    signature = runner.signature
+    # A trace does not show that a module has put another tensor in a buffer's place.
+    has_buffers = signature.has_state and any(slot.weight and slot.weight.is_buffer for slot in signature.slots)
+    if traced is not None and not ((traced.written or has_buffers) and signature.has_effects):
         return traced.signature, traced.outputs
     try:
         return effects.by_running(runner, inputs)
@@ -187,7 +212,9 @@ def with_habits(runner: Runner, traced: Any) -> Signature:
     writes_weights = traced is not None and not traced.written.isdisjoint(signature.places(Role.WEIGHT))
     unjudged = ["what the reference changes inside a module or other object: pass a dataclass, or the tensors"]
     skipped = (*signature.skipped, *(unjudged if habits.changes_objects else ()))
-    return replace(signature, is_stateful=habits.changes_itself or writes_weights, skipped=skipped)
+    return replace(
+        signature, is_stateful=habits.changes_itself or writes_weights or bool(signature.updated), skipped=skipped
+    )
 
 
 def with_undefined(signature: Signature, undefined: dict[int, Any]) -> Signature:
@@ -198,16 +225,44 @@ def with_undefined(signature: Signature, undefined: dict[int, Any]) -> Signature
     return replace(signature, undefined=undefined, skipped=(*signature.skipped, *said))
 
 
+def reference_runner(reference: Reference, arguments: Arguments, options: Options) -> tuple[Runner, list[Tensor]]:
+    """With its inputs: the arguments, the weights of the module that it is, and the other weights that it uses."""
+    function = reference.function
+    signature = unposed(arguments, positional_names(function), options)
+    with TURN.lock:
+        state = weights_of(function)
+        own = {id(weight.tensor): weight for weight in (weights_in(function) if is_module(function) else ())}
+        places = {name: len(signature.slots) + nth for nth, name in enumerate(state)}
+        signature = signature.adding(
+            Slot(name, Role.WEIGHT, (tuple(name.split(".")),), marked=is_marked(x), weight=own.get(id(x)))
+            for name, x in zip(map(plain_name, state), state.values(), strict=True)
+        )
+        inputs = [*signature.placement.inputs, *(native(x).parts() for x in state.values())]
+        runner = Runner(function, signature, reference.framework, reference.devices, places, order=reference.order)
+        if not options.state or reference.framework != "torch":
+            return runner, inputs
+        reach = reach_of(function, arguments.objects(signature.parameters))
+        runner = replace(runner, reached=borrowed(reach, function, signature, Counterparts(), remembers=False))
+        if not (others := [weight for weight in reach.weights if id(weight.tensor) not in own]):
+            return runner, inputs
+        reads = importlib.import_module("lastbit._call.reads")
+        used, is_all = reads.used_weights(runner, inputs, others)
+        signature = signature.adding(reads.slots_of(used, [slot.name for slot in signature.slots]))
+        if not is_all and is_wanted(options.grad):
+            unknown = "gradients of other weights that the reference may capture: it raised in the run that finds them"
+            signature = replace(signature, skipped=(unknown,))
+        inputs += [native(weight.tensor).parts() for weight in used]
+    counterparts = Counterparts.of_reference(signature)
+    related = {id(root) for own in runner.reached for root in own.roots} | {id(weight.root) for weight in used}
+    reach.modules = [root for root in reach.modules if id(root) in related]
+    reached = borrowed(reach, function, signature, counterparts, remembers=False)
+    return replace(runner, signature=signature, counterparts=counterparts, reached=reached), inputs
+
+
 def of_reference(reference: Reference, arguments: Arguments, options: Options, choices: Any = None) -> Problem:
     """`choices` take the place of those that the reference makes and reads."""
-    signature, state = Signature.of(arguments, positional_names(reference.function)), weights_of(reference.function)
-    places = {name: len(signature.slots) + nth for nth, name in enumerate(state)}
-    weights = (Slot(name, Role.WEIGHT, (tuple(name.split(".")),), marked=is_marked(x)) for name, x in state.items())
-    signature = as_asked(signature.adding(weights), options).changing(reference.held, held=True)
-    inputs = [*signature.placement.inputs, *(native(x).parts() for x in state.values())]
-    runner = Runner(
-        reference.function, signature, reference.framework, reference.devices, places, order=reference.order
-    )
+    runner, inputs = reference_runner(reference, arguments, options)
+    runner = replace(runner, signature=as_asked(runner.signature, options).changing(reference.held, held=True))
     lowering = None if reference.obstacle else importlib.import_module("lastbit._lowering")
 
     traced: Any = lowering and lowering.forward_trace(runner, inputs)
@@ -231,7 +286,7 @@ def of_reference(reference: Reference, arguments: Arguments, options: Options, c
             signature = with_undefined(signature, found)
     if is_wanted(options.grad):
         signature = gradients.with_leaves(signature, inputs, options.grad, reference.held)
-        signature, upstream = gradients.with_upstream(signature, outputs, options.seed)
+        signature, upstream = with_upstream(signature, outputs, options)
         inputs += upstream
 
     def traced_whole(signature: Signature) -> Any:
@@ -259,14 +314,22 @@ def of_reference(reference: Reference, arguments: Arguments, options: Options, c
             whole, has_gradient = differentiated(signature)
         if not has_gradient:
             raise NothingToDifferentiate("no result of the reference has a gradient for the chosen inputs")
+        signature = replace(signature, detached=runner.habits.detached)
+    # The reference gives every output, and the kernel's runner leaves out those that are not judged.
+    unjudged = selection.with_outputs(signature, options.outputs, options.is_variant).unjudged
     runner = replace(runner, signature=signature)
+
+    def without_upstream(detached: frozenset[int]) -> Problem:
+        return of_reference(reference, arguments, replace(options, detached=detached), choices)
+
     if lowering is None or isinstance(whole, str):
-        names = signature.output_names()
-        return Problem(
-            _native.Problem(inputs, signature.for_core(), names, whole, runner, options.precision), signature
+        posed = _native.Problem(
+            inputs, signature.for_core(), signature.output_names(), whole, runner, options.precision
         )
-    posed, signature = lowering.problem(runner, inputs, whole, options.precision)
-    return Problem(posed, signature, alternatives)
+        alternatives = tuple
+    else:
+        posed, signature = lowering.problem(runner, inputs, whole, options.precision)
+    return Problem(posed, replace(signature, unjudged=unjudged), alternatives, runner, without_upstream)
 
 
 def on_cpu_first(reference: Reference, arguments: Arguments, options: Options) -> Problem:
@@ -328,6 +391,10 @@ def prepare(
     hold: str | Sequence[str] = (),
     check_dtype: bool = True,
     effects: bool = True,
+    state: bool = False,
+    outputs: Outputs = None,
+    upstream: Any = None,
+    is_variant: bool = False,
 ) -> tuple[Problem, Runner]:
     """The problem and the candidate's runner, for a call from Python."""
     candidate, arguments = carried_by_dlpack(candidate, arguments)
@@ -335,7 +402,18 @@ def prepare(
     if set(devices) != {"cpu"} and arguments.tensors():
         devices = [devices[members[0]] for members in Signature.of(arguments).placement.members]
     precision = None if precision is None else getattr(precision, "__name__", str(precision))
-    options = Options(grad, precision, hold=hold, effects=effects)
+    if upstream is not None and not (is_wanted(grad) or is_variant):
+        raise ValueError("upstream is given, but no gradient is judged: pass grad=True too")
+    options = Options(
+        grad,
+        precision,
+        hold=hold,
+        effects=effects,
+        state=state,
+        outputs=outputs,
+        upstream=upstream,
+        is_variant=is_variant,
+    )
     if isinstance(reference, str):
         problem = of_builtin(reference, arguments, options)
     elif framework == "torch":

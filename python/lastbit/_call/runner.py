@@ -6,7 +6,7 @@ import contextlib
 import functools
 import importlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -14,10 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lastbit import _adapters
-from lastbit._call.arguments import Arguments, leaves, name_of, outputs_of
+from lastbit._call.arguments import Arguments, is_tensor, name_of, outputs_of
+from lastbit._call.counterparts import Counterparts
 from lastbit._call.layers import holding, is_layer, weights_of
-from lastbit._call.modules import TURN, Borrowed, is_module, is_object, state_of
-from lastbit._call.placement import Placed, bits, bits_of, filled
+from lastbit._call.modules import TURN, Borrowed, is_module, state_of
+from lastbit._call.omissions import left_out
+from lastbit._call.placement import Placed, bits, bits_of, filled, from_bits
+from lastbit._call.reach import Weight
+from lastbit._call.selection import in_places_of
 from lastbit._call.signature import Role, Signature
 from lastbit._native import Tensor
 
@@ -29,6 +33,8 @@ class Called(NamedTuple):
     # The arguments by name, as they were passed and as the function left them.
     before: dict[str, Any]
     after: dict[str, Any]
+    # Some weights as the function left them, by their places among the inputs.
+    weights: Mapping[int, Any]
 
 
 class FirstRun(NamedTuple):
@@ -50,6 +56,10 @@ class Habits:
     # It changes its own module, or an argument that is neither a tensor nor a container.
     changes_itself: bool = False
     changes_objects: bool = False
+    # The places of the outputs that had an upstream gradient, but no gradient of their own.
+    detached: frozenset[int] = frozenset()
+    # The inputs that got no gradient.
+    without_gradient: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -80,6 +90,10 @@ class Runner:
     surroundings: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
     # Entered around the function's forward pass alone.
     intercepting: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
+    # The weights that the function holds in another way than `state`.
+    counterparts: Counterparts = field(default_factory=Counterparts)
+    # The other modules that it can reach. Those that turn out to be unrelated are dropped after the first run.
+    reached: list[Borrowed] = field(default_factory=list)
     habits: Habits = field(default_factory=Habits)
 
     @functools.cached_property
@@ -88,14 +102,14 @@ class Runner:
 
     @functools.cached_property
     def modules(self) -> Borrowed:
-        own = filter(is_module, [self.function, getattr(self.function, "__self__", None)])
+        # A method's module is among those that it reaches, where these are known.
+        method_of = None if self.signature.has_state else getattr(self.function, "__self__", None)
+        own = filter(is_module, [self.function, method_of])
         return Borrowed(own, remembers=self.is_kernel and not self.signature.is_stateful)
 
     @functools.cached_property
     def objects(self) -> Borrowed:
-        given = self.signature.arguments
-        passed = (value for _, value in leaves([given.args, given.kwargs], ""))
-        return Borrowed(filter(is_object, passed), remembers=False)
+        return Borrowed((value for _, value in self.signature.arguments.objects()), remembers=False)
 
     @functools.cached_property
     def main_device(self) -> str:
@@ -108,14 +122,20 @@ class Runner:
     def running(self) -> Iterator[None]:
         """Where copies are made and results read. The caller's modules are whole again afterwards."""
         with TURN.lock, self.surroundings(), self.adapter.running([self.main_device], as_kernel=False):
-            replaced = (tensor for name, tensor in state_of(self.function).items() if name in self.state)
-            with self.objects.running(), self.modules.running(replaced):
+            held = [weight.tensor for weight in self.counterparts.candidates]
+            replaced = [tensor for name, tensor in state_of(self.function).items() if name in self.state]
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(self.objects.running(held))
+                stack.enter_context(self.modules.running([*held, *replaced]))
+                for borrowed in self.reached:
+                    stack.enter_context(borrowed.running(held))
                 yield
-            self.habits.changes_itself |= self.modules.was_changed
+            self.reached[:] = [borrowed for borrowed in self.reached if not borrowed.may_be_unrelated]
+            self.habits.changes_itself |= any(borrowed.was_changed for borrowed in (self.modules, *self.reached))
             self.habits.changes_objects |= self.objects.was_changed
 
-    def call(self, tensors: Sequence[Any]) -> Called:
-        """The forward pass, given the framework's tensor for each input."""
+    def call(self, tensors: Sequence[Any], weights: Collection[int]) -> Called:
+        """The forward pass, given the framework's tensor for each input. It reports on the inputs in `weights`."""
         adapter, signature = self.adapter, self.signature
         tracked = [adapter.tracked(tensor) for tensor in tensors[: len(signature.placement.members)]]
         passed = signature.placement.arguments(tracked, adapter)
@@ -128,15 +148,34 @@ class Runner:
         before = by_name()
         if self.order is not None:
             call = Arguments(tuple(call.kwargs.get(name, default) for name, default in self.order.items()), {})
+        result, state = self.result(call, tensors)
+        held = {id(weight.tensor) for weight in self.counterparts.candidates}
+
+        def kept(value: Any) -> Any:
+            # A weight is about to get its own values back.
+            return value.view_as(value) if id(value) in held else value
+
+        # Only a Paddle kernel gets an updated buffer through `state`, where it counts under the same name.
+        own = {
+            n: state[name] for name, n in self.state.items() if not self.is_kernel or name == signature.slots[n].name
+        }
+        if self.counterparts.buffers is None:
+            self.counterparts.settle_buffers(signature, set(signature.updated) - own.keys(), tensors)
+        found = self.counterparts.buffers or {}
+        own |= {n: kept(w.current()) for n in weights if isinstance(w := found.get(n), Weight)}
+        returned = [(name, kept(value)) for name, value in outputs_of(result, signature.is_selective)]
+        return Called(returned, before, by_name(), {place: own[place] for place in weights if place in own})
+
+    def result(self, call: Arguments, tensors: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
+        """What the function returns, and the tensors of `state` as it leaves them."""
         if not self.state:
             with self.intercepting():
-                result = self.function(*call.args, **call.kwargs)
-            return Called(outputs_of(result), before, by_name())
+                return self.function(*call.args, **call.kwargs), {}
         state, own = {name: tensors[index] for name, index in self.state.items()}, weights_of(self.function)
-        state |= {name: adapter.from_parts(x) for name, x in state.items() if own[name].is_complex()}
+        state |= {name: self.adapter.from_parts(x) for name, x in state.items() if own[name].is_complex()}
         if is_layer(self.function):
             with holding(self.function, state | {name: state[name].T for name in self.transposed}):
-                return Called(outputs_of(self.function(*call.args, **call.kwargs)), before, by_name())
+                return self.function(*call.args, **call.kwargs), state
         state |= {
             name: state[name].to(dtype)
             for name, (usual, dtype) in self.casts.items()
@@ -144,42 +183,91 @@ class Runner:
         }
         functional_call = importlib.import_module("torch.func").functional_call
         with self.intercepting():
-            result = functional_call(self.function, state, call.args, dict(call.kwargs))
-        return Called(outputs_of(result), before, by_name())
+            # It puts a tensor that the module assigns to a buffer into `state`.
+            return functional_call(self.function, state, call.args, dict(call.kwargs)), state
+
+    def placeholder(self) -> Any:
+        """An empty tensor, in place of a result that the function does not give."""
+        return self.adapter.from_native(from_bits(np.zeros(0, np.float32), "float32"), "cpu")
+
+    def returned(self, called: Called) -> list[Any]:
+        """In the reference's order."""
+        signature, returned = self.signature, dict(called.returned)
+        names, values = signature.returned or (), [value for _, value in called.returned]
+        if not names and (signature.changed or signature.updated):
+            return []
+        if names and not returned and len(signature.echoes) == len(names):
+            return [called.after.get(signature.echoes[name]) for name in names]
+        if signature.is_selective and self.is_kernel:
+            needed = [name for name in names if name not in signature.unjudged]
+            return [self.placeholder() if y is None else y for y in in_places_of(called.returned, names, needed)]
+        if sorted(returned) == sorted(names) and len(returned) == len(values):
+            return [returned[name] for name in names]
+        return values
 
     def outputs(self, called: Called) -> list[Any]:
-        """What it returned, in the reference's order, and then the arguments that the reference changes."""
-        signature, returned = self.signature, dict(called.returned)
-        values = [value for _, value in called.returned]
-        if signature.returned is None:
-            return list(map(_adapters.to_parts, values))
-        if not signature.returned and signature.changed:
-            values = []
-        elif not returned and len(signature.echoes) == len(signature.returned):
-            values = [called.after.get(signature.echoes[name]) for name in signature.returned]
-        elif sorted(returned) == sorted(signature.returned) and len(returned) == len(values):
-            values = [returned[name] for name in signature.returned]
-        values += [called.after.get(name) for name in signature.changed]
+        """What it returned, and then the arguments and weights that the reference changes."""
+        signature = self.signature
+        values = self.returned(called)
+        for name in signature.changed:
+            is_excused = name in signature.unjudged and name not in called.after
+            values.append(self.placeholder() if is_excused else called.after.get(name))
+        # Copies, since a backward pass that recomputes the forward pass updates them again.
+        weights = (called.weights.get(place) for place in signature.updated)
+        values += [self.placeholder() if x is None else self.adapter.packed(x) for x in weights]
         return [_adapters.to_parts(value) for value in values if value is not None]
 
-    def forward(self, tensors: Sequence[Any]) -> Called:
-        return self.adapter.run(lambda: self.call(tensors), autograd=True)  # type: ignore[no-any-return]
+    def forward(self, tensors: Sequence[Any], with_weights: bool = False) -> Called:
+        weights = self.signature.places(Role.WEIGHT) if with_weights else self.signature.updated
+        with self.counterparts.holding(tensors, self.signature):
+            return self.adapter.run(lambda: self.call(tensors, weights), autograd=True)  # type: ignore[no-any-return]
 
     def one_pass(self, tensors: Sequence[Any], ones: bool = False) -> tuple[list[Any], list[Any | None]]:
         """The outputs, and each leaf's gradient if it has one."""
         signature = self.signature
 
         def forward() -> list[Any]:
-            return self.outputs(self.call(tensors))
+            return self.outputs(self.call(tensors, signature.updated))
 
-        if signature.leaves is None:
-            return self.adapter.run(forward, autograd=self.habits.uses_autograd or not self.is_kernel), []
+        with self.counterparts.holding(tensors, signature):
+            if signature.leaves is None:
+                return self.adapter.run(forward, autograd=self.habits.uses_autograd or not self.is_kernel), []
+            return self.differentiated(forward, tensors, ones)
+
+    def differentiated(
+        self, forward: Callable[[], list[Any]], tensors: Sequence[Any], ones: bool
+    ) -> tuple[list[Any], list[Any | None]]:
+        signature, counterparts, seeded = self.signature, self.counterparts, self.signature.seeded
+
+        def seeded_first() -> list[Any]:
+            outputs = forward()
+            floats = {n: y for n, y in enumerate(outputs) if is_tensor(y) and "float" in str(y.dtype)}
+            return [*(floats[n] if n in floats else self.placeholder() for n in seeded), *outputs]
+
+        passed = {*range(len(signature.placement.members)), *self.state.values()}
+        direct = [leaf for leaf in signature.leaves or () if leaf in passed]
+        others = set(signature.leaves or ()) - passed
+        held = counterparts.leaves(signature, others)
         upstream = [None if ones else tensors[index] for index in signature.places(Role.UPSTREAM)]
-        return self.adapter.differentiate(forward, [tensors[index] for index in signature.leaves], upstream)
+        leaves = [*(tensors[leaf] for leaf in direct), *(weight.tensor for weight in held)]
+        outputs, found = self.adapter.differentiate(seeded_first, leaves, upstream)
+        roots, outputs = outputs[: len(seeded)], outputs[len(seeded) :]
+        of_held = dict(zip(held, found[len(direct) :], strict=True))
+        if counterparts.gradients is None:
+            counterparts.settle_gradients(signature, others, of_held, roots)
+        gradients = dict(zip(direct, found, strict=False))
+        for place, weight in (counterparts.gradients or {}).items():
+            if isinstance(weight, Weight) and place in others:
+                gradients[place] = _adapters.to_parts(of_held[weight])
+        self.habits.detached = frozenset(n for n, y in zip(seeded, roots, strict=True) if not self.adapter.is_marked(y))
+        return outputs, [gradients.get(leaf) for leaf in signature.leaves or ()]
 
     def or_zeros(self, gradients: Sequence[Any | None], tensors: Sequence[Any]) -> list[Any]:
+        def zeros(leaf: int) -> Any:
+            return self.placeholder() if tensors[leaf] is None else self.adapter.zeros_like(tensors[leaf])
+
         pairs = zip(gradients, self.signature.leaves or (), strict=True)
-        return [self.adapter.zeros_like(tensors[leaf]) if gradient is None else gradient for gradient, leaf in pairs]
+        return [zeros(leaf) if gradient is None else gradient for gradient, leaf in pairs]
 
     def copies(self, inputs: Sequence[Tensor]) -> tuple[list[Any], Placed]:
         """The framework's tensor for each input that the function gets."""
@@ -189,7 +277,7 @@ class Runner:
         else:
             placed = Placed({n: self.lend(inputs[n], devices[n]) for n in range(len(signature.placement.members))})
         convert = self.lend or self.adapter.from_native
-        others = {*self.state.values(), *signature.places(Role.UPSTREAM)}
+        others = {*self.state.values(), *self.counterparts.places, *signature.places(Role.UPSTREAM)}
         tensors = [convert(x, devices[n]) if n in others else placed.tensors.get(n) for n, x in enumerate(inputs)]
         return tensors, placed
 
@@ -222,30 +310,51 @@ class Runner:
                     # A formula has NaN there.
                     results[nth] = filled(y, where, bits_of(math.nan, y.dtype) if y.is_float else 0)
             changes = list(self.changes(inputs, tensors, placed)) if observe and signature.has_effects else []
-            if gradients and not self.once:
+            if observe:
+                pairs = zip(signature.leaves or (), gradients, strict=True)
+                self.habits.without_gradient = frozenset(leaf for leaf, gradient in pairs if gradient is None)
+            if self.wants_ones and not self.once:
                 results = [y.copied() for y in results]
                 _, under_ones, tensors, _ = self.attempt(inputs, ones=True)
                 results += [_adapters.to_native(y) for y in self.or_zeros(under_ones, tensors)]
             elif gradients:
                 results += results[len(outputs) :]
-            if self.modules.roots or self.objects.roots:
+            if self.modules.roots or self.objects.roots or self.reached:
                 # A result may be one of the module's buffers, which is about to get its values back.
                 results = [y.copied() for y in results]
-        return FirstRun(results, *self.left_out(len(outputs), gradients), changes, None)
+        return FirstRun(results, [], [], changes, None)
 
-    def left_out(self, first: int, gradients: Sequence[Any | None]) -> tuple[list[int], list[str]]:
-        """The gradients that are not to be judged, by their places among the outputs, and why."""
-        slots, count = [self.signature.slots[leaf] for leaf in self.signature.leaves or ()], len(gradients)
-        excused = [nth for nth, slot in enumerate(slots) if gradients[nth] is None and not slot.marked]
-        places = {first + nth + shift for nth in excused for shift in (0, count)}
-        said = [
-            f"gradient of {slots[nth].name}: the kernel gives none, and the caller did not ask for it"
-            for nth in excused
-        ]
-        if self.once and count:
-            places |= set(range(first + count, first + 2 * count))
-            said.append("gradients under an all-ones upstream: they need a second call")
-        return sorted(places), said
+    @property
+    def wants_ones(self) -> bool:
+        names = self.signature.gradient_names()
+        return not self.signature.unjudged.issuperset(names[len(names) // 2 :])
+
+    @property
+    def detached(self) -> frozenset[int]:
+        """The outputs that have a gradient in the reference but had none here, unless that goes for all."""
+        flowing = frozenset(self.signature.seeded) - self.signature.detached
+        found = flowing & self.habits.detached
+        return found if found != flowing and self.signature.has_effects else frozenset()
+
+    def excused_gradients(self) -> dict[int, str]:
+        """The inputs whose gradients cannot be judged, and why."""
+        signature, settled = self.signature, self.counterparts.gradients or {}
+        if self.detached:
+            names = ", ".join(signature.output_names()[place] for place in sorted(self.detached))
+            return dict.fromkeys(signature.leaves or (), f"the kernel gives {names} no gradient, unlike the reference")
+        unasked = (leaf for leaf in sorted(self.habits.without_gradient) if not signature.slots[leaf].marked)
+        excused = dict.fromkeys(unasked, "the kernel gives none, and the caller did not ask for it")
+        return excused | {leaf: why for leaf, why in sorted(settled.items()) if isinstance(why, str)}
+
+    def with_omissions(self, first: FirstRun) -> FirstRun:
+        signature, gradients = self.signature, self.excused_gradients()
+        leaves = signature.leaves or ()
+        has_arguments = any(signature.slots[leaf].role != Role.WEIGHT for leaf in leaves)
+        if has_arguments and not self.detached and len(gradients) == len(leaves):
+            raise ValueError("there is nothing to differentiate: the kernel gives no input a gradient")
+        buffers = {place: why for place, why in (self.counterparts.buffers or {}).items() if isinstance(why, str)}
+        places, said = left_out(signature, len(first.outputs), buffers, gradients, self.once and self.wants_ones)
+        return first._replace(left_out=places, skipped=said)
 
     def changes(self, inputs: Sequence[Tensor], tensors: Sequence[Any], placed: Placed) -> Iterator[tuple[int, str]]:
         for index in self.signature.places(Role.ARGUMENT):
@@ -258,12 +367,13 @@ class Runner:
             if strays := block.strays(before, _adapters.to_native(memory)):
                 yield min(block.views), f"it writes to {strays} elements of the memory around this input"
 
-    def first_run(self, inputs: Sequence[Tensor]) -> FirstRun:
-        first, signature = self.run(inputs, observe=True), self.signature
-        if signature.leaves and set(range(len(first.outputs))[-2 * len(signature.leaves) :]) <= set(first.left_out):
-            raise ValueError("there is nothing to differentiate: the kernel gives no input a gradient")
-        layout = signature.placement.oddity(signature.argument_names())
+    def observed_run(self, inputs: Sequence[Tensor]) -> FirstRun:
+        layout = self.signature.placement.oddity(self.signature.argument_names())
+        first = self.run(inputs, observe=True)
         return first._replace(layout=layout, lacks_tf32=self.adapter.lacks_tf32(self.main_device))
+
+    def first_run(self, inputs: Sequence[Tensor]) -> FirstRun:
+        return self.with_omissions(self.observed_run(inputs))
 
     def run_packed(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return replace(self, packs=True)(inputs)

@@ -10,6 +10,7 @@ from typing import Any
 from lastbit import _adapters
 from lastbit._call.arguments import Arguments, Path, is_named, name_of
 from lastbit._call.placement import Placement
+from lastbit._call.reach import Weight
 
 
 class Role(enum.Enum):
@@ -32,6 +33,10 @@ class Slot:
     held: bool = False
     # The caller asked for its gradient, so a kernel must give one.
     marked: bool = False
+    # The PyTorch reference's own tensor.
+    weight: Weight | None = None
+    # The reference holds it in another way than as a module that was passed itself.
+    is_captured: bool = False
 
     @property
     def is_fixed(self) -> bool:
@@ -51,13 +56,26 @@ class Signature:
     returned: tuple[str, ...] | None = None
     # The arguments that the reference changes, replaces or adds to a container. They follow the returned outputs.
     changed: tuple[str, ...] = ()
+    # The weights that the reference updates, such as running statistics. They follow the changed arguments.
+    updated: tuple[int, ...] = ()
     # For each returned output that is one of those arguments itself, that argument.
     echoes: Mapping[str, str] = field(default_factory=dict)
     # Whether what a function does to its arguments counts.
     has_effects: bool = False
+    # Whether captured weights and updated buffers count, and the modules that a function reaches are put back.
+    has_state: bool = False
     # The inputs whose gradients are judged; None without gradients.
     leaves: tuple[int, ...] | None = None
-    # The gradients that the reference does not have, each with the reason.
+    # For each upstream gradient, the place of the output that it flows into.
+    seeded: tuple[int, ...] = ()
+    # Those of the places where the reference's output has no gradient.
+    detached: frozenset[int] = frozenset()
+    has_own_upstream: bool = False
+    # The caller chose the outputs, so a function may return anything in place of the others.
+    is_selective: bool = False
+    # The outputs that the caller does not want judged.
+    unjudged: frozenset[str] = frozenset()
+    # What else is not judged, each as "what: why".
     skipped: tuple[str, ...] = ()
     # The inputs whose values a formula is specialised on.
     pinned: frozenset[int] = frozenset()
@@ -109,11 +127,13 @@ class Signature:
     def argument_names(self) -> list[str]:
         return [name_of(path) for path, _ in self.arguments.tensors(self.parameters)]
 
+    def gradient_names(self) -> list[str]:
+        return [f"grad_{self.slots[leaf].name}{suffix}" for suffix in ("", "_ones") for leaf in self.leaves or ()]
+
     def output_names(self) -> list[str]:
         returned = self.returned or ()
-        changed = [f"{name}_after" if name in returned else name for name in self.changed]
-        gradients = [f"grad_{self.slots[leaf].name}{suffix}" for suffix in ("", "_ones") for leaf in self.leaves or ()]
-        return [*returned, *changed, *gradients]
+        changed = [*self.changed, *(self.slots[place].name for place in self.updated)]
+        return [*returned, *(f"{name}_after" if name in returned else name for name in changed), *self.gradient_names()]
 
     def for_core(self) -> tuple[list[tuple[str, str, bool]], Sequence[str]]:
         return [(slot.name, slot.role.value, slot.held) for slot in self.slots], self.skipped

@@ -13,6 +13,7 @@ from lastbit._api.results import result_of
 from lastbit._call.arguments import Arguments
 from lastbit._call.gradients import Grad, names_in
 from lastbit._call.problem import Reference, carried_by_dlpack, native, prepare, whereabouts
+from lastbit._call.selection import Outputs
 from lastbit._hunt.attempts import in_full
 from lastbit._hunt.drafts import KINDS
 from lastbit._hunt.results import HuntResult, Plan, hunted
@@ -50,6 +51,8 @@ def hunt(
     hold: str | Sequence[str] = (),
     check_dtype: bool = True,
     reruns: bool = True,
+    outputs: Outputs = None,
+    upstream: Any = None,
 ) -> HuntResult:
     """Checks the example, and then calls like it, until one fails. The other arguments are those of `check`.
 
@@ -59,6 +62,7 @@ def hunt(
         vary: What may change: "shapes", "layouts", "values", "specials" (NaN and infinities), "scalars",
             "parameters", and "calls" (earlier calls on the same tensors).
         max_elements: How many elements a call's inputs may have. Above 2**31, a tensor of that size is tried.
+        upstream: A gradient is used wherever its result has the example's shape. Elsewhere a random one is.
     """
     __tracebackhide__ = True
     if unknown := set(names_in(vary)) - set(KINDS):
@@ -89,20 +93,31 @@ def hunt(
     try:
         kernel, arguments = carried_by_dlpack(candidate, given)
         framework, devices = whereabouts(arguments, kernel)
+        pose = functools.partial(
+            prepare,
+            precision=precision,
+            hold=hold,
+            check_dtype=check_dtype,
+            state=True,
+            outputs=outputs,
+            upstream=upstream,
+        )
         subject = Subject(
             arguments,
             framework,
             devices,
             lambda _: kernel,
             lambda _: reference,
-            functools.partial(prepare, precision=precision, hold=hold, check_dtype=check_dtype),
+            functools.partial(pose, is_variant=True),
             lambda reference: ways_to_run(reference, framework, devices),
             grad,
             check_dtype,
             reruns,
             names_in(hold),
+            outputs=outputs,
+            has_own_upstream=upstream is not None,
         )
-        example = in_full(subject, subject.example, *subject.pose(kernel, reference, arguments, grad))
+        example = in_full(subject, subject.example, *pose(kernel, reference, arguments, grad))
         worst = hunted(subject, example, plan)
     except Exception as error:
         announce({"status": "error", "reason": f"{type(error).__name__}: {error}"}, given)

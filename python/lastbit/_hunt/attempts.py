@@ -56,7 +56,8 @@ def with_verdict(call: Call, record: dict[str, Any], message: str) -> Attempt:
 def in_full(subject: Subject, call: Call, problem: Problem, runner: Runner, first: FirstRun | None = None) -> Attempt:
     """As `check` judges it."""
     runner = runner if subject.reruns else replace(runner, once=True)
-    first = first or runner.first_run(problem.native.inputs)
+    if first is None:
+        problem, runner, first = problem.first_run(runner)
     record, message = judged(problem, first, runner if subject.reruns else None, subject.check_dtype)
     return with_verdict(call, {**record, "device": runner.main_device}, message)
 
@@ -65,10 +66,11 @@ def has_one_answer(problem: Problem, first: FirstRun, plants: set[Any], example_
     if "ties" in plants and problem.native.obstacle is not None:
         # Without a formula, the reference's choice among ties would be the only right one.
         return False
-    truth = [values_of(y) for y in problem.native.truth()]
+    truth = [values_of(y) for nth, y in enumerate(problem.native.truth()) if nth not in first.left_out]
+    outputs = [y for nth, y in enumerate(first.outputs) if nth not in first.left_out]
     if "nan" in plants:
         # A NaN may spread further than in the reference, as through a product with zero. It must not vanish.
-        pairs = [(true, values_of(y)) for true, y in zip(truth, first.outputs, strict=False) if true.shape == y.shape]
+        pairs = [(true, values_of(y)) for true, y in zip(truth, outputs, strict=False) if true.shape == y.shape]
         vanishes = any((np.isnan(true) & ~np.isnan(own)).any() for true, own in pairs)
         return vanishes or not any(np.isnan(true).any() for true in truth)
     if example_has_nan or not any(np.isnan(true).any() for true in truth):
@@ -107,13 +109,16 @@ def attempt(
     with subject.sides(call) as (candidate, reference):
         try:
             problem, runner = subject.pose(candidate, reference, call.arguments, grad)
+            unjudged = runner.signature.unjudged | call.draft.unjudged
+            runner = replace(runner, signature=replace(runner.signature, unjudged=unjudged))
             if problem.native.obstacle is not None:
                 # A trace that stopped early has not met what the reference would refuse later.
                 subject.run_reference(call)
         except Exception as error:
             return Attempt("invalid", call, message=str(error))
         try:
-            first = replace(runner, once=True).first_run(problem.native.inputs)
+            problem, runner, first = problem.first_run(replace(runner, once=True))
+            runner = replace(runner, once=False)
         except Exception as error:
             if any(words in str(error).lower() for words in DEVICE_FAULTS):
                 raise

@@ -93,6 +93,8 @@ class Draft:
     # The candidate alone is first called on other values.
     after_other_calls: bool = False
     forward_only: bool = False
+    # The outputs that those earlier calls leave with other values, such as running statistics.
+    unjudged: frozenset[str] = frozenset()
 
     def with_operand(self, nth: int, operand: Operand) -> Draft:
         return replace(self, operands={**self.operands, nth: operand})

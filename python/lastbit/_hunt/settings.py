@@ -66,7 +66,10 @@ def layouts(example: Example) -> list[Change]:
         for nth in chosen
         if not example.sources[nth].is_fixed and math.prod(example.sources[nth].tensor.shape) > 1
     ]
-    if is_wanted(example.subject.grad) and has_own_code(example) and example.results and example.results[0].shape:
+    subject = example.subject
+    # The wrappers change the results, which the caller's `outputs` and `upstream` would no longer fit.
+    is_free = is_wanted(subject.grad) and subject.outputs is None and not subject.has_own_upstream
+    if is_free and has_own_code(example) and example.results and example.results[0].shape:
         wrappers = {kind: getattr(surroundings(), f"{kind}_upstream") for kind in ("transposed", "sliced", "expanded")}
         words = "the upstream gradient is {}"
         queues.append(
@@ -154,12 +157,24 @@ def calls(example: Example) -> list[Change]:
     is_bound = any(x.is_fixed or x.is_structured or x.operand.layout.expanded for x in example.sources)
     if not has_own_code(example) or is_bound or subject.candidate(subject.init) is reference:
         return []
+    try:
+        signature = subject.pose(subject.candidate(subject.init), reference, subject.arguments, False)[0].signature
+    except ValueError:
+        # The caller has chosen only gradients, which these calls do not judge.
+        return []
+    updated = frozenset(signature.output_names()[len(signature.output_names()) - len(signature.updated) :])
+    if signature.unjudged | updated == set(signature.output_names()):
+        return []
     # A reference that keeps a state gives another result after other calls.
     with contextlib.ExitStack() as stack:
         called = called_through(surroundings().after_other_calls, reference, stack)
         repeated = replace(subject, reference=lambda _: called)
-        results = repeated.answer(subject.example) if is_module(reference) else example.results
+        results = (
+            repeated.answer(subject.example)
+            if is_module(reference) or signature.is_stateful or updated
+            else example.results
+        )
     if results is None or not all(map(same_bits, results, example.results)):
         return []
     words = "it has been called before, with other values in the same tensors"
-    return [Change("calls", words, revise=revision(after_other_calls=True, forward_only=True))]
+    return [Change("calls", words, revise=revision(after_other_calls=True, forward_only=True, unjudged=updated))]

@@ -11,7 +11,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from lastbit._call.arguments import Arguments
-from lastbit._hunt.drafts import Operand, values_of
+from lastbit._call.selection import entries_of
+from lastbit._call.signature import Role
+from lastbit._hunt.drafts import Layout, Operand, values_of
 from lastbit._hunt.example import Example
 from lastbit._hunt.subject import Call, surroundings
 
@@ -60,6 +62,26 @@ def quoted(function: Any) -> str:
     return re.sub(r": Any\b| -> \w+", "", inspect.getsource(function))
 
 
+def chosen_results(example: Example, call: Call) -> tuple[tuple[int | str, ...], list[Operand | None]]:
+    """The call's `outputs` and `upstream`. Each is empty where the default holds."""
+    subject, draft = example.subject, call.draft
+    if subject.outputs is None and not subject.has_own_upstream and not draft.unjudged:
+        return (), []
+    with subject.sides(call) as sides:
+        problem, _ = subject.pose(*sides, call.arguments, False if draft.forward_only else subject.grad)
+    signature = problem.signature
+    names = [name for name in signature.output_names() if name not in draft.unjudged]
+    given = entries_of(subject.outputs) if subject.outputs is not None else names if draft.unjudged else []
+    outputs = tuple(entry for entry in given if isinstance(entry, int) or entry in names)
+    if not signature.has_own_upstream:
+        return outputs, []
+    tensors = (problem.native.inputs[place] for place in signature.places(Role.UPSTREAM))
+    operands = {n: Operand(x.dtype, values_of(x), Layout()) for n, x in zip(signature.seeded, tensors, strict=True)}
+    count = len(signature.returned or ())
+    count += len(signature.changed) if max(signature.seeded) >= count else 0
+    return outputs, [operands.get(place) for place in range(count)]
+
+
 def test_of(example: Example, call: Call, names: tuple[str, str], options: Mapping[str, Any]) -> str | None:
     """`names` are what the test calls the two sides. None if the call is too large to spell out."""
     subject, draft, lines = example.subject, call.draft, []
@@ -70,6 +92,13 @@ def test_of(example: Example, call: Call, names: tuple[str, str], options: Mappi
         variables.append(identifier(source.name if source.name not in (*names, *variables) else "", f"input_{nth}"))
         operand = draft.operands.get(nth) or source.operand
         lines.append(f"{variables[-1]} = {tensor_source(operand, subject.framework, subject.devices[nth])}")
+    outputs, upstream = chosen_results(example, call)
+    gradients = {
+        nth: f"upstream_{nth}_" if f"upstream_{nth}" in variables else f"upstream_{nth}" for nth in range(len(upstream))
+    }
+    for nth, gradient in enumerate(upstream):
+        if gradient is not None:
+            lines.append(f"{gradients[nth]} = {tensor_source(gradient, subject.framework, 'cpu')}")
     sides, helpers = list(names), []
     if subject.conversion is not None:
         sides = ["candidate", "reference"]
@@ -89,6 +118,7 @@ def test_of(example: Example, call: Call, names: tuple[str, str], options: Mappi
         sides[0] = f"partial(after_other_calls, {sides[0]})"
     spelt: Arguments = call.arguments.with_tensors([Code(name) for name in variables])
     options = {**options, "grad": False if draft.forward_only else subject.grad, "kwargs": dict(spelt.kwargs)}
+    options |= {"outputs": outputs, "upstream": tuple(x and Code(gradients[n]) for n, x in enumerate(upstream))}
     given = "".join(
         f", {name}={value!r}"
         for name, value in options.items()

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lastbit._call.arguments import Arguments, positional_names
+from lastbit._call.arguments import Arguments
 from lastbit._call.effects import same_bits
 from lastbit._call.gradients import Grad
 from lastbit._call.modules import TURN, is_module, state_of
-from lastbit._call.problem import Problem, Reference, native
+from lastbit._call.problem import Options, Problem, Reference, native, reference_runner
 from lastbit._call.runner import Runner
-from lastbit._call.signature import Role, Signature, Slot
+from lastbit._call.selection import Outputs
 from lastbit._hunt.drafts import Draft
 from lastbit._native import Tensor
 
@@ -59,6 +59,8 @@ class Subject:
     # Is told of each call before the candidate gets it.
     announce: Callable[[str], None] = lambda _: None
     way: int | None = None
+    outputs: Outputs = None
+    has_own_upstream: bool = False
 
     @property
     def example(self) -> Call:
@@ -81,11 +83,8 @@ class Subject:
         reference = self.reference(call.init)
         if (own := self.own(reference)) is None:
             return self.pose(self.candidate(call.init), reference, call.arguments, False)[0].native.truth()
-        signature, state = Signature.of(call.arguments, positional_names(own.function)), state_of(own.function)
-        places = {name: len(signature.slots) + nth for nth, name in enumerate(state)}
-        signature = signature.adding(Slot(name, Role.WEIGHT) for name in state)
-        runner = Runner(own.function, signature, own.framework, own.devices, places, order=own.order)
-        return surveyed(runner, [*signature.placement.inputs, *map(native, state.values())], survey)
+        options = Options(state=True, outputs=self.outputs)
+        return surveyed(*reference_runner(own, call.arguments, options), survey)
 
     def answer(self, call: Call, survey: Any = None) -> list[Tensor] | None:
         with contextlib.suppress(Exception):

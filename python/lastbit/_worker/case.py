@@ -157,7 +157,12 @@ class PreparedCase:
     @functools.cached_property
     def outcome(self) -> Problem | Refusal:
         options = Options(
-            self.settings["grad"], self.settings["precision"], self.seed, asks_for_all=True, skipped=self.skipped
+            self.settings["grad"],
+            self.settings["precision"],
+            self.seed,
+            asks_for_all=True,
+            skipped=self.skipped,
+            state=True,
         )
         if self.settings["op"]:
             return of_builtin(self.settings["op"], self.arguments, options)
