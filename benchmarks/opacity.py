@@ -47,3 +47,14 @@ def opaque(function: Callable) -> Callable:
             return function(*args)
 
     return kernel
+
+
+def only_bfloat16(function: Callable) -> Callable:
+    """An opaque kernel that has no wider code path: it refuses a first input of any other dtype."""
+
+    def kernel(*inputs):
+        if inputs[0].dtype != torch.bfloat16:
+            raise TypeError("this kernel takes only bfloat16")
+        return function(*inputs)
+
+    return opaque(kernel)

@@ -9,16 +9,20 @@ import explaining
 import grading
 import hunting
 import models
+import mutants
 import own_kernels
 import paddle_lines
 import quantised
 import rounded
 import sweeps
 import torch
+import trial
 
 SECTIONS = {
     "accuracy": lambda options: (accuracy.accuracy(options.seeds, options.verbose), quantised.real_bugs(options.seeds)),
     "quantised": lambda options: quantised.real_bugs(options.seeds),
+    "mutants": lambda options: mutants.curve(options.seeds, options.verbose),
+    "trial": lambda options: trial.trial(options.verbose),
     "compare": lambda options: checks.compare(options.rounds),
     "check": lambda options: checks.check(options.rounds),
     "rounded": lambda options: rounded.rounded(options.rounds),
@@ -40,7 +44,7 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)} (default: all)")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7, help="a time is the least of so many turns")
-    parser.add_argument("--seeds", type=int, default=3, help="of the accuracy section")
+    parser.add_argument("--seeds", type=int, default=3, help="of the sections accuracy, quantised and mutants")
     parser.add_argument("--tries", type=int, default=300, help="of each hunt")
     parser.add_argument("--kernelbench", metavar="DIR", help="the folder with level1 and level2, for grading")
     parser.add_argument("--verbose", action="store_true", help="print every kernel case and every mistake")

@@ -32,7 +32,7 @@ def test_the_device_has_no_float64_and_packs_what_it_copies():
 def test_a_large_input_arrives_whole_in_pieces():
     x = on_toy(4200, 4100)
     toy.STATE.operators.clear()
-    assert verdict(lambda x: -x, torch.neg, (x,)) == "sound"
+    assert verdict(lambda x: -x, torch.neg, (x,), reruns=False) == "sound"
     assert toy.STATE.operators.count(torch.ops.aten.copy_.default) == 2
 
 

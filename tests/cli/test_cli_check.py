@@ -17,8 +17,9 @@ def test_the_example_tells_its_story(story):
     assert story.labels("torch") == ["sound"] * 5
     assert story.labels("one_pass") == ["sound", "sound", "sound", "rounded", "lossy"]
     assert story.labels("saved_statistics") == ["sound", "rounded", "rounded", "rounded", "sound"]
-    assert story.labels("whole_tiles")[2] == "wrong"
-    assert story.out.startswith("FAIL  whole_tiles: 1 wrong")
+    # These two have a partial tile. In the second it is 56 of 75,000 elements, and only a probe shows it.
+    assert story.labels("whole_tiles") == ["sound", "sound", "wrong", "wrong", "sound"]
+    assert story.out.startswith("FAIL  whole_tiles: 2 wrong")
     assert "one_pass has the right mathematics, yet fails npu-verifier against torch" in story.out
     assert "torch is nearer the truth than one_pass" in story.out
     assert len(story.records[0]["pairs"]) == 6

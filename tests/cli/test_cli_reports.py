@@ -138,7 +138,7 @@ def test_names_and_messages_stay_text_and_stay_in_the_folder(visit, tmp_path):
 
 def test_junit_counts_what_it_lists(story):
     suite = ET.parse(story.folder / "junit.xml").find("testsuite")
-    assert (suite.get("tests"), suite.get("failures"), len(suite)) == ("20", "2", 20)
+    assert (suite.get("tests"), suite.get("failures"), len(suite)) == ("20", "3", 20)
     failed = {(test.get("classname"), test.get("name")) for test in suite if test.find("failure") is not None}
     assert failed == {("whole_tiles", "cases-3-normal"), ("one_pass", "cases-5-normal")}
 

@@ -102,9 +102,11 @@ def test_infinities_and_nans_come_through():
 def test_a_right_kernel_on_any_unit_passes_and_a_wrong_one_does_not(gpu, dtype):
     kernel = on(f"{gpu}:promote=128" if dtype.itemsize == 1 else gpu, product)
     heavy_tailed = tuple(x.float().abs().to(dtype) for x in factors(dtype, 8, 2048, 8))
+    # The simulation runs on a CPU, which has no TF32.
+    options = {"precision": "tf32"} if dtype == torch.float32 else {}
     for inputs in (positive(dtype, 4096), heavy_tailed, factors(dtype, 8, 512, 8)):
-        assert lastbit.check(kernel, product, inputs).passed
-    assert not lastbit.check(lambda a, b: kernel(a, b) * 0.99, product, positive(dtype, 1024)).passed
+        assert lastbit.check(kernel, product, inputs, **options).passed
+    assert not lastbit.check(lambda a, b: kernel(a, b) * 0.99, product, positive(dtype, 1024), **options).passed
 
 
 @pytest.mark.parametrize("gpu", ["h100", "ada"])
@@ -161,5 +163,5 @@ def test_tf32_passes_under_a_16_bit_result(draw, dtype):
 
     inputs = draw(64, 64), draw(64, 64)
     on_h100 = lastbit.Plan.named("h100", reference, inputs).run
-    assert lastbit.check(on_h100, reference, inputs).passed
-    assert not lastbit.check(lambda a, b: on_h100(a * 1.01, b), reference, inputs).passed
+    assert lastbit.check(on_h100, reference, inputs, precision="tf32").passed
+    assert not lastbit.check(lambda a, b: on_h100(a * 1.01, b), reference, inputs, precision="tf32").passed

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 import torch
+from opacity import opaque
 
 import lastbit
 
@@ -136,3 +137,15 @@ def test_vectors_of_a_null_space_are_free_but_orthonormal(dtype, size):
 
         assert lastbit.check(reference, reference, (a,)).passed
         assert not lastbit.check(lambda a, find=find: gram(find(a) * (torch.arange(size) < 3)), reference, (a,)).passed
+
+
+@pytest.mark.parametrize("size", [40, 300])
+@pytest.mark.parametrize("gain", [2.0, 1.1, 0.0, "one unknown"])
+def test_a_multiple_of_an_ill_conditioned_solution_does_not_pass(size, gain):
+    def fit(points, targets):
+        kernel = (-(points[:, None] - points).square()).exp()
+        return torch.linalg.solve(kernel + 1e-3 * torch.eye(size), targets)
+
+    inputs = torch.rand(size) * 10, torch.randn(size, 2)
+    gain = 1 + 0.1 * torch.eye(size)[:, :1] if gain == "one unknown" else gain
+    assert not lastbit.check(opaque(lambda *inputs: gain * fit(*inputs)), fit, inputs).passed

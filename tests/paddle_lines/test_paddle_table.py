@@ -25,8 +25,12 @@ linalg.eigvals: f[4,4]
 linalg.householder_product: f[4,3], f[3]
 """
 
-# Paddle's erfinv loses small results. An eigenvector's gradient depends on its phase, which nothing fixes.
-ERFINV = {'paddle.erfinv(Tensor([5,7],"float32"))': "lossy"}
+# Paddle's erfinv loses small results, and its matrix_exp is off for larger matrices' norms.
+# An eigenvector's gradient depends on its phase, which nothing fixes.
+FAULTS = {
+    'paddle.erfinv(Tensor([5,7],"float32"))': "lossy",
+    'paddle.linalg.matrix_exp(Tensor([4,4],"float32"))': "wrong",
+}
 EIG = {'paddle.linalg.eig(Tensor([4,4],"float32"))': "undecided"}
 
 
@@ -66,7 +70,7 @@ def test_rows_use_paddles_names():
 
 
 def test_paddle_agrees_with_every_row(forward):
-    assert failures(forward.results()) == ERFINV
+    assert failures(forward.results()) == FAULTS
     assert [line for line, result in forward.results().items() if not is_independent(result)] == []
 
 
@@ -78,7 +82,7 @@ def test_torch_runs_every_row(forward):
 def test_gradients_agree_with_every_row(sweep):
     faulty = lines(FAULTY_GRADIENTS)
     results = sweep([line for line in lines(CALLS) if '"float' in line and line not in faulty], "--grad").results()
-    assert failures(results) == ERFINV | EIG
+    assert failures(results) == FAULTS | EIG
     assert all(map(is_independent, results.values()))
 
 

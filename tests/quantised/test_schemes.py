@@ -4,6 +4,7 @@ import pytest
 import quantisers as q
 import torch
 import torch.nn.functional as F
+from opacity import only_bfloat16
 
 import lastbit
 
@@ -136,3 +137,10 @@ def test_fp8_attention_against_bfloat16(kernel, passes):
 def test_an_unknown_scheme_is_refused_with_the_known_ones():
     with pytest.raises(ValueError, match=r"fp3.*mxfp4"):
         lastbit.check(F.linear, F.linear, operands(), precision="fp3")
+
+
+@pytest.mark.parametrize("dropped", [1, 4, 16])
+def test_no_scheme_is_offered_for_a_bug_of_its_size(dropped):
+    kernel = only_bfloat16(lambda x, weight: F.linear(x[:, dropped:], weight[:, dropped:]))
+    result = lastbit.check(kernel, F.linear, operands())
+    assert (result.verdict, "precision=" in str(result)) == ("wrong", False)

@@ -399,7 +399,7 @@ def test_one_element_a_few_ulps_off_is_seen_in_a_large_case(dtype):
         y[-1, -1] *= 1 + 8 * torch.finfo(dtype).eps
         return y
 
-    assert lastbit.check(torch.square, torch.square, (x,)).steps == ("budget",)
+    assert lastbit.check(torch.square, torch.square, (x,)).verdict == "sound"
     assert lastbit.check(off, torch.square, (x,)).verdict != "sound"
 
 

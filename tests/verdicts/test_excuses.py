@@ -3,10 +3,11 @@
 import copy
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from opacity import opaque
+from opacity import only_bfloat16, opaque
 
 import lastbit
 
@@ -133,7 +134,7 @@ def test_a_kernel_that_reads_any_bytes_as_its_own_dtype_is_not_accused_for_that(
         return result
 
     result = lastbit.check(raw, F.mish, (torch.randn(30, 64).half(),))
-    assert (result.verdict, "that run does not count" in str(result)) == ("rounded", True)
+    assert (result.verdict, "wider" in result.steps) == ("rounded", True)
 
 
 def test_an_error_that_the_references_own_kernel_shares_is_not_excused():
@@ -185,7 +186,7 @@ def test_a_refusal_without_a_message_ends_cleanly():
     def halves_only(x):
         if x.dtype != torch.float16:
             raise AssertionError
-        return x * x.sigmoid()
+        return x * (1.1 * x).sigmoid()
 
     lines = str(lastbit.check(halves_only, F.silu, (torch.randn(20, 50).half(),))).splitlines()
     assert any(line.endswith("it raises AssertionError") for line in lines), lines
@@ -243,3 +244,24 @@ def test_near_ties_in_a_max_pool_accuse_nobody(layers, seed):
     with torch.backends.mkldnn.flags(enabled=False):
         result = lastbit.check(network, network, inputs, grad=True)
     assert result.passed or result.row == "no_power", result
+
+
+def numpy_softmax(x):
+    scores = x.double().numpy()
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return torch.from_numpy(weights / weights.sum(-1, keepdims=True)).to(x.dtype)
+
+
+def test_a_reference_without_a_formula_gets_probes():
+    inputs = (torch.randn(40, 300).bfloat16(),)
+    result = lastbit.check(only_bfloat16(lambda x: x.clamp(max=20).softmax(-1)), numpy_softmax, inputs)
+    assert (result.basis, result.verdict) == ("sampled", "wrong")
+    assert lastbit.check(only_bfloat16(lambda x: x.softmax(-1)), numpy_softmax, inputs).passed
+
+
+@pytest.mark.parametrize("gain", [1.02, 1.05, 1.2])
+def test_a_bug_is_not_called_lost_digits_for_its_size_alone(gain):
+    kernel = only_bfloat16(lambda x, y: ((x @ y).float() * gain).bfloat16().softmax(-1))
+    inputs = torch.randn(40, 900).bfloat16(), torch.randn(900, 50).bfloat16() / 30
+    for reference in (lambda x, y: (x @ y).softmax(-1), lambda x, y: numpy_softmax(x @ y)):
+        assert lastbit.check(kernel, reference, inputs).verdict == "wrong"

@@ -34,12 +34,19 @@ def last_element_off(x):
 def test_a_bug_in_the_last_element_is_caught_in_little_memory(x):
     before = peak_memory()
     assert x.numel() > 1 << 31
-    assert lastbit.check(torch.square, torch.square, (x,)).verdict == "sound"
+    assert lastbit.check(torch.square, torch.square, (x,), reruns=False).verdict == "sound"
     result = lastbit.check(last_element_off, torch.square, (x,))
     assert (result.verdict, f"worst at [{ROWS - 1}, {COLUMNS - 1}]" in str(result)) == ("wrong", True)
     beyond = peak_memory() - before - 2 * x.nbytes
     print(f"{beyond / GIB:.2f} GiB beyond the input, one copy of it and the output")
     assert beyond < GIB
+
+
+def test_a_bug_that_only_a_probe_shows_does_not_pass_where_none_can_be_made(x):
+    assert lastbit.check(lambda x: x.clamp(max=30), torch.clone, (x,)).row == "not_probed"
+    # On both sides of the bytes that earlier runs may keep.
+    for rows in (1 << 15, 1 << 17):
+        assert lastbit.check(lambda x: x.clamp(max=30), torch.clone, (x[:rows],)).verdict == "wrong"
 
 
 def test_compare(x):

@@ -87,8 +87,3 @@ def test_a_narrow_running_sum_is_no_wrong_factor():
 
     result = lastbit.check(kernel, lambda x: rms_norm(x, 1), (torch.randn(1500, 2048).bfloat16(),))
     assert (result.verdict, result.findings[0].kind) == ("lossy", "narrow_accumulator")
-
-
-def test_a_sound_case_that_is_too_large_to_probe_says_so():
-    assert "on these inputs alone" in str(lastbit.check(torch.exp, torch.exp, (torch.randn(3_000_000),)))
-    assert "on these inputs alone" not in str(lastbit.check(torch.exp, torch.exp, (torch.randn(3000),)))

@@ -81,14 +81,13 @@ def test_elements_that_rounding_can_move_anywhere_are_counted_and_too_many_prove
     assert (most.verdict, most.row, most.unjudged) == ("undecided", "no_power", 0.75)
 
 
-def test_what_is_picked_at_a_tie_proves_nothing():
+def test_any_of_the_tied_may_be_picked_and_nothing_else():
     def pick(scores, values):
         return values.gather(1, scores.argmax(1, keepdim=True))
 
     inputs = torch.ones(6, 4), torch.randn(6, 4)
     assert lastbit.check(lambda s, v: pick(s.flip(1), v.flip(1)), pick, inputs).passed
-    result = lastbit.check(lambda s, v: v.sum(1, keepdim=True), pick, inputs)
-    assert (result.verdict, result.unjudged) == ("undecided", 1)
+    assert lastbit.check(lambda s, v: v.sum(1, keepdim=True), pick, inputs).verdict == "wrong"
 
 
 def test_a_sampled_budget_stays_narrow_where_most_true_values_are_zero():

@@ -5,6 +5,7 @@
 
 mod arithmetic;
 pub mod compare;
+mod edits;
 mod error;
 mod eval;
 pub mod explain;
@@ -15,6 +16,7 @@ pub mod plan;
 #[cfg(test)]
 mod properties;
 pub mod tensor;
+pub mod variations;
 pub mod verdict;
 
 pub use error::{Error, Result};

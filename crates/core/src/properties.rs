@@ -150,8 +150,8 @@ proptest! {
 
 #[test]
 fn each_function_of_rounded_arguments_stays_inside_its_budget() {
-    // That one says that its argument has no error.
-    let maps = Map::ALL.iter().filter(|&&map| map != Map::Settled);
+    // These say that their argument has no error.
+    let maps = Map::ALL.iter().filter(|map| ![Map::Settled, Map::Chosen].contains(map));
     for (&map, dtype) in maps.flat_map(|map| [DType::BFloat16, DType::Float32].map(|dtype| (map, dtype))) {
         let (f, shape) = (Builder::default(), [4000]);
         let argument = |name| f.mul(f.input(name, dtype, &shape, false).unwrap(), 1.1).unwrap().into();

@@ -3,7 +3,8 @@
 
 use indexmap::IndexMap;
 use lastbit_core::compare::rule::Outcome;
-use lastbit_core::verdict::{self, Basis, Judgement, OutputJudgement, Short};
+use lastbit_core::numbers::Short;
+use lastbit_core::verdict::{self, Basis, Judgement, OutputJudgement};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -449,11 +450,13 @@ impl Outcomes {
             verdict: Some(judgement.verdict().into()),
             basis: Some(basis.into()),
             obstacle,
-            reason: judgement.worst().map_or("there is no output to judge".into(), |output| output.reason.clone()),
+            reason: judgement.reason(),
             findings: findings.collect(),
             weak: judgement.weak(),
             steps: judgement.steps.iter().map(|step| step.to_string()).collect(),
             skipped: judgement.skipped.clone(),
+            not_judged: judgement.not_judged.clone(),
+            resolution: judgement.resolution(),
             row: judgement.worst().map(|output| output.row.name().into()),
             unjudged: Some(judgement.unjudged()).filter(|share| *share > 0.0),
             outputs: judgement.outputs.iter().map(Output::from).collect(),
@@ -491,9 +494,11 @@ impl Outcomes {
         (self.label() == "sound" && !(strict && changes_input)) || (self.label() == "rounded" && !strict)
     }
 
-    /// The first output with the worst verdict.
+    /// The first output with the worst verdict, or the one of those whose bug has a name.
     pub fn worst(&self) -> Option<&Output> {
-        self.outputs.iter().rev().max_by_key(|output| output.verdict)
+        let is_named =
+            |name: &str| self.findings.iter().any(|finding| finding.kind == "edit" && finding.output == name);
+        self.outputs.iter().rev().max_by_key(|output| (output.verdict, is_named(&output.name)))
     }
 }
 

@@ -9,15 +9,17 @@ use crate::{Complex, Kind, ONE, Task, matrix, modulus, permutation, sources_afte
 pub struct Breach {
     pub property: &'static str,
     pub size: f64,
+    /// The residual points one way, which that of rounding errors does not.
+    pub is_directed: bool,
 }
 
 fn relative(property: &'static str, residual: f64, scale: f64) -> Breach {
     let size = if residual == 0.0 { 0.0 } else { residual / scale };
-    Breach { property, size: if size.is_nan() { f64::INFINITY } else { size } }
+    Breach { property, size: if size.is_nan() { f64::INFINITY } else { size }, is_directed: false }
 }
 
 fn exact(property: &'static str, holds: bool) -> Breach {
-    Breach { property, size: if holds { 0.0 } else { f64::INFINITY } }
+    Breach { property, size: if holds { 0.0 } else { f64::INFINITY }, is_directed: false }
 }
 
 pub(crate) fn hermitian(a: &Mat<Complex>) -> Mat<Complex> {
@@ -53,14 +55,46 @@ fn worst_column(a: MatRef<Complex>, x: MatRef<Complex>, residual: MatRef<Complex
         let by_rows = relative("", norm(&|at| modulus(residual[(at, k)]) / rows[at]), x.col(k).norm_l2());
         by_columns.size.min(by_rows.size)
     };
-    Breach { property: "A X = B", size: (0..x.ncols()).map(size).fold(0.0, f64::max) }
+    relative("A X = B", (0..x.ncols()).map(size).fold(0.0, f64::max), 1.0)
 }
 
-/// An inverse may be good from the left and not from the right.
-fn solved(a: MatRef<Complex>, b: MatRef<Complex>, x: &Mat<Complex>) -> Breach {
-    let right = worst_column(a, x.as_ref(), (a * x - b).as_ref());
+/// The part of a residual that lies along the solution, the right-hand side or a column of `a`, or in one row, beyond
+/// what chance puts there. A wrong factor, ridge, unknown or row leaves such a residual, however ill-conditioned
+/// `a` is.
+fn directed_part(
+    a: MatRef<Complex>,
+    b: MatRef<Complex>,
+    x: MatRef<Complex>,
+    residual: MatRef<Complex>,
+) -> Mat<Complex> {
+    const CHANCE: f64 = 6.0;
+    let (on_columns, lengths) =
+        (a.adjoint() * residual, a.col_iter().map(|column| column.norm_l2()).collect::<Vec<_>>());
+    let share = |k: usize| {
+        let (own, whole) = (residual.col(k), residual.col(k).norm_l2());
+        let along = [b.col(k), x.col(k)].map(|direction| modulus(direction.adjoint() * own) / direction.norm_l2());
+        let columns = on_columns.col(k).iter().zip(&lengths).map(|(&along, length)| modulus(along) / length);
+        let most = own.iter().map(|&element| modulus(element)).chain(along).chain(columns).fold(0.0, f64::max) / whole;
+        (most - CHANCE * ((1.0 - most * most).max(0.0) / own.nrows() as f64).sqrt()).max(0.0)
+    };
+    let shares: Vec<f64> = (0..x.ncols()).map(share).collect();
+    Mat::from_fn(x.nrows(), x.ncols(), |row, k| residual[(row, k)] * shares[k])
+}
+
+/// An inverse may be good from the left and not from the right. `bound` is that of the whole residual.
+fn solved(a: MatRef<Complex>, b: MatRef<Complex>, x: &Mat<Complex>, bound: f64) -> Breach {
+    // Few unknowns share a residual of some roundings among few directions, and long sums lose more.
+    let root = (a.nrows() as f64).sqrt();
+    let bound_of_direction = (64.0 / root).max(4.0 + root / 2.0);
+    let worst = |a, b, x, residual: MatRef<Complex>| {
+        let (whole, part) =
+            (worst_column(a, x, residual), worst_column(a, x, directed_part(a, b, x, residual).as_ref()));
+        let size = part.size * bound / bound_of_direction;
+        Breach { size: whole.size.max(size), is_directed: size >= whole.size, ..whole }
+    };
+    let right = worst(a, b, x.as_ref(), (a * x - b).as_ref());
     let is_inverse = b.ncols() == b.nrows() && b == Mat::<Complex>::identity(a.nrows(), a.nrows());
-    let left = is_inverse.then(|| worst_column(a.transpose(), x.transpose(), (x * a - b).transpose()));
+    let left = is_inverse.then(|| worst(a.transpose(), b, x.transpose(), (x * a - b).transpose()));
     left.filter(|left| left.size < right.size).unwrap_or(right)
 }
 
@@ -73,8 +107,10 @@ impl Task {
             relative(property, (product - a).norm_l2(), a.norm_l2())
         };
         let real_parts = |values: &Mat<Complex>| values.row(0).iter().map(|value| value.re).collect::<Vec<_>>();
+        // LAPACK's own tests allow 30 n in the 1-norm. Its residuals are near 5 for small n, and under n for large.
+        let bound = 32.0 + 2.0 * if self.kind == Kind::Solve { m } else { m.max(n) } as f64;
         let breaches = match (self.kind, &own[..]) {
-            (Kind::Solve, [x]) => vec![solved(a.subcols(0, m), a.subcols(m, n - m), x)],
+            (Kind::Solve, [x]) => vec![solved(a.subcols(0, m), a.subcols(m, n - m), x, bound)],
             (Kind::PackedLu, [packed, exchanges]) => {
                 let lower = Mat::from_fn(m, k, |i, j| if i > j { packed[(i, j)] } else { f64::from(i == j).into() });
                 let upper = Mat::from_fn(k, n, |i, j| if i <= j { packed[(i, j)] } else { Complex::ZERO });
@@ -137,8 +173,6 @@ impl Task {
             ],
             _ => return None,
         };
-        // LAPACK's own tests allow 30 n in the 1-norm. Its residuals are near 5 for small n, and under n for large.
-        let bound = 32.0 + 2.0 * if self.kind == Kind::Solve { m } else { m.max(n) } as f64;
         let worst = breaches.into_iter().reduce(|a, b| if b.size > a.size { b } else { a })?;
         Some(Breach { size: worst.size / bound, ..worst })
     }

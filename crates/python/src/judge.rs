@@ -226,6 +226,13 @@ pub fn passes(record: &str, strict: bool) -> PyResult<bool> {
     Ok(serde_json::from_str::<Outcomes>(record).or_raise()?.passes(strict))
 }
 
+/// The row of the table, and its verdict, for a case of which only one fact is known.
+#[pyfunction]
+pub fn decide(fact: String) -> PyResult<(&'static str, &'static str)> {
+    let row = verdict::decide_by(serde_json::from_value(fact.into()).or_raise()?);
+    Ok((row.name(), row.verdict().name()))
+}
+
 #[pyfunction]
 pub fn builtin_parameters(operator: &str) -> PyResult<Vec<&'static str>> {
     builtin::parameters(operator).map(<[_]>::to_vec).or_raise()

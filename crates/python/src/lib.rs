@@ -32,7 +32,7 @@ mod _native {
     #[pymodule_export]
     use crate::explain::Plan;
     #[pymodule_export]
-    use crate::judge::{Problem, builtin_formula, builtin_parameters, compare, passes};
+    use crate::judge::{Problem, builtin_formula, builtin_parameters, compare, decide, passes};
     #[pymodule_export]
     use crate::ops::module;
     #[pymodule_export]

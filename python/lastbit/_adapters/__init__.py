@@ -97,7 +97,7 @@ def named(framework: str) -> Adapter:
 def framework_of(value: object) -> str | None:
     """None if the value is no tensor. Any other DLPack tensor goes through NumPy."""
     for kind in type(value).__mro__:
-        package = kind.__module__.partition(".")[0]
+        package = str(kind.__module__).partition(".")[0]
         if package in ("torch", "paddle") and kind.__name__ == "Tensor":
             return package
         if package in ("jax", "jaxlib") and kind.__name__ in ("ArrayImpl", "Tracer"):

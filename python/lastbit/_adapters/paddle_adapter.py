@@ -82,7 +82,7 @@ def packed(tensor: Any) -> Any:
 
 
 def is_marked(tensor: Any) -> bool:
-    return not tensor.stop_gradient
+    return isinstance(tensor, paddle.Tensor) and not tensor.stop_gradient
 
 
 def version(tensor: Any) -> int:

@@ -76,6 +76,11 @@ DECOMPOSITIONS.update(
 )
 
 
+@decomposes("eye")
+def eye(n: int, m: int | None = None, *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+    return (torch.arange(n)[:, None] == torch.arange(n if m is None else m)).to(dtype or torch.get_default_dtype())
+
+
 @decomposes("masked_scatter")
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)

@@ -22,6 +22,8 @@ from lastbit._models.weights import Weights
 
 # Several modules are judged as one up to this many weights.
 LARGEST_GROUP = 1 << 28
+# A rounded buffer is at fault if it moves a result by more than this many roundings.
+ROUNDINGS_OF_BUFFER = 8
 
 
 @dataclass
@@ -36,25 +38,24 @@ class Examined:
 def obstacle(pair: Pair) -> Outcome | None:
     port, original = pair.port, pair.original
     if original.error or original.obstacle:
-        return Outcome.plain(
-            "undecided",
+        return Outcome.undecided(
             f"the original raises {original.error}" if original.error else f"in the original, {original.obstacle}",
         )
     if port.error:
-        return Outcome.plain("error", f"it raises {port.error}")
+        return Outcome.error(f"it raises {port.error}")
     if port.obstacle:
-        return Outcome.plain("undecided", port.obstacle)
+        return Outcome.undecided(port.obstacle)
     if port.is_unrecorded:
         passed_on = {theirs for child in pair.children for _, _, theirs in child.results()}
         if any(x not in passed_on for name, x in original.outputs.items() if INSIDE not in name):
-            return Outcome.plain("undecided", "the dump is partial: it does not hold the model's result")
+            return Outcome.undecided("the dump is partial: it does not hold the model's result")
     elif pair.is_misshapen or (original.outputs and next(iter(original.outputs)) not in pair.outputs):
         ours, theirs = (
             ", ".join(str(list(x.shape)) for x in list(call.outputs.values())[:3]) for call in (port, original)
         )
         if all(x.dtype is not None for x in original.outputs.values()):
-            return Outcome.plain("wrong", f"it returns {ours or 'no tensor'}, and the original {theirs}")
-        return Outcome.plain("undecided", "it returns a complex or sparse tensor")
+            return Outcome.plain("malformed", f"it returns {ours or 'no tensor'}, and the original {theirs}")
+        return Outcome.undecided("it returns a complex or sparse tensor")
     return None
 
 
@@ -73,13 +74,15 @@ def examine(
         return Examined(outcome, own=math.inf if pair.is_misshapen else None)
     unit = Unit(pair, weights, whole=whole, caches=caches)
     if not unit.outputs:
-        return Examined(Outcome.plain("sound", "its own code only passes tensors along, as the original's does"), own=0)
+        return Examined(
+            Outcome.plain("no_arithmetic", "its own code only passes tensors along, as the original's does"), own=0
+        )
     size = sum(weight.value.numel() for weight in unit.weights.values())
     if size > LARGEST_GROUP and len(unit.calls[ORIGINAL]) > 1:
         reason = (
             f"{len(unit.calls[ORIGINAL]) - 1} calls inside it have no partner, too many to judge as one: give a mapping"
         )
-        return Examined(Outcome.plain("undecided", reason))
+        return Examined(Outcome.undecided(reason))
     unit.ignored = padding.arbitrary_elements(unit)
     try:
         trial, outcome = judged(unit, grad, borrows, probed)
@@ -87,7 +90,7 @@ def examine(
         # Its own code may need more of the modules inside it than their results.
         if unit.pinned and not borrows:
             return examine(pair, weights, grad, whole=True)
-        return Examined(Outcome.plain("undecided", f"it cannot be run again by itself: {described(error)}"))
+        return Examined(Outcome.undecided(f"it cannot be run again by itself: {described(error)}"))
     # What it hands on may lie in an order that no formula fixes, as after a sort with ties.
     if outcome.verdict == "undecided" and unit.pinned and not (borrows or unit.is_mended):
         together = examine(pair, weights, grad, whole=True)
@@ -98,22 +101,21 @@ def examine(
             said = (
                 f"{unit.weights[name].partner} is not tied to {other} as in the original, so it gets another gradient"
             )
-            outcome = outcome.because("wrong", "weights", said)
+            outcome = outcome.because("other_weights", "weights", said)
     if unit.ignored:
         count = sum(int(where.sum()) for where in unit.ignored.values())
         outcome.record["skipped"] = [*outcome.record.get("skipped", ()), f"{count} elements: their rows are all masked"]
-    return Examined(with_weights(unit, with_overflow(unit, outcome)), trial, unit.own_difference())
+    own = unit.own_difference()
+    return Examined(with_rounded_buffers(unit, with_weights(unit, with_overflow(unit, outcome)), own), trial, own)
 
 
 def judged(unit: Unit, grad: bool, borrows: bool, probed: dict[Hashable, str] | None) -> tuple[Trial, Outcome]:
     port = unit.sides[PORT]
     trial = Trial(unit, grad and port.can_run, borrows=borrows)
     if trial.is_random():
-        return trial, Outcome.plain(
-            "undecided", "its result is random, as with dropout left on: call eval() on both models"
-        )
+        return trial, Outcome.undecided("its result is random, as with dropout left on: call eval() on both models")
     if unit.is_mended and not port.can_run:
-        return trial, Outcome.plain("undecided", "its recorded inputs already hold NaN or infinity")
+        return trial, Outcome.undecided("its recorded inputs already hold NaN or infinity")
     key = None if borrows or probed is None else repeats.signature(trial)
     if probed and key in probed and (outcome := trial.recorded()).passes:
         outcome.record["skipped"] = [f"reruns: both sides make the same calls as in {probed[key]}, which passed them"]
@@ -134,7 +136,7 @@ def judged(unit: Unit, grad: bool, borrows: bool, probed: dict[Hashable, str] | 
     lacks_range = unit.adapts and "overflow" in outcome.kinds()
     if outcome.record.get("row") != "no_truth" and not lacks_range and (runs := trial.runs_alike()):
         said = f"it has the original's bits in {runs} of {runs} runs, and both are {outcome.verdict}"
-        return trial, outcome.because("rounded", "shared", f"{said}: {outcome.record['reason']}")
+        return trial, outcome.because("shared_with_original", "shared", f"{said}: {outcome.record['reason']}")
     if not isinstance(port, Model):
         return trial, outcome
     if port.framework == "torch" and (surroundings := choices.pinning(unit)):
@@ -144,7 +146,7 @@ def judged(unit: Unit, grad: bool, borrows: bool, probed: dict[Hashable, str] | 
     original = unit.sides[ORIGINAL]
     assert isinstance(original, Model)
     if port.modules[unit.pair.port.path].training and not original.modules[unit.pair.original.path].training:
-        outcome = outcome.because(outcome.verdict, "training", "it is in training mode, and the original is not")
+        outcome = outcome.caused_by("training", "it is in training mode, and the original is not")
     return trial, outcome
 
 
@@ -155,7 +157,24 @@ def with_overflow(unit: Unit, outcome: Outcome) -> Outcome:
         if count := broken_elements(ours, theirs):
             largest = float(theirs.double().nan_to_num(0, 0, 0).abs().max())
             said = f"{count} elements of {name} are not finite in {dtype_name(ours.dtype)}"
-            return outcome.because("lossy", "overflow", f"{said}, where the original's reach {largest:.3g}")
+            return outcome.because("overflow", "overflow", f"{said}, where the original's reach {largest:.3g}")
+    return outcome
+
+
+def with_rounded_buffers(unit: Unit, outcome: Outcome, own: float) -> Outcome:
+    """A cast of a whole model rounds its buffers too. Both sides were judged with those, so a far larger distance
+    between the two is what that rounding costs, as with the frequencies of a rotary embedding."""
+    port = unit.sides[PORT]
+    if not (outcome.passes and isinstance(port, Model)):
+        return outcome
+    for weight in unit.weights.values():
+        if weight.is_narrowed and weight.partner not in port.parameters:
+            rounding = max(torch.finfo(weight.value.dtype).eps, outcome.record.get("resolution", 0.0))
+            if math.inf > own > ROUNDINGS_OF_BUFFER * rounding:
+                said = f"{weight.partner} is the original's, rounded to {dtype_name(weight.value.dtype)}"
+                return outcome.because(
+                    "rounded_weights", "weights", f"{said}, which moves the result by {own:.2g} of its norm"
+                )
     return outcome
 
 
@@ -184,11 +203,11 @@ def with_weights(unit: Unit, outcome: Outcome) -> Outcome:
         # A choice that these inputs do not flip, others will.
         matters = outcome.accuses or (is_own and any(not y.recorded[ORIGINAL].is_float for y in unit.outputs.values()))
         if weight.is_rounded and matters and all(x.is_rounded for x in unit.weights.values() if x.difference):
-            outcome = outcome.because("lossy", "weights", said)
+            outcome = outcome.because("rounded_weights", "weights", said)
         elif not weight.is_rounded and (
             is_own or (outcome.verdict == "wrong" and outcome.record.get("row") != "edit" and weight.is_shared)
         ):
-            outcome = outcome.because("wrong", "weights", said)
+            outcome = outcome.because("other_weights", "weights", said)
         else:
             outcome = outcome.noting("weights", said)
     return outcome

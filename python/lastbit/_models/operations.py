@@ -43,8 +43,8 @@ def is_among(tensor: torch.Tensor, tensors: Sequence[torch.Tensor]) -> bool:
     return any(tensor is other for other in tensors)
 
 
-def fault(verdict: str, kind: str, evidence: str) -> Outcome:
-    return Outcome.plain(verdict, evidence).noting(kind, evidence)
+def fault(fact: str, kind: str, evidence: str) -> Outcome:
+    return Outcome.plain(fact, evidence).noting(kind, evidence)
 
 
 class Operation:
@@ -107,20 +107,20 @@ class Operation:
         if any(map(math.isnan, numbers)) or (inherits and has_broken) or is_partial:
             return None
         if count(specials, torch.isnan):
-            return fault("wrong", "nan", "an input holds NaN, which no watched operator made")
+            return fault("not_finite", "nan", "an input holds NaN, which no watched operator made")
         if nans:
             source = "inputs that are not finite, such as a row that is all masked" if inherits else "finite inputs"
-            return fault("wrong", "nan", f"it makes {nans} NaNs from {source}")
+            return fault("not_finite", "nan", f"it makes {nans} NaNs from {source}")
         if inherits or not all(map(math.isfinite, numbers)) or self.makes_a_mask(results, numbers):
             return None
         said = f"{count(results, torch.isinf)} elements are infinite, from finite inputs"
         if "div" in self.name and self.read and not is_among(self.read[-1], self.lost) and (self.read[-1] == 0).any():
-            return fault("wrong", "infinity", f"{said}: it divides by zero")
+            return fault("not_finite", "infinity", f"{said}: it divides by zero")
         if (largest := self.true_size()) == math.inf:
-            return fault("wrong", "infinity", f"{said}, in float64 too: a division by zero, or the like")
+            return fault("not_finite", "infinity", f"{said}, in float64 too: a division by zero, or the like")
         dtype = next(x.dtype for x in results if not is_finite(x))
         reach = f"the true result reaches {largest:.3g}, and " if largest else ""
-        return fault("lossy", "overflow", f"{said}: {reach}{dtype_name(dtype)} ends at {torch.finfo(dtype).max:.5g}")
+        return fault("overflow", "overflow", f"{said}: {reach}{dtype_name(dtype)} ends at {torch.finfo(dtype).max:.5g}")
 
     def makes_a_mask(self, results: Sequence[torch.Tensor], numbers: Sequence[float]) -> bool:
         if count(results, torch.isposinf) or not self.name.startswith((*MASKINGS, *LOGARITHMS)):

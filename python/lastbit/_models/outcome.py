@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from lastbit import _native
+
 PASSES = ("sound", "rounded")
 NOT_WIDER = "not run wider"
 FAULTS = ("lossy", "wrong")
@@ -36,10 +38,18 @@ class Outcome:
         return cls(renamed({**record, "outputs": outputs}), renamed(details))
 
     @classmethod
-    def plain(cls, verdict: str, reason: str) -> Outcome:
-        """`verdict` may be "error", for what raises."""
-        status = {"status": "error"} if verdict == "error" else {"status": "done", "verdict": verdict}
-        return cls({**status, "reason": reason, "findings": []})
+    def plain(cls, fact: str, reason: str) -> Outcome:
+        """For a case of which only one fact is known. The core's table gives its verdict."""
+        row, verdict = _native.decide(fact)
+        return cls({"status": "done", "verdict": verdict, "row": row, "reason": reason, "findings": []})
+
+    @classmethod
+    def undecided(cls, reason: str) -> Outcome:
+        return cls.plain("no_truth", reason)
+
+    @classmethod
+    def error(cls, reason: str) -> Outcome:
+        return cls({"status": "error", "reason": reason, "findings": []})
 
     @property
     def verdict(self) -> str:
@@ -65,9 +75,17 @@ class Outcome:
         details = self.details if evidence == self.record["reason"] else [f"{kind}: {evidence}", *self.details]
         return Outcome({**self.record, "findings": [finding, *self.record["findings"]]}, details)
 
-    def because(self, verdict: str, kind: str, evidence: str) -> Outcome:
-        """With another verdict, and the finding that decides it."""
-        record = {**self.record, "status": "done", "verdict": verdict, "reason": evidence, "row": kind}
-        is_reversed = (verdict in PASSES) != self.passes
-        base: dict[str, Any] = {key: value for key, value in record.items() if key != "outputs"} | {"findings": []}
-        return Outcome(base if is_reversed else record, [] if is_reversed else self.details).noting(kind, evidence)
+    def with_row_of(self, other: Outcome) -> Outcome:
+        """With the verdict of `other`. The outputs and findings stay only if they do not contradict it."""
+        record = {**self.record, **{key: other.record[key] for key in ("status", "verdict", "row")}}
+        if other.passes == self.passes:
+            return Outcome(record, self.details)
+        return Outcome({key: record[key] for key in record if key not in ("outputs", "resolution")} | {"findings": []})
+
+    def caused_by(self, kind: str, evidence: str) -> Outcome:
+        """With the same verdict, and a finding that says why."""
+        return Outcome({**self.record, "reason": evidence}, self.details).noting(kind, evidence)
+
+    def because(self, fact: str, kind: str, evidence: str) -> Outcome:
+        """With one more fact, which decides, and the finding that shows it."""
+        return self.with_row_of(Outcome.plain(fact, evidence)).caused_by(kind, evidence)

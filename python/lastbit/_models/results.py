@@ -191,7 +191,7 @@ class ModelResult:
         part = self.first
         if part is None:
             part = max(self.parts, key=lambda part: part.verdict == "rounded", default=None)
-        outcome = part._outcome if part is not None else Outcome.plain("undecided", "nothing was judged")
+        outcome = part._outcome if part is not None else Outcome.undecided("nothing was judged")
         reason = f"{part._name()}: {part.reason}" if part is not None and not self.passed else self._headline()
         for listener in SESSION.listeners:
             listener({**outcome.record, "reason": reason, "weak": False}, [], SESSION.strict)

@@ -96,7 +96,7 @@ class Search:
         if examine(pair, self.weights, self.grad, whole=True, caches=caches).outcome.passes:
             said = f"it differs from the original's, but {pair.port.path or 'the model'} undoes that"
             for fault in faults:
-                fault.outcome, fault.case = fault.outcome.because("rounded", "rearranged", said), None
+                fault.outcome, fault.case = fault.outcome.because("rearranged", "rearranged", said), None
                 faulty.discard(fault.pair.port.path)
 
     def blame_callers(self) -> None:
@@ -127,7 +127,7 @@ class Search:
         )
         said = f"{first.pair.port.path} is {first.outcome.verdict} with {ours}, and passes with the original's {theirs}"
         if not caller.outcome.accuses:
-            caller.outcome = caller.outcome.because(first.outcome.verdict, "argument", said)
+            caller.outcome = caller.outcome.with_row_of(first.outcome).caused_by("argument", said)
             caller.moment, caller.case = first.pair.port.start, first.case
         for entry, examined in zip(group, retried, strict=True):
             entry.outcome, entry.case = examined.outcome, None

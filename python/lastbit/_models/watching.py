@@ -96,7 +96,7 @@ class Watcher(Interceptor):
             first = FirstRun(list(map(to_native, results)), [], [], [], None)
             text, message = problem.native.judge(first, None, False)
         except Exception as error:
-            return Outcome.plain("undecided", f"it cannot be judged: {described(error)}"), None
+            return Outcome.undecided(f"it cannot be judged: {described(error)}"), None
         outcome = Outcome.of(json.loads(text), message, {"output_0": "output"} if len(results) == 1 else {})
         if outcome.accuses and sum(part._case is not None for part in self.parts) < MOST_CASES:
             with contextlib.suppress(Exception):

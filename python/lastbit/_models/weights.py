@@ -34,6 +34,8 @@ class Weight:
     # How the port's differs, in words.
     difference: str | None = None
     is_rounded: bool = False
+    # Whether `value` is the original's rounded, since the whole port has a narrower dtype.
+    is_narrowed: bool = False
 
 
 class Weights:
@@ -113,9 +115,10 @@ class Weights:
         value = self.expected(name, own.dtype if own.dtype in (*NARROW, torch.float64) else self.port.dtype)
         is_transposed = value.ndim == 2 and not is_same(own, value) and is_same(own, value.T)
         if is_transposed or is_same(own, value):
-            if value.dtype != (exact := self.original.weight(name)).dtype and not is_same(value, exact):
+            is_narrowed = value.dtype != (exact := self.original.weight(name)).dtype and not is_same(value, exact)
+            if is_narrowed:
                 self.narrowed.add(partner)
-            return Weight(name, value, partner, True, is_transposed)
+            return Weight(name, value, partner, True, is_transposed, is_narrowed=is_narrowed)
         for dtype in NARROW if own.is_floating_point() and value.is_floating_point() else ():
             if is_same(own, value.to(dtype)) or (value.ndim == 2 and is_same(own, value.to(dtype).T)):
                 said = f"{partner} is the original's, rounded to {dtype_name(dtype)}"

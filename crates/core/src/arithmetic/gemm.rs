@@ -12,23 +12,40 @@ pub(super) fn add_product(out: &mut [f64], a: &[f64], b: &[f64], depth: usize) {
 pub(super) fn add_terms(out: &mut [f64], a: &[f64], b: &[f64], depth: usize, terms: Range<usize>) {
     let (rows, columns) = (a.len() / depth, b.len() / depth);
     assert!(out.len() == rows * columns && terms.start < terms.end && terms.end <= depth);
-    let (wide, deep) = (columns as isize, depth as isize);
-    // SAFETY: the three slices hold whole matrices, the terms lie within them, and `out` is borrowed exclusively.
+    let sizes = [rows, terms.len(), columns];
+    let (a, b) = (&a[terms.start..], &b[terms.start * columns..]);
+    add_strided_product(sizes, (out, [columns, 1]), (a, [depth, 1]), (b, [columns, 1]));
+}
+
+/// The same for matrices that come with the distances between their rows and between their columns.
+pub(crate) fn add_strided_product(
+    [rows, depth, columns]: [usize; 3],
+    (out, to): (&mut [f64], [usize; 2]),
+    (a, left): (&[f64], [usize; 2]),
+    (b, right): (&[f64], [usize; 2]),
+) {
+    if rows * depth * columns == 0 {
+        return;
+    }
+    let last = |steps: [usize; 2], down: usize, across: usize| steps[0] * (down - 1) + steps[1] * (across - 1);
+    assert!(last(to, rows, columns) < out.len() && last(left, rows, depth) < a.len());
+    assert!(last(right, depth, columns) < b.len() && to[0] >= columns && to[1] == 1);
+    // SAFETY: the slices hold whole matrices, the rows of `out` do not overlap, and it is borrowed exclusively.
     unsafe {
         gemm::gemm(
             rows,
             columns,
-            terms.len(),
+            depth,
             out.as_mut_ptr(),
             1,
-            wide,
+            to[0] as isize,
             true,
-            a[terms.start..].as_ptr(),
-            1,
-            deep,
-            b[terms.start * columns..].as_ptr(),
-            1,
-            wide,
+            a.as_ptr(),
+            left[1] as isize,
+            left[0] as isize,
+            b.as_ptr(),
+            right[1] as isize,
+            right[0] as isize,
             1.0,
             1.0,
             false,

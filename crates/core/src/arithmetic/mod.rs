@@ -11,6 +11,7 @@ mod unit;
 pub(crate) use budget::{Budget, Detail, LONGEST_CHAIN, Model};
 pub(crate) use edited::{Change, Edited};
 pub(crate) use exact::Exact;
+pub(crate) use gemm::add_strided_product;
 pub(crate) use simulated::Simulated;
 
 use crate::formula::{Id, Map, Matrices};
@@ -91,10 +92,9 @@ pub(crate) trait Arithmetic: Sync {
     /// Accounts for doubt about the indices that `out` was gathered by.
     fn gathered(&self, _id: Id, _index: Span, _out: &mut Block) {}
 
-    /// The variance that doubtful indices add to every place that a line of updates could reach.
-    fn misplaced(&self, _index: Span, _updates: Span) -> f64 {
-        0.0
-    }
+    /// Gives `add` the variances that doubtful indices cause in a line of `size` places: for the place of one update,
+    /// or with None for every place.
+    fn misplaced(&self, _size: usize, _index: Span, _updates: Span, _add: &mut dyn FnMut(Option<usize>, f64)) {}
 
     /// Whether [`Arithmetic::may_swap`] can hold for any keys of a selection.
     fn doubts_order(&self, _id: Id) -> bool {
@@ -105,6 +105,18 @@ pub(crate) trait Arithmetic: Sync {
     fn may_swap(&self, _id: Id, _keys: Span, _first: usize, _second: usize) -> bool {
         false
     }
+}
+
+/// The variance of a selected index into `size` keys that is in doubt. It is as large as the line, and its last digits
+/// say by how many `ranks` its key may move: `size` if it may drop out of the selection.
+pub(crate) fn doubtful_index(size: usize, ranks: usize) -> f64 {
+    (size as f64).powi(2) + ranks as f64
+}
+
+/// Undoes [`doubtful_index`]. None if the key may drop out, or if the doubt has another cause.
+fn ranks_in_doubt(variance: f64, size: usize) -> Option<usize> {
+    let ranks = variance - (size as f64).powi(2);
+    ((1.0..size as f64).contains(&ranks) && ranks.fract() == 0.0).then_some(ranks as usize)
 }
 
 /// The value planes of a map's arguments; short lists repeat.

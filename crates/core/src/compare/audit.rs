@@ -1,7 +1,7 @@
 //! Which property of the inputs a rule's failures depend on.
 
 use crate::Tensor;
-use crate::verdict::statistics;
+use crate::variations::statistics;
 
 /// A dependence is named only if chance would give it less often than this.
 const CHANCE: f64 = 1e-3;

@@ -129,7 +129,7 @@ impl Gates {
     }
 
     fn failures(&self, metrics: &Metrics, actual: &Tensor, golden: &Tensor, baseline: Option<&Metrics>) -> Vec<String> {
-        let short = |value: f64| crate::verdict::Short(value, 3);
+        let short = |value: f64| crate::numbers::Short(value, 3);
         let mut failures = Vec::new();
         let mut gate = |holds: bool, failure: String| failures.extend((!holds).then_some(failure));
         gate(metrics.nan_mismatches == 0, format!("{} NaN mismatches", metrics.nan_mismatches));

@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use super::Evaluation;
 use super::reduce::Reader;
 use super::tape::Tape;
-use crate::arithmetic::Arithmetic;
+use crate::arithmetic::{Arithmetic, doubtful_index};
 use crate::formula::Id;
 use crate::tensor::TASK;
 use crate::tensor::block::write_chunk;
@@ -60,10 +60,13 @@ impl<A: Arithmetic> Evaluation<'_, A> {
                             self.write_last(value, same, out, at);
                         }
                     }
-                    let doubt = self.arithmetic.misplaced(index.span(), value);
-                    if doubt > 0.0 {
-                        places.indices().for_each(|at| out[1][at] += doubt);
-                    }
+                    self.arithmetic.misplaced(lines.size, index.span(), value, &mut |update, variance| match update {
+                        Some(update) => {
+                            let along = wrapped(index.span().values()[update], lines.size);
+                            along.into_iter().for_each(|along| out[1][places.at(along)] += variance);
+                        }
+                        None => places.indices().for_each(|at| out[1][at] += variance),
+                    });
                 }
             },
         )
@@ -107,13 +110,21 @@ impl<A: Arithmetic> Evaluation<'_, A> {
                 for (nth, line) in group.enumerate() {
                     let keys = keys.span().slice(nth * lines.size, lines.size);
                     rank(keys.values(), kept.size, descending, order);
+                    let may_swap = |a: usize, b: usize| self.arithmetic.may_swap(id, keys, order[a].1, order[b].1);
+                    // Any key that was left out may be a rival: the nearest may well be exact.
+                    let rivals: Vec<usize> =
+                        (kept.size..order.len()).filter(|&other| has_doubt && may_swap(kept.size - 1, other)).collect();
                     for (rank, at) in kept.run(line, 0, kept.size).indices().enumerate() {
                         out[0][at] = order[rank].1 as f64;
-                        // Any key that was left out may be the last one's rival: the nearest may well be exact.
-                        let end = if rank + 1 == kept.size { order.len() } else { rank + 2 };
-                        let mut rivals = order[rank.saturating_sub(1)..rank].iter().chain(&order[rank + 1..end]);
-                        if has_doubt && rivals.any(|rival| self.arithmetic.may_swap(id, keys, order[rank].1, rival.1)) {
-                            out[1][at] = (lines.size as f64).powi(2);
+                        if !has_doubt {
+                            continue;
+                        }
+                        let before = furthest(rank, |by| may_swap(rank, rank - by));
+                        let after = furthest(kept.size - 1 - rank, |by| may_swap(rank, rank + by));
+                        if rivals.iter().any(|&other| may_swap(rank, other)) {
+                            out[1][at] = doubtful_index(lines.size, lines.size);
+                        } else if before + after > 0 {
+                            out[1][at] = doubtful_index(lines.size, before.max(after));
                         }
                     }
                 }
@@ -122,8 +133,17 @@ impl<A: Arithmetic> Evaluation<'_, A> {
     }
 }
 
+/// A distance of at most `most` that is no less than the largest at which `holds` does, and under twice that.
+fn furthest(most: usize, holds: impl Fn(usize) -> bool) -> usize {
+    let mut distance = 1;
+    while distance <= most && holds(distance) {
+        distance *= 2;
+    }
+    (distance - 1).min(most)
+}
+
 /// Puts the first `count` keys in stable order, before the others, each with its position.
-fn rank(keys: &[f64], count: usize, descending: bool, order: &mut Vec<(f64, usize)>) {
+pub(crate) fn rank(keys: &[f64], count: usize, descending: bool, order: &mut Vec<(f64, usize)>) {
     // Like argmin, a search for the one least key finds NaN first.
     let flipped = !descending && count == 1 && keys.len() > 1;
     order.clear();

@@ -3,13 +3,16 @@
 //! Sums, contractions and selections are stored, as far as they are in demand. Everything between them is fused and
 //! pulled when read, so a pointwise chain never needs a full-size temporary.
 
+mod adjoint;
 mod contract;
 mod demand;
 mod indexing;
 mod outputs;
 mod parts;
 mod reduce;
+mod replay;
 mod schedule;
+mod slices;
 mod tape;
 mod windows;
 
@@ -19,8 +22,12 @@ use std::sync::{Arc, Mutex};
 
 use rayon::prelude::*;
 
+pub(crate) use adjoint::Linearised;
 pub(crate) use demand::Demand;
+pub(crate) use indexing::rank;
+pub(crate) use replay::{Replay, Unedited};
 pub(crate) use schedule::Schedule;
+pub(crate) use slices::Slices;
 pub(crate) use windows::Windows;
 
 use crate::arithmetic::Arithmetic;
@@ -70,6 +77,17 @@ impl<'a, A: Arithmetic + Clone> Evaluation<'a, A> {
         (root, range): (Id, Range<usize>),
     ) -> Result<Self> {
         Self::within_limit(formula, inputs, arithmetic, &[root], Demand::window(formula, root, range))
+    }
+
+    /// The same for a stretch of each of several roots.
+    pub fn windows(
+        formula: &'a Formula,
+        inputs: &'a [Tensor],
+        arithmetic: A,
+        windows: &[(Id, Range<usize>)],
+    ) -> Result<Self> {
+        let roots: Vec<Id> = windows.iter().map(|window| window.0).collect();
+        Self::within_limit(formula, inputs, arithmetic, &roots, Demand::windows(formula, windows.iter().cloned()))
     }
 
     fn within_limit(

@@ -26,7 +26,8 @@ use std::ops::Range;
 
 use crate::formula::Formula;
 use crate::plan::{Fit, Lender, Plan};
-use crate::verdict::{Implementation, Variation, variable};
+use crate::variations::{Variation, variable};
+use crate::verdict::Implementation;
 use crate::{Result, Tensor, ensure};
 use evidence::{Evidence, Trial};
 use probe::Probed;

@@ -2,9 +2,9 @@
 
 use crate::formula::names::{known_as, role};
 use crate::formula::{Id, Map, Op};
+use crate::numbers::Short;
 use crate::plan::welford::Moment;
 use crate::plan::{Narrowing, Plan};
-use crate::verdict::Short;
 
 /// Longer expressions get a step of their own.
 const LONGEST_INLINED: usize = 40;

@@ -105,6 +105,10 @@ macro_rules! slope {
     };
 }
 
+/// In place of a choice for [`Map::Chosen`]: any choice that rounding allows, or the reference's own for certain.
+pub(crate) const IN_DOUBT: f64 = -1.0;
+pub(crate) const AS_REFERENCE: f64 = -2.0;
+
 #[inline(always)]
 fn flag(holds: bool) -> f64 {
     if holds { 1.0 } else { 0.0 }
@@ -171,6 +175,8 @@ functions! {
     Accumulated "accumulated" (x, _terms) -> y = x, [1.0, 0.0], Exact, Linear;
     /// The value, taken as free of error.
     Settled "settled" (x) -> y = x, [0.0], Exact, Linear;
+    /// A comparison's or a selection's result, or the one that a kernel chose in its place. See [`IN_DOUBT`].
+    Chosen "chosen" (own, given) -> y = if given < 0.0 { own } else { given }, [flag(given < 0.0), flag(given >= 0.0)], Exact, Linear;
     /// A value with the deviation of its error in a tight and in a loose budget.
     Uncertain "uncertain" (x, _tight, _loose) -> y = x, [1.0, 0.0, 0.0], Exact, Linear;
     Square "square" (x) -> y = x * x, [2.0 * x], Rounded, Linear;

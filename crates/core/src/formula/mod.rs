@@ -11,6 +11,7 @@ mod movement;
 pub(crate) mod names;
 mod operators;
 pub(crate) mod quantisers;
+pub(crate) mod schemes;
 mod special;
 mod tracing;
 mod validate;
@@ -24,7 +25,7 @@ pub use builder::{Builder, Operand};
 pub(crate) use factorization::Matrices;
 pub use lastbit_linalg::Kind as Factorization;
 pub use map::Map;
-pub(crate) use map::{Accuracy, Curve};
+pub(crate) use map::{AS_REFERENCE, Accuracy, Curve, IN_DOUBT};
 pub(crate) use migration::name_formats;
 pub use operators::{Convolution, Pooling, Resampling, Windows};
 pub use special::Special;
@@ -400,6 +401,11 @@ impl Formula {
             id = self.nodes[id].args[0];
         }
         id
+    }
+
+    /// The comparison or the selection that a kernel's choice stands for, or else the node itself.
+    pub(crate) fn behind_choice(&self, id: Id) -> Id {
+        if self.nodes[id].op == Op::Map(Map::Chosen) { self.nodes[id].args[0] } else { id }
     }
 
     /// The node behind any number of reshapes.

@@ -28,6 +28,16 @@ impl Formula {
         }
     }
 
+    /// The most sums in a row on the way to a node.
+    pub(crate) fn depth(&self, root: Id) -> usize {
+        let mut depths = vec![0; root + 1];
+        for (id, node) in self.nodes[..=root].iter().enumerate() {
+            let own = usize::from(node.is_sum() && node.rounds());
+            depths[id] = own + node.args.iter().map(|&arg| depths[arg]).max().unwrap_or(0);
+        }
+        depths[root]
+    }
+
     /// The first route from one node to an earlier one, if there is any.
     pub(crate) fn route(&self, from: Id, to: Id) -> Option<Route<'_>> {
         let mut leads = vec![false; self.nodes.len()];

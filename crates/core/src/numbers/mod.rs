@@ -3,3 +3,6 @@
 pub(crate) mod format;
 pub(crate) mod math;
 pub mod random;
+mod short;
+
+pub use short::Short;

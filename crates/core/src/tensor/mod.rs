@@ -114,6 +114,32 @@ impl Tensor {
         Self { strides: model.strides.clone(), offset: 0, layout, storage: Arc::new(bytes), ..self.clone() }
     }
 
+    /// A row-major tensor of slices of `len` elements. `source` gives each of the first `period` as a tensor of this
+    /// one's dtype and the number of a slice in it. The later slices repeat those.
+    pub(crate) fn of_slices<'a>(
+        &self,
+        shape: &[usize],
+        (len, period): (usize, usize),
+        source: impl Fn(usize) -> (&'a Self, usize),
+    ) -> Self {
+        let size = len * self.dtype.size();
+        let mut bytes = Zeroed::<u8>::lasting(shape.iter().product::<usize>() * self.dtype.size());
+        let end = (period * size).min(bytes.len());
+        let (first, later) = bytes.split_at_mut(end);
+        for (nth, to) in first.chunks_mut(size).enumerate() {
+            let (tensor, slice) = source(nth);
+            to.copy_from_slice(&tensor.bytes(slice * len, len));
+        }
+        later.par_chunks_mut(end).for_each(|to| to.copy_from_slice(&first[..to.len()]));
+        Self::contiguous(self.dtype, shape, Arc::new(bytes)).expect("the bytes were sized for the shape")
+    }
+
+    /// One value at every index, in the memory of one element.
+    pub(crate) fn filled(dtype: DType, shape: &[usize], value: f64) -> Self {
+        let one = Self::from_blocks(dtype, &[], |_, block| block.fill(value));
+        Self::strided(dtype, shape, &vec![0; shape.len()], 0, one.storage).expect("it reads that one element")
+    }
+
     /// The same view of a copy of the storage.
     pub fn copied(&self) -> Self {
         self.patched([])

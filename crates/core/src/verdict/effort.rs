@@ -1,54 +1,55 @@
-//! Caps on cost. They count work and bytes, never time, so a verdict does not depend on the machine.
+//! Caps on cost. They count work and bytes, never time, so a verdict does not depend on the machine. Past a cap the
+//! same question is asked in a cheaper way, or the case is undecided: none turns a failure into a pass.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
 
-/// A sound case is run again only up to this many bytes of inputs and outputs.
-pub(super) const RERUN_WHEN_SOUND: usize = 16 << 20;
+/// No call is made again beyond this many bytes of inputs and outputs, so such a case cannot pass.
+pub const RERUN_BYTES: usize = 4 << 30;
 
-/// No case is run again beyond this many bytes, and no more than this of earlier runs is kept.
-pub(super) const RERUN_BYTES: usize = 1 << 30;
+/// No more than this of earlier runs, or of their budgets, is kept.
+pub const CACHED_BYTES: usize = 1 << 30;
 
 /// The most that the stored nodes of a budget with signed samples may take.
-pub(super) const THOROUGH_BYTES: usize = 6 << 30;
+pub const THOROUGH_BYTES: usize = 6 << 30;
 
 /// A case of more element operations than this is large: it gets fewer nudges, and hypotheses are tried on a part.
-pub(super) const LARGE: usize = 1 << 22;
+pub const LARGE: usize = 1 << 22;
 
 /// The element operations that one try of a hypothesis should take in a large case.
-pub(super) const FOCUS_WORK: usize = 1 << 21;
+pub const FOCUS_WORK: usize = 1 << 21;
 
-/// How many probes an output is held to, given the work of evaluating all outputs, which share their runs.
-pub(super) fn most_probes(work: usize) -> usize {
-    let (least, evaluations) = Step::Probe.allowance();
-    (least / work.max(1)).max(evaluations)
-}
+/// The test of an error's sign looks at windows of about this many element operations in all. Where one window takes
+/// more than the second number, only a factor on the whole result is tested.
+pub const SIGN_WORK: usize = 1 << 22;
+pub const MOST_SIGN_WORK: usize = 1 << 27;
 
 /// The further probes of an input that one has cast doubt on.
-pub(super) const MOST_FOLLOW_UPS: usize = 2;
+pub const MOST_FOLLOW_UPS: usize = 2;
 
 /// The inputs that are tried as the one which a stale kernel ignores.
-pub(super) const MOST_IGNORED: usize = 8;
+pub const MOST_IGNORED: usize = 8;
 
 /// The nudges that a large case gets, and one that fails whatever they show.
-pub(super) const FEW_NUDGES: u64 = 5;
-pub(super) const GROSS_NUDGES: u64 = 2;
+pub const FEW_NUDGES: u64 = 5;
+pub const GROSS_NUDGES: u64 = 2;
 
 /// Elements that the analysis of an error looks at, of each kind.
-pub(super) const SAMPLES: usize = 1 << 12;
+pub const SAMPLES: usize = 1 << 12;
 
-/// Up to this many elements of an output are weighed against a quantisation scheme's cost.
-pub(super) const MOST_WEIGHED: usize = 1 << 22;
-
-/// A failure is tried against every scheme only up to this many element operations.
-pub(super) const LARGEST_WEIGHED: usize = 1 << 28;
+/// Up to this many elements of an output, and its worst one, are weighed against a quantisation scheme's cost.
+pub const MOST_WEIGHED: usize = 1 << 22;
 
 /// A random reference runs three times this often, for outputs of up to so many elements.
-pub(super) const CHANCE_RUNS: usize = 32;
-pub(super) const MOST_BY_CHANCE: usize = 1 << 24;
+pub const CHANCE_RUNS: usize = 32;
+pub const MOST_BY_CHANCE: usize = 1 << 24;
+
+/// A sampler is run until it has made about this many draws, but no more often than the second number.
+pub const SAMPLER_DRAWS: usize = 1 << 15;
+pub const MOST_SAMPLER_RUNS: usize = 8192;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Step {
+pub enum Step {
     Budget,
     Repeat,
     Wider,
@@ -56,6 +57,8 @@ pub(super) enum Step {
     Probe,
     Forms,
     Edits,
+    Holes,
+    Sign,
 }
 
 impl Step {
@@ -68,6 +71,8 @@ impl Step {
             Self::Probe => "probe",
             Self::Forms => "forms",
             Self::Edits => "edits",
+            Self::Holes => "holes",
+            Self::Sign => "sign",
         }
     }
 
@@ -76,17 +81,15 @@ impl Step {
     fn allowance(self) -> (usize, usize) {
         match self {
             Self::Budget => (1 << 34, 64),
-            Self::Repeat | Self::Wider | Self::Nudge => (1 << 30, 32),
             Self::Probe => (1 << 27, 3),
-            Self::Forms => (1 << 29, 4),
-            Self::Edits => (1 << 29, 4),
+            _ => (1 << 29, 4),
         }
     }
 }
 
 /// What one judgement has done, and what it has left out.
 #[derive(Default)]
-pub(super) struct Effort {
+pub struct Effort {
     /// Of one evaluation of the whole formula.
     pub work: usize,
     spent: RefCell<HashMap<Step, usize>>,
@@ -97,6 +100,11 @@ pub(super) struct Effort {
 impl Effort {
     pub fn new(work: usize) -> Self {
         Self { work, steps: RefCell::new(vec![Step::Budget.name()]), ..Self::default() }
+    }
+
+    /// Starts a step's allowance afresh.
+    pub fn renew(&self, step: Step) {
+        self.spent.borrow_mut().remove(&step);
     }
 
     pub fn note(&self, step: Step) {
@@ -120,7 +128,7 @@ impl Effort {
         if is_allowed {
             self.spent.borrow_mut().insert(step, total);
         } else {
-            self.skip(step, super::wording::TOO_COSTLY);
+            self.skip(step, "some were left out for cost");
         }
         is_allowed
     }

@@ -1,65 +1,98 @@
-//! Which runs an output is held to, and how their rows add up to its verdict.
-//!
-//! The user's own run is judged first. If it passes, other runs may still show a bug, by the same table.
+//! Which runs an output is held to. The user's own run is judged first. If it would pass, other runs may still show a
+//! bug, by the same table.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
 
-use super::case::Case;
-use super::decide::{Facts, Row, Size, decide};
-use super::effort::{MOST_FOLLOW_UPS, MOST_IGNORED, RERUN_WHEN_SOUND, Step, most_probes};
-use super::evidence::{Evidence, Wider, harmless_allowance};
-use super::limits::{FORM_LEAVES, LARGEST_RMS};
-use super::report::{self, Decision};
-use super::trials::{Recipe, Trial};
-use super::variations::Variation;
-use super::{Judgement, OutputJudgement, Verdict, probes, wording};
 use crate::compare::{Limits, compare};
 use crate::formula::quantisers;
-use crate::{Format, Result};
+use crate::variations::Variation;
+use crate::verdict::decide::{Row, Verdict, decide};
+use crate::verdict::effort::{LARGE, MOST_FOLLOW_UPS, MOST_IGNORED, Step};
+use crate::verdict::facts::{
+    Answer, Case, Examined, Fact, Facts, Size, Wider, doubtful, for_holes, for_ties, harmless_allowance, held_run,
+    holds_in_slices, is_essential, usual_probes,
+};
+use crate::verdict::limits::FORM_LEAVES;
+use crate::verdict::runs::{Recipe, Trial};
+use crate::{Error, Format, Result};
 
 const DOUBLED: Variation = Variation::Times { input: None, exponent: 1 };
 
 /// One run both clears a kernel of being stale, and gives it larger values to remember.
 const FRESH_AND_DOUBLED: Recipe =
-    Recipe { probe: Some(Variation::Shake(1)), nudge: Some(DOUBLED), wider: false, again: 0 };
+    Recipe { probe: Some(Variation::Shake(1)), nudge: Some(DOUBLED), mix: None, wider: false, again: 0 };
 
-pub(super) fn judge<'a>(case: &'a Case<'a>) -> Judgement {
-    let judge_output = |output: usize| {
-        let undecided = |cause: crate::Error| {
-            OutputJudgement::plain(&case.formula.outputs[output].name, Row::NoTruth, cause.to_string())
-        };
-        judge_output(case, output).unwrap_or_else(undecided)
-    };
-    let outputs = (0..case.formula.outputs.len()).map(judge_output).collect();
-    Judgement { outputs, steps: case.effort.steps.take(), skipped: case.effort.skipped.take(), malformed: false }
+/// What another run than the user's own showed.
+pub enum Found<'a> {
+    /// On these inputs a pass has the power that it lacks on the user's.
+    Power(Variation, Examined<'a>),
+    /// With the input whose first values a stale kernel keeps.
+    Fault(Fact, Examined<'a>, Option<usize>),
 }
 
-fn judge_output<'a>(case: &'a Case<'a>, output: usize) -> Result<OutputJudgement> {
-    let given = Evidence::new(case, case.trials.given.clone(), output)?;
-    if given.size == Size::Tight && given.has_power() && case.trials.bytes() > RERUN_WHEN_SOUND {
-        case.effort.skip(Step::Repeat, wording::LARGE_AND_SOUND);
-        return Ok(report::of(&given, &Decision::given(Row::Tight), 0));
-    }
-    // Before any other run, which might change a kernel that keeps state.
-    let again = case.rerun(Step::Repeat, Recipe { again: 1, ..Recipe::default() }).ok();
-    let differing = again.as_ref().map_or(0, |again| differing(again, &given.trial, output));
+/// All that is known of one output.
+pub struct Inquiry<'a> {
+    pub given: Examined<'a>,
+    again: Result<Rc<Trial>>,
+    /// How many elements had other bits in that second, identical run.
+    pub differing: usize,
+    found: OnceCell<Option<Found<'a>>>,
+}
 
-    let mut decision = Decision::given(decide(&given));
-    if decision.row == Row::NoPower && !given.has_unproved_flips {
-        decision = on_telling_inputs(&given).unwrap_or(decision);
+impl<'a> Inquiry<'a> {
+    pub fn new(case: &'a Case<'a>, output: usize) -> Result<Self> {
+        let given = Examined::new(case, case.trials.given.clone(), output)?;
+        // Before any other run, which might change a kernel that keeps state.
+        let again = case.rerun(Step::Repeat, Recipe { again: 1, ..Recipe::default() });
+        let differing = again.as_ref().map_or(0, |again| differing(again, &given.trial, output));
+        Ok(Self { given, again, differing, found: OnceCell::new() })
     }
-    if decision.row.passes() {
-        let repeated = || unrepeatable(&given, again.filter(|_| differing > 0)?);
-        let failure = repeated()
-            .or_else(|| stale(&given))
-            .or_else(|| remembers(&given))
-            .or_else(|| when_wider(&given))
-            .or_else(|| on_probes(&given))
-            .or_else(|| on_zeros(&given));
-        decision = failure.unwrap_or(decision);
+
+    /// None until the table has asked for other runs.
+    pub fn found(&self) -> Option<&Found<'a>> {
+        self.found.get()?.as_ref()
     }
-    Ok(report::of(&given, &decision, differing))
+
+    fn other_runs(&self) -> Option<&Found<'a>> {
+        let given = &self.given;
+        let fault = || {
+            let repeated =
+                self.again.clone().ok().filter(|_| self.differing > 0).and_then(|again| unrepeatable(given, again));
+            if given.case.has_random_upstream_gradient(given.output) {
+                return repeated;
+            }
+            let checks = [stale, remembers, when_wider, on_probes, on_zeros];
+            repeated.or_else(|| checks.into_iter().find_map(|check| check(given)))
+        };
+        let search = || match given.answer(Fact::Power) {
+            Answer::Yes => fault(),
+            _ if given.has_unproved_flips => None,
+            _ => on_telling_inputs(given)
+                .map(|found| if let Found::Power(..) = found { fault().unwrap_or(found) } else { found }),
+        };
+        self.found.get_or_init(search).as_ref()
+    }
+}
+
+impl Facts for Inquiry<'_> {
+    fn answer(&self, fact: Fact) -> Answer {
+        use Fact::*;
+        match (fact, self.found()) {
+            (Unrepeatable | Stale | EditInOtherRun | LastingInOtherRun | FailsOnZeros | OffWhenWider, _) => {
+                matches!(self.other_runs(), Some(Found::Fault(found, ..)) if *found == fact).into()
+            }
+            (Probed, _) if matches!(self.again, Err(Error::TooLarge(_))) => Answer::NotExamined,
+            (Probed, _) => self.again.is_ok().into(),
+            (Power, Some(Found::Power(..))) => Answer::Yes,
+            (Tight, Some(Found::Power(_, other))) if other.size > Size::Tight => Answer::No,
+            _ => self.given.answer(fact),
+        }
+    }
+}
+
+fn fault<'a>(fact: Fact, run: Examined<'a>) -> Found<'a> {
+    Found::Fault(fact, run, None)
 }
 
 /// How many elements of an output have other bits in two runs.
@@ -68,32 +101,18 @@ fn differing(first: &Trial, second: &Trial, output: usize) -> usize {
     metrics.map_or(0, |metrics| metrics.total_elements - metrics.bit_equal_count)
 }
 
-fn examine<'a>(given: &Evidence<'a>, trial: Rc<Trial>) -> Option<(Row, Evidence<'a>)> {
-    let evidence = Evidence::new(given.case, trial, given.output).ok()?;
+fn examine<'a>(given: &Examined<'a>, trial: Rc<Trial>) -> Option<(Row, Examined<'a>)> {
+    let evidence = Examined::new(given.case, trial, given.output).ok()?;
     Some((decide(&evidence), evidence))
 }
 
 /// A run on inputs that the user did not give, and whether it is within harmless rounding.
-fn probe(given: &Evidence, variation: Variation) -> Option<(Rc<Trial>, bool)> {
+fn probe(given: &Examined, variation: Variation) -> Option<(Rc<Trial>, bool)> {
     held_run(given, Recipe::probing(variation))
 }
 
-fn held_run(given: &Evidence, recipe: Recipe) -> Option<(Rc<Trial>, bool)> {
-    let case = given.case;
-    let trial = case.rerun(Step::Probe, recipe).ok()?;
-    let (place, model) = ((&*trial, given.output), case.harmless(case.storage));
-    let allowance = |scale| harmless_allowance(&trial, given.output, case.storage, scale);
-    if case.budgets.plainly_holds(place, (model, allowance(0.0)), LARGEST_RMS) {
-        return Some((trial, true));
-    }
-    let quick = case.budgets.measure_once(None, place, (model, allowance(0.0))).ok()?;
-    let holds = (quick.holds() && quick.has_power())
-        || case.budgets.measure(place, model, allowance(quick.power.scale)).ok()?.holds();
-    Some((trial, holds))
-}
-
 /// Where the given inputs prove nothing, a pass must come from others that do.
-fn on_telling_inputs<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
+fn on_telling_inputs<'a>(given: &Examined<'a>) -> Option<Found<'a>> {
     let case = given.case;
     let first = *case.trials.variable.first()?;
     let smaller = [0, -3].map(|exponent| Variation::Scaled { input: None, exponent });
@@ -105,35 +124,36 @@ fn on_telling_inputs<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
     [Variation::Shake(1)].into_iter().chain(others).find_map(|variation| {
         let (row, evidence) = examine(given, case.rerun(Step::Probe, Recipe::probing(variation)).ok()?)?;
         if row.passes() && !evidence.tight.power.truth_is_zero {
-            let row = if given.size == Size::Tight && row == Row::Tight { Row::Tight } else { Row::Harmless };
-            return Some(Decision { proved_by: Some(variation), ..Decision::given(row) });
+            return Some(Found::Power(variation, evidence));
         }
         accusation(given, variation, row, evidence).filter(|_| may_vary(given, variation))
     })
 }
 
 /// Two identical runs may differ by rounding, and by no more.
-fn unrepeatable<'a>(given: &Evidence<'a>, again: Rc<Trial>) -> Option<Decision<'a>> {
+fn unrepeatable<'a>(given: &Examined<'a>, again: Rc<Trial>) -> Option<Found<'a>> {
     let (row, evidence) = examine(given, again)?;
-    (row.verdict() >= Verdict::Lossy && evidence.size == Size::Beyond)
-        .then(|| Decision::by(Row::Unrepeatable, evidence))
+    let fails = row.verdict() >= Verdict::Lossy || row == Row::UnprovedLoss;
+    (fails && evidence.size == Size::Beyond).then(|| fault(Fact::Unrepeatable, evidence))
 }
 
 /// A kernel that keeps something from other inputs, such as their maximum.
-fn remembers<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
+fn remembers<'a>(given: &Examined<'a>) -> Option<Found<'a>> {
     let case = given.case;
     case.trials.variable.first()?;
-    case.rerun(Step::Probe, FRESH_AND_DOUBLED).or_else(|_| case.rerun(Step::Probe, Recipe::probing(DOUBLED))).ok()?;
+    // The search for a stale result has made a call with larger values.
     let again = case.rerun(Step::Repeat, Recipe { again: 2, ..Recipe::default() }).ok()?;
     unrepeatable(given, Some(again).filter(|again| differing(again, &given.trial, given.output) > 0)?)
 }
 
 /// A kernel that is right only on the first inputs that it saw.
-fn stale<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
+fn stale<'a>(given: &Examined<'a>) -> Option<Found<'a>> {
     given.case.trials.variable.first()?;
-    if held_run(given, FRESH_AND_DOUBLED).is_some_and(|(_, holds)| holds) {
+    let holds = |recipe| holds_in_slices(given, recipe) || held_run(given, recipe).is_some_and(|(_, holds)| holds);
+    if holds(FRESH_AND_DOUBLED) {
         return None;
     }
+    given.case.rerun(Step::Probe, Recipe::probing(DOUBLED)).ok();
     let fails = |variation| probe(given, variation).filter(|(_, holds)| !holds).map(|(trial, _)| trial);
     let fresh = fails(Variation::Shake(1))?;
     // Other values may break a precondition. But sums and norms survive a turn of the rows, and order, zeros
@@ -146,12 +166,12 @@ fn stale<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
         (is_unchanged || ignored.is_some() || fails_whatever_holds()).then(|| examine(given, fresh))??;
     // An error that the old values of one input take away is no rounding, whatever form it fits.
     let is_proved = ignored.is_some() && evidence.size == Size::Beyond;
-    (is_proved || row.verdict() == Verdict::Wrong).then(|| Decision { ignored, ..Decision::by(Row::Stale, evidence) })
+    (is_proved || row.verdict() == Verdict::Wrong).then(|| Found::Fault(Fact::Stale, evidence, ignored))
 }
 
 /// The input whose new values alone made a fresh run fail, and changed none of its wrong elements. A kernel that works
 /// that input out from the others is not meant: it fails with the old values too.
-fn ignored_input(given: &Evidence, fresh: &Trial) -> Option<usize> {
+fn ignored_input(given: &Examined, fresh: &Trial) -> Option<usize> {
     let (case, output) = (given.case, given.output);
     (case.oracle.has_steps() && case.trials.variable.len() > 1).then_some(())?;
     let budget =
@@ -168,51 +188,46 @@ fn ignored_input(given: &Evidence, fresh: &Trial) -> Option<usize> {
 
 /// In a wider dtype rounding error collapses, and a bug stays. Casts that the kernel hard-codes stay too, so
 /// only a bug counts.
-fn when_wider<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
+fn when_wider<'a>(given: &Examined<'a>) -> Option<Found<'a>> {
     let (Wider::Stays(trial, _) | Wider::Shrinks(trial, _)) = (given.size > Size::Tight).then(|| given.wider())? else {
         return None;
     };
     let (row, evidence) = examine(given, trial.clone())?;
     match row {
         _ if !row.passes() && is_the_references_own(&evidence) == Some(true) => None,
-        Row::Edit | Row::Lasting if evidence.size >= Size::Marginal => Some(Decision::by(row, evidence)),
+        Row::Edit if evidence.size >= Size::Marginal => Some(fault(Fact::EditInOtherRun, evidence)),
+        Row::Lasting if evidence.size >= Size::Marginal => Some(fault(Fact::LastingInOtherRun, evidence)),
         Row::Unexplained
             if evidence.persistence().is_none()
                 && given.collapses() == Some(false)
                 && given.storage < Format::Float32 =>
         {
-            Some(Decision::by(Row::WiderUnknown, evidence))
+            Some(fault(Fact::OffWhenWider, evidence))
         }
         _ => None,
     }
 }
 
 /// Whether the reference too departs from its formula in a run, as one that uses `finfo(x.dtype).eps` does when wider.
-fn is_the_references_own(run: &Evidence) -> Option<bool> {
+fn is_the_references_own(run: &Examined) -> Option<bool> {
     let (replay, residual) = run.focus()?;
     let outputs = run.case.reference.as_ref()?.borrow_mut().run(&run.trial.inputs).ok()?;
     let own = outputs.get(run.output).filter(|own| own.shape() == run.trial.outputs[run.output].shape())?;
     Some(residual.left_by(&replay.indices.iter().map(|&index| own.get(index)).collect::<Vec<_>>()) < FORM_LEAVES)
 }
 
-fn on_probes<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
+fn on_probes<'a>(given: &Examined<'a>) -> Option<Found<'a>> {
     let case = given.case;
-    if !case.oracle.has_steps() || !case.trials.can_rerun() {
-        return None;
-    }
-    let mut variations = probes::for_holes(given);
-    variations.extend(probes::for_ties(given));
-    if given.size > Size::Tight {
-        variations
-            .extend(probes::usual(given).into_iter().filter(|usual| !variations.contains(usual)).collect::<Vec<_>>());
-    }
-    let is_affordable = |variation: &Variation| {
-        case.trials.has(Recipe::probing(*variation)) || case.effort.spend(Step::Probe, case.work(given.output))
+    case.trials.can_rerun().then_some(())?;
+    let mut holes = if case.oracle.has_steps() { for_holes(given) } else { Vec::new() };
+    holes.extend(for_ties(given));
+    let usual: Vec<Variation> = usual_probes(given).into_iter().filter(|usual| !holes.contains(usual)).collect();
+    // In a small case that rounds inside, each probe gets a call of its own, and so meets every element.
+    let is_small = given.size > Size::Tight && case.effort.work <= LARGE / 4 && case.oracle.has_steps();
+    let mut variations: Box<dyn Iterator<Item = Variation>> = match is_small {
+        true => Box::new(holes.into_iter().chain(usual)),
+        false => Box::new(doubtful(given, holes, |_| true).chain(doubtful(given, usual, is_essential))),
     };
-    if variations.len() > most_probes(case.effort.work) {
-        variations.truncate(most_probes(case.effort.work));
-        case.effort.skip(Step::Probe, wording::TOO_COSTLY);
-    }
     let suspected = Cell::new(None);
     let accuses = |variation: Variation| {
         let (trial, _) = probe(given, variation).filter(|(_, holds)| !holds && may_vary(given, variation))?;
@@ -220,52 +235,66 @@ fn on_probes<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
         suspected.set(suspected.get().or(variation.input().filter(|_| row == Row::Lasting)));
         accusation(given, variation, row, evidence)
     };
-    // An error that lasts on inputs which prove nothing earns other probes of that input, whatever they cost.
+    // If a probe fails inconclusively, try two more on that input.
     let follow_up = || {
         let input = suspected.get()?;
-        probes::usual(given)
+        usual_probes(given)
             .into_iter()
             .filter(|usual| usual.input() == Some(input))
             .take(MOST_FOLLOW_UPS)
             .find_map(&accuses)
     };
-    variations.into_iter().filter(is_affordable).find_map(&accuses).or_else(follow_up)
+    variations.find_map(&accuses).or_else(follow_up)
 }
 
 /// A row of zeros, as padding has, gives a quantiser a maximum of zero to divide by.
-fn on_zeros<'a>(given: &Evidence<'a>) -> Option<Decision<'a>> {
+fn on_zeros<'a>(given: &Examined<'a>) -> Option<Found<'a>> {
     let input = *given.case.trials.variable.first()?;
     let variation = Some(Variation::ZeroRow { input }).filter(|_| quantisers::scales_by_maximum(given.case.formula))?;
     let (trial, _) = probe(given, variation).filter(|(_, holds)| !holds)?;
     let (row, evidence) = examine(given, trial)?;
     let is_lost =
         evidence.broken().offenders.iter().any(|sample| sample.truth.is_finite() && !sample.actual.is_finite());
-    is_lost.then(|| Decision::by(if row == Row::Edit { row } else { Row::Unexplained }, evidence))
+    is_lost.then(|| fault(if row == Row::Edit { Fact::EditInOtherRun } else { Fact::FailsOnZeros }, evidence))
 }
 
 /// A kernel that fails on the same values in another order relies on their structure, which a probe may break.
 /// But an edit that shows on the given inputs already is no precondition.
-fn may_vary(given: &Evidence, variation: Variation) -> bool {
+fn may_vary(given: &Examined, variation: Variation) -> bool {
     let has_no_precondition =
         || probe(given, Variation::Shuffled { input: variation.input() }).is_some_and(|(_, holds)| holds);
     given.suspected_edit().is_some() || has_no_precondition()
 }
 
 /// Whether a row on inputs that the user did not give counts against the kernel. Lost digits and lost range do not.
-fn accusation<'a>(
-    given: &Evidence<'a>,
-    variation: Variation,
-    row: Row,
-    evidence: Evidence<'a>,
-) -> Option<Decision<'a>> {
-    let is_a_bug = match row {
-        Row::Edit => evidence.size >= Size::Marginal,
-        Row::Lasting => evidence.size == Size::Beyond && variation.is_ordinary(given.storage),
-        _ => false,
+fn accusation<'a>(given: &Examined<'a>, variation: Variation, row: Row, evidence: Examined<'a>) -> Option<Found<'a>> {
+    // Small inputs reach float16's subnormals, which a kernel may flush. An edit can come near that, but not hit it.
+    let may_flush = given.storage == Format::Float16 && matches!(variation, Variation::Scaled { exponent: ..0, .. });
+    let fact = match row {
+        Row::Edit if may_flush && !evidence.edit()?.can_be_named() => return None,
+        Row::Edit if evidence.size >= Size::Marginal => Fact::EditInOtherRun,
+        Row::Lasting if evidence.size == Size::Beyond && variation.is_ordinary(given.storage) => {
+            Fact::LastingInOtherRun
+        }
+        _ => return None,
     };
     let is_finite = evidence.broken().offenders.iter().all(|sample| sample.error().is_finite())
         || (row == Row::Edit && evidence.has_narrow_output());
     // A probe may leave the reference's domain, where its formula says nothing of it.
     let is_shared = || is_the_references_own(&evidence) == Some(true);
-    (is_a_bug && is_finite && !evidence.tight.power.truth_is_zero && !is_shared()).then(|| Decision::by(row, evidence))
+    (is_finite && !evidence.tight.power.truth_is_zero && !is_shared()).then(|| fault(fact, evidence))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::verdict::testing::with_kernel;
+
+    #[test]
+    fn a_probe_shows_what_the_given_inputs_hide() {
+        let rows = |eps| {
+            with_kernel(eps, 1.0, |case| Inquiry::new(case, 0).map(|all| [decide(&all.given), decide(&all)]).unwrap())
+        };
+        assert_eq!([1e-6, 1.1e-6].map(rows), [[Row::Tight; 2], [Row::Tight, Row::EditInOtherRun]]);
+    }
 }

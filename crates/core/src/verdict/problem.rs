@@ -3,21 +3,24 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use super::case::Case;
-use super::effort::{Effort, RERUN_WHEN_SOUND};
-use super::oracle::sampled::{self, Sampled};
-use super::oracle::{self, Budgets, Oracle};
-use super::score::{Allowance, beyond_f64};
-use super::trials::{Recipe, Trial, Trials, bytes_of, kept};
-use super::variations::{Variation, variable, widened};
-use super::{
-    Implementation, Judgement, OutputJudgement, Precision, Row, Verdict, chance, inquiry, report, schemes, screen,
-};
 use crate::arithmetic::Model;
 use crate::compare::{Limits, compare};
 use crate::eval::Schedule;
-use crate::formula::forms;
-use crate::formula::{Formula, Map, Op};
+use crate::formula::schemes::Precision;
+use crate::formula::{Formula, Map, Op, Output, forms};
+use crate::variations::{Variation, variable, widened};
+use crate::verdict::decide::{Row, Verdict, decide, decide_by};
+use crate::verdict::diagnose::scheme_to_name;
+use crate::verdict::effort::Effort;
+use crate::verdict::facts::{Answer, Case, Fact, QuantisedRun, compare_by_chance, compare_samplers, is_sampled};
+use crate::verdict::inquiry::Inquiry;
+use crate::verdict::measure::{
+    Allowance, Budgets, Factors, Sampled, Scales, Ties, Unsorted, beyond_f64, changing_outputs, in_float64, names_of,
+    uncertain_formula,
+};
+
+use crate::verdict::report::{Judgement, OutputJudgement, add_breach, of_inquiry, of_random_output, under_scheme};
+use crate::verdict::runs::{Implementation, Oracle, Trial, Trials, bytes_of, kept};
 use crate::{DType, Error, Format, Result, Tensor};
 
 #[derive(Debug, Clone, PartialEq)]
@@ -66,7 +69,7 @@ impl Problem<'_> {
     /// The true outputs: float64 where they are floats.
     pub fn truth(&mut self) -> Result<Vec<Tensor>> {
         match (&self.basis, self.reference.as_deref_mut()) {
-            (Basis::Sampled(_), Some(reference)) => sampled::truth(reference, &self.inputs),
+            (Basis::Sampled(_), Some(reference)) => in_float64(reference, &self.inputs),
             _ => self.formula()?.truth(&self.inputs),
         }
     }
@@ -101,34 +104,15 @@ impl Problem<'_> {
         outputs: &[Tensor],
         mut implementation: Option<&mut (dyn Implementation + '_)>,
     ) -> Judgement {
-        if let Basis::Formula(formula) = &self.basis {
-            let is_large = bytes_of(self.inputs.iter().chain(outputs)) > RERUN_WHEN_SOUND;
-            let storage = self.precision.format.unwrap_or(formula.storage());
-            let screened = || {
-                (is_large && !has_long_integers(outputs))
-                    .then(|| screen::screen(formula, &self.inputs, outputs, storage))?
-            };
-            if let Some(judgement) = malformed(formula, outputs).or_else(screened) {
-                return judgement;
-            }
+        if let Basis::Formula(formula) = &self.basis
+            && let Some(judgement) = malformed(formula, outputs)
+        {
+            return judgement;
         }
         let outputs = &if implementation.is_some() { kept(outputs) } else { outputs.to_vec() };
         if let Basis::Formula(formula) = self.basis.clone() {
-            let other_form = forms::covering_backward_passes(&formula);
-            let form = other_form.as_ref().unwrap_or(&formula);
-            let following = oracle::following(form);
-            let oracle = following.as_deref().unwrap_or(form);
-            let rules = Rules { fixed: &self.fixed, storage: formula.storage(), precision: self.precision };
-            let mut judgement = match followed_run(oracle, &self.inputs, outputs) {
-                Ok(given) => rules.judge(oracle, given, implementation.as_deref_mut(), self.reference.as_deref_mut()),
-                Err(cause) => Judgement::undecided(cause.to_string()),
-            };
-            if judgement.verdict() >= Verdict::Lossy {
-                let breaches = oracle.breaches(&self.inputs, outputs).unwrap_or_default();
-                breaches.iter().for_each(|breach| report::add_breach(&mut judgement, breach));
-            }
-            let storage = self.precision.format.unwrap_or(formula.storage());
-            schemes::review(&mut judgement, &formula, (&self.inputs, outputs), (self.precision.scheme, storage));
+            let judgement = self.judge_by_formula(&formula, outputs, implementation.as_deref_mut());
+            let judgement = judgement.unwrap_or_else(|cause| Judgement::undecided(cause.to_string()));
             if self.reference.is_some() && has_long_integers(outputs) {
                 self.basis = Basis::Sampled("integers beyond 2^53".into());
             } else if judgement.verdict() < Verdict::Lossy || self.confirm(false) {
@@ -136,13 +120,56 @@ impl Problem<'_> {
             }
         }
         let mut judgement = self.judge_by_sampling(outputs, implementation);
-        if let Some(scheme) = self.precision.scheme.filter(|_| !judgement.malformed) {
-            for report in judgement.outputs.iter_mut().filter(|report| report.verdict >= Verdict::Lossy) {
+        if let Some(scheme) = self.precision.scheme.filter(|_| !judgement.is_malformed()) {
+            for report in judgement.outputs.iter_mut().filter(|report| !report.row.passes()) {
                 let reason = format!("what {scheme} quantisation costs is known only for a reference with a formula");
-                *report = OutputJudgement::plain(&report.name, Row::NoTruth, reason);
+                *report = OutputJudgement::undecided(&report.name, reason);
             }
         }
         judgement
+    }
+
+    fn judge_by_formula(
+        &mut self,
+        formula: &Formula,
+        outputs: &[Tensor],
+        implementation: Option<&mut (dyn Implementation + '_)>,
+    ) -> Result<Judgement> {
+        let other_form = forms::covering_backward_passes(formula);
+        let form = other_form.as_ref().unwrap_or(formula);
+        let following = following(form);
+        let plain = following.as_deref().unwrap_or(form);
+        let ties = Ties::of(plain);
+        let tied =
+            ties.as_ref().map(|ties| ties.trial(&self.inputs, outputs).map(|given| (ties, given))).transpose()?;
+        // Where the user's run shows no choice, the others would only pay for looking.
+        let (oracle, given): (&dyn Oracle, _) = match tied {
+            Some((ties, given)) if ties.has_decided(&given) => (ties, given),
+            _ => (plain, plain.trial(&self.inputs, outputs)?),
+        };
+        let rules = Rules { fixed: &self.fixed, storage: formula.storage(), precision: self.precision };
+        let mut judgement = rules.judge(oracle, given, implementation, self.reference.as_deref_mut());
+        if judgement.verdict() >= Verdict::Lossy {
+            oracle.breaches(&self.inputs, outputs)?.iter().for_each(|breach| add_breach(&mut judgement, breach));
+        }
+        let storage = self.precision.format.unwrap_or(formula.storage());
+        let has_name = judgement.outputs.iter().any(OutputJudgement::is_named);
+        for (output, (report, actual)) in judgement.outputs.iter_mut().zip(outputs).enumerate() {
+            if report.row.passes() || report.row == Row::NotProbed || has_name || !actual.dtype().is_float() {
+                continue;
+            }
+            let formula = &formula.keeping(&[output]);
+            let Some(scheme) = self.precision.scheme else {
+                let offered = (report.row != Row::NoPower).then(|| scheme_to_name(formula, &self.inputs, actual));
+                report.findings.splice(0..0, offered.flatten());
+                continue;
+            };
+            let weighed = under_scheme(scheme, &QuantisedRun::new(formula, &self.inputs, actual, storage));
+            let weighed = weighed.unwrap_or_else(|cause| OutputJudgement::undecided(&report.name, cause.to_string()));
+            let picture = report.picture.take().filter(|_| !weighed.row.passes());
+            *report = OutputJudgement { rms_error: report.rms_error, picture, ..weighed };
+        }
+        Ok(judgement)
     }
 
     fn judge_by_sampling(
@@ -168,16 +195,12 @@ impl Problem<'_> {
             };
         malformed(sampled.formula(), outputs).unwrap_or_else(|| {
             let rules = Rules { fixed: &self.fixed, storage: sampled.storage, precision: self.precision };
-            let mut judgement =
-                rules.judge(&sampled, given_run(&self.inputs, sampled.given.clone(), outputs), implementation, None);
+            let mut judgement = rules.judge(&sampled, sampled.given_run(&self.inputs, outputs), implementation, None);
             for ((report, actual), truth) in judgement.outputs.iter_mut().zip(outputs).zip(sampled.truth()) {
                 let differs = || compare(actual, truth, Limits::EXACT).is_ok_and(|metrics| metrics.max_abs_diff > 0.0);
                 if report.verdict == Verdict::Sound && has_long_integers(std::slice::from_ref(truth)) && differs() {
-                    *report = OutputJudgement::plain(
-                        &report.name,
-                        Row::Unexplained,
-                        "its integers differ in their last digits",
-                    );
+                    let row = decide(&[(Fact::Rounding, Answer::No)]);
+                    *report = OutputJudgement::plain(&report.name, row, "its integers differ in their last digits");
                 }
             }
             judgement
@@ -188,18 +211,31 @@ impl Problem<'_> {
     fn judge_by_chance(
         &mut self,
         outputs: &[Tensor],
-        implementation: Option<&mut (dyn Implementation + '_)>,
+        mut implementation: Option<&mut (dyn Implementation + '_)>,
     ) -> Option<Result<Judgement>> {
         let reference = self.reference.as_deref_mut()?;
-        let random = Some(chance::random_outputs(reference, &self.inputs)).filter(|random| !random.is_empty())?;
         let own = reference.run(&self.inputs).ok()?;
-        let names = sampled::names_of(&self.names, own.len());
+        let random = changing_outputs((&self.inputs, &own), Limits::EXACT, || reference.run(&self.inputs))
+            .ok()
+            .filter(|random| !random.is_empty())?;
+        let names = names_of(&self.names, own.len());
         if let Some(judgement) =
-            malformed(&sampled::uncertain_formula(&names, &own, own.iter().map(Tensor::dtype)).ok()?, outputs)
+            malformed(&uncertain_formula(&names, &own, own.iter().map(Tensor::dtype)).ok()?, outputs)
         {
             return Some(Ok(judgement));
         }
-        let mut reports = match chance::judge(reference, (&self.inputs, outputs), &random, &names) {
+        let (indices, others): (Vec<usize>, Vec<usize>) =
+            random.iter().partition(|&&output| is_sampled(&outputs[output]));
+        let run = (&self.inputs[..], outputs);
+        let mut compared = || {
+            let mut all = if others.is_empty() { Vec::new() } else { compare_by_chance(reference, run, &others)? };
+            for &output in &indices {
+                all.push(compare_samplers(reference, implementation.as_deref_mut(), run, output)?);
+            }
+            let report = |(chance, &output)| of_random_output(chance, (&names, output), outputs[output].count());
+            Ok(all.iter().zip(others.iter().chain(&indices)).map(report).collect())
+        };
+        let mut reports: Vec<OutputJudgement> = match compared() {
             Ok(reports) => reports,
             Err(cause) => return Some(Err(cause)),
         };
@@ -218,7 +254,7 @@ impl Problem<'_> {
             reports.extend(rest.judge_by_sampling(&picked(outputs), kernel.as_mut().map(|kernel| kernel as _)).outputs);
         }
         reports.sort_by_key(|report| names.iter().position(|name| *name == report.name));
-        Some(Ok(Judgement { outputs: reports, steps: vec!["statistics"], skipped: Vec::new(), malformed: false }))
+        Some(Ok(Judgement { outputs: reports, steps: vec!["statistics"], ..Judgement::default() }))
     }
 }
 
@@ -242,7 +278,7 @@ impl Rules<'_> {
             Schedule::new(formula, &formula.roots()).work + bytes_of(given.inputs.iter().chain(&given.outputs)),
         );
         let implementation = implementation.map(|implementation| implementation as &mut dyn Implementation);
-        inquiry::judge(&Case {
+        judge_case(&Case {
             oracle,
             formula,
             storage,
@@ -256,26 +292,44 @@ impl Rules<'_> {
     }
 }
 
-fn given_run(inputs: &[Tensor], operands: Vec<Tensor>, outputs: &[Tensor]) -> Trial {
-    Trial { recipe: Recipe::default(), inputs: inputs.to_vec(), operands, outputs: outputs.to_vec() }
+fn judge_case<'a>(case: &'a Case<'a>) -> Judgement {
+    let mut outputs: Vec<OutputJudgement> = Vec::new();
+    for (output, Output { name, .. }) in case.formula.outputs.iter().enumerate() {
+        let has_name = outputs.iter().any(OutputJudgement::is_named);
+        let judged = Inquiry::new(case, output).map(|inquiry| of_inquiry(&inquiry, decide(&inquiry), has_name));
+        outputs.push(judged.unwrap_or_else(|cause| OutputJudgement::undecided(name, cause.to_string())));
+    }
+    let passes = outputs.iter().all(|output| output.row.passes());
+    let not_judged = case.trials.refusal().filter(|_| passes).map(|cause| format!("other inputs: {cause}"));
+    Judgement {
+        outputs,
+        steps: case.effort.steps.take(),
+        skipped: case.effort.skipped.take(),
+        not_judged: not_judged.into_iter().collect(),
+    }
 }
 
-fn followed_run(oracle: &dyn Oracle, inputs: &[Tensor], outputs: &[Tensor]) -> Result<Trial> {
-    let mut operands = oracle.operands(inputs)?;
-    oracle.follow(&mut operands, outputs)?;
-    Ok(given_run(inputs, operands, outputs))
+/// For a formula that leaves something open, the oracle that takes it from each run.
+fn following(formula: &Formula) -> Option<Box<dyn Oracle>> {
+    let unsorted = Unsorted::of(formula).map(|oracle| Box::new(oracle) as _);
+    let factors = || Factors::of(formula).map(|oracle| Box::new(oracle) as _);
+    unsorted.or_else(factors).or_else(|| Scales::of(formula).map(|oracle| Box::new(oracle) as _))
 }
 
 /// Why `outputs` cannot be the formula's, if they cannot.
 fn malformed(formula: &Formula, outputs: &[Tensor]) -> Option<Judgement> {
-    formula.mismatch(outputs).map(|(name, reason)| Judgement::at_once(name, Row::Malformed, reason))
+    let (name, reason) = formula.mismatch(outputs)?;
+    Some(Judgement {
+        outputs: vec![OutputJudgement::plain(name, decide_by(Fact::Malformed), reason)],
+        ..Judgement::default()
+    })
 }
 
 /// Whether the reference's own run is near the formula, however it rounds. None if it refuses the inputs.
 fn agrees(formula: &Formula, inputs: &[Tensor], reference: &mut dyn Implementation) -> Option<bool> {
-    let following = oracle::following(formula);
+    let following = following(formula);
     let oracle = following.as_deref().unwrap_or(formula);
-    let (run, effort) = (followed_run(oracle, inputs, &reference.run(inputs).ok()?).ok()?, Effort::default());
+    let (run, effort) = (oracle.trial(inputs, &reference.run(inputs).ok()?).ok()?, Effort::default());
     // In float64, several of PyTorch's special functions are only about as good as in float32.
     let has_special = formula.nodes.iter().any(|node| matches!(node.op, Op::Map(Map::Special { .. })));
     let format = formula.storage().min(if has_special { Format::Float32 } else { Format::Float64 });

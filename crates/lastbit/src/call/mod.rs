@@ -127,11 +127,11 @@ fn verdict(
         });
         let judgement = problem.judge(&fitted(outputs.clone(), false), rerun.as_mut().map(|rerun| rerun as _));
         let lost_formula = had_formula && matches!(problem.basis, Basis::Sampled(_));
-        if !(judgement.malformed && lost_formula && matches!(dtypes, Dtypes::Any)) {
+        if !(judgement.is_malformed() && lost_formula && matches!(dtypes, Dtypes::Any)) {
             break judgement;
         }
     };
-    if let (true, Dtypes::Same { option }) = (judgement.malformed, dtypes) {
+    if let (true, Dtypes::Same { option }) = (judgement.is_malformed(), dtypes) {
         let expected = dtypes::expected(&mut problem);
         if expected.len() == outputs.len() && outputs.iter().zip(expected).any(|(own, dtype)| own.dtype() != dtype) {
             judgement
@@ -163,7 +163,7 @@ pub fn judge(
     outcomes.not_judged.splice(0..0, signature.skipped.iter().chain(&first.skipped).cloned());
     outcomes.skipped.extend(signature.skipped.iter().chain(&first.skipped).cloned());
 
-    let is_at_fault = judgement.verdict() >= Verdict::Lossy && !judgement.malformed;
+    let is_at_fault = judgement.verdict() >= Verdict::Lossy && !judgement.is_malformed();
     if let (true, Some(layout), Some(kernel)) = (is_at_fault, &first.layout, kernel)
         && let Ok(outputs) = kernel.run_packed(&problem.inputs).map(|outputs| kept(&outputs))
     {
@@ -183,5 +183,5 @@ pub fn judge(
         evidence: format!("{how}, which the reference leaves alone"),
         source: None,
     }));
-    Judged { outcomes, malformed: judgement.malformed }
+    Judged { outcomes, malformed: judgement.is_malformed() }
 }

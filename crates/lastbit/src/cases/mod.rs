@@ -10,8 +10,8 @@ use std::fmt;
 use std::io::{BufRead, Cursor, Read};
 use std::path::{Path, PathBuf};
 
+use lastbit_core::numbers::Short;
 use lastbit_core::tensor::checked_count;
-use lastbit_core::verdict::Short;
 use lastbit_core::{DType, Result, ensure};
 use serde::{Deserialize, Serialize};
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use console::style;
 use indexmap::{IndexMap, IndexSet};
 use lastbit_core::compare::rule::Sides;
-use lastbit_core::verdict::Short;
+use lastbit_core::numbers::Short;
 use lastbit_core::{Result, Tensor, ensure};
 
 use super::first::{self, Growth};

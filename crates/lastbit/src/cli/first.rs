@@ -4,7 +4,8 @@ use std::fmt::Write;
 
 use indexmap::IndexMap;
 use lastbit_core::compare::{Limits, compare};
-use lastbit_core::verdict::{Short, statistics};
+use lastbit_core::numbers::Short;
+use lastbit_core::variations::statistics;
 use lastbit_core::{DType, Result, Tensor, ensure};
 
 use super::matching::Side;

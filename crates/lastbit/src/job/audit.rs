@@ -1,7 +1,7 @@
 //! Is a case fair under a rule? Runs it over many seeds and sees who fails, and when.
 
 use lastbit_core::compare::audit::{Dependence, dependence, features};
-use lastbit_core::verdict::Short;
+use lastbit_core::numbers::Short;
 use lastbit_core::{Result, Tensor};
 
 use super::judge::Session;

@@ -1,6 +1,6 @@
 //! One implementation's result in a few lines, for a failed test and for every report.
 
-use lastbit_core::verdict::{LARGE_AND_SOUND, Short};
+use lastbit_core::numbers::Short;
 
 use crate::record::{Excess, Outcomes, Status};
 
@@ -23,7 +23,11 @@ fn worst_element(excess: &Excess) -> String {
 pub fn details(outcomes: &Outcomes) -> Vec<String> {
     let mut lines = Vec::new();
     let Some(worst) = outcomes.worst().filter(|_| outcomes.status == Status::Done) else { return lines };
-    if let Some(excess) = &worst.excess {
+    let passes = outcomes.passes(false);
+    lines.extend(
+        outcomes.findings.first().filter(|_| !passes).and_then(|first| Some(format!("at {}", first.source.as_ref()?))),
+    );
+    if let Some(excess) = worst.excess.as_ref().filter(|_| !passes) {
         let (name, count, elements) = (&worst.name, excess.count, worst.elements);
         lines.push(match count {
             0 => format!("{name}: taken together, the errors of its {elements} elements exceed {}", excess.budget),
@@ -32,7 +36,7 @@ pub fn details(outcomes: &Outcomes) -> Vec<String> {
         });
         lines.push(worst_element(excess));
     }
-    lines.extend(worst.wider.clone());
+    lines.extend(worst.wider.clone().filter(|_| !passes));
     let mut kinds = Vec::new();
     for finding in outcomes.findings.iter().filter(|finding| !outcomes.reason.starts_with(&finding.evidence)) {
         if !kinds.contains(&&finding.kind) && kinds.len() < MOST_FINDINGS {
@@ -50,13 +54,10 @@ pub fn details(outcomes: &Outcomes) -> Vec<String> {
         lines.push(format!("also failing: {}", others.join(", ")));
     }
     lines.extend(outcomes.not_judged.iter().map(|entry| format!("not judged: {entry}")));
-    if outcomes.label() == "sound" && outcomes.skipped.iter().any(|entry| entry.ends_with(LARGE_AND_SOUND)) {
-        lines.push(format!("on these inputs alone: {LARGE_AND_SOUND}, so check a small shape too"));
-    }
     if let Some(obstacle) = &outcomes.obstacle {
         lines.push(format!("judged on a sampled basis: {obstacle}"));
     }
-    if outcomes.weak && outcomes.passes(false) {
+    if outcomes.weak && passes {
         lines.push("weak: zeros, or an unchanged input, would pass too".into());
     }
     lines.extend(outcomes.hunt.iter().flat_map(|hunt| hunt.summary.clone()));

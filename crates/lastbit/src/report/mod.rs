@@ -13,7 +13,7 @@ pub mod terminal;
 use std::io;
 use std::path::Path;
 
-use lastbit_core::verdict::Short;
+use lastbit_core::numbers::Short;
 use lastbit_core::{Error, Result};
 
 use crate::atomic;

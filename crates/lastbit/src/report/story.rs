@@ -1,6 +1,6 @@
 //! A case's disagreements, in sentences.
 
-use lastbit_core::verdict::Short;
+use lastbit_core::numbers::Short;
 
 use crate::record::{Outcomes, Pair, Record};
 

@@ -105,7 +105,9 @@ impl Budget<'_> {
         if is_realistic {
             each!(|i; mut own, variance, sampled| own[i] = own[i].max(or_zero(variance[i] - sampled[i])));
         }
-        if self.model.has_samples() {
+        // The next sum samples doubt about indices. Sampled here too, the two could cancel.
+        let is_sampled_later = is_realistic && self.traits[id].unsampled && map.curve() == Curve::Comparison;
+        if self.model.has_samples() && !is_sampled_later {
             // Either side of a comparison may be a constant, which would give all its flips the same signs.
             let source = if map.curve() == Curve::Comparison {
                 each!(|i; mut moved, a, b| moved[i] = a[i] - b[i]);

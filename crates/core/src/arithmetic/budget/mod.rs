@@ -10,6 +10,7 @@
 mod codes;
 mod factors;
 mod maps;
+mod misplaced;
 mod model;
 mod products;
 mod sums;
@@ -20,7 +21,7 @@ pub(crate) use sums::LONGEST_CHAIN;
 
 use super::{Arithmetic, Exact, Factors, MOST_PLANES, Scratch};
 use crate::Format;
-use crate::formula::{Curve, Formula, Id, Map, Matrices, Node, Op, quantisers};
+use crate::formula::{Curve, Formula, IN_DOUBT, Id, Map, Matrices, Node, Op, quantisers};
 use crate::machine::simd::{pick, vectorised};
 use crate::numbers::random::Key;
 use crate::tensor::block::{Block, Span};
@@ -190,6 +191,10 @@ impl<'a> Budget<'a> {
         Self { formula, model, wide: Rounding::to(model.wide), traits, inexact, routes_gradient }
     }
 
+    pub fn is_loose(&self) -> bool {
+        self.model.loose
+    }
+
     /// Whether a node decides something about values that every right kernel has exactly.
     fn decides_on_inputs(&self, id: Id) -> bool {
         let node = &self.formula.nodes[id];
@@ -296,7 +301,12 @@ impl Arithmetic for Budget<'_> {
 
     fn map(&self, id: Id, map: Map, args: &[Span], out: &mut Block, scratch: &mut Scratch) {
         map.values(&super::values_of(args), out.plane_mut(0));
-        if self.inexact[id] {
+        if self.inexact[id] && map == Map::Chosen {
+            for (plane, errors) in out.planes_mut().enumerate().skip(1) {
+                let elements = errors.iter_mut().zip(args[0].plane(plane)).zip(args[1].values());
+                elements.for_each(|((error, &own), &given)| *error = pick(given == IN_DOUBT, own, 0.0));
+            }
+        } else if self.inexact[id] {
             self.map_errors(id, map, args, out, scratch);
         }
     }
@@ -329,9 +339,9 @@ impl Arithmetic for Budget<'_> {
 
     fn gathered(&self, id: Id, index: Span, out: &mut Block) {
         let args = &self.formula.nodes[id].args;
-        let mut chooser = &self.formula.nodes[args[1]];
+        let mut chooser = &self.formula.nodes[self.formula.behind_choice(args[1])];
         if self.formula.origin(args[1]).any_order && matches!(chooser.op, Op::Gather { .. }) {
-            chooser = &self.formula.nodes[chooser.args[0]];
+            chooser = &self.formula.nodes[self.formula.behind_choice(chooser.args[0])];
         }
         // Sorted keys hardly move when two near ones swap; anything else picked by them may.
         let picks_own_keys = matches!(chooser.op, Op::Select { .. }) && chooser.args[0] == args[0];
@@ -341,10 +351,8 @@ impl Arithmetic for Budget<'_> {
         }
     }
 
-    fn misplaced(&self, index: Span, updates: Span) -> f64 {
-        let (values, variances) = (updates.values(), updates.plane(1));
-        let doubted = (0..updates.len).filter(|&at| index.plane(1)[at] > 0.0);
-        doubted.map(|at| or_zero(values[at] * values[at] / 4.0) + variances[at]).sum()
+    fn misplaced(&self, size: usize, index: Span, updates: Span, add: &mut dyn FnMut(Option<usize>, f64)) {
+        misplaced::add_variances(size, index, updates, add);
     }
 
     fn doubts_order(&self, id: Id) -> bool {

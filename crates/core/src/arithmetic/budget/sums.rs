@@ -85,8 +85,10 @@ impl Budget<'_> {
         if self.model.has_samples() {
             let is_realistic = self.model.detail == Detail::Realistic && element[1] < UNBOUNDED;
             let is_unsampled = || self.formula.nodes[id].args.iter().any(|&arg| self.traits[arg].unsampled);
-            let added = if is_realistic && is_unsampled() { element[1] } else { own };
-            let signs = sample_signs(Key::new(id as u64), element[0], 0.0);
+            // The places that an update might have reached all hold zero, and must not share their signs.
+            let (added, source) =
+                if is_realistic && is_unsampled() { (element[1], element[0] + element[1]) } else { (own, element[0]) };
+            let signs = sample_signs(Key::new(id as u64), source, 0.0);
             for (sample, error) in element[FIRST_SAMPLE..].iter_mut().enumerate() {
                 *error += signed(added.sqrt(), signs, sample);
             }

@@ -1,0 +1,15 @@
+//! Results and their sentences, from typed facts. No code reads a sentence back.
+
+mod assemble;
+mod form_words;
+mod judgement;
+mod picture;
+mod quantised;
+mod random;
+mod wording;
+
+pub use assemble::{add_breach, of_inquiry};
+pub use judgement::{Excess, Judgement, OutputJudgement};
+pub use picture::Picture;
+pub use quantised::under_scheme;
+pub use random::of_random_output;

@@ -1,0 +1,57 @@
+//! An implementation, and one run of it.
+
+use crate::variations::Variation;
+use crate::verdict::effort::RERUN_BYTES;
+use crate::{Result, Tensor};
+
+/// Inputs in, outputs out. The procedure may call it many times, with other values and wider dtypes.
+pub trait Implementation {
+    fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>>;
+}
+
+impl<F: FnMut(&[Tensor]) -> Result<Vec<Tensor>>> Implementation for F {
+    fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        self(inputs)
+    }
+}
+
+/// Which inputs a run had. The default is the user's own run.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Recipe {
+    pub probe: Option<Variation>,
+    pub nudge: Option<Variation>,
+    /// The number of a mix of probes, which stands in for those two.
+    pub mix: Option<usize>,
+    pub wider: bool,
+    /// How many runs on the same inputs came before.
+    pub again: u8,
+}
+
+impl Recipe {
+    pub fn probing(variation: Variation) -> Self {
+        Self { probe: Some(variation), ..Self::default() }
+    }
+}
+
+/// One run of the implementation.
+pub struct Trial {
+    pub recipe: Recipe,
+    pub inputs: Vec<Tensor>,
+    /// The formula's inputs, which the oracle makes of them.
+    pub operands: Vec<Tensor>,
+    pub outputs: Vec<Tensor>,
+}
+
+/// Outputs that the next run cannot overwrite, as a kernel that reuses its buffer would. Those that
+/// are too large to be run again stay where they are.
+pub fn kept(outputs: &[Tensor]) -> Vec<Tensor> {
+    if bytes_of(outputs) > RERUN_BYTES { outputs.to_vec() } else { outputs.iter().map(Tensor::copied).collect() }
+}
+
+pub fn bytes_of<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> usize {
+    tensors.into_iter().map(|tensor| tensor.count() * tensor.dtype().size()).sum()
+}
+
+pub fn same_shapes(a: &[Tensor], b: &[Tensor]) -> bool {
+    a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a.shape() == b.shape())
+}

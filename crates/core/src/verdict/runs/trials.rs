@@ -1,0 +1,159 @@
+//! Runs the implementation on varied inputs, and remembers the runs.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use crate::variations::{Statistics, statistics, variable, widened};
+use crate::verdict::effort::{CACHED_BYTES, RERUN_BYTES};
+use crate::verdict::runs::mix::Slicing;
+use crate::verdict::runs::oracle::Oracle;
+use crate::verdict::runs::trial::{Implementation, Recipe, Trial, bytes_of, same_shapes};
+use crate::{Error, Format, Result, Tensor};
+
+pub struct Trials<'a> {
+    pub given: Rc<Trial>,
+    /// For each input, whether reruns must keep its values.
+    pub fixed: &'a [bool],
+    /// The inputs whose values reruns change.
+    pub variable: Vec<usize>,
+    /// Of the given inputs.
+    statistics: Vec<OnceCell<Statistics>>,
+    slicing: OnceCell<Option<Slicing>>,
+    /// The probes of each mix.
+    mixes: RefCell<Vec<Vec<Recipe>>>,
+    storage: Format,
+    oracle: &'a dyn Oracle,
+    implementation: Option<RefCell<&'a mut dyn Implementation>>,
+    known: RefCell<HashMap<Recipe, Result<Rc<Trial>>>>,
+    known_bytes: Cell<usize>,
+    has_forgotten: Cell<bool>,
+}
+
+impl<'a> Trials<'a> {
+    pub fn new(
+        given: Trial,
+        fixed: &'a [bool],
+        storage: Format,
+        oracle: &'a dyn Oracle,
+        implementation: Option<&'a mut dyn Implementation>,
+    ) -> Self {
+        Self {
+            variable: if implementation.is_some() { variable(&given.inputs, fixed) } else { Vec::new() },
+            statistics: vec![OnceCell::new(); given.inputs.len()],
+            slicing: OnceCell::new(),
+            mixes: RefCell::default(),
+            given: Rc::new(given),
+            fixed,
+            storage,
+            oracle,
+            implementation: implementation.map(RefCell::new),
+            known: RefCell::default(),
+            known_bytes: Cell::new(0),
+            has_forgotten: Cell::new(false),
+        }
+    }
+
+    /// The bytes of one run's inputs and outputs.
+    pub fn bytes(&self) -> usize {
+        bytes_of(self.given.inputs.iter().chain(&self.given.outputs))
+    }
+
+    pub fn has_implementation(&self) -> bool {
+        self.implementation.is_some()
+    }
+
+    pub fn can_rerun(&self) -> bool {
+        self.has_implementation() && self.bytes() <= RERUN_BYTES
+    }
+
+    pub fn slicing(&self) -> Option<&Slicing> {
+        let find = || Slicing::of(self.oracle.formula(), &self.given.inputs, &self.variable);
+        self.slicing.get_or_init(|| self.oracle.has_steps().then(find)?).as_ref()
+    }
+
+    /// The recipe of one call that has all these probes.
+    pub fn mix_of(&self, probes: &[Recipe]) -> Recipe {
+        let mixes = &mut *self.mixes.borrow_mut();
+        let known = mixes.iter().position(|mix| mix == probes);
+        mixes.extend(known.is_none().then(|| probes.to_vec()));
+        Recipe { mix: known.or(Some(mixes.len() - 1)), ..Recipe::default() }
+    }
+
+    /// Why no probe could be made, if none could.
+    pub fn refusal(&self) -> Option<Error> {
+        if !self.has_implementation() {
+            return self.run(Recipe::default()).err();
+        }
+        let known = self.known.borrow();
+        let probes = known.iter().filter(|(recipe, _)| recipe.probe.is_some() || recipe.mix.is_some());
+        let causes: Option<Vec<&Error>> = probes.map(|(_, trial)| trial.as_ref().err()).collect();
+        causes?.into_iter().min_by_key(|cause| cause.to_string()).cloned().filter(|_| !self.has_forgotten.get())
+    }
+
+    /// The run for a recipe, or why there is none.
+    pub fn get(&self, recipe: Recipe) -> Result<Rc<Trial>> {
+        if let Some(known) = self.known.borrow().get(&recipe) {
+            return known.clone();
+        }
+        let trial = self.run(recipe).map(Rc::new);
+        let bytes = trial.as_ref().map_or(0, |trial| bytes_of(trial.inputs.iter().chain(&trial.outputs)));
+        // The next output is likelier to need the latest runs than the first.
+        if self.known_bytes.get() + bytes > CACHED_BYTES {
+            self.known.borrow_mut().retain(|_, trial| trial.is_err());
+            self.known_bytes.set(0);
+            self.has_forgotten.set(true);
+        }
+        if bytes <= CACHED_BYTES {
+            self.known_bytes.update(|known| known + bytes);
+            self.known.borrow_mut().insert(recipe, trial.clone());
+        }
+        trial
+    }
+
+    /// A recipe's inputs, before any are widened.
+    pub fn inputs(&self, recipe: Recipe) -> Vec<Tensor> {
+        let given = &self.given.inputs;
+        let known = |input: usize| *self.statistics[input].get_or_init(|| statistics(&given[input]));
+        let vary = |recipe: Recipe, inputs: &[Tensor]| {
+            let mut variations = recipe.probe.into_iter().chain(recipe.nudge);
+            let first =
+                variations.next().map_or_else(|| inputs.to_vec(), |v| v.apply_knowing(inputs, &self.variable, known));
+            variations.fold(first, |inputs, variation| variation.apply(&inputs, &self.variable))
+        };
+        match recipe.mix.and_then(|mix| Some((mix, self.slicing()?))) {
+            Some((mix, slicing)) => slicing.mixed(given, &self.mixes.borrow()[mix], vary),
+            None => vary(recipe, given),
+        }
+    }
+
+    fn run(&self, recipe: Recipe) -> Result<Trial> {
+        let Some(implementation) = &self.implementation else { crate::bail!("it is not called again") };
+        let bytes = self.bytes() << usize::from(recipe.wider);
+        crate::ensure!(bytes <= RERUN_BYTES, TooLarge: "another call would need over {} GiB", RERUN_BYTES >> 30);
+        let mut inputs = self.inputs(recipe);
+        let mut operands = match (recipe.probe, recipe.nudge, recipe.mix) {
+            (None, None, None) => self.given.operands.clone(),
+            (Some(probe), None, _) if !probe.keeps_sizes() => self.oracle.operands(&inputs)?,
+            _ => self.oracle.operands_near(&inputs)?,
+        };
+        if recipe.wider {
+            inputs = widened(&inputs, self.storage).ok_or(Error::Invalid("its inputs have no wider dtype".into()))?;
+        }
+        // An exception may have no message after its name.
+        let refusal = |cause: Error| {
+            let cause = cause.to_string();
+            Error::Raised(format!(
+                "it raises {:.120}",
+                cause.lines().next().unwrap_or_default().trim_end_matches([':', ' '])
+            ))
+        };
+        let outputs = implementation.borrow_mut().run(&inputs).map_err(refusal)?;
+        crate::ensure!(same_shapes(&outputs, &self.given.outputs), "its outputs then have other shapes");
+        // A mix only shows which probes to make, and following would cost the truth of every slice.
+        if recipe.mix.is_none() {
+            self.oracle.follow(&mut operands, &outputs)?;
+        }
+        Ok(Trial { recipe, inputs, operands, outputs })
+    }
+}
