@@ -1,5 +1,6 @@
 """Scores lastbit and a tuned tolerance on the opaque bfloat16 kernels of `trial_kernels`."""
 
+import inspect
 from collections import Counter
 
 import torch
@@ -13,28 +14,32 @@ import lastbit
 FACTORS = (1.5, 2, 3, 5)
 
 
-def results(function, inputs, grad: bool) -> list[torch.Tensor]:
-    is_float = [isinstance(x, torch.Tensor) and x.is_floating_point() for x in inputs]
+def is_float(value) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def results(function, inputs, case) -> list[torch.Tensor]:
+    """The outputs, and the gradients that the case asks for."""
+    names = list(inspect.signature(case.reference).parameters)
+    wanted = names if case.grad is True else case.grad or ()
     inputs = [
-        x.detach().clone().requires_grad_(grad) if wanted else x for x, wanted in zip(inputs, is_float, strict=True)
+        x.clone().requires_grad_(name in wanted) if is_float(x) else x for name, x in zip(names, inputs, strict=False)
     ]
     outputs = tree_leaves(function(*inputs))
-    if grad:
+    if case.grad:
         generator = torch.Generator().manual_seed(0)
-        total = sum(
-            (y * torch.randn(y.shape, generator=generator).bfloat16()).sum() for y in outputs if y.requires_grad
-        )
-        leaves = [x for x, wanted in zip(inputs, is_float, strict=True) if wanted]
-        outputs += torch.autograd.grad(total, leaves, materialize_grads=True)
+        seeded = (y * torch.randn(y.shape, generator=generator).bfloat16() for y in outputs if y.requires_grad)
+        leaves = [x for x in inputs if is_float(x) and x.requires_grad]
+        outputs += torch.autograd.grad(sum(y.sum() for y in seeded), leaves, materialize_grads=True)
     return [y.detach().double().nan_to_num(1e9, 1e9, -1e9) for y in outputs]
 
 
 def error_ratio(case, inputs) -> float:
     """The kernel's error over the reference's own, by norm or by largest element, in its worst output."""
-    wide = [x.double() if isinstance(x, torch.Tensor) and x.is_floating_point() else x for x in inputs]
-    runs = results(case.kernel, inputs, case.grad), results(case.reference, inputs, case.grad)
+    wide = [x.double() if is_float(x) else x for x in inputs]
+    runs = results(case.kernel, inputs, case), results(case.reference, inputs, case)
     ratios = []
-    for ours, theirs, truth in zip(*runs, results(case.reference, wide, case.grad), strict=True):
+    for ours, theirs, truth in zip(*runs, results(case.reference, wide, case), strict=True):
         for size in (torch.linalg.vector_norm, lambda x: x.abs().max()):
             floor = 2**-10 * size(truth) + 1e-30
             ratios.append(float(size(ours - truth) / size(theirs - truth).maximum(floor)))
@@ -49,7 +54,7 @@ def trial(verbose: bool) -> None:
         torch.manual_seed(0)
         inputs, has_bug = case.inputs(), bool(case.bug)
         result, ratio = (
-            lastbit.check(only_bfloat16(case.kernel), case.reference, inputs, grad=case.grad),
+            lastbit.check(only_bfloat16(case.kernel), case.reference, inputs, grad=case.grad, check_dtype=False),
             error_ratio(case, inputs),
         )
         counts["all", has_bug] += 1

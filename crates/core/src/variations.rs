@@ -36,7 +36,12 @@ pub(crate) enum Variation {
     /// Every input rolled by one along its first axis, which keeps each row whole. Vectors stay.
     Turned,
     /// One input moved to a mean of so many deviations.
-    Shifted { input: usize, deviations: u8 },
+    Shifted { input: usize, deviations: i8 },
+    /// The first input moved below zero and the others above, so that their products are negative and a padded zero
+    /// stands out. An input without negative values stays.
+    Opposed,
+    /// One input rising along its last axis, so that its tiles differ and a wrong merge of them shows.
+    Ramp { input: usize },
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -117,11 +122,17 @@ impl Variation {
     /// The one input that it changes, unless it changes all.
     pub fn input(self) -> Option<usize> {
         match self {
-            Self::Nudge(_) | Self::NudgeTensors(_) | Self::Shake(_) | Self::ShakeAllBut { .. } | Self::Turned => None,
+            Self::Nudge(_)
+            | Self::NudgeTensors(_)
+            | Self::Shake(_)
+            | Self::ShakeAllBut { .. }
+            | Self::Turned
+            | Self::Opposed => None,
             Self::Scaled { input, .. } | Self::Times { input, .. } | Self::Shuffled { input } => input,
             Self::Ends { input, .. }
             | Self::Shifted { input, .. }
             | Self::Spread { input }
+            | Self::Ramp { input }
             | Self::Coarse { input }
             | Self::ZeroRow { input } => Some(input),
         }
@@ -139,7 +150,7 @@ impl Variation {
     /// Whether it leaves the values about as large, and as spread, as they were.
     pub fn keeps_sizes(self) -> bool {
         matches!(self, Self::Shuffled { .. })
-            || !(self.input().is_some() || matches!(self, Self::Scaled { .. } | Self::Times { .. }))
+            || !(self.input().is_some() || matches!(self, Self::Scaled { .. } | Self::Times { .. } | Self::Opposed))
     }
 
     /// The same change for an input whose first `merged` axes have become one.
@@ -171,13 +182,20 @@ impl Variation {
         for input in self.input().map_or(variable.to_vec(), |input| vec![input]).into_iter().filter(is_changed) {
             let (old, is_later) = (&inputs[input], variable.first() != Some(&input));
             let stats = if matches!(self, Self::Times { .. }) { Statistics::default() } else { known(input) };
+            let own = match self {
+                Self::Opposed | Self::Ramp { .. } | Self::Shifted { deviations: ..0, .. } if !stats.negative => {
+                    continue;
+                }
+                Self::Opposed => Self::Shifted { input, deviations: if is_later { 1 } else { -4 } },
+                _ => self,
+            };
             let changed = match old.dtype().format() {
                 // A kernel may well use only the exponent of such a scale.
                 Some(format) if format == Format::Float8E8M0 || (is_later && is_exact_scale(old)) => {
-                    self.kept_in(old, stats, |new, old| if new > 0.0 { Format::Float8E8M0.round(new) } else { old })
+                    own.kept_in(old, stats, |new, old| if new > 0.0 { Format::Float8E8M0.round(new) } else { old })
                 }
-                Some(format) if format.is_narrow() => self.in_whole_steps(old, stats, format),
-                _ => self.change(old, stats),
+                Some(format) if format.is_narrow() => own.in_whole_steps(old, stats, format),
+                _ => own.change(old, stats),
             };
             varied[input] = changed.with_strides_of(old);
         }
@@ -193,7 +211,7 @@ impl Variation {
     /// A few percent are lost in a narrow format. There a nudge takes half of the values one step nearer zero.
     fn in_whole_steps(self, tensor: &Tensor, stats: Statistics, format: Format) -> Tensor {
         let saturating = Cast { saturates: true, ..Cast::plain(format) };
-        let (Self::Nudge(round) | Self::Shake(round)) = self else {
+        let (Self::Nudge(round) | Self::NudgeTensors(round) | Self::Shake(round)) = self else {
             return self.kept_in(tensor, stats, |new, old| if old.is_finite() { saturating.apply(new) } else { old });
         };
         tensor.map(tensor.dtype(), |_, value| {
@@ -251,6 +269,12 @@ impl Variation {
                 (1..values.len()).for_each(|last| values.swap(last, Key::new(0).below(last as u64, last + 1)));
                 tensor.map(dtype, |index, _| values[index])
             }
+            Self::Ramp { .. } => {
+                let size = tensor.shape().last().copied().unwrap_or(1);
+                let rise = |index: usize| 8.0 * stats.spread() * ((index % size) as f64 / size as f64 - 0.5);
+                tensor.map(dtype, |index, value| if value == 0.0 { value } else { value + rise(index) })
+            }
+            Self::Opposed => tensor.clone(),
             Self::Turned if tensor.shape().len() < 2 => tensor.clone(),
             Self::Turned => {
                 let (values, row) = (tensor.to_vec(), tensor.count() / tensor.shape()[0]);
@@ -258,7 +282,7 @@ impl Variation {
             }
             Self::Shifted { deviations, .. } => {
                 let shift = f64::from(deviations) * stats.spread() - stats.mean;
-                tensor.map_values(|value| if value == 0.0 && deviations > 0 { value } else { value + shift })
+                tensor.map_values(|value| if value == 0.0 && deviations != 0 { value } else { value + shift })
             }
         }
     }

@@ -417,6 +417,9 @@ impl<'a> Graph<'a> {
                     counts: counts.into(),
                 };
                 edits.push(shortened(&[sum], &[]));
+                let is_own = |count: &Use| self.formula.behind_views(self.formula.nodes[count.0].args[0]) == sum;
+                let own: Vec<Use> = counts.iter().copied().filter(is_own).collect();
+                edits.extend((alike.len() > 1 && !own.is_empty()).then(|| shortened(&[sum], &own)));
                 edits.extend((alike[0] == sum && alike.len() > 1).then(|| shortened(&alike, &[])));
                 edits.extend((alike[0] == sum && !counts.is_empty()).then(|| shortened(&alike, &counts)));
             }

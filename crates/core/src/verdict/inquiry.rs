@@ -162,11 +162,14 @@ fn stale<'a>(given: &Examined<'a>) -> Option<Found<'a>> {
         || given.case.oracle.has_steps() && [Variation::Turned, DOUBLED].into_iter().all(|v| fails(v).is_some());
     let is_unchanged = differing(&fresh, &given.trial, given.output) == 0;
     let ignored = if is_unchanged { None } else { ignored_input(given, &fresh) };
-    let (row, evidence) =
-        (is_unchanged || ignored.is_some() || fails_whatever_holds()).then(|| examine(given, fresh))??;
+    let (row, evidence) = examine(given, fresh)?;
     // An error that the old values of one input take away is no rounding, whatever form it fits.
     let is_proved = ignored.is_some() && evidence.size == Size::Beyond;
-    (is_proved || row.verdict() == Verdict::Wrong).then(|| Found::Fault(Fact::Stale, evidence, ignored))
+    let is_wrong = row.verdict() == Verdict::Wrong;
+    if is_proved || (is_wrong && (is_unchanged || ignored.is_some() || fails_whatever_holds())) {
+        return Some(Found::Fault(Fact::Stale, evidence, ignored));
+    }
+    (is_wrong && may_vary(given, Variation::Shake(1))).then(|| accusation(given, Variation::Shake(1), row, evidence))?
 }
 
 /// The input whose new values alone made a fresh run fail, and changed none of its wrong elements. A kernel that works

@@ -16,6 +16,8 @@ const STRETCHES: usize = 16;
 
 /// `evidence` is the run that showed the bug, which may not be the user's own.
 pub fn name_bug<'a>(evidence: &Examined<'a>, given: &Examined<'a>) -> Option<Edit> {
+    // Under an upstream of ones, edits that differ have the same effect.
+    (!evidence.case.has_random_upstream_gradient(evidence.output)).then_some(())?;
     let wider = wider_witness(evidence);
     let first = wider.as_ref().and_then(nameable).or_else(|| nameable(evidence));
     let noisy = LazyCell::new(|| edits_under_noise(evidence));
@@ -41,7 +43,19 @@ fn is_pinned_down(edit: &Edit, evidence: &Evidence) -> bool {
         let gap: Vec<f64> = own.iter().zip(doubled).map(|(own, doubled)| own - doubled).collect();
         Some(energy(&gap) > NOTHING_LEFT * energy(&residual.in_units(&residual.truth())))
     };
+    let left = |edit: &Edit| {
+        let (replay, residual) = evidence.focus()?;
+        Some(energy(&residual.in_units(&edit.values(replay, &evidence.trial.operands, &Unedited::default())?)))
+    };
     match *edit {
+        // A large last term hides how many more are dropped.
+        Edit::Shortened { ref sums, kept, terms, ref counts } => [4, 8].into_iter().all(|times| {
+            let longer = |kept| Edit::Shortened { sums: sums.clone(), kept, terms, counts: counts.clone() };
+            terms
+                .checked_sub(times * (terms - kept))
+                .and_then(|kept| left(&longer(kept)))
+                .is_none_or(|other| Some(other) >= left(edit))
+        }),
         Edit::Constant { old, new, .. } if new.abs() > 16.0 * old.abs() => differs(new) != Some(false),
         Edit::Added { amount: number, .. } | Edit::Factor { factor: number, .. } if number.abs() > 16.0 => {
             differs(number) != Some(false)

@@ -6,7 +6,7 @@ use crate::Tensor;
 use crate::arithmetic::{Detail, Model};
 use crate::edits::catalogue::{Edit, to_be_shown};
 use crate::eval::{Replay, Unedited, Windows};
-use crate::formula::{Formula, Id, Map, Op, quantisers};
+use crate::formula::{Formula, Id, Map, Node, Op, quantisers};
 use crate::variations::{Variation, is_neutral, is_scalar};
 use crate::verdict::effort::{FOCUS_WORK, LARGE, SAMPLES, Step};
 use crate::verdict::facts::examined::Examined;
@@ -18,7 +18,7 @@ use crate::verdict::runs::Recipe;
 const MOST_INPUTS: usize = 4;
 
 /// How many of the usual probes are tried. A kernel may be slow, as in an interpreter.
-const MOST_USUAL: usize = 16;
+const MOST_USUAL: usize = 19;
 
 /// Variations that keep the inputs' structure, the mildest first.
 fn candidates(evidence: &Examined) -> Vec<Variation> {
@@ -152,7 +152,7 @@ pub fn for_ties(evidence: &Examined) -> Option<Variation> {
 }
 
 /// Probes for bugs that are no edit, the most telling first: large values at the ends of each axis, where dropped
-/// tails and padded lanes hide, and the first input at other sizes.
+/// tails and padded lanes hide, and the first input at other sizes, means and slopes.
 pub fn usual_probes(evidence: &Examined) -> Vec<Variation> {
     let (trials, mut ranked) = (&evidence.case.trials, Vec::new());
     for (nth, &input) in trials.variable.iter().enumerate() {
@@ -166,6 +166,14 @@ pub fn usual_probes(evidence: &Examined) -> Vec<Variation> {
             ranked.push((1, Variation::Shifted { input, deviations: 4 }));
             ranked.push((2, Variation::Scaled { input: Some(input), exponent: -12 }));
             ranked.push((2, Variation::Scaled { input: Some(input), exponent: 1 }));
+            ranked.push((1, Variation::Times { input: Some(input), exponent: 3 }));
+            let formula = evidence.case.formula;
+            let has_scores =
+                evidence.has(|node| node.op == Op::Map(Map::Exp)) && evidence.has(|node| node.op == Op::Contract);
+            ranked
+                .push((1, if has_scores { Variation::Opposed } else { Variation::Shifted { input, deviations: -4 } }));
+            let has_sums = !evidence.case.oracle.has_steps() || formula.nodes.iter().any(Node::is_sum);
+            ranked.extend(has_sums.then_some((1, Variation::Ramp { input })));
         }
     }
     ranked.sort_by_key(|entry| entry.0);

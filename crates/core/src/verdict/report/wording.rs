@@ -59,6 +59,8 @@ fn inputs(evidence: &Evidence, variation: Variation) -> String {
         }
         Variation::Shifted { deviations: 0, .. } => format!("{name} moved to a mean of zero"),
         Variation::Shifted { deviations, .. } => format!("{name} moved to a mean of {deviations} deviations"),
+        Variation::Opposed => "the first input moved below zero and the others above".into(),
+        Variation::Ramp { .. } => format!("{name} rising along its last axis"),
         Variation::ZeroRow { .. } => format!("a row of zeros in {name}"),
         Variation::Coarse { .. } => format!("{name} rounded to a few digits, which puts values on ties"),
         Variation::Spread { .. } => format!("noise added to {name}"),
