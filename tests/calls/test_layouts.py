@@ -188,3 +188,14 @@ def test_paddle_keeps_strides_offsets_and_aliases(grad):
 
     assert lastbit.check(kernel, lambda a, b: torch.tanh(a) * b, (x, x), grad=grad)
     assert seen == {((12, 1), 27, True)}
+
+
+def test_a_kernel_gets_memory_that_is_aligned_as_pytorchs_own():
+    offsets = set()
+
+    def kernel(x, y):
+        offsets.update(tensor.data_ptr() % 64 for tensor in (x, y))
+        return x * y
+
+    assert lastbit.check(kernel, torch.mul, (torch.randn(5, 7), torch.randn(7, 5).T)).passed
+    assert offsets == {0}

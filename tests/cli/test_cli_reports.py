@@ -140,7 +140,11 @@ def test_junit_counts_what_it_lists(story):
     suite = ET.parse(story.folder / "junit.xml").find("testsuite")
     assert (suite.get("tests"), suite.get("failures"), len(suite)) == ("20", "3", 20)
     failed = {(test.get("classname"), test.get("name")) for test in suite if test.find("failure") is not None}
-    assert failed == {("whole_tiles", "cases-3-normal"), ("one_pass", "cases-5-normal")}
+    assert failed == {
+        ("whole_tiles", "cases-3-normal"),
+        ("whole_tiles", "cases-4-normal"),
+        ("one_pass", "cases-5-normal"),
+    }
 
 
 def test_results_follow_the_published_schema(story, capfd):

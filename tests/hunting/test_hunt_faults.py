@@ -135,7 +135,7 @@ VARIED = {
 def test_a_hidden_fault_is_found_named_and_written_as_a_test(trigger):
     candidate, reference, make = FAULTS[trigger]
     inputs = make()
-    assert lastbit.check(candidate, reference, inputs)
+    assert lastbit.check(candidate, reference, inputs, reruns=False)
     found = lastbit.hunt(
         candidate, reference, inputs, tries=160, **({"vary": VARIED[trigger]} if trigger in VARIED else {})
     )

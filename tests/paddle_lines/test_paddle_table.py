@@ -25,12 +25,11 @@ linalg.eigvals: f[4,4]
 linalg.householder_product: f[4,3], f[3]
 """
 
-# Paddle's erfinv loses small results, and its matrix_exp is off for larger matrices' norms.
-# An eigenvector's gradient depends on its phase, which nothing fixes.
-FAULTS = {
-    'paddle.erfinv(Tensor([5,7],"float32"))': "lossy",
-    'paddle.linalg.matrix_exp(Tensor([4,4],"float32"))': "wrong",
-}
+# Paddle's erfinv loses small results. An eigenvector's gradient depends on its phase, which nothing fixes.
+ERFINV = {'paddle.erfinv(Tensor([5,7],"float32"))': "lossy"}
+# Probes show these faults, which docs/paddle.md lists.
+MATRIX_EXP = {'paddle.linalg.matrix_exp(Tensor([4,4],"float32"))': "wrong"}
+NORMS = {f'paddle.linalg.{name}(Tensor([3,4,5],"float32"), 3.0, 1)': "wrong" for name in ("norm", "vector_norm")}
 EIG = {'paddle.linalg.eig(Tensor([4,4],"float32"))': "undecided"}
 
 
@@ -70,7 +69,7 @@ def test_rows_use_paddles_names():
 
 
 def test_paddle_agrees_with_every_row(forward):
-    assert failures(forward.results()) == FAULTS
+    assert failures(forward.results()) == ERFINV | MATRIX_EXP
     assert [line for line, result in forward.results().items() if not is_independent(result)] == []
 
 
@@ -82,7 +81,7 @@ def test_torch_runs_every_row(forward):
 def test_gradients_agree_with_every_row(sweep):
     faulty = lines(FAULTY_GRADIENTS)
     results = sweep([line for line in lines(CALLS) if '"float' in line and line not in faulty], "--grad").results()
-    assert failures(results) == FAULTS | EIG
+    assert failures(results) == ERFINV | EIG | NORMS
     assert all(map(is_independent, results.values()))
 
 

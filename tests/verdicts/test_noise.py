@@ -82,3 +82,18 @@ def test_planted_bugs_of_over_two_percent_fail_and_right_kernels_pass():
     large = [x for x in planted if x.share > 0.02 or x.size > 5]
     assert large
     assert [x.name for x in large if x.result.verdict != "wrong"] == []
+
+
+def test_padded_keys_fail_although_they_move_the_result_by_half_a_percent():
+    def padded(q, k, v):
+        return attention(q, *(torch.nn.functional.pad(x, (0, 0, 0, 2)) for x in (k, v)))
+
+    assert lastbit.check(only_bfloat16(padded), attention, heads()).verdict == "wrong"
+
+
+def test_a_wrong_merge_of_tiles_fails():
+    def norm(x, tiles=1):
+        variance = x.float().unflatten(-1, (tiles, -1)).var(-1, correction=0).mean(-1, keepdim=True)
+        return (x - x.mean(-1, keepdim=True)) * variance.rsqrt().to(x.dtype)
+
+    assert lastbit.check(only_bfloat16(partial(norm, tiles=2)), norm, (normal(64, 4096),)).verdict == "wrong"

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from opacity import only_bfloat16
 from torch import nn
 
 import lastbit
@@ -161,3 +162,20 @@ def test_an_index_one_past_a_floor_is_not_in_doubt(mode):
     right = lastbit.check(sample, sample, inputs)
     assert right.passed and right.unjudged < 0.05
     assert lastbit.check(lambda x, grid: sample(x, grid, False), sample, inputs).verdict == "wrong"
+
+
+def test_a_pass_says_that_a_weight_of_ones_proves_nothing():
+    norm = torch.nn.RMSNorm(64)
+    assert "not judged: whether weight is used" in str(lastbit.check(norm, norm, (torch.randn(8, 64),)))
+    torch.nn.init.normal_(norm.weight)
+    assert "not judged" not in str(lastbit.check(norm, norm, (torch.randn(8, 64),)))
+
+
+def test_a_clip_by_the_norm_that_the_inputs_do_not_reach_is_probed():
+    def clipped(g):
+        return (g.float() * (1 / (g.float().norm() + 1e-6)).clamp(max=1)).to(g.dtype)
+
+    assert (
+        lastbit.check(only_bfloat16(torch.clone), clipped, (torch.randn(256, 2048).bfloat16() / 1000,)).verdict
+        == "wrong"
+    )

@@ -47,3 +47,19 @@ def test_a_router_may_break_near_ties_its_own_way_and_is_still_judged(grad):
     other_way, bug = (only_bfloat16(lambda *x, g=gain: mixture(*x, g, flips=True)) for gain in (1.0, 0.9))
     assert lastbit.check(other_way, mixture, inputs, grad=grad).passed
     assert lastbit.check(bug, mixture, inputs, grad=grad).verdict == "wrong"
+
+
+def test_a_tie_among_the_chosen_does_not_excuse_a_wrong_choice():
+    def router(x, last=3):
+        values, chosen = (own[:, [0, 1, 2, last]] for own in x.float().softmax(-1).topk(5))
+        return torch.zeros(x.shape).scatter(1, chosen, values).to(x.dtype)
+
+    def reference(x):
+        values, chosen = x.float().softmax(-1).topk(4)
+        return torch.zeros(x.shape).scatter(1, chosen, values).to(x.dtype)
+
+    x = torch.randn(40, 32).bfloat16()
+    x[0, :5] = torch.tensor([4, 4, 3.75, 3.5, 3.25])
+    kernel = only_bfloat16(lambda x: torch.cat([router(x[:1], last=4), router(x[1:])]))
+    assert lastbit.check(only_bfloat16(router), reference, (x,), reruns=False).passed
+    assert lastbit.check(kernel, reference, (x,), reruns=False).verdict == "wrong"

@@ -24,3 +24,4 @@ pub use numbers::format::{Cast, Format, Mode};
 pub use tensor::Tensor;
 pub use tensor::draw::Draw;
 pub use tensor::dtype::DType;
+pub use variations::is_neutral;

@@ -107,7 +107,7 @@ pub(crate) fn is_scalar(tensor: &Tensor) -> bool {
 }
 
 /// Whether a float input is all zeros or all ones, as a bias or a weight is before training.
-pub(crate) fn is_neutral(tensor: &Tensor) -> bool {
+pub fn is_neutral(tensor: &Tensor) -> bool {
     let is_all = |value: f64| tensor.get(0) == value && !tensor.any(|other| other != value);
     tensor.dtype().is_float() && tensor.count() > 0 && (is_all(0.0) || is_all(1.0))
 }
@@ -147,10 +147,9 @@ impl Variation {
         }
     }
 
-    /// Whether it leaves the values about as large, and as spread, as they were.
-    pub fn keeps_sizes(self) -> bool {
-        matches!(self, Self::Shuffled { .. })
-            || !(self.input().is_some() || matches!(self, Self::Scaled { .. } | Self::Times { .. } | Self::Opposed))
+    /// Whether it leaves each value near what it was.
+    pub fn is_slight(self) -> bool {
+        matches!(self, Self::Nudge(_) | Self::NudgeTensors(_) | Self::Shake(_) | Self::ShakeAllBut { .. })
     }
 
     /// The same change for an input whose first `merged` axes have become one.

@@ -17,6 +17,8 @@ from lastbit._native import Tensor
 FIRST_PROCESS = os.getpid()
 # The bytes that go to a device at once, so that the host needs no second copy of a large input.
 PIECE = 64 << 20
+# In bytes. PyTorch's own tensors have it, and some of its kernels crash without it.
+ALIGNMENT = 64
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -53,7 +55,11 @@ def from_native(tensor: Tensor, device: str) -> torch.Tensor:
 
     def on_host(first: int, size: int) -> torch.Tensor:
         # NumPy makes the copy because it asks for huge pages, which saves most of the time.
-        return torch.from_numpy(memory[first : first + size].copy()).view(dtype)
+        part = memory[first : first + size]
+        room = np.empty(len(part) + ALIGNMENT, np.uint8)
+        aligned = room[-room.ctypes.data % ALIGNMENT :][: len(part)]
+        aligned[:] = part
+        return torch.from_numpy(aligned).view(dtype)
 
     if device == "cpu" or len(memory) <= PIECE:
         elements = on_host(0, len(memory)).to(device)

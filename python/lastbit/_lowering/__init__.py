@@ -63,7 +63,7 @@ CACHE: OrderedDict[Any, Lowered] = OrderedDict()
 
 def for_tracing(tensor: Tensor, device: str) -> torch.Tensor:
     """The input as a dense tensor. Tracing never writes to inputs, so on the CPU it is no copy."""
-    if device != "cpu" or 0 in tensor.shape:
+    if device != "cpu" or 0 in tensor.shape or np.asarray(tensor).ctypes.data % torch_adapter.ALIGNMENT:
         view = torch_adapter.from_native(tensor, device)
     else:
         with warnings.catch_warnings():

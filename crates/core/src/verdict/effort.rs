@@ -24,9 +24,6 @@ pub const FOCUS_WORK: usize = 1 << 21;
 pub const SIGN_WORK: usize = 1 << 22;
 pub const MOST_SIGN_WORK: usize = 1 << 27;
 
-/// The further probes of an input that one has cast doubt on.
-pub const MOST_FOLLOW_UPS: usize = 2;
-
 /// The inputs that are tried as the one which a stale kernel ignores.
 pub const MOST_IGNORED: usize = 8;
 

@@ -8,10 +8,10 @@ use crate::compare::{Limits, compare};
 use crate::formula::quantisers;
 use crate::variations::Variation;
 use crate::verdict::decide::{Row, Verdict, decide};
-use crate::verdict::effort::{LARGE, MOST_FOLLOW_UPS, MOST_IGNORED, Step};
+use crate::verdict::effort::{LARGE, MOST_IGNORED, Step};
 use crate::verdict::facts::{
     Answer, Case, Examined, Fact, Facts, Size, Wider, doubtful, for_holes, for_ties, harmless_allowance, held_run,
-    holds_in_slices, is_essential, usual_probes,
+    holds_in_slices, usual_probes,
 };
 use crate::verdict::limits::FORM_LEAVES;
 use crate::verdict::runs::{Recipe, Trial};
@@ -229,7 +229,7 @@ fn on_probes<'a>(given: &Examined<'a>) -> Option<Found<'a>> {
     let is_small = given.size > Size::Tight && case.effort.work <= LARGE / 4 && case.oracle.has_steps();
     let mut variations: Box<dyn Iterator<Item = Variation>> = match is_small {
         true => Box::new(holes.into_iter().chain(usual)),
-        false => Box::new(doubtful(given, holes, |_| true).chain(doubtful(given, usual, is_essential))),
+        false => Box::new(doubtful(given, holes, usual)),
     };
     let suspected = Cell::new(None);
     let accuses = |variation: Variation| {
@@ -238,14 +238,10 @@ fn on_probes<'a>(given: &Examined<'a>) -> Option<Found<'a>> {
         suspected.set(suspected.get().or(variation.input().filter(|_| row == Row::Lasting)));
         accusation(given, variation, row, evidence)
     };
-    // If a probe fails inconclusively, try two more on that input.
+    // A probe that may have left float16's range cannot accuse. Others on that input can.
     let follow_up = || {
         let input = suspected.get()?;
-        usual_probes(given)
-            .into_iter()
-            .filter(|usual| usual.input() == Some(input))
-            .take(MOST_FOLLOW_UPS)
-            .find_map(&accuses)
+        usual_probes(given).into_iter().filter(|usual| usual.input() == Some(input)).find_map(&accuses)
     };
     variations.find_map(&accuses).or_else(follow_up)
 }

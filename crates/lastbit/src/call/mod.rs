@@ -8,6 +8,7 @@ mod signature;
 
 use std::sync::Arc;
 
+use lastbit_core::is_neutral;
 use lastbit_core::verdict::{Basis, Implementation, Judgement, Problem, Verdict, kept};
 use lastbit_core::{DType, Result, Tensor, bail};
 
@@ -161,6 +162,16 @@ pub fn judge(
     let (judgement, basis) = verdict(problem, (&first.outputs, &first.left_out), rerun, dtypes);
     let mut outcomes = Outcomes::new(&judgement, &basis);
     outcomes.not_judged.splice(0..0, signature.skipped.iter().chain(&first.skipped).cloned());
+    for (slot, input) in signature.slots.iter().zip(&problem.inputs) {
+        // Reruns keep a module's weights, since a kernel may have packed them.
+        if slot.role == Role::Weight && is_neutral(input) && outcomes.passes(false) {
+            outcomes.not_judged.push(format!(
+                "whether {} is used: it is all {}, so give it other values",
+                slot.name,
+                input.get(0)
+            ));
+        }
+    }
     outcomes.skipped.extend(signature.skipped.iter().chain(&first.skipped).cloned());
 
     let is_at_fault = judgement.verdict() >= Verdict::Lossy && !judgement.is_malformed();

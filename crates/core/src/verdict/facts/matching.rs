@@ -93,10 +93,13 @@ pub fn best_edit(evidence: &Evidence) -> Option<Match> {
     }
     // A form that does as well is preferred where it would pass, or where it says what a fitted number means.
     let is_given = evidence.trial.recipe == Recipe::default();
+    // A total that has stalled can stay under any limit, as the norm of a clip that never acts.
+    let has_narrow_total = || best_simulation(evidence).is_some_and(|found| matches!(found.form, Form::Accumulator(_)));
+    let is_plain = |best: &Match| {
+        !best.is_fitted && (is_given || (has_narrow_total() && !matches!(best.edit, Edit::Shortened { .. })))
+    };
     let is_rounding = |best: &Match| match best_simulation(evidence).and_then(|form| form.left) {
-        Some(form) if evidence.size == Size::Beyond && is_given && !best.is_fitted => {
-            EDIT_LEAD * form + NOTHING_LEFT < best.left
-        }
+        Some(form) if evidence.size == Size::Beyond && is_plain(best) => EDIT_LEAD * form + NOTHING_LEFT < best.left,
         form => form.is_some_and(|form| form <= EDIT_LEAD * best.left + NOTHING_LEFT),
     };
     // A saturated accumulator looks like a wrong scale.

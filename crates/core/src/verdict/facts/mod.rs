@@ -28,7 +28,7 @@ pub use examined::Examined;
 pub use forms::{Form, Prediction};
 pub use matching::Match;
 pub use outcomes::Statistic;
-pub use probes::{for_holes, for_ties, is_essential, usual_probes};
+pub use probes::{for_holes, for_ties, usual_probes};
 pub use regions::{bounding_box, region_of};
 pub use sampler::{compare_samplers, is_sampled};
 pub use screening::{doubtful, held_run, holds_in_slices};

@@ -185,8 +185,3 @@ pub fn usual_probes(evidence: &Examined) -> Vec<Variation> {
     probes.extend(trials.variable.iter().any(is_left_out).then_some(Variation::Times { input: None, exponent: 3 }));
     probes
 }
-
-/// Whether a usual probe is worth a call of its own in any case. The others are milder forms of these.
-pub fn is_essential(variation: Variation) -> bool {
-    !matches!(variation, Variation::Ends { deviations: 4, .. } | Variation::Scaled { exponent: -12 | 1, .. })
-}

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use crate::arithmetic::Detail;
 use crate::formula::Op;
 use crate::variations::Variation;
 use crate::verdict::effort::{LARGE, Step};
@@ -18,7 +19,9 @@ pub fn held_run(given: &Evidence, recipe: Recipe) -> Option<(Rc<Trial>, bool)> {
         return Some((trial, true));
     }
     let quick = case.budgets.measure_once(None, place, (model, allowance(0.0))).ok()?;
-    let holds = (quick.holds() && quick.has_power())
+    // Signed samples narrow the budget of a deep formula. Elsewhere a wide budget means that the probe says little.
+    let is_deep = given.harmless.as_ref().unwrap_or(&given.tight).model.detail == Detail::Realistic;
+    let holds = (quick.holds() && (quick.has_power() || !is_deep))
         || case.budgets.measure(place, model, allowance(quick.power.scale)).ok()?.holds();
     Some((trial, holds))
 }
@@ -44,21 +47,23 @@ pub fn holds_in_slices(given: &Evidence, probe: Recipe) -> bool {
     slicing.is_some_and(|slicing| doubtful_in_mix(given, slicing, &[probe]).is_empty())
 }
 
-/// Of some variations, those that need a call of their own. Of those that share no call, only the `essential` ones count.
+/// Of some variations, those that need a call of their own. The `usual` ones share calls, or else only the essential
+/// ones count. One for a hole meets every slice.
 pub fn doubtful<'e>(
     given: &'e Evidence,
-    variations: Vec<Variation>,
-    essential: fn(Variation) -> bool,
+    holes: Vec<Variation>,
+    usual: Vec<Variation>,
 ) -> impl Iterator<Item = Variation> + 'e {
     let (trials, slicing) = (&given.case.trials, given.case.trials.slicing());
-    let (mixed, mut alone): (Vec<_>, Vec<_>) = variations
-        .into_iter()
-        .partition(|&variation| slicing.is_some_and(|own| own.can_mix(variation, &trials.variable)));
+    let (mixed, mut alone): (Vec<_>, Vec<_>) =
+        usual.into_iter().partition(|&variation| slicing.is_some_and(|own| own.can_mix(variation, &trials.variable)));
+    alone.retain(|&own| is_essential(own));
+    alone.splice(0..0, holes);
     let runs_across = move |variation: Variation| slicing.is_some_and(|own| own.runs_across(variation));
     let is_read = |input: usize| !given.case.oracle.has_steps() || given.has(|node| node.op == Op::Input(input));
     // Where slices are independent, one that has large values is just another slice.
     let is_sliced = slicing.is_some_and(|own| own.outputs[given.output]);
-    alone.retain(|&own| essential(own) && own.input().is_none_or(is_read) && !(is_sliced && runs_across(own)));
+    alone.retain(|&own| own.input().is_none_or(is_read) && !(is_sliced && runs_across(own)));
     let size = slicing.map_or(1, |own| own.count.min(MOST_MIXED));
     let calls: Vec<Vec<Recipe>> =
         mixed.chunks(size).map(|all| all.iter().copied().map(Recipe::probing).collect()).collect();
@@ -68,4 +73,9 @@ pub fn doubtful<'e>(
         .flat_map(|(probes, own)| doubtful_in_mix(given, own, &probes));
     let alone = alone.into_iter().filter(move |&own| runs_across(own) || !holds_in_slices(given, Recipe::probing(own)));
     in_mixes.filter_map(|probe| probe.probe).chain(alone)
+}
+
+/// Whether a usual probe is worth a call of its own in any case. The others are milder forms of these.
+fn is_essential(variation: Variation) -> bool {
+    !matches!(variation, Variation::Ends { deviations: 4, .. } | Variation::Scaled { exponent: -12 | 1, .. })
 }

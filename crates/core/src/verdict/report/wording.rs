@@ -179,9 +179,9 @@ pub fn reason(inquiry: &Inquiry, row: Row, first: Option<&Finding>) -> String {
     };
     match row {
         Row::NoTruth => "a step of the reference overflows even in float64; give it in a stable form".into(),
-        Row::Edit | Row::EditInOtherRun => {
-            bug("it computes something near a small edit of the reference, which no rounding gives")
-        }
+        Row::Edit | Row::EditInOtherRun => bug(
+            "it computes something else: a change to one step of the reference explains most of the error, and no rounding does",
+        ),
         Row::Lasting | Row::LastingInOtherRun => {
             bug("it computes something else: the error stays when the inputs are nudged, and no rounding explains it")
         }

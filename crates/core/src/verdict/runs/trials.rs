@@ -134,7 +134,7 @@ impl<'a> Trials<'a> {
         let mut inputs = self.inputs(recipe);
         let mut operands = match (recipe.probe, recipe.nudge, recipe.mix) {
             (None, None, None) => self.given.operands.clone(),
-            (Some(probe), None, _) if !probe.keeps_sizes() => self.oracle.operands(&inputs)?,
+            (Some(probe), None, _) if !probe.is_slight() => self.oracle.operands(&inputs)?,
             _ => self.oracle.operands_near(&inputs)?,
         };
         if recipe.wider {

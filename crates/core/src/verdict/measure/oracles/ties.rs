@@ -59,6 +59,8 @@ struct Tried {
     chosen: Option<usize>,
     /// Those that give the slice the same elements as the chosen one.
     hidden: Vec<usize>,
+    /// How many changed the slice.
+    shown: usize,
     /// One of them changed too little to tell, or the kernel lies between two, as a share of a gradient may.
     is_open: bool,
 }
@@ -198,7 +200,7 @@ impl<'a> Ties<'a> {
             let others: Vec<Writes> = close.take(MOST_TRIED + 1).map(swapped).collect();
             let as_reference: Writes = places(line, kept).map(|index| (operand, index, AS_REFERENCE)).collect();
             // Keys that all tie with the one that is kept have no order among themselves to get wrong.
-            let is_complete = others.len() == 1 || (kept == 1 && self.formula.backward_start.is_none());
+            let is_complete = kept == 1 && self.formula.backward_start.is_none();
             Tie { group, index: as_reference[0].1, is_exact: false, as_reference, others, is_complete }
         };
         lines.iter().enumerate().map(tie).collect()
@@ -326,6 +328,7 @@ impl<'a> Ties<'a> {
                 }
                 let (own, share) = (&mut tried[slice][tie], along / change);
                 own.hidden.extend((change < 1e-12).then_some(nth));
+                own.shown += usize::from(change >= 1e-12);
                 own.is_open |= (1e-12..SHOWS_CHOICE).contains(&change)
                     || ((0.0..1.0).contains(&share)
                         && share.min(1.0 - share).powi(2) * change > z_limit(1).powi(2)
@@ -364,7 +367,8 @@ impl<'a> Ties<'a> {
         for piece in by_slice.chunks((PIECE / len).max(1)) {
             for ((_, ties), (tried, holds)) in piece.iter().zip(self.search(operands, &witnesses, count, piece)?) {
                 // A slice that fits none of several choices may well have a mixture that was not tried.
-                let is_certain = holds || (ties.len() == 1 && ties[0].is_complete);
+                let shown: usize = tried.iter().map(|tried| tried.shown).sum();
+                let is_certain = holds || shown <= 1 || (ties.len() == 1 && ties[0].is_complete);
                 for (tie, tried) in ties.iter().zip(tried).filter(|(_, tried)| is_certain && !tried.is_open) {
                     let writes = tried.chosen.map_or(&tie.as_reference, |other| &tie.others[other]);
                     let others: Vec<Writes> = tried.hidden.iter().map(|&nth| tie.others[nth].clone()).collect();
