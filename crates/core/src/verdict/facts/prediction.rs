@@ -6,7 +6,7 @@ use crate::verdict::facts::fits;
 use crate::verdict::facts::fits::{holds_with, lost_small_results};
 use crate::verdict::facts::forms::{Form, Prediction};
 use crate::verdict::facts::simulations::best_simulation;
-use crate::verdict::limits::{LOST_SHARE, z_limit};
+use crate::verdict::limits::{LOST_SHARE, NAMED_LEAVES, z_limit};
 use crate::verdict::measure::Sample;
 use crate::verdict::runs::Trial;
 
@@ -22,11 +22,21 @@ pub fn best_form(evidence: &Evidence) -> Option<Prediction> {
         let &Prediction { form, left, .. } = best_simulation(evidence)?;
         Some(Prediction { form, left, licence: if form == Form::Tf32 { fits::within_tf32(evidence) } else { None } })
     };
-    // Simulations cost much. A harmless error needs them only where a fit would name another cause.
-    let is_needed = evidence.size > Size::Harmless || evidence.lasts() || evidence.bias().is_some();
-    let fitted =
-        || fits::first_fit(evidence).map(|fit| (fit.form != Form::MatrixUnit).then(simulated).flatten().unwrap_or(fit));
-    overflow(evidence).or_else(|| wraps(evidence)).or_else(|| is_needed.then(simulated)?).or_else(fitted)
+    // Simulations cost much, and one of dozens can come near a single statistic's error by chance. So for a harmless
+    // error, one takes the place of a fit only if it leaves next to nothing.
+    let is_needed = evidence.size > Size::Harmless || evidence.lasts();
+    let fitted = || {
+        let fit = fits::first_fit(evidence)?;
+        let exact =
+            (fit.form != Form::MatrixUnit).then(simulated).flatten().filter(|own| own.left < Some(NAMED_LEAVES));
+        exact.or(Some(fit))
+    };
+    let likely = || is_needed.then(simulated)?;
+    overflow(evidence)
+        .or_else(|| wraps(evidence))
+        .or_else(likely)
+        .or_else(fitted)
+        .or_else(|| evidence.bias().and_then(|_| simulated()))
 }
 
 /// Integers that rounding took past the end of their dtype, and so to its other end.

@@ -19,9 +19,11 @@ pub fn held_run(given: &Evidence, recipe: Recipe) -> Option<(Rc<Trial>, bool)> {
         return Some((trial, true));
     }
     let quick = case.budgets.measure_once(None, place, (model, allowance(0.0))).ok()?;
-    // Signed samples narrow the budget of a deep formula. Elsewhere a wide budget means that the probe says little.
-    let is_deep = given.harmless.as_ref().unwrap_or(&given.tight).model.detail == Detail::Realistic;
-    let holds = (quick.holds() && (quick.has_power() || !is_deep))
+    // Signed samples narrow a budget that has no power. For a gradient they cost most, so it gets them only if its
+    // given run needed them too.
+    let narrows = case.formula.outputs[given.output].gradient.is_none()
+        || given.harmless.as_ref().unwrap_or(&given.tight).model.detail == Detail::Realistic;
+    let holds = (quick.holds() && (quick.has_power() || !narrows))
         || case.budgets.measure(place, model, allowance(quick.power.scale)).ok()?.holds();
     Some((trial, holds))
 }
