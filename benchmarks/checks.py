@@ -71,11 +71,11 @@ def our_check(function: Function, inputs: Inputs) -> None:
 
 
 def check(rounds: int) -> None:
-    heading("Case", "`check`", "Kernel, float64 and `assert_close`", "Speed-up")
+    heading("Case", "`check`", "By hand", "Times slower")
     small = ("LayerNorm, float16, 16 x 256", lambda x: F.layer_norm(x, (256,)), (torch.randn(16, 256).half(),))
     for name, function, inputs in itertools.chain(cases(), [small]):
         ours, theirs = best_times([partial(run, function, inputs) for run in (our_check, usual_check)], rounds)
-        row(name, milliseconds(ours), milliseconds(theirs), f"{theirs / ours:.2g}")
+        row(name, milliseconds(ours), milliseconds(theirs), f"{ours / theirs:.1f}")
 
 
 def added_memory(run: Callable[[], object]) -> int:

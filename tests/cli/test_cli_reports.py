@@ -63,9 +63,9 @@ def test_the_page_of_a_model_opens_its_tree_at_the_fault(located, visit):
 
 def test_the_page_answers_first_then_filters_and_draws(story, visit):
     page = visit(story.folder)
-    expect(page.locator("h1")).to_have_text("FAIL whole_tiles and one_pass fail, on 2 of 5 cases.")
+    expect(page.locator("h1")).to_have_text("FAIL whole_tiles and one_pass fail, on 3 of 5 cases.")
     expect(page.locator("#standings tr", has_text="one_pass")).to_contain_text("one-pass variance")
-    assert case_ids(page) == [f"cases-{line}-normal" for line in (3, 5, 4, 2, 1)]
+    assert case_ids(page) == [f"cases-{line}-normal" for line in (3, 4, 5, 2, 1)]
     page.select_option("#show", "rule")
     assert case_ids(page) == ["cases-4-normal"]
     page.select_option("#show", "rounded")

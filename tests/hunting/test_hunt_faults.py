@@ -88,7 +88,7 @@ FAULTS = {
         lambda x: x.clone(),
         normal((8, 8)),
     ),
-    "x is negative everywhere": (lambda x: x.amax(-1).clamp(min=0), lambda x: x.amax(-1), normal((4, 256))),
+    "x is negative everywhere": (lambda x: x.amax(-1) * (x.max() > 0), lambda x: x.amax(-1), normal((4, 256))),
     "x is negative": (
         lambda x: x.square().mean(-1) - x.mean(-1).square(),
         lambda x: x.var(-1, correction=0),
@@ -135,7 +135,7 @@ VARIED = {
 def test_a_hidden_fault_is_found_named_and_written_as_a_test(trigger):
     candidate, reference, make = FAULTS[trigger]
     inputs = make()
-    assert lastbit.check(candidate, reference, inputs, reruns=False)
+    assert lastbit.check(candidate, reference, inputs)
     found = lastbit.hunt(
         candidate, reference, inputs, tries=160, **({"vary": VARIED[trigger]} if trigger in VARIED else {})
     )

@@ -97,3 +97,12 @@ def test_a_wrong_merge_of_tiles_fails():
         return (x - x.mean(-1, keepdim=True)) * variance.rsqrt().to(x.dtype)
 
     assert lastbit.check(only_bfloat16(partial(norm, tiles=2)), norm, (normal(64, 4096),)).verdict == "wrong"
+
+
+def test_a_cast_that_drops_bits_is_no_wrong_constant():
+    def norm(x):
+        return torch.nn.functional.layer_norm(x.float(), x.shape[-1:])
+
+    kernel = only_bfloat16(lambda x: (norm(x).view(torch.int32) & -65536).view(torch.float32).bfloat16())
+    result = lastbit.check(kernel, lambda x: norm(x).to(x.dtype), (normal(128, 4096),))
+    assert result.verdict == "rounded", result

@@ -61,6 +61,10 @@ fn rounding_plans(evidence: &Evidence, accurate: &Plan) -> Vec<(Form, Plan)> {
         (Form::Tf32, products(Narrowing::Round(Format::Tf32))),
         (Form::Tf32, products(Narrowing::Truncate(Format::Tf32))),
     ];
+    // A last cast that drops bits looks like a factor of half a rounding.
+    let (last, storage) = (ids_of(|node| node.rounds()).max(), evidence.case.storage);
+    let truncating = |id| plain().with(id, |step| (step.round, step.truncates) = (Some(storage), true));
+    plans.extend(last.filter(|_| storage < Format::Float32).map(|id| (Form::Truncation(storage), truncating(id))));
     // Over many terms, what a unit cuts from its total shows beside what TF32 cuts from the factors.
     let is_long = |f: &Formula, id: Id| f.nodes[id].op == Op::Contract && f.terms(id) >= LONG_PRODUCT;
     for unit in Unit::taking(Class::Tf32).filter(|unit| unit.cuts().is_some()) {
@@ -160,8 +164,7 @@ fn truncating_plan(evidence: &Evidence, accurate: &Plan, format: Format) -> Opti
             (plan, left) = (other, less);
         }
     }
-    // A small wrong factor leans the same way. So it takes the very bits, or a clean wider run.
-    (left < EDIT_LEAVES || evidence.collapses() == Some(true)).then_some(plan)
+    Some(plan)
 }
 
 /// Of the plans that reproduce the error, the one that leaves least. If the error lasts, what it leaves must not.
@@ -203,6 +206,10 @@ fn simulate(evidence: &Evidence) -> Option<Prediction> {
         };
         match left_by(evidence, &plan) {
             Some(left) if left < NOTHING_LEFT => return Some(Prediction { form, left: Some(left), licence: None }),
+            // A small wrong factor leans as a truncation does. So that takes the very bits, or a clean wider run.
+            Some(left)
+                if matches!(form, Form::Truncation(_)) && left >= EDIT_LEAVES && evidence.collapses() != Some(true) => {
+            }
             Some(left) if left < to_beat && !rest_lasts() => best = Some((form, left)),
             _ => {}
         }
