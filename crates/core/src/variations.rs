@@ -243,8 +243,9 @@ impl Variation {
                     let end = if line % 3 == 1 { 0 } else { size - 1 };
                     let index = (line / span * size + end) * span + line % span;
                     let sign = if stats.negative && line % 4 == 3 { -1.0 } else { 1.0 };
-                    let (old, new) =
-                        (tensor.get(index), stats.mean + sign * reach * (1.0 - 0.2 * key.uniform(line as u64)));
+                    // The first line has the whole reach, so that few lines go as far as many.
+                    let share = if line == 0 { 1.0 } else { 1.0 - 0.2 * key.uniform(line as u64) };
+                    let (old, new) = (tensor.get(index), stats.mean + sign * reach * share);
                     (old != 0.0 && old.is_finite()).then_some((index, new))
                 };
                 tensor.patched((0..tensor.count() / size.max(1)).filter_map(at_its_end))
