@@ -9,7 +9,7 @@ import torch
 from cli_support import ROOT, lastbit
 from safetensors.torch import save_file
 
-from lastbit import record
+from lastbit import locate, record
 
 EXAMPLE = ROOT / "examples/model"
 
@@ -107,6 +107,20 @@ def test_first_follows_a_dump(tmp_path, diff, load_module):
     assert "First: Module.blocks.1.act.GELU.forward.0.output.0: the error jumps from 0" in run.out
     (tmp_path / "npu/step0/rank0/dump_tensor_data/Module.Model.forward.0.output.0.pt").unlink()
     assert "Not compared:" in diff(tmp_path / "npu", tmp_path / "gpu", "--first").out
+
+
+@pytest.mark.parametrize("kind", ["tensor.DTensor", "_functional_collectives.AsyncCollectiveTensor"])
+def test_a_dumps_tensors_may_be_of_a_subclass(tmp_path, diff, load_module, kind):
+    model, x = load_module(EXAMPLE / "original.py").Model(), torch.randn(8, 32)
+    for folder in ("gpu", "npu"):
+        with record(model, tmp_path / folder):
+            model(x)
+        model.blocks[1].act.approximate = "tanh"
+        file = tmp_path / folder / "dump.json"
+        file.write_text(file.read_text().replace('"torch.Tensor"', f'"torch.distributed.{kind}"'))
+    assert "First: Module.blocks.1.act." in diff(tmp_path / "npu", tmp_path / "gpu", "--first").out
+    model.blocks[1].act.approximate = "none"
+    assert locate(tmp_path / "npu", model).first.path == "blocks.1.act"
 
 
 def test_first_compares_statistics_where_a_dump_has_no_tensors(tmp_path, diff):

@@ -224,6 +224,12 @@ def test_npy_headers_of_other_writers(holds, tmp_path, header):
     holds(tmp_path / "x.npy", x)
 
 
+def test_a_safetensors_header_may_be_as_long_as_its_library_allows(holds, tmp_path):
+    x = torch.randn(3)
+    save_file({"x": x}, tmp_path / "x.safetensors", metadata={"notes": "a" * (20 << 20)})
+    holds(tmp_path / "x.safetensors", x)
+
+
 def test_bombs_are_refused(diff, tmp_path):
     np.savez_compressed(tmp_path / "zeros.npz", x=np.zeros(257 << 20, np.uint8))
     deep = wide = [torch.ones(1)]

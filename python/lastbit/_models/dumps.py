@@ -20,7 +20,6 @@ from lastbit._models.sides import Model, Side, is_within, joined
 from lastbit._models.values import Store, Stored, found, mapped
 
 KEY = re.compile(r"(?:Module|Cell)\.(?:(?P<path>.*)\.)?(?P<kind>[^.]+)\.forward\.\d+")
-TENSORS = ("torch.Tensor", "mindspore.Tensor")
 
 
 def dump_file(folder: Path) -> Path:
@@ -113,7 +112,8 @@ class Dump(Side):
             return None
         if not isinstance(value.get("type"), str):
             return {key: self.decoded(item) for key, item in value.items()}
-        return self.tensor(value) if value["type"] in TENSORS else value.get("value")
+        # Also a subclass, such as `DTensor`.
+        return self.tensor(value) if value["type"].endswith("Tensor") else value.get("value")
 
     def call(self, key: str, entry: Mapping[str, Any]) -> Call:
         parts = KEY.fullmatch(key)

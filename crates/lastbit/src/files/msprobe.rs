@@ -43,7 +43,8 @@ fn with_quoted_specials(text: &str) -> String {
 fn collect(name: String, value: &Value, entries: &mut Vec<(String, Map<String, Value>)>) {
     match value {
         Value::Object(fields) => match fields.get("type").and_then(Value::as_str) {
-            Some(kind) if kind.ends_with(".Tensor") => entries.push((name, fields.clone())),
+            // Also a subclass, such as `DTensor`.
+            Some(kind) if kind.ends_with("Tensor") => entries.push((name, fields.clone())),
             Some(_) => {}
             None => fields.iter().for_each(|(key, item)| collect(format!("{name}.{key}"), item, entries)),
         },

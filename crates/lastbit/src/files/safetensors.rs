@@ -13,7 +13,8 @@ use super::{Bytes, Contents, Omission, byte_count};
 use crate::atomic;
 use crate::text::in_file;
 
-const LONGEST_HEADER: u64 = 16 << 20;
+/// The limit of the format's own library.
+const LONGEST_HEADER: u64 = 100_000_000;
 
 /// A dtype that the format lacks is stored as bytes, and named in the metadata under this and the tensor's name.
 const DTYPE_OF: &str = "lastbit.dtype.";
