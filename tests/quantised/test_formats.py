@@ -65,8 +65,23 @@ def test_every_code_has_its_value(name):
 def test_a_plain_cast_rounds_both_sides_of_every_tie(name):
     x = values_and_ties(name)
     expected = x.astype(ORACLES[name])
+    if name == "float8_e8m0fnu":
+        # For zero and negative numbers ml_dtypes gives NaN. PyTorch gives the smallest number, and drops the sign.
+        assert np.isnan(expected[x <= 0].astype(np.float32)).all()
+        expected = np.maximum(np.abs(x), np.float32(2.0**-127)).astype(ORACLES[name])
     assert_same(lastbit.quantize(x, name), expected.astype(np.float32))
     assert_same(lastbit.dequantize(lastbit.quantize(x, name, codes=True), name), expected.astype(np.float32))
+
+
+def test_e8m0_takes_zero_and_negative_numbers_as_pytorch_does():
+    x = torch.tensor([0.0, -0.0, -1.0, -2.5, -3.5, 5.0, -1e-42, -1e30] * 4)
+
+    def cast(x):
+        return x.to(torch.float8_e8m0fnu).float()
+
+    assert torch.equal(lastbit.quantize(x, "e8m0"), cast(x))
+    result = lastbit.check(cast, cast, (x,))
+    assert (result.passed, result.basis) == (True, "formula"), result
 
 
 @pytest.mark.parametrize("name", IN_GFLOAT)

@@ -40,6 +40,12 @@ def test_a_product_passes_under_its_scheme(scheme, draw, rows):
     assert result.passed, result
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "rounded"), (1.1, "wrong")])
+def test_mxfp8_may_have_e5m2_elements(factor, verdict):
+    kernel = linear(lambda x: q.as_mx(x, "e5m2"), lambda y: y * factor)
+    assert lastbit.check(kernel, F.linear, operands(), precision="mxfp8").verdict == verdict
+
+
 def test_weights_in_four_bits():
     def kernel(x, weight):
         return F.linear(x.float(), q.as_integers(q.blocks(weight, 128), 7).flatten(-2)).to(x.dtype)

@@ -54,11 +54,12 @@ const fn integers(scheme: &'static str, largest: f64, block: Block, factors: Fac
     Variant { scheme, element: Element::Integer(largest), block, factors }
 }
 
-pub const VARIANTS: [Variant; 12] = [
+pub const VARIANTS: [Variant; 13] = [
     integers("int8", 127.0, Block::Row, Factors::Both),
     integers("int8", 127.0, Block::Tensor, Factors::Both),
     floats("fp8", Format::Float8E4M3, Block::Tensor),
     floats("mxfp8", Format::Float8E4M3, Block::Shifted(32)),
+    floats("mxfp8", Format::Float8E5M2, Block::Shifted(32)),
     // Larger values have fewer digits there.
     Variant { element: Element::Float(Format::HiFloat8, 224.0), ..floats("hifloat8", Format::HiFloat8, Block::Tensor) },
     floats("fp8_e5m2", Format::Float8E5M2, Block::Tensor),

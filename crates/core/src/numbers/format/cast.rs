@@ -61,8 +61,8 @@ impl Cast {
         let Self { format, mode, saturates } = self;
         let specials = format.record().specials;
         let x = match specials {
-            Specials::PowersOfTwo if x > 0.0 || (saturates && x == 0.0) => x.max(format.smallest_normal()),
-            Specials::PowersOfTwo => return f64::NAN,
+            // The format has no sign and no zero. This follows PyTorch; ml_dtypes gives NaN for both.
+            Specials::PowersOfTwo if !x.is_nan() => x.abs().max(format.smallest_normal()),
             _ => x,
         };
         let rounded = if x.is_finite() { mode.to_whole(x / format.ulp(x)) * format.ulp(x) } else { x };
