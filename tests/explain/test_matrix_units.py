@@ -62,6 +62,7 @@ def test_names_the_unit_from_saved_outputs(gpu, dtype):
     assert why.matched == 1
     assert gpu.split(":")[0].upper() in str(why.plan)
     assert ("no recording confirms it" in str(why.plan)) == (gpu in ("b200", "mi200", "mi300"))
+    assert ("recordings confirm it only for B200" in str(why.plan)) == ("hopper-fp8-mma" in str(why.plan))
 
 
 @pytest.mark.parametrize(

@@ -174,7 +174,7 @@ fn choices(plan: &Plan, id: Id) -> Vec<OnUnit> {
     let totals = |unit| [Format::Float32, Format::Float16].map(|total| OnUnit { total, ..OnUnit::new(unit, factors) });
     let mut choices: Vec<OnUnit> = taking(factors).flat_map(totals).filter(|how| how.validate().is_ok()).collect();
     // Of units that fit alike, the search takes the first.
-    choices.sort_by_key(|how| !how.unit().recorded);
+    choices.sort_by_key(|how| how.unit().recorded.is_empty());
     choices
 }
 

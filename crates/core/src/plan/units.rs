@@ -58,8 +58,8 @@ pub(crate) struct Unit {
     /// The fraction bits that are kept below the largest exponent.
     pub bits: i32,
     pub rule: Rule,
-    /// Results recorded on the hardware confirm the row.
-    pub recorded: bool,
+    /// The GPUs whose recorded results confirm the row.
+    pub recorded: &'static [&'static str],
 }
 
 const VOLTA: Rule = Rule::Aligned { floors: [i32::MIN, -19] };
@@ -73,27 +73,27 @@ const AMPERES: &[&str] = &["a100", "a2", "ada", "l40s"];
 const HOPPERS: &[&str] = &["h100", "h200", "b200"];
 
 macro_rules! units {
-    ($($name:literal $gpus:expr, $takes:expr, $block:literal, $bits:literal, $rule:expr, $recorded:literal;)*) => {
+    ($($name:literal $gpus:expr, $takes:expr, $block:literal, $bits:literal, $rule:expr, $recorded:expr;)*) => {
         &[$(Unit { name: $name, gpus: $gpus, takes: $takes, block: $block, bits: $bits, rule: $rule, recorded: $recorded }),*]
     };
 }
 
 /// A GPU's first row for a class is the one that it usually runs.
 pub(crate) static UNITS: &[Unit] = units! {
-    "hopper"         HOPPERS,           HALVES,             16, 25, HOPPER,                            true;
-    "hopper-tf32"    HOPPERS,           &[Class::Tf32],      8, 25, HOPPER,                            true;
-    "hopper-fp8"     &["h100", "h200"], &[Class::Float8],   32, 13, HOPPER,                            true;
-    "blackwell-fp8"  &["b200"],         NARROW,             32, 25, HOPPER,                            false;
-    "hopper-fp8-mma" HOPPERS,           &[Class::Float8],   32, 25, Rule::Widened,                     true;
-    "ampere"         AMPERES,           HALVES,              8, 24, AMPERE,                            true;
-    "ampere-tf32"    AMPERES,           &[Class::Tf32],      4, 24, AMPERE,                            true;
-    "ada-fp8"        &["ada", "l40s"],  &[Class::Float8],   16, 13, AMPERE,                            true;
-    "volta"          &["v100"],         &[Class::Float16],   4, 23, VOLTA,                             true;
-    "cdna2"          &["mi200"],        HALVES,              4, 23, Rule::Pairwise,                    false;
-    "cdna2-bf16"     &["mi200"],        &[Class::BFloat16],  2, 23, Rule::Pairwise,                    false;
-    "cdna3"          &["mi300"],        HALVES,              8, 24, Rule::ProductsFirst { groups: 1 }, false;
-    "cdna3-tf32"     &["mi300"],        &[Class::Tf32],      4, 24, Rule::ProductsFirst { groups: 1 }, false;
-    "cdna3-fp8"      &["mi300"],        &[Class::Float8],   16, 24, Rule::ProductsFirst { groups: 2 }, false;
+    "hopper"         HOPPERS,           HALVES,             16, 25, HOPPER,                            HOPPERS;
+    "hopper-tf32"    HOPPERS,           &[Class::Tf32],      8, 25, HOPPER,                            HOPPERS;
+    "hopper-fp8"     &["h100", "h200"], &[Class::Float8],   32, 13, HOPPER,                            &["h100", "h200"];
+    "blackwell-fp8"  &["b200"],         NARROW,             32, 25, HOPPER,                            &[];
+    "hopper-fp8-mma" HOPPERS,           &[Class::Float8],   32, 25, Rule::Widened,                     &["b200"];
+    "ampere"         AMPERES,           HALVES,              8, 24, AMPERE,                            AMPERES;
+    "ampere-tf32"    AMPERES,           &[Class::Tf32],      4, 24, AMPERE,                            AMPERES;
+    "ada-fp8"        &["ada", "l40s"],  &[Class::Float8],   16, 13, AMPERE,                            &["ada", "l40s"];
+    "volta"          &["v100"],         &[Class::Float16],   4, 23, VOLTA,                             &["v100"];
+    "cdna2"          &["mi200"],        HALVES,              4, 23, Rule::Pairwise,                    &[];
+    "cdna2-bf16"     &["mi200"],        &[Class::BFloat16],  2, 23, Rule::Pairwise,                    &[];
+    "cdna3"          &["mi300"],        HALVES,              8, 24, Rule::ProductsFirst { groups: 1 }, &[];
+    "cdna3-tf32"     &["mi300"],        &[Class::Tf32],      4, 24, Rule::ProductsFirst { groups: 1 }, &[];
+    "cdna3-fp8"      &["mi300"],        &[Class::Float8],   16, 24, Rule::ProductsFirst { groups: 2 }, &[];
 };
 
 /// Every GPU that the table names.
@@ -186,7 +186,11 @@ impl OnUnit {
 
 impl fmt::Display for Unit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let unconfirmed = if self.recorded { "" } else { "; no recording confirms it" };
+        let unconfirmed = match self.recorded {
+            [] => "; no recording confirms it".into(),
+            some if some != self.gpus => format!("; recordings confirm it only for {}", some.join(", ").to_uppercase()),
+            _ => String::new(),
+        };
         write!(f, "{} ({}{unconfirmed})", self.name, self.gpus.join(", ").to_uppercase())
     }
 }
