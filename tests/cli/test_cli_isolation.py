@@ -224,11 +224,12 @@ def next_one(x, p):
 """
 
 
-@pytest.mark.parametrize(("good_calls", "words"), [(0, "is abnormal"), (0, "times out")])
+@pytest.mark.parametrize(("good_calls", "words"), [(0, "is abnormal"), (0, "times out"), (1, "is abnormal")])
 def test_a_spoiled_device_is_not_blamed_on_the_next_kernel(out, good_calls, words):
     run = beside_a_steady_one(STICKY % (good_calls, words), out, "--impl=k.py:next_one", "--only=1")
-    assert (run.labels("f"), run.labels("next_one")) == (["sound" if good_calls else "error"], ["sound"])
-    assert ("called again" if good_calls else words) in run.records[0]["impls"]["f"]["reason"]
+    assert (run.labels("f"), run.labels("next_one")) == (["error"], ["sound"])
+    reason = run.records[0]["impls"]["f"]["reason"]
+    assert (words in reason, "in a rerun" in reason) == (True, good_calls > 0), reason
 
 
 @pytest.mark.parametrize(("kills", "status"), [(10, 0), (99, 2)])

@@ -6,6 +6,7 @@ pub mod atomic;
 pub mod call;
 pub mod cases;
 pub mod cli;
+pub mod faults;
 pub mod files;
 pub mod implementations;
 pub mod job;

@@ -45,6 +45,12 @@ mod _native {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+    /// Whether an error with this message leaves its device unusable.
+    #[pyfunction]
+    fn is_device_fault(message: &str) -> bool {
+        lastbit::faults::is_device_fault(message)
+    }
+
     /// Names this process as the owner of the threads, before anything can fork.
     #[pymodule_init]
     fn init(_module: &Bound<PyModule>) -> PyResult<()> {

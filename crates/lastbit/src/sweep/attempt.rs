@@ -7,44 +7,18 @@ use std::time::Duration;
 use lastbit_core::{Error, Result, ensure};
 
 use super::{Pool, Worker};
+use crate::faults::{is_device_fault, is_out_of_memory};
 use crate::job::{Event, Job};
 use crate::record::{Outcomes, Record, Status, Versions};
 
 /// Loading a framework or a kernel's file may take this much longer than a call.
 const LOADING_GRACE: Duration = Duration::from_secs(60);
 
-/// After these errors a device refuses all further work from the process.
-const STICKY_ERRORS: &[&str] = &[
-    "illegal memory access",
-    "illegal instruction",
-    "misaligned address",
-    "device-side assert",
-    "launch failure",
-    "launch timed out",
-    "aicore exception",
-    "aicore execution is abnormal",
-    "aicore execution times out",
-    "aicore trap",
-    "vector core exception",
-    "vector core execution is abnormal",
-    "vector core execution times out",
-    "vector core trap",
-];
-
-/// After these the process may go on, but what it has leaked or fragmented would fail later cases too.
-const MEMORY_ERRORS: &[&str] =
-    &["memoryerror", "out of memory", "allocate memory", "unable to allocate", "bad_alloc", "resourceexhausted"];
-
-fn mentions(message: &str, errors: &[&str]) -> bool {
-    let message = message.to_lowercase();
-    errors.iter().any(|words| message.contains(words))
-}
-
 /// Whether anything in a record speaks of such an error, the reference included.
-fn record_mentions(record: &Record, job: &Job, errors: &[&str]) -> bool {
+fn record_mentions(record: &Record, job: &Job, is_such: fn(&str) -> bool) -> bool {
     let fresh = record.impls.iter().filter(|(name, _)| !job.lost.contains_key(*name));
     let messages = fresh.flat_map(|(_, outcomes)| [Some(&outcomes.reason), outcomes.obstacle.as_ref()]);
-    messages.chain([record.invalid.as_ref()]).flatten().any(|message| mentions(message, errors))
+    messages.chain([record.invalid.as_ref()]).flatten().any(|message| is_such(message))
 }
 
 /// The first implementation whose error left the worker unfit for those after it.
@@ -52,7 +26,7 @@ fn spoiler<'a>(record: &'a Record, job: &Job) -> Option<(&'a String, &'a Outcome
     record.impls.iter().find(|(name, outcomes)| {
         outcomes.status == Status::Error
             && !job.lost.contains_key(*name)
-            && (mentions(&outcomes.reason, STICKY_ERRORS) || mentions(&outcomes.reason, MEMORY_ERRORS))
+            && (is_device_fault(&outcomes.reason) || is_out_of_memory(&outcomes.reason))
     })
 }
 
@@ -92,10 +66,10 @@ impl Pool {
                 }
                 Ok(Event::Trying(call)) => account.trying = Some(call),
                 Ok(Event::Raised(message)) => {
-                    if matches!(account.running, Some((_, true))) && mentions(&message, STICKY_ERRORS) {
+                    if matches!(account.running, Some((_, true))) && is_device_fault(&message) {
                         break Ending::Spoiled(message);
                     }
-                    account.is_unfit |= mentions(&message, MEMORY_ERRORS) || mentions(&message, STICKY_ERRORS);
+                    account.is_unfit |= is_out_of_memory(&message) || is_device_fault(&message);
                 }
                 Ok(Event::Imported(digests)) => imported.extend(digests),
                 Ok(Event::Returned | Event::Ready | Event::Restarted) => {
@@ -120,10 +94,11 @@ impl Pool {
             };
             let (ending, account) = self.follow(&job, running, &mut imported)?;
             let mut last_words = || worker.take().map(Worker::stop).unwrap_or_default();
+            let is_fault = matches!(ending, Ending::Spoiled(_));
             let (status, what) = match ending {
                 Ending::Done(record) => {
-                    let is_spoiled = record_mentions(&record, &job, STICKY_ERRORS);
-                    if !is_spoiled && !account.is_unfit && !record_mentions(&record, &job, MEMORY_ERRORS) {
+                    let is_spoiled = record_mentions(&record, &job, is_device_fault);
+                    if !is_spoiled && !account.is_unfit && !record_mentions(&record, &job, is_out_of_memory) {
                         break *record;
                     }
                     *worker = None;
@@ -135,7 +110,7 @@ impl Pool {
                     }
                     continue;
                 }
-                Ending::Spoiled(message) => (Status::Error, message + &last_words().1),
+                Ending::Spoiled(message) => (Status::Error, format!("in a rerun: {message}{}", last_words().1)),
                 Ending::Dead(RecvTimeoutError::Timeout) => {
                     let seconds = account.limit.unwrap_or_default().as_secs_f64();
                     (Status::Timeout, format!("no answer within {seconds} s{}", last_words().1))
@@ -149,7 +124,7 @@ impl Pool {
             let reason = format!("{}: {hunted}{what}", job.case.place());
             match (account.provisional, account.running) {
                 (Some(record), _) => break record,
-                (_, Some((Some(name), true))) if !job.once.contains(&name) => job.once.push(name),
+                (_, Some((Some(name), true))) if !is_fault && !job.once.contains(&name) => job.once.push(name),
                 (_, Some((Some(name), _))) if !job.lost.contains_key(&name) => {
                     drop(job.lost.insert(name, Outcomes::without_verdict(status, reason)))
                 }
