@@ -57,6 +57,48 @@ def test_a_sweep_runs_a_reference_on_the_device_if_it_must(tmp_path):
     assert results["packed"]["findings"][0]["kind"] == "strides"
 
 
+HUNTED_TASK = f"""
+import sys, torch
+sys.path.append({str(HERE)!r})
+import toy_device
+DEVICE = "toy"
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        if x.abs().max() > 10:
+            open(f"refused_on_{{x.device.type}}", "w").close()
+            raise ValueError("too large")
+        return x.sin()
+
+def get_inputs():
+    return [torch.randn(6, 40)]
+"""
+HUNTED_KERNELS = """
+import torch
+DEVICE = "toy"
+
+def right(x):
+    return x.sin()
+
+def faulting(x):
+    if x.shape[-1] % 2:
+        raise RuntimeError("CUDA error: unspecified launch failure")
+    return x.sin()
+"""
+
+
+@needs_python_devices
+def test_a_sweeps_hunt_keeps_refused_calls_from_the_device_and_reports_a_fault(tmp_path):
+    (tmp_path / "task.py").write_text(HUNTED_TASK)
+    (tmp_path / "k.py").write_text(HUNTED_KERNELS)
+    options = ["--impl=k.py:faulting", "--impl=k.py:right", "--hunt=40", "--out=out"]
+    subprocess.run([sys.executable, "-m", "lastbit", "check", "task.py", *options], cwd=tmp_path, capture_output=True)
+    results = json.loads((tmp_path / "out/results.jsonl").read_text())["impls"]
+    assert (results["faulting"]["status"], results["right"]["verdict"]) == ("error", "sound")
+    assert "in the hunt, on" in results["faulting"]["reason"]
+    assert [file.name for file in tmp_path.glob("refused_*")] == ["refused_on_cpu"]
+
+
 def test_flash_attentions_logsumexp_has_a_formula():
     def plain(q, k, v):
         scores = (q @ k.mT / 4).masked_fill(torch.ones(9, 9).tril() == 0, -torch.inf)
@@ -104,3 +146,46 @@ def test_dlpack_arrays_that_numpy_cannot_read():
     assert verdict(lambda x: Foreign(x.tensor.exp()), torch.exp, (narrow,)) == "sound"
     assert verdict(lambda x: Foreign(x.tensor.exp2()), torch.exp, (narrow,)) == "wrong"
     assert verdict(np.exp, torch.exp, (Foreign(x),)) == "sound"
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_jax_kernel_may_donate_its_argument(grad):
+    jax = pytest.importorskip("jax")
+    x = jax.numpy.asarray(torch.randn(16, 64).numpy())
+    kernels = [jax.jit(lambda x, n=n: jax.numpy.exp(x) * n, donate_argnums=0) for n in (1, 1.05)]
+    assert [verdict(kernel, torch.exp, (x,), grad=grad) for kernel in kernels] == ["sound", "wrong"]
+    assert not x.is_deleted()
+
+
+def test_a_tpus_default_products_get_advice(monkeypatch):
+    jax = pytest.importorskip("jax")
+    a, b = (jax.numpy.asarray(torch.randn(64, 64).numpy()) for _ in range(2))
+
+    def product(a, b):
+        return a.astype("bfloat16").astype(a.dtype) @ b.astype("bfloat16").astype(b.dtype)
+
+    assert "TPU" not in str(lastbit.check(product, torch.mm, (a, b)))
+    monkeypatch.setattr("lastbit._adapters.jax_adapter.device", lambda _: "tpu:0")
+    monkeypatch.setattr(jax, "devices", lambda _, own=jax.devices: own("cpu"))
+    result = lastbit.check(product, torch.mm, (a, b))
+    assert (result.verdict, "a TPU rounds" in str(result)) == ("lossy", True), result
+    assert lastbit.check(product, torch.mm, (a, b), precision="bfloat16").passed
+
+
+def test_paddle_runs_with_the_tensors_device_current(monkeypatch):
+    paddle = pytest.importorskip("paddle")
+    x, current, seen, to_tensor = paddle.randn([8, 16]), ["gpu:0"], set(), paddle.to_tensor
+    monkeypatch.setattr("lastbit._adapters.paddle_adapter.device", lambda _: "gpu:1")
+    monkeypatch.setattr(paddle, "to_tensor", lambda array, place: to_tensor(array))
+    monkeypatch.setattr(paddle, "get_device", lambda: current[-1])
+    monkeypatch.setattr(paddle, "set_device", current.append)
+    monkeypatch.setattr(paddle.device, "synchronize", lambda name: None)
+
+    def kernel(x):
+        y = x.exp()
+        y.register_hook(lambda _: seen.add(("backward", current[-1])))
+        seen.add(("forward", current[-1]))
+        return y
+
+    assert lastbit.check(kernel, torch.exp, (x,), grad=True).passed
+    assert (seen, current[-1]) == ({("forward", "gpu:1"), ("backward", "gpu:1")}, "gpu:0")

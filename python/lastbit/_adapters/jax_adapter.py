@@ -127,4 +127,6 @@ def zeros_like(tensor: Any) -> Any:
 
 
 def tracked(leaf: Any) -> Any:
-    return (TRACERS.get() or {}).get(id(leaf), leaf)
+    # A function may donate its argument, which cannot be read afterwards.
+    tracer = (TRACERS.get() or {}).get(id(leaf))
+    return jax.device_put(leaf, may_alias=False) if tracer is None else jnp.copy(tracer)

@@ -91,9 +91,17 @@ def version(tensor: Any) -> int:
 
 @contextlib.contextmanager
 def running(devices: Sequence[str], as_kernel: bool) -> Iterator[None]:
-    yield
-    for name in set(devices) - {"cpu"}:
-        paddle.device.synchronize(name)
+    accelerators = [name for name in dict.fromkeys(devices) if name != "cpu"]
+
+    def synchronize() -> None:
+        for name in accelerators:
+            paddle.device.synchronize(name)
+
+    # New tensors go to the current device, wherever the others are.
+    with configuration(accelerators[0], {}) if accelerators else contextlib.nullcontext():
+        synchronize()
+        yield
+        synchronize()
 
 
 def run(forward: Callable[[], Any], autograd: bool) -> Any:

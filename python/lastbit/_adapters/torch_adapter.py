@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lastbit._adapters import View, torch_poison
+from lastbit._adapters import View, torch_compiler, torch_poison
 from lastbit._native import Tensor
 
 FIRST_PROCESS = os.getpid()
@@ -143,6 +143,7 @@ def running(devices: Sequence[str], as_kernel: bool) -> Iterator[None]:
                 stack.enter_context(backend.device(place))
         if as_kernel:
             stack.enter_context(torch_poison.poisoning())
+            stack.enter_context(torch_compiler.always_compiling())
         # A kernel may read its inputs, and write its outputs, on a stream of its own.
         synchronize()
         yield

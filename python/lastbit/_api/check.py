@@ -10,10 +10,16 @@ from typing import Any
 from lastbit import _native
 from lastbit._api.results import Metrics, Result, metrics_of, passes, result_of
 from lastbit._call.arguments import Arguments
+from lastbit._call.faults import noticing_faults, raising_faults
 from lastbit._call.gradients import Grad
 from lastbit._call.problem import Problem, native, prepare
 from lastbit._call.runner import FirstRun, Runner
 from lastbit._call.selection import Outputs
+
+TPU_PRODUCTS = (
+    'by default a TPU rounds the factors of a float32 product to bfloat16: precision="bfloat16" accepts that, '
+    'and jax.default_matmul_precision("highest") prevents it'
+)
 
 
 @dataclass
@@ -32,7 +38,8 @@ def judged(problem: Problem, first: FirstRun, runner: Runner | None, check_dtype
     """The record and the message. A kernel may break a router's near ties in another way than the reference."""
 
     def under(problem: Problem) -> tuple[dict[str, Any], str]:
-        text, message = problem.native.judge(first, runner, check_dtype)
+        with noticing_faults("in a rerun"):
+            text, message = problem.native.judge(first, runner, check_dtype)
         return json.loads(text), message
 
     own = under(problem)
@@ -87,9 +94,10 @@ def check(
 
     try:
         options: dict[str, Any] = {"hold": hold, "check_dtype": check_dtype, "outputs": outputs, "upstream": upstream}
-        problem, runner = prepare(candidate, reference, arguments, grad, precision, state=True, **options)
-        problem, runner, first = problem.first_run(runner if reruns else replace(runner, once=True))
-        record, message = judged(problem, first, runner if reruns else None, check_dtype)
+        with raising_faults():
+            problem, runner = prepare(candidate, reference, arguments, grad, precision, state=True, **options)
+            problem, runner, first = problem.first_run(runner if reruns else replace(runner, once=True))
+            record, message = judged(problem, first, runner if reruns else None, check_dtype)
     except Exception as error:
         announce({"status": "error", "reason": f"{type(error).__name__}: {error}"})
         raise
@@ -99,6 +107,8 @@ def check(
         and (record["verdict"], record["basis"]) == ("wrong", "formula")
     ):
         message += f"\n  the reference was taken for PyTorch code, where {runner.framework} may have other defaults"
+    if runner.main_device.startswith("tpu") and precision is None and record["verdict"] == "lossy":
+        message += f"\n  {TPU_PRODUCTS}"
     announce({**record, "device": runner.main_device})
     return result_of(record, message, strict)
 

@@ -15,6 +15,7 @@ from lastbit import _adapters, _native
 from lastbit._api.results import notebook_text
 from lastbit._call.arguments import Arguments, is_tensor, leaves
 from lastbit._call.effects import same_bits
+from lastbit._call.faults import raising_faults
 from lastbit._call.gradients import Grad
 from lastbit._call.placement import Placement
 from lastbit._call.problem import native, prepare
@@ -46,6 +47,7 @@ class Plan:
             raise ValueError(f"{path}: {error}") from None
 
     @classmethod
+    @raising_faults()
     def named(
         cls, name: str, reference: Callable[..., Any] | str, inputs: Any, *, kwargs: Mapping[str, Any] | None = None
     ) -> Plan:
@@ -152,6 +154,7 @@ class Explanation:
         return notebook_text(repr(self))
 
 
+@raising_faults()
 def explain(
     candidate: Callable[..., Any] | Any,
     reference: Callable[..., Any] | str,

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lastbit._call.arguments import Arguments
+from lastbit._call.faults import raising_faults
 from lastbit._models.results import ModelResult
 
 
@@ -35,7 +36,8 @@ def locate(
     __tracebackhide__ = True
     arguments = None if inputs is None and kwargs is None else Arguments.of(() if inputs is None else inputs, kwargs)
     locating = importlib.import_module("lastbit._models.locating")
-    result: ModelResult = locating.locate(port, original, arguments, bool(grad), mapping or {}, int(explain))
+    with raising_faults():
+        result: ModelResult = locating.locate(port, original, arguments, bool(grad), mapping or {}, int(explain))
     result._announce()
     return result
 

@@ -55,6 +55,8 @@ class Options:
     is_variant: bool = False
     # The places of the outputs that the kernel gives no gradient.
     detached: frozenset[int] = frozenset()
+    # The reference is known to run on the CPU, so a call that it refuses there is not tried on a device.
+    runs_on_cpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,12 @@ class Problem:
     reference: Runner | None = None
     # The same problem with no upstream gradient for the outputs in some places.
     without_upstream: Callable[[frozenset[int]], Problem] | None = None
+    # Raises for inputs that the reference refuses, and that could make a device fault.
+    guard: Callable[[Sequence[Tensor]], None] | None = None
+
+    @property
+    def runs_on_cpu(self) -> bool:
+        return self.reference is None or self.reference.main_device == "cpu"
 
     def first_run(self, runner: Runner) -> tuple[Problem, Runner, FirstRun]:
         """Also the problem and runner to go on with, since the kernel may give some results no gradient."""
@@ -104,6 +112,7 @@ class Problem:
             transposed,
             is_kernel=True,
             indices=indices,
+            guard=self.guard,
             counterparts=counterparts,
             reached=reached,
         )
@@ -239,6 +248,8 @@ def reference_runner(reference: Reference, arguments: Arguments, options: Option
         )
         inputs = [*signature.placement.inputs, *(native(x).parts() for x in state.values())]
         runner = Runner(function, signature, reference.framework, reference.devices, places, order=reference.order)
+        if reference.framework == "torch" and runner.main_device != "cpu":
+            runner = replace(runner, surroundings=importlib.import_module("lastbit._lowering.ranges").RangeChecks)
         if not options.state or reference.framework != "torch":
             return runner, inputs
         reach = reach_of(function, arguments.objects(signature.parameters))
@@ -326,10 +337,11 @@ def of_reference(reference: Reference, arguments: Arguments, options: Options, c
         posed = _native.Problem(
             inputs, signature.for_core(), signature.output_names(), whole, runner, options.precision
         )
-        alternatives = tuple
+        alternatives, guard = tuple, None
     else:
         posed, signature = lowering.problem(runner, inputs, whole, options.precision)
-    return Problem(posed, replace(signature, unjudged=unjudged), alternatives, runner, without_upstream)
+        guard = lowering.guard(runner, traced)
+    return Problem(posed, replace(signature, unjudged=unjudged), alternatives, runner, without_upstream, guard)
 
 
 def on_cpu_first(reference: Reference, arguments: Arguments, options: Options) -> Problem:
@@ -337,7 +349,7 @@ def on_cpu_first(reference: Reference, arguments: Arguments, options: Options) -
     try:
         return of_reference(replace(reference, devices=["cpu"]), arguments, options)
     except Exception:
-        if set(reference.devices) == {"cpu"}:
+        if options.runs_on_cpu or set(reference.devices) == {"cpu"}:
             raise
     return of_reference(reference, arguments, options)
 
@@ -395,6 +407,7 @@ def prepare(
     outputs: Outputs = None,
     upstream: Any = None,
     is_variant: bool = False,
+    runs_on_cpu: bool = False,
 ) -> tuple[Problem, Runner]:
     """The problem and the candidate's runner, for a call from Python."""
     candidate, arguments = carried_by_dlpack(candidate, arguments)
@@ -413,6 +426,7 @@ def prepare(
         outputs=outputs,
         upstream=upstream,
         is_variant=is_variant,
+        runs_on_cpu=runs_on_cpu,
     )
     if isinstance(reference, str):
         problem = of_builtin(reference, arguments, options)

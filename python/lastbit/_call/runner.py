@@ -15,7 +15,9 @@ import numpy as np
 
 from lastbit import _adapters
 from lastbit._call.arguments import Arguments, is_tensor, name_of, outputs_of
+from lastbit._call.autotuning import UNTUNED
 from lastbit._call.counterparts import Counterparts
+from lastbit._call.faults import noticing_faults
 from lastbit._call.layers import holding, is_layer, weights_of
 from lastbit._call.modules import TURN, Borrowed, is_module, state_of
 from lastbit._call.omissions import left_out
@@ -52,6 +54,7 @@ class FirstRun(NamedTuple):
 class Habits:
     """What earlier runs have shown."""
 
+    has_run: bool = False
     uses_autograd: bool = False
     # It changes its own module, or an argument that is neither a tensor nor a container.
     changes_itself: bool = False
@@ -90,6 +93,8 @@ class Runner:
     surroundings: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
     # Entered around the function's forward pass alone.
     intercepting: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
+    # Raises for inputs that the reference refuses, before the function gets them.
+    guard: Callable[[Sequence[Tensor]], None] | None = None
     # The weights that the function holds in another way than `state`.
     counterparts: Counterparts = field(default_factory=Counterparts)
     # The other modules that it can reach. Those that turn out to be unrelated are dropped after the first run.
@@ -121,7 +126,8 @@ class Runner:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Where copies are made and results read. The caller's modules are whole again afterwards."""
-        with TURN.lock, self.surroundings(), self.adapter.running([self.main_device], as_kernel=False):
+        device = self.adapter.running([self.main_device], as_kernel=False)
+        with noticing_faults(), TURN.lock, self.surroundings(), device:
             held = [weight.tensor for weight in self.counterparts.candidates]
             replaced = [tensor for name, tensor in state_of(self.function).items() if name in self.state]
             with contextlib.ExitStack() as stack:
@@ -299,8 +305,11 @@ class Runner:
         They are views, which a function that reuses its buffers overwrites in its next run.
         """
         signature = self.signature
-        with self.running():
+        if self.guard is not None:
+            self.guard(inputs)
+        with UNTUNED if self.habits.has_run else contextlib.nullcontext(), self.running():
             outputs, gradients, tensors, placed = self.attempt(inputs, ones=False)
+            self.habits.has_run = True
             results = [_adapters.to_native(y) for y in (*outputs, *self.or_zeros(gradients, tensors))]
             results = [
                 y.cast("int64") if nth in self.indices and y.dtype == "int32" else y for nth, y in enumerate(results)

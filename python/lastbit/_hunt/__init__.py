@@ -11,6 +11,7 @@ from typing import Any
 from lastbit._api.check import SESSION
 from lastbit._api.results import result_of
 from lastbit._call.arguments import Arguments
+from lastbit._call.faults import raising_faults
 from lastbit._call.gradients import Grad, names_in
 from lastbit._call.problem import Reference, carried_by_dlpack, native, prepare, whereabouts
 from lastbit._call.selection import Outputs
@@ -102,13 +103,15 @@ def hunt(
             outputs=outputs,
             upstream=upstream,
         )
+        with raising_faults():
+            problem, runner = pose(kernel, reference, arguments, grad)
         subject = Subject(
             arguments,
             framework,
             devices,
             lambda _: kernel,
             lambda _: reference,
-            functools.partial(pose, is_variant=True),
+            functools.partial(pose, is_variant=True, runs_on_cpu=problem.runs_on_cpu),
             lambda reference: ways_to_run(reference, framework, devices),
             grad,
             check_dtype,
@@ -117,8 +120,8 @@ def hunt(
             outputs=outputs,
             has_own_upstream=upstream is not None,
         )
-        example = in_full(subject, subject.example, *pose(kernel, reference, arguments, grad))
-        worst = hunted(subject, example, plan)
+        with raising_faults():
+            worst = hunted(subject, in_full(subject, subject.example, problem, runner), plan)
     except Exception as error:
         announce({"status": "error", "reason": f"{type(error).__name__}: {error}"}, given)
         raise

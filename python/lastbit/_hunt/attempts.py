@@ -17,15 +17,6 @@ from lastbit._hunt.subject import Call, Function, Subject
 
 FAILING = ("lossy", "wrong")
 
-# These are no refusals: the kernel has faulted, and its device will do no more work.
-DEVICE_FAULTS = (
-    "illegal memory access",
-    "illegal instruction",
-    "misaligned address",
-    "device-side assert",
-    "core exception",
-)
-
 
 @dataclass(frozen=True)
 class Attempt:
@@ -120,8 +111,6 @@ def attempt(
             problem, runner, first = problem.first_run(replace(runner, once=True))
             runner = replace(runner, once=False)
         except Exception as error:
-            if any(words in str(error).lower() for words in DEVICE_FAULTS):
-                raise
             # A large call is only shaped as it is traced, so the reference may refuse it too.
             return Attempt("invalid" if subject.answer(call) is None else "refused", call, message=first_line(error))
         quick = with_verdict(call, *judged(problem, first, None, subject.check_dtype))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from lastbit import _native
 from lastbit._api.results import Result
+from lastbit._call.autotuning import UNTUNED
 from lastbit._hunt import source
 from lastbit._hunt.attempts import Attempt
 from lastbit._hunt.drafts import Recipe
@@ -108,7 +109,7 @@ def hunted(subject: Subject, example: Attempt, plan: Plan) -> Attempt:
     if example.record.get("row") == "no_truth":
         said = ["nothing was hunted, since the example has no truth"]
         return Attempt("undecided", None, {**example.record, "hunt": {"notes": said, "summary": said}}, example.message)
-    with quietly():
+    with quietly(), UNTUNED:
         search = Search(subject, plan.seed, plan.vary, plan.max_elements)
         given, trigger, worst, smallest = Recipe(search.example.sizes), None, example, None
         failure = None if example.verdict == "wrong" or not plan.tries else search.first_failure(plan.tries)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from lastbit._call.faults import noticing_faults
 from lastbit._call.modules import is_module
 from lastbit._hunt import settings, triggers, values
 from lastbit._hunt.attempts import Attempt, attempt
@@ -47,7 +48,8 @@ class Search:
         described = "; ".join([self.example.describe(call), *(change.words for change in changes[:3])])
         self.subject.announce(described)
         try:
-            return attempt(self.subject, call, changes, self.has_nan, thorough)
+            with noticing_faults(f"in the hunt, on {described}"):
+                return attempt(self.subject, call, changes, self.has_nan, thorough)
         except Exception as error:
             raise RuntimeError(f"in the hunt, on {described}: {error}") from error
 

@@ -124,6 +124,7 @@ def surveyed(runner: Runner, inputs: Sequence[Tensor], survey: Any) -> list[Tens
             # The fused attention kernels take keys and values of different lengths, and overrun their memory.
             attention = importlib.import_module("torch.nn.attention")
             stack.enter_context(attention.sdpa_kernel(attention.SDPBackend.MATH))
+            stack.enter_context(importlib.import_module("lastbit._adapters.torch_compiler").always_compiling())
         tensors = runner.copies(inputs)[0]
         if survey is not None:
             survey.follow([tensors[source.input] for source in runner.signature.placement.sources])

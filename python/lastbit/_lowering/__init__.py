@@ -39,6 +39,7 @@ from lastbit._lowering import (  # noqa: F401  (they fill the table)
 from lastbit._lowering.choices import Choices, Choosing, Noting
 from lastbit._lowering.eager import EAGER
 from lastbit._lowering.lower import Lowering
+from lastbit._lowering.ranges import check_ranges
 from lastbit._lowering.recorder import NeedsValues, record
 from lastbit._lowering.trace import Trace, Unsupported, is_dense
 from lastbit._lowering.undefined import undefined_elements as undefined_elements
@@ -183,6 +184,19 @@ def lower(trace: Trace, signature: Signature) -> Lowered:
         return Lowered(str(obstacle), [])
 
 
+def for_reruns(runner: Runner, traced: Traced) -> Runner:
+    if not traced.written and all(source.view is None for source in runner.signature.placement.sources):
+        runner = replace(runner, lend=for_tracing)
+    # On a device its range checks keep it eager.
+    return replace(runner, surroundings=lambda: EAGER) if runner.main_device == "cpu" else runner
+
+
+def guard(runner: Runner, forward: Traced) -> Callable[[Sequence[Tensor]], None] | None:
+    """What keeps values that the reference refuses from a kernel. None if no rerun can make such values."""
+    count = forward.trace.range_checks
+    return functools.partial(check_ranges, for_reruns(runner, forward), count) if count else None
+
+
 def problem(
     runner: Runner, inputs: list[Tensor], traced: Traced, precision: str | None
 ) -> tuple[_native.Problem, Signature]:
@@ -197,10 +211,7 @@ def problem(
     if not isinstance(lowered.basis, str):
         constants = [torch_adapter.to_native(tensor) for tensor in trace.captured_values] + lowered.constants
         inputs, signature = inputs + constants, specialised.adding([Slot("constant", Role.CONSTANT)] * len(constants))
-    if not traced.written and all(source.view is None for source in signature.placement.sources):
-        runner = replace(runner, lend=for_tracing)
-    runner = replace(runner, surroundings=lambda: EAGER)
-    result = _native.Problem(inputs, signature.for_core(), names, lowered.basis, runner, precision)
+    result = _native.Problem(inputs, signature.for_core(), names, lowered.basis, for_reruns(runner, traced), precision)
     elements = sum(math.prod(view.shape) for view in (*trace.inputs, *trace.captured, *trace.outputs))
     if not lowered.confirmed and elements <= LARGEST_CONFIRMED_AT_ONCE:
         lowered.confirmed = result.confirm()

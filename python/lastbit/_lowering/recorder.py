@@ -17,6 +17,7 @@ from lastbit._lowering.choices import SELECTIONS, is_selection
 from lastbit._lowering.higher_order import COND, Unrolling, is_higher_order, one_branch
 from lastbit._lowering.origins import Origins, next_node
 from lastbit._lowering.quantised import int4_places, int4_product
+from lastbit._lowering.ranges import ranges_of
 from lastbit._lowering.trace import (
     EMPTY,
     NOWHERE,
@@ -46,11 +47,23 @@ NORMS = BATCH_NORMS | {"native_layer_norm", "native_group_norm"}
 
 
 class NeedsValues(Unsupported):
-    """The function reads a discrete value that was only shaped."""
+    """The function reads a discrete value that was only shaped, or makes a call that only running can confirm."""
 
 
 def is_mask(index: torch.Tensor | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8) and index.ndim > 0
+
+
+def may_need_a_device(op: Any, read: Sequence[torch.Tensor]) -> bool:
+    """Whether a call on the CPU might raise for lack of a device. The meta device would not show that."""
+    name = op.overloadpacket.__name__
+    if not all(x.is_cpu for x in read):
+        # A device takes numbers and indices from the CPU.
+        operands = [read[0], *filter(is_inexact, read)] if name in INDEXING else read
+        return name != "copy_" and any(x.is_cpu and x.ndim for x in operands)
+    has_block_scales = name.startswith("_scaled_mm") and any(x.itemsize == 1 or x.squeeze().ndim > 1 for x in read[2:])
+    has_kernel = torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU")
+    return has_block_scales or "overrideable" in name or not has_kernel
 
 
 def for_one_tensor(op: Any) -> Callable[..., Any] | None:
@@ -93,6 +106,8 @@ class Recorder(Interceptor):
         self.written: set[int | None] = set()
         self.pinned: set[int] = set()
         self.allocates = False
+        # For each call that refuses some values, whether those change with a float input.
+        self.range_checks: list[bool] = []
         # The indices of each selection among floats; which of them each storage depends on; those read.
         self.selections: list[torch.Tensor] = []
         self.chosen_by: dict[int, frozenset[int]] = {}
@@ -135,6 +150,10 @@ class Recorder(Interceptor):
         number = self.number(tensor)
         return number in self.sources or number in self.without_values
 
+    def may_vary(self, tensor: torch.Tensor) -> bool:
+        """Whether a rerun can give it any values. The indices of a selection always stay in range."""
+        return self.number(tensor) in (self.sources if is_inexact(tensor) else self.continuous)
+
     def specialise(self, tensors: Iterable[torch.Tensor]) -> bool:
         """Takes the tensors' values for constants, unless one of them changes with a float input."""
         numbers = {number for number in map(self.number, tensors) if number is not None}
@@ -148,6 +167,8 @@ class Recorder(Interceptor):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
+            if ranges := ranges_of(op, args):
+                self.range_checks.append(any(self.may_vary(own.operand) for own in ranges))
             return self.dispatch(op, args, kwargs or {})
         except Unsupported as obstacle:
             self.obstacle = self.obstacle or obstacle
@@ -283,6 +304,8 @@ class Recorder(Interceptor):
         numbers = {number for number in map(self.number, read) if number is not None}
         self.written |= set(map(self.number, written))
         is_large = not self.computes_all and any(tensor.numel() > LARGEST_COMPUTED for tensor in read)
+        if dependent and is_large and self.origins and may_need_a_device(op, read):
+            raise NeedsValues(f"{op} may not run here")
         is_real = not (
             numbers & self.without_values
             or (dependent and is_large)
@@ -395,4 +418,5 @@ def record(
     if choices and recorder.selects_in_branch:
         raise Unsupported("it reads the indices of a selection, and also selects inside torch.cond")
     captured, values = tuple(recorder.captured), recorder.captured_values
-    return Trace(recorder.inputs, captured, calls, views, written, pinned, values, choices, recorder.allocates)
+    checks = max((nth + 1 for nth, may_fail in enumerate(recorder.range_checks) if may_fail), default=0)
+    return Trace(recorder.inputs, captured, calls, views, written, pinned, values, choices, recorder.allocates, checks)

@@ -111,6 +111,8 @@ class Trace:
     choices: dict[int, torch.Tensor] = field(compare=False)
     # Whether it calls `torch.empty` or a relative.
     allocates: bool = field(compare=False)
+    # How many calls refuse some values, up to the last one that other float inputs could give such values.
+    range_checks: int = field(compare=False)
 
 
 def is_whole(dtype: torch.dtype) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from lastbit._call.arguments import Arguments
+from lastbit._call.faults import DeviceFault, noticing_faults
 from lastbit._models.sides import Attributes, Autocast, Model
 from lastbit._models.values import Store, Stored, found, mapped
 
@@ -100,6 +101,7 @@ class Recording:
                 model.handled_by(self.handle),
                 forgetting if grad else contextlib.nullcontext(),
                 contextlib.suppress(Exception),
+                noticing_faults(),
             ):
                 model.adapter.run(start, autograd=grad)
             if self.stack[0].children:
@@ -118,7 +120,12 @@ class Recording:
         args, kwargs = split(given, len(args))
         self.stack.append(call)
         try:
-            result = run(*args, **kwargs)
+            with noticing_faults():
+                result = run(*args, **kwargs)
+        except DeviceFault as fault:
+            # The innermost module names it.
+            fault.places = fault.places or [f"in {path or 'the model'}"]
+            raise
         except Exception as error:
             return self.in_place_of(call, error)
         finally:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from lastbit._call.arguments import Arguments
+from lastbit._call.faults import noticing_faults
 from lastbit._models.calls import RETURNED, Call, described, named
 from lastbit._models.dumps import timed
 from lastbit._models.sides import Model, Side, assigned
@@ -70,7 +71,7 @@ class Compiled(Side):
             torch.compiler.reset()
             stack.callback(torch.compiler.reset)
             try:
-                with torch.no_grad():
+                with noticing_faults("under torch.compile"), torch.no_grad():
                     model.root(*arguments.args, **arguments.kwargs)
             except Exception as error:
                 self.root = Call("", error=f"{described(error)}, under torch.compile")

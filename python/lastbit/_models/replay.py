@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from lastbit._call.faults import noticing_faults
 from lastbit._models.calls import AFTER, RETURNED, named, split
 from lastbit._models.sides import Attributes, Model
 from lastbit._models.unit import ORIGINAL, OWN, PORT, Output, Unit, call_of
@@ -41,7 +42,7 @@ class Replay:
             device = x.device if self.side == PORT else self.unit.sides[ORIGINAL].device
             is_widened = dtype is not None and x.value.is_floating_point() and x.value.element_size() > 1
             given[name] = x.value.to(device, dtype if is_widened else None, copy=True)
-        with torch.no_grad():
+        with noticing_faults(), torch.no_grad():
             return {name: y.cpu() for name, y in self(**given).items()}
 
     def __call__(self, /, **given: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+from lastbit._call.faults import noticing_faults
 from lastbit._models import cases, padding
 from lastbit._models.calls import Call, described
 from lastbit._models.examining import Examined, examine, has_same_code
@@ -53,7 +54,8 @@ class Search:
                 progress.advance(pair.port.path)
                 # One fault of a module that is called many times is enough.
                 if pair.port.path not in faulty:
-                    examined = examine(pair, self.weights, self.grad, probed=probed)
+                    with noticing_faults(f"in {pair.port.path or 'the model'}"):
+                        examined = examine(pair, self.weights, self.grad, probed=probed)
                     self.entries[pair] = entry = self.entry(pair, examined)
                     faulty |= {pair.port.path} if entry.outcome.accuses else set()
                 if pair.children:

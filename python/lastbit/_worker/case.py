@@ -14,6 +14,7 @@ from typing import Any
 
 from lastbit import _adapters, _native
 from lastbit._call.arguments import Arguments
+from lastbit._call.faults import raising_faults
 from lastbit._call.modules import is_module
 from lastbit._call.problem import Options, Problem, Reference, native, of_builtin, of_reference
 from lastbit._call.runner import Runner
@@ -72,6 +73,8 @@ class PreparedCase:
         self.usual: dict[str, Any] = {}
         self.reference: Reference | None = None
         self.sample: Any = None
+        # Set for a hunt's calls, if the reference ran on the CPU for the case itself.
+        self.runs_on_cpu = False
         if self.settings["op"]:
             self.usual = {name: builtins.DEFAULTS.get(name) for name in _native.builtin_parameters(self.settings["op"])}
             self.arguments = Arguments(
@@ -143,7 +146,7 @@ class PreparedCase:
         try:
             return of_reference(reference, self.arguments, options)
         except Exception:
-            if self.sample:
+            if self.sample or self.runs_on_cpu:
                 raise
             named = [named["spec"].get("device") for named in self.job["implementations"]]
             wanted = [files.device_of(self.job["reference"], "torch"), *filter(None, named)]
@@ -211,6 +214,7 @@ class PreparedCase:
         function, framework, device = self.function_of(spec)
         return self.runner_of(function, framework, device, spec), device
 
+    @raising_faults()
     def hunt(self, spec: str, example: str, tries: int, announce: Callable[[str], None]) -> str:
         hunting = importlib.import_module("lastbit._worker.hunting")
         return str(hunting.hunt(self, json.loads(spec), json.loads(example), tries, announce))
@@ -239,7 +243,7 @@ class PreparedCase:
 
 def compiled(runner: Runner) -> Runner:
     torch = importlib.import_module("torch")
-    # Past a few recompilations of one function Dynamo falls back to eager, which would be judged instead.
+    # Each case is compiled as in a new process, whatever ran before it.
     torch.compiler.reset()
     if is_module(runner.function):
         runner.function.compile(dynamic=False)  # type: ignore[attr-defined]

@@ -75,6 +75,7 @@ def subject_of(case: PreparedCase, spec: dict[str, Any], announce: Callable[[str
     def pose(kernel: Function, model: Function | str, arguments: Arguments, grad: Grad) -> tuple[Problem, Runner]:
         twin = copy.copy(case)
         twin.arguments, twin.settings = arguments, {**settings, "grad": grad}
+        twin.runs_on_cpu = isinstance(case.outcome, Problem) and case.outcome.runs_on_cpu
         if case.api:
             twin.line = copy.copy(case.line)
             twin.line.arguments = arguments
