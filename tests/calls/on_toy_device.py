@@ -1,12 +1,15 @@
 """The path that tensors on an accelerator take. `test_devices.py` runs these in a process of their own."""
 
 import copy
+import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
 import toy_device as toy
 from call_support import kinds, verdict, with_backward
+from torch.nn.attention.bias import causal_lower_right
+from toy_operators import ASSERTED, RMS_NORM
 
 import lastbit
 
@@ -163,3 +166,133 @@ def test_a_model_on_the_device_is_located_and_watched():
     assert watched.passed, watched
     port[1].approximate = "tanh"
     assert [fault.path for fault in lastbit.locate(port, original, x).faults] == ["1"]
+
+
+def cross_entropy(p, target):
+    return F.binary_cross_entropy(p, target, reduction="none")
+
+
+@pytest.mark.parametrize("judge", [lastbit.check, functools.partial(lastbit.hunt, tries=40)], ids=["check", "hunt"])
+@pytest.mark.parametrize("reference", [cross_entropy, on_the_device_only(cross_entropy)], ids=["cpu", "device"])
+def test_the_device_gets_no_values_that_it_asserts_on(judge, reference):
+    ASSERTED.clear()
+    result = judge(cross_entropy, reference, tuple(torch.rand(2, 16, 32).to("toy")))
+    assert (ASSERTED, result.passed) == ([], True), result
+
+
+def test_the_callers_own_values_are_refused_before_the_device_asserts():
+    ASSERTED.clear()
+    with pytest.raises(ValueError, match="binary_cross_entropy takes only 0 to 1"):
+        lastbit.check(cross_entropy, cross_entropy, (on_toy(50), on_toy(50)))
+    assert not ASSERTED
+
+
+def test_a_hunted_call_that_the_cpu_refuses_is_not_tried_on_the_device():
+    places = set()
+
+    def reference(x):
+        places.add(x.device.type)
+        if x.abs().max() > 10:
+            raise RuntimeError("the values are too large")
+        return x.sin()
+
+    found = lastbit.hunt(torch.sin, reference, (on_toy(4, 32),), tries=20, vary="values")
+    assert (found.passed, "without one right answer" in str(found), places) == (True, True, {"cpu"}), found
+
+
+@pytest.mark.parametrize("rows", [1100, 4200])
+def test_a_large_reference_that_captures_a_tensor_on_the_device(rows):
+    weight, x = on_toy(256), on_toy(rows, 256)
+    results = [
+        lastbit.check(lambda x, n=n: x * weight * n, lambda x: x * weight, (x,), reruns=False) for n in (1, 1.05)
+    ]
+    assert [(own.verdict, own.basis) for own in results] == [("sound", "formula"), ("wrong", "formula")], results
+
+
+def test_a_large_reference_whose_operator_only_the_device_has():
+    def fused(x, weight, bias):
+        return torch.miopen_batch_norm(x, weight, bias, None, None, True, 0.1, 1e-5)[0]
+
+    inputs = (on_toy(64, 8, 600), on_toy(8), on_toy(8))
+    results = [lastbit.check(lambda *x, n=n: fused(*x) * n, fused, inputs, reruns=False) for n in (1, 1.05)]
+    assert [(own.passed, own.verdict == "wrong", own.basis) for own in results] == [
+        (True, False, "formula"),
+        (False, True, "formula"),
+    ], results
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(5, 9), (9, 5)])
+def test_flash_attentions_causal_mask_ends_at_the_last_key(queries, keys):
+    def fused(q, k, v):
+        return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=True)[0]
+
+    mask = causal_lower_right(queries, keys)._materialize()
+
+    def plain(q, k, v):
+        return F.scaled_dot_product_attention(q.cpu(), k.cpu(), v.cpu(), mask)
+
+    inputs = (on_toy(2, 2, queries, 8), on_toy(2, 2, keys, 8), on_toy(2, 2, keys, 8))
+    result = lastbit.check(plain, fused, inputs, grad=True)
+    assert (result.passed, result.basis) == (True, "formula"), result
+
+
+@pytest.mark.parametrize(
+    ("version", "blocks", "sizes"),
+    [
+        *((version, blocks, (256, 384, 256)) for version in (1, 2) for blocks in ((1, 1), (1, 128), (128, 1))),
+        # The second factor has as many scales as columns.
+        (1, (1, 128), (16, 16384, 128)),
+        (2, (1, 128), (16, 16384, 128)),
+    ],
+)
+def test_products_with_scales_for_blocks_of_128(version, blocks, sizes):
+    rows, terms, columns = sizes
+    a, b = (on_toy(size, terms, dtype=torch.float8_e4m3fn) for size in (rows, columns))
+    scales = [
+        (torch.rand(len(x) // block, terms // 128) + 0.5).to("toy") for x, block in zip((a, b), blocks, strict=True)
+    ]
+
+    def fused(a, b, *scales):
+        if version == 1:
+            return torch._scaled_mm(a, b.T, scales[0], scales[1].T, out_dtype=torch.float32)
+        given = []
+        for own, block in zip(scales, blocks, strict=True):
+            padded = F.pad(own, (0, -own.shape[1] % 4)).T
+            kinds = F.ScalingType
+            given += [own.T.contiguous().T, kinds.BlockWise1x128] if block == 1 else [padded, kinds.BlockWise128x128]
+        return F.scaled_mm(a, b.T, *given, output_dtype=torch.float32)
+
+    def plain(a, b, *scales):
+        sides = zip((a, b), scales, blocks, strict=True)
+        left, right = (x.cpu().double() * torch.kron(own.cpu(), torch.ones(block, 128)) for x, own, block in sides)
+        return (left @ right.T).float()
+
+    right, wrong = (
+        lastbit.check(lambda *x, n=n: plain(*x) * n, fused, (a, b, *scales), reruns=False) for n in (1, 1.5)
+    )
+    assert (right.passed, right.basis, wrong.verdict, wrong.basis) == (True, "formula", "wrong", "formula"), right
+
+
+def watched(model, *inputs):
+    with lastbit.watch(model.to("toy")) as result:
+        model(*inputs)
+    return result
+
+
+def test_watch_leaves_out_the_by_products_that_differ_between_devices():
+    x, *statistics = (on_toy(16, 8), on_toy(8), on_toy(8).abs())
+    with lastbit.watch(model := torch.nn.BatchNorm1d(8).eval().to("toy")) as norm:
+        torch.native_batch_norm(model(x), None, None, *statistics, False, 0.1, 1e-5)
+    bags = watched(torch.nn.EmbeddingBag(20, 8, mode="sum"), torch.arange(9).to("toy"), torch.tensor([0, 4]).to("toy"))
+    assert (norm.passed, all("batch_norm" in part.op for part in norm.parts)) == (True, True), norm
+    assert (bags.passed, [part.op for part in bags.parts]) == (True, ["aten._embedding_bag.default"]), bags
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.01])
+def test_watch_judges_an_operator_that_is_fused_only_on_the_device(monkeypatch, factor):
+    monkeypatch.setattr(RMS_NORM, "factor", factor)
+    result = watched(torch.nn.RMSNorm(32, eps=1e-5), on_toy(16, 32))
+    assert [(part.op, part.verdict == "wrong") for part in result.parts] == [
+        ("aten._fused_rms_norm.default", factor > 1)
+    ]
+    assert result.passed == (factor == 1), result

@@ -86,3 +86,5 @@ def allocator(op):
 LIBRARY = torch.library.Library("aten", "IMPL")
 for factory in (aten.empty.memory_format, aten.empty_strided.default):
     LIBRARY.impl(factory, allocator(factory), "PrivateUse1")
+# With a kernel of its own, as on CUDA, it is not taken apart before it reaches the device.
+LIBRARY.impl(aten._fused_rms_norm.default, FUSED[aten._fused_rms_norm.default], "PrivateUse1")

@@ -103,12 +103,13 @@ class Attention:
         scores = (query @ self.key.swap_axes(2, 3)) * self.scale
         mask = given.get("attn_mask") or given.get("attn_bias")
         scores = scores if mask is None else scores + mask
+        diagonal = key.shape[2] - query.shape[2] if given.get("is_causal") and given.get("from_lower_right") else 0
         if given.get("is_causal"):
-            scores = f.map("le", f.positions([key.shape[2]]), f.positions([query.shape[2], 1])).choose(
-                scores, -math.inf
-            )
+            rows = f.positions([query.shape[2], 1])
+            is_seen = f.map("le", f.positions([key.shape[2]]), rows + diagonal if diagonal else rows)
+            scores = is_seen.choose(scores, -math.inf)
         self.scores, self.weights = scores, scores.softmax(3, False)
-        if mask is not None:
+        if mask is not None or diagonal < 0:
             self.weights = scores.reduce("max", [3]).equal(-math.inf).choose(0, self.weights)
 
     def for_each_head(self, x: Term) -> Term:
@@ -125,7 +126,6 @@ ATTENTION = [
     f"_scaled_dot_product_{kind}"
     for kind in (
         "flash_attention_for_cpu",
-        "flash_attention",
         "efficient_attention",
         "cudnn_attention",
         "fused_attention_overrideable",
@@ -158,6 +158,13 @@ def attention_backward(f: Builder, x: Term, query: Term, key: Term, value: Term,
         layer.per_group(layer.weights.swap_axes(2, 3) @ x),
         unscaled.reduce("sum", shared) if shared else unscaled,
     ]
+
+
+# Only this operator's causal mask ends at the last key, where queries and keys differ in length.
+RULES["_scaled_dot_product_flash_attention"] = lambda **given: attention(**given, from_lower_right=True)
+RULES["_scaled_dot_product_flash_attention_backward"] = lambda **given: attention_backward(
+    **given, from_lower_right=True
+)
 
 
 @rule("embedding_dense_backward")

@@ -16,6 +16,8 @@ from lastbit._native import Term
 # How many elements share a scale of a narrow dtype. Such scales lie in tiles of 128 rows and 4 blocks.
 SWIZZLED_BLOCKS = {"float8_e8m0fnu": 32, "float8_e4m3fn": 16}
 WIDE_BLOCK = 128
+# Values of PyTorch's `ScalingType`.
+ROWWISE, SQUARE_BLOCKS = 1, 5
 
 
 def elements(rows: Term, dtype: torch.dtype) -> Term:
@@ -41,7 +43,10 @@ def block_scales(scales: Term, dtype: torch.dtype, rows: int, terms: int) -> Ter
         down, across = math.ceil(rows / 128), math.ceil(terms / block / 4)
         tiles = scales.reshape([down, across, 32, 4, 4]).permute([0, 3, 2, 1, 4]).reshape([128 * down, 4 * across])
         return repeated(tiles.slice(0, 0, 1, rows), 1, block, terms)
-    if len(scales.shape) != 2 or scales.shape[1] != math.ceil(terms / WIDE_BLOCK):
+    across = math.ceil(terms / WIDE_BLOCK)
+    # The scales of square blocks may be padded to a multiple of four along the sum.
+    widths = (across, 4 * math.ceil(across / 4))
+    if scales.shape not in ((rows, across), *((math.ceil(rows / WIDE_BLOCK), width) for width in widths)):
         raise Unsupported(f"a scaled matrix product has no formula for scales of shape {scales.shape}")
     return repeated(scales if scales.shape[0] == rows else repeated(scales, 0, WIDE_BLOCK, rows), 1, WIDE_BLOCK, terms)
 
@@ -49,17 +54,16 @@ def block_scales(scales: Term, dtype: torch.dtype, rows: int, terms: int) -> Ter
 def scaled_product(
     factors: Sequence[Term], scales: Sequence[Sequence[Term]], bias: Term | None, dtypes: Sequence[Any]
 ) -> Term:
-    """`dtypes` has each factor's, and then those of each one's scales."""
+    """`dtypes` has each factor's, and then those of each one's scales. Float32 scales have the summed axis last."""
     sides, outside = [], []
     for nth, (factor, own) in enumerate(zip(factors, scales, strict=True)):
         rows = elements(factor.swap_axes(0, 1) if nth else factor, dtypes[nth])
         for scale, dtype in zip(own, dtypes[2 + nth], strict=True):
             count = math.prod(scale.shape)
-            if dtype == torch.float32 and count in (1, rows.shape[0]):
+            if dtype == torch.float32 and (count == 1 or scale.shape in ((rows.shape[0],), (rows.shape[0], 1))):
                 outside.append(scale.reshape([1, count] if nth else [count, 1]))
             else:
-                is_turned = nth and dtype == torch.float32
-                rows = rows * block_scales(scale.swap_axes(0, 1) if is_turned else scale, dtype, *rows.shape)
+                rows = rows * block_scales(scale, dtype, *rows.shape)
         sides.append(rows)
     product = math.prod(outside, start=sides[0] @ sides[1].swap_axes(0, 1))
     return product if bias is None else product + bias
@@ -75,7 +79,15 @@ def scaled_mm(x: Term, mat2: Term, scale_a: Term, scale_b: Term, bias: Term | No
         raise Unsupported("_scaled_mm has no formula with scale_result, which devices apply in different ways")
     own = given["dtypes"]
     dtypes = own["x"], own["mat2"], [own["scale_a"]], [own["scale_b"]]
+    if own["scale_b"] == torch.float32 and len(scale_b.shape) == 2:
+        scale_b = scale_b.swap_axes(0, 1)
     return stored(scaled_product([x, mat2], [[scale_a], [scale_b]], bias, dtypes), given["out"])
+
+
+def with_summed_axis_last(scale: Term, recipe: int) -> Term:
+    if recipe == ROWWISE:
+        return scale.reshape([math.prod(scale.shape), 1])
+    return scale.swap_axes(0, 1) if recipe == SQUARE_BLOCKS else scale
 
 
 @rule("_scaled_mm_v2")
@@ -83,7 +95,10 @@ def scaled_mm_v2(
     x: Term, mat2: Term, scale_a: list[Term], scale_b: list[Term], bias: Term | None, **given: Any
 ) -> Term:
     dtypes = [given["dtypes"][name] for name in ("x", "mat2", "scale_a", "scale_b")]
-    return stored(scaled_product([x, mat2], [scale_a, scale_b], bias, dtypes), given["out"])
+    scales = [
+        list(map(with_summed_axis_last, *side)) for side in ((scale_a, given["recipe_a"]), (scale_b, given["recipe_b"]))
+    ]
+    return stored(scaled_product([x, mat2], scales, bias, dtypes), given["out"])
 
 
 RULES["_int_mm"] = lambda x, mat2, **_: x @ mat2

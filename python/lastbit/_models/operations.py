@@ -22,7 +22,14 @@ PARTIAL_WRITES = ("index", "scatter", "masked")
 LOGARITHMS = ("log", "log_", "log2", "log10", "log1p")
 MASKINGS = ("add", "_to_copy", "copy_", "baddbmm")
 # Their further results are work space, or statistics that no formula defines.
-ONLY_FIRST = ("_scaled_dot_product", "_transformer", "_native_multi_head", "mkldnn_rnn_layer", "log_sigmoid_forward")
+ONLY_FIRST = (
+    "_scaled_dot_product",
+    "_transformer",
+    "_native_multi_head",
+    "mkldnn_rnn_layer",
+    "log_sigmoid_forward",
+    "_embedding_bag",
+)
 
 
 def computable(tensor: torch.Tensor) -> torch.Tensor:
@@ -59,6 +66,7 @@ class Operation:
         targets = self.written if self.name in OVERWRITES else list(tensors_in([kwargs.get(name) for name in names]))
         self.read = [x for x in self.tensors if not is_among(x, targets)]
         self.is_random = bool(traits(op).is_random or given.get("dropout_p"))
+        self.is_in_eval = given.get("training") is False or self.name.endswith(("no_training", "no_update"))
         # What is read and written cannot be looked at afterwards.
         self.lost = [x for x in self.read if is_among(x, self.written)]
         self.lost_specials = [x for x in self.lost if not is_finite(x)]
@@ -78,8 +86,9 @@ class Operation:
 
     def results(self, returned: Any, written: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         results = list(tensors_in(returned)) or list(written)
-        is_in_eval = "batch_norm" in self.name and 0 in results[-1].shape
-        has_one = (is_in_eval or self.name.startswith(ONLY_FIRST)) and "backward" not in self.name
+        # In evaluation each device gives other statistics, and cuDNN adds bytes of work space.
+        is_unlike = "batch_norm" in self.name and (self.is_in_eval or results[-1].dtype == torch.uint8)
+        has_one = (is_unlike or self.name.startswith(ONLY_FIRST)) and "backward" not in self.name
         return results[:1] if has_one else results
 
     def __call__(self, *tensors: torch.Tensor, wide: bool = False) -> list[torch.Tensor]:

@@ -13,9 +13,10 @@ import torch
 
 from lastbit._adapters.torch_adapter import dtype_name, to_native
 from lastbit._call.arguments import Arguments
+from lastbit._call.faults import raising_faults
 from lastbit._call.problem import Options, Reference, on_cpu_first
 from lastbit._call.runner import FirstRun
-from lastbit._lowering.trace import Interceptor, traits
+from lastbit._lowering.trace import Interceptor, tensors_in, traits
 from lastbit._models import compiled
 from lastbit._models.attribution import Attribution, Origin
 from lastbit._models.calls import described
@@ -32,9 +33,11 @@ OUTSIDE = ("profiler", "c10d", "_c10d_functional")
 
 
 @functools.cache
-def is_composite(op: Any) -> bool:
+def is_composite(op: Any, device: str) -> bool:
+    """Whether it is made of other calls on that kind of device. `_fused_rms_norm` is on a CPU, but not on CUDA."""
     has, keys = op.has_kernel_for_dispatch_key, torch._C.DispatchKey
-    return bool(has(keys.CompositeImplicitAutograd) and not has(keys.CPU) and not has(keys.CompositeExplicitAutograd))
+    own = getattr(keys, torch._C._dispatch_key_for_device(device))
+    return bool(has(keys.CompositeImplicitAutograd) and not has(own) and not has(keys.CompositeExplicitAutograd))
 
 
 class Watcher(Interceptor):
@@ -51,7 +54,7 @@ class Watcher(Interceptor):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if is_composite(op):
+        if is_composite(op, next((x.device.type for x in tensors_in(args) if not x.is_cpu), "cpu")):
             # In inference mode these arrive whole, though they are made of other calls.
             with self:
                 return op.decompose(*args, **kwargs)
@@ -84,6 +87,7 @@ class Watcher(Interceptor):
         self.spoilt |= {key} if self.has_broken else set()
         return self.has_broken
 
+    @raising_faults()
     def judged(
         self, call: Operation, inputs: list[torch.Tensor], results: list[torch.Tensor]
     ) -> tuple[Outcome, Case | None]:
