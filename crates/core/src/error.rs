@@ -8,6 +8,9 @@ pub enum Error {
     /// It is valid, but past a stated limit.
     #[error("{0}")]
     TooLarge(String),
+    /// The user's own limit of time or memory was reached.
+    #[error("{0}")]
+    Limit(String),
     /// A kernel or a reference refused its inputs.
     #[error("{0}")]
     Raised(String),
@@ -26,6 +29,7 @@ impl Error {
     pub fn within(mut self, place: impl std::fmt::Display) -> Self {
         let (Self::Invalid(message)
         | Self::TooLarge(message)
+        | Self::Limit(message)
         | Self::Raised(message)
         | Self::System(message)
         | Self::Killed(message)) = &mut self;

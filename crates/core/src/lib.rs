@@ -20,6 +20,7 @@ pub mod variations;
 pub mod verdict;
 
 pub use error::{Error, Result};
+pub use eval::{Executor, ExecutorTraits, Program};
 pub use numbers::format::{Cast, Format, Mode};
 pub use tensor::Tensor;
 pub use tensor::draw::Draw;

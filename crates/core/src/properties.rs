@@ -108,14 +108,15 @@ proptest! {
     }
 
     #[test]
-    fn the_understated_budget_is_nowhere_wider((formula, inputs, _) in cases()) {
+    fn a_budget_as_a_formula_has_the_variances_of_the_interpreter((formula, inputs, key) in cases()) {
+        let formula = rearranged(&formula, key).unwrap();
         let (storage, roots) = (formula.storage(), formula.roots());
         for model in [Model::tight(storage), Model::harmless(storage), Model::everywhere(storage)] {
-            let evaluate = |model| Evaluation::new(&formula, &inputs, Budget::new(&formula, model), &roots).unwrap();
-            let (cheap, full) = (evaluate(model.understated()), evaluate(model).whole(roots[0]));
-            for cheap in [cheap.whole(roots[0]), cheap.continued_in(Budget::new(&formula, model)).whole(roots[0])] {
-                prop_assert!(cheap.span().values().iter().zip(full.span().values()).all(|(a, b)| (a - b).abs() <= 1e-12));
-                prop_assert!(cheap.span().plane(1).iter().zip(full.span().plane(1)).all(|(cheap, full)| *cheap <= full * 1.000001));
+            let budget = Budget::new(&formula, model);
+            let variances = budget.as_formula(&roots).unwrap().truth(&inputs).unwrap()[1].to_vec();
+            let expected = Evaluation::new(&formula, &inputs, budget, &roots).unwrap().whole(roots[0]);
+            for (own, expected) in variances.iter().zip(expected.span().plane(1)) {
+                prop_assert!(own == expected || (own / expected - 1.0).abs() < 1e-4, "{own:e} {expected:e}");
             }
         }
     }

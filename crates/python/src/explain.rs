@@ -49,8 +49,10 @@ impl Plan {
         let held = Arc::new(function);
         let (plan, function) = (self.0.clone(), held.clone());
         Ok(wrap_all(
-            &interruptibly(py, move |caller| plan.lent_by(lender(function, caller)).run(&unwrap_all(inputs)))?
-                .or_raise()?,
+            &interruptibly(py, Default::default(), move |caller| {
+                plan.lent_by(lender(function, caller)).run(&unwrap_all(inputs))
+            })?
+            .or_raise()?,
         ))
     }
 }

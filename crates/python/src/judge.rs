@@ -8,15 +8,17 @@ use lastbit::rules::Rule;
 use lastbit_core::compare::rule::Sides;
 use lastbit_core::explain::{Borrowing, explain};
 use lastbit_core::formula::builtin::{self, Builtin};
+use lastbit_core::machine::supervisor::{Stop, within_limits};
 use lastbit_core::verdict::{self, Basis, Implementation, Precision, kept};
-use lastbit_core::{DType, Result};
+use lastbit_core::{DType, Error, Result};
 use pyo3::prelude::*;
 
 use crate::OrRaise;
+use crate::executor::Offered;
 use crate::explain::{Plan, lender};
 use crate::tensor::{Tensor, unwrap_all, wrap_all};
 use crate::term::Formula;
-use crate::worker::{Caller, briefly, interruptibly};
+use crate::worker::{Caller, Supervision, briefly, interruptibly};
 
 /// The package's `Runner`: a Python function from a list of tensors to a list of tensors.
 pub struct Runner(pub Arc<Py<PyAny>>, pub Caller);
@@ -30,18 +32,21 @@ struct Observed {
     changes: Vec<(usize, String)>,
     layout: Option<String>,
     lacks_tf32: bool,
+    executor: Option<Offered>,
 }
 
-impl From<Observed> for FirstRun {
-    fn from(Observed { outputs, left_out, skipped, changes, layout, lacks_tf32 }: Observed) -> Self {
-        Self { outputs: unwrap_all(outputs), left_out, skipped, changes, layout, lacks_tf32 }
+impl Observed {
+    fn open(self, caller: &Caller) -> FirstRun {
+        let Self { outputs, left_out, skipped, changes, layout, lacks_tf32, executor } = self;
+        let executor = executor.map(|executor| executor.open(caller));
+        FirstRun { outputs: unwrap_all(outputs), left_out, skipped, changes, layout, lacks_tf32, executor }
     }
 }
 
 impl Runner {
     fn outputs(&self, method: &'static str, inputs: &[lastbit_core::Tensor]) -> Result<Vec<lastbit_core::Tensor>> {
         let (runner, inputs) = (self.0.clone(), wrap_all(inputs));
-        self.1.call(move |py| Ok(kept(&unwrap_all(runner.call_method1(py, method, (inputs,))?.extract(py)?))))
+        Ok(kept(&self.1.call(move |py| Ok(unwrap_all(runner.call_method1(py, method, (inputs,))?.extract(py)?)))?))
     }
 }
 
@@ -49,15 +54,19 @@ impl Implementation for Runner {
     fn run(&mut self, inputs: &[lastbit_core::Tensor]) -> Result<Vec<lastbit_core::Tensor>> {
         self.outputs("__call__", inputs)
     }
+
+    fn run_without_ones(&mut self, inputs: &[lastbit_core::Tensor]) -> Result<Vec<lastbit_core::Tensor>> {
+        self.outputs("run_without_ones", inputs)
+    }
 }
 
 impl Kernel for Runner {
     fn first_run(&mut self, inputs: &[lastbit_core::Tensor]) -> Result<FirstRun> {
         let (runner, inputs) = (self.0.clone(), wrap_all(inputs));
-        self.1.call(move |py| {
-            let first = FirstRun::from(runner.call_method1(py, "first_run", (inputs,))?.extract::<Observed>(py)?);
-            Ok(FirstRun { outputs: kept(&first.outputs), ..first })
-        })
+        let observed =
+            self.1.call(move |py| runner.call_method1(py, "first_run", (inputs,))?.extract::<Observed>(py))?;
+        let first = observed.open(&self.1);
+        Ok(FirstRun { outputs: kept(&first.outputs), ..first })
     }
 
     fn run_packed(&mut self, inputs: &[lastbit_core::Tensor]) -> Result<Vec<lastbit_core::Tensor>> {
@@ -86,21 +95,22 @@ impl Problem {
             basis: self.basis,
             reference: self.reference.map(|reference| Box::new(Runner(reference, caller.clone())) as _),
             precision: self.precision,
+            executor: None,
         }
     }
 
     fn solve<T: Send + 'static>(
         &mut self,
         py: Python,
-        runner: Option<Py<PyAny>>,
-        work: impl FnOnce(&mut verdict::Problem, Option<&mut Runner>) -> T + Send + 'static,
+        (runner, supervision): (Option<Py<PyAny>>, Supervision),
+        work: impl FnOnce(&mut verdict::Problem, Option<&mut Runner>, &Caller) -> T + Send + 'static,
     ) -> PyResult<T> {
         // Held here too, so that Python's objects are freed now and not by the other thread.
         let (copy, runner) = (self.clone(), runner.map(Arc::new));
         let lent = runner.clone();
-        let (result, basis) = interruptibly(py, move |caller| {
+        let (result, basis) = interruptibly(py, supervision, move |caller| {
             let mut problem = copy.open(&caller);
-            (work(&mut problem, lent.map(|runner| Runner(runner, caller)).as_mut()), problem.basis)
+            (work(&mut problem, lent.map(|runner| Runner(runner, caller.clone())).as_mut(), &caller), problem.basis)
         })?;
         self.basis = basis;
         Ok(result)
@@ -154,32 +164,35 @@ impl Problem {
     }
 
     /// Drops the formula unless it agrees with the reference on fresh inputs.
-    fn confirm(&mut self, py: Python) -> PyResult<bool> {
-        self.solve(py, None, |problem, _| problem.confirm(true))
+    fn confirm(&mut self, py: Python, supervision: Supervision) -> PyResult<bool> {
+        self.solve(py, (None, supervision), |problem, _, _| within_limits(|| problem.confirm(true)) == Ok(true))
     }
 
     fn truth(&mut self, py: Python) -> PyResult<Vec<Tensor>> {
-        Ok(wrap_all(&self.solve(py, None, |problem, _| problem.truth())?.or_raise()?))
+        Ok(wrap_all(&self.solve(py, Default::default(), |problem, _, _| problem.truth())?.or_raise()?))
     }
 
     fn output_dtypes(&mut self, py: Python) -> PyResult<Vec<String>> {
-        self.solve(py, None, |problem, _| call::dtypes::expected(problem).iter().map(ToString::to_string).collect())
+        self.solve(py, Default::default(), |problem, _, _| {
+            call::dtypes::expected(problem).iter().map(ToString::to_string).collect()
+        })
     }
 
     /// The record of the result, and its message.
+    #[pyo3(signature = (first, runner, check_dtype, supervision = None))]
     fn judge(
         &mut self,
         py: Python,
         first: Observed,
         runner: Option<Py<PyAny>>,
         check_dtype: bool,
+        supervision: Option<Supervision>,
     ) -> PyResult<(String, String)> {
-        let (first, signature) = (FirstRun::from(first), self.signature.clone());
+        let signature = self.signature.clone();
         let dtypes = if check_dtype { Dtypes::Same { option: "check_dtype=False" } } else { Dtypes::Any };
-        let outcomes = self.solve(py, runner, move |problem, runner| {
-            call::judge(problem, &signature, &first, runner.map(|runner| runner as _), dtypes).outcomes
-        })?;
-        Ok((serde_json::to_string(&outcomes).or_raise()?, lastbit::report::message::message(&outcomes)))
+        with_message(self.solve(py, (runner, supervision.unwrap_or_default()), move |problem, runner, caller| {
+            call::judge(problem, &signature, &first.open(caller), runner.map(|runner| runner as _), dtypes).outcomes
+        })?)
     }
 
     fn named_plan(&self, name: &str) -> PyResult<Plan> {
@@ -203,7 +216,7 @@ impl Problem {
             runner.map(Arc::new),
         );
         let ((borrowing, runner), copy) = (held.clone(), self.clone());
-        let found = interruptibly(py, move |caller| {
+        let found = interruptibly(py, Supervision::default(), move |caller| {
             let (problem, mut runner) = (copy.open(&caller), runner.map(|runner| Runner(runner, caller.clone())));
             let borrowing = borrowing.map(|(framework, function, keeps)| Borrowing {
                 framework,
@@ -218,6 +231,18 @@ impl Problem {
         let summary = found.summary();
         Ok((Plan(found.plan), found.matched, found.ambiguities, summary))
     }
+}
+
+fn with_message(outcomes: Outcomes) -> PyResult<(String, String)> {
+    Ok((serde_json::to_string(&outcomes).or_raise()?, lastbit::report::message::message(&outcomes)))
+}
+
+/// What [`Problem::judge`] gives, for a call that reached its time limit before it was posed.
+#[pyfunction]
+pub fn out_of_time(seconds: f64) -> PyResult<(String, String)> {
+    let limit = Stop::TimeLimit(std::time::Duration::from_secs_f64(seconds));
+    let judgement = verdict::Judgement::stopped(&Error::Limit(format!("{limit} while the reference was traced")));
+    with_message(Outcomes { obstacle: None, basis: None, ..Outcomes::new(&judgement, &Basis::Sampled(String::new())) })
 }
 
 /// Whether the record that [`Problem::judge`] gave is a pass.
@@ -262,5 +287,5 @@ pub fn compare(py: Python, actual: Tensor, expected: Tensor, truth: Option<Tenso
         truth: truth.as_ref().map(|truth| &truth.0),
         from_floats: false,
     };
-    serde_json::to_string(&briefly(py, || Rule::parse(rule)?.apply(sides)).or_raise()?).or_raise()
+    serde_json::to_string(&briefly(py, || Rule::parse(rule)?.apply(sides))?.or_raise()?).or_raise()
 }

@@ -1,6 +1,7 @@
 //! `lastbit._native`. It passes dtypes, shapes, strides and bytes, and knows no framework.
 
 mod command;
+mod executor;
 mod explain;
 mod judge;
 mod ops;
@@ -32,13 +33,13 @@ mod _native {
     #[pymodule_export]
     use crate::explain::Plan;
     #[pymodule_export]
-    use crate::judge::{Problem, builtin_formula, builtin_parameters, compare, decide, passes};
+    use crate::judge::{Problem, builtin_formula, builtin_parameters, compare, decide, out_of_time, passes};
     #[pymodule_export]
     use crate::ops::module;
     #[pymodule_export]
     use crate::sizes::Dimensions;
     #[pymodule_export]
-    use crate::tensor::{Tensor, draw};
+    use crate::tensor::{Memory, Tensor, draw};
     #[pymodule_export]
     use crate::term::{Builder, Formula, Term};
 
@@ -49,6 +50,12 @@ mod _native {
     #[pyfunction]
     fn is_device_fault(message: &str) -> bool {
         lastbit::faults::is_device_fault(message)
+    }
+
+    /// The bytes of a size such as "8G".
+    #[pyfunction]
+    fn parse_size(text: &str) -> PyResult<usize> {
+        crate::OrRaise::or_raise(lastbit::cli::size(text))
     }
 
     /// Names this process as the owner of the threads, before anything can fork.

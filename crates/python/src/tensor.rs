@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use lastbit_core::machine::memory::Buffer;
 use lastbit_core::numbers::random::Key;
 use lastbit_core::{Cast, DType, Draw, Format};
 use pyo3::prelude::*;
@@ -103,22 +104,17 @@ impl Tensor {
             .zip(self.0.strides())
             .map(|(&size, &stride)| size.saturating_sub(1) * stride.max(0) as usize);
         let len = if self.0.count() == 0 { 0 } else { (reach.sum::<usize>() + 1) * self.0.dtype().size() };
-        let interface = PyDict::new(py);
-        interface.set_item("data", (memory[first..][..len].as_ptr() as usize, true))?;
-        interface.set_item("shape", (len,))?;
-        interface.set_item("typestr", "|u1")?;
-        interface.set_item("version", 3)?;
-        Ok(interface)
+        array_interface(py, memory[first..][..len].as_ptr() as usize, len, true)
     }
 
     /// The same view of a copy of the memory.
-    fn copied(&self) -> Self {
-        Self(self.0.copied())
+    fn copied(&self, py: Python) -> PyResult<Self> {
+        briefly(py, || Self(self.0.copied()))
     }
 
     fn cast(&self, py: Python, dtype: &str) -> PyResult<Self> {
         let dtype = DType::parse(dtype).or_raise()?;
-        Ok(Self(briefly(py, || self.0.cast(dtype))))
+        briefly(py, || Self(self.0.cast(dtype)))
     }
 
     /// A complex tensor's real and imaginary parts, along a last axis.
@@ -131,15 +127,15 @@ impl Tensor {
     }
 
     fn quantize(&self, py: Python, format: &str, rounding: Option<&str>, saturate: bool) -> PyResult<Self> {
-        briefly(py, || Cast::parse(format, rounding, saturate)?.on_tensor(&self.0)).map(Self).or_raise()
+        briefly(py, || Cast::parse(format, rounding, saturate)?.on_tensor(&self.0))?.map(Self).or_raise()
     }
 
     fn encode(&self, py: Python, format: &str) -> PyResult<Self> {
-        briefly(py, || Format::parse(format)?.codes_of(&self.0)).map(Self).or_raise()
+        briefly(py, || Format::parse(format)?.codes_of(&self.0))?.map(Self).or_raise()
     }
 
     fn decode(&self, py: Python, format: &str) -> PyResult<Self> {
-        briefly(py, || Format::parse(format)?.values_of(&self.0)).map(Self).or_raise()
+        briefly(py, || Format::parse(format)?.values_of(&self.0))?.map(Self).or_raise()
     }
 
     fn __repr__(&self) -> String {
@@ -147,9 +143,37 @@ impl Tensor {
     }
 }
 
+/// Memory that Python may write to, from the start of a cache line on.
+#[pyclass(module = "lastbit._native")]
+pub struct Memory(Buffer<u8>);
+
+#[pymethods]
+impl Memory {
+    /// A copy of a contiguous array of bytes.
+    #[new]
+    fn new(py: Python, source: &Bound<PyAny>) -> PyResult<Self> {
+        let source = foreign::Bytes::of(source)?;
+        briefly(py, || Self(Buffer::copy_of(source.as_ref())))
+    }
+
+    #[getter]
+    fn __array_interface__<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        array_interface(py, self.0.as_mut_ptr() as usize, self.0.len(), false)
+    }
+}
+
+fn array_interface(py: Python<'_>, address: usize, len: usize, is_read_only: bool) -> PyResult<Bound<'_, PyDict>> {
+    let interface = PyDict::new(py);
+    interface.set_item("data", (address, is_read_only))?;
+    interface.set_item("shape", (len,))?;
+    interface.set_item("typestr", "|u1")?;
+    interface.set_item("version", 3)?;
+    Ok(interface)
+}
+
 /// A seeded tensor. `name` tells apart the tensors of one seed.
 #[pyfunction]
 pub fn draw(py: Python, draw: &str, seed: u64, name: &str, dtype: &str, shape: Vec<usize>) -> PyResult<Tensor> {
     let (draw, dtype) = (Draw::parse(draw).or_raise()?[0], DType::parse(dtype).or_raise()?);
-    Ok(Tensor(briefly(py, || draw.tensor(Key::new(seed).named(name), dtype, &shape))))
+    briefly(py, || Tensor(draw.tensor(Key::new(seed).named(name), dtype, &shape)))
 }

@@ -142,13 +142,20 @@ impl Builder {
         self.term(|f| f.concat(&parts.iter().map(|part| part.id).collect::<Vec<_>>(), axis))
     }
 
+    fn with_ones(&self, terms: Vec<Term>, ones: Vec<Term>) -> PyResult<Vec<Term>> {
+        let [terms, ones] = [terms, ones].map(|all| all.iter().map(|term| term.id).collect::<Vec<_>>());
+        let moved = self.with(|f| f.with_ones(&terms, &ones)).or_raise()?;
+        Ok(moved.into_iter().map(|id| Term { builder: self.clone(), id }).collect())
+    }
+
     fn finish(&self, outputs: Vec<Declaration>) -> PyResult<Formula> {
         let declared = |(name, term, dtype, gradient): Declaration| {
             let gradient = gradient.map(|(input, output, upstream)| Gradient { input, output, upstream });
             Ok(Output { gradient, ..Output::new(name, term.id, DType::parse(&dtype)?) })
         };
         let outputs = outputs.into_iter().map(declared).collect::<Result<_>>().or_raise()?;
-        self.with(std::mem::take).finish(outputs).map(|formula| Formula(Arc::new(formula))).or_raise()
+        let formula = self.with(std::mem::take).finish(outputs).and_then(|formula| formula.with_slices_joined());
+        formula.map(|formula| Formula(Arc::new(formula))).or_raise()
     }
 }
 

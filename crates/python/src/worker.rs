@@ -6,9 +6,11 @@ use std::panic::resume_unwind;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
 
-use lastbit_core::machine::threads::{Cancellation, with_live_threads};
+use lastbit_core::machine::memory;
+use lastbit_core::machine::supervisor::{Limits, Progress, Stop, Supervisor};
+use lastbit_core::machine::threads::with_live_threads;
 use lastbit_core::{Error, Result};
-use pyo3::exceptions::PyException;
+use pyo3::exceptions::{PyException, PyMemoryError};
 use pyo3::prelude::*;
 
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
@@ -31,39 +33,73 @@ impl Caller {
         let (answer, answered) = mpsc::channel();
         let task = move |py: Python| {
             let result = match call(py) {
-                Err(cause) if !cause.is_instance_of::<PyException>(py) => return Err(cause),
+                Err(cause) if !cause.is_instance_of::<PyException>(py) || cause.is_instance_of::<PyMemoryError>(py) => {
+                    return Err(cause);
+                }
                 result => result.map_err(|cause| Error::Raised(cause.to_string())),
             };
             let _nobody_waits = answer.send(result);
             Ok(())
         };
         let _caller_left = tasks.send(Box::new(task));
-        answered.recv().unwrap_or_else(|_| resume_unwind(Box::new("cancelled")))
+        answered.recv().unwrap_or_else(|_| Stop::Cancelled.unwind())
     }
 }
 
+/// The package's `CoreLimits`.
+#[derive(FromPyObject, Default)]
+pub struct Supervision {
+    time: Option<f64>,
+    elapsed: f64,
+    memory: Option<usize>,
+    /// It gets the steps that are done, their number, and what is being done.
+    show: Option<Py<PyAny>>,
+}
+
+impl Supervision {
+    fn limits(&self) -> Limits {
+        let duration = |seconds: f64| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
+        Limits { time: self.time.map(duration), elapsed: duration(self.elapsed), memory: self.memory }
+    }
+}
+
+fn raised(stop: Stop) -> PyErr {
+    PyMemoryError::new_err(format!("lastbit stopped: {stop}"))
+}
+
 /// Returns what `work` does, or at once an interrupt. Interrupted work ends by itself.
-pub fn interruptibly<T: Send + 'static>(py: Python, work: impl FnOnce(Caller) -> T + Send + 'static) -> PyResult<T> {
-    let ((sender, tasks), cancellation) = (mpsc::channel::<Task>(), Cancellation::default());
-    let covered = cancellation.clone();
-    let worker = std::thread::Builder::new()
-        .stack_size(STACK)
-        .spawn(move || with_live_threads(|| covered.covering(|| work(Caller(Some(sender))))))?;
+pub fn interruptibly<T: Send + 'static>(
+    py: Python,
+    supervision: Supervision,
+    work: impl FnOnce(Caller) -> T + Send + 'static,
+) -> PyResult<T> {
+    let ((sender, tasks), supervisor) = (mpsc::channel::<Task>(), Supervisor::new(supervision.limits()));
+    let covered = supervisor.clone();
+    let worker = std::thread::Builder::new().stack_size(STACK).spawn(move || {
+        let result = Stop::catching(|| with_live_threads(|| covered.covering(|| work(Caller(Some(sender))))));
+        memory::release();
+        result
+    })?;
+    let show = |py: Python| {
+        let Progress { done, total, doing } = supervisor.progress();
+        supervision.show.iter().try_for_each(|show| show.call1(py, (done, total, &doing)).map(drop))
+    };
+    let (supervisor, tasks) = (&supervisor, tasks);
     py.detach(move || {
         loop {
             let served = match tasks.recv_timeout(SIGNAL_INTERVAL) {
-                Ok(task) => Python::attach(task),
-                Err(RecvTimeoutError::Timeout) => Python::attach(|py| py.check_signals()),
+                Ok(task) => Python::attach(|py| show(py).and_then(|()| task(py))),
+                Err(RecvTimeoutError::Timeout) => Python::attach(|py| py.check_signals().and_then(|()| show(py))),
                 Err(RecvTimeoutError::Disconnected) => {
-                    return Ok(worker.join().unwrap_or_else(|panic| resume_unwind(panic)));
+                    return worker.join().unwrap_or_else(|panic| resume_unwind(panic)).map_err(raised);
                 }
             };
-            served.inspect_err(|_| cancellation.cancel())?;
+            served.inspect_err(|_| supervisor.cancel())?;
         }
     })
 }
 
 /// For work that is one pass over some tensors. Other Python threads run meanwhile.
-pub fn briefly<T: Send>(py: Python, work: impl FnOnce() -> T + Send) -> T {
-    py.detach(|| with_live_threads(work))
+pub fn briefly<T: Send>(py: Python, work: impl FnOnce() -> T + Send) -> PyResult<T> {
+    py.detach(|| Stop::catching(|| with_live_threads(work))).map_err(raised)
 }

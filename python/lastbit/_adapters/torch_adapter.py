@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from lastbit._adapters import View, torch_compiler, torch_poison
-from lastbit._native import Tensor
+from lastbit._native import Memory, Tensor
 
 FIRST_PROCESS = os.getpid()
 # The bytes that go to a device at once, so that the host needs no second copy of a large input.
@@ -54,12 +54,7 @@ def from_native(tensor: Tensor, device: str) -> torch.Tensor:
     memory = np.asarray(tensor)
 
     def on_host(first: int, size: int) -> torch.Tensor:
-        # NumPy makes the copy because it asks for huge pages, which saves most of the time.
-        part = memory[first : first + size]
-        room = np.empty(len(part) + ALIGNMENT, np.uint8)
-        aligned = room[-room.ctypes.data % ALIGNMENT :][: len(part)]
-        aligned[:] = part
-        return torch.from_numpy(aligned).view(dtype)
+        return torch.from_numpy(np.asarray(Memory(memory[first : first + size]))).view(dtype)
 
     if device == "cpu" or len(memory) <= PIECE:
         elements = on_host(0, len(memory)).to(device)

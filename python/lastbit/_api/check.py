@@ -9,6 +9,7 @@ from typing import Any
 
 from lastbit import _native
 from lastbit._api.results import Metrics, Result, metrics_of, passes, result_of
+from lastbit._call import limits
 from lastbit._call.arguments import Arguments
 from lastbit._call.faults import noticing_faults, raising_faults
 from lastbit._call.gradients import Grad
@@ -39,7 +40,7 @@ def judged(problem: Problem, first: FirstRun, runner: Runner | None, check_dtype
 
     def under(problem: Problem) -> tuple[dict[str, Any], str]:
         with noticing_faults("in a rerun"):
-            text, message = problem.native.judge(first, runner, check_dtype)
+            text, message = problem.native.judge(first, runner, check_dtype, limits.for_core())
         return json.loads(text), message
 
     own = under(problem)
@@ -63,6 +64,8 @@ def check(
     reruns: bool = True,
     outputs: Outputs = None,
     upstream: Any = None,
+    time_limit: float | None = None,
+    memory_limit: int | str | None = None,
 ) -> Result:
     """Judges `candidate(*inputs, **kwargs)` against the true result of `reference`.
 
@@ -84,6 +87,9 @@ def check(
             Gradients flow from these alone, and the candidate need not return the others. All by default.
         upstream: The gradient that flows into each returned result, or None for a result that gets none. Random
             ones by default. It needs `grad`.
+        time_limit: In seconds. At the limit the result is the failure that was found so far, or else `undecided`.
+        memory_limit: The same for the host's memory beyond the tensors, in bytes or as text such as "8G". The work
+            is planned to fit it.
     """
     __tracebackhide__ = True
     strict, arguments = strict or SESSION.strict, Arguments.of(inputs, kwargs)
@@ -94,10 +100,14 @@ def check(
 
     try:
         options: dict[str, Any] = {"hold": hold, "check_dtype": check_dtype, "outputs": outputs, "upstream": upstream}
-        with raising_faults():
+        with raising_faults(), limits.limited(time_limit, memory_limit):
             problem, runner = prepare(candidate, reference, arguments, grad, precision, state=True, **options)
             problem, runner, first = problem.first_run(runner if reruns else replace(runner, once=True))
             record, message = judged(problem, first, runner if reruns else None, check_dtype)
+    except limits.OutOfTime:
+        text, message = _native.out_of_time(time_limit or 0)
+        announce(record := json.loads(text))
+        return result_of(record, message, strict)
     except Exception as error:
         announce({"status": "error", "reason": f"{type(error).__name__}: {error}"})
         raise
@@ -127,10 +137,13 @@ def assert_accurate(
     reruns: bool = True,
     outputs: Outputs = None,
     upstream: Any = None,
+    time_limit: float | None = None,
+    memory_limit: int | str | None = None,
 ) -> Result:
     """Takes the arguments of `check`, and raises AssertionError unless the candidate passes."""
     __tracebackhide__ = True
     options: dict[str, Any] = {"kwargs": kwargs, "hold": hold, "check_dtype": check_dtype, "reruns": reruns}
+    options |= {"time_limit": time_limit, "memory_limit": memory_limit}
     result = check(candidate, reference, inputs, grad, strict, precision, outputs=outputs, upstream=upstream, **options)
     if not result.passed:
         raise AssertionError(result)

@@ -48,6 +48,7 @@ class FirstRun(NamedTuple):
     changes: list[tuple[int, str]]
     layout: str | None
     lacks_tf32: bool = False
+    executor: Any = None
 
 
 @dataclass
@@ -379,10 +380,17 @@ class Runner:
     def observed_run(self, inputs: Sequence[Tensor]) -> FirstRun:
         layout = self.signature.placement.oddity(self.signature.argument_names())
         first = self.run(inputs, observe=True)
-        return first._replace(layout=layout, lacks_tf32=self.adapter.lacks_tf32(self.main_device))
+        first = first._replace(layout=layout, lacks_tf32=self.adapter.lacks_tf32(self.main_device))
+        if self.framework != "torch":
+            return first
+        executors = importlib.import_module("lastbit._adapters.torch_executor")
+        return first._replace(executor=executors.executor_on(self.main_device))
 
     def first_run(self, inputs: Sequence[Tensor]) -> FirstRun:
         return self.with_omissions(self.observed_run(inputs))
+
+    def run_without_ones(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return replace(self, once=True)(inputs)
 
     def run_packed(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return replace(self, packs=True)(inputs)

@@ -20,6 +20,7 @@ import torch
 
 from lastbit import _native
 from lastbit._adapters import torch_adapter
+from lastbit._call import limits
 from lastbit._call.effects import Output, widened, with_results
 from lastbit._call.modules import TURN
 from lastbit._call.runner import Runner
@@ -142,7 +143,7 @@ def other_choices(runner: Runner, inputs: Sequence[Tensor], own: Choices) -> Ite
 
 
 def whole_trace(runner: Runner, inputs: Sequence[Tensor], forward: Traced) -> Traced | str:
-    """Every output and gradient of the runner's signature."""
+    """Every output and gradient of the runner's signature. Those under all ones are left out where they can be."""
     signature = runner.signature
     found: list[bool] = []
     if signature.leaves is None and signature.changed == forward.signature.changed and not signature.updated:
@@ -155,12 +156,15 @@ def whole_trace(runner: Runner, inputs: Sequence[Tensor], forward: Traced) -> Tr
         found.extend(gradient is not None for gradient in gradients)
         return outputs, runner.or_zeros(gradients, tensors)
 
-    def passes(tensors: list[torch.Tensor]) -> list[Any]:
+    def passes(tensors: list[torch.Tensor], with_ones: bool) -> list[Any]:
         outputs, gradients = one_pass(tensors, ones=False)
-        return outputs + gradients + (one_pass(tensors, ones=True)[1] if gradients else [])
+        return outputs + gradients + (one_pass(tensors, ones=True)[1] if with_ones else [])
 
     try:
-        trace = trace_of(runner, inputs, passes)
+        trace = trace_of(runner, inputs, functools.partial(passes, with_ones=False))
+        # A backward pass that reads its upstream gradient's value may take another way for ones.
+        if trace.pinned.intersection(signature.places(Role.UPSTREAM)):
+            trace = trace_of(runner, inputs, functools.partial(passes, with_ones=True))
     except Unsupported as obstacle:
         return str(obstacle)
     return Traced(trace, signature, any(found), forward.written | trace.written)
@@ -168,7 +172,7 @@ def whole_trace(runner: Runner, inputs: Sequence[Tensor], forward: Traced) -> Tr
 
 def lower(trace: Trace, signature: Signature) -> Lowered:
     lowering, leaves, upstream = Lowering(), signature.leaves or (), signature.places(Role.UPSTREAM)
-    forward = len(trace.outputs) - 2 * len(leaves)
+    forward = len(signature.output_names()) - 2 * len(leaves)
     only = signature.seeded[0] if len(upstream) == 1 else None
     roles = [None] * forward + [(leaf, only, seed) for seed in (next(iter(upstream), None), None) for leaf in leaves]
     try:
@@ -177,7 +181,11 @@ def lower(trace: Trace, signature: Signature) -> Lowered:
         terms += [lowering.input("captured", view, True) for view in trace.captured]
         # The runner has turned complex outputs into their parts.
         results = cast("list[_native.Term]", lowering.inline(trace, terms, outermost=True))
-        outputs = zip(signature.output_names(), results, trace.outputs, roles, strict=True)
+        views = trace.outputs
+        if leaves and len(views) == forward + len(leaves):
+            results += lowering.builder.with_ones(results[forward:], [terms[place] for place in upstream])
+            views += views[forward:]
+        outputs = zip(signature.output_names(), results, views, roles, strict=True)
         declared = [(name, term, torch_adapter.dtype_name(view.dtype), role) for name, term, view, role in outputs]
         return Lowered(lowering.builder.finish(declared), [torch_adapter.to_native(x) for x in lowering.constants])
     except (Unsupported, ValueError) as obstacle:
@@ -214,5 +222,5 @@ def problem(
     result = _native.Problem(inputs, signature.for_core(), names, lowered.basis, for_reruns(runner, traced), precision)
     elements = sum(math.prod(view.shape) for view in (*trace.inputs, *trace.captured, *trace.outputs))
     if not lowered.confirmed and elements <= LARGEST_CONFIRMED_AT_ONCE:
-        lowered.confirmed = result.confirm()
+        lowered.confirmed = result.confirm(limits.for_core())
     return result, signature

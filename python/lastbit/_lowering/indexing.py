@@ -74,6 +74,9 @@ for mode, source in SOURCES.items():
 def placed(f: Builder, base: Term, part: Term, axis: int, places: range) -> Term:
     """`base` with `part` at some positions of an axis."""
     size = base.shape[axis]
+    if places and places.step == 1:
+        before, after = base.slice(axis, 0, 1, places.start), base.slice(axis, places.stop, 1, size - places.stop)
+        return f.concat([before, part, after], axis)
     sources = [size + places.index(at) if at in places else at for at in range(size)]
     return f.concat([base, part], axis).take(axis, sources, 0)
 
@@ -91,6 +94,11 @@ def select_scatter(f: Builder, x: Term, src: Term, dim: int, index: int, **_: An
     axis = axis_of(x, dim)
     index %= x.shape[axis]
     return placed(f, x, src.reshape([*x.shape[:axis], 1, *x.shape[axis + 1 :]]), axis, range(index, index + 1))
+
+
+@rule("select_backward")
+def select_backward(f: Builder, x: Term, input_sizes: Sequence[int], dim: int, index: int, **_: Any) -> Term:
+    return select_scatter(f, f.constant(0, input_sizes, x.is_integer), x, dim, index)  # type: ignore[return-value]
 
 
 def cropped(x: Term, shape: Sequence[int], skip: int | None = None) -> Term:

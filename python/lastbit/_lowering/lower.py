@@ -11,6 +11,7 @@ import torch
 from torch._decomp import decomposition_table
 
 from lastbit._adapters.torch_adapter import dtype_name
+from lastbit._call import limits
 from lastbit._lowering.bits import BITWISE, OVERFLOWING, wrapped
 from lastbit._lowering.decompositions import DECOMPOSITIONS
 from lastbit._lowering.kinks import with_true_kinks
@@ -80,6 +81,7 @@ class Lowering:
         among_bits = any(call.op.overloadpacket.__name__ in BITWISE for call in trace.calls)
         for call in with_true_kinks(needed_calls(trace)):
             if outermost:
+                limits.pause("lowering the reference")
                 self.builder.set_backward(call.backward)
                 result_dtype = next(filter(None, views_in(call.results))).dtype
                 result_dtype = result_dtype.to_real() if result_dtype.is_complex else result_dtype

@@ -37,6 +37,26 @@ def as_seen(value: Value, view: View) -> Value:
     return -value if view.is_neg else value
 
 
+def scattered(flat: Term, view: View, offset: int, term: Term) -> Term:
+    count = [math.prod(view.shape)]
+    places = term.builder.positions(flat.shape).strided(view.shape, view.strides, offset)
+    return flat.scatter(0, places.reshape(count), term.reshape(count), False)
+
+
+def with_band(flat: Term, view: View, offset: int, term: Term) -> Term | None:
+    """The same for a view that is some columns of the storage, seen as a matrix. No other element is then read."""
+    order = sorted(range(len(view.shape)), key=lambda axis: -view.strides[axis])
+    shape, strides = [view.shape[axis] for axis in order], [view.strides[axis] for axis in order]
+    split = next(axis for axis in range(len(shape) + 1) if is_dense(shape[axis:], strides[axis:]))
+    rows, width = math.prod(shape[:split]), math.prod(shape[split:])
+    pitch, rest = divmod(flat.shape[0], rows)
+    if rest or offset + width > pitch or not is_dense([*shape[:split], pitch], [*strides[:split], 1]):
+        return None
+    matrix, end = flat.reshape([rows, pitch]), offset + width
+    parts = [matrix.slice(1, 0, 1, offset), term.permute(order).reshape([rows, width]), matrix.slice(1, end, 1, pitch - end)]
+    return term.builder.concat(parts, 1).reshape(flat.shape)
+
+
 class Memory:
     def __init__(self) -> None:
         # For each storage, a view that covers it, and that view's value.
@@ -83,9 +103,7 @@ class Memory:
             return
         view, term = (parts_of(view), value.stacked()) if isinstance(value, Pair) else (view, value)
         flat, offset = self.flat(view)
-        count = [math.prod(view.shape)]
-        places = term.builder.positions(flat.shape).strided(view.shape, view.strides, offset)
-        updated = flat.scatter(0, places.reshape(count), term.reshape(count), False)
+        updated = with_band(flat, view, offset, term) or scattered(flat, view, offset, term)
         self.contents[view.storage] = (
             view._replace(shape=flat.shape, strides=(1,), offset=view.offset - offset),
             updated,

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from lastbit._call import limits
 from lastbit._lowering.branches import both_branches
 from lastbit._lowering.choices import SELECTIONS, is_selection
 from lastbit._lowering.higher_order import COND, Unrolling, is_higher_order, one_branch
@@ -294,6 +295,7 @@ class Recorder(Interceptor):
         return result
 
     def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        limits.pause("tracing the reference")
         kind = traits(op)
         read = list(tensors_in((args, tuple(kwargs.values()))))
         written = list(tensors_in([args[nth] if nth < len(args) else kwargs.get(name) for nth, name in kind.writes]))

@@ -14,7 +14,7 @@ from lastbit._models.examining import Examined, examine, has_same_code
 from lastbit._models.following import Pair
 from lastbit._models.judging import Trial
 from lastbit._models.outcome import Outcome
-from lastbit._models.progress import Progress
+from lastbit._call.progress import Progress
 from lastbit._models.rearranging import Around
 from lastbit._models.unit import ORIGINAL, OWN, PORT, Unit
 from lastbit._models.values import INSIDE, Stored, found

@@ -1,7 +1,8 @@
 //! Exact arithmetic with some nodes changed: what a kernel with one bug would compute.
 
-use super::exact::Compensated;
-use super::{Arithmetic, Exact, Factors, MOST_PLANES, Scratch, gemm, pieces, values_of};
+use super::exact::add_first_terms;
+use super::totals::{Compensated, Totals};
+use super::{Arithmetic, Factors, MOST_PLANES, values_of};
 use crate::formula::{Id, Map};
 use crate::tensor::block::{Block, Span};
 
@@ -54,13 +55,13 @@ impl Arithmetic for Edited<'_> {
         self.scale(id, block.plane_mut(0));
     }
 
-    fn map(&self, id: Id, map: Map, args: &[Span], out: &mut Block, scratch: &mut Scratch) {
-        let ([shifted, ..], mut args, out) = (scratch.take(out.len()), values_of(args), out.plane_mut(0));
+    fn map(&self, id: Id, map: Map, args: &[Span], out: &mut Block) {
+        let (mut args, out) = (values_of(args), out.plane_mut(0));
         match self.change(id) {
             Some(Change::Pass(which)) => out.copy_from_slice(&args[which][..out.len()]),
             Some(Change::Shift(which, amount)) => {
-                shifted.iter_mut().zip(args[which]).for_each(|(to, from)| *to = from + amount);
-                args[which] = shifted;
+                let shifted: Vec<f64> = args[which].iter().map(|value| value + amount).collect();
+                args[which] = &shifted;
                 map.values(&args, out);
             }
             Some(Change::Function(function, number)) => {
@@ -94,14 +95,14 @@ impl Arithmetic for Edited<'_> {
         self.scale(id, &mut element[..1]);
     }
 
-    fn contract(&self, id: Id, factors: &mut dyn Factors, out: &mut Block) {
-        let Some(Change::Shortened(kept)) = self.change(id) else {
-            Exact.contract(id, factors, out);
-            return self.scale(id, out.plane_mut(0));
-        };
-        for (first, depth) in pieces(kept, factors.usual_depth()) {
-            let [a, b] = factors.piece(first, depth);
-            gemm::add_product(out.plane_mut(0), a.values(), b.values(), depth);
-        }
+    fn sum_of_totals(&self, id: Id, _: usize) -> Option<impl Fn(Totals) -> Sum + Sync> {
+        let has_all_terms = !matches!(self.change(id), Some(Change::Shortened(_) | Change::Repeats(_)));
+        has_all_terms.then_some(|totals: Totals| Sum { total: totals.values, room: 0, repeats: 0.0 })
+    }
+
+    fn contract(&self, id: Id, factors: &mut dyn Factors, out: &mut [&mut [f64]]) {
+        let terms = if let Some(Change::Shortened(kept)) = self.change(id) { kept } else { factors.sizes().1 };
+        add_first_terms(terms, factors, out[0]);
+        self.scale(id, out[0]);
     }
 }

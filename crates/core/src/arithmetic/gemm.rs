@@ -3,6 +3,19 @@
 
 use std::ops::Range;
 
+/// The types that the library multiplies.
+pub(crate) trait Float: Copy + 'static {
+    const ONE: Self;
+}
+
+impl Float for f32 {
+    const ONE: Self = 1.0;
+}
+
+impl Float for f64 {
+    const ONE: Self = 1.0;
+}
+
 /// `out += a * b` for row-major matrices of `rows x depth` and `depth x columns`, on this thread.
 pub(super) fn add_product(out: &mut [f64], a: &[f64], b: &[f64], depth: usize) {
     add_terms(out, a, b, depth, 0..depth);
@@ -18,11 +31,11 @@ pub(super) fn add_terms(out: &mut [f64], a: &[f64], b: &[f64], depth: usize, ter
 }
 
 /// The same for matrices that come with the distances between their rows and between their columns.
-pub(crate) fn add_strided_product(
+pub(crate) fn add_strided_product<T: Float>(
     [rows, depth, columns]: [usize; 3],
-    (out, to): (&mut [f64], [usize; 2]),
-    (a, left): (&[f64], [usize; 2]),
-    (b, right): (&[f64], [usize; 2]),
+    (out, to): (&mut [T], [usize; 2]),
+    (a, left): (&[T], [usize; 2]),
+    (b, right): (&[T], [usize; 2]),
 ) {
     if rows * depth * columns == 0 {
         return;
@@ -46,8 +59,8 @@ pub(crate) fn add_strided_product(
             b.as_ptr(),
             right[1] as isize,
             right[0] as isize,
-            1.0,
-            1.0,
+            T::ONE,
+            T::ONE,
             false,
             false,
             false,

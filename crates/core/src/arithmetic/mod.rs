@@ -5,6 +5,7 @@ mod edited;
 mod exact;
 mod gemm;
 mod simulated;
+mod totals;
 mod trees;
 mod unit;
 
@@ -13,6 +14,7 @@ pub(crate) use edited::{Change, Edited};
 pub(crate) use exact::Exact;
 pub(crate) use gemm::add_strided_product;
 pub(crate) use simulated::Simulated;
+pub(crate) use totals::{ColumnTotals, Totals};
 
 use crate::formula::{Id, Map, Matrices};
 use crate::tensor::block::{Block, Span};
@@ -32,19 +34,9 @@ pub(crate) trait Factors {
 
     /// `depth` columns of the left factor and as many rows of the right one, both row-major.
     fn piece(&mut self, first: usize, depth: usize) -> [Span<'_>; 2];
-}
 
-/// Room for an arithmetic's temporaries.
-pub(crate) struct Scratch([Vec<f64>; 7]);
-
-impl Scratch {
-    pub fn new(capacity: usize) -> Self {
-        Self(std::array::from_fn(|_| vec![0.0; capacity]))
-    }
-
-    fn take(&mut self, len: usize) -> [&mut [f64]; 7] {
-        self.0.each_mut().map(|buffer| &mut buffer[..len])
-    }
+    /// The same in whichever order is quicker to read, each with the distances between its rows and its columns.
+    fn strided_piece(&mut self, first: usize, depth: usize) -> [(Span<'_>, [usize; 2]); 2];
 }
 
 type Merger<Sum> = fn(&mut Sum, &Sum);
@@ -67,7 +59,7 @@ pub(crate) trait Arithmetic: Sync {
     /// Completes an input or a constant whose values are in plane 0.
     fn leaf(&self, _id: Id, _block: &mut Block) {}
 
-    fn map(&self, id: Id, map: Map, args: &[Span], out: &mut Block, scratch: &mut Scratch);
+    fn map(&self, id: Id, map: Map, args: &[Span], out: &mut Block);
 
     fn start_sum(&self, id: Id, terms: usize) -> Self::Sum;
 
@@ -83,8 +75,18 @@ pub(crate) trait Arithmetic: Sync {
 
     fn finish_sum(&self, id: Id, sum: &Self::Sum, element: &mut [f64; MOST_PLANES]);
 
+    /// What makes a sum of so many terms from their totals, if their order does not matter.
+    fn sum_of_totals(&self, _id: Id, _terms: usize) -> Option<impl Fn(Totals) -> Self::Sum + Sync> {
+        None::<fn(Totals) -> Self::Sum>
+    }
+
+    /// Of a line whose largest or smallest term is `best`: the other term that matters most to the result.
+    fn rival(&self, _terms: Span, best: usize) -> usize {
+        best
+    }
+
     /// Adds a tile of a matrix product to zeros, or to a plan's bias.
-    fn contract(&self, id: Id, factors: &mut dyn Factors, out: &mut Block);
+    fn contract(&self, id: Id, factors: &mut dyn Factors, out: &mut [&mut [f64]]);
 
     /// Completes the results of one matrix, whose values are in plane 0.
     fn factorized(&self, _id: Id, _matrices: Matrices, _matrix: Span, _out: &mut [&mut [f64]]) {}

@@ -5,8 +5,8 @@
 
 use std::sync::Arc;
 
-use super::exact::Compensated;
-use super::{Arithmetic, Factors, MOST_PLANES, Scratch, gemm, pieces, trees, unit, values_of};
+use super::totals::Compensated;
+use super::{Arithmetic, Factors, MOST_PLANES, gemm, pieces, trees, unit, values_of};
 use crate::Format;
 use crate::formula::{Id, Map, Op};
 use crate::plan::order::{Merge, Order, Split};
@@ -139,7 +139,7 @@ impl Arithmetic for Simulated<'_> {
         self.round(id, block.plane_mut(0));
     }
 
-    fn map(&self, id: Id, map: Map, args: &[Span], out: &mut Block, _: &mut Scratch) {
+    fn map(&self, id: Id, map: Map, args: &[Span], out: &mut Block) {
         let lent = |framework: &String| self.0.lender.values(framework, map, self.0.working, args[0].values());
         match self.0.step(id).borrowed.as_ref().map(lent) {
             None => map.values(&values_of(args), out.plane_mut(0)),
@@ -168,7 +168,8 @@ impl Arithmetic for Simulated<'_> {
         self.round(id, &mut element[..1]);
     }
 
-    fn contract(&self, id: Id, factors: &mut dyn Factors, out: &mut Block) {
+    fn contract(&self, id: Id, factors: &mut dyn Factors, out: &mut [&mut [f64]]) {
+        let out = &mut *out[0];
         let ((_, terms, columns), how) = (factors.sizes(), self.summation(id));
         let narrowed = |values: &[f64]| match self.0.step(id).factors {
             Some(narrowing) => values.iter().map(|&value| narrowing.apply(value)).collect(),
@@ -178,27 +179,27 @@ impl Arithmetic for Simulated<'_> {
         if terms > 0 && (step.unit.is_some() || step.trees.is_some()) {
             let whole = factors.piece(0, terms).map(|factor| narrowed(factor.values()));
             if let Some(on_unit) = &step.unit {
-                unit::add_product(on_unit, out.plane_mut(0), whole, terms);
+                unit::add_product(on_unit, out, whole, terms);
             } else if let Some(own) = &step.trees {
-                trees::add_product((own, how.accumulator), out.plane_mut(0), whole, terms, |row| first + row * stride);
+                trees::add_product((own, how.accumulator), out, whole, terms, |row| first + row * stride);
             }
-            return self.round(id, out.plane_mut(0));
+            return self.round(id, out);
         }
         if let Some(tiles) = step.tiles {
             for (first, depth) in pieces(terms, tiles.terms) {
                 let ([a, b], mut tile) = (factors.piece(first, depth), vec![0.0; out.len()]);
                 gemm::add_product(&mut tile, a.values(), b.values(), depth);
-                out.plane_mut(0).iter_mut().zip(tile).for_each(|(total, tile)| *total = tiles.add(*total, tile));
+                out.iter_mut().zip(tile).for_each(|(total, tile)| *total = tiles.add(*total, tile));
             }
-            return self.round(id, out.plane_mut(0));
+            return self.round(id, out);
         }
         let mut sums = vec![Sum::new(how, terms); if how.order == Order::Exact { 0 } else { out.len() }];
-        sums.iter_mut().zip(out.span().values()).for_each(|(sum, &bias)| sum.partials[0] = bias);
+        sums.iter_mut().zip(&*out).for_each(|(sum, &bias)| sum.partials[0] = bias);
         let mut products = Vec::new();
         for (first, depth) in pieces(terms, factors.usual_depth()) {
             let [a, b] = factors.piece(first, depth).map(|factor| narrowed(factor.values()));
             if sums.is_empty() {
-                gemm::add_product(out.plane_mut(0), &a, &b, depth);
+                gemm::add_product(out, &a, &b, depth);
             }
             for (sums, row) in sums.chunks_mut(columns).zip(a.chunks(depth)) {
                 for (column, sum) in sums.iter_mut().enumerate() {
@@ -208,8 +209,8 @@ impl Arithmetic for Simulated<'_> {
                 }
             }
         }
-        out.plane_mut(0).iter_mut().zip(&sums).for_each(|(value, sum)| *value = sum.value());
-        how.accumulator.round_all(out.plane_mut(0));
-        self.round(id, out.plane_mut(0));
+        out.iter_mut().zip(&sums).for_each(|(value, sum)| *value = sum.value());
+        how.accumulator.round_all(out);
+        self.round(id, out);
     }
 }

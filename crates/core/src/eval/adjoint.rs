@@ -6,16 +6,20 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::indexing::wrapped;
-use super::{Demand, Evaluation};
+use super::indexing::{copies, wrapped};
+use super::tape::Tape;
+use super::{Demand, Evaluation, Schedule};
 use crate::Tensor;
 use crate::arithmetic::{Exact, add_strided_product};
-use crate::formula::{Fold, Formula, Id, Map, Op};
+use crate::formula::{Fold, Formula, Id, Map, Op, Segment};
+use crate::machine::memory::Buffer;
+use crate::machine::simd::{Aligned, pick, total_of, vectorised};
+use crate::tensor::BLOCK;
 use crate::tensor::block::Block;
-use crate::tensor::layout::Run;
+use crate::tensor::layout::{Layout, Run};
 
-/// The most elements that are kept for the backward pass.
-const MOST_KEPT: usize = 1 << 24;
+/// The most elements that the steps of a backward pass may have in all.
+const MOST_ELEMENTS: usize = 1 << 24;
 
 /// An input counts as a step if no more than this many of its elements are read for each of the result's.
 const MOST_READ: usize = 8;
@@ -35,20 +39,27 @@ pub(crate) struct Linearised<'a> {
 /// The derivatives by the elements of each node that are in demand. Empty until something flows there.
 struct Adjoints<'a> {
     wanted: &'a [Range<usize>],
-    all: Vec<Vec<f64>>,
+    all: Vec<Buffer<f64>>,
 }
 
 impl Adjoints<'_> {
     /// A node's, and the index of the first.
     fn of(&mut self, id: Id) -> (&mut [f64], usize) {
-        self.all[id].resize(self.wanted[id].len(), 0.0);
+        if self.all[id].is_empty() {
+            self.all[id] = Buffer::zeroed(self.wanted[id].len());
+        }
         (&mut self.all[id], self.wanted[id].start)
     }
 }
 
 /// A masked element is infinite and has no effect.
+#[inline(always)]
 fn product(a: f64, b: f64) -> f64 {
-    if (a * b).is_finite() { a * b } else { 0.0 }
+    pick((a * b).abs() < f64::INFINITY, a * b, 0.0)
+}
+
+fn add_all(to: &mut [f64], amounts: &[f64]) {
+    vectorised!({ to.iter_mut().zip(amounts).for_each(|(to, amount)| *to += amount) });
 }
 
 impl<'a> Linearised<'a> {
@@ -56,7 +67,7 @@ impl<'a> Linearised<'a> {
     pub fn new(formula: &'a Formula, inputs: &'a [Tensor], root: Id, range: Range<usize>) -> Option<Self> {
         let demand = Demand::window(formula, root, range.clone());
         let [mut is_step, mut follows_a_step] = [0, 1].map(|_| vec![false; formula.nodes.len()]);
-        let mut kept = Vec::new();
+        let mut elements = 0;
         for (id, node) in formula.ancestry(&[root]).filter(|(id, _)| !demand.0[*id].is_empty()) {
             is_step[id] = match node.op {
                 Op::Factorize(_) | Op::Scan { fold: Fold::Product | Fold::Max | Fold::Min, .. } => return None,
@@ -65,13 +76,13 @@ impl<'a> Linearised<'a> {
             };
             follows_a_step[id] = is_step[id] || (!node.integer && node.args.iter().any(|&arg| follows_a_step[arg]));
             if !node.args.is_empty() && (!node.is_fused() || (follows_a_step[id] && node.map().is_some())) {
-                kept.push(id);
+                elements += demand.0[id].len();
             }
         }
-        (kept.iter().map(|&id| demand.0[id].len()).sum::<usize>() <= MOST_KEPT).then_some(())?;
-        let mut evaluation = Evaluation::empty(formula, inputs, Exact, demand);
-        for id in kept {
-            evaluation.stored[id] = Some(Arc::new(evaluation.compute(id)));
+        (elements <= MOST_ELEMENTS).then_some(())?;
+        let mut evaluation = Evaluation::empty(formula, inputs, Exact, demand.clone());
+        for stage in Schedule::under(formula, &[root], &demand).stages {
+            evaluation.stored[stage.node] = Some(Arc::new(evaluation.compute(stage.node)));
         }
         Some(Self { evaluation, root, range, is_step, follows_a_step })
     }
@@ -84,7 +95,7 @@ impl<'a> Linearised<'a> {
     /// constant has one element, and is visited for each of its uses.
     pub fn pull_back(&self, upstream: &[f64], mut visit: impl FnMut(Id, usize, &[f64])) {
         let (formula, wanted) = (self.evaluation.formula, &self.evaluation.wanted);
-        let mut adjoints = Adjoints { wanted, all: vec![Vec::new(); formula.nodes.len()] };
+        let mut adjoints = Adjoints { wanted, all: formula.nodes.iter().map(|_| Buffer::default()).collect() };
         let (seed, first) = adjoints.of(self.root);
         seed[self.range.start - first..][..upstream.len()].copy_from_slice(upstream);
         for id in (0..=self.root).rev() {
@@ -95,14 +106,28 @@ impl<'a> Linearised<'a> {
             match formula.nodes[id].op {
                 Op::Map(map) => self.through_map(id, map, &own, &mut adjoints, &mut visit),
                 Op::Contract => self.through_product(id, &own, &mut adjoints),
+                Op::Splice { axis, ref segments } => self.through_splice(id, (axis, segments), &own, &mut adjoints),
+                Op::View(ref layout) if !self.is_step[id] && self.is_only_reshaped(id, layout, &adjoints) => {
+                    adjoints.all[formula.nodes[id].args[0]] = own;
+                    continue;
+                }
                 _ => self.through_indices(id, &own, &mut adjoints),
             }
             if self.is_step[id] {
-                let values = self.values(id, wanted[id].clone());
-                own.iter_mut().zip(values.span().values()).for_each(|(own, &value)| *own = product(*own, value));
+                let all = Run::range(wanted[id].start, own.len());
+                Tape::new(&self.evaluation, id).machine().read_long(all, |at, values| {
+                    let pairs = own[at..].iter_mut().zip(values.values());
+                    vectorised!({ pairs.for_each(|(own, &value)| *own = product(*own, value)) });
+                });
                 visit(id, wanted[id].start, &own);
             }
         }
+    }
+
+    /// Whether a view's derivatives are all that its argument has so far, element for element.
+    fn is_only_reshaped(&self, id: Id, layout: &Layout, adjoints: &Adjoints) -> bool {
+        let (arg, wanted) = (self.evaluation.formula.nodes[id].args[0], &self.evaluation.wanted);
+        layout.is_identity() && wanted[id] == wanted[arg] && self.follows_a_step[arg] && adjoints.all[arg].is_empty()
     }
 
     fn through_map(
@@ -114,26 +139,33 @@ impl<'a> Linearised<'a> {
         visit: &mut impl FnMut(Id, usize, &[f64]),
     ) {
         let (nodes, range) = (&self.evaluation.formula.nodes, &self.evaluation.wanted[id]);
-        let blocks: Vec<Block> =
-            nodes[id].args.iter().chain([&id]).map(|&arg| self.values(arg, range.clone())).collect();
-        let (args, mut slopes) = (blocks.iter().map(|block| block.span().values()).collect::<Vec<_>>(), own.to_vec());
-        for (which, &arg) in nodes[id].args.iter().enumerate() {
-            let constant = nodes[arg].constant().filter(|_| !nodes[arg].integer);
-            if !self.follows_a_step[arg] && constant.is_none() {
-                continue;
+        let tapes: Vec<_> = nodes[id].args.iter().chain([&id]).map(|&arg| Tape::new(&self.evaluation, arg)).collect();
+        let mut machines: Vec<_> = tapes.iter().map(Tape::machine).collect();
+        let constant = |arg: Id| nodes[arg].constant().filter(|_| !nodes[arg].integer);
+        let (Aligned(slopes), mut totals) = (&mut Aligned([0.0; BLOCK]), [0.0; 3]);
+        for (own, start) in own.chunks(BLOCK).zip(range.clone().step_by(BLOCK)) {
+            let read = machines.iter_mut().map(|machine| machine.read(&[Run::range(start, own.len())]).values());
+            let (args, slopes) = (read.collect::<Vec<_>>(), &mut slopes[..own.len()]);
+            for (which, &arg) in nodes[id].args.iter().enumerate() {
+                if !self.follows_a_step[arg] && constant(arg).is_none() {
+                    continue;
+                }
+                match map {
+                    // The slopes of these say how errors pass, and not how values do.
+                    Map::Settled | Map::Doubted => slopes.fill(f64::from(which == 0)),
+                    _ => map.slopes(which, &args, slopes),
+                }
+                vectorised!({ slopes.iter_mut().zip(own).for_each(|(slope, &own)| *slope = product(*slope, own)) });
+                if constant(arg).is_some() {
+                    totals[which] += total_of(slopes, |passed| passed);
+                } else {
+                    let (to, first) = adjoints.of(arg);
+                    add_all(&mut to[start - first..], slopes);
+                }
             }
-            match map {
-                // The slopes of these say how errors pass, and not how values do.
-                Map::Settled | Map::Doubted => slopes.fill(f64::from(which == 0)),
-                _ => map.slopes(which, &args, &mut slopes),
-            }
-            let passed = slopes.iter().zip(own).map(|(&slope, &own)| product(slope, own));
-            if let Some(value) = constant {
-                visit(arg, 0, &[product(passed.sum(), value)]);
-            } else {
-                let (to, first) = adjoints.of(arg);
-                to[range.start - first..].iter_mut().zip(passed).for_each(|(to, passed)| *to += passed);
-            }
+        }
+        for (&arg, total) in nodes[id].args.iter().zip(totals) {
+            constant(arg).into_iter().for_each(|value| visit(arg, 0, &[product(total, value)]));
         }
     }
 
@@ -159,7 +191,16 @@ impl<'a> Linearised<'a> {
         }
     }
 
-    /// For the nodes whose elements are copies or sums of their arguments' elements.
+    fn through_splice(&self, id: Id, (axis, segments): (usize, &[Segment]), own: &[f64], adjoints: &mut Adjoints) {
+        let (formula, range) = (self.evaluation.formula, &self.evaluation.wanted[id]);
+        for (at, part, from) in copies(formula, id, (axis, segments), range).filter(|copy| self.follows_a_step[copy.1])
+        {
+            let (to, first) = adjoints.of(part);
+            add_all(&mut to[from.start - first..], &own[at - range.start..][..from.len()]);
+        }
+    }
+
+    /// For the other nodes whose elements are copies or sums of their arguments' elements.
     fn through_indices(&self, id: Id, own: &[f64], adjoints: &mut Adjoints) {
         let (nodes, wanted) = (&self.evaluation.formula.nodes, &self.evaluation.wanted);
         let (node, range) = (&nodes[id], wanted[id].clone());
@@ -174,18 +215,26 @@ impl<'a> Linearised<'a> {
             let mut add = |index: usize, amount: f64| to[index - first] += amount;
             match node.op {
                 Op::View(ref layout) => {
-                    let mut own = own.iter();
+                    let mut rest = own;
                     layout.carry(Run::range(range.start, range.len()), |run| {
-                        run.indices().zip(&mut own).for_each(|(index, &amount)| add(index, amount));
+                        let own = rest.split_off(..run.len).unwrap_or_default();
+                        match run.step {
+                            0 => to[run.start - first] += total_of(own, |amount| amount),
+                            1 => add_all(&mut to[run.start - first..], own),
+                            _ => run.indices().zip(own).for_each(|(index, amount)| to[index - first] += amount),
+                        }
                     });
                 }
-                Op::Splice { axis, ref segments } => {
-                    let (_, size, inner) = node.around(axis);
-                    for (index, amount) in elements() {
-                        let along = index / inner % size;
-                        let segment = segments[segments.partition_point(|segment| segment.at <= along) - 1];
-                        if segment.part == which {
-                            add(moved((id, index), axis, arg, segment.run.at(along - segment.at)), amount);
+                Op::Reduce { fold: Fold::Sum, axis } => {
+                    let ((_, size, inner), mut rest) = (nodes[arg].around(axis), own);
+                    while !rest.is_empty() {
+                        let index = range.end - rest.len();
+                        let own = rest.split_off(..rest.len().min(inner - index % inner)).unwrap_or_default();
+                        let terms =
+                            to.get_mut(moved((id, index), axis, arg, 0).wrapping_sub(first)..).unwrap_or_default();
+                        match own {
+                            [amount] if inner == 1 => terms.iter_mut().take(size).for_each(|to| *to += amount),
+                            _ => terms.chunks_mut(inner).take(size).for_each(|row| add_all(row, own)),
                         }
                     }
                 }
@@ -196,7 +245,6 @@ impl<'a> Linearised<'a> {
                         let places = (moved((id, index), axis, arg, 0)..).step_by(inner).take(size);
                         let mut terms = places.map(|place| (place, terms.span().values()[place - first]));
                         match fold {
-                            Fold::Sum => terms.for_each(|(place, _)| add(place, amount)),
                             Fold::Product => terms.for_each(|(place, term)| add(place, product(amount, result / term))),
                             _ => terms.find(|term| term.1 == result).into_iter().for_each(|term| add(term.0, amount)),
                         }

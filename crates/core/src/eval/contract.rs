@@ -1,7 +1,7 @@
 //! Matrix products, a tile of the result at a time. Factors are pulled in pieces, so the patches of a
 //! convolution never exist whole.
 
-use std::sync::Mutex;
+use std::sync::{Mutex, PoisonError};
 
 use rayon::prelude::*;
 
@@ -9,10 +9,13 @@ use super::Evaluation;
 use super::tape::{Machine, Tape};
 use crate::arithmetic::{Arithmetic, Factors};
 use crate::formula::{Id, Op};
-use crate::tensor::block::{Block, Span};
+use crate::tensor::block::{Block, Span, write_chunk};
 use crate::tensor::layout::{Layout, Run};
 
 const TILE: usize = 512;
+
+/// A result of up to so many elements is one tile, which is computed where it is stored.
+const WHOLE: usize = 1 << 17;
 
 /// The most terms of a sum that one piece of the factors holds, unless an arithmetic asks for more.
 const DEPTH: usize = 256;
@@ -30,22 +33,30 @@ struct Factor<'a, A> {
     /// Its columns lie together in memory, as those of `weight.T` do.
     is_transposed: bool,
     piece: Block,
-    columns: Block,
+    turned: Block,
 }
 
 impl<A: Arithmetic> Factor<'_, A> {
-    /// A rectangle from element `first` on, in row-major order. The factor's rows are `width` long.
-    fn read(&mut self, first: usize, width: usize, [rows, columns]: [usize; 2]) -> Span<'_> {
+    /// A rectangle from element `first` on, with the distances between its rows and between its columns. The
+    /// factor's rows are `width` long.
+    fn read(&mut self, first: usize, width: usize, [rows, columns]: [usize; 2]) -> [usize; 2] {
         self.piece.reserve(self.planes, rows * columns);
         if self.is_transposed && rows >= FEWEST_TURNED {
-            self.columns.reserve(self.planes, rows * columns);
             let runs = (first..first + columns).map(|start| Run { start, step: width as isize, len: rows });
-            self.machine.read_into(runs, &mut self.columns);
-            self.piece.transpose_from(self.columns.span(), rows);
-        } else {
-            self.machine.read_into((0..rows).map(|row| Run::range(first + row * width, columns)), &mut self.piece);
+            self.machine.read_into(runs, &mut self.piece);
+            return [1, rows];
         }
-        self.piece.span()
+        self.machine.read_into((0..rows).map(|row| Run::range(first + row * width, columns)), &mut self.piece);
+        [columns, 1]
+    }
+
+    fn in_row_major_order(&mut self, steps: [usize; 2]) -> Span<'_> {
+        if steps[1] == 1 {
+            return self.piece.span();
+        }
+        self.turned.reserve(self.planes, self.piece.len());
+        self.turned.transpose_from(self.piece.span(), steps[1]);
+        self.turned.span()
     }
 }
 
@@ -56,6 +67,16 @@ struct Tile<'a, 'b, A> {
     batch: usize,
     rows: (usize, usize),
     columns: (usize, usize),
+}
+
+impl<A: Arithmetic> Tile<'_, '_, A> {
+    fn read(&mut self, first: usize, depth: usize) -> [[usize; 2]; 2] {
+        let ([m, k, n], [left, right]) = (self.sizes, &mut *self.factors);
+        [
+            left.read((self.batch * m + self.rows.0) * k + first, k, [self.rows.1, depth]),
+            right.read((self.batch * k + first) * n + self.columns.0, n, [depth, self.columns.1]),
+        ]
+    }
 }
 
 impl<A: Arithmetic> Factors for Tile<'_, '_, A> {
@@ -73,12 +94,13 @@ impl<A: Arithmetic> Factors for Tile<'_, '_, A> {
     }
 
     fn piece(&mut self, first: usize, depth: usize) -> [Span<'_>; 2] {
-        let [m, k, n] = self.sizes;
-        let [left, right] = &mut *self.factors;
-        [
-            left.read((self.batch * m + self.rows.0) * k + first, k, [self.rows.1, depth]),
-            right.read((self.batch * k + first) * n + self.columns.0, n, [depth, self.columns.1]),
-        ]
+        let (steps, [left, right]) = (self.read(first, depth), &mut *self.factors);
+        [left.in_row_major_order(steps[0]), right.in_row_major_order(steps[1])]
+    }
+
+    fn strided_piece(&mut self, first: usize, depth: usize) -> [(Span<'_>, [usize; 2]); 2] {
+        let steps = self.read(first, depth);
+        [0, 1].map(|which| (self.factors[which].piece.span(), steps[which]))
     }
 }
 
@@ -107,9 +129,9 @@ impl<A: Arithmetic> Evaluation<'_, A> {
         let wanted = &self.wanted[id];
         let (first_batch, top) = (wanted.start / (m * n), wanted.start / n % m);
         let (batches, tall) = (wanted.len().div_ceil(m * n), m.min(wanted.len() / n));
-        let (height, width) = (even(tall, TILE), even(n, (TILE * 64 / tall).clamp(TILE, 4096)));
+        let height = even(tall, if n > TILE || k > 4 * TILE { TILE } else { TILE / 2 });
+        let width = if tall * n <= WHOLE { n } else { even(n, (TILE * 64 / tall).clamp(TILE, 4096)) };
         let (down, across) = (tall.div_ceil(height), n.div_ceil(width));
-        let result = Mutex::new(Block::new(planes, wanted.len()));
         let is_transposed = [(0, k), (1, n)].map(|(which, width)| {
             let step = |step: usize| self.step_in_memory(node.args[which], step as isize, FURTHEST_SOURCE);
             step(width) == Some(1) && step(1).is_some_and(|step| step > 1)
@@ -119,25 +141,39 @@ impl<A: Arithmetic> Evaluation<'_, A> {
             planes: self.arithmetic.planes_of(node.args[which]),
             is_transposed: is_transposed[which],
             piece: Block::default(),
-            columns: Block::default(),
+            turned: Block::default(),
         };
         let start = || [0, 1].map(factor);
-        (0..batches * down * across).into_par_iter().for_each_init(start, |factors, tile| {
-            let (batch, row, column) =
-                (first_batch + tile / (down * across), top + tile / across % down * height, tile % across * width);
+        let tile = |factors: &mut _, (batch, row, column): (usize, usize, usize), out: &mut [&mut [f64]]| {
             let (rows, columns) = ((row, height.min(top + tall - row)), (column, width.min(n - column)));
-            let mut out = Block::new(planes, rows.1 * columns.1);
-            if let Some(bias) = &bias {
-                let lines = (row..row + rows.1).map(|line| Run::range((batch * m + line) * n + column, columns.1));
-                bias.machine().read_into(lines, &mut out);
+            if let Some(mut bias) = bias.as_ref().map(Tape::machine) {
+                for line in 0..rows.1 {
+                    let run = Run::range((batch * m + row + line) * n + column, columns.1);
+                    bias.read_long(run, |at, span| write_chunk(out, line * columns.1 + at, span));
+                }
             }
-            self.arithmetic.contract(id, &mut Tile { factors, sizes: [m, k, n], batch, rows, columns }, &mut out);
-            let mut result = result.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
-            for line in 0..rows.1 {
-                let at = (batch * m + row + line) * n + column - wanted.start;
-                result.write(at, out.span().slice(line * columns.1, columns.1));
+            self.arithmetic.contract(id, &mut Tile { factors, sizes: [m, k, n], batch, rows, columns }, out);
+        };
+        let place = |band: usize| (first_batch + band / down, top + band % down * height);
+        let first_of = |(batch, row): (usize, usize)| (batch * m + row) * n - wanted.start;
+        if across == 1 {
+            let firsts: Vec<usize> = (0..batches * down).map(place).map(first_of).collect();
+            return Block::from_stretches(planes, wanted.len(), &firsts, start, |factors, first, out| {
+                let line = (wanted.start + first) / n;
+                tile(factors, (line / m, line % m, 0), out)
+            });
+        }
+        let result = Mutex::new(Block::to_overwrite(planes, wanted.len()));
+        (0..batches * down * across).into_par_iter().for_each_init(start, |factors, nth| {
+            let ((batch, row), column) = (place(nth / across), nth % across * width);
+            let (rows, columns) = (height.min(top + tall - row), width.min(n - column));
+            let mut out = Block::new(planes, rows * columns);
+            tile(factors, (batch, row, column), &mut out.planes_mut().collect::<Vec<_>>());
+            let mut result = result.lock().unwrap_or_else(PoisonError::into_inner);
+            for line in 0..rows {
+                result.write(first_of((batch, row + line)) + column, out.span().slice(line * columns, columns));
             }
         });
-        result.into_inner().unwrap_or_else(|poisoned| poisoned.into_inner())
+        result.into_inner().unwrap_or_else(PoisonError::into_inner)
     }
 }

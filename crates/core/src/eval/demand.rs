@@ -11,6 +11,14 @@ const NODE_WORK: usize = 4096;
 #[derive(Clone)]
 pub(crate) struct Demand(pub(super) Vec<Range<usize>>);
 
+#[derive(Clone, Copy, PartialEq)]
+enum Widening {
+    Least,
+    FromZero,
+    /// Splices and gathers work on whole slabs.
+    Slabs,
+}
+
 /// The groups of `size` elements that a stretch touches.
 fn groups(range: &Range<usize>, size: usize) -> Range<usize> {
     range.start / size..range.end.div_ceil(size)
@@ -33,9 +41,10 @@ fn slab(node: &Node, axis: usize) -> usize {
     node.shape[axis..].iter().product()
 }
 
-/// What the interpreter computes in order to have `wanted`.
-fn computed(node: &Node, wanted: Range<usize>) -> Range<usize> {
+/// What is computed in order to have `wanted`.
+fn computed(node: &Node, wanted: Range<usize>, widening: Widening) -> Range<usize> {
     let together = match node.op {
+        Op::Gather { axis } if widening == Widening::Slabs => slab(node, axis),
         Op::Scan { axis, .. } | Op::Scatter { axis, .. } | Op::Select { axis, .. } => slab(node, axis),
         Op::Factorize(_) => node.count(),
         Op::Contract if groups(&wanted, slab(node, 1)).len() == 1 => node.shape[2],
@@ -45,17 +54,22 @@ fn computed(node: &Node, wanted: Range<usize>) -> Range<usize> {
     elements(groups(&wanted, together), together)
 }
 
-/// The positions of one part that a stretch of a spliced axis takes.
-fn positions_in(segments: &[Segment], part: usize, along: Range<usize>) -> Range<usize> {
-    let mut positions = 0..0;
-    for Segment { at, run, .. } in segments.iter().filter(|segment| segment.part == part) {
-        let shared = along.start.max(*at)..along.end.min(at + run.len);
-        if !shared.is_empty() {
-            let [first, last] = [shared.start, shared.end - 1].map(|position| run.at(position - at));
-            include(&mut positions, first.min(last)..first.max(last) + 1);
+/// What some elements of a splice read of each part, if they lie in one slab.
+fn read_of_parts(formula: &Formula, node: &Node, own: &Range<usize>, wanted: &mut [Range<usize>]) -> Option<()> {
+    let Op::Splice { axis, ref segments } = node.op else { return None };
+    let (size, inner) = (slab(node, axis), slab(node, axis + 1));
+    (groups(own, size).len() == 1).then_some(())?;
+    let along = groups(&(own.start % size..(own.end - 1) % size + 1), inner);
+    for &Segment { at, part, run } in &segments[segments.partition_point(|segment| segment.at <= along.start) - 1..] {
+        let shared = along.start.max(at)..along.end.min(at + run.len);
+        if shared.is_empty() {
+            break;
         }
+        let [first, last] = [shared.start, shared.end - 1].map(|position| run.at(position - at));
+        let before = own.start / size * formula.nodes[node.args[part]].shape[axis];
+        include(&mut wanted[node.args[part]], elements(before + first.min(last)..before + first.max(last) + 1, inner));
     }
-    positions
+    Some(())
 }
 
 /// What some elements of a node read of `source`, its `nth` argument.
@@ -64,12 +78,6 @@ fn read(node: &Node, own: &Range<usize>, nth: usize, source: &Node) -> Range<usi
     match (&node.op, nth) {
         (Op::Map(_), _) | (Op::Gather { .. }, 1) | (Op::Contract, 2) => own.clone(),
         (Op::View(layout), _) => layout.hull(own),
-        (Op::Splice { axis, segments }, _) if groups(own, slab(node, *axis)).len() == 1 => {
-            let (inner, first) = (slab(node, axis + 1), by_slabs(*axis).start);
-            let along = groups(&(own.start % slab(node, *axis)..(own.end - 1) % slab(node, *axis) + 1), inner);
-            let part = elements(positions_in(segments, nth, along), inner);
-            first + part.start..first + part.end
-        }
         (Op::Contract, 0) => by_slabs(2),
         (Op::Contract, _) => by_slabs(1),
         (Op::Splice { axis, .. } | Op::Reduce { axis, .. } | Op::Scan { axis, .. }, _)
@@ -85,26 +93,36 @@ impl Demand {
 
     /// `roots` pairs each node with how many of its first elements are read. Every stretch starts at zero.
     pub fn of(formula: &Formula, roots: impl IntoIterator<Item = (Id, usize)>) -> Self {
-        Self::covering(formula, roots.into_iter().map(|(root, count)| (root, 0..count)), true)
+        Self::covering(formula, roots.into_iter().map(|(root, count)| (root, 0..count)), Widening::FromZero)
     }
 
     pub fn window(formula: &Formula, root: Id, range: Range<usize>) -> Self {
         Self::windows(formula, [(root, range)])
     }
 
-    pub(super) fn windows(formula: &Formula, roots: impl IntoIterator<Item = (Id, Range<usize>)>) -> Self {
-        Self::covering(formula, roots.into_iter(), false)
+    pub fn windows(formula: &Formula, roots: impl IntoIterator<Item = (Id, Range<usize>)>) -> Self {
+        Self::covering(formula, roots.into_iter(), Widening::Least)
     }
 
-    fn covering(formula: &Formula, roots: impl Iterator<Item = (Id, Range<usize>)>, from_zero: bool) -> Self {
+    /// For an executor of whole tensors.
+    pub(super) fn in_slabs(formula: &Formula, roots: &[(Id, Range<usize>)]) -> Self {
+        Self::covering(formula, roots.iter().cloned(), Widening::Slabs)
+    }
+
+    fn covering(formula: &Formula, roots: impl Iterator<Item = (Id, Range<usize>)>, widening: Widening) -> Self {
         let (nodes, mut wanted) = (&formula.nodes, vec![0..0; formula.nodes.len()]);
         roots.for_each(|(root, range)| include(&mut wanted[root], range));
         for (id, node) in nodes.iter().enumerate().rev() {
-            let own = if from_zero { 0 } else { wanted[id].start }..wanted[id].end.min(node.count());
-            wanted[id] = if own.is_empty() { 0..0 } else { computed(node, own) };
+            let own =
+                if widening == Widening::FromZero { 0 } else { wanted[id].start }..wanted[id].end.min(node.count());
+            wanted[id] = if own.is_empty() { 0..0 } else { computed(node, own, widening) };
             let own = wanted[id].clone();
-            for (nth, &arg) in node.args.iter().enumerate().filter(|_| !own.is_empty()) {
-                include(&mut wanted[arg], read(node, &own, nth, &nodes[arg]));
+            if !own.is_empty()
+                && (widening == Widening::Slabs || read_of_parts(formula, node, &own, &mut wanted).is_none())
+            {
+                for (nth, &arg) in node.args.iter().enumerate() {
+                    include(&mut wanted[arg], read(node, &own, nth, &nodes[arg]));
+                }
             }
         }
         Self(wanted)
@@ -124,13 +142,14 @@ impl Demand {
 
     /// Roughly the element operations of an evaluation of `root`.
     pub fn total_work(&self, formula: &Formula, root: Id) -> usize {
-        self.work_of_all(formula, &[root])
+        self.work_of_all(formula, &[root], NODE_WORK)
     }
 
-    pub(super) fn work_of_all(&self, formula: &Formula, roots: &[Id]) -> usize {
+    /// The same for several roots, where setting a node up costs `setup`.
+    pub fn work_of_all(&self, formula: &Formula, roots: &[Id], setup: usize) -> usize {
         // A matrix product does many operations at once.
         let of_node =
-            |(id, node): (Id, &Node)| self.work(formula, id) / if node.op == Op::Contract { 16 } else { 1 } + NODE_WORK;
+            |(id, node): (Id, &Node)| self.work(formula, id) / if node.op == Op::Contract { 16 } else { 1 } + setup;
         formula.ancestry(roots).map(of_node).sum()
     }
 }

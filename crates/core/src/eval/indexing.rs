@@ -1,12 +1,13 @@
-//! Scatters and selections: the nodes whose addresses depend on data.
+//! Scatters and selections, whose addresses depend on data, and splices of many parts.
 
 use std::cmp::Ordering;
+use std::ops::Range;
 
 use super::Evaluation;
 use super::reduce::Reader;
 use super::tape::Tape;
 use crate::arithmetic::{Arithmetic, doubtful_index};
-use crate::formula::Id;
+use crate::formula::{Formula, Id, Segment};
 use crate::tensor::TASK;
 use crate::tensor::block::write_chunk;
 use crate::tensor::block::{Block, Span};
@@ -24,7 +25,45 @@ fn ascending(a: f64, b: f64) -> Ordering {
     a.partial_cmp(&b).unwrap_or_else(|| a.is_nan().cmp(&b.is_nan()))
 }
 
+/// A stretch of a splice, a segment at a time: an index in it, and the part and the elements that are copied there.
+pub(super) fn copies<'a>(
+    formula: &'a Formula,
+    id: Id,
+    (axis, segments): (usize, &'a [Segment]),
+    wanted: &'a Range<usize>,
+) -> impl Iterator<Item = (usize, Id, Range<usize>)> + 'a {
+    let (_, size, inner) = formula.nodes[id].around(axis);
+    let slabs = wanted.start / (size * inner)..wanted.end.div_ceil(size * inner);
+    segments.iter().flat_map(move |&Segment { at, part, run }| {
+        let (part, together) = (formula.nodes[id].args[part], if run.step == 1 { run.len } else { 1 });
+        let places = slabs.clone().flat_map(move |slab| (0..run.len).step_by(together).map(move |nth| (slab, nth)));
+        places.filter_map(move |(slab, nth)| {
+            let (to, from) =
+                ((slab * size + at + nth) * inner, (slab * formula.nodes[part].shape[axis] + run.at(nth)) * inner);
+            let needed = to.max(wanted.start)..(to + together * inner).min(wanted.end);
+            (!needed.is_empty()).then(|| (needed.start, part, from + needed.start - to..from + needed.end - to))
+        })
+    })
+}
+
 impl<A: Arithmetic> Evaluation<'_, A> {
+    pub(super) fn join(&self, id: Id, axis: usize, segments: &[Segment]) -> Block {
+        let wanted = &self.wanted[id];
+        let (mut out, mut copies) = (
+            Block::to_overwrite(self.arithmetic.planes_of(id), wanted.len()),
+            copies(self.formula, id, (axis, segments), wanted).peekable(),
+        );
+        while let Some(&(_, part, _)) = copies.peek() {
+            let tape = Tape::new(self, part);
+            let mut machine = tape.machine();
+            while let Some((to, _, from)) = copies.next_if(|copy| copy.1 == part) {
+                machine
+                    .read_long(Run::range(from.start, from.len()), |at, span| out.write(to - wanted.start + at, span));
+            }
+        }
+        out
+    }
+
     pub(super) fn scatter(&self, id: Id, axis: usize, add: bool) -> Block {
         let (node, planes) = (&self.formula.nodes[id], self.arithmetic.planes());
         let tapes = [0, 1, 2].map(|which| Tape::new(self, node.args[which]));

@@ -9,15 +9,16 @@ mod demand;
 mod indexing;
 mod outputs;
 mod parts;
+mod program;
 mod reduce;
 mod replay;
 mod schedule;
 mod slices;
+mod staging;
 mod tape;
 mod windows;
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use rayon::prelude::*;
@@ -25,21 +26,24 @@ use rayon::prelude::*;
 pub(crate) use adjoint::Linearised;
 pub(crate) use demand::Demand;
 pub(crate) use indexing::rank;
+pub use program::{Executor, ExecutorTraits, Program};
 pub(crate) use replay::{Replay, Unedited};
 pub(crate) use schedule::Schedule;
 pub(crate) use slices::Slices;
-pub(crate) use windows::Windows;
+pub(crate) use staging::Staging;
+pub(crate) use windows::{WHOLE_SHARE, Windows};
 
 use crate::arithmetic::Arithmetic;
 use crate::formula::{Formula, Id, Matrices, Op};
+use crate::machine::supervisor::{memory_allowed, size_in_words};
 use crate::tensor::block::{self, Block, Span};
 use crate::tensor::layout::{Run, push_run};
 use crate::tensor::{BLOCK, TASK};
 use crate::{DType, Result, Tensor, ensure};
 use tape::{Machine, Tape};
 
-/// The most memory that stored nodes may take at once.
-const MEMORY_LIMIT: usize = 12 << 30;
+/// A stretch of a node's elements.
+pub(crate) type Window = (Id, Range<usize>);
 
 pub(crate) struct Evaluation<'a, A> {
     formula: &'a Formula,
@@ -58,6 +62,14 @@ pub(crate) struct Kept {
 }
 
 impl Kept {
+    /// For windows that another executor has computed.
+    pub fn of_windows(formula: &Formula, all: impl IntoIterator<Item = (Window, Block)>) -> Self {
+        let mut kept = Self { wanted: vec![0..0; formula.nodes.len()], stored: vec![None; formula.nodes.len()] };
+        all.into_iter()
+            .for_each(|((id, range), block)| (kept.wanted[id], kept.stored[id]) = (range, Some(block.into())));
+        kept
+    }
+
     pub fn bytes(&self) -> usize {
         self.stored.iter().flatten().map(|block| 8 * block.span().planes * block.len()).sum()
     }
@@ -66,51 +78,32 @@ impl Kept {
 impl<'a, A: Arithmetic + Clone> Evaluation<'a, A> {
     /// Computes and stores what is needed to read the roots.
     pub fn new(formula: &'a Formula, inputs: &'a [Tensor], arithmetic: A, roots: &[Id]) -> Result<Self> {
-        Self::within_limit(formula, inputs, arithmetic, roots, Demand::whole(formula))
+        let whole: Vec<Window> = roots.iter().map(|&root| (root, 0..formula.nodes[root].count())).collect();
+        Self::windows(formula, inputs, arithmetic, &whole)
     }
 
     /// Computes and stores what is needed to read a stretch of one root.
-    pub fn window(
-        formula: &'a Formula,
-        inputs: &'a [Tensor],
-        arithmetic: A,
-        (root, range): (Id, Range<usize>),
-    ) -> Result<Self> {
-        Self::within_limit(formula, inputs, arithmetic, &[root], Demand::window(formula, root, range))
+    pub fn window(formula: &'a Formula, inputs: &'a [Tensor], arithmetic: A, window: Window) -> Result<Self> {
+        Self::windows(formula, inputs, arithmetic, &[window])
     }
 
     /// The same for a stretch of each of several roots.
-    pub fn windows(
-        formula: &'a Formula,
-        inputs: &'a [Tensor],
-        arithmetic: A,
-        windows: &[(Id, Range<usize>)],
-    ) -> Result<Self> {
-        let roots: Vec<Id> = windows.iter().map(|window| window.0).collect();
-        Self::within_limit(formula, inputs, arithmetic, &roots, Demand::windows(formula, windows.iter().cloned()))
+    pub fn windows(formula: &'a Formula, inputs: &'a [Tensor], arithmetic: A, windows: &[Window]) -> Result<Self> {
+        let staging = Staging::new(formula, windows, arithmetic.planes());
+        Self::staged(formula, inputs, arithmetic, &staging)
     }
 
-    fn within_limit(
-        formula: &'a Formula,
-        inputs: &'a [Tensor],
-        arithmetic: A,
-        roots: &[Id],
-        demand: Demand,
-    ) -> Result<Self> {
-        let schedule = Schedule::under(formula, roots, &demand);
-        let bytes = schedule.peak_of(&demand).saturating_mul(8 * arithmetic.planes());
+    pub fn staged(formula: &'a Formula, inputs: &'a [Tensor], arithmetic: A, staging: &Staging) -> Result<Self> {
+        let [needed, allowed] = [staging.bytes, memory_allowed()].map(size_in_words);
         ensure!(
-            bytes <= MEMORY_LIMIT,
-            TooLarge: "the truth needs {} GiB of intermediates; the limit is {}",
-            bytes >> 30,
-            MEMORY_LIMIT >> 30
+            staging.bytes <= memory_allowed(),
+            TooLarge: "the truth needs {needed} of intermediates, and the memory limit is {allowed}"
         );
         formula.check_inputs(inputs)?;
-        let parts = parts::parts(formula, &schedule, &demand, arithmetic.planes());
-        let mut evaluation = Self::empty(formula, inputs, arithmetic, demand);
-        match parts {
-            Some(parts) => evaluation.store_in_parts(&schedule.kept(), parts),
-            None => evaluation.store(&schedule, |_, compute| Arc::new(compute())),
+        let mut evaluation = Self::empty(formula, inputs, arithmetic, staging.demand.clone());
+        match &staging.parts {
+            Some(parts) => evaluation.store_in_parts(parts),
+            None => evaluation.store(&staging.schedule, |_, compute| Arc::new(compute())),
         }
         Ok(evaluation)
     }
@@ -153,9 +146,11 @@ impl<'a, A: Arithmetic> Evaluation<'a, A> {
         Self { formula, inputs, arithmetic, wanted, stored }
     }
 
-    /// Reads the same stored nodes, and computes the fused ones in another arithmetic with as many planes.
-    pub fn continued_in(&self, arithmetic: A) -> Self {
-        Self::resumed(self.formula, self.inputs, arithmetic, self.kept())
+    /// Some consecutive elements of a node where they are stored, if it is stored with every plane.
+    fn stored_run(&self, id: Id, run: Run) -> Option<Span<'_>> {
+        let (stored, planes) = (self.stored[id].as_ref()?.span(), self.arithmetic.planes());
+        (run.step == 1 && stored.planes >= planes)
+            .then(|| stored.slice(run.start - self.wanted[id].start, run.len).first_planes(planes))
     }
 
     fn compute(&self, id: Id) -> Block {
@@ -166,6 +161,9 @@ impl<'a, A: Arithmetic> Evaluation<'a, A> {
             Op::Contract => self.contract(id),
             Op::Scatter { axis, add } => self.scatter(id, axis, add),
             Op::Select { axis, descending } => self.select(id, axis, descending),
+            Op::Splice { axis, ref segments } if self.formula.nodes[id].args.len() > schedule::MOST_JOINED => {
+                self.join(id, axis, segments)
+            }
             _ if let Some(matrices) = Matrices::of(self.formula, id) => self.factorize(id, matrices),
             _ => self.stretch(id, self.wanted[id].clone(), self.arithmetic.planes_of(id)),
         }
@@ -207,30 +205,22 @@ impl<'a, A: Arithmetic> Evaluation<'a, A> {
             let mut runs = Vec::new();
             for (block, indices) in indices[start..][..chunk[0].len()].chunks(BLOCK).enumerate() {
                 runs.clear();
-                indices.iter().for_each(|&index| push_run(&mut runs, Run::range(index, 1)));
+                for stretch in indices.chunk_by(|a, b| a + 1 == *b) {
+                    push_run(&mut runs, Run::range(stretch[0], stretch.len()));
+                }
                 block::write_chunk(chunk, block * BLOCK, machine.read(&runs));
             }
         };
         Block::from_chunks(self.arithmetic.planes(), indices.len(), TASK / 4, || tape.machine(), fill)
     }
 
-    /// Passes every block of a node to `visit`, with its first index and the state of its task.
+    /// Passes every block of a window to `visit`, with its first index and the state of its task.
     /// Returns the tasks' states in order.
-    pub fn stream<T: Send + Default>(&self, id: Id, visit: impl Fn(&mut T, usize, Span) + Sync) -> Vec<T> {
-        self.stream_until((id, 0..self.formula.nodes[id].count()), &AtomicBool::new(false), visit)
-    }
-
-    /// Like [`Evaluation::stream`], for a stretch of the node. It starts no task once `stop` is set.
-    pub fn stream_until<T: Send + Default>(
-        &self,
-        (id, range): (Id, Range<usize>),
-        stop: &AtomicBool,
-        visit: impl Fn(&mut T, usize, Span) + Sync,
-    ) -> Vec<T> {
+    pub fn stream<T: Send + Default>(&self, (id, range): Window, visit: impl Fn(&mut T, usize, Span) + Sync) -> Vec<T> {
         let tape = Tape::new(self, id);
         let task = |machine: &mut Machine<A>, task: usize| {
             let (mut state, start) = (T::default(), range.start + task * TASK);
-            let len = if stop.load(Ordering::Relaxed) { 0 } else { TASK.min(range.end - start) };
+            let len = TASK.min(range.end - start);
             machine.read_long(Run::range(start, len), |at, span| visit(&mut state, start + at, span));
             state
         };

@@ -4,12 +4,15 @@ use rayon::prelude::*;
 
 use super::Evaluation;
 use super::tape::{Machine, Tape};
-use crate::arithmetic::{Arithmetic, MOST_PLANES, Scratch};
+use crate::arithmetic::{Arithmetic, ColumnTotals, MOST_PLANES, Totals};
 use crate::formula::{Fold, Id};
-use crate::tensor::block::write_chunk;
-use crate::tensor::block::{Block, Span};
+use crate::machine::simd::vectorised;
+use crate::tensor::block::{Block, Span, write_chunk};
 use crate::tensor::layout::Run;
 use crate::tensor::{BLOCK, TASK};
+
+/// From this length on, a line is searched for its largest term. Shorter ones are folded side by side.
+const SEARCHED: usize = 64;
 
 /// The lines of a tensor along one axis. A reduction has one result per line.
 #[derive(Clone, Copy)]
@@ -101,6 +104,17 @@ impl<A: Arithmetic> Evaluation<'_, A> {
     pub(super) fn reduce(&self, id: Id, fold: Fold, axis: usize) -> Block {
         let (node, planes) = (&self.formula.nodes[id], self.arithmetic.planes());
         let (tape, lines) = (Tape::new(self, node.args[0]), self.lines(node.args[0], axis));
+        match fold {
+            Fold::Sum if lines.side_by_side() => {
+                if let Some(sum_of) = self.arithmetic.sum_of_totals(id, lines.size) {
+                    return self.sums_down_columns(id, &tape, lines, sum_of);
+                }
+            }
+            Fold::Max | Fold::Min if lines.inner == 1 && lines.size >= SEARCHED => {
+                return self.extremes(id, fold, &tape, lines.size);
+            }
+            _ => {}
+        }
         let reader = || Reader::new(tape.machine(), lines, planes);
         let (height, width) = lines.tile();
         let chunk = height * (TASK / 4 / (height * lines.size.max(1))).max(1);
@@ -119,6 +133,74 @@ impl<A: Arithmetic> Evaluation<'_, A> {
                     write_chunk(out, at, folder.finish(&self.arithmetic, id, fold, group.1));
                 }
             }
+        })
+    }
+
+    /// Long columns are cut at fixed places and added up in parallel.
+    fn sums_down_columns(
+        &self,
+        id: Id,
+        tape: &Tape<A>,
+        lines: Lines,
+        sum_of: impl Fn(Totals) -> A::Sum + Sync,
+    ) -> Block {
+        let (wanted, planes) = (&self.wanted[id], self.arithmetic.planes_of(id));
+        let chunk = if lines.inner > BLOCK {
+            BLOCK
+        } else {
+            lines.inner * (TASK / 4 / (lines.inner * lines.size).max(1)).max(1)
+        };
+        let add_up = |machine: &mut Machine<A>, (line, width): (usize, usize), terms: std::ops::Range<usize>| {
+            let (mut totals, mut runs) = (ColumnTotals::new(planes, width), Vec::new());
+            for term in terms.clone().step_by(BLOCK / width) {
+                runs.clear();
+                let rows = term..terms.end.min(term + BLOCK / width);
+                runs.extend(rows.map(|term| Run::range(lines.run(line, term, 1).start, width)));
+                totals.add(machine.read(&runs).first_planes(planes));
+            }
+            totals
+        };
+        let fill = |machine: &mut Machine<A>, first: usize, out: &mut [&mut [f64]]| {
+            let mut at = 0;
+            while at < out[0].len() {
+                let line = wanted.start + first + at;
+                let width = (lines.inner - line % lines.inner).min(out[0].len() - at);
+                let rows = (4 * TASK / lines.inner.min(BLOCK)).max(1);
+                let piece = |machine: &mut Machine<A>, nth: usize| {
+                    add_up(machine, (line, width), nth * rows..lines.size.min((nth + 1) * rows))
+                };
+                let own = piece(machine, 0);
+                let later = (1..lines.size.div_ceil(rows)).into_par_iter().map_init(|| tape.machine(), piece);
+                let later: Vec<ColumnTotals> = if lines.size > rows { later.collect() } else { Vec::new() };
+                let totals = later.into_iter().fold(own, ColumnTotals::merge);
+                (0..width).for_each(|column| self.write_sum(id, &sum_of(totals.of(column)), out, at + column));
+                at += width;
+            }
+        };
+        Block::from_chunks(planes, wanted.len(), chunk, || tape.machine(), fill)
+    }
+
+    /// The largest or the smallest term of lines that lie together. Of each block only two terms are folded.
+    fn extremes(&self, id: Id, fold: Fold, tape: &Tape<A>, size: usize) -> Block {
+        let (wanted, planes) = (&self.wanted[id], self.arithmetic.planes());
+        let start = || (tape.machine(), Folder::new(planes, fold), Block::new(planes, 2 * BLOCK));
+        let chunk = (TASK / 4 / size).clamp(1, BLOCK);
+        Block::from_chunks(planes, wanted.len(), chunk, start, |(machine, folder, found), first, out| {
+            let count = out[0].len();
+            folder.lanes = 0;
+            for term in (0..size).step_by(BLOCK) {
+                for line in 0..count {
+                    let run = Run::range((wanted.start + first + line) * size + term, BLOCK.min(size - term));
+                    let terms = machine.read(&[run]);
+                    let best = best_of(terms.values(), if fold == Fold::Max { 1.0 } else { -1.0 });
+                    found.write(line, terms.slice(best, 1));
+                    found.write(count + line, terms.slice(self.arithmetic.rival(terms, best), 1));
+                }
+                for at in [0, count] {
+                    folder.take(&self.arithmetic, id, fold, found.span().slice(at, count));
+                }
+            }
+            write_chunk(out, 0, folder.finish(&self.arithmetic, id, fold, count));
         })
     }
 
@@ -202,11 +284,24 @@ impl<A: Arithmetic> Evaluation<'_, A> {
     }
 }
 
+/// The first of the terms that is NaN, or else the first that is largest when multiplied by `sign`.
+fn best_of(terms: &[f64], sign: f64) -> usize {
+    // Integers in the order of the numbers, which unlike floats are folded in vectors.
+    let rank = |term: f64| {
+        let bits = (term * sign + 0.0).to_bits() as i64;
+        if term.is_nan() { i64::MAX } else { bits ^ ((bits >> 63) & i64::MAX) }
+    };
+    vectorised!({
+        let best = terms.iter().fold(i64::MIN, |best, &term| best.max(rank(term)));
+        let places = terms.iter().enumerate().map(|(at, &term)| if rank(term) == best { at } else { usize::MAX });
+        places.fold(usize::MAX, usize::min)
+    })
+}
+
 /// Folds blocks of terms lane by lane with the arithmetic's own pointwise function.
 struct Folder {
     total: Block,
     next: Block,
-    scratch: Scratch,
     /// How many lanes hold terms.
     lanes: usize,
 }
@@ -214,7 +309,7 @@ struct Folder {
 impl Folder {
     fn new(planes: usize, fold: Fold) -> Self {
         let size = if fold == Fold::Sum { 0 } else { BLOCK };
-        Self { total: Block::new(planes, size), next: Block::new(planes, size), scratch: Scratch::new(size), lanes: 0 }
+        Self { total: Block::new(planes, size), next: Block::new(planes, size), lanes: 0 }
     }
 
     /// The first block of a line is its longest.
@@ -224,13 +319,7 @@ impl Folder {
             return self.total.write(0, terms);
         }
         self.next.resize(terms.len);
-        arithmetic.map(
-            id,
-            fold.step().0,
-            &[self.total.span().slice(0, terms.len), terms],
-            &mut self.next,
-            &mut self.scratch,
-        );
+        arithmetic.map(id, fold.step().0, &[self.total.span().slice(0, terms.len), terms], &mut self.next);
         if terms.len == self.total.len() {
             std::mem::swap(&mut self.total, &mut self.next);
         } else {
@@ -247,13 +336,7 @@ impl Folder {
             let (total, half) = (self.total.span(), self.lanes / lines / 2 * lines);
             self.lanes -= half;
             self.next.resize(half);
-            arithmetic.map(
-                id,
-                fold.step().0,
-                &[total.slice(0, half), total.slice(self.lanes, half)],
-                &mut self.next,
-                &mut self.scratch,
-            );
+            arithmetic.map(id, fold.step().0, &[total.slice(0, half), total.slice(self.lanes, half)], &mut self.next);
             self.total.write(0, self.next.span());
         }
         self.total.span().slice(0, lines)

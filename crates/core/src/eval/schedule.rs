@@ -4,7 +4,6 @@ use std::collections::HashSet;
 
 use super::Demand;
 use crate::formula::{Formula, Id, Op};
-use crate::tensor::TASK;
 
 pub(crate) struct Stage {
     pub node: Id,
@@ -29,6 +28,12 @@ const LONG_CHAIN: usize = 48;
 /// A chain that several sums read is stored from this length on, if it is small enough to stay in the caches.
 const SHARED_CHAIN: usize = 3;
 const CACHED: usize = 1 << 19;
+
+/// Storing a node takes as long as so many element operations.
+const STORING_WORK: usize = 1 << 13;
+
+/// A splice of more parts than this is assembled once. Reading it would visit each part for each block.
+pub(super) const MOST_JOINED: usize = 16;
 
 /// For each node, whether its users would compute it in several passes.
 fn read_in_several_passes(formula: &Formula, roots: &[Id]) -> Vec<bool> {
@@ -73,8 +78,9 @@ impl Schedule {
             let is_shared = several[id]
                 && own > 0
                 && chain[id] >= SHARED_CHAIN
-                && (TASK / 4..=CACHED).contains(&demand.0[id].len());
+                && (STORING_WORK / chain[id]..=CACHED).contains(&demand.0[id].len());
             let saves_work = is_shared
+                || node.args.len() > MOST_JOINED
                 || (reread[id] && chain[id] > 0)
                 || (uses[id] > 1 && chain[id] > LONG_CHAIN)
                 || chain[id] > 8 * LONG_CHAIN;

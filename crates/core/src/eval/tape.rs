@@ -1,14 +1,15 @@
 //! The fused part of a formula as a flat list of instructions.
 //!
 //! Indices flow from the result towards the inputs, as runs in *selections*; values flow back in
-//! *registers*. A node that is read under one selection is computed once.
+//! *registers*. A node that is read under one selection is computed once. A register serves again once its value is
+//! no longer needed, so that a long chain stays in the fastest cache.
 
-use std::collections::HashMap;
+use rustc_hash::FxHashMap as HashMap;
 
 use super::Evaluation;
-use crate::arithmetic::{Arithmetic, Scratch};
+use crate::arithmetic::Arithmetic;
 use crate::formula::{Id, Map, Node, Op, Segment};
-use crate::machine::threads::Cancellation;
+use crate::machine::supervisor::Supervisor;
 use crate::tensor::BLOCK;
 use crate::tensor::block::{Block, Span};
 use crate::tensor::layout::{Layout, Run, push_run, steps_within};
@@ -53,6 +54,21 @@ enum Computation {
     },
 }
 
+impl Instruction<'_> {
+    fn for_each_read(&mut self, mut visit: impl FnMut(&mut usize)) {
+        match self {
+            Self::Pick { index, .. } => visit(index),
+            Self::Compute { how: Computation::Map(_, args) | Computation::Join(args, _), .. } => {
+                args.iter_mut().for_each(visit)
+            }
+            Self::Compute { how: Computation::Gathered { value, index }, .. } => {
+                [value, index].into_iter().for_each(visit)
+            }
+            _ => {}
+        }
+    }
+}
+
 pub(super) struct Tape<'a, A> {
     evaluation: &'a Evaluation<'a, A>,
     instructions: Vec<Instruction<'a>>,
@@ -62,7 +78,7 @@ pub(super) struct Tape<'a, A> {
     capacity: usize,
     computed: HashMap<(Id, usize), usize>,
     viewed: HashMap<(&'a Layout, usize), usize>,
-    cancellation: Cancellation,
+    supervisor: Supervisor,
 }
 
 #[derive(Default, Clone)]
@@ -100,10 +116,41 @@ impl<'a, A: Arithmetic> Tape<'a, A> {
             capacity,
             computed,
             viewed,
-            cancellation: Cancellation::current(),
+            supervisor: Supervisor::current(),
         };
         tape.result = tape.compile(root, 0);
+        tape.share_registers();
         tape
+    }
+
+    /// Until now each value has had a register of its own.
+    fn share_registers(&mut self) {
+        let mut last_read = vec![0; self.registers];
+        for (nth, instruction) in self.instructions.iter_mut().enumerate() {
+            instruction.for_each_read(|register| last_read[*register] = nth);
+        }
+        last_read[self.result] = usize::MAX;
+        // A node without errors relies on its later planes staying zero, so it shares only with its own kind.
+        // A constant is loaded once, and shares with none.
+        let (mut free, mut places) = ([Vec::new(), Vec::new()], Vec::<(usize, Option<usize>)>::new());
+        self.registers = 0;
+        for (nth, instruction) in self.instructions.iter_mut().enumerate() {
+            if let Instruction::Compute { id, to, .. } = instruction {
+                let is_constant = self.evaluation.formula.nodes[*id].constant().is_some();
+                let kind = (!is_constant).then(|| usize::from(self.evaluation.arithmetic.planes_of(*id) > 1));
+                *to = kind.and_then(|kind| free[kind].pop()).unwrap_or(self.registers);
+                self.registers = self.registers.max(*to + 1);
+                places.push((*to, kind));
+            }
+            instruction.for_each_read(|register| {
+                let (place, kind) = &mut places[*register];
+                if let Some(kind) = kind.take_if(|_| last_read[*register] == nth) {
+                    free[kind].push(*place);
+                }
+                *register = *place;
+            });
+        }
+        self.result = places[self.result].0;
     }
 
     fn new_selections(&mut self, count: usize) -> usize {
@@ -155,7 +202,7 @@ impl<'a, A: Arithmetic> Tape<'a, A> {
             registers: (0..self.registers)
                 .map(|_| Block::new(self.evaluation.arithmetic.planes(), self.capacity))
                 .collect(),
-            scratch: Scratch::new(self.capacity),
+            borrowed: vec![None; self.registers],
             constants_loaded: false,
         }
     }
@@ -166,21 +213,26 @@ pub(super) struct Machine<'a, A> {
     tape: &'a Tape<'a, A>,
     selections: Vec<Selection>,
     registers: Vec<Block>,
-    scratch: Scratch,
+    /// For each register, the stretch of a stored node that stands in for it.
+    borrowed: Vec<Option<Span<'a>>>,
     constants_loaded: bool,
 }
 
 impl<A: Arithmetic> Machine<'_, A> {
+    fn register(&self, register: usize) -> Span<'_> {
+        self.borrowed[register].unwrap_or_else(|| self.registers[register].span())
+    }
+
     /// Evaluates at most a block of elements.
     pub fn read(&mut self, runs: &[Run]) -> Span<'_> {
-        self.tape.cancellation.unwind_if_cancelled();
+        self.tape.supervisor.stop_if_due();
         self.selections[0].clear();
         runs.iter().filter(|run| run.len > 0).for_each(|&run| self.selections[0].push(run));
         for instruction in &self.tape.instructions {
             self.execute(instruction);
         }
         self.constants_loaded = true;
-        self.registers[self.tape.result].span()
+        self.register(self.tape.result)
     }
 
     /// Evaluates a run of any length; `visit` gets each block with its position in the run.
@@ -230,7 +282,8 @@ impl<A: Arithmetic> Machine<'_, A> {
                 let (runs, out) = Self::derive(&mut self.selections, from, to, 1);
                 let ((_, picked, inner), size) = (node.around(axis), nodes[node.args[0]].shape[axis]);
                 let positions = runs.iter().flat_map(|run| run.indices());
-                for (position, &index) in positions.zip(self.registers[index].span().values()) {
+                let indices = self.borrowed[index].unwrap_or_else(|| self.registers[index].span());
+                for (position, &index) in positions.zip(indices.values()) {
                     let along = super::indexing::wrapped(index, size).unwrap_or(0);
                     out[0].push(Run::range((position / (picked * inner) * size + along) * inner + position % inner, 1));
                 }
@@ -240,34 +293,38 @@ impl<A: Arithmetic> Machine<'_, A> {
     }
 
     fn compute(&mut self, id: Id, how: &Computation, at: usize, to: usize) {
-        let evaluation = self.tape.evaluation;
-        let (earlier, later) = self.registers.split_at_mut(to);
-        let (out, selection) = (&mut later[0], &self.selections[at]);
+        let (evaluation, selection) = (self.tape.evaluation, &self.selections[at]);
+        self.borrowed[to] = if let [run] = selection.runs[..] { evaluation.stored_run(id, run) } else { None };
+        if self.borrowed[to].is_some() {
+            return;
+        }
+        let mut out = std::mem::take(&mut self.registers[to]);
         if let Some(value) = evaluation.formula.nodes[id].constant().filter(|_| !self.constants_loaded) {
             out.plane_mut(0).fill(value);
-            evaluation.arithmetic.leaf(id, out);
+            evaluation.arithmetic.leaf(id, &mut out);
         }
         out.resize(selection.len);
         match how {
             _ if selection.len == 0 => {}
-            Computation::Load => load(evaluation, id, &selection.runs, out),
+            Computation::Load => load(evaluation, id, &selection.runs, &mut out),
             Computation::Map(map, args) => {
-                let spans = [0, 1, 2].map(|which| earlier[args[which % args.len()]].span());
-                evaluation.arithmetic.map(id, *map, &spans[..args.len()], out, &mut self.scratch);
+                let spans = [0, 1, 2].map(|which| self.register(args[which % args.len()]));
+                evaluation.arithmetic.map(id, *map, &spans[..args.len()], &mut out);
             }
             Computation::Join(parts, order) => {
                 let (mut taken, mut done) = (vec![0; parts.len()], 0);
                 for &(part, len) in &self.selections[*order].order {
-                    out.write(done, earlier[parts[part]].span().slice(taken[part], len));
+                    out.write(done, self.register(parts[part]).slice(taken[part], len));
                     taken[part] += len;
                     done += len;
                 }
             }
             Computation::Gathered { value, index } => {
-                out.write(0, earlier[*value].span());
-                evaluation.arithmetic.gathered(id, earlier[*index].span(), out);
+                out.write(0, self.register(*value));
+                evaluation.arithmetic.gathered(id, self.register(*index), &mut out);
             }
         }
+        self.registers[to] = out;
     }
 }
 
@@ -281,7 +338,9 @@ fn load<A: Arithmetic>(evaluation: &Evaluation<A>, id: Id, runs: &[Run], out: &m
         }
     }
     if let Some(stored) = &evaluation.stored[id] {
-        for (plane, out) in out.planes_mut().take(stored.span().planes).enumerate() {
+        for (plane, out) in
+            out.planes_mut().take(evaluation.arithmetic.planes_of(id).min(stored.span().planes)).enumerate()
+        {
             let (from, first) = (stored.span().plane(plane), evaluation.wanted[id].start);
             by_runs(runs, out, |run, out| match run.step {
                 0 => crate::machine::simd::fill(out, from[run.start - first]),

@@ -4,9 +4,11 @@ use std::ops::Range;
 
 use super::{Demand, Schedule};
 use crate::formula::{Formula, Id};
+use crate::machine::supervisor::memory_allowed;
 
-/// A node is evaluated whole if its stored nodes take no more than this, and else in windows that take a quarter of it.
-const WHOLE_BYTES: usize = 1 << 30;
+/// A node is evaluated whole if that takes no more than this share of the memory allowed, and else in windows that take
+/// a quarter as much.
+pub(crate) const WHOLE_SHARE: usize = 12;
 
 /// Windows may repeat each other's work up to this many times the whole.
 const MOST_REPEATED: usize = 4;
@@ -50,7 +52,7 @@ impl Windows {
     /// The largest windows that keep memory low, with the most elements that one of them stores at once.
     pub fn for_memory(formula: &Formula, root: Id, planes: usize) -> (Self, usize) {
         let (schedule, whole) = (Schedule::new(formula, &[root]), Self::whole(formula, root));
-        let (mut best, most) = ((whole, schedule.peak), WHOLE_BYTES / 8 / planes);
+        let (mut best, most) = ((whole, schedule.peak), memory_allowed() / WHOLE_SHARE / 8 / planes);
         if schedule.peak <= most {
             return best;
         }
@@ -81,12 +83,6 @@ impl Windows {
         sizes.into_iter().rev().collect()
     }
 
-    /// Small windows, if each takes so many times less work than the whole node.
-    pub fn cheaper_by(formula: &Formula, root: Id, times: usize) -> Option<Self> {
-        let (small, whole) = (Self::from_small(formula, root)[0], Self::whole(formula, root));
-        (small.work(formula, root) <= whole.work(formula, root) / times).then_some(small)
-    }
-
     /// Roughly the element operations of one window.
     pub fn work(self, formula: &Formula, root: Id) -> usize {
         let of_window = |window| Demand::window(formula, root, window).total_work(formula, root);
@@ -108,7 +104,7 @@ impl Windows {
         self.meeting(&(0..self.count))
     }
 
-    pub(super) fn meeting(self, stretch: &Range<usize>) -> Vec<Range<usize>> {
+    pub fn meeting(self, stretch: &Range<usize>) -> Vec<Range<usize>> {
         let next = |last: &Range<usize>| (last.end < stretch.end).then(|| self.around(last.end));
         std::iter::successors(Some(self.around(stretch.start)), next).collect()
     }
@@ -123,7 +119,7 @@ impl Windows {
     /// For each window that has some of the elements: the stretch that they span, and their places in the list.
     pub fn holding(self, indices: &[usize]) -> Vec<(Range<usize>, Vec<usize>)> {
         let mut places: Vec<usize> = (0..indices.len()).collect();
-        if self.number() > 1 {
+        if self.number() > 1 && !indices.is_sorted() {
             places.sort_by_cached_key(|&place| self.around(indices[place]).start);
         }
         let (mut groups, mut rest) = (Vec::new(), &places[..]);

@@ -6,6 +6,8 @@ use std::collections::HashMap;
 use super::{Choice, Curve, Fold, Formula, Id, Input, Map, Node, Number, Op, Origin, Output};
 use crate::{Cast, DType, Format, Result, ensure};
 
+const LONG_LINE: usize = 256;
+
 #[derive(Debug, Clone, Copy)]
 pub enum Operand {
     Node(Id),
@@ -310,6 +312,15 @@ impl Builder {
 
     /// `base` with `updates` written or added at `index` along an axis.
     pub fn scatter(&self, base: Id, axis: usize, index: Id, updates: Id, add: bool) -> Result<Id> {
+        // One write to each long line, as at a loss's targets, is a choice. That need not be stored.
+        let (shape, is_exact) =
+            (self.shape_with(base, axis)?, |f: &Formula| f.ancestry(&[index]).all(|(_, node)| node.integer));
+        if !add && shape[axis] >= LONG_LINE && self.shape(index) == self.resized(base, axis, 1)? && self.read(is_exact)
+        {
+            let places = self.positions(&[&shape[axis..=axis], &vec![1; shape.len() - axis - 1]].concat())?;
+            let index = self.choose(self.less(index, 0.0)?, self.add(index, shape[axis] as f64)?, index)?;
+            return self.choose(self.equal(places, index)?, updates, base);
+        }
         self.derive(Op::Scatter { axis, add }, &[base, index, updates], &self.shape(base), &[base, updates])
     }
 
@@ -328,6 +339,29 @@ impl Builder {
     /// Says that a selection's elements may come in any order.
     pub fn allow_any_order(&self, selection: Id) {
         self.formula.borrow_mut().origins[selection].any_order = true;
+    }
+
+    /// What some nodes would be if others held only ones.
+    pub fn with_ones(&self, roots: &[Id], ones: &[Id]) -> Result<Vec<Id>> {
+        let needed = self.formula.borrow().needed(roots);
+        let mut moved: Vec<Id> = (0..needed.len()).collect();
+        for id in (0..needed.len()).filter(|&id| needed[id]) {
+            let (node, origin, label) =
+                self.read(|f| (f.nodes[id].clone(), f.origin(id).clone(), f.labels.get(&id).cloned()));
+            if !ones.contains(&id) && node.args.iter().all(|&arg| moved[arg] == arg) {
+                continue;
+            }
+            self.set_origin(origin);
+            moved[id] = match node.op {
+                _ if ones.contains(&id) => self.constant(1.0, &node.shape, false)?,
+                Op::View(_) if let Some(value) = self.node(moved[node.args[0]]).constant() => {
+                    self.constant(value, &node.shape, node.integer)?
+                }
+                _ => self.copy(&node, &moved)?,
+            };
+            moved[id] = label.map_or(moved[id], |label| self.label(moved[id], &label));
+        }
+        Ok(roots.iter().map(|&root| moved[root]).collect())
     }
 
     /// The formula as it stands, unchecked.

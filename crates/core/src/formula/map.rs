@@ -5,6 +5,7 @@ use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E};
 use serde::{Deserialize, Serialize};
 
 use super::Special;
+use super::real::{Flag, Real, Term};
 use crate::machine::simd::vectorised;
 use crate::numbers::format::power_of_two;
 use crate::numbers::math;
@@ -79,6 +80,17 @@ macro_rules! functions {
             pub(crate) fn slopes(self, which: usize, args: &[&[f64]], out: &mut [f64]) {
                 match self { $(Map::$variant $(($setting))? => slope!(which, out, args, ($($arg,)+ $y) => $($slope),+),)* }
             }
+
+            /// The same as a node of a formula.
+            #[allow(unused_variables, unused_mut, clippy::useless_conversion)]
+            pub(crate) fn slope_term<'a>(self, which: usize, args: &[Term<'a>]) -> Term<'a> {
+                let mut args = args.iter().copied();
+                match self { $(Map::$variant $(($setting))? => {
+                    let [$($arg,)+ $y] = std::array::from_fn(|_| args.next().expect("they end with the values"));
+                    let slopes: &[&dyn Fn() -> Term<'a>] = &[$(&|| $slope.into()),+];
+                    slopes[which]()
+                })* }
+            }
         }
     };
 }
@@ -126,9 +138,20 @@ fn wrapped(x: f64, dtype: DType) -> f64 {
         .map_or(x, |(least, most)| x - ((x - least) / (most - least + 1.0)).floor() * (most - least + 1.0))
 }
 
-fn lgamma_slope(x: f64) -> f64 {
-    let step = 1e-6 * x.abs().max(1e-6);
-    (libm::lgamma(x + step) - libm::lgamma(x - step)) / (2.0 * step)
+/// By a central difference, which is all that a budget needs.
+pub(super) fn slope_by_difference<N: Real>(function: impl Fn(N) -> N, x: N) -> N {
+    let step = x.abs().at_least(1e-6) * 1e-6;
+    (function(x + step) - function(x - step)) / (step * 2.0)
+}
+
+#[inline(always)]
+fn sign_of<N: Real>(x: N) -> N {
+    N::from(1.0).copysign(x)
+}
+
+#[inline(always)]
+fn hypot_with_one<N: Real>(x: N) -> N {
+    N::from(1.0).hypot(x)
 }
 
 functions! {
@@ -136,20 +159,20 @@ functions! {
     Sub "sub" (a, b) -> y = a - b, [1.0, -1.0], Rounded, Linear;
     Mul "mul" (a, b) -> y = a * b, [b, a], Rounded, Linear;
     Div "div" (a, b) -> y = a / b, [1.0 / b, -y / b], Fast, Pole;
-    Pow "pow" (a, b) -> y = math::pow(a, b), [b * y / a, y * math::log(a.abs())], Library, Root;
+    Pow "pow" (a, b) -> y = math::pow(a, b), [b * y / a, y * Real::log(a.abs())], Library, Root;
     Fmod "fmod" (a, b) -> y = a % b, [1.0, -(a / b).trunc()], Rounded, Step;
     Atan2 "atan2" (a, b) -> y = libm::atan2(a, b), [b / (a * a + b * b), -a / (a * a + b * b)], Library, Root;
-    Hypot "hypot" (a, b) -> y = libm::hypot(a, b), [if y > 0.0 { a / y } else { 1.0 }, if y > 0.0 { b / y } else { 1.0 }], Fast, Linear;
-    Max "max" (a, b) -> y = if a >= b || a.is_nan() { a } else { b }, [flag(a >= b), flag(a < b)], Exact, Choice;
-    Min "min" (a, b) -> y = if a <= b || a.is_nan() { a } else { b }, [flag(a <= b), flag(a > b)], Exact, Choice;
-    Where "where" (c, a, b) -> y = if c != 0.0 { a } else { b }, [a - b, flag(c != 0.0), flag(c == 0.0)], Exact, Linear;
+    Hypot "hypot" (a, b) -> y = libm::hypot(a, b), [y.is_above(0.0).pick(a / y, 1.0), y.is_above(0.0).pick(b / y, 1.0)], Fast, Linear;
+    Max "max" (a, b) -> y = if a >= b || a.is_nan() { a } else { b }, [a.is_at_least(b).pick(1.0, 0.0), a.is_below(b).pick(1.0, 0.0)], Exact, Choice;
+    Min "min" (a, b) -> y = if a <= b || a.is_nan() { a } else { b }, [a.is_at_most(b).pick(1.0, 0.0), a.is_above(b).pick(1.0, 0.0)], Exact, Choice;
+    Where "where" (c, a, b) -> y = if c != 0.0 { a } else { b }, [a - b, c.equals(0.0).pick(0.0, 1.0), c.equals(0.0).pick(1.0, 0.0)], Exact, Linear;
     Less "lt" (a, b) -> y = flag(a < b), [0.0, 0.0], Exact, Comparison;
     LessEqual "le" (a, b) -> y = flag(a <= b), [0.0, 0.0], Exact, Comparison;
     Equal "eq" (a, b) -> y = flag(a == b), [0.0, 0.0], Exact, Comparison;
     IsNan "isnan" (x) -> y = flag(x.is_nan()), [0.0], Exact, Linear;
-    CopySign "copysign" (a, b) -> y = a.copysign(b), [(1.0f64).copysign(a * b), 0.0], Exact, Step;
+    CopySign "copysign" (a, b) -> y = a.copysign(b), [sign_of(a * b), 0.0], Exact, Step;
     Neg "neg" (x) -> y = -x, [-1.0], Exact, Linear;
-    Abs "abs" (x) -> y = x.abs(), [(1.0f64).copysign(x)], Exact, Linear;
+    Abs "abs" (x) -> y = x.abs(), [sign_of(x)], Exact, Linear;
     Sign "sign" (x) -> y = flag(x > 0.0) - flag(x < 0.0), [0.0], Exact, Step;
     Floor "floor" (x) -> y = x.floor(), [0.0], Exact, Step;
     Ceil "ceil" (x) -> y = x.ceil(), [0.0], Exact, Step;
@@ -165,7 +188,7 @@ functions! {
     And "and" (a, b) -> y = (a as i64 & b as i64) as f64, [0.0, 0.0], Exact, Step;
     Or "or" (a, b) -> y = (a as i64 | b as i64) as f64, [0.0, 0.0], Exact, Step;
     Xor "xor" (a, b) -> y = (a as i64 ^ b as i64) as f64, [0.0, 0.0], Exact, Step;
-    ShiftLeft "shift_left" (a, b) -> y = a * shift_factor(b), [shift_factor(b), y], Exact, Linear;
+    ShiftLeft "shift_left" (a, b) -> y = a * shift_factor(b), [Real::exp(b * LN_2), y], Exact, Linear;
     ShiftRight "shift_right" (a, b) -> y = (a / shift_factor(b)).floor(), [0.0, y], Exact, Step;
     /// The value, with the error of the second argument added to its own.
     Doubted "doubted" (x, _by) -> y = x, [1.0, 1.0], Exact, Linear;
@@ -176,7 +199,7 @@ functions! {
     /// The value, taken as free of error.
     Settled "settled" (x) -> y = x, [0.0], Exact, Linear;
     /// A comparison's or a selection's result, or the one that a kernel chose in its place. See [`IN_DOUBT`].
-    Chosen "chosen" (own, given) -> y = if given < 0.0 { own } else { given }, [flag(given < 0.0), flag(given >= 0.0)], Exact, Linear;
+    Chosen "chosen" (own, given) -> y = if given < 0.0 { own } else { given }, [given.is_below(0.0).pick(1.0, 0.0), given.is_below(0.0).pick(0.0, 1.0)], Exact, Linear;
     /// A value with the deviation of its error in a tight and in a loose budget.
     Uncertain "uncertain" (x, _tight, _loose) -> y = x, [1.0, 0.0, 0.0], Exact, Linear;
     Square "square" (x) -> y = x * x, [2.0 * x], Rounded, Linear;
@@ -190,22 +213,22 @@ functions! {
     Log2 "log2" (x) -> y = libm::log2(x), [LOG2_E / x], Library, Pole;
     Log1p "log1p" (x) -> y = math::log1p(x), [1.0 / (1.0 + x)], Library, Edge;
     Tanh "tanh" (x) -> y = math::tanh(x), [1.0 - y * y], Library, Smooth;
-    Erf "erf" (x) -> y = math::erf(x), [FRAC_2_SQRT_PI * math::exp(-(x * x).min(300.0))], Library, Smooth;
-    Erfc "erfc" (x) -> y = math::erfc(x), [-FRAC_2_SQRT_PI * math::exp(-x * x)], Library, Smooth;
-    Sin "sin" (x) -> y = libm::sin(x), [libm::cos(x)], Library, Smooth;
-    Cos "cos" (x) -> y = libm::cos(x), [-libm::sin(x)], Library, Smooth;
+    Erf "erf" (x) -> y = math::erf(x), [FRAC_2_SQRT_PI * Real::exp(-(x * x).at_most(300.0))], Library, Smooth;
+    Erfc "erfc" (x) -> y = math::erfc(x), [-FRAC_2_SQRT_PI * Real::exp(-x * x)], Library, Smooth;
+    Sin "sin" (x) -> y = libm::sin(x), [Real::cos(x)], Library, Smooth;
+    Cos "cos" (x) -> y = libm::cos(x), [-Real::sin(x)], Library, Smooth;
     Tan "tan" (x) -> y = libm::tan(x), [1.0 + y * y], Library, Edge;
     Asin "asin" (x) -> y = libm::asin(x), [1.0 / (1.0 - x * x).sqrt()], Library, Edge;
     Acos "acos" (x) -> y = libm::acos(x), [-1.0 / (1.0 - x * x).sqrt()], Library, Edge;
     Atan "atan" (x) -> y = libm::atan(x), [1.0 / (1.0 + x * x)], Library, Smooth;
-    Sinh "sinh" (x) -> y = libm::sinh(x), [libm::hypot(1.0, y)], Library, Smooth;
-    Cosh "cosh" (x) -> y = libm::cosh(x), [libm::sinh(x)], Library, Smooth;
-    Asinh "asinh" (x) -> y = libm::asinh(x), [1.0 / libm::hypot(1.0, x)], Library, Smooth;
+    Sinh "sinh" (x) -> y = libm::sinh(x), [hypot_with_one(y)], Library, Smooth;
+    Cosh "cosh" (x) -> y = libm::cosh(x), [Real::sinh(x)], Library, Smooth;
+    Asinh "asinh" (x) -> y = libm::asinh(x), [1.0 / hypot_with_one(x)], Library, Smooth;
     Acosh "acosh" (x) -> y = libm::acosh(x), [1.0 / (x * x - 1.0).sqrt()], Library, Edge;
     Atanh "atanh" (x) -> y = libm::atanh(x), [1.0 / (1.0 - x * x)], Library, Edge;
     Special {function: Special = Special::I0} "special" (x, other) -> y = function.at(x, other),
         [function.slope(0, x, other), function.slope(1, x, other)], Library, Root;
-    Lgamma "lgamma" (x) -> y = libm::lgamma(x), [lgamma_slope(x)], Library, Edge;
+    Lgamma "lgamma" (x) -> y = libm::lgamma(x), [slope_by_difference(Real::lgamma, x)], Library, Edge;
 }
 
 impl Map {

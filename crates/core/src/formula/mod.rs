@@ -11,7 +11,9 @@ mod movement;
 pub(crate) mod names;
 mod operators;
 pub(crate) mod quantisers;
+pub(crate) mod real;
 pub(crate) mod schemes;
+mod slices;
 mod special;
 mod tracing;
 mod validate;
@@ -377,6 +379,20 @@ impl Formula {
         (0..self.inputs.len()).filter(|&nth| is_named(nth) || fits(&self.inputs[nth])).collect()
     }
 
+    /// The outputs, and what their choices are judged by.
+    fn all_roots(&self) -> Vec<Id> {
+        let choices = self.outputs.iter().filter_map(|output| output.choice).flat_map(|c| [c.keys, c.indices]);
+        self.outputs.iter().map(|output| output.node).chain(choices).collect()
+    }
+
+    /// Whether an output is a gradient under all ones, and the same gradient under a random upstream is an output too.
+    /// The former may well cancel, and its equal values round alike.
+    pub(crate) fn is_gradient_under_ones(&self, output: usize) -> bool {
+        let mut gradients = self.outputs.iter().filter_map(|output| output.gradient);
+        let own = self.outputs[output].gradient.filter(|own| own.upstream.is_none());
+        own.is_some_and(|own| gradients.any(|other| other.input == own.input && other.upstream.is_some()))
+    }
+
     /// Which nodes the roots depend on.
     pub(crate) fn needed(&self, roots: &[Id]) -> Vec<bool> {
         let mut needed = vec![false; self.nodes.len()];
@@ -444,10 +460,8 @@ impl Formula {
             narrowest_cast: self.narrowest_cast,
             ..Formula::default()
         });
-        let choices = self.outputs.iter().filter_map(|output| output.choice).flat_map(|c| [c.keys, c.indices]);
-        let roots: Vec<Id> = self.outputs.iter().map(|output| output.node).chain(choices).collect();
         let mut moved = vec![Id::MAX; self.nodes.len()];
-        for (id, node) in self.ancestry(&roots) {
+        for (id, node) in self.ancestry(&self.all_roots()) {
             if self.backward_start.is_some_and(|start| id >= start) {
                 builder.set_backward(true);
             }
@@ -469,7 +483,7 @@ impl Formula {
             choice: output.choice.map(|c| Choice { keys: moved[c.keys], indices: moved[c.indices], ..c }),
             ..output.clone()
         });
-        let unordered = self.unordered.iter().map(|&id| moved[id]).collect();
+        let unordered = self.unordered.iter().filter_map(|&id| moved.get(id).copied()).collect();
         Ok((Formula { unordered, ..builder.finish(outputs.collect())? }, moved))
     }
 }

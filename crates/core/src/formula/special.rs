@@ -5,6 +5,9 @@ use std::f64::consts::{FRAC_1_SQRT_2, PI};
 use serde::{Deserialize, Serialize};
 use spec_math::cephes64 as cephes;
 
+use super::map::slope_by_difference;
+use super::real::{Flag, Real};
+
 /// A polynomial of a higher degree is NaN, so that a stray argument cannot take hours.
 const HIGHEST_DEGREE: f64 = 1e5;
 
@@ -132,17 +135,16 @@ impl Special {
         }
     }
 
-    /// By a central difference, which is all that a budget needs. A degree or an order has no error.
-    pub(crate) fn slope(self, which: usize, x: f64, other: f64) -> f64 {
-        let step = 1e-6 * if which == 0 { x } else { other }.abs().max(1e-6);
+    /// A degree or an order has no error.
+    pub(crate) fn slope<N: Real>(self, which: usize, x: N, other: N) -> N {
         let slope = match which {
-            0 => (self.at(x + step, other) - self.at(x - step, other)) / (2.0 * step),
+            0 => slope_by_difference(|x: N| x.special(other, self), x),
             _ if matches!(self, Self::Zeta | Self::Igamma | Self::Igammac) => {
-                (self.at(x, other + step) - self.at(x, other - step)) / (2.0 * step)
+                slope_by_difference(|other| x.special(other, self), other)
             }
-            _ => 0.0,
+            _ => 0.0.into(),
         };
-        if slope.is_nan() { 0.0 } else { slope }
+        slope.equals(slope).pick(slope, 0.0)
     }
 
     /// The size of the terms that the function is computed from, beside its value and its argument's rounding.

@@ -1,5 +1,6 @@
 //! The computer that lastbit runs on: its instruction sets, memory and threads.
 
-pub(crate) mod memory;
+pub mod memory;
 pub(crate) mod simd;
+pub mod supervisor;
 pub mod threads;

@@ -67,7 +67,10 @@ pub(crate) fn total_of(numbers: &[f64], of: impl Fn(f64) -> f64) -> f64 {
         }
         lanes
     });
-    total + lanes.iter().sum::<f64>()
+    let half = |lanes: &[f64]| lanes[0] + lanes[1];
+    let eight: [f64; 8] = std::array::from_fn(|lane| lanes[lane] + lanes[lane + 8]);
+    let four: [f64; 4] = std::array::from_fn(|lane| eight[lane] + eight[lane + 4]);
+    total + (half(&four[..2]) + half(&four[2..]))
 }
 
 /// [`slice::fill`], with the widest stores where there is room for them.

@@ -3,11 +3,11 @@
 
 use rayon::prelude::*;
 
-use crate::machine::memory::Zeroed;
+use crate::machine::memory::Buffer;
 
 #[derive(Debug, Default)]
 pub(crate) struct Block {
-    data: Zeroed<f64>,
+    data: Buffer<f64>,
     capacity: usize,
     planes: usize,
     len: usize,
@@ -37,12 +37,23 @@ impl<'a> Span<'a> {
     pub fn slice(self, start: usize, len: usize) -> Self {
         Self { data: &self.data[start..], len, ..self }
     }
+
+    /// Without its later planes.
+    #[inline(always)]
+    pub fn first_planes(self, planes: usize) -> Self {
+        Self { planes, ..self }
+    }
 }
 
 impl Block {
     /// All zeros, and full.
     pub fn new(planes: usize, len: usize) -> Self {
-        Self { data: Zeroed::new(planes * len), capacity: len, planes, len }
+        Self { data: Buffer::zeroed(planes * len), capacity: len, planes, len }
+    }
+
+    /// For a caller that writes every element of every plane.
+    pub fn to_overwrite(planes: usize, len: usize) -> Self {
+        Self { data: Buffer::to_overwrite(planes * len), capacity: len, planes, len }
     }
 
     pub fn len(&self) -> usize {
@@ -58,7 +69,7 @@ impl Block {
     /// Sets the length, growing the block if need be; its contents are then unspecified.
     pub fn reserve(&mut self, planes: usize, len: usize) {
         if len > self.capacity {
-            *self = Self::new(planes, len);
+            *self = Self::to_overwrite(planes, len);
         }
         self.len = len;
     }
@@ -106,7 +117,7 @@ impl Block {
     }
 
     /// Fills a new block in parallel. `fill` gets a worker's state, the first index of a chunk, and
-    /// that chunk of each plane.
+    /// that chunk of each plane, which holds zeros.
     pub fn from_chunks<S>(
         planes: usize,
         len: usize,
@@ -114,15 +125,30 @@ impl Block {
         start: impl Fn() -> S + Sync + Send,
         fill: impl Fn(&mut S, usize, &mut [&mut [f64]]) + Sync + Send,
     ) -> Self {
-        let (mut block, chunk) = (Self::new(planes, len), chunk.max(1));
-        let mut chunks: Vec<Vec<&mut [f64]>> = (0..len.div_ceil(chunk)).map(|_| Vec::with_capacity(planes)).collect();
-        for plane in block.planes_mut() {
-            chunks.iter_mut().zip(plane.chunks_mut(chunk)).for_each(|(planes, part)| planes.push(part));
+        let firsts: Vec<usize> = (0..len).step_by(chunk.max(1)).collect();
+        Self::from_stretches(planes, len, &firsts, start, fill)
+    }
+
+    /// The same for chunks that begin at `firsts`.
+    pub fn from_stretches<S>(
+        planes: usize,
+        len: usize,
+        firsts: &[usize],
+        start: impl Fn() -> S + Sync + Send,
+        fill: impl Fn(&mut S, usize, &mut [&mut [f64]]) + Sync + Send,
+    ) -> Self {
+        let mut block = Self::to_overwrite(planes, len);
+        let mut chunks: Vec<Vec<&mut [f64]>> = firsts.iter().map(|_| Vec::with_capacity(planes)).collect();
+        for mut plane in block.planes_mut() {
+            for (chunk, &first) in chunks.iter_mut().zip(firsts).rev() {
+                chunk.extend(plane.split_off_mut(first..));
+            }
         }
-        chunks
-            .par_iter_mut()
-            .enumerate()
-            .for_each_init(start, |state, (index, planes)| fill(state, index * chunk, planes));
+        let zero_and_fill = |state: &mut S, (planes, &first): (&mut Vec<&mut [f64]>, &usize)| {
+            planes.iter_mut().for_each(|plane| plane.fill(0.0));
+            fill(state, first, planes)
+        };
+        chunks.par_iter_mut().zip(firsts).for_each_init(start, zero_and_fill);
         block
     }
 }

@@ -134,15 +134,33 @@ impl Layout {
         count == 0 || (lowest >= 0 && highest < limit as i128)
     }
 
-    /// A stretch that holds the positions of a stretch of indices, which must not be empty.
-    pub fn hull(&self, indices: &Range<usize>) -> Range<usize> {
+    /// The smallest box that holds a stretch of indices, which must not be empty: its first index, and the size and
+    /// the stride of each axis, outermost first.
+    pub fn covering(&self, indices: &Range<usize>) -> (usize, Vec<(usize, isize)>) {
+        let (mut start, mut span, mut axes) = (0, 1, Vec::new());
+        for (([from, to], stride), &(size, _)) in self.sides(indices).zip(&self.axes) {
+            (start, span) = (start + from * span, span * size);
+            axes.insert(0, (to - from + 1, stride));
+        }
+        (start, axes)
+    }
+
+    /// That box's first and last coordinate on each axis, innermost first, and the axis's stride.
+    fn sides(&self, indices: &Range<usize>) -> impl Iterator<Item = ([usize; 2], isize)> {
         let (mut first, mut last) = (indices.start, indices.end - 1);
-        let (mut lowest, mut highest) = (self.offset as isize, self.offset as isize);
-        for &(size, stride) in &self.axes {
+        self.axes.iter().map(move |&(size, stride)| {
             let along = if first / size == last / size { [first % size, last % size] } else { [0, size - 1] };
+            (first, last) = (first / size, last / size);
+            (along, stride)
+        })
+    }
+
+    /// A stretch that holds the positions of that box.
+    pub fn hull(&self, indices: &Range<usize>) -> Range<usize> {
+        let (mut lowest, mut highest) = (self.offset as isize, self.offset as isize);
+        for (along, stride) in self.sides(indices) {
             let [from, to] = along.map(|coordinate| coordinate as isize * stride);
             (lowest, highest) = (lowest + from.min(to), highest + from.max(to));
-            (first, last) = (first / size, last / size);
         }
         lowest as usize..highest as usize + 1
     }
@@ -163,6 +181,22 @@ impl Layout {
         if let [(_, stride)] = self.axes[..] {
             let start = self.offset.wrapping_add_signed(run.start as isize * stride);
             return emit(Run { start, step: run.step.wrapping_mul(stride), len: run.len });
+        }
+        if let (1, [(size, stride), (rows, pitch), ..]) = (run.step, &self.axes[..]) {
+            // From one row to the next, no division is needed.
+            while run.len > 0 {
+                let (mut column, first_row) = (run.start % size, run.start / size % rows);
+                let mut start = self.position(run.start - column);
+                for _ in first_row..*rows {
+                    let len = run.len.min(size - column);
+                    emit(Run { start: start.wrapping_add_signed(column as isize * stride), step: *stride, len });
+                    (run, column, start) = (run.skip(len), 0, start.wrapping_add_signed(*pitch));
+                    if run.len == 0 {
+                        break;
+                    }
+                }
+            }
+            return;
         }
         // The run moves along the outermost axis whose span divides its step, until that axis wraps.
         let (mut axis, mut span) = (0, 1);

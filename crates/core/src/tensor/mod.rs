@@ -16,7 +16,7 @@ use rayon::prelude::*;
 
 pub use layout::{checked_count, coordinates, row_major_strides};
 
-use crate::machine::memory::Zeroed;
+use crate::machine::memory::Buffer;
 use crate::{DType, Error, Result, ensure};
 use layout::{Layout, Run};
 
@@ -60,7 +60,7 @@ impl Tensor {
 
     /// Builds a tensor in parallel. `fill` gets the index of a block's first element and the block.
     pub fn from_blocks(dtype: DType, shape: &[usize], fill: impl Fn(usize, &mut [f64]) + Sync) -> Self {
-        let mut bytes = Zeroed::<u8>::lasting(shape.iter().product::<usize>() * dtype.size());
+        let mut bytes = Buffer::<u8>::to_overwrite(shape.iter().product::<usize>() * dtype.size());
         bytes.par_chunks_mut(TASK * dtype.size()).enumerate().for_each(|(task, bytes)| {
             let mut values = [0.0; BLOCK];
             for (block, bytes) in bytes.chunks_mut(BLOCK * dtype.size()).enumerate() {
@@ -106,7 +106,7 @@ impl Tensor {
         }
         let (layout, size) = (Layout::new(&self.shape, &model.strides, 0), self.dtype.size());
         let (values, mut bytes) =
-            (self.bytes(0, self.count()), Zeroed::<u8>::lasting(layout.hull(&(0..self.count())).end * size));
+            (self.bytes(0, self.count()), Buffer::<u8>::zeroed(layout.hull(&(0..self.count())).end * size));
         let mut values = values.chunks(size);
         layout.carry(Run::range(0, self.count()), |run| {
             run.indices().zip(&mut values).for_each(|(at, value)| bytes[at * size..][..size].copy_from_slice(value));
@@ -123,7 +123,7 @@ impl Tensor {
         source: impl Fn(usize) -> (&'a Self, usize),
     ) -> Self {
         let size = len * self.dtype.size();
-        let mut bytes = Zeroed::<u8>::lasting(shape.iter().product::<usize>() * self.dtype.size());
+        let mut bytes = Buffer::<u8>::to_overwrite(shape.iter().product::<usize>() * self.dtype.size());
         let end = (period * size).min(bytes.len());
         let (first, later) = bytes.split_at_mut(end);
         for (nth, to) in first.chunks_mut(size).enumerate() {
@@ -148,9 +148,7 @@ impl Tensor {
     /// A copy with other values at some indices.
     pub(crate) fn patched(&self, values: impl IntoIterator<Item = (usize, f64)>) -> Self {
         let (memory, size) = (self.memory().0, self.dtype.size());
-        let mut bytes = Zeroed::lasting(memory.len());
-        // On this thread: a forked child copies outside any pool.
-        bytes.copy_from_slice(memory);
+        let mut bytes = Buffer::copy_of(memory);
         for (index, value) in values {
             convert::store(self.dtype, &mut [value], &mut bytes[self.layout.position(index) * size..][..size]);
         }
@@ -168,7 +166,7 @@ impl Tensor {
         let codes = Self::contiguous(self.dtype, &[CODES], Arc::new(codes)).expect("there are so many codes");
         let changed = codes.map(self.dtype, |_, value| change(value));
         let (table, memory) = (&changed.memory().0.as_chunks::<2>().0[..CODES], self.memory().0);
-        let mut bytes = Zeroed::<u8>::lasting(2 * self.count());
+        let mut bytes = Buffer::<u8>::to_overwrite(2 * self.count());
         bytes.par_chunks_mut(HUGE_PAGE).zip(memory.par_chunks(HUGE_PAGE)).for_each(|(to, from)| {
             for (to, from) in to.as_chunks_mut().0.iter_mut().zip(from.as_chunks().0) {
                 *to = table[usize::from(u16::from_ne_bytes(*from))];
@@ -267,6 +265,16 @@ impl Tensor {
         let mut value = [0.0];
         self.read(index, &mut value);
         value[0]
+    }
+
+    /// The listed elements.
+    pub(crate) fn at(&self, indices: &[usize]) -> Vec<f64> {
+        let (mut values, mut done) = (vec![0.0; indices.len()], 0);
+        for stretch in indices.chunk_by(|a, b| a + 1 == *b) {
+            self.read(stretch[0], &mut values[done..][..stretch.len()]);
+            done += stretch.len();
+        }
+        values
     }
 
     pub fn to_vec(&self) -> Vec<f64> {

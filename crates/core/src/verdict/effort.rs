@@ -4,14 +4,22 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 
-/// No call is made again beyond this many bytes of inputs and outputs, so such a case cannot pass.
-pub const RERUN_BYTES: usize = 4 << 30;
+use crate::machine::supervisor::memory_allowed;
 
-/// No more than this of earlier runs, or of their budgets, is kept.
-pub const CACHED_BYTES: usize = 1 << 30;
+/// No call is made again beyond this many bytes of inputs and outputs, so such a case cannot pass.
+pub fn rerun_bytes() -> usize {
+    memory_allowed() / 3
+}
+
+/// No more than this of earlier runs is kept, and twice as much of their budgets.
+pub fn cached_bytes() -> usize {
+    memory_allowed() / 48
+}
 
 /// The most that the stored nodes of a budget with signed samples may take.
-pub const THOROUGH_BYTES: usize = 6 << 30;
+pub fn thorough_bytes() -> usize {
+    memory_allowed() / 2
+}
 
 /// A case of more element operations than this is large: it gets fewer nudges, and hypotheses are tried on a part.
 pub const LARGE: usize = 1 << 22;
@@ -21,7 +29,7 @@ pub const FOCUS_WORK: usize = 1 << 21;
 
 /// The test of an error's sign looks at windows of about this many element operations in all. Where one window takes
 /// more than the second number, only a factor on the whole result is tested.
-pub const SIGN_WORK: usize = 1 << 22;
+pub const SIGN_WORK: usize = 1 << 21;
 pub const MOST_SIGN_WORK: usize = 1 << 27;
 
 /// The inputs that are tried as the one which a stale kernel ignores.
@@ -56,6 +64,7 @@ pub enum Step {
     Edits,
     Holes,
     Sign,
+    Device,
 }
 
 impl Step {
@@ -70,6 +79,7 @@ impl Step {
             Self::Edits => "edits",
             Self::Holes => "holes",
             Self::Sign => "sign",
+            Self::Device => "device",
         }
     }
 
@@ -79,6 +89,7 @@ impl Step {
         match self {
             Self::Budget => (1 << 34, 64),
             Self::Probe => (1 << 27, 3),
+            Self::Holes => (1 << 27, 1),
             _ => (1 << 29, 4),
         }
     }

@@ -10,8 +10,8 @@ use crate::variations::Variation;
 use crate::verdict::decide::{Row, Verdict, decide};
 use crate::verdict::effort::{LARGE, MOST_IGNORED, Step};
 use crate::verdict::facts::{
-    Answer, Case, Examined, Fact, Facts, Size, Wider, doubtful, for_holes, for_ties, harmless_allowance, held_run,
-    holds_in_slices, usual_probes,
+    Answer, Case, Examined, Fact, Facts, Holes, Size, Wider, doubtful, for_holes, for_ties, harmless_allowance, holds,
+    holds_in_slices, note_level, usual_probes,
 };
 use crate::verdict::limits::FORM_LEAVES;
 use crate::verdict::runs::{Recipe, Trial};
@@ -34,7 +34,9 @@ pub enum Found<'a> {
 /// All that is known of one output.
 pub struct Inquiry<'a> {
     pub given: Examined<'a>,
-    again: Result<Rc<Trial>>,
+    again: Result<()>,
+    /// The second run, if it differs.
+    different: Option<Rc<Trial>>,
     /// How many elements had other bits in that second, identical run.
     pub differing: usize,
     found: OnceCell<Option<Found<'a>>>,
@@ -43,10 +45,12 @@ pub struct Inquiry<'a> {
 impl<'a> Inquiry<'a> {
     pub fn new(case: &'a Case<'a>, output: usize) -> Result<Self> {
         let given = Examined::new(case, case.trials.given.clone(), output)?;
+        note_level(&given);
         // Before any other run, which might change a kernel that keeps state.
         let again = case.rerun(Step::Repeat, Recipe { again: 1, ..Recipe::default() });
         let differing = again.as_ref().map_or(0, |again| differing(again, &given.trial, output));
-        Ok(Self { given, again, differing, found: OnceCell::new() })
+        let different = again.as_ref().ok().filter(|_| differing > 0).cloned();
+        Ok(Self { given, again: again.map(drop), different, differing, found: OnceCell::new() })
     }
 
     /// None until the table has asked for other runs.
@@ -57,9 +61,8 @@ impl<'a> Inquiry<'a> {
     fn other_runs(&self) -> Option<&Found<'a>> {
         let given = &self.given;
         let fault = || {
-            let repeated =
-                self.again.clone().ok().filter(|_| self.differing > 0).and_then(|again| unrepeatable(given, again));
-            if given.case.has_random_upstream_gradient(given.output) {
+            let repeated = self.different.clone().and_then(|again| unrepeatable(given, again));
+            if given.case.formula.is_gradient_under_ones(given.output) {
                 return repeated;
             }
             let checks = [stale, remembers, when_wider, on_probes, on_zeros];
@@ -106,9 +109,25 @@ fn examine<'a>(given: &Examined<'a>, trial: Rc<Trial>) -> Option<(Row, Examined<
     Some((decide(&evidence), evidence))
 }
 
-/// A run on inputs that the user did not give, and whether it is within harmless rounding.
-fn probe(given: &Examined, variation: Variation) -> Option<(Rc<Trial>, bool)> {
-    held_run(given, Recipe::probing(variation))
+/// The facts that show a bug. Only those count on inputs that the user did not give, so no other is worked out.
+struct BugFacts<'e, 'a>(&'e Examined<'a>);
+
+impl Facts for BugFacts<'_, '_> {
+    fn answer(&self, fact: Fact) -> Answer {
+        let is_asked = matches!(fact, Fact::NoTruth | Fact::Edit | Fact::Lasting) && self.0.size >= Size::Marginal;
+        if is_asked { self.0.answer(fact) } else { Answer::NotExamined }
+    }
+}
+
+/// Whether a run on inputs that the user did not give is within harmless rounding.
+fn passes_probe(given: &Examined, variation: Variation) -> bool {
+    holds(given, Recipe::probing(variation)) == Some(true)
+}
+
+/// That run, if it is not.
+fn failed_probe(given: &Examined, variation: Variation) -> Option<Rc<Trial>> {
+    let recipe = Recipe::probing(variation);
+    (!holds(given, recipe)?).then(|| given.case.rerun(Step::Probe, recipe).ok())?
 }
 
 /// Where the given inputs prove nothing, a pass must come from others that do.
@@ -149,12 +168,11 @@ fn remembers<'a>(given: &Examined<'a>) -> Option<Found<'a>> {
 /// A kernel that is right only on the first inputs that it saw.
 fn stale<'a>(given: &Examined<'a>) -> Option<Found<'a>> {
     given.case.trials.variable.first()?;
-    let holds = |recipe| holds_in_slices(given, recipe) || held_run(given, recipe).is_some_and(|(_, holds)| holds);
-    if holds(FRESH_AND_DOUBLED) {
+    if holds_in_slices(given, FRESH_AND_DOUBLED) || holds(given, FRESH_AND_DOUBLED) == Some(true) {
         return None;
     }
     given.case.rerun(Step::Probe, Recipe::probing(DOUBLED)).ok();
-    let fails = |variation| probe(given, variation).filter(|(_, holds)| !holds).map(|(trial, _)| trial);
+    let fails = |variation| failed_probe(given, variation);
     let fresh = fails(Variation::Shake(1))?;
     // Other values may break a precondition. But sums and norms survive a turn of the rows, and order, zeros
     // and symmetry survive a doubling.
@@ -184,8 +202,7 @@ fn ignored_input(given: &Examined, fresh: &Trial) -> Option<usize> {
         let variation = Variation::ShakeAllBut { kept };
         let is_same =
             |other: Rc<Trial>| wrong.iter().all(|sample| other.outputs[output].get(sample.index) == sample.actual);
-        case.rerun(Step::Probe, Recipe::probing(variation)).is_ok_and(is_same)
-            && probe(given, variation).is_some_and(|(_, holds)| holds)
+        case.rerun(Step::Probe, Recipe::probing(variation)).is_ok_and(is_same) && passes_probe(given, variation)
     })
 }
 
@@ -195,16 +212,14 @@ fn when_wider<'a>(given: &Examined<'a>) -> Option<Found<'a>> {
     let (Wider::Stays(trial, _) | Wider::Shrinks(trial, _)) = (given.size > Size::Tight).then(|| given.wider())? else {
         return None;
     };
-    let (row, evidence) = examine(given, trial.clone())?;
+    let evidence =
+        Examined::new(given.case, trial.clone(), given.output).ok().filter(|own| own.size >= Size::Marginal)?;
+    let row = if evidence.persistence().is_some() { decide(&BugFacts(&evidence)) } else { decide(&evidence) };
     match row {
-        _ if !row.passes() && is_the_references_own(&evidence) == Some(true) => None,
-        Row::Edit if evidence.size >= Size::Marginal => Some(fault(Fact::EditInOtherRun, evidence)),
-        Row::Lasting if evidence.size >= Size::Marginal => Some(fault(Fact::LastingInOtherRun, evidence)),
-        Row::Unexplained
-            if evidence.persistence().is_none()
-                && given.collapses() == Some(false)
-                && given.storage < Format::Float32 =>
-        {
+        Row::Edit | Row::Lasting | Row::Unexplained if is_the_references_own(&evidence) == Some(true) => None,
+        Row::Edit => Some(fault(Fact::EditInOtherRun, evidence)),
+        Row::Lasting => Some(fault(Fact::LastingInOtherRun, evidence)),
+        Row::Unexplained if given.collapses() == Some(false) && given.storage < Format::Float32 => {
             Some(fault(Fact::OffWhenWider, evidence))
         }
         _ => None,
@@ -222,19 +237,26 @@ fn is_the_references_own(run: &Examined) -> Option<bool> {
 fn on_probes<'a>(given: &Examined<'a>) -> Option<Found<'a>> {
     let case = given.case;
     case.trials.can_rerun().then_some(())?;
-    let mut holes = if case.oracle.has_steps() { for_holes(given) } else { Vec::new() };
+    let Holes { filling: mut holes, mut likely } =
+        if case.oracle.has_steps() { for_holes(given) } else { Holes::default() };
     holes.extend(for_ties(given));
-    let usual: Vec<Variation> = usual_probes(given).into_iter().filter(|usual| !holes.contains(usual)).collect();
+    let usual = usual_probes(given);
+    likely.retain(|own| !usual.contains(own));
     // In a small case that rounds inside, each probe gets a call of its own, and so meets every element.
     let is_small = given.size > Size::Tight && case.effort.work <= LARGE / 4 && case.oracle.has_steps();
     let mut variations: Box<dyn Iterator<Item = Variation>> = match is_small {
-        true => Box::new(holes.into_iter().chain(usual)),
-        false => Box::new(doubtful(given, holes, usual)),
+        true => Box::new(
+            holes.clone().into_iter().chain(likely).chain(usual.into_iter().filter(|own| !holes.contains(own))),
+        ),
+        false => Box::new(doubtful(given, holes.clone(), [usual, likely])),
     };
     let suspected = Cell::new(None);
     let accuses = |variation: Variation| {
-        let (trial, _) = probe(given, variation).filter(|(_, holds)| !holds && may_vary(given, variation))?;
-        let (row, evidence) = examine(given, trial)?;
+        let trial = failed_probe(given, variation).filter(|_| may_vary(given, variation))?;
+        let evidence = Examined::new(case, trial, given.output).ok()?;
+        // Lost range does not count.
+        (has_finite_errors(&evidence) || evidence.has_narrow_output()).then_some(())?;
+        let row = decide(&BugFacts(&evidence));
         suspected.set(suspected.get().or(variation.input().filter(|_| row == Row::Lasting)));
         accusation(given, variation, row, evidence)
     };
@@ -250,19 +272,23 @@ fn on_probes<'a>(given: &Examined<'a>) -> Option<Found<'a>> {
 fn on_zeros<'a>(given: &Examined<'a>) -> Option<Found<'a>> {
     let input = *given.case.trials.variable.first()?;
     let variation = Some(Variation::ZeroRow { input }).filter(|_| quantisers::scales_by_maximum(given.case.formula))?;
-    let (trial, _) = probe(given, variation).filter(|(_, holds)| !holds)?;
+    let trial = failed_probe(given, variation)?;
     let (row, evidence) = examine(given, trial)?;
     let is_lost =
         evidence.broken().offenders.iter().any(|sample| sample.truth.is_finite() && !sample.actual.is_finite());
-    is_lost.then(|| fault(if row == Row::Edit { Fact::EditInOtherRun } else { Fact::FailsOnZeros }, evidence))
+    (is_lost && is_the_references_own(&evidence) != Some(true))
+        .then(|| fault(if row == Row::Edit { Fact::EditInOtherRun } else { Fact::FailsOnZeros }, evidence))
 }
 
 /// A kernel that fails on the same values in another order relies on their structure, which a probe may break.
 /// But an edit that shows on the given inputs already is no precondition.
 fn may_vary(given: &Examined, variation: Variation) -> bool {
-    let has_no_precondition =
-        || probe(given, Variation::Shuffled { input: variation.input() }).is_some_and(|(_, holds)| holds);
+    let has_no_precondition = || passes_probe(given, Variation::Shuffled { input: variation.input() });
     given.suspected_edit().is_some() || has_no_precondition()
+}
+
+fn has_finite_errors(run: &Examined) -> bool {
+    run.broken().offenders.iter().all(|sample| sample.error().is_finite())
 }
 
 /// Whether a row on inputs that the user did not give counts against the kernel. Lost digits and lost range do not.
@@ -277,8 +303,7 @@ fn accusation<'a>(given: &Examined<'a>, variation: Variation, row: Row, evidence
         }
         _ => return None,
     };
-    let is_finite = evidence.broken().offenders.iter().all(|sample| sample.error().is_finite())
-        || (row == Row::Edit && evidence.has_narrow_output());
+    let is_finite = has_finite_errors(&evidence) || (row == Row::Edit && evidence.has_narrow_output());
     // A probe may leave the reference's domain, where its formula says nothing of it.
     let is_shared = || is_the_references_own(&evidence) == Some(true);
     (is_finite && !evidence.tight.power.truth_is_zero && !is_shared()).then(|| fault(fact, evidence))

@@ -1,5 +1,7 @@
 //! Every threshold that a verdict depends on, with its reason. `effort` has the caps on cost.
 
+use crate::arithmetic::Model;
+
 // How large an error may be. `z` is an element's error, beyond the output's own rounding, in deviations of a budget.
 
 /// The largest `z` among up to [`MANY_ELEMENTS`]: chance gives more about once in a billion elements.
@@ -27,6 +29,9 @@ pub const MARGIN: f64 = 3.0;
 pub const HOPELESS_Z: f64 = 200.0;
 pub const HOPELESS_SHARE: usize = 16;
 
+/// A kernel that rounds inside has at least this share of each window outside the tight budget.
+pub const ROUNDED_SHARE: f64 = 1.0 / 32.0;
+
 /// An error under this share of a rounding of the output's typical value may be a tail that underflowed.
 pub const TAIL: f64 = 0.25;
 
@@ -49,8 +54,16 @@ pub const SHALLOW: usize = 4;
 
 /// Beyond that depth, variances are trusted up to this many roundings of the output's typical value: of the
 /// wide format, which long sums need, or of the working one.
-pub const TRUSTED_WIDE_ROUNDINGS: f64 = 160.0;
-pub const TRUSTED_ROUNDINGS: f64 = 4.0;
+const TRUSTED_WIDE_ROUNDINGS: f64 = 160.0;
+const TRUSTED_ROUNDINGS: f64 = 4.0;
+
+/// That deviation, as a share of the typical value.
+pub fn trusted_deviation(model: Model) -> f64 {
+    (TRUSTED_WIDE_ROUNDINGS * model.wide.unit_roundoff()).max(TRUSTED_ROUNDINGS * model.working.unit_roundoff())
+}
+
+/// An error is far inside that deviation if its root mean square is at most this share of it.
+pub const FAR_INSIDE: f64 = 0.25;
 
 /// A true value within this many deviations of float64's own error is zero.
 pub const ZERO_DEVIATIONS: f64 = 100.0;
@@ -152,6 +165,15 @@ pub const LOST_ROUNDINGS: f64 = 4.0;
 pub const LOST_SHARE: f64 = 0.5;
 
 // Probes.
+
+/// A probe has shown nothing new if its errors are at most this multiple of those on the given inputs.
+pub const SAME_LEVEL: f64 = 1.5;
+
+/// The level of one rounding, in units of the format's roundoff. Every harmless budget has that much.
+pub const ROUNDING_LEVEL: f64 = 0.4;
+
+/// Fewer elements than this give no level of their own, and no correlation.
+pub const FEWEST_AVERAGED: usize = 64;
 
 /// Where more than this share of a probe's elements have a budget as large as themselves, a closer budget is needed.
 pub const MOST_WIDE: f64 = 0.9;

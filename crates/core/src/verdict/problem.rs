@@ -5,21 +5,26 @@ use std::sync::Arc;
 
 use crate::arithmetic::Model;
 use crate::compare::{Limits, compare};
-use crate::eval::Schedule;
+use crate::eval::{Executor, Schedule};
 use crate::formula::schemes::Precision;
-use crate::formula::{Formula, Map, Op, Output, forms};
+use crate::formula::{Formula, Map, Op, forms};
+use crate::machine::supervisor::{Progress, report_progress, with_extra_time, within_limits};
 use crate::variations::{Variation, variable, widened};
 use crate::verdict::decide::{Row, Verdict, decide, decide_by};
 use crate::verdict::diagnose::scheme_to_name;
-use crate::verdict::effort::Effort;
-use crate::verdict::facts::{Answer, Case, Fact, QuantisedRun, compare_by_chance, compare_samplers, is_sampled};
+use crate::verdict::effort::{Effort, Step};
+use crate::verdict::facts::{
+    Answer, Case, Fact, QuantisedRun, Screens, compare_by_chance, compare_samplers, is_sampled,
+};
 use crate::verdict::inquiry::Inquiry;
 use crate::verdict::measure::{
-    Allowance, Budgets, Factors, Sampled, Scales, Ties, Unsorted, beyond_f64, changing_outputs, in_float64, names_of,
-    uncertain_formula,
+    Allowance, Budgets, Device, Factors, Sampled, Scales, Ties, Unsorted, beyond_f64, changing_outputs, in_float64,
+    names_of, uncertain_formula,
 };
 
-use crate::verdict::report::{Judgement, OutputJudgement, add_breach, of_inquiry, of_random_output, under_scheme};
+use crate::verdict::report::{
+    Judgement, OutputJudgement, add_breach, cut_short, of_inquiry, of_random_output, under_scheme,
+};
 use crate::verdict::runs::{Implementation, Oracle, Trial, Trials, bytes_of, kept};
 use crate::{DType, Error, Format, Result, Tensor};
 
@@ -40,6 +45,8 @@ pub struct Problem<'a> {
     /// The function that the formula was lowered from.
     pub reference: Option<Box<dyn Implementation + 'a>>,
     pub precision: Precision,
+    /// It computes large truths and budgets in place of the interpreter.
+    pub executor: Option<Arc<dyn Executor>>,
 }
 
 fn has_long_integers(tensors: &[Tensor]) -> bool {
@@ -56,7 +63,7 @@ impl Problem<'_> {
         } else {
             Basis::Formula(formula)
         };
-        Ok(Self { inputs, fixed, names, basis, reference: None, precision: Precision::default() })
+        Ok(Self { inputs, fixed, names, basis, reference: None, precision: Precision::default(), executor: None })
     }
 
     pub fn formula(&self) -> Result<Arc<Formula>> {
@@ -99,7 +106,12 @@ impl Problem<'_> {
 
     /// Judges an implementation's outputs. Without the implementation, as for saved outputs, the steps
     /// that rerun it are skipped.
-    pub fn judge(
+    pub fn judge(&mut self, outputs: &[Tensor], implementation: Option<&mut (dyn Implementation + '_)>) -> Judgement {
+        within_limits(|| self.judge_by_either(outputs, implementation))
+            .unwrap_or_else(|limit| Judgement::stopped(&limit))
+    }
+
+    fn judge_by_either(
         &mut self,
         outputs: &[Tensor],
         mut implementation: Option<&mut (dyn Implementation + '_)>,
@@ -115,7 +127,7 @@ impl Problem<'_> {
             let judgement = judgement.unwrap_or_else(|cause| Judgement::undecided(cause.to_string()));
             if self.reference.is_some() && has_long_integers(outputs) {
                 self.basis = Basis::Sampled("integers beyond 2^53".into());
-            } else if judgement.verdict() < Verdict::Lossy || self.confirm(false) {
+            } else if judgement.verdict() < Verdict::Lossy || with_extra_time(|| self.confirm(false)) {
                 return judgement;
             }
         }
@@ -147,20 +159,32 @@ impl Problem<'_> {
             Some((ties, given)) if ties.has_decided(&given) => (ties, given),
             _ => (plain, plain.trial(&self.inputs, outputs)?),
         };
-        let rules = Rules { fixed: &self.fixed, storage: formula.storage(), precision: self.precision };
+        let rules = Rules {
+            fixed: &self.fixed,
+            storage: formula.storage(),
+            precision: self.precision,
+            executor: self.executor.as_deref(),
+        };
         let mut judgement = rules.judge(oracle, given, implementation, self.reference.as_deref_mut());
         if judgement.verdict() >= Verdict::Lossy {
-            oracle.breaches(&self.inputs, outputs)?.iter().for_each(|breach| add_breach(&mut judgement, breach));
+            with_extra_time(|| oracle.breaches(&self.inputs, outputs))?
+                .iter()
+                .for_each(|breach| add_breach(&mut judgement, breach));
         }
         let storage = self.precision.format.unwrap_or(formula.storage());
         let has_name = judgement.outputs.iter().any(OutputJudgement::is_named);
         for (output, (report, actual)) in judgement.outputs.iter_mut().zip(outputs).enumerate() {
-            if report.row.passes() || report.row == Row::NotProbed || has_name || !actual.dtype().is_float() {
+            if report.row.passes()
+                || [Row::NotProbed, Row::NotExamined].contains(&report.row)
+                || has_name
+                || !actual.dtype().is_float()
+            {
                 continue;
             }
             let formula = &formula.keeping(&[output]);
             let Some(scheme) = self.precision.scheme else {
-                let offered = (report.row != Row::NoPower).then(|| scheme_to_name(formula, &self.inputs, actual));
+                let offered = (report.row != Row::NoPower)
+                    .then(|| within_limits(|| scheme_to_name(formula, &self.inputs, actual)).ok()?);
                 report.findings.splice(0..0, offered.flatten());
                 continue;
             };
@@ -194,7 +218,8 @@ impl Problem<'_> {
                 }
             };
         malformed(sampled.formula(), outputs).unwrap_or_else(|| {
-            let rules = Rules { fixed: &self.fixed, storage: sampled.storage, precision: self.precision };
+            let rules =
+                Rules { fixed: &self.fixed, storage: sampled.storage, precision: self.precision, executor: None };
             let mut judgement = rules.judge(&sampled, sampled.given_run(&self.inputs, outputs), implementation, None);
             for ((report, actual), truth) in judgement.outputs.iter_mut().zip(outputs).zip(sampled.truth()) {
                 let differs = || compare(actual, truth, Limits::EXACT).is_ok_and(|metrics| metrics.max_abs_diff > 0.0);
@@ -249,6 +274,7 @@ impl Problem<'_> {
                 basis: self.basis.clone(),
                 reference: Some(Box::new(|inputs: &[Tensor]| Ok(picked(&reference.run(inputs)?)))),
                 precision: self.precision,
+                executor: None,
             };
             let mut kernel = implementation.map(|kernel| |inputs: &[Tensor]| Ok(picked(&kernel.run(inputs)?)));
             reports.extend(rest.judge_by_sampling(&picked(outputs), kernel.as_mut().map(|kernel| kernel as _)).outputs);
@@ -258,46 +284,84 @@ impl Problem<'_> {
     }
 }
 
-/// What the user's call says about reruns and rounding.
+/// What the user's call says about reruns, rounding and the device.
+#[derive(Clone, Copy)]
 struct Rules<'a> {
     fixed: &'a [bool],
     storage: Format,
     precision: Precision,
+    executor: Option<&'a dyn Executor>,
 }
 
 impl Rules<'_> {
     fn judge(
-        &self,
+        self,
         oracle: &dyn Oracle,
         given: Trial,
-        implementation: Option<&mut (dyn Implementation + '_)>,
-        reference: Option<&mut (dyn Implementation + '_)>,
+        mut implementation: Option<&mut (dyn Implementation + '_)>,
+        mut reference: Option<&mut (dyn Implementation + '_)>,
     ) -> Judgement {
         let (formula, storage) = (oracle.formula(), self.precision.format.unwrap_or(self.storage));
-        let effort = Effort::new(
-            Schedule::new(formula, &formula.roots()).work + bytes_of(given.inputs.iter().chain(&given.outputs)),
-        );
-        let implementation = implementation.map(|implementation| implementation as &mut dyn Implementation);
-        judge_case(&Case {
-            oracle,
-            formula,
-            storage,
-            is_named: self.precision.format.is_some(),
-            lacks_tf32: self.precision.lacks_tf32,
-            reference: reference.map(|reference| RefCell::new(reference as &mut dyn Implementation)),
-            trials: Trials::new(given, self.fixed, storage, oracle, implementation),
-            budgets: Budgets::new(formula, &effort),
-            effort: &effort,
-        })
+        let work = Schedule::new(formula, &formula.roots()).work + bytes_of(given.inputs.iter().chain(&given.outputs));
+        let mut attempt = |executor: Option<&dyn Executor>, effort: &Effort| {
+            let mut budgets = Budgets::new(formula, effort);
+            budgets.evaluations.device = executor.and_then(|executor| Device::new(executor, self.storage, effort));
+            let implementation = implementation.as_deref_mut().map(|own| own as &mut dyn Implementation);
+            let case = Case {
+                oracle,
+                formula,
+                storage,
+                is_named: self.precision.format.is_some(),
+                lacks_tf32: self.precision.lacks_tf32,
+                reference: reference.as_deref_mut().map(|reference| RefCell::new(reference as &mut dyn Implementation)),
+                trials: Trials::new(given.clone(), self.fixed, storage, oracle, implementation),
+                budgets,
+                screens: Screens::default(),
+                effort,
+            };
+            (judge_case(&case), case.budgets.evaluations.device.as_ref().is_some_and(Device::has_erred))
+        };
+        let (judgement, has_erred) = attempt(self.executor, &Effort::new(work));
+        if !has_erred {
+            return judgement;
+        }
+        let effort = Effort::new(work);
+        effort.skip(Step::Device, "its truth differs from the interpreter's, so all was judged again without it");
+        attempt(None, &effort).0
     }
 }
 
+/// Every output is measured before any is decided, and decided before any bug is named. So a limit of time leaves the
+/// most useful part.
 fn judge_case<'a>(case: &'a Case<'a>) -> Judgement {
+    let (formula, count) = (case.formula, case.formula.outputs.len());
+    let begin = |stage: usize, output: usize, doing: &str| {
+        report_progress(|own| *own = Progress { done: stage * count + output, total: 3 * count, doing: doing.into() });
+        if stage > 0 && formula.is_gradient_under_ones(output) {
+            case.trials.include_ones();
+        }
+    };
+    let measure = |output| {
+        begin(0, output, "budget");
+        within_limits(|| Inquiry::new(case, output)).flatten()
+    };
+    let inquiries: Vec<Result<Inquiry>> = (0..count).map(measure).collect();
+    let decide = |inquiry: &Inquiry| {
+        begin(1, inquiry.given.output, "sign");
+        within_limits(|| decide(inquiry))
+    };
+    let rows: Vec<_> =
+        inquiries.iter().map(|inquiry| inquiry.as_ref().map(|inquiry| (inquiry, decide(inquiry)))).collect();
     let mut outputs: Vec<OutputJudgement> = Vec::new();
-    for (output, Output { name, .. }) in case.formula.outputs.iter().enumerate() {
+    for (output, decided) in rows.into_iter().enumerate() {
+        begin(2, output, "names");
         let has_name = outputs.iter().any(OutputJudgement::is_named);
-        let judged = Inquiry::new(case, output).map(|inquiry| of_inquiry(&inquiry, decide(&inquiry), has_name));
-        outputs.push(judged.unwrap_or_else(|cause| OutputJudgement::undecided(name, cause.to_string())));
+        outputs.push(match decided {
+            Err(cause) => OutputJudgement::failed(&formula.outputs[output].name, cause),
+            Ok((inquiry, Err(limit))) => cut_short(&inquiry.given, None, &limit),
+            Ok((inquiry, Ok(row))) => within_limits(|| of_inquiry(inquiry, row, has_name))
+                .unwrap_or_else(|limit| cut_short(&inquiry.given, Some(row), &limit)),
+        });
     }
     let passes = outputs.iter().all(|output| output.row.passes());
     let not_judged = case.trials.refusal().filter(|_| passes).map(|cause| format!("other inputs: {cause}"));

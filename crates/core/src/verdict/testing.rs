@@ -42,6 +42,7 @@ pub fn with_kernel<T>(eps: f64, gain: f64, test: impl for<'a> FnOnce(&'a Case<'a
         reference: None,
         trials: Trials::new(given, &[false; 2], storage, &formula, Some(&mut kernel)),
         budgets: Budgets::new(&formula, &effort),
+        screens: Default::default(),
         effort: &effort,
     })
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use lastbit_core::is_neutral;
 use lastbit_core::verdict::{Basis, Implementation, Judgement, Problem, Verdict, kept};
-use lastbit_core::{DType, Result, Tensor, bail};
+use lastbit_core::{DType, Executor, Result, Tensor, bail};
 
 pub use signature::{Role, Signature, Slot};
 
@@ -20,7 +20,7 @@ pub const CHANGES_INPUT: &str = "changes_input";
 pub const STRIDES: &str = "strides";
 
 /// A kernel's run on the call's own inputs, and what was seen beside its outputs.
-#[derive(Debug, Clone, Default)]
+#[derive(Clone, Default)]
 pub struct FirstRun {
     pub outputs: Vec<Tensor>,
     /// The outputs that only hold a place, and are not to be judged.
@@ -33,6 +33,8 @@ pub struct FirstRun {
     pub layout: Option<String>,
     /// It is known to have run on a device without TF32.
     pub lacks_tf32: bool,
+    /// What runs a formula on that device.
+    pub executor: Option<Arc<dyn Executor>>,
 }
 
 /// An implementation that works on a framework's tensors, where it can do more than return outputs.
@@ -97,6 +99,44 @@ fn narrowed<'a>(problem: &'a mut Problem, left_out: &'a [usize]) -> Problem<'a> 
         basis,
         reference,
         precision: problem.precision,
+        executor: problem.executor.clone(),
+    }
+}
+
+/// How a kernel's outputs become those that are judged.
+#[derive(Clone, Copy)]
+struct Fitting<'a> {
+    left_out: &'a [usize],
+    /// The dtypes of the call's own inputs.
+    given: &'a [DType],
+    casts: &'a [Option<DType>],
+}
+
+impl Fitting<'_> {
+    /// With wider inputs the reference's float outputs are wider too.
+    fn cast(self, outputs: Vec<Tensor>, is_wider: bool) -> Vec<Tensor> {
+        let fit = |(nth, output): (usize, Tensor)| match self.casts.get(nth) {
+            Some(&Some(dtype)) if !(is_wider && dtype.is_float()) => dtypes::converted(&output, dtype),
+            _ => output,
+        };
+        outputs.into_iter().enumerate().map(fit).collect()
+    }
+
+    fn of_run(self, inputs: &[Tensor], outputs: &[Tensor]) -> Vec<Tensor> {
+        let is_wider = inputs.iter().zip(self.given).any(|(input, &dtype)| input.dtype() != dtype);
+        self.cast(without(outputs, self.left_out), is_wider)
+    }
+}
+
+struct Fitted<'a, K: ?Sized>(&'a mut K, Fitting<'a>);
+
+impl<K: Implementation + ?Sized> Implementation for Fitted<'_, K> {
+    fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        Ok(self.1.of_run(inputs, &self.0.run(inputs)?))
+    }
+
+    fn run_without_ones(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        Ok(self.1.of_run(inputs, &self.0.run_without_ones(inputs)?))
     }
 }
 
@@ -112,21 +152,9 @@ fn verdict(
     let mut judgement = loop {
         let had_formula = matches!(problem.basis, Basis::Formula(_));
         let casts = if let Dtypes::Any = dtypes { dtypes::accept(&mut problem, &outputs) } else { Vec::new() };
-        // With wider inputs the reference's float outputs are wider too.
-        let fitted = |outputs: Vec<Tensor>, is_wider: bool| -> Vec<Tensor> {
-            let fit = |(nth, output): (usize, Tensor)| match casts.get(nth) {
-                Some(&Some(dtype)) if !(is_wider && dtype.is_float()) => dtypes::converted(&output, dtype),
-                _ => output,
-            };
-            outputs.into_iter().enumerate().map(fit).collect()
-        };
-        let mut rerun = rerun.as_deref_mut().map(|rerun| {
-            |inputs: &[Tensor]| {
-                let is_wider = inputs.iter().zip(&given).any(|(input, &dtype)| input.dtype() != dtype);
-                Ok(fitted(without(&rerun.run(inputs)?, left_out), is_wider))
-            }
-        });
-        let judgement = problem.judge(&fitted(outputs.clone(), false), rerun.as_mut().map(|rerun| rerun as _));
+        let fitting = Fitting { left_out, given: &given, casts: &casts };
+        let mut rerun = rerun.as_deref_mut().map(|kernel| Fitted(kernel, fitting));
+        let judgement = problem.judge(&fitting.cast(outputs.clone(), false), rerun.as_mut().map(|rerun| rerun as _));
         let lost_formula = had_formula && matches!(problem.basis, Basis::Sampled(_));
         if !(judgement.is_malformed() && lost_formula && matches!(dtypes, Dtypes::Any)) {
             break judgement;
@@ -157,7 +185,7 @@ pub fn judge(
     mut kernel: Option<&mut (dyn Kernel + '_)>,
     dtypes: Dtypes,
 ) -> Judged {
-    problem.precision.lacks_tf32 = first.lacks_tf32;
+    (problem.precision.lacks_tf32, problem.executor) = (first.lacks_tf32, first.executor.clone());
     let rerun = kernel.as_deref_mut().map(|kernel| kernel as &mut dyn Implementation);
     let (judgement, basis) = verdict(problem, (&first.outputs, &first.left_out), rerun, dtypes);
     let mut outcomes = Outcomes::new(&judgement, &basis);

@@ -17,6 +17,8 @@ use std::path::PathBuf;
 use clap::Parser;
 use lastbit_core::{Result, ensure};
 
+pub use options::size;
+
 use crate::job::Mode;
 use crate::report;
 use options::{Cli, Command, Saved, Sweep};

@@ -341,7 +341,7 @@ fn seconds(text: &str) -> Result<f64, String> {
         .ok_or("expected a positive number of seconds".into())
 }
 
-fn size(text: &str) -> Result<usize, String> {
+pub fn size(text: &str) -> Result<usize, String> {
     let upper = text.to_uppercase();
     let bare = upper.trim_end_matches('B').trim_end_matches('I');
     let power = "KMGT".chars().position(|unit| bare.ends_with(unit)).map_or(0, |position| position + 1);

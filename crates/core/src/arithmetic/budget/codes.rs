@@ -1,37 +1,7 @@
 //! How errors reach a quantiser's codes. A code is exact, unless rounding can move a value across a boundary.
 
 use super::REACH;
-use crate::Format;
 use crate::formula::Map;
-use crate::machine::simd::{pick, vectorised};
-use crate::numbers::format::is_power_of_two;
-use crate::tensor::block::Span;
-
-/// Clears a function's own variance where every right kernel has its very value. `args` ends with its values.
-pub(super) fn clear_exact(map: Map, format: Format, args: &[&[f64]; 4], variance: &mut [f64], rounded: &mut [f64]) {
-    let (x, other, y) = (args[0], args[1], args[map.arity()]);
-    let is_exact: Option<fn(f64, f64) -> bool> = match map {
-        Map::Add | Map::Sub | Map::Mul | Map::Cast => None,
-        Map::Div => Some(|_, divisor| is_power_of_two(divisor)),
-        Map::Reciprocal | Map::Log2 => Some(|x, _| is_power_of_two(x)),
-        Map::Exp2 => Some(|x, _| x.fract() == 0.0),
-        Map::Pow => Some(|base, exponent| is_power_of_two(base) && exponent.fract() == 0.0),
-        _ => return,
-    };
-    rounded.copy_from_slice(y);
-    format.round_all(rounded);
-    let elements = variance.iter_mut().zip(&*rounded).zip(y);
-    match is_exact {
-        None => vectorised!({
-            elements.for_each(|((variance, rounded), y)| *variance = pick(rounded == y, 0.0, *variance))
-        }),
-        Some(is_exact) => {
-            let exact =
-                elements.enumerate().filter(|(at, ((_, rounded), y))| rounded == y && is_exact(x[*at], other[*at]));
-            exact.for_each(|(_, ((variance, _), _))| *variance = 0.0);
-        }
-    }
-}
 
 /// Whether [`add_jumps`] says how errors pass through a function.
 pub(super) fn makes_codes(map: Map) -> bool {
@@ -42,12 +12,12 @@ pub(super) fn makes_codes(map: Map) -> bool {
 /// does in the argument. So doubt does not grow on its way through shifts and masks.
 pub(super) fn add_jumps(
     map: Map,
-    (which, arg, is_whole): (usize, Span, bool),
+    (which, incoming, is_whole): (usize, &[f64], bool),
     args: &[&[f64]; 4],
     variance: &mut [f64],
     [moved, image, near, far]: [&mut [f64]; 4],
 ) {
-    let (x, y, incoming) = (arg.values(), args[map.arity()], arg.plane(1));
+    let (x, y) = (args[which], args[map.arity()]);
     if incoming.iter().all(|&variance| variance == 0.0) {
         return;
     }

@@ -1,13 +1,10 @@
-//! How errors pass through a pointwise function, and what the function adds.
+//! How errors pass through a pointwise function, and what the function adds. These rules serve every executor.
 
-use super::{
-    Budget, Detail, FIRST_SAMPLE, REACH, Rounding, Traits, UNBOUNDED, codes, make_realistic, or_zero, too_close,
-};
-use crate::arithmetic::{Scratch, values_of};
-use crate::formula::{Accuracy, Curve, Id, Map, Op};
-use crate::machine::simd::{pick, vectorised};
-use crate::numbers::math;
-use crate::tensor::block::{Block, Span};
+use super::columns::{Columns, each};
+use super::{Budget, Detail, REACH, Rounding, UNBOUNDED, or_zero, too_close};
+use crate::Format;
+use crate::formula::real::{Flag, Real};
+use crate::formula::{Accuracy, Curve, IN_DOUBT, Id, Map, Op};
 
 /// A flag with this variance has a z of 2 when it flips.
 const FLIP: f64 = 0.25;
@@ -18,128 +15,83 @@ const ANY_SHARE: f64 = 1e12;
 /// An addend this many times larger than the other, and than 1, is a mask.
 const MASKING: f64 = 64.0;
 
-/// Runs a statement for each index of slices of one length.
-macro_rules! each {
-    (|$index:ident; mut $out:ident $(, $slice:ident)*| $body:expr) => {
-        vectorised!({
-            let $out = &mut *$out;
-            $(let $slice = &$slice[..$out.len()];)*
-            #[allow(clippy::needless_range_loop)]
-            for $index in 0..$out.len() {
-                $body
-            }
-        })
-    };
+/// One pointwise node.
+#[derive(Clone, Copy)]
+pub(super) struct Call<T> {
+    pub id: Id,
+    pub map: Map,
+    /// The values of its arguments, and after them its own.
+    pub values: [T; 4],
+    /// For each argument, its variance if that counts.
+    pub variances: [Option<T>; 3],
+}
+
+/// How the error of one argument passes.
+#[derive(Clone, Copy)]
+pub(super) struct Passage<T> {
+    pub derivative: T,
+    /// The derivative, or a steeper secant.
+    pub slope: T,
+    pub variance: T,
+}
+
+#[inline(always)]
+pub(super) fn passed<N: Real>(slope: N, variance: N) -> N {
+    or_zero(slope * slope * variance)
 }
 
 impl Budget<'_> {
-    pub(super) fn map_errors(&self, id: Id, map: Map, args: &[Span], out: &mut Block, scratch: &mut Scratch) {
+    /// Whether an argument's error counts. A reduction folds with a pointwise function too, and then both arguments
+    /// are as inexact as itself.
+    pub(super) fn passes_error(&self, id: Id, which: usize) -> bool {
         let node = &self.formula.nodes[id];
-        let [slopes, own, deviation, moved, image, is_followed, sampled] = scratch.take(out.len());
-        let [a, b, c] = values_of(args);
-        let mut planes = out.planes_mut();
-        let (Some(y), Some(variance)) = (planes.next(), planes.next()) else { return };
-        let y = &*y;
-        let mut samples: Vec<&mut [f64]> = planes.collect();
-        let mut with_result = [a, b, c, y];
-        with_result[args.len()] = y;
-
-        let Traits { part, format, .. } = self.traits[id];
-        if node.rounds() && !(part.is_only_encoded && map.accuracy() == Accuracy::Rounded) {
-            self.own_error(id, map, &with_result, variance, slopes);
-            if part.decides {
-                codes::clear_exact(map, format, &with_result, variance, slopes);
-            }
-        } else {
-            variance.fill(0.0);
-        }
-        let is_realistic = self.model.detail == Detail::Realistic;
-        if self.model.has_samples() {
-            own.copy_from_slice(variance);
-            sampled.fill(0.0);
-            samples.iter_mut().for_each(|plane| plane.fill(0.0));
-        }
-        // A reduction folds with this too, and then both arguments are as inexact as itself.
-        let (is_fold, is_certain) = (!matches!(node.op, Op::Map(_)), self.decides_on_inputs(id));
-        let inexact = |which: usize| is_fold || (self.inexact[node.args[which]] && !is_certain);
-        for (which, arg) in args.iter().enumerate().filter(|(which, _)| inexact(*which)) {
-            if codes::makes_codes(map) {
-                let arg = (which, *arg, self.formula.nodes[node.args[which]].integer);
-                codes::add_jumps(map, arg, &with_result, variance, [moved, image, slopes, is_followed]);
-                continue;
-            }
-            map.slopes(which, &with_result, slopes);
-            let incoming = arg.plane(1);
-            if matches!(map, Map::Add | Map::Sub) {
-                // A padded token's score is unbounded, but its mask still leaves it no weight.
-                let (x, other) = if which == 0 { (a, b) } else { (b, a) };
-                each!(|i; mut slopes, incoming, x, other| {
-                    let is_masked = (incoming[i] >= UNBOUNDED) & (other[i].abs() > MASKING * x[i].abs().max(1.0));
-                    slopes[i] = pick(is_masked, 0.0, slopes[i])
-                });
-            }
-            for (k, errors) in samples.iter_mut().enumerate() {
-                let (errors, incoming) = (&mut **errors, arg.plane(FIRST_SAMPLE + k));
-                each!(|i; mut errors, slopes, incoming| errors[i] += pick(incoming[i] == 0.0, 0.0, slopes[i] * incoming[i]));
-            }
-            if is_realistic {
-                // Only where the derivative is infinite, or says nothing of a jump, do the samples miss the error.
-                let is_smooth = map.curve() != Curve::Step;
-                each!(|i; mut is_followed, slopes| is_followed[i] = pick(is_smooth && slopes[i].is_finite(), 1.0, 0.0));
-            }
-            if which == usize::from(matches!(map, Map::Div | Map::CopySign)) {
-                let is_positive = is_realistic && !is_fold && self.traits[node.args[which]].positive;
-                secants(map, (which, is_positive), &with_result, incoming, slopes, [deviation, moved, image]);
-            }
-            each!(|i; mut variance, slopes, incoming, y| {
-                let passed = or_zero(slopes[i] * slopes[i] * incoming[i]);
-                variance[i] += pick(y[i].is_finite(), passed, 0.0)
-            });
-            if is_realistic {
-                each!(|i; mut sampled, is_followed, slopes, incoming| sampled[i] += or_zero(is_followed[i] * slopes[i] * slopes[i] * incoming[i]));
-            }
-        }
-        if (0..args.len()).all(inexact) || !matches!(map, Map::Mul | Map::Square) {
-            self.beyond_derivatives(id, map, args, variance);
-        }
-        if is_realistic {
-            each!(|i; mut own, variance, sampled| own[i] = own[i].max(or_zero(variance[i] - sampled[i])));
-        }
-        // The next sum samples doubt about indices. Sampled here too, the two could cancel.
-        let is_sampled_later = is_realistic && self.traits[id].unsampled && map.curve() == Curve::Comparison;
-        if self.model.has_samples() && !is_sampled_later {
-            // Either side of a comparison may be a constant, which would give all its flips the same signs.
-            let source = if map.curve() == Curve::Comparison {
-                each!(|i; mut moved, a, b| moved[i] = a[i] - b[i]);
-                &*moved
-            } else {
-                a
-            };
-            self.add_samples(id, out, (!node.rounds()).then_some(source), own, slopes);
-        }
-        if is_realistic && !self.traits[id].unsampled {
-            make_realistic(out, slopes);
-        }
+        !matches!(node.op, Op::Map(_)) || (self.inexact[node.args[which]] && !self.decides_on_inputs(id))
     }
 
-    /// The variance that computing the function adds. `args` ends with its values.
-    fn own_error(&self, id: Id, map: Map, args: &[&[f64]; 4], variance: &mut [f64], slopes: &mut [f64]) {
-        let (x, y, wide, working) = (args[0], args[map.arity()], self.wide.relative, self.traits[id].rounding);
+    /// The variance that computing the function adds.
+    pub(super) fn own_error<C: Columns>(&self, c: &mut C, call: Call<C::Column>) -> C::Column {
+        let (own, Call { id, map, values, .. }) = (self.usual_error(c, call), call);
+        let (x, other, y, traits) = (values[0], values[1], values[map.arity()], self.traits[id]);
+        if !(traits.part.decides && self.formula.nodes[id].rounds()) {
+            return own;
+        }
+        // What a code or a flag is decided from has no error where every right kernel has its very value.
+        let where_held = match map {
+            Map::Add | Map::Sub | Map::Mul | Map::Cast => c.zeros(),
+            Map::Div => unless_power_of_two(c, other, own),
+            Map::Reciprocal | Map::Log2 => unless_power_of_two(c, x, own),
+            Map::Exp2 => each!(c; own, x => x.trunc().equals(x).pick(0.0, own)),
+            Map::Pow => {
+                let of_base = unless_power_of_two(c, x, own);
+                each!(c; own, of_base, other => other.trunc().equals(other).pick(of_base, own))
+            }
+            _ => return own,
+        };
+        let rounded = c.rounded(traits.format, y);
+        each!(c; own, where_held, rounded, y => rounded.equals(y).pick(where_held, own))
+    }
+
+    fn usual_error<C: Columns>(&self, c: &mut C, call: Call<C::Column>) -> C::Column {
+        let (Call { id, map, values, .. }, wide) = (call, self.wide.relative);
+        let (x, y, traits) = (values[0], values[map.arity()], self.traits[id]);
         let extra_roundings = match map.accuracy() {
+            _ if !self.formula.nodes[id].rounds() => return c.zeros(),
+            Accuracy::Rounded if traits.part.is_only_encoded => return c.zeros(),
             Accuracy::Library => 16.0,
             Accuracy::Fast => 3.0,
             _ => 0.0,
         };
-        let rounding = Rounding { relative: working.relative + extra_roundings * wide, ..working };
-        each!(|i; mut variance, y| variance[i] = pick(y[i].is_finite(), rounding.of(y[i]), 0.0));
+        let rounding = Rounding { relative: traits.rounding.relative + extra_roundings * wide, ..traits.rounding };
+        let mut own = each!(c; y => rounding.of_finite(y));
         // Else `floor(x) + 1` could fall just short of its value, and any index made from it would be in doubt.
-        if self.traits[id].whole {
-            let exact_up_to = 1.0 / self.traits[id].format.unit_roundoff();
-            each!(|i; mut variance, y| variance[i] = pick(y[i].abs() <= exact_up_to, 0.0, variance[i]));
+        if traits.whole {
+            let exact_up_to = 1.0 / traits.format.unit_roundoff();
+            own = each!(c; own, y => y.abs().is_at_most(exact_up_to).pick(0.0, own));
         }
-
         let absolute = match map {
-            Map::Log1p | Map::Expm1 | Map::Tanh if self.model.naive_near_zero => 4.0 * working.relative + 16.0 * wide,
+            Map::Log1p | Map::Expm1 | Map::Tanh if self.model.naive_near_zero => {
+                4.0 * traits.rounding.relative + 16.0 * wide
+            }
             // These come from forms such as 1 - e^(..), whose error does not shrink with the result.
             Map::Erf | Map::Tanh | Map::Lgamma => 12.0 * wide,
             // A GPU's fast versions are only good in absolute terms.
@@ -147,144 +99,181 @@ impl Budget<'_> {
             _ => 0.0,
         };
         if absolute > 0.0 {
-            each!(|i; mut variance| variance[i] += absolute);
+            own = each!(c; own => own + absolute);
         }
-        match map {
+        // A further error of so much per square of a size.
+        let (size, per_square) = match map {
             // As exp2(x * log2(e)) does, these scale their argument first, which rounds it.
             Map::Exp | Map::Expm1 | Map::Sinh | Map::Cosh | Map::Erfc | Map::Sin | Map::Cos | Map::Tan => {
-                map.slopes(0, args, slopes);
-                each!(|i; mut variance, slopes, x, y| {
-                    let moved = slopes[i] * x[i];
-                    variance[i] += pick(y[i].is_finite(), or_zero(2.0 * wide * moved * moved), 0.0)
-                });
-            }
-            Map::Special(function) => {
-                map.slopes(0, args, slopes);
-                for (at, variance) in variance.iter_mut().enumerate().filter(|(at, _)| y[*at].is_finite()) {
-                    let terms = function.term_size(x[at], args[1][at], y[at]);
-                    *variance += 16.0 * wide * (or_zero((slopes[at] * x[at]).powi(2)) + or_zero(terms * terms));
-                }
+                let slope = c.slopes(map, 0, &values);
+                (each!(c; slope, x => slope * x), 2.0 * wide)
             }
             // As a product with a reciprocal, which may have been flushed to zero.
-            Map::Div => {
-                let floor = self.wide.floor;
-                each!(|i; mut variance, x, y| variance[i] += pick(y[i].is_finite(), or_zero(floor * x[i] * x[i]), 0.0));
-            }
-            Map::Pow => each!(|i; mut variance, y| {
-                let moved = y[i] * math::log(y[i].abs());
-                variance[i] += pick(y[i].is_finite(), or_zero(2.0 * wide * moved * moved), 0.0)
-            }),
-            _ => {}
-        }
+            Map::Div => (x, self.wide.floor),
+            Map::Pow => (each!(c; y => y * Real::log(y.abs())), 2.0 * wide),
+            _ => return own,
+        };
+        each!(c; own, size, y => own + y.is_finite().pick(or_zero(size * per_square * size), 0.0))
     }
 
-    /// What first derivatives miss: products of errors, and choices that may go the other way.
-    fn beyond_derivatives(&self, id: Id, map: Map, args: &[Span], variance: &mut [f64]) {
-        let ([a, b, _], backward) = (values_of(args), self.formula.nodes[id].backward);
-        let (va, vb) = (args[0].plane(1), args[1 % args.len()].plane(1));
+    /// The node's whole variance, and how each argument's error reaches it.
+    pub(super) fn with_passed_errors<C: Columns>(
+        &self,
+        c: &mut C,
+        call: Call<C::Column>,
+        own: C::Column,
+    ) -> (C::Column, [Option<Passage<C::Column>>; 3]) {
+        let (map, y) = (call.map, call.values[call.map.arity()]);
+        let passages = [0, 1, 2].map(|which| self.passage(c, call, which));
+        let mut variance = own;
+        let mut pending = passages.iter().flatten().map(|own| (own.slope, own.variance));
+        while let Some((sa, va)) = pending.next() {
+            variance = if let Some((sb, vb)) = pending.next() {
+                // A product of errors has a long tail, hence the factor.
+                let both = if map == Map::Mul { 4.0 } else { 0.0 };
+                each!(c; variance, y, sa, va, sb, vb => {
+                    variance + y.is_finite().pick(passed(sa, va) + passed(sb, vb), 0.0) + or_zero(va * vb * both)
+                })
+            } else {
+                each!(c; variance, y, sa, va => variance + y.is_finite().pick(passed(sa, va), 0.0))
+            };
+        }
+        (self.beyond_derivatives(c, call, variance), passages)
+    }
+
+    fn passage<C: Columns>(&self, c: &mut C, call: Call<C::Column>, which: usize) -> Option<Passage<C::Column>> {
+        let (Call { map, values, .. }, node) = (call, &self.formula.nodes[call.id]);
+        let variance = call.variances[which].filter(|_| map.curve() != Curve::Comparison)?;
+        let mut derivative = c.slopes(map, which, &values);
+        if matches!(map, Map::Add | Map::Sub) && c.may_hold([variance], |[variance]| variance >= UNBOUNDED) {
+            // A padded token's score is unbounded, but its mask still leaves it no weight.
+            let (x, other) = (values[which], values[1 - which]);
+            derivative = each!(c; derivative, variance, x, other => {
+                let is_mask = other.abs().is_above(x.abs().at_least(1.0) * MASKING);
+                (variance.is_at_least(UNBOUNDED) & is_mask).pick(0.0, derivative)
+            });
+        }
+        let mut passage = Passage { derivative, slope: derivative, variance };
+        if which == usize::from(matches!(map, Map::Div | Map::CopySign)) && matches!(node.op, Op::Map(_)) {
+            let is_positive = self.model.detail == Detail::Realistic && self.traits[node.args[which]].positive;
+            passage.slope = steepest(c, (map, which), &values, passage, is_positive);
+        }
+        Some(passage)
+    }
+
+    /// What first derivatives miss: a squared error, and choices that may go the other way.
+    fn beyond_derivatives<C: Columns>(&self, c: &mut C, call: Call<C::Column>, variance: C::Column) -> C::Column {
+        let (Call { id, map, values: [a, b, other, _], .. }, backward) = (call, self.formula.nodes[call.id].backward);
+        let [va, vb, vc] = call.variances.map(|variance| variance.unwrap_or(c.zeros()));
         match map {
-            // A product of errors has a long tail, hence the factors.
-            Map::Mul => each!(|i; mut variance, va, vb| variance[i] += 4.0 * or_zero(va[i] * vb[i])),
-            Map::Square => each!(|i; mut variance, va| variance[i] += 12.0 * va[i] * va[i]),
+            Map::Square if call.variances[0].is_some() => each!(c; variance, va => variance + va * va * 12.0),
             Map::Uncertain => {
-                let deviation = args[if self.model.loose { 2 } else { 1 }].values();
-                each!(|i; mut variance, deviation| variance[i] += deviation[i] * deviation[i]);
+                let deviation = if self.model.loose { other } else { b };
+                each!(c; variance, deviation => variance + deviation * deviation)
             }
             Map::Accumulated => {
-                let per_square = self.wide.relative * self.chain(b[0] as usize) as f64;
-                each!(|i; mut variance, a| variance[i] += pick(a[i].is_finite(), per_square * a[i] * a[i], 0.0));
+                let (per_term, longest) = (self.wide.relative, self.chain(usize::MAX) as f64);
+                each!(c; variance, a, b => variance + a.is_finite().pick(b.at_most(longest) * per_term * a * a, 0.0))
             }
-            Map::Sign if backward => each!(|i; mut variance, a| if a[i] == 0.0 { variance[i] = FLIP }),
-            Map::Max | Map::Min => each!(|i; mut variance, a, b, va, vb| {
-                variance[i] = pick(too_close(a[i], b[i], va[i], vb[i]), va[i].max(vb[i]), variance[i])
+            Map::Chosen => each!(c; va, b => b.equals(IN_DOUBT).pick(va, 0.0)),
+            Map::Sign if backward => each!(c; variance, a => a.equals(0.0).pick(FLIP, variance)),
+            Map::Max | Map::Min => {
+                each!(c; variance, a, b, va, vb => too_close(a, b, va, vb).pick(va.at_least(vb), variance))
+            }
+            Map::Where if call.variances[0].is_some() => each!(c; variance, va, vb, vc, b, other => {
+                va.is_above(0.0).pick(vb.at_least(vc) + or_zero((b - other) * (b - other) * FLIP), variance)
             }),
-            Map::Where => {
-                let (vc, other) = (args[2].plane(1), args[2].values());
-                each!(|i; mut variance, va, vb, vc, b, other| if va[i] > 0.0 {
-                    let gap = b[i] - other[i];
-                    variance[i] = vb[i].max(vc[i]) + or_zero(FLIP * gap * gap)
-                });
-            }
             _ if map.curve() == Curve::Comparison => {
                 let on_a_tie = match map {
                     _ if !backward => 0.0,
-                    Map::Equal => {
-                        if self.model.free_ties {
-                            ANY_SHARE
-                        } else {
-                            0.0
-                        }
-                    }
+                    Map::Equal if self.model.free_ties => ANY_SHARE,
+                    Map::Equal => 0.0,
                     _ => FLIP,
                 };
                 let when_close = if self.decides_on_inputs(id) { 0.0 } else { FLIP };
-                each!(|i; mut variance, a, b, va, vb| {
-                    let tie = pick(a[i] == b[i], on_a_tie, 0.0);
-                    variance[i] = pick(too_close(a[i], b[i], va[i], vb[i]), tie.max(when_close), tie)
-                });
+                each!(c; a, b, va, vb => {
+                    let tie = a.equals(b).pick(on_a_tie, 0.0);
+                    too_close(a, b, va, vb).pick(tie.at_least(when_close), tie)
+                })
             }
-            _ => {}
+            _ => variance,
         }
     }
 }
 
-/// Where the function bends within reach of an argument's error, replaces its derivative by the
-/// steeper secant to the ends of that reach. An argument that `is_positive` cannot reach a pole.
-fn secants(
-    map: Map,
-    (which, is_positive): (usize, bool),
-    args: &[&[f64]; 4],
-    variance: &[f64],
-    slopes: &mut [f64],
-    [deviation, moved, image]: [&mut [f64]; 3],
-) {
+/// Zero where `x` is a power of two: only then are both it and its reciprocal exact.
+fn unless_power_of_two<C: Columns>(c: &mut C, x: C::Column, variance: C::Column) -> C::Column {
+    let reciprocal = each!(c; x => 1.0 / x);
+    let [short, short_reciprocal] = [x, reciprocal].map(|own| c.rounded(Format::BFloat16, own));
+    each!(c; variance, x, short, short_reciprocal => {
+        (short.equals(x) & (short * short_reciprocal).equals(1.0)).pick(0.0, variance)
+    })
+}
+
+/// The derivative or, where the function bends within reach of an argument's error, the steeper secant to the ends of
+/// that reach. An argument that `is_positive` cannot reach a pole.
+fn steepest<C: Columns>(
+    c: &mut C,
+    (map, which): (Map, usize),
+    values: &[C::Column; 4],
+    Passage { derivative, variance, .. }: Passage<C::Column>,
+    is_positive: bool,
+) -> C::Column {
     const SMALL: f64 = 1.0 / (64.0 * 64.0);
-    let (x, y, curve) = (args[which], args[map.arity()], map.curve());
+    const INFINITY: f64 = f64::INFINITY;
+    let (x, y, curve) = (values[which], values[map.arity()], map.curve());
     let (absolute, relative) = match curve {
-        Curve::Linear | Curve::Comparison | Curve::Choice => return,
+        Curve::Linear | Curve::Comparison | Curve::Choice => return derivative,
         Curve::Smooth => (SMALL, 0.0),
         Curve::Root | Curve::Pole => (0.0, SMALL),
         Curve::Edge | Curve::Step => (0.0, 0.0),
     };
-    let bends = |x: f64, variance: f64| variance > absolute + relative * x * x;
-    if !vectorised!({ x.iter().zip(variance).fold(false, |any, (&x, &variance)| any | bends(x, variance)) }) {
-        return;
+    #[inline(always)]
+    fn bends<N: Real>(x: N, variance: N, [absolute, relative]: [f64; 2]) -> N::Flag {
+        variance.is_above(x * relative * x + absolute)
     }
-    each!(|i; mut slopes, x, variance| if bends(x[i], variance[i]) { slopes[i] = 0.0 });
-    each!(|i; mut deviation, variance| deviation[i] = variance[i].sqrt());
-    let deviation = &*deviation;
+    let least = [absolute, relative];
+    if !c.may_hold([x, variance], |[x, variance]| bends(x, variance, least)) {
+        return derivative;
+    }
+    let deviation = each!(c; variance => variance.sqrt());
+    let mut slope = each!(c; variance, y => (variance.equals(INFINITY) & !y.equals(0.0)).pick(INFINITY, 0.0));
     // A jump that does happen should score a z of 2; the far end of a curve, one of `REACH`.
     let score = if curve == Curve::Step { 2.0 } else { REACH };
     // An exponential is always steeper above.
     for direction in [REACH, -REACH].into_iter().take(if matches!(map, Map::Exp | Map::Exp2) { 1 } else { 2 }) {
-        each!(|i; mut moved, x, deviation| moved[i] = x[i] + direction * deviation[i]);
+        let mut moved = each!(c; x, deviation => x + deviation * direction);
         if is_positive {
-            each!(|i; mut moved, x| moved[i] = moved[i].max(x[i] / REACH));
+            moved = each!(c; moved, x => moved.at_least(x / REACH));
         }
-        let mut shifted = *args;
+        let mut shifted = *values;
         shifted[which] = moved;
-        map.values(&shifted, image);
-        let (image, moved, power) = (&*image, &*moved, if map == Map::Pow { args[1] } else { x });
-        let (is_pole, is_edge) = (curve == Curve::Pole, curve == Curve::Edge);
-        let [is_power, is_log, is_tan, is_lgamma] = [Map::Pow, Map::Log, Map::Tan, Map::Lgamma].map(|own| map == own);
-        each!(|i; mut slopes, x, y, variance, deviation, moved, image, power| {
-            let has_pole = is_pole | (is_power & (power[i] < 0.0));
-            let crosses_pole = has_pole & (moved[i] * x[i] <= 0.0) & ((y[i] != 0.0) | is_log);
+        let (image, power) = (c.values(map, &shifted), values[1]);
+        slope = each!(c; slope, image, y, deviation => slope.at_least((image - y).abs() / (deviation * score)));
+        // Past a pole or an edge of the domain, any value is possible.
+        slope = match map {
+            Map::Log => each!(c; slope, moved, x => (moved * x).is_at_most(0.0).pick(INFINITY, slope)),
+            Map::Pow => each!(c; slope, moved, x, y, power => {
+                (power.is_below(0.0) & (moved * x).is_at_most(0.0) & !y.equals(0.0)).pick(INFINITY, slope)
+            }),
+            _ if curve == Curve::Pole => {
+                each!(c; slope, moved, x, y => ((moved * x).is_at_most(0.0) & !y.equals(0.0)).pick(INFINITY, slope))
+            }
             // A tangent rises but for its poles, and lgamma has one at each whole number up to zero.
-            let crosses_other_pole = (is_tan & ((image[i] - y[i]) * direction < 0.0))
-                | (is_lgamma & (x[i].min(moved[i]) <= 0.0) & (x[i].floor() != moved[i].floor()));
-            let unbounded = crosses_pole | crosses_other_pole
-                | (is_edge & image[i].is_nan()) | (variance[i].is_infinite() & (y[i] != 0.0));
-            let secant = (image[i] - y[i]).abs() / (score * deviation[i]);
-            let steeper = pick(unbounded, f64::INFINITY, slopes[i].max(secant));
-            slopes[i] = pick(bends(x[i], variance[i]), steeper, slopes[i])
-        });
+            Map::Tan => each!(c; slope, image, y => ((image - y) * direction).is_at_least(0.0).pick(slope, INFINITY)),
+            Map::Lgamma => each!(c; slope, moved, x => {
+                (x.at_most(moved).is_at_most(0.0) & !x.floor().equals(moved.floor())).pick(INFINITY, slope)
+            }),
+            _ if curve == Curve::Edge => each!(c; slope, image => image.equals(image).pick(slope, INFINITY)),
+            _ => slope,
+        };
+    }
+    slope = each!(c; slope, derivative, x, variance => bends(x, variance, least).pick(slope, derivative));
+    if !map.rounds_to_whole() {
+        return slope;
     }
     // Rounding to whole numbers passes an error on, and adds no more than a flip.
-    if map.rounds_to_whole() {
-        each!(|i; mut slopes, y, variance| {
-            let is_bounded = variance[i].is_finite() | (y[i] == 0.0);
-            slopes[i] = pick(is_bounded, slopes[i].min((1.0 + FLIP / variance[i]).sqrt()), slopes[i])
-        });
-    }
+    each!(c; slope, y, variance => {
+        (variance.is_finite() | y.equals(0.0)).pick(slope.at_most((FLIP / variance + 1.0).sqrt()), slope)
+    })
 }

@@ -7,27 +7,34 @@
 //! Through many softmaxes and norms, variances grow without bound, since they never cancel. Samples do
 //! cancel. So a *realistic* budget holds each variance to a small multiple of what its samples show.
 
+mod as_formula;
+mod blocks;
 mod codes;
+mod columns;
 mod factors;
 mod maps;
 mod misplaced;
 mod model;
 mod products;
 mod sums;
-mod understated;
+mod weighted;
+
+use std::sync::Arc;
 
 pub(crate) use model::{Detail, Model};
 pub(crate) use sums::LONGEST_CHAIN;
 
-use super::{Arithmetic, Exact, Factors, MOST_PLANES, Scratch};
+use super::{Arithmetic, Exact, Factors, MOST_PLANES, Totals};
 use crate::Format;
-use crate::formula::{Curve, Formula, IN_DOUBT, Id, Map, Matrices, Node, Op, quantisers};
+use crate::formula::real::{Flag, Real};
+use crate::formula::{Curve, Formula, Id, Map, Matrices, Node, Op, quantisers};
 use crate::machine::simd::{pick, vectorised};
 use crate::numbers::random::Key;
 use crate::tensor::block::{Block, Span};
 
 /// The planes after value and variance hold the signed samples.
 const FIRST_SAMPLE: usize = 2;
+const SAMPLES: usize = MOST_PLANES - FIRST_SAMPLE;
 
 /// How many deviations from its true value a right kernel's value is taken to reach.
 const REACH: f64 = 6.0;
@@ -61,23 +68,35 @@ impl Rounding {
     }
 
     #[inline(always)]
-    fn of(self, value: f64) -> f64 {
-        let variance = self.relative * value * value;
-        pick(value == 0.0, 0.0, pick(variance > self.floor, variance, self.floor))
+    fn of<N: Real>(self, value: N) -> N {
+        let variance = value * self.relative * value;
+        value.equals(0.0).pick(0.0, variance.is_above(self.floor).pick(variance, self.floor))
+    }
+
+    #[inline(always)]
+    fn of_finite<N: Real>(self, value: N) -> N {
+        value.is_finite().pick(self.of(value), 0.0)
     }
 }
 
 /// Zero in place of NaN: an exact zero times an unbounded error is still zero.
 #[inline(always)]
-fn or_zero(variance: f64) -> f64 {
-    if variance > 0.0 { variance } else { 0.0 }
+fn or_zero<N: Real>(variance: N) -> N {
+    variance.is_above(0.0).pick(variance, 0.0)
 }
 
 /// Whether two inexact values may compare either way. Equal values with equal errors are one value.
 #[inline(always)]
-fn too_close(a: f64, b: f64, variance_a: f64, variance_b: f64) -> bool {
+fn too_close<N: Real>(a: N, b: N, variance_a: N, variance_b: N) -> N::Flag {
     let gap = a - b;
-    (gap * gap < REACH * REACH * (variance_a + variance_b)) & !((gap == 0.0) & (variance_a == variance_b))
+    (gap * gap).is_below((variance_a + variance_b) * (REACH * REACH))
+        & !(gap.equals(0.0) & variance_a.equals(variance_b))
+}
+
+/// The variance of a sum, from what its terms bring and what it adds.
+#[inline(always)]
+fn settled<N: Real>(total: N, inherited: N, own: N) -> N {
+    total.is_finite().pick(inherited.is_below(UNBOUNDED).pick(inherited + own, f64::INFINITY), 0.0)
 }
 
 #[derive(Clone)]
@@ -86,11 +105,11 @@ pub(crate) struct Budget<'a> {
     model: Model,
     wide: Rounding,
     /// For each node, what is known of it before any value is.
-    traits: Vec<Traits>,
+    traits: Arc<[Traits]>,
     /// For each node, whether its variance can be other than zero.
-    inexact: Vec<bool>,
+    inexact: Arc<[bool]>,
     /// For each node, whether a backward pass routes a gradient by it.
-    routes_gradient: Vec<bool>,
+    routes_gradient: Arc<[bool]>,
 }
 
 #[derive(Clone, Copy)]
@@ -99,8 +118,6 @@ struct Traits {
     rounding: Rounding,
     /// A kernel has to compute it. What only moves inputs has the same value in every right kernel.
     computed: bool,
-    /// Its variance is at least that of one rounding.
-    always_rounds: bool,
     /// It is never negative, however large its error.
     positive: bool,
     /// It was rounded to whole numbers, and has since met only other whole numbers.
@@ -179,15 +196,11 @@ impl<'a> Budget<'a> {
             let computed = !is_settled && (is_rounded || has_doubt || args().any(|arg| arg.computed));
             let is_perturbed = model.loose && stored_in.is_some();
             inexact.push(!is_settled && (computed || is_perturbed || node.args.iter().any(|&arg| inexact[arg])));
-            let may_be_exact = whole || part.decides || part.is_only_encoded || !matches!(node.op, Op::Map(_));
-            let always_rounds = is_perturbed || (node.rounds() && !may_be_exact);
-            traits.push(Traits { format, rounding, computed, always_rounds, positive, whole, chosen, unsampled, part });
+            traits.push(Traits { format, rounding, computed, positive, whole, chosen, unsampled, part });
         }
         let gradients = (0..formula.outputs.len()).filter(|&output| !formula.differentiated_by(output).is_empty());
         let routes_gradient = formula.needed(&gradients.map(|output| formula.outputs[output].node).collect::<Vec<_>>());
-        if model.detail == Detail::Understated {
-            inexact.iter_mut().zip(understated::followed(formula, model)).for_each(|(own, followed)| *own &= followed);
-        }
+        let (traits, inexact, routes_gradient) = (traits.into(), inexact.into(), routes_gradient.into());
         Self { formula, model, wide: Rounding::to(model.wide), traits, inexact, routes_gradient }
     }
 
@@ -210,48 +223,12 @@ impl<'a> Budget<'a> {
         if span.planes == FIRST_SAMPLE {
             return span.plane(1);
         }
-        let samples: [&[f64]; MOST_PLANES - FIRST_SAMPLE] = std::array::from_fn(|k| span.plane(FIRST_SAMPLE + k));
+        let samples: [&[f64]; SAMPLES] = std::array::from_fn(|k| span.plane(FIRST_SAMPLE + k));
         for (index, (widened, variance)) in room.iter_mut().zip(span.plane(1)).enumerate() {
             *widened = variance.max(mean_square(samples.map(|plane| plane[index])));
         }
         room
     }
-
-    /// Adds a node's own rounding to its signed samples. The signs depend on the significand alone,
-    /// as real rounding errors do: that of the node's value, or of `source` for a node that does not round.
-    fn add_samples(&self, id: Id, out: &mut Block, source: Option<&[f64]>, own: &mut [f64], signs: &mut [f64]) {
-        let (key, values) = (Key::new(id as u64), source.unwrap_or(out.span().values()));
-        let vanishes = self.traits[id].format.ulp(0.0) / 2.0;
-        if vectorised!({ own.iter().fold(false, |any, &variance| any | (variance != 0.0)) }) {
-            vectorised!({
-                for ((signs, own), &value) in signs.iter_mut().zip(&mut *own).zip(values) {
-                    (*signs, *own) = (f64::from_bits(sample_signs(key, value, vanishes)), own.sqrt());
-                }
-            });
-        }
-        for (sample, plane) in out.planes_mut().skip(FIRST_SAMPLE).enumerate() {
-            vectorised!({
-                for ((error, &deviation), signs) in plane.iter_mut().zip(&*own).zip(&*signs) {
-                    let sum = *error + signed(deviation, signs.to_bits(), sample);
-                    *error = pick(sum.abs() < f64::INFINITY, sum, 0.0);
-                }
-            });
-        }
-    }
-}
-
-/// Holds each bounded variance to what its samples show.
-fn make_realistic(out: &mut Block, squares: &mut [f64]) {
-    squares.fill(0.0);
-    for plane in (FIRST_SAMPLE..MOST_PLANES).map(|plane| out.span().plane(plane)) {
-        vectorised!({ squares.iter_mut().zip(plane).for_each(|(total, error)| *total += error * error) });
-    }
-    let (variances, margin) = (out.plane_mut(1), SAMPLING_MARGIN / (MOST_PLANES - FIRST_SAMPLE) as f64);
-    vectorised!({
-        for (variance, squares) in variances.iter_mut().zip(&*squares) {
-            *variance = pick(*variance < UNBOUNDED && margin * squares < *variance, margin * squares, *variance);
-        }
-    });
 }
 
 /// One sign bit per sample. A value that underflows always errs towards zero.
@@ -267,14 +244,14 @@ fn signed(size: f64, signs: u64, sample: usize) -> f64 {
 }
 
 fn mean_square(samples: impl IntoIterator<Item = f64>) -> f64 {
-    or_zero(samples.into_iter().map(|error| error * error).sum::<f64>() / (MOST_PLANES - FIRST_SAMPLE) as f64)
+    or_zero(samples.into_iter().map(|error| error * error).sum::<f64>() / SAMPLES as f64)
 }
 
 impl Arithmetic for Budget<'_> {
     type Sum = sums::Sum;
 
     fn planes(&self) -> usize {
-        if self.model.has_samples() { MOST_PLANES } else { FIRST_SAMPLE }
+        self.model.planes()
     }
 
     fn planes_of(&self, id: Id) -> usize {
@@ -282,32 +259,15 @@ impl Arithmetic for Budget<'_> {
     }
 
     fn leaf(&self, id: Id, block: &mut Block) {
-        if !self.inexact[id] {
-            return;
-        }
-        let rounding = self.traits[id].rounding;
-        let mut planes = block.planes_mut();
-        let (Some(values), Some(own)) = (planes.next(), planes.next()) else { return };
-        vectorised!({
-            own.iter_mut().zip(&*values).for_each(|(own, &v)| *own = pick(v.is_finite(), rounding.of(v), 0.0))
-        });
-        if self.model.has_samples() {
-            let [mut own, mut signs] = [own.to_vec(), own.to_vec()];
-            drop(planes);
-            block.planes_mut().skip(FIRST_SAMPLE).for_each(|plane| plane.fill(0.0));
-            self.add_samples(id, block, None, &mut own, &mut signs);
+        if self.inexact[id] {
+            self.leaf_errors(id, block);
         }
     }
 
-    fn map(&self, id: Id, map: Map, args: &[Span], out: &mut Block, scratch: &mut Scratch) {
+    fn map(&self, id: Id, map: Map, args: &[Span], out: &mut Block) {
         map.values(&super::values_of(args), out.plane_mut(0));
-        if self.inexact[id] && map == Map::Chosen {
-            for (plane, errors) in out.planes_mut().enumerate().skip(1) {
-                let elements = errors.iter_mut().zip(args[0].plane(plane)).zip(args[1].values());
-                elements.for_each(|((error, &own), &given)| *error = pick(given == IN_DOUBT, own, 0.0));
-            }
-        } else if self.inexact[id] {
-            self.map_errors(id, map, args, out, scratch);
+        if self.inexact[id] {
+            self.map_errors(id, map, args, out);
         }
     }
 
@@ -327,7 +287,25 @@ impl Arithmetic for Budget<'_> {
         sum.finish(self, id, element);
     }
 
-    fn contract(&self, id: Id, factors: &mut dyn Factors, out: &mut Block) {
+    fn sum_of_totals(&self, id: Id, terms: usize) -> Option<impl Fn(Totals) -> sums::Sum + Sync> {
+        (!self.follows_order(id, terms)).then_some(move |totals| sums::Sum::of_totals(totals, terms))
+    }
+
+    /// The least exact of those that may take its place.
+    fn rival(&self, terms: Span, best: usize) -> usize {
+        let (values, variances) = (terms.values(), terms.plane(1));
+        let (value, own) = (values[best], variances[best]);
+        // Numbers that are not negative are in the order of their bits.
+        let doubt =
+            |(&other, &variance): (&f64, &f64)| pick(too_close(value, other, own, variance), variance, 0.0).to_bits();
+        let largest = vectorised!({ values.iter().zip(variances).map(doubt).fold(0, u64::max) });
+        if largest <= own.to_bits() {
+            return best;
+        }
+        values.iter().zip(variances).position(|term| doubt(term) == largest).unwrap_or(best)
+    }
+
+    fn contract(&self, id: Id, factors: &mut dyn Factors, out: &mut [&mut [f64]]) {
         if self.inexact[id] { self.product(id, factors, out) } else { Exact.contract(id, factors, out) }
     }
 

@@ -1,13 +1,13 @@
 //! Which kernels a budget covers.
 
+use super::FIRST_SAMPLE;
 use crate::Format;
+use crate::arithmetic::MOST_PLANES;
 use crate::formula::{Formula, Id, Op};
 
 /// How closely a budget follows the errors.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Detail {
-    /// Part of each variance: far cheaper than all of it, and nowhere wider.
-    Understated,
     /// Variances alone.
     Quick,
     /// Variances, widened where signed samples or the real partial sums show more.
@@ -75,12 +75,12 @@ impl Model {
         Self { follows_reference: true, ..Self::everywhere(storage) }
     }
 
-    pub fn understated(self) -> Self {
-        Self { detail: Detail::Understated, ..self }
-    }
-
     pub fn has_samples(self) -> bool {
         matches!(self.detail, Detail::Thorough | Detail::Realistic)
+    }
+
+    pub fn planes(self) -> usize {
+        if self.has_samples() { MOST_PLANES } else { FIRST_SAMPLE }
     }
 
     /// The format that a node is rounded to.

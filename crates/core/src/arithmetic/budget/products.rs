@@ -1,13 +1,14 @@
 //! The error of a matrix product: a sum of products, with each total found by a GEMM.
 
-use super::{Budget, Detail, FIRST_SAMPLE, Rounding, UNBOUNDED, or_zero};
+use super::weighted::{Room, Weight};
+use super::{Budget, FIRST_SAMPLE, Rounding, or_zero, settled};
 use crate::Format;
-use crate::arithmetic::gemm::{add_product, add_terms};
+use crate::arithmetic::gemm::{add_product, add_strided_product, add_terms};
 use crate::arithmetic::{Factors, MOST_PLANES, pieces};
 use crate::formula::Id;
-use crate::machine::simd::{pick, vectorised};
+use crate::formula::real::{Flag, Real};
+use crate::machine::simd::vectorised;
 use crate::plan::units::{self, Class, Unit};
-use crate::tensor::block::Block;
 
 /// How many of its real partial sums a thorough budget looks at.
 const CHECKPOINTS: usize = 16;
@@ -20,7 +21,7 @@ const SPARED_STEPS: f64 = 64.0;
 
 /// What a matrix unit loses by cutting its terms and totals toward zero.
 #[derive(Clone, Copy)]
-struct Truncation {
+pub(super) struct Truncation {
     /// See [`Unit::cuts`].
     cuts: [f64; 2],
     terms: f64,
@@ -30,30 +31,91 @@ struct Truncation {
 }
 
 impl Truncation {
+    /// Per unit of the totals' mean square: the variance of the losses that have no common sign.
+    fn scatter(self) -> f64 {
+        let Self { cuts: [of_term, of_result], terms, chain, .. } = self;
+        terms * of_term * of_term / 3.0 + terms * chain * (of_result / 2.0).powi(2)
+    }
+
+    /// Likewise for the rest. Each cut loses half a step on average, and those losses add up as far as the terms
+    /// `lean` to one sign. `hit` is the share of the terms that lose anything.
+    #[inline(always)]
+    fn bias<N: Real>(self, lean: N, hit: N) -> N {
+        let loss = (hit * self.cuts[0] + self.cuts[1]) * (self.terms / 2.0);
+        or_zero(lean).at_most(1.0) * loss * loss
+    }
+
     /// Of the terms' total, and the totals of their squares and of their sizes. `partial` is the mean square of
     /// the real partial sums, where that is known.
     #[inline(always)]
-    fn variance(self, [total, squares, sizes]: [f64; 3], partial: f64) -> f64 {
-        let (Self { cuts: [of_term, of_result], terms, chain, is_float8 }, share) = (self, self.chain / self.terms);
-        let in_unit = (total * share).powi(2) / 3.0 + squares * share / 2.0;
+    fn variance<N: Real>(self, [total, squares, sizes]: [N; 3], partial: f64) -> N {
+        let share = self.chain / self.terms;
+        let in_unit = total * total * (share * share / 3.0) + squares * (share / 2.0);
         // A cut is a share of the power of two below the total, whose square is about half of the total's.
-        let scale = pick(share == 1.0, in_unit.max(partial), in_unit) / 2.0;
-        // Each cut loses half a step on average. Those losses add up as far as the terms have one sign.
-        let lean = or_zero(total / sizes * (total / sizes)).min(1.0);
-        let hit = if is_float8 { (SPARED_STEPS * of_term * scale.sqrt() * terms / sizes).min(1.0) } else { 1.0 };
-        let bias =
-            lean * (terms * (hit * of_term + of_result) / 2.0).powi(2) + terms * chain * (of_result / 2.0).powi(2);
-        or_zero(scale * (terms * of_term * of_term / 3.0 + bias))
+        let scale = in_unit.at_least(if share == 1.0 { partial } else { 0.0 }) / 2.0;
+        let spared = || (scale.sqrt() * (SPARED_STEPS * self.cuts[0] * self.terms) / sizes).at_most(1.0);
+        let hit = if self.is_float8 { spared() } else { 1.0.into() };
+        or_zero(scale * (self.bias(total / sizes * (total / sizes), hit) + self.scatter()))
     }
 }
 
-fn transform(from: &[f64], to: &mut Vec<f64>, change: impl Fn(f64) -> f64) {
-    to.resize(from.len(), 0.0);
-    vectorised!({ to.iter_mut().zip(from).for_each(|(to, from)| *to = change(*from)) });
+/// What a product adds to the variance that it inherits.
+#[derive(Clone, Copy)]
+pub(super) struct Rule {
+    /// Per square of the total, and per sum of the terms' squares.
+    per_total: f64,
+    per_square: f64,
+    /// By underflow.
+    floor: f64,
+    last: Rounding,
+    pub unit: Option<Truncation>,
+    rounds: bool,
+}
+
+impl Rule {
+    #[inline(always)]
+    fn of_total<N: Real>(self, total: N, has_terms: N::Flag) -> N {
+        total * self.per_total * total + has_terms.pick(self.floor, 0.0) + self.last.of(total)
+    }
+
+    #[inline(always)]
+    fn in_any_order<N: Real>(self, total: N, squares: N) -> N {
+        or_zero(self.of_total(total, squares.is_above(0.0)) + squares * self.per_square)
+    }
+
+    /// The whole variance, from the terms' total, and the totals of their squares and of their sizes.
+    #[inline(always)]
+    pub fn by_all_totals<N: Real>(self, totals @ [total, squares, _]: [N; 3], inherited: N) -> N {
+        let own = self.in_any_order(total, squares);
+        let own = self.unit.map_or(own, |unit| own + unit.variance(totals, 0.0));
+        settled(total, inherited, if self.rounds { own } else { 0.0.into() })
+    }
+}
+
+/// A quick budget needs only a total and one weighted sum of the terms' squares, so fewer products.
+#[derive(Clone, Copy)]
+pub(super) struct Folded {
+    rule: Rule,
+    /// For each product, the weights of its two factors.
+    pub products: [Option<[Weight; 2]>; 2],
+    /// The weighted sum is at least this multiple of the squares' sum.
+    least: f64,
+}
+
+impl Folded {
+    #[inline(always)]
+    pub fn variance<N: Real>(self, total: N, weighted: N) -> N {
+        let mut own = self.rule.of_total(total, weighted.is_above(0.0));
+        if let Some(unit) = self.rule.unit {
+            // The sum of the terms' sizes is not known. It is at most the root of their number times their squares.
+            let lean = total * total * (self.least / unit.terms) / weighted;
+            own = own + total * total * unit.bias(lean, 1.0.into()) * (1.0 / 6.0);
+        }
+        settled(total, weighted, if self.rule.rounds { or_zero(own) } else { 0.0.into() })
+    }
 }
 
 /// What a thorough budget learns about the terms' own order.
-#[derive(Default)]
 struct Trace {
     partial_squares: Vec<f64>,
     /// How often a row's or a column's factor equals the one before.
@@ -82,54 +144,123 @@ impl Trace {
 }
 
 impl Budget<'_> {
-    pub(super) fn product(&self, id: Id, factors: &mut dyn Factors, out: &mut Block) {
-        let ((rows, terms, columns), thorough) = (factors.sizes(), self.model.has_samples());
-        let inexact = [0, 1].map(|which| self.inherits(id, self.formula.nodes[id].args[which]));
-        let (mut squares, mut trace) = (vec![0.0; out.len()], Trace::default());
-        if thorough {
-            trace = Trace {
-                partial_squares: squares.clone(),
-                row_repeats: vec![0.0; rows],
-                column_repeats: vec![0.0; columns],
-            };
+    pub(super) fn product(&self, id: Id, factors: &mut dyn Factors, out: &mut [&mut [f64]]) {
+        let ((rows, terms, columns), Some(folded)) = (factors.sizes(), self.folded(id)) else {
+            return self.product_in_detail(id, factors, out);
+        };
+        let ([totals, variances], mut room) = (out, Room::default()) else { return };
+        for (first, depth) in pieces(terms, factors.usual_depth()) {
+            let (piece, sizes) = (factors.strided_piece(first, depth), [rows, depth, columns]);
+            let [a, b] = piece.map(|(factor, steps)| (factor.values(), steps));
+            add_strided_product(sizes, (totals, [columns, 1]), a, b);
+            folded.products.iter().flatten().for_each(|weights| room.add_product(sizes, variances, piece, *weights));
         }
-        let is_partial = self.model.detail == Detail::Understated && !self.model.loose;
-        let counted = if is_partial { terms.div_ceil(4) } else { terms };
-        let truncation = self.truncation(id, terms);
-        let mut sizes = vec![0.0; if truncation.is_some() { out.len() } else { 0 }];
-        let [mut a_squared, mut b_squared, mut bounded] = [const { Vec::new() }; 3];
-        for (first, depth) in pieces(terms, factors.usual_depth().min(counted.max(64))) {
+        vectorised!({
+            variances.iter_mut().zip(&**totals).for_each(|(own, &total)| *own = folded.variance(total, *own));
+        });
+    }
+
+    /// None where signed samples or an 8-bit unit need each total by itself.
+    pub(super) fn folded(&self, id: Id) -> Option<Folded> {
+        let mut rule = self.product_rule(id);
+        (!self.model.has_samples() && rule.unit.is_none_or(|unit| !unit.is_float8)).then_some(())?;
+        let scatter = rule.unit.map_or(0.0, Truncation::scatter);
+        rule.per_total += scatter / 6.0;
+        // The variance of a rounded input is a multiple of its square, but for float16's many subnormals.
+        let share_of_square = |&arg: &Id| {
+            let source = self.formula.behind_views(arg);
+            let is_multiple =
+                self.formula.nodes[source].args.is_empty() && self.traits[source].format != Format::Float16;
+            if self.inexact[arg] { is_multiple.then_some(self.traits[source].rounding.relative) } else { Some(0.0) }
+        };
+        let shares = [0, 1].map(|which| share_of_square(&self.formula.nodes[id].args[which]));
+        let own = if rule.rounds { rule.per_square + scatter / 4.0 } else { 0.0 };
+        let least = own + shares.iter().flatten().sum::<f64>();
+        let (first, square) = (Weight::Variance { per_square: least }, Weight::SQUARE);
+        let products = match shares.map(|share| share.is_none()) {
+            [false, false] => [Some([Weight::Square { times: least }, square]), None],
+            [true, false] => [Some([first, square]), None],
+            [false, true] => [Some([square, first]), None],
+            [true, true] => [Some([first, square]), Some([square, Weight::VARIANCE])],
+        };
+        Some(Folded { rule, products, least })
+    }
+
+    pub(super) fn product_rule(&self, id: Id) -> Rule {
+        let (terms, last) = (self.formula.terms(id), self.traits[id].rounding);
+        let accumulator = Rounding::to(self.accumulator(id, terms));
+        let [per_total, per_square, floor] = Self::additions(accumulator, self.chain(terms) as f64);
+        // TF32 rounds, or truncates, both factors; truncation also shrinks the whole sum.
+        let tf32 = if self.model.tf32 { Rounding::to(Format::Tf32).relative } else { 0.0 };
+        Rule {
+            per_total: per_total + 2.0 * tf32,
+            // Rounded products cost no more than the rounded factors that a loose budget has already.
+            per_square: per_square + self.wide.relative + 4.0 * tf32,
+            floor: floor + terms as f64 * last.floor,
+            last,
+            unit: self.truncation(id, terms),
+            rounds: self.formula.nodes[id].rounds(),
+        }
+    }
+
+    fn product_in_detail(&self, id: Id, factors: &mut dyn Factors, out: &mut [&mut [f64]]) {
+        let ((rows, terms, columns), rule) = (factors.sizes(), self.product_rule(id));
+        let inexact = [0, 1].map(|which| self.inexact[self.formula.nodes[id].args[which]]);
+        let (mut squares, mut room) = (vec![0.0; rows * columns], Room::default());
+        let mut trace = self.follows_order(id, terms).then(|| Trace {
+            partial_squares: squares.clone(),
+            row_repeats: vec![0.0; rows],
+            column_repeats: vec![0.0; columns],
+        });
+        let mut sizes = vec![0.0; if rule.unit.is_some() { squares.len() } else { 0 }];
+        for (first, depth) in pieces(terms, factors.usual_depth()) {
             let [a, b] = factors.piece(first, depth);
-            if thorough {
-                trace.add_piece(out.plane_mut(0), [a.values(), b.values()], depth, terms.div_ceil(CHECKPOINTS).max(4));
-            } else {
-                add_product(out.plane_mut(0), a.values(), b.values(), depth);
+            match &mut trace {
+                Some(trace) => {
+                    trace.add_piece(out[0], [a.values(), b.values()], depth, terms.div_ceil(CHECKPOINTS).max(4))
+                }
+                None => add_product(out[0], a.values(), b.values(), depth),
             }
-            if first >= counted {
-                continue;
+            let piece = [(a, [depth, 1]), (b, [columns, 1])];
+            let mut add = |to: &mut [f64], weights| room.add_product([rows, depth, columns], to, piece, weights);
+            add(&mut squares, [Weight::SQUARE; 2]);
+            if rule.unit.is_some() {
+                add(&mut sizes, [Weight::Size; 2]);
             }
-            if truncation.is_some() {
-                transform(a.values(), &mut a_squared, f64::abs);
-                transform(b.values(), &mut b_squared, f64::abs);
-                add_product(&mut sizes, &a_squared, &b_squared, depth);
-            }
-            transform(a.values(), &mut a_squared, |x| x * x);
-            transform(b.values(), &mut b_squared, |x| x * x);
-            add_product(&mut squares, &a_squared, &b_squared, depth);
-            // An infinite variance times a zero factor must give zero.
-            let finite = |variance: f64| variance.min(1e200);
             if inexact[0] {
-                transform(a.plane(1), &mut bounded, finite);
-                add_product(out.plane_mut(1), &bounded, &b_squared, depth);
-                (FIRST_SAMPLE..a.planes).for_each(|k| add_product(out.plane_mut(k), a.plane(k), b.values(), depth));
+                add(out[1], [Weight::VARIANCE, Weight::SQUARE]);
+                (FIRST_SAMPLE..a.planes).for_each(|k| add_product(out[k], a.plane(k), b.values(), depth));
             }
             if inexact[1] {
-                transform(b.plane(1), &mut bounded, finite);
-                add_product(out.plane_mut(1), &a_squared, &bounded, depth);
-                (FIRST_SAMPLE..b.planes).for_each(|k| add_product(out.plane_mut(k), a.values(), b.plane(k), depth));
+                add(out[1], [Weight::SQUARE, Weight::VARIANCE]);
+                (FIRST_SAMPLE..b.planes).for_each(|k| add_product(out[k], a.values(), b.plane(k), depth));
             }
         }
-        self.add_own_errors(id, terms, [&squares, &sizes], &trace, out);
+        sizes.resize(squares.len(), 0.0);
+        if let [totals, variances] = out {
+            let elements = variances.iter_mut().zip(&**totals).zip(&squares).zip(&sizes);
+            return vectorised!({
+                elements.for_each(|(((own, &total), &squares), &sizes)| {
+                    *own = rule.by_all_totals([total, squares, sizes], *own)
+                })
+            });
+        }
+        let (count, chain) = (terms.max(1) as f64, self.chain(terms) as f64);
+        let per_partial = Rounding::to(self.accumulator(id, terms)).relative * chain / count;
+        for at in 0..squares.len() {
+            let mut element: [f64; MOST_PLANES] = std::array::from_fn(|plane| out[plane][at]);
+            let (partials, repeated) = trace.as_ref().map_or((0.0, 0.0), |own| {
+                (
+                    own.partial_squares[at],
+                    own.row_repeats[at / columns] * own.column_repeats[at % columns] / (count * count),
+                )
+            });
+            let in_order = per_partial * partials * (1.0 + repeated * chain / 9.0);
+            let in_unit =
+                rule.unit.map_or(0.0, |unit| unit.variance([element[0], squares[at], sizes[at]], partials / count));
+            self.settle(id, rule.in_any_order(element[0], squares[at]).max(in_order) + in_unit, &mut element);
+            out.iter_mut().zip(element).for_each(|(plane, number)| plane[at] = number);
+        }
     }
 
     /// That of the coarsest or the finest unit that takes the factors.
@@ -146,59 +277,6 @@ impl Budget<'_> {
         let chain = if is_float8 && !model.stalls { terms.min(LONGEST_UNPROMOTED) } else { terms };
         // The finest unit loses too little to belong in the quick tight budget.
         let counts = model.wide == Format::Float32 && terms > 0 && (model.any_unit || model.has_samples());
-        (counts && model.detail != Detail::Understated).then_some(Truncation {
-            cuts,
-            terms: terms as f64,
-            chain: chain as f64,
-            is_float8,
-        })
-    }
-
-    fn add_own_errors(&self, id: Id, terms: usize, [squares, sizes]: [&[f64]; 2], trace: &Trace, out: &mut Block) {
-        let (model, chain) = (self.model, self.chain(terms));
-        let accumulator = Rounding::to(self.accumulator(id, terms));
-        let working = self.traits[id].rounding;
-        // TF32 rounds, or truncates, both factors; truncation also shrinks the whole sum.
-        let tf32 = if model.tf32 { Rounding::to(Format::Tf32).relative } else { 0.0 };
-        // Rounded products cost no more than the rounded factors that a loose budget has already.
-        let per_term = self.wide.relative + 4.0 * tf32 + self.rounding_of_terms(id);
-        let of_any_order = |total: f64, squares: f64| {
-            let underflow = pick(squares > 0.0, terms as f64 * working.floor, 0.0);
-            let products = per_term * squares + underflow + 2.0 * tf32 * total * total;
-            or_zero(Self::additions(accumulator, chain, total, squares) + products + working.of(total))
-        };
-        let truncation = self.truncation(id, terms);
-        let mut planes: Vec<&mut [f64]> = out.planes_mut().collect();
-        if let [totals, variances] = &mut planes[..] {
-            let rounds = self.formula.nodes[id].rounds();
-            if let Some(unit) = truncation.filter(|_| rounds) {
-                vectorised!({
-                    for (((variance, &total), &squares), &sizes) in
-                        variances.iter_mut().zip(&**totals).zip(squares).zip(sizes)
-                    {
-                        *variance += unit.variance([total, squares, sizes], 0.0);
-                    }
-                });
-            }
-            return vectorised!({
-                for ((variance, &total), &squares) in variances.iter_mut().zip(&**totals).zip(squares) {
-                    let own = pick(rounds, of_any_order(total, squares), 0.0);
-                    let widened = pick(*variance < UNBOUNDED, *variance + own, f64::INFINITY);
-                    *variance = pick(total.is_finite(), widened, 0.0);
-                }
-            });
-        }
-        let columns = trace.column_repeats.len();
-        for at in 0..squares.len() {
-            let mut element: [f64; MOST_PLANES] = std::array::from_fn(|plane| planes[plane][at]);
-            let (partials, count) = (trace.partial_squares[at], terms.max(1) as f64);
-            let repeated = trace.row_repeats[at / columns] * trace.column_repeats[at % columns] / (count * count);
-            let in_order =
-                accumulator.relative * partials * (chain as f64 / count) * (1.0 + repeated * chain as f64 / 9.0);
-            let in_unit =
-                truncation.map_or(0.0, |unit| unit.variance([element[0], squares[at], sizes[at]], partials / count));
-            self.settle(id, of_any_order(element[0], squares[at]).max(in_order) + in_unit, &mut element);
-            planes.iter_mut().zip(element).for_each(|(plane, number)| plane[at] = number);
-        }
+        counts.then_some(Truncation { cuts, terms: terms as f64, chain: chain as f64, is_float8 })
     }
 }

@@ -4,13 +4,15 @@
 //! sums' squares add up to about `n (S^2 / 3 + sum(t^2) / 2)`: a steady climb plus a random walk.
 
 use super::{
-    Budget, Detail, FIRST_SAMPLE, Rounding, SAMPLING_MARGIN, UNBOUNDED, mean_square, or_zero, sample_signs, signed,
+    Budget, Detail, FIRST_SAMPLE, Rounding, SAMPLING_MARGIN, UNBOUNDED, mean_square, or_zero, sample_signs, settled,
+    signed,
 };
 use crate::Format;
 use crate::arithmetic::MOST_PLANES;
-use crate::arithmetic::exact::Compensated;
+use crate::arithmetic::totals::{Compensated, Totals};
+use crate::formula::real::{Flag, Real};
 use crate::formula::{Id, Op};
-use crate::machine::simd::{pick, total_of};
+use crate::machine::simd::total_of;
 use crate::numbers::random::Key;
 use crate::tensor::block::Span;
 
@@ -18,22 +20,22 @@ use crate::tensor::block::Span;
 pub(crate) const LONGEST_CHAIN: usize = 4096;
 
 /// A loose budget lets a sum of this many terms stay in the storage format.
-const SHORT_SUM: usize = 4;
+pub(super) const SHORT_SUM: usize = 4;
 
 /// The most deviation, as a share of the terms' sizes, that following a wide sum's own order may find.
 /// Beyond it the total has stalled, which is lost digits and no longer rounding.
 const MOST_DRIFT: f64 = 1.0 / 1024.0;
 
+/// Beside 16-bit rounding, the order of so few wide additions does not matter.
+const FEW_TERMS: usize = 256;
+
 #[derive(Clone, Default)]
 pub(crate) struct Sum {
-    total: Compensated,
+    totals: Totals,
     count: usize,
-    squares: f64,
-    variance: f64,
     /// The number of terms that the whole sum has.
     length: usize,
     inexact_terms: bool,
-    rounding_of_terms: f64,
     trace: Option<Box<Trace>>,
 }
 
@@ -43,7 +45,6 @@ struct Trace {
     accumulator: Format,
     wide: Format,
     chain: usize,
-    samples: [f64; MOST_PLANES - FIRST_SAMPLE],
     /// The chain so far, as a kernel adds it up and exactly.
     rounded: f64,
     exact: Compensated,
@@ -70,18 +71,41 @@ impl Budget<'_> {
         if self.model.any_order { terms } else { terms.min(LONGEST_CHAIN) }
     }
 
-    /// The variance that the additions cause, whatever their order.
+    /// Whether a sum's terms are followed in their own order.
+    pub(super) fn follows_order(&self, id: Id, terms: usize) -> bool {
+        let is_slight = self.model.working < Format::Float32 && self.accumulator(id, terms) >= Format::Float32;
+        self.model.has_samples() && !(is_slight && terms <= FEW_TERMS)
+    }
+
+    /// The variance that the additions cause, whatever their order: per square of the total, per sum of the terms'
+    /// squares, and by underflow.
     #[inline(always)]
-    pub(super) fn additions(rounding: Rounding, chain: usize, total: f64, squares: f64) -> f64 {
-        let floor = pick(squares > 0.0, rounding.floor, 0.0);
-        chain as f64 * (rounding.relative * (total * total / 3.0 + squares / 2.0) + floor)
+    pub(super) fn additions<N: Real>(rounding: Rounding, chain: N) -> [N; 3] {
+        [chain * (rounding.relative / 3.0), chain * (rounding.relative / 2.0), chain * rounding.floor]
+    }
+
+    /// The variance that a sum adds in its first `count` terms of `length`. `in_order` is what following them showed.
+    #[inline(always)]
+    pub(super) fn error_of_sum<N: Real>(
+        &self,
+        id: Id,
+        length: usize,
+        [count, total, squares]: [N; 3],
+        in_order: f64,
+    ) -> N {
+        let (node, rounding) = (&self.formula.nodes[id], Rounding::to(self.accumulator(id, length)));
+        let [per_total, per_square, floor] = Self::additions(rounding, count.at_most(self.chain(usize::MAX) as f64));
+        let additions = per_total * total * total + per_square * squares + squares.is_above(0.0).pick(floor, 0.0);
+        let is_copy = count.is_at_most(1.0) & (!matches!(node.op, Op::Reduce { .. })).into();
+        (is_copy | node.integer.into())
+            .pick(0.0, or_zero(additions.at_least(in_order) + self.traits[id].rounding.of(total)))
     }
 
     /// Completes a sum's element from its value, inherited variance and samples, given its own variance.
     #[inline(always)]
     pub(super) fn settle(&self, id: Id, own: f64, element: &mut [f64; MOST_PLANES]) {
         let own = if self.formula.nodes[id].integer { 0.0 } else { own };
-        element[1] = if element[1] < UNBOUNDED { element[1] + own } else { f64::INFINITY };
+        element[1] = settled(element[0], element[1], own);
         if self.model.has_samples() {
             let is_realistic = self.model.detail == Detail::Realistic && element[1] < UNBOUNDED;
             let is_unsampled = || self.formula.nodes[id].args.iter().any(|&arg| self.traits[arg].unsampled);
@@ -104,12 +128,11 @@ impl Budget<'_> {
 impl Sum {
     pub(super) fn new(budget: &Budget, id: Id, length: usize) -> Self {
         let node = &budget.formula.nodes[id];
-        let trace = budget.model.has_samples().then(|| {
+        let trace = budget.follows_order(id, length).then(|| {
             Box::new(Trace {
                 accumulator: budget.accumulator(id, length),
                 wide: budget.model.wide,
                 chain: budget.chain(length).max(1),
-                samples: Default::default(),
                 rounded: 0.0,
                 exact: Compensated::default(),
                 settled_error: 0.0,
@@ -121,50 +144,45 @@ impl Sum {
                 largest: 0.0,
             })
         });
-        let inexact_terms = node.args.iter().any(|&arg| budget.inherits(id, arg));
-        let rounding_of_terms = if matches!(node.op, Op::Reduce { .. }) { budget.rounding_of_terms(id) } else { 0.0 };
-        Self { length, trace, inexact_terms, rounding_of_terms, ..Self::default() }
+        let inexact_terms = node.args.iter().any(|&arg| budget.inexact[arg]);
+        Self { length, trace, inexact_terms, ..Self::default() }
+    }
+
+    pub(super) fn of_totals(totals: Totals, length: usize) -> Self {
+        Self { totals, count: length, length, ..Self::default() }
     }
 
     #[inline]
     pub(super) fn add(&mut self, terms: Span) {
-        self.total.add_all(terms.values());
-        self.squares += total_of(terms.values(), |term| term * term);
-        if self.inexact_terms {
-            self.variance += total_of(terms.plane(1), |variance| variance);
+        self.totals.values.add_all(terms.values());
+        self.totals.squares += total_of(terms.values(), |term| term * term);
+        for (total, plane) in self.totals.errors.iter_mut().zip(1..terms.planes).filter(|_| self.inexact_terms) {
+            *total += total_of(terms.plane(plane), |error| error);
         }
         if let Some(trace) = &mut self.trace {
-            if self.inexact_terms {
-                for (k, sample) in trace.samples.iter_mut().enumerate() {
-                    *sample += total_of(terms.plane(FIRST_SAMPLE + k), |error| error);
-                }
-            }
             trace.follow(terms.values(), self.count);
         }
         self.count += terms.len;
     }
 
     pub(super) fn merge(&mut self, next: &Self) {
-        self.total.merge(&next.total);
+        self.totals.values.merge(&next.totals.values);
+        self.totals.squares += next.totals.squares;
+        self.totals.errors.iter_mut().zip(next.totals.errors).for_each(|(total, next)| *total += next);
         self.count += next.count;
-        self.squares += next.squares;
-        self.variance += next.variance;
     }
 
     #[inline]
     pub(super) fn finish(&self, budget: &Budget, id: Id, element: &mut [f64; MOST_PLANES]) {
-        let total = self.total.value();
-        let (rounding, chain) = (Rounding::to(budget.accumulator(id, self.length)), budget.chain(self.count));
-        let mut own = Budget::additions(rounding, chain, total, self.squares);
-        if let Some(trace) = &self.trace {
-            element[FIRST_SAMPLE..].copy_from_slice(&trace.samples);
+        let in_order = self.trace.as_ref().map_or(0.0, |trace| {
             let is_capped = trace.accumulator >= Format::Float32 && !budget.model.stalls;
             let most = if is_capped { (MOST_DRIFT * trace.sizes).powi(2) } else { f64::INFINITY };
-            own = own.max(trace.variance(rounding, self.count).min(most));
-        }
-        let is_copy = self.count <= 1 && !matches!(budget.formula.nodes[id].op, Op::Reduce { .. });
-        (element[0], element[1]) = (total, self.variance + or_zero(self.rounding_of_terms * self.squares));
-        budget.settle(id, if is_copy { 0.0 } else { or_zero(own + budget.traits[id].rounding.of(total)) }, element);
+            trace.variance(Rounding::to(trace.accumulator), self.count).min(most)
+        });
+        element[0] = self.totals.values.value();
+        element[1..].copy_from_slice(&self.totals.errors);
+        let own = budget.error_of_sum(id, self.length, [self.count as f64, element[0], self.totals.squares], in_order);
+        budget.settle(id, own, element);
     }
 }
 

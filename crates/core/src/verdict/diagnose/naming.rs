@@ -17,7 +17,7 @@ const STRETCHES: usize = 16;
 /// `evidence` is the run that showed the bug, which may not be the user's own.
 pub fn name_bug<'a>(evidence: &Examined<'a>, given: &Examined<'a>) -> Option<Edit> {
     // Under an upstream of ones, edits that differ have the same effect.
-    (!evidence.case.has_random_upstream_gradient(evidence.output)).then_some(())?;
+    (!evidence.case.formula.is_gradient_under_ones(evidence.output)).then_some(())?;
     let wider = wider_witness(evidence);
     let first = wider.as_ref().and_then(nameable).or_else(|| nameable(evidence));
     let noisy = LazyCell::new(|| edits_under_noise(evidence));

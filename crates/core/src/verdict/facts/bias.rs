@@ -3,15 +3,17 @@
 //! A step accuses if the error follows a factor on it, in fresh runs too, by more than chance gives and by more than
 //! a rounded factor anywhere could. The user's own run only chooses the steps to try.
 
-use crate::arithmetic::{Exact, Model, Simulated};
+use std::collections::BTreeMap;
+
+use crate::arithmetic::{Model, Simulated};
 use crate::eval::{Replay, Windows};
-use crate::formula::Op;
+use crate::formula::{Id, Op};
 use crate::plan::Plan;
 use crate::variations::{Variation, is_scalar};
 use crate::verdict::effort::Step;
 use crate::verdict::facts::case::Case;
 use crate::verdict::limits::{MARGIN, NUDGES, RANK_LEAD, SCREENING_ERRORS, SIGN_ERRORS, TRUNCATIONS};
-use crate::verdict::measure::{Measure, Place, Projections, dot, energy};
+use crate::verdict::measure::{Coupling, Measure, Place, Projections, dot, energy};
 use crate::verdict::runs::{Recipe, Trial};
 
 /// So many whole steps are tried, and as many parts of steps.
@@ -74,7 +76,7 @@ struct Reach {
 }
 
 impl Test<'_, '_> {
-    fn reach(&self, slope: &[f64]) -> Reach {
+    fn reach(&self, slope: &[f64], couplings: BTreeMap<Id, Coupling>) -> Reach {
         let (formula, unit, length) = (self.case.formula, self.case.storage.unit_roundoff(), energy(slope));
         let absorbed: f64 = slope.iter().filter(|x| x.abs() < ABSORBED).map(|x| x * x).sum();
         // Noise that passes through a curve has a mean of about its square.
@@ -86,7 +88,7 @@ impl Test<'_, '_> {
             return Reach { steady: [steady; 2], chance: chance.max(unit / 2.0) };
         }
         let (mut one_factor, [mut constants, mut sizes, mut squares, mut varying]) = ([0f64; 2], [0.0; 4]);
-        for (id, coupling) in self.projections.couplings(slope) {
+        for (id, coupling) in couplings {
             let (node, size) = (&formula.nodes[id], unit * coupling.total.abs());
             let truncated = usize::from(coupling.total < 0.0);
             one_factor[truncated] = one_factor[truncated].max(TRUNCATIONS * size);
@@ -116,7 +118,7 @@ impl Test<'_, '_> {
             let nudge = if has_scalars { Variation::NudgeTensors(round) } else { Variation::Nudge(round) };
             let recipe = Recipe { nudge: Some(nudge), ..self.trial.recipe };
             let trial = self.case.rerun(Step::Nudge, recipe).ok()?;
-            let truth = self.projections.replay.values(Exact, &trial.operands).ok()?;
+            let truth = self.case.budgets.truth_at(&trial, &self.projections.replay).ok()?;
             let slope = self.projections.slope(place, &trial.operands, &truth)?;
             sizes.push(first.signum() * dot(&self.projections.errors(&trial, &truth), &slope) / energy(&slope));
             let (count, mean) = (sizes.len() as f64, sizes.iter().sum::<f64>() / sizes.len() as f64);
@@ -135,7 +137,7 @@ impl Test<'_, '_> {
         let (length, replay) = (energy(slope), &self.projections.replay);
         let first =
             Some(dot(&self.errors, slope) / length).filter(|size| size.abs() > self.case.storage.unit_roundoff())?;
-        let Reach { steady, chance } = reach.unwrap_or_else(|| self.reach(slope));
+        let Reach { steady, chance } = reach.unwrap_or_else(|| self.reach(slope, self.projections.couplings(slope)));
         let limit = steady[usize::from(first > 0.0)];
         let size = match self.has_fresh_runs() {
             true if first.abs() > limit.max(2.0 * chance) => self.in_fresh_runs(place, first, (limit, chance))?,
@@ -171,13 +173,15 @@ pub fn test_sign(case: &Case, (trial, output): (&Trial, usize), measure: &Measur
         case.effort.skip(Step::Sign, "only a factor on the whole result was tested, not one on an inner step");
     }
     let errors = projections.errors(trial, &projections.truth);
+    let (couplings, suspects) =
+        rayon::join(|| projections.couplings(&slope), || projections.suspects(&errors, MOST_SUSPECTS));
     let test = Test { case, trial, model: measure.model, projections, errors, varies };
-    let reach = test.reach(&slope);
+    let reach = test.reach(&slope, couplings);
     let (limit, chance) = (reach.steady[0].max(reach.steady[1]), reach.chance);
     let least =
         if test.has_fresh_runs() { limit.max(2.0 * chance) + MARGIN * chance } else { Test::alone(limit, chance) };
     let resolution = least + (dot(&test.errors, &slope) / energy(&slope)).abs();
-    let suspects = test.projections.suspects(&test.errors, MOST_SUSPECTS).into_iter().filter(|place| *place != whole);
+    let suspects = suspects.into_iter().filter(|place| *place != whole);
     let sloped = suspects
         .filter_map(|place| Some((place, test.projections.slope(place, &trial.operands, &test.projections.truth)?)));
     let mut all: Vec<(Place, Vec<f64>)> = [(whole, slope)].into_iter().chain(sloped).collect();

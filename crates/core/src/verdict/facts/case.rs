@@ -5,7 +5,9 @@ use std::rc::Rc;
 
 use crate::arithmetic::Model;
 use crate::formula::Formula;
+use crate::machine::supervisor::report_progress;
 use crate::verdict::effort::{Effort, Step};
+use crate::verdict::facts::screens::Screens;
 use crate::verdict::measure::Budgets;
 use crate::verdict::runs::{Implementation, Oracle, Recipe, Trial, Trials};
 use crate::{Error, Format, Result};
@@ -23,6 +25,7 @@ pub struct Case<'a> {
     pub reference: Option<RefCell<&'a mut dyn Implementation>>,
     pub trials: Trials<'a>,
     pub budgets: Budgets<'a>,
+    pub screens: Screens,
     pub effort: &'a Effort,
 }
 
@@ -38,6 +41,7 @@ impl Case<'_> {
 
     /// Runs the implementation again, as part of a step.
     pub fn rerun(&self, step: Step, recipe: Recipe) -> Result<Rc<Trial>> {
+        report_progress(|progress| progress.doing = step.name().into());
         let trial = self.trials.get(recipe).inspect_err(|cause| {
             if matches!(cause, Error::TooLarge(_)) || !self.trials.has_implementation() {
                 self.effort.skip(step, &cause.to_string());
@@ -47,16 +51,8 @@ impl Case<'_> {
         Ok(trial)
     }
 
-    /// Whether an output is a gradient under all ones, and the same gradient under a random upstream is judged too.
-    /// The former may well cancel, and its equal values round alike.
-    pub fn has_random_upstream_gradient(&self, output: usize) -> bool {
-        let mut gradients = self.formula.outputs.iter().filter_map(|output| output.gradient);
-        let own = self.formula.outputs[output].gradient.filter(|own| own.upstream.is_none());
-        own.is_some_and(|own| gradients.any(|other| other.input == own.input && other.upstream.is_some()))
-    }
-
     /// Roughly the element operations of one run and one evaluation of an output.
     pub fn work(&self, output: usize) -> usize {
-        self.budgets.schedule(output).work + self.trials.bytes()
+        self.budgets.work(output) + self.trials.bytes()
     }
 }

@@ -91,11 +91,7 @@ pub enum Wider {
 pub fn harmless_allowance(trial: &Trial, output: usize, storage: Format, scale: f64) -> Allowance {
     // In another order, steps may pass through the subnormals where the formula's do not. On generated inputs, ignore
     // any error far below the output's typical size.
-    let largest = if trial.recipe.probe.is_some() || trial.recipe.mix.is_some() {
-        f64::INFINITY
-    } else {
-        storage.smallest_normal()
-    };
+    let largest = if trial.recipe.is_probe() { f64::INFINITY } else { storage.smallest_normal() };
     let floor = TAIL * (storage.unit_roundoff() * scale).min(largest);
     let own = Allowance::of(&trial.outputs[output]);
     Allowance { floor: if own.format.is_some() { floor * floor } else { 0.0 }, ..own }
@@ -109,8 +105,9 @@ impl<'a> Evidence<'a> {
     /// With `exact_codes`, rounding may flip no code of a quantiser.
     pub fn new(case: &'a Case<'a>, trial: Rc<Trial>, output: usize, exact_codes: bool) -> Result<Self> {
         let storage = if trial.recipe.wider { case.storage.max(Format::Float32) } else { case.storage };
-        let tight =
-            case.budgets.measure((&trial, output), Model::tight(storage), Allowance::of(&trial.outputs[output]))?;
+        let (place, model) = ((&*trial, output), Model::tight(storage));
+        let whole = || case.budgets.measure(place, model, Allowance::of(&trial.outputs[output]));
+        let tight = case.budgets.plainly_outside(place, model, 0).map_or_else(whole, Ok)?;
         let mut evidence = Self {
             case,
             trial,
@@ -132,25 +129,36 @@ impl<'a> Evidence<'a> {
         Ok(evidence)
     }
 
-    fn against_harmless_rounding(&self, exact_codes: bool) -> Result<(Size, Measure)> {
-        let (budgets, scale) = (&self.case.budgets, self.tight.power.scale);
+    fn against_harmless_rounding(&mut self, exact_codes: bool) -> Result<(Size, Measure)> {
+        let (budgets, scale, trial) = (&self.case.budgets, self.tight.power.scale, self.trial.clone());
+        let (place, tight) = ((&*trial, self.output), (self.tight.model, self.tight.allowance));
         let mut allowance = harmless_allowance(&self.trial, self.output, self.storage, scale);
         // An upstream of ones has no rounding of its own, which would stand for that of what it multiplies.
-        if self.case.has_random_upstream_gradient(self.output) {
+        if self.case.formula.is_gradient_under_ones(self.output) {
             allowance.floor = allowance.floor.max((self.storage.unit_roundoff() * scale).powi(2));
         }
-        let beyond_tight =
-            || Ok((Size::Beyond, budgets.measure(self.place(), self.tight.model, self.tight.allowance)?));
+        let whole_tight = || budgets.measure(place, tight.0, tight.1);
         // What only moves data has no cause to round it.
         if !self.has(|node| node.rounds() || node.op == Op::Map(Map::Uncertain)) {
-            return beyond_tight();
+            self.tight = whole_tight()?;
+            return Ok((Size::Beyond, whole_tight()?));
         }
         let harmless =
             budgets.measure(self.place(), Model { exact_codes, ..self.case.harmless(self.storage) }, allowance)?;
+        if self.tight.score.is_partial {
+            // This measure has seen every element, and tells where else to look.
+            let more =
+                (harmless.score.not_finite == 0).then(|| budgets.plainly_outside(place, tight.0, harmless.score.worst));
+            self.tight = more.flatten().map_or_else(whole_tight, Ok)?;
+            self.tight.score.error_squares = harmless.score.error_squares;
+            if self.tight.score.is_partial {
+                self.tight.power.scale = harmless.power.scale;
+            }
+        }
         // Rounding that can give any value, NaN included, is not harmless.
         let is_lost = |s: &Sample| !s.actual.is_finite() && allowance.excess(s.actual, s.truth) > s.truth.abs();
         if harmless.score.lost == 0 && self.tight.offenders.iter().any(is_lost) {
-            return beyond_tight();
+            return Ok((Size::Beyond, whole_tight()?));
         }
         let cancels = || {
             let Some(wider) = self.when_cancelling(&harmless) else { return false };
@@ -217,9 +225,8 @@ impl<'a> Evidence<'a> {
         let choose = || {
             let (formula, broken) = (self.case.formula, self.broken());
             let harmless = self.harmless.as_ref().unwrap_or(&self.tight);
-            let root = (formula, formula.outputs[self.output].node);
             let Focus { indices, suspects, windows } =
-                Focus::of(broken, harmless.score.worst, root, self.case.work(self.output));
+                Focus::of(broken, harmless.score.worst, (&self.case.budgets, self.output), self.case.work(self.output));
             let [tight, loose] = [&self.tight, harmless]
                 .map(|m| self.case.budgets.samples(None, self.place(), (m.model, m.allowance), &indices));
             let residual = Residual::new(&tight.ok()?, &loose.ok()?, suspects, self.tight.allowance);
@@ -235,7 +242,7 @@ impl<'a> Evidence<'a> {
         let (replay, residual) = self.focus().filter(|_| !self.case.trials.variable.is_empty())?;
         let trial = self.case.rerun(Step::Nudge, Recipe { nudge: Some(nudge), ..self.trial.recipe }).ok()?;
         let actual = replay.indices.iter().map(|&index| trial.outputs[self.output].get(index));
-        let moved = residual.moved(actual, &replay.values(Exact, &trial.operands).ok()?);
+        let moved = residual.moved(actual, &self.case.budgets.truth_at(&trial, replay).ok()?);
         Some((trial, moved))
     }
 
@@ -352,11 +359,13 @@ impl<'a> Evidence<'a> {
         Some((steady - MARGIN * chance) * runs.len() as f64 / runs.iter().map(|errors| energy(errors)).sum::<f64>())
     }
 
-    /// None for an error within the tight budget, and where rounding is too fine or too coarse to hide a bug by size.
+    /// None for an error that is within the tight budget or gross, and where rounding is too fine or too coarse to hide
+    /// a bug by size.
     pub fn sign(&self) -> Option<&SignTest> {
         let measure = self.harmless.as_ref().filter(|measure| measure.model.loose && self.storage < Format::Float32)?;
         let applies = measure.allowance.format.is_some_and(|format| !format.is_narrow())
-            && !self.case.has_random_upstream_gradient(self.output);
+            && !self.case.formula.is_gradient_under_ones(self.output)
+            && !self.is_gross();
         self.sign.get_or_init(|| applies.then(|| test_sign(self.case, self.place(), measure))?).as_ref()
     }
 
@@ -386,7 +395,9 @@ impl<'a> Evidence<'a> {
         let grows = |node: &Node| matches!(node.op, Op::Map(Map::Exp | Map::Exp2 | Map::Expm1 | Map::Sinh | Map::Cosh));
         let steps: Vec<Id> = self.nodes().filter(|(id, node)| *id != root && grows(node)).map(|(id, _)| id).collect();
         let note = |seen: &mut bool, _, span: Span| *seen |= span.values().iter().any(|value| value.is_infinite());
-        let overflows = |exact: Evaluation<Exact>| steps.iter().any(|&id| exact.stream(id, note).contains(&true));
+        let overflows = |exact: Evaluation<Exact>| {
+            steps.iter().any(|&id| exact.stream((id, 0..formula.nodes[id].count()), note).contains(&true))
+        };
         Evaluation::new(formula, operands, Exact, &steps).is_ok_and(overflows)
             && !operands.iter().any(|operand| operand.any(|value| value == f64::INFINITY))
     }

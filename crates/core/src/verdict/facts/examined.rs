@@ -84,7 +84,7 @@ impl<'a> Examined<'a> {
     pub fn resolution(&self) -> f64 {
         let (by_size, unit) = (self.deciding().resolution(), self.storage.unit_roundoff());
         match self.sign() {
-            _ if by_size == 0.0 || self.case.has_random_upstream_gradient(self.output) => return 0.0,
+            _ if by_size == 0.0 || self.case.formula.is_gradient_under_ones(self.output) => return 0.0,
             Some(test) => test.resolution.min(by_size),
             // An error that is not tight may still be harmless, and only many elements would give its edit away.
             None if self.tight.score.count < SAMPLES / 16 => by_size.max(HARMLESS_ROUNDINGS * unit),
@@ -95,7 +95,7 @@ impl<'a> Examined<'a> {
 
     fn has_power(&self) -> bool {
         let fails_others = || self.deciding().has_power() && self.resolution() <= COARSEST_RESOLUTION;
-        !self.has_unproved_flips && (self.case.has_random_upstream_gradient(self.output) || fails_others())
+        !self.has_unproved_flips && (self.case.formula.is_gradient_under_ones(self.output) || fails_others())
     }
 
     /// Whether a form predicts the error, and may not cost so much.

@@ -5,7 +5,7 @@ use std::f64::consts::LOG2_E;
 use crate::Format;
 use crate::edits::catalogue::{Edit, edits_with_numbers, plain_edits};
 use crate::eval::{Replay, Unedited};
-use crate::formula::{Map, Op};
+use crate::formula::{Curve, Map, Op};
 use crate::variations::Variation;
 use crate::verdict::effort::Step;
 use crate::verdict::facts::evidence::{Evidence, Size, holds_all};
@@ -14,10 +14,10 @@ use crate::verdict::facts::prediction::overflow;
 use crate::verdict::facts::simulations::best_simulation;
 use crate::verdict::facts::{fits, fitting};
 use crate::verdict::limits::{
-    CAP, EDIT_LEAD, EDIT_LEAVES, FEWEST_REPRODUCED, FORM_LEAVES, LARGEST_RMS, MARGIN, NAMED_LEAVES, NAMED_SHARE,
-    NOTHING_LEFT, RANK_LEAD, SAME_ROUNDING, z_limit,
+    CAP, EDIT_LEAD, EDIT_LEAVES, FEWEST_AVERAGED, FEWEST_REPRODUCED, FORM_LEAVES, LARGEST_RMS, MARGIN, NAMED_LEAVES,
+    NAMED_SHARE, NOTHING_LEFT, RANK_LEAD, SAME_ROUNDING, SCREENING_ERRORS, z_limit,
 };
-use crate::verdict::measure::{Residual, root_mean_square};
+use crate::verdict::measure::{Point, Residual, energy, root_mean_square};
 use crate::verdict::runs::Recipe;
 
 /// An edit that reproduces a kernel.
@@ -49,9 +49,26 @@ fn has_spare_digits(evidence: &Evidence) -> bool {
         && !holds_all(evidence.storage, &evidence.trial.outputs[evidence.output])
 }
 
+/// Whether a harmless error is so unlike that of a nudged run that no edit can reproduce it. An edit moves an element
+/// at least as far as it is beyond its own rounding, and moves it the same way again. Only at a jump need it not.
+fn is_plain_noise(evidence: &Evidence) -> Option<bool> {
+    let has_jumps = evidence.has(|node| node.map().is_some_and(|map| map.curve() == Curve::Step));
+    let (_, first) = evidence.focus().filter(|(_, own)| own.suspects >= FEWEST_AVERAGED && !has_jumps)?;
+    let (_, next) = (evidence.size < Size::Marginal).then(|| evidence.nudged(Variation::Nudge(1)))??;
+    let is_off = |point: &&Point| next.excess(point, point.truth) > 0.0;
+    let shortfall = |(first_point, point): (&Point, &Point)| {
+        let again = (first_point.actual - first_point.truth).signum() * (point.actual - point.truth);
+        (first.excess(first_point, first_point.truth) / 2.0 - again) / point.unit
+    };
+    let shortfalls: Vec<f64> = first.suspects().iter().zip(next.suspects()).map(shortfall).collect();
+    let is_short = shortfalls.iter().sum::<f64>() > SCREENING_ERRORS * energy(&shortfalls).sqrt();
+    Some(is_short && next.suspects().iter().filter(is_off).count() >= FEWEST_REPRODUCED)
+}
+
 /// The edit that leaves least, if it leaves far less than any form.
 pub fn best_edit(evidence: &Evidence) -> Option<Match> {
     let ((replay, residual), unedited) = (evidence.focus()?, Unedited::default());
+    (is_plain_noise(evidence) != Some(true)).then_some(())?;
     let (formula, effort) = (evidence.case.formula, evidence.case.effort);
     let values_of = |edit: &Edit| {
         effort.spend(Step::Edits, replay.work).then(|| edit.values(replay, &evidence.trial.operands, &unedited))?

@@ -63,14 +63,31 @@ fn some_elements<'a>(evidence: &Examined<'a>) -> Replay<'a> {
         let indices = evidence.tight.spread.iter().map(|sample| sample.index).collect();
         return Replay::new(formula, output, indices, Windows::whole(formula, root));
     }
-    let windows = Windows::from_small(formula, root)[0];
+    let windows = evidence.case.budgets.small_windows(output)[0];
     let mut ends = windows.ends();
     ends.truncate(if 2 * windows.work(formula, root) > FOCUS_WORK { 1 } else { 2 });
     Replay::new(formula, output, spread_within(&ends, SAMPLES / 16), windows)
 }
 
-/// A step that the given inputs cannot tell from its absence is a hole in the test. These variations fill the holes.
-pub fn for_holes(evidence: &Examined) -> Vec<Variation> {
+/// A step that the given inputs cannot tell from its absence is a hole in the test.
+#[derive(Default)]
+pub struct Holes {
+    /// The variations that fill the holes of this output or of an earlier one.
+    pub filling: Vec<Variation>,
+    /// Where it costs too much to find all of those, the likely ones.
+    pub likely: Vec<Variation>,
+}
+
+pub fn for_holes(evidence: &Examined) -> Holes {
+    let (found, is_complete) = search(evidence);
+    let known = &mut *evidence.case.screens.holes.borrow_mut();
+    known.extend(found.into_iter().filter(|own| !known.contains(own)).collect::<Vec<_>>());
+    let likely = likely(evidence).filter(|own| !is_complete && !known.contains(own)).collect();
+    Holes { filling: known.clone(), likely }
+}
+
+/// The variations that fill an output's holes, and whether all were tried.
+fn search(evidence: &Examined) -> (Vec<Variation>, bool) {
     let (case, count) = (evidence.case, evidence.tight.score.count);
     let replay = some_elements(evidence);
     let visible = VISIBLE_SHARE.max(VISIBLE_ROUNDINGS * case.storage.unit_roundoff());
@@ -80,8 +97,7 @@ pub fn for_holes(evidence: &Examined) -> Vec<Variation> {
         let model = Model { detail, ..case.harmless(case.storage) };
         let (unedited, deviations) = (Unedited::default(), OnceCell::new());
         let operands = &case.oracle.operands(inputs).ok()?;
-        let is_affordable = || case.effort.spend(Step::Holes, replay.work);
-        let truth = is_affordable().then(|| replay.edited(&[], operands, &unedited).ok())??;
+        let truth = replay.edited(&[], operands, &unedited).ok()?;
         let least = TAIL * root_mean_square(truth.iter().copied().filter(|value| value.is_finite()));
         // The budget is evaluated only for a change that is large enough to be worth it.
         let deviation = |at: usize| {
@@ -96,9 +112,6 @@ pub fn for_holes(evidence: &Examined) -> Vec<Variation> {
         };
         let mut shows_any = false;
         edits.retain(|edit| {
-            if !is_affordable() {
-                return true;
-            }
             let Some(edited) = edit.values(&replay, operands, &unedited) else { return false };
             let largest = edited.into_iter().enumerate().filter_map(z_of).fold(0.0, f64::max);
             shows_any |= largest > z_limit(count);
@@ -120,17 +133,18 @@ pub fn for_holes(evidence: &Examined) -> Vec<Variation> {
     holes.splice(0..0, suspected);
     let detail = evidence.deciding().model.detail;
     if candidates.is_empty() || holes.is_empty() {
-        return chosen;
+        return (chosen, true);
+    }
+    if !case.effort.spend(Step::Holes, holes.len().saturating_mul(replay.work)) {
+        return (chosen, false);
     }
     take_visible(&mut holes, &evidence.trial.inputs, detail);
     for variation in candidates {
         if holes.is_empty() {
             break;
         }
-        // Where it costs too much to find the variations that fill the holes, all the likely ones are made.
-        if !case.effort.spend(Step::Holes, case.trials.bytes() + replay.work) {
-            chosen.extend(likely(evidence).filter(|likely| !chosen.contains(likely)).collect::<Vec<_>>());
-            break;
+        if !case.effort.spend(Step::Holes, case.trials.bytes() / 16 + (1 + holes.len()) * replay.work) {
+            return (chosen, false);
         }
         let inputs = case.trials.inputs(Recipe::probing(variation));
         let overflows =
@@ -142,7 +156,7 @@ pub fn for_holes(evidence: &Examined) -> Vec<Variation> {
             chosen.push(variation);
         }
     }
-    chosen
+    (chosen, true)
 }
 
 /// Inputs of many digits hardly ever put a quantiser on a tie.
@@ -168,8 +182,8 @@ pub fn usual_probes(evidence: &Examined) -> Vec<Variation> {
             ranked.push((2, Variation::Scaled { input: Some(input), exponent: 1 }));
             ranked.push((1, Variation::Times { input: Some(input), exponent: 3 }));
             let formula = evidence.case.formula;
-            let has_scores =
-                evidence.has(|node| node.op == Op::Map(Map::Exp)) && evidence.has(|node| node.op == Op::Contract);
+            let has = |op: Op| formula.nodes.iter().any(|node| node.op == op);
+            let has_scores = has(Op::Map(Map::Exp)) && has(Op::Contract);
             ranked
                 .push((1, if has_scores { Variation::Opposed } else { Variation::Shifted { input, deviations: -4 } }));
             let has_sums = !evidence.case.oracle.has_steps() || formula.nodes.iter().any(Node::is_sum);

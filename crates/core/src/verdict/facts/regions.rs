@@ -81,7 +81,7 @@ fn border(indices: &[usize], shape: &[usize]) -> Option<(f64, usize, String)> {
 /// The smallest region that holds all offenders, and not by chance: its share of the output, and its name.
 pub fn region_of(measure: &Measure, shape: &[usize]) -> Option<(f64, String)> {
     let (score, indices) = (&measure.score, &measure.score.offenders);
-    if indices.is_empty() || indices.len() < score.outside {
+    if indices.is_empty() || indices.len() < score.outside || score.is_partial {
         return None;
     }
     let by_axis = coordinates_by_axis(indices, shape).into_iter().zip(shape).enumerate();

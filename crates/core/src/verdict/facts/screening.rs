@@ -1,74 +1,159 @@
 //! Holds a kernel to harmless rounding on other inputs, with as few calls and as little of the truth as will do.
-
-use std::rc::Rc;
+//!
+//! A large run is first held to the level of error that the given run has. One evaluation of the truth serves all its
+//! outputs. Only what that leaves in doubt gets a budget.
 
 use crate::arithmetic::Detail;
-use crate::formula::Op;
+use crate::formula::{Node, Op};
 use crate::variations::Variation;
 use crate::verdict::effort::{LARGE, Step};
-use crate::verdict::facts::evidence::{Evidence, harmless_allowance};
-use crate::verdict::runs::{MOST_MIXED, Recipe, Slicing, Trial};
+use crate::verdict::facts::case::Case;
+use crate::verdict::facts::evidence::{Evidence, Size, harmless_allowance};
+use crate::verdict::limits::{FEWEST_AVERAGED, ROUNDING_LEVEL, SAME_LEVEL};
+use crate::verdict::measure::{Look, Sample, level_of, median, root_mean_square};
+use crate::verdict::runs::{MOST_MIXED, Recipe, Slicing};
 
-/// The run for a recipe, and whether it is within harmless rounding.
-pub fn held_run(given: &Evidence, recipe: Recipe) -> Option<(Rc<Trial>, bool)> {
-    let case = given.case;
-    let trial = case.rerun(Step::Probe, recipe).ok()?;
-    let (place, model) = ((&*trial, given.output), case.harmless(case.storage));
-    let allowance = |scale| harmless_allowance(&trial, given.output, case.storage, scale);
-    if case.budgets.glance(place, (model, allowance(0.0))).is_some() {
-        return Some((trial, true));
-    }
-    let quick = case.budgets.measure_once(None, place, (model, allowance(0.0))).ok()?;
+fn is_large(case: &Case) -> bool {
+    case.effort.work > LARGE / 4
+}
+
+/// Records the level that a large output's probes are first held to: its own error's, but no more than its budget's.
+pub fn note_level(given: &Evidence) {
+    let (case, measure) = (given.case, given.harmless.as_ref().unwrap_or(&given.tight));
+    let is_judged_alone =
+        case.formula.is_gradient_under_ones(given.output) || case.formula.outputs[given.output].choice.is_some();
     // Signed samples narrow a budget that has no power. For a gradient they cost most, so it gets them only if its
     // given run needed them too.
-    let narrows = case.formula.outputs[given.output].gradient.is_none()
-        || given.harmless.as_ref().unwrap_or(&given.tight).model.detail == Detail::Realistic;
-    let holds = (quick.holds() && (quick.has_power() || !narrows))
-        || case.budgets.measure(place, model, allowance(quick.power.scale)).ok()?.holds();
-    Some((trial, holds))
+    if case.formula.outputs[given.output].gradient.is_none() || measure.model.detail == Detail::Realistic {
+        case.screens.narrowed.borrow_mut().push(given.output);
+    }
+    if !is_large(case) || given.size > Size::Full || is_judged_alone || !measure.has_power() {
+        return;
+    }
+    let is_rounded = measure.allowance.format == Some(case.storage) && given.has(Node::rounds);
+    let allowed = median(level_of(&measure.spread, |sample| sample.deviation)).max(if is_rounded {
+        ROUNDING_LEVEL * case.storage.unit_roundoff()
+    } else {
+        0.0
+    });
+    let own = SAME_LEVEL * root_mean_square(level_of(&measure.spread, Sample::error));
+    let level = if measure.spread.len() < FEWEST_AVERAGED { allowed } else { own.min(allowed) };
+    case.screens.levels.borrow_mut().insert(given.output, level);
+}
+
+/// Looks at all outputs of a run that has so many probes, unless that was done. A run that is no mix counts as one
+/// probe, and so does a mix for an output that has no slices. None if the kernel refuses the run.
+fn first_look(given: &Evidence, recipe: Recipe, mix: Option<(&Slicing, usize)>) -> Option<Vec<usize>> {
+    let (case, doubts) = (given.case, &given.case.screens.doubts);
+    if let Some(known) = doubts.borrow().get(&(recipe, given.output)) {
+        return Some(known.clone());
+    }
+    let (trial, model) = (case.rerun(Step::Probe, recipe).ok()?, case.harmless(case.storage));
+    let level = |output: usize| case.screens.levels.borrow().get(&output).copied();
+    let slicing = |output: usize| mix.filter(|(slicing, _)| slicing.outputs[output]);
+    let look_at = |output: usize| {
+        let whole = Look::whole(output, trial.outputs[output].count(), level(output).unwrap_or(0.0));
+        let whole = Look { needs_power: case.screens.narrowed.borrow().contains(&output), ..whole };
+        let Some((slicing, probes)) = slicing(output) else { return whole };
+        Look {
+            len: whole.len / slicing.count,
+            period: slicing.period(probes),
+            probes,
+            slices: 0..slicing.period(probes),
+            ..whole
+        }
+    };
+    let outputs =
+        (0..trial.outputs.len()).filter(|&own| own == given.output || (own > given.output && level(own).is_some()));
+    let mut all: Vec<(Look, Vec<usize>)> =
+        outputs.map(look_at).map(|look| (look.clone(), (0..look.probes).collect())).collect();
+    let mut narrow = |is_chosen: &dyn Fn(&Look) -> bool, model| {
+        let mut chosen: Vec<_> = all.iter_mut().filter(|(look, left)| is_chosen(look) && !left.is_empty()).collect();
+        let only_doubtful = |(look, left): &(Look, Vec<usize>)| {
+            let mut slices = look.slices.clone().filter(|slice| left.contains(&(slice % look.probes)));
+            let first = slices.next().unwrap_or(0);
+            Look { slices: first..slices.next_back().unwrap_or(first) + 1, ..look.clone() }
+        };
+        let looks: Vec<Look> = chosen.iter().map(|own| only_doubtful(own)).collect();
+        let found = (!looks.is_empty()).then(|| case.budgets.doubtful_probes(&trial, &looks, model, case.storage).ok());
+        for ((_, left), doubtful) in chosen.iter_mut().zip(found.flatten().unwrap_or_default()) {
+            left.retain(|probe| doubtful.contains(probe));
+        }
+    };
+    let is_choice = |look: &Look| case.formula.outputs[look.output].choice.is_some();
+    narrow(&|look| level(look.output).is_some(), None);
+    narrow(&|look| (slicing(look.output).is_some() || is_large(case)) && !is_choice(look), Some(model));
+    for (look, left) in all.iter_mut().filter(|(look, _)| slicing(look.output).is_some() && is_choice(look)) {
+        *left = case.budgets.doubtful_choices(&trial, look, model).unwrap_or(left.clone());
+    }
+    let is_last_use = all.len()
+        == (given.output..trial.outputs.len()).filter(|&own| !case.formula.is_gradient_under_ones(own)).count();
+    if is_large(case) && is_last_use && all.iter().all(|(look, left)| left.is_empty() || slicing(look.output).is_some())
+    {
+        case.budgets.evaluations.forget(&trial);
+        case.trials.forget(recipe);
+    }
+    let own = all[0].1.clone();
+    doubts.borrow_mut().extend(all.into_iter().map(|(look, left)| ((recipe, look.output), left)));
+    Some(own)
+}
+
+/// Whether the run for a recipe is within harmless rounding. None if there is no such run.
+pub fn holds(given: &Evidence, recipe: Recipe) -> Option<bool> {
+    if first_look(given, recipe, None)?.is_empty() {
+        return Some(true);
+    }
+    let (case, trial) = (given.case, given.case.rerun(Step::Probe, recipe).ok()?);
+    let (place, model) = ((&*trial, given.output), case.harmless(case.storage));
+    let allowance = |scale| harmless_allowance(&trial, given.output, case.storage, scale);
+    let quick = case.budgets.measure_once(None, place, (model, allowance(0.0))).ok()?;
+    let narrows = case.screens.narrowed.borrow().contains(&given.output);
+    Some(
+        (quick.holds() && (quick.has_power() || !narrows))
+            || case.budgets.measure(place, model, allowance(quick.power.scale)).ok()?.holds(),
+    )
 }
 
 /// Makes some probes in one call. Returns those that it does not clear.
 fn doubtful_in_mix(given: &Evidence, slicing: &Slicing, probes: &[Recipe]) -> Vec<Recipe> {
-    let (case, recipe) = (given.case, given.case.trials.mix_of(probes));
-    let by_slices = || {
-        let (trial, sizes) =
-            (case.rerun(Step::Probe, recipe).ok()?, [slicing.count, slicing.period(probes.len()), probes.len()]);
-        let doubtful = case.budgets.doubtful_probes((&trial, given.output), case.harmless(case.storage), sizes).ok()?;
-        Some(doubtful.into_iter().map(|nth| probes[nth]).collect())
-    };
-    let as_a_whole = || held_run(given, recipe)?.1.then(Vec::new);
-    if slicing.outputs[given.output] { by_slices() } else { as_a_whole() }.unwrap_or_else(|| probes.to_vec())
+    let recipe = given.case.trials.mix_of(probes);
+    match first_look(given, recipe, Some((slicing, probes.len()))) {
+        Some(doubtful) if slicing.outputs[given.output] => doubtful.into_iter().map(|nth| probes[nth]).collect(),
+        Some(_) if holds(given, recipe) == Some(true) => Vec::new(),
+        _ => probes.to_vec(),
+    }
 }
 
 /// Whether a probe is cleared by a call that repeats a few slices. That only pays for a large output.
 pub fn holds_in_slices(given: &Evidence, probe: Recipe) -> bool {
     let case = given.case;
-    let pays = |slicing: &&Slicing| slicing.outputs[given.output] && slicing.period(1) < slicing.count;
-    let slicing = (case.effort.work > LARGE / 4).then(|| case.trials.slicing().filter(pays)).flatten();
+    let pays = |slicing: &&Slicing| slicing.period(1) < slicing.count;
+    let slicing = is_large(case).then(|| case.trials.slicing().filter(pays)).flatten();
     slicing.is_some_and(|slicing| doubtful_in_mix(given, slicing, &[probe]).is_empty())
 }
 
-/// Of some variations, those that need a call of their own. The `usual` ones share calls, or else only the essential
-/// ones count. One for a hole meets every slice.
+/// Of some variations, those that need a call of their own. Each list of `usual` ones shares calls. Where few of them
+/// fit in a large call, only the essential ones count. One for a hole meets every slice.
 pub fn doubtful<'e>(
     given: &'e Evidence,
     holes: Vec<Variation>,
-    usual: Vec<Variation>,
+    usual: [Vec<Variation>; 2],
 ) -> impl Iterator<Item = Variation> + 'e {
     let (trials, slicing) = (&given.case.trials, given.case.trials.slicing());
-    let (mixed, mut alone): (Vec<_>, Vec<_>) =
-        usual.into_iter().partition(|&variation| slicing.is_some_and(|own| own.can_mix(variation, &trials.variable)));
-    alone.retain(|&own| is_essential(own));
-    alone.splice(0..0, holes);
+    let size = slicing.map_or(1, |own| own.count.min(MOST_MIXED));
+    let (mut calls, mut alone) = (Vec::<Vec<Recipe>>::new(), holes);
+    for all in usual {
+        let (mut mixed, others): (Vec<_>, Vec<_>) =
+            all.into_iter().partition(|&variation| slicing.is_some_and(|own| own.can_mix(variation, &trials.variable)));
+        mixed.retain(|&own| is_essential(own) || size == MOST_MIXED || !is_large(given.case));
+        calls.extend(mixed.chunks(size).map(|all| all.iter().copied().map(Recipe::probing).collect()));
+        alone.extend(others.into_iter().filter(|&own| is_essential(own) && !alone.contains(&own)).collect::<Vec<_>>());
+    }
     let runs_across = move |variation: Variation| slicing.is_some_and(|own| own.runs_across(variation));
     let is_read = |input: usize| !given.case.oracle.has_steps() || given.has(|node| node.op == Op::Input(input));
     // Where slices are independent, one that has large values is just another slice.
     let is_sliced = slicing.is_some_and(|own| own.outputs[given.output]);
     alone.retain(|&own| own.input().is_none_or(is_read) && !(is_sliced && runs_across(own)));
-    let size = slicing.map_or(1, |own| own.count.min(MOST_MIXED));
-    let calls: Vec<Vec<Recipe>> =
-        mixed.chunks(size).map(|all| all.iter().copied().map(Recipe::probing).collect()).collect();
     let in_mixes = calls
         .into_iter()
         .zip(slicing.into_iter().cycle())

@@ -151,16 +151,17 @@ fn unpromoted(evidence: &Evidence) -> Option<Prediction> {
 
 /// Casts that drop bits, as a shift to bfloat16 does, at the steps where that helps.
 fn truncating_plan(evidence: &Evidence, accurate: &Plan, format: Format) -> Option<Plan> {
-    let toggled = |plan: &Plan, id| {
+    let toggled = |plan: Plan, id| {
         let truncates = !plan.step(id).truncates;
-        plan.clone().with(id, |step| *step = Rounding { round: truncates.then_some(format), truncates, ..step.clone() })
+        plan.with(id, |step| *step = Rounding { round: truncates.then_some(format), truncates, ..step.clone() })
     };
     let steps: Vec<Id> = evidence.nodes().filter(|(_, node)| node.rounds()).map(|(id, _)| id).collect();
-    let mut plan = steps.iter().fold(accurate.clone(), |plan, &id| toggled(&plan, id));
+    let mut plan = steps.iter().fold(accurate.clone(), |plan, &id| toggled(plan, id));
     let mut left = left_by(evidence, &plan)?;
     for &id in steps.iter().cycle().take(2 * steps.len().min(MOST_STEPS)) {
-        let other = toggled(&plan, id);
-        if let Some(less) = left_by(evidence, &other).filter(|less| *less < left) {
+        let other = toggled(plan.clone(), id);
+        let Some(less) = left_by(evidence, &other) else { break };
+        if less < left {
             (plan, left) = (other, less);
         }
     }

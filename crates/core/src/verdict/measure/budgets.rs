@@ -1,106 +1,70 @@
 //! Measures outputs against budgets, in as much detail as each needs.
 
-use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
+use std::cell::{Cell, OnceCell};
 use std::ops::Range;
 
 use crate::Result;
-use crate::arithmetic::{Arithmetic, Budget, Detail, MOST_PLANES, Model};
-use crate::eval::{Evaluation, Kept, Schedule, Windows};
-use crate::formula::{Formula, Id, Op, Output};
-use crate::verdict::effort::{CACHED_BYTES, Effort, LARGE, Step, THOROUGH_BYTES};
-use crate::verdict::limits::{HOPELESS_SHARE, HOPELESS_Z, MARGIN, SHALLOW, SOME_UNJUDGED, USUAL_RMS, z_limit};
-use crate::verdict::measure::glance::{Glance, Inside};
+use crate::arithmetic::{Arithmetic, Budget, Detail, Exact, MOST_PLANES, Model};
+use crate::eval::{Evaluation, Replay, Schedule, Window, Windows};
+use crate::formula::{Formula, Id, Op};
+use crate::machine::supervisor::size_in_words;
+use crate::verdict::effort::{Effort, LARGE, Step, thorough_bytes};
+use crate::verdict::limits::{HOPELESS_SHARE, HOPELESS_Z, MARGIN, SHALLOW, SOME_UNJUDGED, z_limit};
+use crate::verdict::measure::evaluations::Evaluations;
 use crate::verdict::measure::indices::accepting_ties;
-use crate::verdict::measure::probed::Probed;
-use crate::verdict::measure::score::{Allowance, Sample, Score, samples, spread_widely};
+use crate::verdict::measure::score::{Allowance, Sample, Score, samples, spread_over, spread_widely};
 use crate::verdict::measure::shares::tied_shares_add_up;
 use crate::verdict::measure::summary::{Measure, WindowMeasure};
 use crate::verdict::runs::{Recipe, Trial};
 
 const TRIED_OFFENDERS: usize = 6;
-const MOST_FAILED_GLANCES: usize = 2;
 
-/// An evaluation that some outputs can be read from.
-struct Recent {
-    key: (Recipe, Model),
-    outputs: Range<usize>,
-    kept: Kept,
+/// What the formula alone says of an output.
+#[derive(Default, Clone)]
+struct Known {
+    work: OnceCell<usize>,
+    is_deep: OnceCell<bool>,
+    small_windows: OnceCell<Vec<Windows>>,
 }
 
 pub struct Budgets<'a> {
     pub formula: &'a Formula,
     effort: &'a Effort,
-    /// Of all outputs together.
-    schedule: Schedule,
-    /// The latest evaluations, which the next output or the next question is likely to need.
-    recent: RefCell<VecDeque<Recent>>,
-    /// For each output, how many glances have left it in doubt.
-    failed_glances: Vec<Cell<usize>>,
+    pub evaluations: Evaluations<'a>,
+    known: Vec<Known>,
+    /// Whether a large output of the given run is far outside the tight budget, once that has been asked.
+    rounds_inside: Cell<Option<bool>>,
 }
 
 impl<'a> Budgets<'a> {
     pub fn new(formula: &'a Formula, effort: &'a Effort) -> Self {
-        Self {
-            formula,
-            effort,
-            schedule: Schedule::new(formula, &formula.roots()),
-            recent: RefCell::default(),
-            failed_glances: vec![Cell::new(0); formula.outputs.len()],
-        }
+        let (evaluations, known) = (Evaluations::new(formula), vec![Known::default(); formula.outputs.len()]);
+        Self { formula, effort, evaluations, known, rounds_inside: Cell::new(None) }
     }
 
-    /// Whether a few elements of an output take far less work than all of it.
-    fn has_cheap_windows(&self, output: usize) -> bool {
-        let (formula, node) = (self.formula, self.formula.outputs[output].node);
-        Windows::whole(formula, node).work(formula, node) > LARGE && Windows::cheaper_by(formula, node, 6).is_some()
-    }
-
-    pub fn schedule(&self, output: usize) -> Schedule {
-        Schedule::new(self.formula, &[self.formula.outputs[output].node])
+    /// Roughly the element operations of one evaluation of an output.
+    pub fn work(&self, output: usize) -> usize {
+        *self.known[output].work.get_or_init(|| Schedule::new(self.formula, &[self.formula.outputs[output].node]).work)
     }
 
     pub fn is_deep(&self, output: usize) -> bool {
-        self.formula.depth(self.formula.outputs[output].node) > SHALLOW
+        *self.known[output].is_deep.get_or_init(|| self.formula.depth(self.formula.outputs[output].node) > SHALLOW)
     }
 
-    /// A wider or a repeated run has the same operands, and so the same budget, unless they follow its outputs.
-    fn key(&self, trial: &Trial, model: Model) -> (Recipe, Model) {
-        (
-            if self.formula.follows_runs { trial.recipe } else { Recipe { wider: false, again: 0, ..trial.recipe } },
-            model,
-        )
+    /// See [`Windows::from_small`].
+    pub fn small_windows(&self, output: usize) -> &[Windows] {
+        let node = self.formula.outputs[output].node;
+        self.known[output].small_windows.get_or_init(|| Windows::from_small(self.formula, node))
     }
 
-    fn recall(&self, (trial, output): (&Trial, usize), model: Model) -> Option<Kept> {
-        let serves = |entry: &&Recent| entry.key == self.key(trial, model) && entry.outputs.contains(&output);
-        self.recent.borrow().iter().find(serves).map(|entry| entry.kept.clone())
-    }
-
-    /// An evaluation that later outputs and later questions share.
-    fn shared<'t>(
-        &self,
-        (trial, output): (&'t Trial, usize),
-        budget: Budget<'t>,
-        model: Model,
-    ) -> Result<Evaluation<'t, Budget<'t>>>
-    where
-        'a: 't,
-    {
-        if let Some(kept) = self.recall((trial, output), model) {
-            return Ok(Evaluation::resumed(self.formula, &trial.operands, budget, kept));
-        }
-        // Outputs are judged in order, and few of them need signed samples.
-        let roots = self.formula.roots();
-        let is_alone = model.has_samples() && 3 * self.schedule(output).work <= self.schedule.work;
-        let outputs = output..if is_alone { output + 1 } else { roots.len() };
-        let evaluation = Evaluation::new(self.formula, &trial.operands, budget, &roots[outputs.clone()])?;
-        let mut recent = self.recent.borrow_mut();
-        recent.push_back(Recent { key: self.key(trial, model), outputs, kept: evaluation.kept() });
-        while recent.len() > 1 && recent.iter().map(|entry| entry.kept.bytes()).sum::<usize>() > CACHED_BYTES {
-            recent.pop_front();
-        }
-        Ok(evaluation)
+    /// This output, and the later ones that are likely to need the same budget. Few need signed samples, and only the
+    /// given run is asked for its gradients under all ones.
+    fn judged_together(&self, (trial, output): (&Trial, usize), has_samples: bool) -> Vec<Window> {
+        let (formula, is_given) = (self.formula, trial.recipe == Recipe::default() && !has_samples);
+        let is_alike = |other: usize| formula.is_gradient_under_ones(other) == formula.is_gradient_under_ones(output);
+        let is_alone = has_samples && 3 * self.work(output) <= self.effort.work;
+        let later = (output + 1..formula.outputs.len()).filter(|&other| !is_alone && (is_given || is_alike(other)));
+        [output].into_iter().chain(later).map(|output| self.evaluations.whole(output)).collect()
     }
 
     /// Evaluates a budget for the stretches that `choose` takes from some windows, and hands each to `inspect` with
@@ -112,20 +76,25 @@ impl<'a> Budgets<'a> {
         choose: impl FnOnce(Windows) -> Vec<(Range<usize>, S)>,
         inspect: impl Fn(&Evaluation<Budget>, (Id, Range<usize>), S) -> T,
     ) -> Result<Vec<T>> {
-        let formula = form.unwrap_or(self.formula);
-        let accepting = accepting_ties(formula, output, trial)?;
-        let (formula, operands) = accepting.as_ref().map_or((formula, &trial.operands), |(f, operands)| (f, operands));
-        let (node, budget) = (formula.outputs[output].node, Budget::new(formula, model));
-        let windows = Windows::for_memory(formula, node, budget.planes()).0;
-        let can_share = form.is_none() && accepting.is_none() && windows.number() <= 1;
-        let fits = self.schedule.peak * 8 * budget.planes() <= THOROUGH_BYTES;
-        let shared = (can_share && fits).then(|| self.shared((trial, output), budget.clone(), model)).transpose()?;
+        let accepting = accepting_ties(form.unwrap_or(self.formula), output, trial)?;
+        let other = accepting.as_ref().map(|(formula, operands)| (formula, operands));
+        if let Some((formula, operands)) = other.or(form.zip(Some(&trial.operands))) {
+            let (node, budget) = (formula.outputs[output].node, Budget::new(formula, model));
+            let of_window = |(range, state): (Range<usize>, S)| {
+                let own = Evaluation::window(formula, operands, budget.clone(), (node, range.clone()))?;
+                Ok(inspect(&own, (node, range), state))
+            };
+            return choose(Windows::for_memory(formula, node, budget.planes()).0).into_iter().map(of_window).collect();
+        }
+        let (node, planes) = (self.formula.outputs[output].node, model.planes());
+        let (windows, bytes) = self.evaluations.for_memory(output, planes);
         let of_window = |(range, state): (Range<usize>, S)| {
-            let own = || Evaluation::window(formula, operands, budget.clone(), (node, range.clone()));
-            Ok(match &shared {
-                Some(shared) => inspect(shared, (node, range), state),
-                None => inspect(&own()?, (node, range), state),
-            })
+            let own = (node, range.clone());
+            let is_new_whole =
+                own == self.evaluations.whole(output) && !self.evaluations.knows(trial, Some(model), own.clone());
+            let together = is_new_whole.then(|| self.judged_together((trial, output), model.has_samples()));
+            let together = together.filter(|all| self.evaluations.fit_together(all, planes, bytes));
+            Ok(inspect(&self.evaluations.budget(trial, model, &together.unwrap_or(vec![own]))?, (node, range), state))
         };
         choose(windows).into_iter().map(of_window).collect()
     }
@@ -141,10 +110,33 @@ impl<'a> Budgets<'a> {
             let own: Vec<usize> = places.iter().map(|&place| indices[place]).collect();
             places.into_iter().zip(samples(budget, node, &trial.outputs[output], allowance, &own))
         };
-        let found = self.inspect((form, model), (trial, output), |windows| windows.holding(indices), of_window)?;
-        let mut found: Vec<(usize, Sample)> = found.into_iter().flatten().collect();
-        found.sort_by_key(|entry| entry.0);
-        Ok(found.into_iter().map(|entry| entry.1).collect())
+        // Elements from a few small windows are evaluated there, unless the whole budget is at hand.
+        let is_known = self.evaluations.knows(trial, Some(model), self.evaluations.whole(output));
+        let small = self.cheap_windows(output, 6).filter(|_| !is_known);
+        let few = small
+            .map(|(small, saving)| (small.holding(indices), saving))
+            .filter(|(own, saving)| 2 * own.len() < *saving);
+        let choose = |windows: Windows| few.map_or_else(|| windows.holding(indices), |few| few.0);
+        let found = self.inspect((form, model), (trial, output), choose, of_window)?;
+        let mut all = vec![Sample::default(); indices.len()];
+        found.into_iter().flatten().for_each(|(place, sample)| all[place] = sample);
+        Ok(all)
+    }
+
+    /// The true values of a replay's elements. Where those need most of a large formula, the outputs share the work.
+    pub fn truth_at(&self, trial: &Trial, replay: &Replay) -> Result<Vec<f64>> {
+        let (together, is_costly) = (
+            self.judged_together((trial, replay.output), false),
+            replay.work > LARGE.max(self.work(replay.output) / 2),
+        );
+        let whole = self.evaluations.whole(replay.output);
+        let windows = if self.evaluations.knows(trial, None, whole.clone()) { vec![whole] } else { together };
+        match is_costly && self.evaluations.fit_together(&windows, 1, 0) {
+            true => {
+                Ok(self.evaluations.truth(trial, &windows)?.at(replay.root, &replay.indices).span().values().to_vec())
+            }
+            false => replay.values(Exact, &trial.operands),
+        }
     }
 
     /// Against this very model.
@@ -155,90 +147,69 @@ impl<'a> Budgets<'a> {
         (model, allowance): (Model, Allowance),
     ) -> Result<Measure> {
         let choose = |windows: Windows| windows.all().into_iter().map(|window| (window, ())).collect();
+        let actual = &trial.outputs[output];
+        let spread: Vec<usize> = spread_over(actual.count()).collect();
         let of_window = |budget: &Evaluation<Budget>, window, ()| {
-            WindowMeasure::new(budget, window, (&trial.inputs, &trial.outputs[output]), allowance)
-        };
-        Ok(Measure::new(self.inspect((form, model), (trial, output), choose, of_window)?, model, allowance))
-    }
-
-    /// The measure of a large output, if a glance shows that it is inside a budget which has power.
-    pub fn glance(&self, (trial, output): (&Trial, usize), (model, allowance): (Model, Allowance)) -> Option<Measure> {
-        let (formula, &Output { node, choice, .. }) = (self.formula, &self.formula.outputs[output]);
-        let is_worth_it = self.schedule(output).work > LARGE && self.failed_glances[output].get() < MOST_FAILED_GLANCES;
-        (is_worth_it && choice.is_none()).then_some(())?;
-        let glance = Glance { formula, output: &trial.outputs[output], model, allowance };
-        // A kernel that rounds inside shows it in any small window.
-        if let Some(small) = Windows::cheaper_by(formula, node, 32).filter(|_| !model.loose) {
-            let window = (node, small.around(glance.output.count() / 2));
-            let budget =
-                Evaluation::window(formula, &trial.operands, Budget::new(formula, model.understated()), window.clone());
-            glance.window(&budget.ok()?, window)?;
-        }
-        let choose = |windows: Windows| windows.all().into_iter().map(|window| (window, ())).collect();
-        let of_window = |budget: &Evaluation<Budget>, window, ()| glance.window(budget, window);
-        let windows = self.inspect((None, model.understated()), (trial, output), choose, of_window);
-        let all = windows.ok().and_then(|all| all.into_iter().try_fold(Inside::default(), |a, b| Some(a.merge(b?))));
-        let measure = all.and_then(|all| glance.measure(all, node, &trial.inputs)).filter(Measure::holds);
-        self.failed_glances[output].update(|count| count + usize::from(measure.is_none()));
-        measure
-    }
-
-    /// For a run whose slices take turns among some probes, and repeat after `period` of them: the probes whose
-    /// slices are not all plainly within a loose budget.
-    pub fn doubtful_probes(
-        &self,
-        (trial, output): (&Trial, usize),
-        model: Model,
-        [slices, period, probes]: [usize; 3],
-    ) -> Result<Vec<usize>> {
-        let accepting = accepting_ties(self.formula, output, trial)?;
-        let (formula, operands) =
-            accepting.as_ref().map_or((self.formula, &trial.operands), |(f, operands)| (f, operands));
-        let (node, actual, budget) =
-            (formula.outputs[output].node, &trial.outputs[output], Budget::new(formula, model));
-        // Indices among ties are right or wrong one by one.
-        let (len, period) = (actual.count() / slices, if accepting.is_some() { slices } else { period });
-        let mut all = vec![Probed::default(); probes];
-        for window in Windows::for_memory(formula, node, budget.planes()).0.all() {
-            let window = window.start..window.end.min(period * len);
-            if !window.is_empty() {
-                let budget = Evaluation::window(formula, operands, budget.clone(), (node, window.clone()))?;
-                Probed::add_window(&mut all, &budget, (node, window), actual, (len, period));
+            let own = WindowMeasure::new(budget, window, (&trial.inputs, actual), allowance, &spread);
+            if let Some(worst) = own.accused().filter(|_| model.loose && form.is_none()) {
+                self.evaluations.confirm(trial, model, (self.formula.outputs[output].node, worst));
             }
-        }
-        Ok((0..probes).filter(|&probe| !all[probe].holds(model.working)).collect())
+            own
+        };
+        Ok(Measure::new(
+            self.inspect((form, model), (trial, output), choose, of_window)?,
+            actual.count(),
+            model,
+            allowance,
+        ))
     }
 
     /// The model with signed samples, if they can be afforded.
     pub fn in_detail(&self, (trial, output): (&Trial, usize), model: Model, detail: Detail) -> Model {
-        let (detailed, schedule) = (Model { detail, ..model }, self.schedule(output));
-        let (_, peak) = Windows::for_memory(self.formula, self.formula.outputs[output].node, MOST_PLANES);
-        if peak * 8 * MOST_PLANES > THOROUGH_BYTES {
-            self.effort.skip(Step::Budget, "signed samples of the error would need over 6 GiB");
+        let detailed = Model { detail, ..model };
+        if self.evaluations.for_memory(output, MOST_PLANES).1 > thorough_bytes() {
+            let why = format!("signed samples of the error would need over {}", size_in_words(thorough_bytes()));
+            self.effort.skip(Step::Budget, &why);
             return model;
         }
-        let is_allowed = self.recall((trial, output), detailed).is_some()
-            || self.effort.spend(Step::Budget, schedule.work * MOST_PLANES);
+        let is_allowed = self.evaluations.knows(trial, Some(detailed), self.evaluations.whole(output))
+            || self.effort.spend(Step::Budget, self.work(output) * MOST_PLANES);
         if is_allowed { detailed } else { model }
+    }
+
+    /// Whether some large output of the given run is far outside a tight budget, so that the case is not sound anyway.
+    pub fn rounds_inside(&self, trial: &Trial, tight: Model) -> bool {
+        let is_far_outside = |output: usize| {
+            let measure = self.plainly_outside((trial, output), tight, 0).or_else(|| {
+                let is_known = self.evaluations.knows(trial, Some(tight), self.evaluations.whole(output));
+                is_known.then(|| {
+                    self.measure_once(None, (trial, output), (tight, Allowance::of(&trial.outputs[output]))).ok()
+                })?
+            });
+            measure.is_some_and(|measure| self.is_hopeless(&measure, output))
+        };
+        if trial.recipe != Recipe::default() || self.effort.work <= LARGE {
+            return false;
+        }
+        let answer = self.rounds_inside.get().unwrap_or_else(|| (0..trial.outputs.len()).any(is_far_outside));
+        self.rounds_inside.set(Some(answer));
+        answer
     }
 
     /// The quick budget; a realistic one if that may be too wide, or a thorough one if it fails; and then with
     /// tied maxima shared freely.
     pub fn measure(&self, of: (&Trial, usize), model: Model, allowance: Allowance) -> Result<Measure> {
-        if let Some(measure) = (!model.loose).then(|| self.glance(of, (model, allowance))).flatten() {
+        if let Some(measure) = (!model.loose).then(|| self.plainly_inside(of, model, allowance)).flatten() {
             return Ok(measure);
         }
         let mut measure = self.measure_once(None, of, (model, allowance))?;
         let (power, is_deep) = (measure.power, self.is_deep(of.1));
         let thorough = Model { detail: Detail::Thorough, ..model };
-        let is_far_inside = || {
-            let glance = (model.loose && measure.holds()).then(|| self.glance(of, (model, allowance))).flatten();
-            glance.is_some_and(|glance| glance.averages_under(USUAL_RMS))
-        };
         let detail = match () {
             _ if !measure.holds() && self.is_hopeless(&measure, of.1) => Detail::Quick,
+            _ if !measure.holds() && !model.loose && self.rounds_inside(of.0, model) => Detail::Quick,
             _ if power.unjudged > SOME_UNJUDGED => Detail::Realistic,
-            _ if is_deep && power.is_coarse && !is_far_inside() => Detail::Realistic,
+            _ if is_deep && power.is_coarse && !self.is_far_inside(of, &measure) => Detail::Realistic,
             _ if !measure.holds() && !self.stays_outside(None, of, thorough, &measure) => Detail::Thorough,
             _ => Detail::Quick,
         };
@@ -248,7 +219,7 @@ impl<'a> Budgets<'a> {
         }
         // Variances that have grown without bound make any truth look like zero.
         measure.power.truth_is_zero &= model.detail == detail;
-        if !measure.holds() && self.may_have_ties(of.1) {
+        if !measure.holds() && self.may_have_ties(of.1) && (model.loose || !self.rounds_inside(of.0, model)) {
             let shared = self.measure_once(None, of, (Model { free_ties: true, ..model }, allowance))?;
             // Where other elements fail as well, the ties must not be taken for their cause.
             let of_sums = if shared.holds() { model } else { Model::everywhere(self.formula.storage()) };
@@ -274,13 +245,13 @@ impl<'a> Budgets<'a> {
     /// Evaluated alone, they spare an evaluation of the whole.
     pub fn stays_outside(&self, form: Option<&Formula>, of: (&Trial, usize), model: Model, broken: &Measure) -> bool {
         let (formula, (trial, output)) = (form.unwrap_or(self.formula), of);
-        if broken.offenders.is_empty() || formula.outputs[output].choice.is_some() || !self.has_cheap_windows(output) {
+        if broken.offenders.is_empty() || self.cheap_windows(output, 6).is_none() {
             return false;
         }
         let (node, actual) = (formula.outputs[output].node, &trial.outputs[output]);
+        let budget = Budget::new(formula, model);
         let z_at = |index: usize| {
-            let budget =
-                Evaluation::window(formula, &trial.operands, Budget::new(formula, model), (node, index..index + 1));
+            let budget = Evaluation::window(formula, &trial.operands, budget.clone(), (node, index..index + 1));
             budget.map_or(0.0, |budget| samples(&budget, node, actual, broken.allowance, &[index])[0].z)
         };
         let mut others = spread_widely(broken.offenders.len(), TRIED_OFFENDERS).map(|nth| broken.offenders[nth].index);
@@ -291,7 +262,7 @@ impl<'a> Budgets<'a> {
     /// Whether a large output is so far outside a budget that following its errors more closely is not worth the work.
     pub fn is_hopeless(&self, measure: &Measure, output: usize) -> bool {
         let far_outside = measure.spread.iter().filter(|sample| sample.z > HOPELESS_Z).count();
-        far_outside * HOPELESS_SHARE > measure.spread.len() && self.schedule(output).work > LARGE / 4
+        far_outside * HOPELESS_SHARE > measure.spread.len() && self.work(output) > LARGE / 4
     }
 
     fn may_have_ties(&self, output: usize) -> bool {

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use std::ops::Range;
 
 use crate::eval::Windows;
-use crate::formula::{Formula, Id};
 use crate::verdict::effort::{FOCUS_WORK, LARGE, SAMPLES};
+use crate::verdict::measure::budgets::Budgets;
 use crate::verdict::measure::score::{spread_widely, spread_within};
 use crate::verdict::measure::summary::Measure;
 
@@ -28,9 +28,10 @@ impl Focus {
     }
 
     /// `work` is that of the whole output, and `worst` the element that is furthest from harmless rounding.
-    pub fn of(broken: &Measure, worst: usize, (formula, root): (&Formula, Id), work: usize) -> Self {
-        let sizes = if work > LARGE / 8 { Windows::from_small(formula, root) } else { Vec::new() };
-        let in_few = sizes.into_iter().filter(|windows| windows.number() > 1).find_map(|windows| {
+    pub fn of(broken: &Measure, worst: usize, (budgets, output): (&Budgets, usize), work: usize) -> Self {
+        let (formula, root) = (budgets.formula, budgets.formula.outputs[output].node);
+        let sizes = if work > LARGE / 8 { budgets.small_windows(output) } else { &[] };
+        let in_few = sizes.iter().copied().filter(|windows| windows.number() > 1).find_map(|windows| {
             // An edit that fits a failure must also fit the ends of the output, which may be right.
             let least = if broken.model.loose { 3 } else { 1 };
             let chosen = telling_windows(broken, worst, windows, least.max(FOCUS_WORK / windows.work(formula, root)));

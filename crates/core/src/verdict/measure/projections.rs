@@ -6,11 +6,14 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use rayon::prelude::*;
+
 use crate::arithmetic::Exact;
 use crate::eval::{Linearised, Replay, Windows};
 use crate::formula::{Builder, Formula, Id};
-use crate::machine::simd::total_of;
-use crate::verdict::effort::{MOST_SIGN_WORK, SIGN_WORK};
+use crate::machine::simd::{total_of, vectorised};
+use crate::machine::supervisor::Supervisor;
+use crate::verdict::effort::{LARGE, MOST_SIGN_WORK, SIGN_WORK};
 use crate::verdict::limits::{FEWEST_REPRODUCED, SCREENING_ERRORS};
 use crate::verdict::measure::budgets::Budgets;
 use crate::verdict::measure::residual::energy;
@@ -37,7 +40,8 @@ pub struct Place {
 struct Sums {
     /// Over stretches of its elements, in order.
     parts: Vec<f64>,
-    along_axes: Vec<BTreeMap<usize, f64>>,
+    /// For each axis, sums with their indices. An index may come several times.
+    along_axes: Vec<Vec<(usize, f64)>>,
 }
 
 pub struct Projections<'a> {
@@ -58,11 +62,11 @@ pub struct Coupling {
 }
 
 /// Windows from all over an output that take little work together: first the one around `suspect`, then the ends.
-fn some_windows(formula: &Formula, root: Id, suspect: usize) -> Option<(Windows, Vec<Range<usize>>)> {
-    let (whole, small) = (Windows::whole(formula, root), Windows::from_small(formula, root)[0]);
+fn some_windows(formula: &Formula, root: Id, small: Windows, suspect: usize) -> Option<(Windows, Vec<Range<usize>>)> {
+    let whole = Windows::whole(formula, root);
     let (all, one) = (whole.work(formula, root), small.work(formula, root));
     let number = (SIGN_WORK / one).max(3).min(MOST_SIGN_WORK / one).min(small.number());
-    if all <= SIGN_WORK.max(number * one) || one > all / 2 {
+    if all <= LARGE.max(number * one) || one > all / 2 {
         return (all <= MOST_SIGN_WORK).then(|| (whole, whole.all()));
     }
     let count = formula.nodes[root].count();
@@ -76,18 +80,22 @@ fn some_windows(formula: &Formula, root: Id, suspect: usize) -> Option<(Windows,
 
 impl<'a> Projections<'a> {
     /// `measure` is of a loose budget.
-    pub fn new(
-        budgets: &Budgets<'a>,
+    pub fn new<'b: 'a>(
+        budgets: &Budgets<'b>,
         (trial, output): (&'a Trial, usize),
         measure: &Measure,
         has_steps: bool,
     ) -> Result<Self> {
         let (formula, root) = (budgets.formula, budgets.formula.outputs[output].node);
-        let linearised =
-            |range: &Range<usize>| Some((Linearised::new(formula, &trial.operands, root, range.clone())?, range.len()));
-        let chosen = has_steps.then(|| some_windows(formula, root, measure.score.most_biased.1)).flatten();
-        let chosen =
-            chosen.and_then(|(cut, ranges)| Some((ranges.iter().map(linearised).collect::<Option<_>>()?, cut, ranges)));
+        let (operands, supervisor) = (&trial.operands, Supervisor::current());
+        let linearised = |range: &Range<usize>| {
+            Some((supervisor.covering(|| Linearised::new(formula, operands, root, range.clone()))?, range.len()))
+        };
+        let chosen = has_steps
+            .then(|| some_windows(formula, root, budgets.small_windows(output)[0], measure.score.most_biased.1))
+            .flatten();
+        let chosen = chosen
+            .and_then(|(cut, ranges)| Some((ranges.par_iter().map(linearised).collect::<Option<_>>()?, cut, ranges)));
         let (windows, cut, all) = match chosen {
             Some((windows, cut, ranges)) => {
                 let indices: Vec<usize> = ranges.into_iter().flatten().collect();
@@ -122,7 +130,7 @@ impl<'a> Projections<'a> {
 
     /// A run's distances from `expected`, in those units.
     pub fn errors(&self, trial: &Trial, expected: &[f64]) -> Vec<f64> {
-        let actual = self.replay.indices.iter().map(|&index| trial.outputs[self.replay.output].get(index));
+        let actual = trial.outputs[self.replay.output].at(&self.replay.indices).into_iter();
         let errors = self.in_units(actual.zip(expected).map(|(actual, expected)| actual - expected));
         errors.into_iter().map(|error| error.clamp(-LARGEST_ERROR, LARGEST_ERROR)).collect()
     }
@@ -171,7 +179,7 @@ impl<'a> Projections<'a> {
             let (own, shape) = (all.entry(step).or_default(), &nodes[step].shape);
             let part = (derivatives.len() * self.windows.len()).div_ceil(PARTS).max(1);
             own.parts.extend(derivatives.chunks(part).map(|part| total_of(part, |x| x)));
-            own.along_axes.resize(shape.len(), BTreeMap::new());
+            own.along_axes.resize(shape.len(), Vec::new());
             for (axis, sums) in own.along_axes.iter_mut().enumerate().filter(|_| nodes[step].constant().is_none()) {
                 add_along(sums, nodes[step].around(axis), first, derivatives);
             }
@@ -183,9 +191,9 @@ impl<'a> Projections<'a> {
             let (total, count) = (parts.iter().sum::<f64>(), parts.len() as f64);
             let deviation = (energy(&parts) - total * total / count).max(0.0).sqrt();
             whole.push((total.abs() / deviation, total, Place { step, within: None }));
-            for (axis, sums) in along_axes.into_iter().enumerate().filter(|(_, sums)| sums.len() > 1) {
-                let usual = median(sums.values().copied());
-                let spread = 1.5 * median(sums.values().map(|sum| (sum - usual).abs()));
+            for (axis, sums) in along_axes.into_iter().map(by_index).enumerate().filter(|(_, sums)| sums.len() > 1) {
+                let usual = median(sums.iter().map(|own| own.1));
+                let spread = 1.5 * median(sums.iter().map(|own| (own.1 - usual).abs()));
                 let chance = deviation / (sums.len() as f64).sqrt();
                 let (chance, usual) =
                     if sums.len() < FEWEST_REPRODUCED { (chance, 0.0) } else { (chance.max(spread), usual) };
@@ -211,23 +219,28 @@ impl<'a> Projections<'a> {
     }
 }
 
+/// One sum for each index, in order.
+fn by_index(mut sums: Vec<(usize, f64)>) -> Vec<(usize, f64)> {
+    sums.sort_by_key(|own| own.0);
+    sums.chunk_by(|a, b| a.0 == b.0).map(|same| (same[0].0, same.iter().map(|own| own.1).sum())).collect()
+}
+
 /// Adds the values of consecutive elements to the sums for their indices along an axis.
-fn add_along(
-    sums: &mut BTreeMap<usize, f64>,
-    (outer, size, inner): (usize, usize, usize),
-    first: usize,
-    values: &[f64],
-) {
+fn add_along(sums: &mut Vec<(usize, f64)>, (outer, size, inner): (usize, usize, usize), first: usize, values: &[f64]) {
     // A single element has no sign to speak of.
     if size < 2 || outer * inner < FEWEST_REPRODUCED {
         return;
     }
     let (mut own, start) = (vec![0.0; size.min(values.len().div_ceil(inner) + 1)], first / inner);
-    let (head, rest) = values.split_at((inner - first % inner).min(values.len()));
-    for (line, nth) in [head].into_iter().chain(rest.chunks(inner)).zip((0..own.len()).cycle()) {
-        own[nth] += line.iter().sum::<f64>();
+    if inner == 1 {
+        for row in values.chunks(size) {
+            vectorised!({ own.iter_mut().zip(row).for_each(|(sum, value)| *sum += value) });
+        }
+    } else {
+        let (head, rest) = values.split_at((inner - first % inner).min(values.len()));
+        for (line, nth) in [head].into_iter().chain(rest.chunks(inner)).zip((0..own.len()).cycle()) {
+            own[nth] += total_of(line, |value| value);
+        }
     }
-    for (nth, sum) in own.into_iter().enumerate().filter(|(_, sum)| *sum != 0.0) {
-        *sums.entry((start + nth) % size).or_default() += sum;
-    }
+    sums.extend(own.into_iter().enumerate().filter(|own| own.1 != 0.0).map(|(nth, sum)| ((start + nth) % size, sum)));
 }

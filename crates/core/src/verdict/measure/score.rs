@@ -1,7 +1,6 @@
 //! Scores an output against a budget: `z = max(0, |y - truth| - ulp / 2) / sigma` for each element.
 
 use std::ops::Range;
-use std::sync::atomic::AtomicBool;
 
 use crate::arithmetic::Budget;
 use crate::eval::Evaluation;
@@ -93,9 +92,13 @@ impl Allowance {
 #[derive(Debug, Clone, Default)]
 pub struct Score {
     pub count: usize,
+    /// Only some windows were looked at, so more elements may be outside.
+    pub is_partial: bool,
     pub outside: usize,
     /// Those of them that are NaN or infinite, or should be.
     pub lost: usize,
+    /// Such elements, whether outside or not: an unbounded budget allows anything.
+    pub not_finite: usize,
     /// Indices of elements outside, in order; thinned in very large tensors.
     pub offenders: Vec<usize>,
     pub max_z: f64,
@@ -131,6 +134,7 @@ impl Score {
         self.count += next.count;
         self.outside += next.outside;
         self.lost += next.lost;
+        self.not_finite += next.not_finite;
         self.offenders.extend(next.offenders);
         self.z_squares += next.z_squares;
         self.error_squares += next.error_squares;
@@ -214,6 +218,7 @@ pub fn score(
             let (z, error) = (allowance.z(actual[at], truth[at], variance[at]), actual[at] - truth[at]);
             score.z_squares += z * z;
             score.error_squares += if error.is_finite() { error * error } else { 0.0 };
+            score.not_finite += usize::from(!error.is_finite() && allowance.excess(actual[at], truth[at]) > 0.0);
             if z > score.max_z {
                 (score.max_z, score.worst) = (z, start + at);
             }
@@ -226,10 +231,10 @@ pub fn score(
             }
         }
     };
-    budget.stream_until(window, &AtomicBool::new(false), visit).into_iter().fold(Score::default(), Score::merge)
+    budget.stream(window, visit).into_iter().fold(Score::default(), Score::merge)
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub struct Sample {
     pub index: usize,
     pub actual: f64,
@@ -254,8 +259,9 @@ pub fn samples(
     let block = budget.at(node, indices);
     let mut widened = vec![0.0; indices.len()];
     let variances = Budget::variances(block.span(), &mut widened);
+    let (actual, truth) = (output.at(indices), block.span().values());
     let sample = |(at, &index): (usize, &usize)| {
-        let (actual, truth, variance) = (output.get(index), block.span().values()[at], variances[at]);
+        let (actual, truth, variance) = (actual[at], truth[at], variances[at]);
         Sample {
             index,
             actual,

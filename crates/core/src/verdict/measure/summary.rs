@@ -7,8 +7,7 @@ use crate::eval::Evaluation;
 use crate::formula::Id;
 use crate::verdict::effort::SAMPLES;
 use crate::verdict::limits::{
-    FEWEST_REPRODUCED, LARGEST_RMS, MARGIN, MOST_UNJUDGED, TRUSTED_ROUNDINGS, TRUSTED_WIDE_ROUNDINGS, USUAL_RMS,
-    ZERO_DEVIATIONS, z_limit,
+    FEWEST_REPRODUCED, LARGEST_RMS, MARGIN, MOST_UNJUDGED, USUAL_RMS, ZERO_DEVIATIONS, trusted_deviation, z_limit,
 };
 use crate::verdict::measure::score::{
     Allowance, Sample, Score, median, root_mean_square, samples, score, spread_over, spread_widely,
@@ -34,24 +33,35 @@ pub struct WindowMeasure {
 }
 
 impl WindowMeasure {
-    /// `inputs` are the implementation's.
+    /// `inputs` are the implementation's. Those of `spread` that lie in the window are sampled.
     pub fn new(
         budget: &Evaluation<Budget>,
         (node, window): (Id, Range<usize>),
         (inputs, actual): (&[Tensor], &Tensor),
         allowance: Allowance,
+        spread: &[usize],
     ) -> Self {
-        let spread: Vec<usize> = spread_over(actual.count()).filter(|index| window.contains(index)).collect();
+        let spread: Vec<usize> = spread.iter().copied().filter(|index| window.contains(index)).collect();
         let score = score(budget, (node, window), actual, allowance, unchanged(inputs, actual));
         let offenders: Vec<usize> = spread_over(score.offenders.len()).map(|nth| score.offenders[nth]).collect();
         let sampled = |indices: &[usize]| samples(budget, node, actual, allowance, indices);
         let worst = (score.max_z > 0.0).then(|| sampled(&[score.worst])[0]);
         Self { score, spread: sampled(&spread), worst, offenders: sampled(&offenders) }
     }
+
+    /// The worst element, if the window may fail a loose budget.
+    pub fn accused(&self) -> Option<usize> {
+        (self.score.outside > 0 || self.score.rms_z() > USUAL_RMS).then_some(self.score.worst)
+    }
+
+    pub fn share_outside(&self) -> f64 {
+        self.score.outside as f64 / self.score.count as f64
+    }
 }
 
 impl Measure {
-    pub fn new(windows: Vec<WindowMeasure>, model: Model, allowance: Allowance) -> Self {
+    /// Of an output of `count` elements.
+    pub fn new(windows: Vec<WindowMeasure>, count: usize, model: Model, allowance: Allowance) -> Self {
         let outside: usize = windows.iter().map(|window| window.score.outside).sum();
         let (mut score, mut spread, mut offenders, mut worst) = (Score::default(), Vec::new(), Vec::new(), None);
         for window in windows {
@@ -61,6 +71,7 @@ impl Measure {
             spread.extend(window.spread);
             score = score.merge(window.score);
         }
+        (score.is_partial, score.count) = (score.count < count, count);
         offenders.retain(|sample| sample.index != score.worst);
         offenders.splice(0..0, worst);
         Self { power: Power::new(&spread, score.count, model, allowance), model, allowance, score, spread, offenders }
@@ -146,9 +157,7 @@ impl Power {
             let is_wide = z_limit(count) * sample.deviation > scale.max(sample.truth.abs());
             if truth_is_zero { sample.deviation.is_infinite() } else { is_wide }
         };
-        let trusted = (TRUSTED_WIDE_ROUNDINGS * model.wide.unit_roundoff())
-            .max(TRUSTED_ROUNDINGS * model.working.unit_roundoff())
-            .max(allowance.half_ulp(1.0, 1.0) / z_limit(1));
+        let trusted = trusted_deviation(model).max(allowance.half_ulp(1.0, 1.0) / z_limit(1));
         Self {
             scale,
             unjudged: finite().filter(is_unjudged).count() as f64 / spread.len().max(1) as f64,
@@ -159,6 +168,6 @@ impl Power {
 }
 
 /// The first input that has an output's shape and dtype.
-pub fn unchanged<'a>(inputs: &'a [Tensor], output: &Tensor) -> Option<&'a Tensor> {
+fn unchanged<'a>(inputs: &'a [Tensor], output: &Tensor) -> Option<&'a Tensor> {
     inputs.iter().find(|input| input.shape() == output.shape() && input.dtype() == output.dtype())
 }

@@ -1,5 +1,6 @@
 //! Turns an inquiry and its row into an output's judgement: the reason, the worst element and the findings.
 
+use crate::Error;
 use crate::edits::words::edit_in_words;
 use crate::tensor::coordinates;
 use crate::verdict::decide::{Row, Verdict, decide};
@@ -41,6 +42,10 @@ pub fn of_inquiry(inquiry: &Inquiry, row: Row, has_name: bool) -> OutputJudgemen
             let patterns = patterns_of(evidence).into_iter().map(|finding| wording::on_its_run(evidence, finding));
             name().into_iter().chain(patterns).collect()
         }
+        // A large case pays for a name only after a failure.
+        Row::Harmless if given.case.budgets.rounds_inside(&given.trial, given.tight.model) => {
+            vec![harmless_in_words(given.storage)]
+        }
         Row::LossyForm | Row::RightForm | Row::Harmless | Row::MarginalNoise if is_off => match given.prediction() {
             Some(prediction) => vec![form_in_words(given.case, prediction)],
             None => vec![harmless_in_words(given.storage)],
@@ -50,6 +55,11 @@ pub fn of_inquiry(inquiry: &Inquiry, row: Row, has_name: bool) -> OutputJudgemen
     };
     let reason = wording::reason(inquiry, row, findings.first());
     findings.extend((inquiry.differing > 0).then(|| wording::nondeterministic(inquiry.differing, count)));
+    let has_wider_run = if row.passes() {
+        !formula.is_gradient_under_ones(given.output)
+    } else {
+        evidence.trial.recipe.probe.is_none()
+    };
     let drawn = if row.passes() { deciding } else { evidence.broken() };
     OutputJudgement {
         elements: count,
@@ -59,11 +69,22 @@ pub fn of_inquiry(inquiry: &Inquiry, row: Row, has_name: bool) -> OutputJudgemen
         weak: deciding.score.weak() || proof.is_some(),
         excess: excess(evidence, if row.passes() { &evidence.tight } else { evidence.broken() })
             .filter(|_| is_off && ![Row::NoPower, Row::NotProbed, Row::Systematic].contains(&row)),
-        wider: (given.size > Size::Tight && (row.passes() || evidence.trial.recipe.probe.is_none()))
-            .then(|| wording::wider(given)),
+        wider: (given.size > Size::Tight && has_wider_run).then(|| wording::wider(given)),
         picture: is_off.then(|| picture::picture(drawn, formula.output_shape(given.output))),
         findings,
         ..OutputJudgement::plain(&formula.outputs[given.output].name, row, reason)
+    }
+}
+
+/// What was found before a limit of time or memory was reached: the row if the table had given one.
+pub fn cut_short(given: &Evidence, row: Option<Row>, limit: &Error) -> OutputJudgement {
+    let row = row.filter(|row| !row.passes()).unwrap_or(decide(&[]));
+    let (name, elements) = (&given.case.formula.outputs[given.output].name, given.tight.score.count);
+    OutputJudgement {
+        elements,
+        rms_error: given.tight.score.rms_error(),
+        excess: excess(given, given.broken()).filter(|_| given.size >= Size::Marginal),
+        ..OutputJudgement::plain(name, row, wording::cut_short(given, row, limit))
     }
 }
 
@@ -88,7 +109,7 @@ pub fn add_breach(judgement: &mut Judgement, breach: &Breach) {
 
 fn excess(evidence: &Evidence, measure: &Measure) -> Option<Excess> {
     let (score, shape) = (&measure.score, evidence.case.formula.output_shape(evidence.output));
-    measure.offenders.first().map(|worst| Excess {
+    measure.offenders.first().filter(|_| !score.is_partial).map(|worst| Excess {
         budget: wording::budget(evidence, measure.model),
         count: score.outside,
         place: if score.offenders.len() < score.outside {

@@ -1,7 +1,8 @@
 //! The result of a case, and of each of its outputs.
 
+use crate::Error;
 use crate::numbers::Short;
-use crate::verdict::decide::{Row, Verdict, decide_by};
+use crate::verdict::decide::{Row, Verdict, decide, decide_by};
 use crate::verdict::diagnose::{Finding, Kind};
 use crate::verdict::facts::Fact;
 use crate::verdict::report::picture::Picture;
@@ -69,6 +70,12 @@ impl OutputJudgement {
         Self::plain(name, decide_by(Fact::NoTruth), reason)
     }
 
+    /// For an output that could not be measured.
+    pub(crate) fn failed(name: &str, cause: &Error) -> Self {
+        let row = if matches!(cause, Error::Limit(_)) { decide(&[]) } else { decide_by(Fact::NoTruth) };
+        Self::plain(name, row, cause.to_string())
+    }
+
     pub(crate) fn is_named(&self) -> bool {
         self.findings.iter().any(|finding| finding.kind == Kind::Edit)
     }
@@ -88,6 +95,11 @@ pub struct Judgement {
 impl Judgement {
     pub fn undecided(reason: impl Into<String>) -> Self {
         Self { outputs: vec![OutputJudgement::undecided("output", reason)], ..Self::default() }
+    }
+
+    /// For a case that reached a limit of time or memory before any output was measured.
+    pub fn stopped(limit: &Error) -> Self {
+        Self { outputs: vec![OutputJudgement::failed("output", limit)], ..Self::default() }
     }
 
     /// Whether the outputs have the wrong number, shape or dtype, so that their values were not looked at.

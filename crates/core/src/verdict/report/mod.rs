@@ -8,7 +8,7 @@ mod quantised;
 mod random;
 mod wording;
 
-pub use assemble::{add_breach, of_inquiry};
+pub use assemble::{add_breach, cut_short, of_inquiry};
 pub use judgement::{Excess, Judgement, OutputJudgement};
 pub use picture::Picture;
 pub use quantised::under_scheme;

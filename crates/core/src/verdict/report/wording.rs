@@ -1,19 +1,20 @@
 //! The sentences of a verdict. Each is made from the one fact that it states, so no two can disagree.
 
-use crate::Format;
 use crate::arithmetic::Model;
 use crate::edits::words::value_in_words;
 use crate::formula::Formula;
+use crate::machine::supervisor::size_in_words;
 use crate::numbers::Short;
 use crate::variations::Variation;
-use crate::verdict::decide::Row;
+use crate::verdict::decide::{Row, Verdict};
 use crate::verdict::diagnose::{Finding, Kind};
-use crate::verdict::effort::RERUN_BYTES;
+use crate::verdict::effort::rerun_bytes;
 use crate::verdict::facts::{Bias, Evidence, Examined, Size, Wider};
 use crate::verdict::inquiry::{Found, Inquiry};
 use crate::verdict::limits::COARSEST_RESOLUTION;
 use crate::verdict::measure::{Place, Score};
 use crate::verdict::runs::Breach;
+use crate::{Error, Format};
 
 pub fn nondeterministic(differing: usize, count: usize) -> Finding {
     Finding::new(Kind::Nondeterministic, format!("{differing} of {count} elements differ between two identical runs"))
@@ -155,6 +156,17 @@ fn lack_of_power(given: &Examined) -> String {
     }
 }
 
+pub fn cut_short(given: &Evidence, row: Row, limit: &Error) -> String {
+    match row.verdict() {
+        Verdict::Wrong => format!("it computes something else; {limit} before the bug was named"),
+        Verdict::Lossy => format!("it loses more digits than rounding should cost; {limit} before the cause was named"),
+        _ if given.size >= Size::Marginal => {
+            format!("its error is beyond the budget, but {limit} before the cause was found")
+        }
+        _ => format!("its error is within the budget on these inputs, but {limit} before the other tests were done"),
+    }
+}
+
 /// Why, in a clause. `first` is the output's first finding.
 pub fn reason(inquiry: &Inquiry, row: Row, first: Option<&Finding>) -> String {
     let (given, storage) = (&inquiry.given, inquiry.given.storage);
@@ -200,9 +212,9 @@ pub fn reason(inquiry: &Inquiry, row: Row, first: Option<&Finding>) -> String {
         }
         Row::NoPower => format!("a pass would prove nothing: {}", lack_of_power(given)),
         Row::NotProbed => format!(
-            "it is right on these inputs, but they take over {} GiB, too much to try others; check a smaller shape, or \
-             give reruns=False to judge these inputs alone",
-            RERUN_BYTES >> 30
+            "it is right on these inputs, but they take over {}, too much to try others; check a smaller shape, give a \
+             larger memory_limit, or give reruns=False to judge these inputs alone",
+            size_in_words(rerun_bytes())
         ),
         Row::Tight => passes("as accurate as wide intermediates with one final rounding"),
         Row::Harmless => passes(&rounding),

@@ -12,8 +12,9 @@ use crate::verdict::runs::trial::Recipe;
 /// The most probes in one call. It is prime, so that each probe meets every place in a kernel's tiles.
 pub const MOST_MIXED: usize = 13;
 
-/// The distinct slices of each probe, where slices repeat.
+/// The distinct slices of each probe, where slices repeat. One is enough if it has so many elements.
 const DISTINCT: usize = 4;
+const LONG_SLICE: usize = 1 << 14;
 
 /// How a case falls into slices along its leading axes.
 pub struct Slicing {
@@ -94,7 +95,9 @@ impl Slicing {
 
     /// After how many slices a mix of so many probes repeats: all of them, unless that saves half the work.
     pub fn period(&self, probes: usize) -> usize {
-        Some(probes * DISTINCT).filter(|period| self.repeats && 2 * period <= self.count).unwrap_or(self.count)
+        let is_long = self.inputs.iter().flatten().any(|(_, shape)| shape.iter().product::<usize>() >= LONG_SLICE);
+        let period = probes * if is_long { 1 } else { DISTINCT };
+        if self.repeats && 2 * period <= self.count { period } else { self.count }
     }
 
     /// Slice `n` gets probe `n % probes.len()`. Only a lone probe may change an input that the slices share.

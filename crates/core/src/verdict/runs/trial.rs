@@ -1,12 +1,17 @@
 //! An implementation, and one run of it.
 
 use crate::variations::Variation;
-use crate::verdict::effort::RERUN_BYTES;
+use crate::verdict::effort::rerun_bytes;
 use crate::{Result, Tensor};
 
 /// Inputs in, outputs out. The procedure may call it many times, with other values and wider dtypes.
 pub trait Implementation {
     fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>>;
+
+    /// The same, but the gradients under an all-ones upstream may hold any values. That saves a second call.
+    fn run_without_ones(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        self.run(inputs)
+    }
 }
 
 impl<F: FnMut(&[Tensor]) -> Result<Vec<Tensor>>> Implementation for F {
@@ -31,9 +36,14 @@ impl Recipe {
     pub fn probing(variation: Variation) -> Self {
         Self { probe: Some(variation), ..Self::default() }
     }
+
+    pub fn is_probe(self) -> bool {
+        self.probe.is_some() || self.mix.is_some()
+    }
 }
 
 /// One run of the implementation.
+#[derive(Clone)]
 pub struct Trial {
     pub recipe: Recipe,
     pub inputs: Vec<Tensor>,
@@ -45,7 +55,7 @@ pub struct Trial {
 /// Outputs that the next run cannot overwrite, as a kernel that reuses its buffer would. Those that
 /// are too large to be run again stay where they are.
 pub fn kept(outputs: &[Tensor]) -> Vec<Tensor> {
-    if bytes_of(outputs) > RERUN_BYTES { outputs.to_vec() } else { outputs.iter().map(Tensor::copied).collect() }
+    if bytes_of(outputs) > rerun_bytes() { outputs.to_vec() } else { outputs.iter().map(Tensor::copied).collect() }
 }
 
 pub fn bytes_of<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> usize {

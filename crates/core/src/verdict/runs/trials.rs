@@ -1,11 +1,12 @@
 //! Runs the implementation on varied inputs, and remembers the runs.
 
 use std::cell::{Cell, OnceCell, RefCell};
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
 
+use crate::machine::supervisor::size_in_words;
 use crate::variations::{Statistics, statistics, variable, widened};
-use crate::verdict::effort::{CACHED_BYTES, RERUN_BYTES};
+use crate::verdict::effort::{cached_bytes, rerun_bytes};
 use crate::verdict::runs::mix::Slicing;
 use crate::verdict::runs::oracle::Oracle;
 use crate::verdict::runs::trial::{Implementation, Recipe, Trial, bytes_of, same_shapes};
@@ -26,8 +27,11 @@ pub struct Trials<'a> {
     oracle: &'a dyn Oracle,
     implementation: Option<RefCell<&'a mut dyn Implementation>>,
     known: RefCell<HashMap<Recipe, Result<Rc<Trial>>>>,
-    known_bytes: Cell<usize>,
-    has_forgotten: Cell<bool>,
+    /// The runs among those that worked, the oldest first.
+    order: RefCell<VecDeque<(Recipe, usize)>>,
+    has_probed: Cell<bool>,
+    /// Whether probes need their gradients under all ones.
+    needs_ones: Cell<bool>,
 }
 
 impl<'a> Trials<'a> {
@@ -49,8 +53,9 @@ impl<'a> Trials<'a> {
             oracle,
             implementation: implementation.map(RefCell::new),
             known: RefCell::default(),
-            known_bytes: Cell::new(0),
-            has_forgotten: Cell::new(false),
+            order: RefCell::default(),
+            has_probed: Cell::new(false),
+            needs_ones: Cell::new(false),
         }
     }
 
@@ -64,7 +69,7 @@ impl<'a> Trials<'a> {
     }
 
     pub fn can_rerun(&self) -> bool {
-        self.has_implementation() && self.bytes() <= RERUN_BYTES
+        self.has_implementation() && self.bytes() <= rerun_bytes()
     }
 
     pub fn slicing(&self) -> Option<&Slicing> {
@@ -86,9 +91,8 @@ impl<'a> Trials<'a> {
             return self.run(Recipe::default()).err();
         }
         let known = self.known.borrow();
-        let probes = known.iter().filter(|(recipe, _)| recipe.probe.is_some() || recipe.mix.is_some());
-        let causes: Option<Vec<&Error>> = probes.map(|(_, trial)| trial.as_ref().err()).collect();
-        causes?.into_iter().min_by_key(|cause| cause.to_string()).cloned().filter(|_| !self.has_forgotten.get())
+        let causes = known.iter().filter(|(recipe, _)| recipe.is_probe()).filter_map(|(_, trial)| trial.as_ref().err());
+        causes.min_by_key(|cause| cause.to_string()).cloned().filter(|_| !self.has_probed.get())
     }
 
     /// The run for a recipe, or why there is none.
@@ -96,19 +100,34 @@ impl<'a> Trials<'a> {
         if let Some(known) = self.known.borrow().get(&recipe) {
             return known.clone();
         }
+        // The next question is likelier to need the latest runs than the first.
+        let bytes = self.bytes() << usize::from(recipe.wider);
+        let oldest = || {
+            let order = self.order.borrow();
+            order.front().copied().filter(|_| order.iter().map(|own| own.1).sum::<usize>() + bytes > cached_bytes())
+        };
+        std::iter::from_fn(oldest).for_each(|(oldest, _)| self.forget(oldest));
         let trial = self.run(recipe).map(Rc::new);
-        let bytes = trial.as_ref().map_or(0, |trial| bytes_of(trial.inputs.iter().chain(&trial.outputs)));
-        // The next output is likelier to need the latest runs than the first.
-        if self.known_bytes.get() + bytes > CACHED_BYTES {
-            self.known.borrow_mut().retain(|_, trial| trial.is_err());
-            self.known_bytes.set(0);
-            self.has_forgotten.set(true);
+        if trial.is_ok() {
+            self.order.borrow_mut().push_back((recipe, bytes));
+            self.has_probed.update(|has| has || recipe.is_probe());
         }
-        if bytes <= CACHED_BYTES {
-            self.known_bytes.update(|known| known + bytes);
-            self.known.borrow_mut().insert(recipe, trial.clone());
-        }
+        self.known.borrow_mut().insert(recipe, trial.clone());
         trial
+    }
+
+    pub fn forget(&self, recipe: Recipe) {
+        self.known.borrow_mut().remove(&recipe);
+        self.order.borrow_mut().retain(|own| own.0 != recipe);
+    }
+
+    /// From now on, probes have their gradients under all ones too.
+    pub fn include_ones(&self) {
+        if !self.needs_ones.replace(true) {
+            let probes: Vec<Recipe> =
+                self.order.borrow().iter().map(|own| own.0).filter(|own| own.is_probe()).collect();
+            probes.into_iter().for_each(|recipe| self.forget(recipe));
+        }
     }
 
     /// A recipe's inputs, before any are widened.
@@ -130,7 +149,7 @@ impl<'a> Trials<'a> {
     fn run(&self, recipe: Recipe) -> Result<Trial> {
         let Some(implementation) = &self.implementation else { crate::bail!("it is not called again") };
         let bytes = self.bytes() << usize::from(recipe.wider);
-        crate::ensure!(bytes <= RERUN_BYTES, TooLarge: "another call would need over {} GiB", RERUN_BYTES >> 30);
+        crate::ensure!(bytes <= rerun_bytes(), TooLarge: "another call would need over {}", size_in_words(rerun_bytes()));
         let mut inputs = self.inputs(recipe);
         let mut operands = match (recipe.probe, recipe.nudge, recipe.mix) {
             (None, None, None) => self.given.operands.clone(),
@@ -148,7 +167,12 @@ impl<'a> Trials<'a> {
                 cause.lines().next().unwrap_or_default().trim_end_matches([':', ' '])
             ))
         };
-        let outputs = implementation.borrow_mut().run(&inputs).map_err(refusal)?;
+        let is_followed = self.oracle.formula().follows_runs && recipe.mix.is_none();
+        let outputs = match recipe.is_probe() && !self.needs_ones.get() && !is_followed && self.oracle.has_steps() {
+            true => implementation.borrow_mut().run_without_ones(&inputs),
+            false => implementation.borrow_mut().run(&inputs),
+        };
+        let outputs = outputs.map_err(refusal)?;
         crate::ensure!(same_shapes(&outputs, &self.given.outputs), "its outputs then have other shapes");
         // A mix only shows which probes to make, and following would cost the truth of every slice.
         if recipe.mix.is_none() {

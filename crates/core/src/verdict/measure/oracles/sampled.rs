@@ -9,11 +9,14 @@ use crate::compare::{Limits, compare};
 use crate::formula::{Builder, Formula, Map, Output};
 use crate::numbers::random::Key;
 use crate::variations::{Variation, variable};
-use crate::verdict::effort::{CACHED_BYTES, CHANCE_RUNS};
+use crate::verdict::effort::CHANCE_RUNS;
 use crate::verdict::limits::{NOISIEST_TRUTH, TAIL};
 use crate::verdict::measure::score::{median, root_mean_square};
 use crate::verdict::runs::{Implementation, Oracle, Recipe, Trial, bytes_of, same_shapes};
 use crate::{DType, Error, Format, Result, Tensor, ensure};
+
+/// The inputs of all runs that sample a small output's budget may take this much.
+const SAMPLED_BYTES: usize = 64 << 20;
 
 /// Inputs and outputs of more elements than this get one nudge, not four.
 const MANY: usize = 1 << 22;
@@ -235,7 +238,7 @@ pub fn changing_outputs(
     mut run: impl FnMut() -> Result<Vec<Tensor>>,
 ) -> Result<Vec<usize>> {
     let are_few = first.iter().any(|output| !output.dtype().is_float() && output.count() < CHANCE_RUNS);
-    let runs = if are_few { (CACHED_BYTES / 16 / bytes_of(inputs.iter()).max(1)).clamp(1, 4 * CHANCE_RUNS) } else { 1 };
+    let runs = if are_few { (SAMPLED_BYTES / bytes_of(inputs.iter()).max(1)).clamp(1, 4 * CHANCE_RUNS) } else { 1 };
     let later: Vec<Vec<Tensor>> = (0..runs).map(|_| run()).collect::<Result<_>>()?;
     ensure!(
         later.iter().all(|own| same_shapes(first, own)),

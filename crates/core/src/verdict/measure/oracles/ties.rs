@@ -126,7 +126,7 @@ impl<'a> Ties<'a> {
             let note = |found: &mut Vec<usize>, start: usize, span: Span| {
                 found.extend((0..span.len).filter(|&at| span.plane(1)[at] > 0.0).map(|at| start + at));
             };
-            let doubtful = budget.stream(id, note).concat();
+            let doubtful = budget.stream((id, 0..self.formula.nodes[id].count()), note).concat();
             match self.formula.nodes[id].op {
                 Op::Select { axis, descending } => {
                     ties.extend(self.lines(&budget, group, (axis, descending), doubtful))
@@ -215,8 +215,12 @@ impl<'a> Ties<'a> {
                     *sums = [sums[0] + value * (Key::new(0).uniform(index) - 0.5), sums[1] + value.abs()];
                 }
             };
-            let of_root =
-                |&root: &Id| exact.stream(root, add).into_iter().fold([0.0; 2], |a, b| [a[0] + b[0], a[1] + b[1]]);
+            let of_root = |&root: &Id| {
+                exact
+                    .stream((root, 0..self.formula.nodes[root].count()), add)
+                    .into_iter()
+                    .fold([0.0; 2], |a, b| [a[0] + b[0], a[1] + b[1]])
+            };
             Ok::<Vec<[f64; 2]>, Error>(roots.iter().map(of_root).collect())
         };
         let own = checksums(operands)?;
