@@ -80,4 +80,6 @@ def pause(doing: str) -> None:
 
 def for_core() -> CoreLimits:
     limits = CURRENT.get() or Limits()
-    return CoreLimits(limits.time, limits.elapsed, limits.memory, limits.progress.show if limits.progress.is_seen else None)
+    return CoreLimits(
+        limits.time, limits.elapsed, limits.memory, limits.progress.show if limits.progress.is_seen else None
+    )

@@ -159,7 +159,7 @@ class Lowering:
         def run() -> list[torch.Tensor]:
             result = decomposition(*arguments, **keywords)
             present.extend(item is not None for item in (result if isinstance(result, (tuple, list)) else [result]))
-            return list(tensors_in(result))
+            return tensors_in(result)
 
         arguments = as_lists(args)
         keywords = {

@@ -53,7 +53,11 @@ def with_band(flat: Term, view: View, offset: int, term: Term) -> Term | None:
     if rest or offset + width > pitch or not is_dense([*shape[:split], pitch], [*strides[:split], 1]):
         return None
     matrix, end = flat.reshape([rows, pitch]), offset + width
-    parts = [matrix.slice(1, 0, 1, offset), term.permute(order).reshape([rows, width]), matrix.slice(1, end, 1, pitch - end)]
+    parts = [
+        matrix.slice(1, 0, 1, offset),
+        term.permute(order).reshape([rows, width]),
+        matrix.slice(1, end, 1, pitch - end),
+    ]
     return term.builder.concat(parts, 1).reshape(flat.shape)
 
 

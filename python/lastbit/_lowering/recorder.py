@@ -7,7 +7,7 @@ mask, the trace is specialised on it, and says which inputs must therefore keep 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -88,7 +88,9 @@ class Recorder(Interceptor):
         self, inputs: Sequence[torch.Tensor], discrete: Collection[int], shapes_only: bool, owned: bool
     ) -> None:
         super().__init__()
-        self.numbers: dict[StorageWeakRef, int] = {}
+        # By address. A weak reference to each storage keeps its address from being used again.
+        self.numbers: dict[int, int] = {}
+        self.storages: list[StorageWeakRef] = []
         self.count = 0
         self.calls: list[Call] = []
         self.captured: list[View] = []
@@ -121,12 +123,13 @@ class Recorder(Interceptor):
     def number(self, tensor: torch.Tensor) -> int | None:
         if tensor.layout != torch.strided:
             raise Unsupported("a sparse tensor")
-        return self.numbers.get(StorageWeakRef(tensor.untyped_storage()))
+        return self.numbers.get(tensor.untyped_storage()._cdata)
 
     def view(self, tensor: torch.Tensor, is_result: bool = False) -> View:
         number = self.number(tensor)
         if number is None:
-            number = self.numbers[StorageWeakRef(tensor.untyped_storage())] = self.count
+            self.storages.append(StorageWeakRef(storage := tensor.untyped_storage()))
+            number = self.numbers[storage._cdata] = self.count
             self.count += 1
             if not is_result:
                 self.capture(number, tensor)
@@ -270,7 +273,7 @@ class Recorder(Interceptor):
 
     def selection(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = self.call(op, args, kwargs)
-        indices = list(tensors_in(result))[-1]
+        indices = (tensors_in(result))[-1]
         if (number := self.number(indices)) is not None:
             self.chosen_by[number] = self.chosen_by.get(number, frozenset()) | {len(self.selections)}
         self.selections.append(indices.clone())
@@ -297,12 +300,14 @@ class Recorder(Interceptor):
     def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         limits.pause("tracing the reference")
         kind = traits(op)
-        read = list(tensors_in((args, tuple(kwargs.values()))))
-        written = list(tensors_in([args[nth] if nth < len(args) else kwargs.get(name) for nth, name in kind.writes]))
+        read = tensors_in((args, tuple(kwargs.values())))
+        written = tensors_in([args[nth] if nth < len(args) else kwargs.get(name) for nth, name in kind.writes])
         dependent = any(self.is_unknown(tensor) for tensor in read)
         if dependent or any(is_inexact(x) for x in written):
             # Captured before the call changes them.
-            each(torch.Tensor, self.view, (args, tuple(kwargs.values())))
+            for tensor in read:
+                if self.number(tensor) is None:
+                    self.view(tensor)
         numbers = {number for number in map(self.number, read) if number is not None}
         self.written |= set(map(self.number, written))
         is_large = not self.computes_all and any(tensor.numel() > LARGEST_COMPUTED for tensor in read)
@@ -317,14 +322,14 @@ class Recorder(Interceptor):
         needs_dtypes = op.overloadpacket.__name__ in NORMS and read[0].element_size() == 2 and not written
         result, is_computed = self.compute(op, args, kwargs, read, is_real or needs_dtypes)
         is_real = is_real and is_computed
-        results = list(tensors_in(result))
+        results = tensors_in(result)
         self.allocates |= op.overloadpacket.__name__ in EMPTY and result.numel() > 0
         if dependent and not (results and {id(x) for x in written} <= {id(x) for x in results}):
             raise Unsupported(f"{op} has no formula")
         if not dependent and not any(is_inexact(tensor) for tensor in results):
             # Indices computed from constants are semantics, float32 rounding and all: keep their values.
             for tensor in written:
-                self.numbers.pop(StorageWeakRef(tensor.untyped_storage()), None)
+                self.numbers.pop(tensor.untyped_storage()._cdata, None)
             return result if written else self.constant(result)
         arg_views, kwarg_views = each(torch.Tensor, self.view, (args, tuple(kwargs.items())))
         result_views = each(torch.Tensor, lambda tensor: self.view(tensor, is_result=True), result)
@@ -334,7 +339,7 @@ class Recorder(Interceptor):
         sources = frozenset().union(*(self.sources.get(number, ()) for number in numbers))
         chosen_by = frozenset().union(*(self.chosen_by.get(number, ()) for number in numbers))
         for tensor in results:
-            number = self.view(tensor).storage
+            number = cast(int, self.number(tensor))
             self.chosen_by |= {number: chosen_by} if chosen_by else {}
             # Indices are discrete, whatever their keys are.
             is_choice = op.overloadpacket.__name__ in SELECTIONS and not is_inexact(tensor)

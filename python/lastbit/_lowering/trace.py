@@ -7,7 +7,7 @@ A tensor is recorded as a view of a numbered storage. So views need no rules, an
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -136,17 +136,15 @@ def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 def each(kind: type | tuple[type, ...], convert: Callable[[Any], Any], value: Any) -> Any:
     """Converts every `kind` in nested sequences, which become tuples."""
-    if isinstance(value, kind):
-        return convert(value)
-    return tuple(each(kind, convert, item) for item in value) if isinstance(value, (list, tuple)) else value
+    if isinstance(value, (list, tuple)) and not isinstance(value, kind):
+        return tuple([item if type(item) is int else each(kind, convert, item) for item in value])
+    return convert(value) if isinstance(value, kind) else value
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, (list, tuple)):
-        for item in value:
-            yield from tensors_in(item)
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value if type(item) is not int for tensor in tensors_in(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
 
 
 class Traits(NamedTuple):

@@ -59,11 +59,11 @@ class Operation:
 
     def __init__(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.op, self.name, self.call = op, op.overloadpacket.__name__, (tuple(args), tuple(kwargs.items()))
-        self.tensors = list(tensors_in(self.call))
+        self.tensors = tensors_in(self.call)
         given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
         names = [name for _, name in traits(op).writes]
-        self.written = list(tensors_in([given.get(name) for name in names]))
-        targets = self.written if self.name in OVERWRITES else list(tensors_in([kwargs.get(name) for name in names]))
+        self.written = tensors_in([given.get(name) for name in names])
+        targets = self.written if self.name in OVERWRITES else tensors_in([kwargs.get(name) for name in names])
         self.read = [x for x in self.tensors if not is_among(x, targets)]
         self.is_random = bool(traits(op).is_random or given.get("dropout_p"))
         self.is_in_eval = given.get("training") is False or self.name.endswith(("no_training", "no_update"))
@@ -85,7 +85,7 @@ class Operation:
         return [x.clone() if address(x) in changing else x for x in self.tensors]
 
     def results(self, returned: Any, written: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        results = list(tensors_in(returned)) or list(written)
+        results = tensors_in(returned) or list(written)
         # In evaluation each device gives other statistics, and cuDNN adds bytes of work space.
         is_unlike = "batch_norm" in self.name and (self.is_in_eval or results[-1].dtype == torch.uint8)
         has_one = (is_unlike or self.name.startswith(ONLY_FIRST)) and "backward" not in self.name

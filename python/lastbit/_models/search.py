@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lastbit._call.faults import noticing_faults
+from lastbit._call.progress import Progress
 from lastbit._models import cases, padding
 from lastbit._models.calls import Call, described
 from lastbit._models.examining import Examined, examine, has_same_code
 from lastbit._models.following import Pair
 from lastbit._models.judging import Trial
 from lastbit._models.outcome import Outcome
-from lastbit._call.progress import Progress
 from lastbit._models.rearranging import Around
 from lastbit._models.unit import ORIGINAL, OWN, PORT, Unit
 from lastbit._models.values import INSIDE, Stored, found

@@ -13,7 +13,7 @@ use crate::Tensor;
 use crate::arithmetic::{Exact, add_strided_product};
 use crate::formula::{Fold, Formula, Id, Map, Op, Segment};
 use crate::machine::memory::Buffer;
-use crate::machine::simd::{Aligned, pick, total_of, vectorised};
+use crate::machine::simd::{Aligned, pick, position_of, total_of, vectorised};
 use crate::tensor::BLOCK;
 use crate::tensor::block::Block;
 use crate::tensor::layout::{Layout, Run};
@@ -241,10 +241,16 @@ impl<'a> Linearised<'a> {
                 Op::Reduce { fold, axis } => {
                     let (_, size, inner) = nodes[arg].around(axis);
                     let [terms, results] = [arg, id].map(|id| self.values(id, wanted[id].clone()));
+                    let all = terms.span().values();
                     for ((index, amount), &result) in elements().zip(results.span().values()) {
                         let places = (moved((id, index), axis, arg, 0)..).step_by(inner).take(size);
-                        let mut terms = places.map(|place| (place, terms.span().values()[place - first]));
+                        let mut terms = places.map(|place| (place, all[place - first]));
                         match fold {
+                            Fold::Max | Fold::Min if inner == 1 => {
+                                let start = moved((id, index), axis, arg, 0);
+                                let found = position_of(&all[start - first..][..size], result);
+                                found.into_iter().for_each(|at| add(start + at, amount))
+                            }
                             Fold::Product => terms.for_each(|(place, term)| add(place, product(amount, result / term))),
                             _ => terms.find(|term| term.1 == result).into_iter().for_each(|term| add(term.0, amount)),
                         }

@@ -73,7 +73,7 @@ fn read_of_parts(formula: &Formula, node: &Node, own: &Range<usize>, wanted: &mu
 }
 
 /// What some elements of a node read of `source`, its `nth` argument.
-fn read(node: &Node, own: &Range<usize>, nth: usize, source: &Node) -> Range<usize> {
+pub(super) fn read(node: &Node, own: &Range<usize>, nth: usize, source: &Node) -> Range<usize> {
     let by_slabs = |axis: usize| elements(groups(own, slab(node, axis)), slab(source, axis));
     match (&node.op, nth) {
         (Op::Map(_), _) | (Op::Gather { .. }, 1) | (Op::Contract, 2) => own.clone(),

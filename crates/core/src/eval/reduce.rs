@@ -6,7 +6,7 @@ use super::Evaluation;
 use super::tape::{Machine, Tape};
 use crate::arithmetic::{Arithmetic, ColumnTotals, MOST_PLANES, Totals};
 use crate::formula::{Fold, Id};
-use crate::machine::simd::vectorised;
+use crate::machine::simd::{largest_of, pick, position_of};
 use crate::tensor::block::{Block, Span, write_chunk};
 use crate::tensor::layout::Run;
 use crate::tensor::{BLOCK, TASK};
@@ -286,16 +286,11 @@ impl<A: Arithmetic> Evaluation<'_, A> {
 
 /// The first of the terms that is NaN, or else the first that is largest when multiplied by `sign`.
 fn best_of(terms: &[f64], sign: f64) -> usize {
-    // Integers in the order of the numbers, which unlike floats are folded in vectors.
-    let rank = |term: f64| {
-        let bits = (term * sign + 0.0).to_bits() as i64;
-        if term.is_nan() { i64::MAX } else { bits ^ ((bits >> 63) & i64::MAX) }
-    };
-    vectorised!({
-        let best = terms.iter().fold(i64::MIN, |best, &term| best.max(rank(term)));
-        let places = terms.iter().enumerate().map(|(at, &term)| if rank(term) == best { at } else { usize::MAX });
-        places.fold(usize::MAX, usize::min)
-    })
+    // NaN counts as infinity here, and is told from it below.
+    let rank = |term: f64| pick(term.is_nan(), f64::INFINITY, term * sign);
+    let best = largest_of([terms], |[term]| rank(term));
+    let first_nan = (best == f64::INFINITY).then(|| terms.iter().position(|term| term.is_nan())).flatten();
+    first_nan.or_else(|| position_of(terms, best * sign)).unwrap_or(0)
 }
 
 /// Folds blocks of terms lane by lane with the arithmetic's own pointwise function.

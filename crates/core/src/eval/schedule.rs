@@ -27,7 +27,7 @@ const LONG_CHAIN: usize = 48;
 
 /// A chain that several sums read is stored from this length on, if it is small enough to stay in the caches.
 const SHARED_CHAIN: usize = 3;
-const CACHED: usize = 1 << 19;
+const CACHED: usize = 1 << 21;
 
 /// Storing a node takes as long as so many element operations.
 const STORING_WORK: usize = 1 << 13;

@@ -1,6 +1,6 @@
 //! Cuts a result into equal slices along its leading axes, and finds what each slice depends on.
 
-use super::Demand;
+use super::demand::{Demand, read};
 use crate::formula::{Formula, Id};
 
 pub(crate) struct Slices {
@@ -8,6 +8,8 @@ pub(crate) struct Slices {
     own: Vec<bool>,
     /// For each node, whether all slices read the same elements of it, or none.
     shared: Vec<bool>,
+    /// For each node, whether some step of one slice reads other elements of it than that of another slice.
+    told_apart: Vec<bool>,
 }
 
 impl Slices {
@@ -33,8 +35,16 @@ impl Slices {
             };
             !is_shared(id) && len(id).is_some_and(keeps_to)
         };
-        let ids = || 0..formula.nodes.len();
-        Some(Self { own: ids().map(is_own).collect(), shared: ids().map(is_shared).collect() })
+        let (ids, mut told_apart) = (|| 0..formula.nodes.len(), vec![false; formula.nodes.len()]);
+        for (id, node) in formula.nodes.iter().enumerate().rev() {
+            for (nth, &arg) in node.args.iter().enumerate() {
+                let reads = demands
+                    .each_ref()
+                    .map(|own| (!own[id].is_empty()).then(|| read(node, &own[id], nth, &formula.nodes[arg])));
+                told_apart[arg] |= (told_apart[id] && is_shared(id)) || reads.iter().any(|own| *own != reads[0]);
+            }
+        }
+        Some(Self { own: ids().map(is_own).collect(), shared: ids().map(is_shared).collect(), told_apart })
     }
 
     pub fn is_own(&self, id: Id) -> bool {
@@ -43,5 +53,10 @@ impl Slices {
 
     pub fn is_shared(&self, id: Id) -> bool {
         self.shared[id]
+    }
+
+    /// A loss's targets are shared, since all are counted, and yet each slice has its own.
+    pub fn is_alike_for_all(&self, id: Id) -> bool {
+        self.shared[id] && !self.told_apart[id]
     }
 }

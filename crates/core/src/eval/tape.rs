@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap as HashMap;
 use super::Evaluation;
 use crate::arithmetic::Arithmetic;
 use crate::formula::{Id, Map, Node, Op, Segment};
+use crate::machine::simd::{fill, vectorised};
 use crate::machine::supervisor::Supervisor;
 use crate::tensor::BLOCK;
 use crate::tensor::block::{Block, Span};
@@ -330,10 +331,10 @@ impl<A: Arithmetic> Machine<'_, A> {
 
 fn load<A: Arithmetic>(evaluation: &Evaluation<A>, id: Id, runs: &[Run], out: &mut Block) {
     #[inline(always)]
-    fn by_runs(runs: &[Run], mut out: &mut [f64], fill: impl Fn(Run, &mut [f64])) {
+    fn by_runs(runs: &[Run], mut out: &mut [f64], load: impl Fn(Run, &mut [f64])) {
         for &run in runs {
             let (now, later) = out.split_at_mut(run.len);
-            fill(run, now);
+            load(run, now);
             out = later;
         }
     }
@@ -343,7 +344,7 @@ fn load<A: Arithmetic>(evaluation: &Evaluation<A>, id: Id, runs: &[Run], out: &m
         {
             let (from, first) = (stored.span().plane(plane), evaluation.wanted[id].start);
             by_runs(runs, out, |run, out| match run.step {
-                0 => crate::machine::simd::fill(out, from[run.start - first]),
+                0 => fill(out, from[run.start - first]),
                 1 => out.copy_from_slice(&from[run.start - first..][..run.len]),
                 _ => out.iter_mut().zip(run.indices()).for_each(|(to, index)| *to = from[index - first]),
             });
@@ -353,7 +354,8 @@ fn load<A: Arithmetic>(evaluation: &Evaluation<A>, id: Id, runs: &[Run], out: &m
         evaluation.arithmetic.leaf(id, out);
     } else if evaluation.formula.nodes[id].op == Op::Position {
         by_runs(runs, out.plane_mut(0), |run, out| {
-            out.iter_mut().zip(run.indices()).for_each(|(to, at)| *to = at as f64)
+            let (start, step) = (run.start as f64, run.step as f64);
+            vectorised!({ out.iter_mut().zip(0i32..).for_each(|(to, nth)| *to = start + step * f64::from(nth)) })
         });
     }
 }

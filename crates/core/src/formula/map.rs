@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Special;
 use super::real::{Flag, Real, Term};
-use crate::machine::simd::vectorised;
+use crate::machine::simd::{pick, vectorised};
 use crate::numbers::format::power_of_two;
 use crate::numbers::math;
 use crate::{Cast, DType, Format};
@@ -165,7 +165,7 @@ functions! {
     Hypot "hypot" (a, b) -> y = libm::hypot(a, b), [y.is_above(0.0).pick(a / y, 1.0), y.is_above(0.0).pick(b / y, 1.0)], Fast, Linear;
     Max "max" (a, b) -> y = if a >= b || a.is_nan() { a } else { b }, [a.is_at_least(b).pick(1.0, 0.0), a.is_below(b).pick(1.0, 0.0)], Exact, Choice;
     Min "min" (a, b) -> y = if a <= b || a.is_nan() { a } else { b }, [a.is_at_most(b).pick(1.0, 0.0), a.is_above(b).pick(1.0, 0.0)], Exact, Choice;
-    Where "where" (c, a, b) -> y = if c != 0.0 { a } else { b }, [a - b, c.equals(0.0).pick(0.0, 1.0), c.equals(0.0).pick(1.0, 0.0)], Exact, Linear;
+    Where "where" (c, a, b) -> y = pick(c != 0.0, a, b), [a - b, c.equals(0.0).pick(0.0, 1.0), c.equals(0.0).pick(1.0, 0.0)], Exact, Linear;
     Less "lt" (a, b) -> y = flag(a < b), [0.0, 0.0], Exact, Comparison;
     LessEqual "le" (a, b) -> y = flag(a <= b), [0.0, 0.0], Exact, Comparison;
     Equal "eq" (a, b) -> y = flag(a == b), [0.0, 0.0], Exact, Comparison;
@@ -199,7 +199,7 @@ functions! {
     /// The value, taken as free of error.
     Settled "settled" (x) -> y = x, [0.0], Exact, Linear;
     /// A comparison's or a selection's result, or the one that a kernel chose in its place. See [`IN_DOUBT`].
-    Chosen "chosen" (own, given) -> y = if given < 0.0 { own } else { given }, [given.is_below(0.0).pick(1.0, 0.0), given.is_below(0.0).pick(0.0, 1.0)], Exact, Linear;
+    Chosen "chosen" (own, given) -> y = pick(given < 0.0, own, given), [given.is_below(0.0).pick(1.0, 0.0), given.is_below(0.0).pick(0.0, 1.0)], Exact, Linear;
     /// A value with the deviation of its error in a tight and in a loose budget.
     Uncertain "uncertain" (x, _tight, _loose) -> y = x, [1.0, 0.0, 0.0], Exact, Linear;
     Square "square" (x) -> y = x * x, [2.0 * x], Rounded, Linear;

@@ -73,6 +73,37 @@ pub(crate) fn total_of(numbers: &[f64], of: impl Fn(f64) -> f64) -> f64 {
     total + (half(&four[..2]) + half(&four[2..]))
 }
 
+/// The largest value of a function of the numbers that some slices have at one index. NaN does not count.
+#[inline(always)]
+pub(crate) fn largest_of<const N: usize>(slices: [&[f64]; N], of: impl Fn([f64; N]) -> f64) -> f64 {
+    let (len, larger) = (slices[0].len(), |a: f64, b: f64| pick(b > a, b, a));
+    let lanes = vectorised!({
+        let mut lanes = [f64::NEG_INFINITY; 16];
+        for first in (0..len / 16).map(|row| 16 * row) {
+            let mut rows = [[0.0; 16]; N];
+            rows.iter_mut().zip(slices).for_each(|(row, slice)| row.copy_from_slice(&slice[first..first + 16]));
+            for (nth, lane) in lanes.iter_mut().enumerate() {
+                let mut numbers = [0.0; N];
+                numbers.iter_mut().zip(&rows).for_each(|(number, row)| *number = row[nth]);
+                *lane = larger(*lane, of(numbers));
+            }
+        }
+        lanes
+    });
+    lanes
+        .into_iter()
+        .chain((len / 16 * 16..len).map(|at| of(slices.map(|slice| slice[at]))))
+        .fold(f64::NEG_INFINITY, larger)
+}
+
+/// Of the first number that equals `value`.
+pub(crate) fn position_of(numbers: &[f64], value: f64) -> Option<usize> {
+    let rows = numbers.as_chunks::<32>().0;
+    let row = vectorised!({ rows.iter().position(|row| row.iter().fold(false, |any, &own| any | (own == value))) });
+    let first = 32 * row.unwrap_or(rows.len());
+    numbers[first..].iter().position(|&own| own == value).map(|at| first + at)
+}
+
 /// [`slice::fill`], with the widest stores where there is room for them.
 #[inline(always)]
 pub(crate) fn fill<T: Copy>(slice: &mut [T], value: T) {

@@ -43,6 +43,9 @@ pub const MOST_UNJUDGED: f64 = 0.5;
 /// A pass must rule out a whole output that is off by this share.
 pub const COARSEST_RESOLUTION: f64 = 0.1;
 
+/// A budget with this resolution is safely below that, and need not be narrowed for it.
+pub const FINE_RESOLUTION: f64 = 0.08;
+
 /// A factor of up to this many roundings on a few elements may pass as harmless.
 pub const HARMLESS_ROUNDINGS: f64 = 5.0;
 

@@ -28,7 +28,7 @@ use super::{Arithmetic, Exact, Factors, MOST_PLANES, Totals};
 use crate::Format;
 use crate::formula::real::{Flag, Real};
 use crate::formula::{Curve, Formula, Id, Map, Matrices, Node, Op, quantisers};
-use crate::machine::simd::{pick, vectorised};
+use crate::machine::simd::{largest_of, pick, position_of};
 use crate::numbers::random::Key;
 use crate::tensor::block::{Block, Span};
 
@@ -295,14 +295,12 @@ impl Arithmetic for Budget<'_> {
     fn rival(&self, terms: Span, best: usize) -> usize {
         let (values, variances) = (terms.values(), terms.plane(1));
         let (value, own) = (values[best], variances[best]);
-        // Numbers that are not negative are in the order of their bits.
-        let doubt =
-            |(&other, &variance): (&f64, &f64)| pick(too_close(value, other, own, variance), variance, 0.0).to_bits();
-        let largest = vectorised!({ values.iter().zip(variances).map(doubt).fold(0, u64::max) });
-        if largest <= own.to_bits() {
-            return best;
-        }
-        values.iter().zip(variances).position(|term| doubt(term) == largest).unwrap_or(best)
+        let doubt = |[other, variance]: [f64; 2]| pick(too_close(value, other, own, variance), variance, 0.0);
+        let largest = largest_of([values, variances], doubt);
+        let is_it = |at: &usize| doubt([values[*at], variances[*at]]) == largest;
+        let later = |at: &usize| position_of(&variances[at + 1..], largest).map(|next| at + 1 + next);
+        let first = position_of(variances, largest).filter(|_| largest > own);
+        std::iter::successors(first, later).find(is_it).unwrap_or(best)
     }
 
     fn contract(&self, id: Id, factors: &mut dyn Factors, out: &mut [&mut [f64]]) {

@@ -3,15 +3,18 @@
 //! A large run is first held to the level of error that the given run has. One evaluation of the truth serves all its
 //! outputs. Only what that leaves in doubt gets a budget.
 
-use crate::arithmetic::Detail;
+use crate::arithmetic::{Detail, Model};
 use crate::formula::{Node, Op};
 use crate::variations::Variation;
 use crate::verdict::effort::{LARGE, Step};
 use crate::verdict::facts::case::Case;
 use crate::verdict::facts::evidence::{Evidence, Size, harmless_allowance};
 use crate::verdict::limits::{FEWEST_AVERAGED, ROUNDING_LEVEL, SAME_LEVEL};
-use crate::verdict::measure::{Look, Sample, level_of, median, root_mean_square};
-use crate::verdict::runs::{MOST_MIXED, Recipe, Slicing};
+use crate::verdict::measure::{Doubt, Look, Sample, level_of, median, root_mean_square};
+use crate::verdict::runs::{MOST_MIXED, Recipe, Slicing, Trial};
+
+/// Levels are given up only after so many runs that they did not clear.
+const FEWEST_MISSES: usize = 2;
 
 fn is_large(case: &Case) -> bool {
     case.effort.work > LARGE / 4
@@ -41,9 +44,34 @@ pub fn note_level(given: &Evidence) {
     case.screens.levels.borrow_mut().insert(given.output, level);
 }
 
+/// Takes from each chosen look the probes that it clears: by a budget, or else by its level.
+fn narrow(
+    case: &Case,
+    trial: &Trial,
+    all: &mut [(Look, Vec<Doubt>)],
+    is_chosen: impl Fn(&Look) -> bool,
+    model: Option<Model>,
+) {
+    let mut chosen: Vec<_> = all.iter_mut().filter(|(look, left)| is_chosen(look) && !left.is_empty()).collect();
+    let only_doubtful = |(look, left): &&mut (Look, Vec<Doubt>)| {
+        let mut slices =
+            look.slices.clone().filter(|slice| left.iter().any(|doubt| doubt.probe == slice % look.probes));
+        let first = slices.next().unwrap_or(0);
+        Look { slices: first..slices.next_back().unwrap_or(first) + 1, ..look.clone() }
+    };
+    let looks: Vec<Look> = chosen.iter().map(only_doubtful).collect();
+    let found = (!looks.is_empty()).then(|| case.budgets.doubtful_probes(trial, &looks, model, case.storage).ok());
+    for ((_, left), doubtful) in chosen.iter_mut().zip(found.flatten().unwrap_or_default()) {
+        let again = |old: &Doubt| {
+            doubtful.iter().find(|new| new.probe == old.probe).map(|new| if model.is_some() { *new } else { *old })
+        };
+        *left = left.iter().filter_map(again).collect();
+    }
+}
+
 /// Looks at all outputs of a run that has so many probes, unless that was done. A run that is no mix counts as one
 /// probe, and so does a mix for an output that has no slices. None if the kernel refuses the run.
-fn first_look(given: &Evidence, recipe: Recipe, mix: Option<(&Slicing, usize)>) -> Option<Vec<usize>> {
+fn first_look(given: &Evidence, recipe: Recipe, mix: Option<(&Slicing, usize)>) -> Option<Vec<Doubt>> {
     let (case, doubts) = (given.case, &given.case.screens.doubts);
     if let Some(known) = doubts.borrow().get(&(recipe, given.output)) {
         return Some(known.clone());
@@ -65,24 +93,24 @@ fn first_look(given: &Evidence, recipe: Recipe, mix: Option<(&Slicing, usize)>) 
     };
     let outputs =
         (0..trial.outputs.len()).filter(|&own| own == given.output || (own > given.output && level(own).is_some()));
-    let mut all: Vec<(Look, Vec<usize>)> =
-        outputs.map(look_at).map(|look| (look.clone(), (0..look.probes).collect())).collect();
-    let mut narrow = |is_chosen: &dyn Fn(&Look) -> bool, model| {
-        let mut chosen: Vec<_> = all.iter_mut().filter(|(look, left)| is_chosen(look) && !left.is_empty()).collect();
-        let only_doubtful = |(look, left): &(Look, Vec<usize>)| {
-            let mut slices = look.slices.clone().filter(|slice| left.contains(&(slice % look.probes)));
-            let first = slices.next().unwrap_or(0);
-            Look { slices: first..slices.next_back().unwrap_or(first) + 1, ..look.clone() }
-        };
-        let looks: Vec<Look> = chosen.iter().map(|own| only_doubtful(own)).collect();
-        let found = (!looks.is_empty()).then(|| case.budgets.doubtful_probes(&trial, &looks, model, case.storage).ok());
-        for ((_, left), doubtful) in chosen.iter_mut().zip(found.flatten().unwrap_or_default()) {
-            left.retain(|probe| doubtful.contains(probe));
-        }
-    };
+    let mut all: Vec<(Look, Vec<Doubt>)> = outputs
+        .map(look_at)
+        .map(|look| (look.clone(), (0..look.probes).map(|probe| Doubt { probe, has_lost_range: false }).collect()))
+        .collect();
+    let has_level = |look: &Look| level(look.output).is_some();
     let is_choice = |look: &Look| case.formula.outputs[look.output].choice.is_some();
-    narrow(&|look| level(look.output).is_some(), None);
-    narrow(&|look| (slicing(look.output).is_some() || is_large(case)) && !is_choice(look), Some(model));
+    let gets_budget = |look: &Look| (slicing(look.output).is_some() || is_large(case)) && !is_choice(look);
+    // Where levels have seldom been enough, the budget comes first. Its truth then serves them too.
+    let [cleared, missed] = case.screens.by_levels.get();
+    if missed < FEWEST_MISSES || missed <= cleared {
+        narrow(case, &trial, &mut all, has_level, None);
+        let is_clear = all.iter().all(|(look, left)| left.is_empty() || !has_level(look));
+        case.screens.by_levels.set([cleared + usize::from(is_clear), missed + usize::from(!is_clear)]);
+        narrow(case, &trial, &mut all, gets_budget, Some(model));
+    } else {
+        narrow(case, &trial, &mut all, gets_budget, Some(model));
+        narrow(case, &trial, &mut all, has_level, None);
+    }
     for (look, left) in all.iter_mut().filter(|(look, _)| slicing(look.output).is_some() && is_choice(look)) {
         *left = case.budgets.doubtful_choices(&trial, look, model).unwrap_or(left.clone());
     }
@@ -115,12 +143,12 @@ pub fn holds(given: &Evidence, recipe: Recipe) -> Option<bool> {
 }
 
 /// Makes some probes in one call. Returns those that it does not clear.
-fn doubtful_in_mix(given: &Evidence, slicing: &Slicing, probes: &[Recipe]) -> Vec<Recipe> {
+fn doubtful_in_mix(given: &Evidence, slicing: &Slicing, probes: &[Recipe]) -> Vec<Doubt> {
     let recipe = given.case.trials.mix_of(probes);
     match first_look(given, recipe, Some((slicing, probes.len()))) {
-        Some(doubtful) if slicing.outputs[given.output] => doubtful.into_iter().map(|nth| probes[nth]).collect(),
+        Some(doubts) if slicing.outputs[given.output] => doubts,
         Some(_) if holds(given, recipe) == Some(true) => Vec::new(),
-        _ => probes.to_vec(),
+        _ => (0..probes.len()).map(|probe| Doubt { probe, has_lost_range: false }).collect(),
     }
 }
 
@@ -130,6 +158,11 @@ pub fn holds_in_slices(given: &Evidence, probe: Recipe) -> bool {
     let pays = |slicing: &&Slicing| slicing.period(1) < slicing.count;
     let slicing = is_large(case).then(|| case.trials.slicing().filter(pays)).flatten();
     slicing.is_some_and(|slicing| doubtful_in_mix(given, slicing, &[probe]).is_empty())
+}
+
+/// A probe that leaves a format's range does not count, unless the output is a code that should have saturated.
+fn may_accuse(given: &Evidence, doubt: &Doubt) -> bool {
+    !doubt.has_lost_range || given.has_narrow_output()
 }
 
 /// Of some variations, those that need a call of their own. Each list of `usual` ones shares calls. Where few of them
@@ -154,12 +187,16 @@ pub fn doubtful<'e>(
     // Where slices are independent, one that has large values is just another slice.
     let is_sliced = slicing.is_some_and(|own| own.outputs[given.output]);
     alone.retain(|&own| own.input().is_none_or(is_read) && !(is_sliced && runs_across(own)));
-    let in_mixes = calls
-        .into_iter()
-        .zip(slicing.into_iter().cycle())
-        .flat_map(|(probes, own)| doubtful_in_mix(given, own, &probes));
+    let in_mixes = calls.into_iter().zip(slicing.into_iter().cycle()).flat_map(|(probes, own)| {
+        let doubts = doubtful_in_mix(given, own, &probes).into_iter().filter(|doubt| may_accuse(given, doubt));
+        doubts.map(move |doubt| probes[doubt.probe])
+    });
     let alone = alone.into_iter().filter(move |&own| runs_across(own) || !holds_in_slices(given, Recipe::probing(own)));
-    in_mixes.filter_map(|probe| probe.probe).chain(alone)
+    let is_open = |own: &Variation| {
+        first_look(given, Recipe::probing(*own), None)
+            .is_some_and(|all| all.iter().any(|doubt| may_accuse(given, doubt)))
+    };
+    in_mixes.filter_map(|probe| probe.probe).chain(alone).filter(is_open)
 }
 
 /// Whether a usual probe is worth a call of its own in any case. The others are milder forms of these.

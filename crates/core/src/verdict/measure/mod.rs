@@ -28,6 +28,6 @@ pub use score::{
     Allowance, Sample, Score, beyond_f64, median, root_mean_square, samples, score, spread_over, spread_widely,
     spread_within,
 };
-pub use screen::{Look, level_of};
+pub use screen::{Doubt, Look, level_of};
 pub use shares::Total;
 pub use summary::Measure;

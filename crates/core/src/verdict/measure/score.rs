@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::arithmetic::Budget;
 use crate::eval::Evaluation;
 use crate::formula::Id;
-use crate::machine::simd::{pick, total_of, vectorised};
+use crate::machine::simd::{largest_of, pick, position_of, total_of, vectorised};
 use crate::numbers::random::Key;
 use crate::tensor::block::Span;
 use crate::tensor::{BLOCK, TASK};
@@ -107,6 +107,8 @@ pub struct Score {
     pub error_squares: f64,
     /// Of the block whose errors follow the truth's sign most plainly: how plainly, and its first index.
     pub most_biased: (f64, usize),
+    /// The largest size of a finite true value, and its index.
+    pub largest: (f64, usize),
     pub zeros_fail: bool,
     pub unchanged_fails: bool,
 }
@@ -130,6 +132,9 @@ impl Score {
         }
         if next.most_biased.0 > self.most_biased.0 {
             self.most_biased = next.most_biased;
+        }
+        if next.largest.0 > self.largest.0 {
+            self.largest = next.largest;
         }
         self.count += next.count;
         self.outside += next.outside;
@@ -186,6 +191,11 @@ pub fn score(
             });
         output.read(start, actual);
         score.count += span.len;
+        let largest = largest_of([truth], |[t]| pick(t.abs() < f64::INFINITY, t.abs(), 0.0));
+        if largest > score.largest.0 {
+            score.largest =
+                (largest, start + position_of(truth, largest).or(position_of(truth, -largest)).unwrap_or(0));
+        }
 
         let squares = &mut [0.0; BLOCK][..span.len];
         if budget.arithmetic.is_loose() {

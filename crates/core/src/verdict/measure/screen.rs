@@ -54,8 +54,18 @@ pub struct Seen {
     pub error_squares: f64,
     /// The largest error among the elements outside.
     largest_outside: f64,
+    /// How many of those are NaN or infinite, or should be.
+    lost: usize,
     /// How many elements have a budget as large as themselves.
     wide: f64,
+}
+
+/// A probe that a look does not clear.
+#[derive(Debug, Clone, Copy)]
+pub struct Doubt {
+    pub probe: usize,
+    /// Some element is NaN or infinite, or should be.
+    pub has_lost_range: bool,
 }
 
 /// Cuts `len` elements from index `start` on at each multiple of `size`.
@@ -71,13 +81,14 @@ impl Look {
 
     /// The probes that it does not clear. As in any probe, an error far below a rounding of the typical value does not
     /// count.
-    pub fn doubtful(&self, all: &[Seen], storage: Format) -> Vec<usize> {
+    pub fn doubtful(&self, all: &[Seen], storage: Format) -> Vec<Doubt> {
         let clears = |seen: Seen| {
             let tail = z_limit(1) * TAIL * storage.unit_roundoff() * (seen.truth_squares / seen.count).sqrt();
             let is_slight = seen.is_inside() || (seen.largest_outside <= tail && tail.is_finite());
             is_slight && seen.averages_under(LARGEST_RMS) && (seen.wide <= MOST_WIDE * seen.count || !self.needs_power)
         };
-        (0..all.len()).filter(|&probe| !clears(all[probe])).collect()
+        let doubt = |probe: usize| Doubt { probe, has_lost_range: all[probe].lost > 0 };
+        (0..all.len()).filter(|&probe| !clears(all[probe])).map(doubt).collect()
     }
 
     pub fn elements(&self) -> Range<usize> {
@@ -169,6 +180,7 @@ impl Seen {
                 z_squares,
                 error_squares: errors,
                 largest_outside: 0.0,
+                lost: 0,
                 wide,
             });
         }
@@ -180,6 +192,7 @@ impl Seen {
                 z_squares: pick(z > limit, 0.0, z * z),
                 error_squares: finite_square(y - t),
                 largest_outside: if z > limit { allowance.excess(y, t) } else { 0.0 },
+                lost: usize::from(z > limit && !(y - t).is_finite()),
                 wide: f64::from(limit * limit * variance > t * t),
             });
         }
@@ -192,6 +205,7 @@ impl Seen {
         self.z_squares += other.z_squares;
         self.error_squares += other.error_squares;
         self.wide += other.wide;
+        self.lost += other.lost;
         self.largest_outside = self.largest_outside.max(other.largest_outside);
     }
 

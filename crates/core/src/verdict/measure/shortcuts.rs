@@ -4,11 +4,11 @@ use crate::Result;
 use crate::arithmetic::{Arithmetic, Budget, Detail, Model};
 use crate::eval::{Evaluation, Window, Windows};
 use crate::verdict::effort::{LARGE, SAMPLES};
-use crate::verdict::limits::{COARSEST_RESOLUTION, FAR_INSIDE, ROUNDED_SHARE, trusted_deviation};
+use crate::verdict::limits::{FAR_INSIDE, FINE_RESOLUTION, ROUNDED_SHARE, trusted_deviation};
 use crate::verdict::measure::budgets::Budgets;
 use crate::verdict::measure::indices::accepting_ties;
 use crate::verdict::measure::score::{Allowance, median, spread_widely, spread_within};
-use crate::verdict::measure::screen::{Look, Seen, level_of};
+use crate::verdict::measure::screen::{Doubt, Look, Seen, level_of};
 use crate::verdict::measure::summary::{Measure, WindowMeasure};
 use crate::verdict::runs::Trial;
 
@@ -73,7 +73,7 @@ impl Budgets<'_> {
 
     /// Whether the error of a large output is so small that signed samples would not narrow a coarse budget down to it.
     pub(super) fn is_far_inside(&self, of: (&Trial, usize), measure: &Measure) -> bool {
-        let is_telling = measure.holds() && measure.resolution() <= COARSEST_RESOLUTION / 2.0;
+        let is_telling = measure.holds() && measure.resolution() <= FINE_RESOLUTION;
         let seen = || self.at_level(of, measure.allowance, trusted_deviation(measure.model));
         is_telling
             && self.work(of.1) > LARGE
@@ -93,7 +93,7 @@ impl Budgets<'_> {
         looks: &[Look],
         model: Option<Model>,
         storage: crate::Format,
-    ) -> Result<Vec<Vec<usize>>> {
+    ) -> Result<Vec<Vec<Doubt>>> {
         let looks: Vec<_> =
             looks.iter().map(|look| (look.clone(), Allowance::of(&trial.outputs[look.output]))).collect();
         let seen = match model {
@@ -104,7 +104,7 @@ impl Budgets<'_> {
     }
 
     /// The same for an output of indices. Among ties they are right or wrong one by one, so no slice stands for another.
-    pub fn doubtful_choices(&self, trial: &Trial, look: &Look, model: Model) -> Result<Vec<usize>> {
+    pub fn doubtful_choices(&self, trial: &Trial, look: &Look, model: Model) -> Result<Vec<Doubt>> {
         let (actual, mut all) = (&trial.outputs[look.output], vec![Seen::default(); look.probes]);
         let look = Look { period: actual.count() / look.len, ..look.clone() };
         let Some((formula, operands)) = accepting_ties(self.formula, look.output, trial)? else {

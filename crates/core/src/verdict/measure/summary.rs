@@ -22,6 +22,8 @@ pub struct Measure {
     /// Elements from all over the output, and elements outside the budget, the worst one first.
     pub spread: Vec<Sample>,
     pub offenders: Vec<Sample>,
+    /// The largest element, which a spread may miss, as it does the targets in a loss's gradient.
+    pub largest: Option<Sample>,
 }
 
 /// The same for one window of the output.
@@ -29,6 +31,7 @@ pub struct WindowMeasure {
     score: Score,
     spread: Vec<Sample>,
     worst: Option<Sample>,
+    largest: Option<Sample>,
     offenders: Vec<Sample>,
 }
 
@@ -46,7 +49,8 @@ impl WindowMeasure {
         let offenders: Vec<usize> = spread_over(score.offenders.len()).map(|nth| score.offenders[nth]).collect();
         let sampled = |indices: &[usize]| samples(budget, node, actual, allowance, indices);
         let worst = (score.max_z > 0.0).then(|| sampled(&[score.worst])[0]);
-        Self { score, spread: sampled(&spread), worst, offenders: sampled(&offenders) }
+        let largest = (score.largest.0 > 0.0).then(|| sampled(&[score.largest.1])[0]);
+        Self { score, spread: sampled(&spread), worst, largest, offenders: sampled(&offenders) }
     }
 
     /// The worst element, if the window may fail a loose budget.
@@ -64,6 +68,8 @@ impl Measure {
     pub fn new(windows: Vec<WindowMeasure>, count: usize, model: Model, allowance: Allowance) -> Self {
         let outside: usize = windows.iter().map(|window| window.score.outside).sum();
         let (mut score, mut spread, mut offenders, mut worst) = (Score::default(), Vec::new(), Vec::new(), None);
+        let largest =
+            windows.iter().filter_map(|window| window.largest).max_by(|a, b| a.truth.abs().total_cmp(&b.truth.abs()));
         for window in windows {
             let share = (SAMPLES * window.score.outside).div_ceil(outside.max(1));
             offenders.extend(spread_widely(window.offenders.len(), share).map(|nth| window.offenders[nth]));
@@ -74,7 +80,15 @@ impl Measure {
         (score.is_partial, score.count) = (score.count < count, count);
         offenders.retain(|sample| sample.index != score.worst);
         offenders.splice(0..0, worst);
-        Self { power: Power::new(&spread, score.count, model, allowance), model, allowance, score, spread, offenders }
+        Self {
+            power: Power::new(&spread, score.count, model, allowance),
+            model,
+            allowance,
+            score,
+            spread,
+            offenders,
+            largest,
+        }
     }
 
     /// Whether the root mean square of `z` is within `limit`. A few elements are no average.
@@ -112,7 +126,10 @@ impl Measure {
         let signal =
             root_mean_square(finite().map(|s| s.truth / (s.deviation + half_ulp(s))).filter(|z| z.is_finite()));
         let on_average = (LARGEST_RMS.max(z_limit(1) / (self.score.count as f64).sqrt()) + USUAL_RMS) / signal;
-        finite().map(of_element).fold(if self.model.loose { on_average } else { f64::INFINITY }, f64::min)
+        finite()
+            .chain(&self.largest)
+            .map(of_element)
+            .fold(if self.model.loose { on_average } else { f64::INFINITY }, f64::min)
     }
 
     /// Whether it is the average that makes the budget fail, and not some elements.

@@ -58,7 +58,10 @@ impl Slicing {
             let mut is_independent = slices.is_some();
             for ((id, node), slices) in sources.zip(slices.iter().cycle()) {
                 match node.op {
-                    Op::Input(input) if variable.contains(&input) && slices.is_shared(id) => shared.push(input),
+                    Op::Input(input) if variable.contains(&input) && slices.is_shared(id) => {
+                        shared.push(input);
+                        repeats &= slices.is_alike_for_all(id);
+                    }
                     Op::Input(input) if variable.contains(&input) => {
                         let parts =
                             cut(inputs[input].shape(), count).filter(|_| slices.is_own(id) && !is_shared[input]);
@@ -67,7 +70,7 @@ impl Slicing {
                     }
                     // The added inputs of an oracle are the same everywhere until they follow a run.
                     Op::Input(input) if input >= inputs.len() => {}
-                    _ => repeats &= slices.is_shared(id),
+                    _ => repeats &= slices.is_alike_for_all(id),
                 }
             }
             is_independent &= !own.is_empty() && shared.iter().all(|&input| slicing.inputs[input].is_none());
