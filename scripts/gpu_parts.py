@@ -124,6 +124,29 @@ def libraries() -> Checks:
         yield f"{backend.name}, {dtype}, causal={causal}", partial(judged, *pair, *heads, grad=True)
 
 
+def on_the_device(kernel: Function, reference: Function, *inputs: Any, passes: bool = True, **options: Any) -> Outcome:
+    start = time.perf_counter()
+    result = lastbit.check(kernel, reference, inputs, **options)
+    seconds, refusals = time.perf_counter() - start, [why for why in result.skipped if why.startswith("device")]
+    is_ok = result.passed == passes and result.verdict != "undecided" and "device" in result.steps and not refusals
+    return "ok" if is_ok else "FAILED", "; ".join([f"{result.verdict} in {seconds:.2f} s", *refusals])
+
+
+def executors() -> Checks:
+    if not HAS_GPU:
+        os.environ["LASTBIT_EXECUTOR"] = "torch"
+    size = 8192 if HAS_GPU else 64
+    factors = [randn(torch.bfloat16, size // 2, size // 2) for _ in range(2)]
+    yield "matmul, with gradients", partial(on_the_device, torch.matmul, torch.matmul, *factors, grad=True)
+    flash, plain = attention(SDPBackend.FLASH_ATTENTION, True), attention(SDPBackend.MATH, True)
+    heads = [randn(torch.bfloat16, 1, 8, size, 64) for _ in range(3)]
+    yield f"causal attention, 8 heads of {size} tokens", partial(on_the_device, flash, plain, *heads)
+    heads = [x[:, :, : size // 4].contiguous() for x in heads]
+    yield f"the same on {size // 4} tokens, with gradients", partial(on_the_device, flash, plain, *heads, grad=True)
+    unmasked = attention(SDPBackend.FLASH_ATTENTION, False)
+    yield "the same without its mask", partial(on_the_device, unmasked, plain, *heads, passes=False)
+
+
 def triton() -> Checks:
     if importlib.util.find_spec("triton") is None:
         yield "softmax", lambda: ("not run", "this PyTorch comes without Triton")

@@ -68,6 +68,19 @@ def test_faults_are_found_on_the_device():
     assert verdict(lambda x, out: out.add_(x), lambda x, out: out.copy_(x), (x, x * 0)) == "wrong"
 
 
+def test_a_heavy_truth_is_computed_on_the_device_in_float32():
+    a, b = on_toy(1024, 2048, dtype=torch.float16), on_toy(2048, 1024, dtype=torch.float16)
+
+    def product(a, b):
+        return (a.float() @ b.float()).to(a.dtype)
+
+    for kernel, expected in ((product, "sound"), (lambda a, b: product(a[:, 1:], b[1:]), "wrong")):
+        toy.STATE.operators.clear()
+        result = lastbit.check(kernel, torch.matmul, (a, b))
+        assert (result.verdict, "device" in result.steps) == (expected, True), result.skipped
+        assert torch.ops.aten.bmm.default in toy.STATE.operators
+
+
 def test_a_truth_that_needs_float64_is_computed_on_the_cpu():
     def reference(x):
         return x / x.abs().max().item()

@@ -102,6 +102,10 @@ def hook(model):
     model.blocks[0].norm2.register_forward_hook(lambda module, args, y: y * 1.02)
 
 
+def clamping_hook(model):
+    model.blocks[0].mlp[1].register_forward_hook(lambda module, args, y: y.clamp(max=20))
+
+
 def one_layer_not_causal(model):
     model.set_attn_implementation("sdpa")
     model.model.layers[1].self_attn.is_causal = False
@@ -118,6 +122,7 @@ WRONG = {
     "swapped weights": (transformer, swap_weights, [f"{A}.k", f"{A}.v"], "weights"),
     "transposed weight": (transformer, transpose_weight, ["blocks.0.attention.o"], "weights"),
     "a row that no token reaches": (transformer, unreached_row, ["embed"], "weights"),
+    "a clamp that no input reaches": (transformer, clamping_hook, ["blocks.0.mlp.1"], None),
     "a hook": (transformer, hook, ["blocks.0.norm2"], None),
     "dropout left on": (transformer, lambda model: model.blocks[1].mlp.train(), ["blocks.1.mlp.2"], "training"),
     "padding": (convolutional, setting("3.conv2", padding_mode="reflect"), ["3.conv2"], None),

@@ -166,3 +166,5 @@ ZOO = {
     "index_add": (lambda x, i, s: x.index_add(0, i, s), M, below(12, 7), (7, 38)),
     "index_put": (lambda x, i, s: x.index_put((i,), s, True), M, below(12, 7), (7, 38)),
 }
+
+WITHOUT_GRADIENT = {"argmax", "argmin", "isfinite", "count_nonzero", "gt", "eq", "quantize", "norm 0"}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from operator_zoo import ZOO, arguments
+from operator_zoo import WITHOUT_GRADIENT, ZOO, arguments
 
 import lastbit
 
@@ -13,8 +13,6 @@ FLOAT32_INSIDE = {"hardsigmoid", "rotary", "trace", "avg_pool3d", "adaptive_avg_
 
 # The square of a small norm underflows in float16, and the gradient is NaN where the truth is finite.
 LOSSY_IN_PYTORCH = {("norm -1", torch.float16)}
-
-WITHOUT_GRADIENT = {"argmax", "argmin", "isfinite", "count_nonzero", "gt", "eq", "quantize", "norm 0"}
 
 
 @pytest.mark.parametrize("name", ZOO)

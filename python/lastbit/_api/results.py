@@ -38,7 +38,7 @@ class Result:
     # Zeros, or an unchanged input, would have passed too.
     weak: bool
     findings: tuple[Finding, ...]
-    # "formula", or "sampled" from the reference's own runs.
+    # "formula", or "sampled" from the reference's own runs. "none" if time ran out before either.
     basis: str
     reason: str
     # The verdict on each output and gradient, by name.
@@ -79,7 +79,7 @@ def result_of(record: dict[str, Any], message: str, strict: bool) -> Result:
         passed=passed,
         weak=record.get("weak", False),
         findings=tuple(Finding(**finding) for finding in record["findings"]),
-        basis=record["basis"],
+        basis=record.get("basis", "none"),
         reason=record["reason"],
         outputs={output["name"]: output["verdict"] for output in record.get("outputs", ())},
         steps=tuple(record.get("steps", ())),

@@ -377,14 +377,16 @@ class Runner:
             if strays := block.strays(before, _adapters.to_native(memory)):
                 yield min(block.views), f"it writes to {strays} elements of the memory around this input"
 
-    def observed_run(self, inputs: Sequence[Tensor]) -> FirstRun:
-        layout = self.signature.placement.oddity(self.signature.argument_names())
-        first = self.run(inputs, observe=True)
-        first = first._replace(layout=layout, lacks_tf32=self.adapter.lacks_tf32(self.main_device))
+    def with_device(self, first: FirstRun) -> FirstRun:
+        first = first._replace(lacks_tf32=self.adapter.lacks_tf32(self.main_device))
         if self.framework != "torch":
             return first
         executors = importlib.import_module("lastbit._adapters.torch_executor")
         return first._replace(executor=executors.executor_on(self.main_device))
+
+    def observed_run(self, inputs: Sequence[Tensor]) -> FirstRun:
+        layout = self.signature.placement.oddity(self.signature.argument_names())
+        return self.with_device(self.run(inputs, observe=True)._replace(layout=layout))
 
     def first_run(self, inputs: Sequence[Tensor]) -> FirstRun:
         return self.with_omissions(self.observed_run(inputs))

@@ -273,7 +273,7 @@ class Recorder(Interceptor):
 
     def selection(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = self.call(op, args, kwargs)
-        indices = (tensors_in(result))[-1]
+        indices = tensors_in(result)[-1]
         if (number := self.number(indices)) is not None:
             self.chosen_by[number] = self.chosen_by.get(number, frozenset()) | {len(self.selections)}
         self.selections.append(indices.clone())

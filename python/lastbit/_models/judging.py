@@ -47,6 +47,11 @@ class Logged:
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return self.note(inputs, [y.copied() for y in self.runner(inputs)])
 
+    def run_without_ones(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        outputs = [y.copied() for y in self.runner.run_without_ones(inputs)]
+        self.note(inputs, outputs[: len(outputs) - len(self.runner.signature.leaves or ())])
+        return outputs
+
     def run_packed(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return self.runner.run_packed(inputs)
 
@@ -131,8 +136,8 @@ class Trial:
         outputs = self.recorded_outputs()
         self.logged = Logged(self.original, [(self.problem.native.inputs, outputs)], is_complete=False)
         # A dump does not say which device it was made on.
-        lacks_tf32 = self.unit.sides[PORT].can_run and self.port.adapter.lacks_tf32(self.port.main_device)
-        return self.outcome(FirstRun(outputs, [], [], [], None, lacks_tf32), None)
+        first = FirstRun(outputs, [], [], [], None)
+        return self.outcome(self.port.with_device(first) if self.unit.sides[PORT].can_run else first, None)
 
     def repeats_its_record(self) -> bool:
         assert self.logged is not None

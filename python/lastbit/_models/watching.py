@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from lastbit._adapters.torch_adapter import dtype_name, to_native
+from lastbit._adapters.torch_executor import executor_on
 from lastbit._call.arguments import Arguments
 from lastbit._call.faults import raising_faults
 from lastbit._call.problem import Options, Reference, on_cpu_first
@@ -97,7 +98,7 @@ class Watcher(Interceptor):
             reference = Reference(lambda **given: call(*given.values()), devices=devices)
             arguments = Arguments((), {name: to_native(x) for name, x in named.items()})
             problem = on_cpu_first(reference, arguments, Options(effects=False))
-            first = FirstRun(list(map(to_native, results)), [], [], [], None)
+            first = FirstRun(list(map(to_native, results)), [], [], [], None, executor=executor_on(devices[0]))
             text, message = problem.native.judge(first, None, False)
         except Exception as error:
             return Outcome.undecided(f"it cannot be judged: {described(error)}"), None

@@ -119,6 +119,7 @@ struct Writer<'a> {
     wanted: &'a [Range<usize>],
     /// The step that gives each node so far.
     places: Vec<usize>,
+    has_float64: bool,
     program: Program,
 }
 
@@ -137,10 +138,11 @@ impl Program {
     pub(crate) fn new(formula: &Formula, inputs: &[Tensor], windows: &[Window], has_float64: bool) -> Result<Self> {
         let Demand(wanted) = Demand::in_slabs(formula, windows);
         let program = Self { steps: Vec::new(), results: Vec::new(), tensors: Vec::new() };
-        let mut writer = Writer { formula, wanted: &wanted, places: vec![usize::MAX; wanted.len()], program };
+        let mut writer =
+            Writer { formula, wanted: &wanted, places: vec![usize::MAX; wanted.len()], has_float64, program };
         for (id, node) in formula.nodes.iter().enumerate() {
             if !wanted[id].is_empty() && node.constant().is_none() {
-                let step = writer.step(id, node, inputs, has_float64)?;
+                let step = writer.step(id, node, inputs)?;
                 writer.places[id] = writer.program.steps.len();
                 writer.program.steps.push(step);
             }
@@ -177,6 +179,10 @@ impl Writer<'_> {
     fn operand(&self, id: Id, start: usize, shape: &[usize]) -> Operand {
         let (source, start) = match self.formula.nodes[id].op {
             _ if shape.contains(&0) => (Source::Number(Number(0.0)), 0),
+            // The budget's cap on a variance must stay finite, since it is multiplied by zeros.
+            Op::Constant(Number(value)) if value.is_finite() && !self.has_float64 => {
+                (Source::Number(Number(value.clamp(f32::MIN.into(), f32::MAX.into()))), 0)
+            }
             Op::Constant(number) => (Source::Number(number), 0),
             _ => (Source::Step(self.places[id]), start - self.wanted[id].start),
         };
@@ -188,8 +194,8 @@ impl Writer<'_> {
         self.program.tensors.len() - 1
     }
 
-    fn step(&mut self, id: Id, node: &Node, inputs: &[Tensor], has_float64: bool) -> Result<Step> {
-        let (nodes, wanted) = (&self.formula.nodes, self.wanted[id].clone());
+    fn step(&mut self, id: Id, node: &Node, inputs: &[Tensor]) -> Result<Step> {
+        let (nodes, wanted, has_float64) = (&self.formula.nodes, self.wanted[id].clone(), self.has_float64);
         let step = |action, operands, first: usize| {
             Ok(Step { action, operands, keep: wanted.start - first..wanted.end - first, frees: Vec::new() })
         };
