@@ -48,6 +48,14 @@ pub struct Task<'t> {
     pub model: Option<Model>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// The budget may be narrower than the interpreter's, which lets doubt about a maximum pass along a chain of
+    /// near terms. That excuses nothing.
+    Sample,
+    Accusation,
+}
+
 impl<'a> Device<'a> {
     /// A float32 truth serves only a case that rounds to fewer bits.
     pub fn new(executor: &'a dyn Executor, storage: Format, effort: &'a Effort) -> Option<Self> {
@@ -94,11 +102,21 @@ impl<'a> Device<'a> {
         samples.sort_by_key(|own| own.0);
         let is_cheap = |own: &(usize, Window)| own.0 <= work / SAMPLE_SHARE || self.traits.is_forced;
         let count = samples.iter().filter(|own| is_cheap(own)).count().max(usize::from(nth == 0));
-        samples.into_iter().take(count).all(|(_, window)| self.confirm(task, &kept, window)).then_some(kept)
+        samples
+            .into_iter()
+            .take(count)
+            .all(|(_, window)| self.confirm(task, &kept, window, Purpose::Sample))
+            .then_some(kept)
     }
 
     /// Whether the interpreter has the same results in a window.
-    pub fn confirm(&self, Task { formula, operands, model }: Task, kept: &Kept, window: Window) -> bool {
+    pub fn confirm(
+        &self,
+        Task { formula, operands, model }: Task,
+        kept: &Kept,
+        window: Window,
+        purpose: Purpose,
+    ) -> bool {
         fn read<A: Arithmetic>(evaluation: Evaluation<A>, (root, range): &Window) -> Block {
             evaluation.at(*root, &range.clone().collect::<Vec<_>>())
         }
@@ -122,7 +140,8 @@ impl<'a> Device<'a> {
             let Some(model) = model else { return Ok(has_truth) };
             let own = read(Evaluation::resumed(formula, operands, Budget::new(formula, model), kept.clone()), &window);
             let is_alike = |(own, expected): (&f64, &f64)| {
-                own.max(*expected) <= MARGIN * own.min(*expected) + LARGEST_NARROW.recip()
+                let is_within = |a: f64, b: f64| a <= MARGIN * b + LARGEST_NARROW.recip();
+                is_within(*own, *expected) && (purpose == Purpose::Sample || is_within(*expected, *own))
             };
             Ok(has_truth && own.span().plane(1).iter().zip(by_interpreter(model)?.span().plane(1)).all(is_alike))
         };

@@ -10,7 +10,7 @@ use crate::eval::{Evaluation, Kept, Staging, WHOLE_SHARE, Window, Windows};
 use crate::formula::{Formula, Id};
 use crate::machine::supervisor::memory_allowed;
 use crate::verdict::effort::cached_bytes;
-use crate::verdict::measure::device::{Device, Task};
+use crate::verdict::measure::device::{Device, Purpose, Task};
 use crate::verdict::runs::{Recipe, Trial};
 
 const MOST_RECENT: usize = 32;
@@ -107,6 +107,7 @@ impl<'a> Evaluations<'a> {
                 Task { formula: self.formula, operands: &trial.operands, model: Some(model) },
                 &kept,
                 window,
+                Purpose::Accusation,
             );
         }
     }
