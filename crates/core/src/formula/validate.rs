@@ -4,6 +4,12 @@ use super::{Formula, Matrices, Node, Op};
 use crate::tensor::checked_count;
 use crate::{Result, ensure};
 
+/// The limits on a formula from a file: its longest chain of nodes, since the interpreter recurses; the elements of a
+/// node; and those of a node that is held in memory.
+const MAX_DEPTH: usize = 1 << 14;
+const MAX_ELEMENTS: usize = 1 << 40;
+const MAX_STORED_ELEMENTS: usize = 1 << 32;
+
 /// Whether two shapes have `axis` and agree everywhere else.
 fn agree_off_axis(a: &[usize], b: &[usize], axis: usize) -> bool {
     a.len() == b.len() && axis < a.len() && a[..axis] == b[..axis] && a[axis + 1..] == b[axis + 1..]
@@ -71,6 +77,17 @@ impl Formula {
     /// Checks a formula that was read from a file.
     pub(crate) fn validate(&self) -> Result<()> {
         self.nodes.iter().enumerate().try_for_each(|(id, node)| self.check_node(node, id))?;
-        self.check_outputs()
+        self.check_outputs()?;
+        let outputs: std::collections::HashSet<usize> = self.outputs.iter().map(|output| output.node).collect();
+        let mut depths = Vec::with_capacity(self.nodes.len());
+        for (id, node) in self.nodes.iter().enumerate() {
+            let depth = node.args.iter().map(|&arg| depths[arg] + 1).max().unwrap_or(0);
+            ensure!(depth <= MAX_DEPTH, TooLarge: "the formula has a chain of more than {MAX_DEPTH} steps");
+            depths.push(depth);
+            let is_fused = matches!(node.op, Op::Input(_) | Op::Constant(_) | Op::Position | Op::Map(_) | Op::View(_));
+            let limit = if is_fused && !outputs.contains(&id) { MAX_ELEMENTS } else { MAX_STORED_ELEMENTS };
+            ensure!(node.count() <= limit, TooLarge: "node {id} has more than {limit} elements");
+        }
+        Ok(())
     }
 }

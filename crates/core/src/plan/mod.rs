@@ -22,6 +22,9 @@ use crate::{Error, Format, Result, ensure};
 /// Plans are stored by users. A change to their JSON needs a new version and a migration.
 const VERSION: u64 = 2;
 
+/// The most terms that all the trees of a stored plan may have together.
+const MAX_TREE_TERMS: usize = 1 << 28;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Summation {
     pub accumulator: Format,
@@ -164,6 +167,9 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// The longest stored plan.
+    pub const MAX_BYTES: usize = 64 << 20;
+
     /// Float32 arithmetic (float64 for a float64 formula), exact sums, and one final rounding.
     pub fn accurate(formula: Formula) -> Self {
         let working = formula.storage().max(Format::Float32);
@@ -243,6 +249,7 @@ impl Plan {
     }
 
     pub fn from_json(text: &str) -> Result<Self> {
+        ensure!(text.len() <= Self::MAX_BYTES, TooLarge: "the plan is longer than {} MiB", Self::MAX_BYTES >> 20);
         let refuse = |cause: serde_json::Error| Error::Invalid(format!("not a rounding plan: {cause}"));
         let mut value: serde_json::Value = serde_json::from_str(text).map_err(refuse)?;
         if value["version"] == 1 {
@@ -253,6 +260,9 @@ impl Plan {
         ensure!(*version == VERSION, "this release reads plans up to version {VERSION}, not {version}");
         let plan: Self = serde_json::from_value(value).map_err(refuse)?;
         plan.formula.validate()?;
+        let trees = plan.steps.values().flat_map(|step| &step.trees).flat_map(|trees| &trees.trees);
+        let terms = trees.map(tree::Tree::terms).fold(0, usize::saturating_add);
+        ensure!(terms <= MAX_TREE_TERMS, TooLarge: "the plan's trees have more than {MAX_TREE_TERMS} terms");
         for (&id, step) in &plan.steps {
             ensure!(id < plan.formula.nodes.len(), "the plan has a step for node {id}, which its formula lacks");
             step.validate(&plan.formula, id)
