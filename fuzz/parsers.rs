@@ -106,6 +106,30 @@ pub fn results(bytes: &[u8]) -> bool {
     true
 }
 
+/// The `dump.json` of msprobe or `lastbit.record`.
+pub fn dump(bytes: &[u8]) -> bool {
+    let Ok(dump) = files::msprobe::Dump::parse(&String::from_utf8_lossy(bytes), "".into()) else { return false };
+    std::hint::black_box(dump.has_tensors());
+    assert!(dump.contents(true, &Hints::default()).tensors.values().all(|statistics| statistics.count() == 4));
+    true
+}
+
+/// A solution; or a definition on the first line, and a workload after it.
+pub fn workloads(bytes: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(bytes);
+    if let Ok(solution) = lastbit::implementations::solution::Solution::parse(&text) {
+        assert!(solution.entry().0.split('/').all(|part| part != ".."), "a file would leave the folder");
+        return true;
+    }
+    let (definition, line) = text.split_once('\n').unwrap_or_default();
+    let read = cases::workloads::Definition::parse(definition).and_then(|definition| definition.workload(line));
+    let Ok(workload) = read else { return false };
+    std::hint::black_box((workload.call.bytes(), workload.call.summary()));
+    let sent = serde_json::to_string(&workload).expect("a workload can be written");
+    serde_json::from_str::<cases::workloads::Workload>(&sent).expect("a worker can read it");
+    true
+}
+
 pub fn plan(bytes: &[u8]) -> bool {
     let Ok(plan) = lastbit_core::plan::Plan::from_json(&String::from_utf8_lossy(bytes)) else { return false };
     lastbit_core::plan::Plan::from_json(&plan.to_json()).expect("what was written can be read");

@@ -7,7 +7,7 @@ from lastbit._api.locate import locate, watch
 from lastbit._api.quantize import dequantize, quantize
 from lastbit._api.results import Finding, Metrics, Result
 from lastbit._hunt import hunt
-from lastbit._hunt.results import HuntResult
+from lastbit._hunt.results import Fault, HuntResult
 from lastbit._models.results import ModelResult, ModuleResult
 from lastbit._record import record
 
@@ -15,6 +15,7 @@ __version__ = _native.VERSION
 
 __all__ = [
     "Explanation",
+    "Fault",
     "Finding",
     "HuntResult",
     "Metrics",

@@ -7,12 +7,14 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 from lastbit import _native
 from lastbit._api.check import SESSION
+from lastbit._api.results import passes
 
 PROPERTY = "lastbit_results"
 MOST_LISTED = 20
@@ -39,6 +41,30 @@ def pytest_configure(config: pytest.Config) -> None:
     config.add_cleanup(restore)
 
 
+def record_of(outcomes: dict[str, Any], tensors: list[Any], strict: bool) -> dict[str, Any]:
+    described = [(str(getattr(x, "dtype", "")).rpartition(".")[2], list(getattr(x, "shape", ()))) for x in tensors]
+    dtype, shape = next(iter(described), ("", []))
+    frameworks: list[str] = [name for name in ("lastbit", "torch", "paddle") if name in sys.modules]
+    versions = {name: str(sys.modules[name].__version__) for name in frameworks}
+    return {
+        "schema": 1,
+        "draw": "given",
+        "seed": 0,
+        "weak": outcomes.get("weak", False),
+        "pairs": {},
+        "run": {"versions": versions, "threads": os.cpu_count() or 1, "strict": strict},
+        "shape": shape,
+        "dtype": dtype,
+        "call": ", ".join(f"{dtype} {shape}" for dtype, shape in described),
+        "impls": {"candidate": outcomes},
+    }
+
+
+def without_verdict(test: str, status: str, reason: str) -> dict[str, Any]:
+    place = {"id": test, "source": test.partition("::")[0], "case_idx": 1}
+    return {**record_of({"status": status, "reason": reason}, [], False), **place}
+
+
 class Collector:
     """Records travel on the tests' reports, so they also arrive from pytest-xdist's workers."""
 
@@ -46,27 +72,18 @@ class Collector:
         self.config = config
         self.pending: list[dict[str, Any]] = []
         self.records: list[dict[str, Any]] = []
+        # The tests that failed in a way which no record shows.
+        self.failures: list[dict[str, Any]] = []
+        is_dry = config.getoption("--collect-only") or config.getoption("setuponly", False)
+        is_writer = not is_dry and not hasattr(config, "workerinput")
+        self.folder = config.getoption("--lastbit-report") if is_writer else None
+        # A test may change the working folder.
+        self.folder = self.folder and os.path.join(config.invocation_params.dir, self.folder)
+        self.has_started, self.finished = False, 0
+        self.page: Path | None = None
 
     def note(self, outcomes: dict[str, Any], tensors: list[Any], strict: bool) -> None:
-        described = [(str(getattr(x, "dtype", "")).rpartition(".")[2], list(getattr(x, "shape", ()))) for x in tensors]
-        dtype, shape = next(iter(described), ("", []))
-        frameworks: list[str] = [name for name in ("lastbit", "torch", "paddle") if name in sys.modules]
-        versions = {name: str(sys.modules[name].__version__) for name in frameworks}
-        run = {"versions": versions, "threads": os.cpu_count() or 1, "strict": strict}
-        self.pending.append(
-            {
-                "schema": 1,
-                "draw": "given",
-                "seed": 0,
-                "weak": outcomes.get("weak", False),
-                "pairs": {},
-                "run": run,
-                "shape": shape,
-                "dtype": dtype,
-                "call": ", ".join(f"{dtype} {shape}" for dtype, shape in described),
-                "impls": {"candidate": outcomes},
-            }
-        )
+        self.pending.append(record_of(outcomes, tensors, strict))
 
     # The newer `wrapper=True` would break every pytest run under pluggy 1.0.
     @pytest.hookimpl(hookwrapper=True)
@@ -81,18 +98,50 @@ class Collector:
         )
         self.pending = []
 
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self.records += getattr(report, PROPERTY, [])
-
-    def pytest_sessionfinish(self) -> None:
+    def write(self, records: list[dict[str, Any]], unfinished: int) -> None:
         seen: Counter[str] = Counter()
-        for record in self.records:
+        for record in records:
             seen[test := record["id"]] += 1
             record["id"] = test if seen[test] == 1 else f"{test}~{seen[test]}"
-        if (folder := self.config.getoption("--lastbit-report")) and not hasattr(self.config, "workerinput"):
-            _native.write_report(folder, [json.dumps(record) for record in self.records])
+            record["run"]["planned"] = len(records) + unfinished
+        if self.folder:
+            try:
+                self.page = _native.write_report(self.folder, [json.dumps(record) for record in records])
+            except ValueError as error:
+                self.folder = None
+                pytest.exit(f"lastbit: {error}", pytest.ExitCode.USAGE_ERROR)
+
+    def pytest_runtest_logstart(self) -> None:
+        if not self.has_started:
+            # If a kernel kills pytest, this is what remains, and not the last run's pass.
+            self.has_started = True
+            self.write([without_verdict("pytest", "skipped", "the tests are still running, or pytest has died")], 1)
+
+    def pytest_runtest_logfinish(self) -> None:
+        self.finished += 1
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self.failures.append(without_verdict(report.nodeid, "error", report.longreprtext[-2000:]))
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        own = getattr(report, PROPERTY, [])
+        self.records += own
+        if report.failed and all(passes(record["impls"]["candidate"], record["run"]["strict"]) for record in own):
+            # pytest-xdist reports the death of a worker outside the three phases.
+            status = "error" if report.when in ("setup", "call", "teardown") else "crashed"
+            cause = getattr(getattr(report.longrepr, "reprcrash", None), "message", report.longreprtext)
+            self.failures.append(without_verdict(report.nodeid, status, cause[:2000]))
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if self.has_started or self.failures:
+            is_cut_short = exitstatus in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
+            unfinished = max(session.testscollected - self.finished, 1) if is_cut_short else 0
+            self.write(self.records + self.failures, unfinished)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self.folder and self.page is None:
+            terminalreporter.line(f"lastbit: no test ran, so {self.folder} is as it was")
         if not self.records:
             return
         verdicts = [(record["impls"]["candidate"].get("verdict", "error"), record) for record in self.records]
@@ -109,5 +158,5 @@ class Collector:
             terminalreporter.line(f"{verdict:10}{record['id']}{' (weak)' if record['weak'] else ''}")
         if len(notable) > MOST_LISTED:
             terminalreporter.line(f"and {len(notable) - MOST_LISTED} more")
-        if folder := self.config.getoption("--lastbit-report"):
-            terminalreporter.line(f"report: {os.path.join(folder, 'report.html')}")
+        if self.page is not None:
+            terminalreporter.line(f"report: {self.page}")

@@ -24,8 +24,9 @@ def record(model: Any, folder: str | os.PathLike[str], *, weights: bool = True) 
     import torch
 
     home, entries, parents = Path(folder), dict[str, Any](), dict[str, Any]()
-    if (home / "dump.json").exists():
-        raise FileExistsError(f"{home} already holds a dump")
+    taken = [*home.glob("dump.json"), *home.glob("construct.json"), *home.glob("dump_tensor_data/*")]
+    if taken:
+        raise FileExistsError(f"{home} already holds a dump, or a part of one: {taken[0]}")
     (home / "dump_tensor_data").mkdir(parents=True, exist_ok=True)
     stack: list[tuple[str, dict[str, Any]]] = []
     counts: Counter[str] = Counter()

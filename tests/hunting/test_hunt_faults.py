@@ -154,14 +154,15 @@ def assert_its_test_fails(found, candidate, reference):
 
 
 def test_sizes_that_only_happen_to_be_equal_shrink_apart():
-    found = lastbit.hunt(whole_tiles, torch.matmul, (torch.randn(64, 64), torch.randn(64, 64)))
+    inputs = (torch.randn(64, 64), torch.randn(64, 64))
+    found = lastbit.hunt(whole_tiles, torch.matmul, inputs, tries=20)
     assert [x.shape for x in found.inputs] == [(1, 1), (1, 1)]
-    found = lastbit.hunt(lambda a, b: a[:, :96] @ b[:96], torch.matmul, (torch.randn(64, 64), torch.randn(64, 64)))
+    found = lastbit.hunt(lambda a, b: a[:, :96] @ b[:96], torch.matmul, inputs, tries=20)
     assert [x.shape[0] for x in found.inputs] == [1, 97]
 
 
 def test_a_rule_that_depends_on_another_size_says_so():
-    found = lastbit.hunt(lambda x: x[:, : len(x) + 16].sum(-1), row_sum, (torch.randn(4, 16),), vary="shapes")
+    found = lastbit.hunt(lambda x: x[:, : len(x) + 16].sum(-1), row_sum, (torch.randn(4, 16),), tries=9, vary="shapes")
     assert " while x.shape[" in found.trigger
 
 
@@ -320,7 +321,7 @@ def test_refusals_are_listed_and_a_seed_repeats_its_calls():
 
     x, runs = torch.randn(4, 32), []
     for seed in (1, 1, 2):
-        found = lastbit.hunt(aligned, softmax, (x,), tries=30, seed=seed)
+        found = lastbit.hunt(aligned, softmax, (x,), tries=30, seed=seed, isolate=False)
         runs.append(seen.copy())
         seen.clear()
     assert runs[0] == runs[1] != runs[2]
@@ -347,7 +348,8 @@ def test_held_inputs_keep_their_values_and_sizes():
         seen.append(table.float())
         return x * table
 
-    assert lastbit.hunt(kernel, lambda x, table: x * table, (torch.randn(4, 32), table), tries=30, hold="table")
+    inputs = (torch.randn(4, 32), table)
+    assert lastbit.hunt(kernel, lambda x, table: x * table, inputs, tries=30, hold="table", isolate=False)
     assert all(torch.equal(own, table) for own in seen)
 
 

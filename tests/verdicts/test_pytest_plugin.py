@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 TESTS = """
 import torch, lastbit
 x = torch.linspace(-3, 3, 999).half()
@@ -31,3 +33,32 @@ def test_a_kernel_that_raises_is_an_error_in_the_reports(pytester):
     result.stdout.fnmatch_lines(["1 error", "error *::test_it"])
     outcomes = json.loads((pytester.path / "report/results.jsonl").read_text())["impls"]["candidate"]
     assert (outcomes["status"], outcomes["reason"].startswith("IndexError: index 9")) == ("error", True)
+
+
+SOUND = "import os, pytest, torch, lastbit\ndef test_ok(): lastbit.check(torch.sin, torch.sin, torch.ones(2))\n"
+
+
+@pytest.mark.parametrize(
+    ("test", "status"),
+    [
+        ("def test_raises(): raise KeyError", "FAIL"),
+        ("def test_lacks(a_fixture): pass", "FAIL"),
+        ("raise ImportError", "FAIL"),
+        ("def test_stops(): pytest.exit('enough')", "INCOMPLETE"),
+    ],
+)
+def test_no_report_passes_a_test_that_did_not(pytester, test, status):
+    pytester.makepyfile(SOUND + test)
+    pytester.runpytest_inprocess("--lastbit-report", "report")
+    assert (pytester.path / "report/report.md").read_text().startswith(f"## lastbit: {status}")
+
+
+def test_the_last_results_outlast_a_run_without_tests_but_not_a_crash(pytester):
+    pytester.makepyfile(SOUND + "def test_dies(): os._exit(1)")
+    pytester.runpytest_inprocess("--lastbit-report", "report", "-k", "ok")
+    results = (pytester.path / "report/results.jsonl").read_text()
+    for options in (["--collect-only"], ["--setup-plan"], ["-k", "nothing"]):
+        pytester.runpytest_inprocess("--lastbit-report", "report", *options)
+        assert (pytester.path / "report/results.jsonl").read_text() == results != ""
+    pytester.runpytest_subprocess("--lastbit-report", "report")
+    assert (pytester.path / "report/report.md").read_text().startswith("## lastbit: INCOMPLETE")

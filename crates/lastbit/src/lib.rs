@@ -2,7 +2,6 @@
 //!
 //! This library serves the `lastbit` command and the Python package; its Rust interface is not stable.
 
-pub mod atomic;
 pub mod call;
 pub mod cases;
 pub mod cli;
@@ -10,6 +9,7 @@ pub mod faults;
 pub mod files;
 pub mod implementations;
 pub mod job;
+pub mod owned;
 pub mod record;
 pub mod report;
 pub mod rules;

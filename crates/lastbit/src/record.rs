@@ -220,6 +220,25 @@ pub struct Hunt {
     /// Python source that makes the failing call.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub test: Option<String>,
+    /// Each distinct fault, the worst first. The fields above are that one's.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub faults: Vec<Fault>,
+}
+
+/// One way in which a hunt made the implementation fail.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Fault {
+    pub status: Status,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub verdict: Option<Verdict>,
+    pub reason: String,
+    pub trigger: String,
+    /// The smallest failing call, in words.
+    pub call: String,
+    /// Python source that makes that call.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub test: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -79,6 +79,14 @@ pub fn open(path: &Path) -> Result<impl BufRead + use<>> {
     in_file(path, File::open(path).and_then(decoded))
 }
 
+/// Refuses a longer file without reading it.
+pub fn read_up_to(path: &Path, limit: u64) -> Result<String> {
+    let file = in_file(path, path.metadata())?;
+    ensure!(file.is_file(), "{}: it is no regular file", path.display());
+    ensure!(file.len() <= limit, TooLarge: "{}: it is longer than {} MiB", path.display(), limit >> 20);
+    read(path)
+}
+
 pub fn read(path: &Path) -> Result<String> {
     in_file(path, std::io::read_to_string(open(path)?))
 }

@@ -34,6 +34,7 @@ impl Tree {
         entries.sort_by_key(|entry| (number(&name(entry)), name(entry)));
         for entry in entries {
             match entry.path() {
+                _ if name(&entry) == crate::owned::LIST => {}
                 path if name(&entry).starts_with('.') || name(&entry) == "__pycache__" => self.hidden.push(path),
                 path if path.is_dir() => self.add(&path, &ancestors)?,
                 path => self.files.push(path),

@@ -9,12 +9,14 @@ use lastbit::call::{Kernel, Signature};
 use lastbit::cases::Call;
 use lastbit::implementations::Spec;
 use lastbit::job::{Announce, Host, Job, Prepared};
+use lastbit::owned;
 use lastbit::record::{Outcomes, Record, Versions};
 use lastbit::sweep::store::{Existing, Store};
 use lastbit_core::verdict;
 use lastbit_core::{Error, Result};
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 
 use crate::OrRaise;
 use crate::judge::{Problem, Runner};
@@ -122,14 +124,35 @@ pub fn serve(py: Python, host: Py<PyAny>) -> PyResult<()> {
     py.detach(|| lastbit::sweep::serve::serve(Rc::new(Object(host)), input, output)).or_raise()
 }
 
-/// Writes records and their reports to a folder, in place of what an earlier run left there.
+/// Writes records, their reports and other files to a folder, in place of what an earlier run left there.
+///
+/// Returns the path of the page.
 #[pyfunction]
-pub fn write_report(folder: PathBuf, records: Vec<String>) -> PyResult<()> {
+#[pyo3(signature = (folder, records, files = Vec::new()))]
+pub fn write_report(folder: PathBuf, records: Vec<String>, files: Vec<(PathBuf, PyBackedBytes)>) -> PyResult<PathBuf> {
+    let records: Vec<Record> =
+        records.iter().map(|text| serde_json::from_str(text).or_raise()).collect::<PyResult<_>>()?;
     let (mut store, _) = Store::open(&folder, Existing::Overwrite, "").or_raise()?;
-    for record in records {
-        store.append(&serde_json::from_str::<Record>(&record).or_raise()?).or_raise()?;
+    for (name, content) in files {
+        let path = folder.join(name);
+        std::fs::create_dir_all(path.with_file_name(""))?;
+        owned::write(&path, content).or_raise()?;
     }
-    lastbit::report::render(&folder).map(drop).or_raise()
+    records.iter().try_for_each(|record| store.append(record)).or_raise()?;
+    lastbit::report::render(&folder).or_raise()?;
+    Ok(owned::place(&folder.join("report.html")))
+}
+
+/// Whether something has this path that lastbit did not write, or that has been edited since.
+#[pyfunction]
+pub fn is_foreign(path: PathBuf) -> bool {
+    owned::is_foreign(&path)
+}
+
+/// The text of one of a dump's JSON files, if it is within the limits.
+#[pyfunction]
+pub fn dump_text(path: PathBuf) -> PyResult<String> {
+    lastbit::files::msprobe::text_of(&path).or_raise()
 }
 
 /// The tensors of a file or a folder, by name.

@@ -11,6 +11,9 @@ use crate::OrRaise;
 use crate::tensor::{Tensor, unwrap_all, wrap_all};
 use crate::worker::{Caller, interruptibly};
 
+/// Code is emitted by recursion, along the longest chain of steps that a stored plan may have.
+const EMIT_STACK: usize = 256 << 20;
+
 /// Calls the package's `library_function` on the caller's thread.
 pub fn lender(function: Arc<Py<PyAny>>, caller: Caller) -> Lender {
     Lender::new(move |framework, name, arguments| {
@@ -42,7 +45,11 @@ impl Plan {
     }
 
     fn emit(&self, language: &str) -> PyResult<String> {
-        Language::parse(language).and_then(|language| explain::emit(&self.0, language)).or_raise()
+        let emit = || Language::parse(language).and_then(|language| explain::emit(&self.0, language)).or_raise();
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().stack_size(EMIT_STACK).spawn_scoped(scope, emit)?;
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
     }
 
     fn run(&self, py: Python, inputs: Vec<Tensor>, function: Py<PyAny>) -> PyResult<Vec<Tensor>> {

@@ -29,7 +29,7 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::command::{Refusal, main, read_tensors, serve, write_report};
+    use crate::command::{Refusal, dump_text, is_foreign, main, read_tensors, serve, write_report};
     #[pymodule_export]
     use crate::explain::Plan;
     #[pymodule_export]
@@ -45,6 +45,9 @@ mod _native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_export]
+    const MAX_PLAN_BYTES: usize = lastbit_core::plan::Plan::MAX_BYTES;
 
     /// Whether an error with this message leaves its device unusable.
     #[pyfunction]

@@ -42,7 +42,9 @@ class Plan:
     def load(cls, path: str | os.PathLike[str]) -> Plan:
         """Reads the JSON file at `path`, which this release or an earlier one saved."""
         try:
-            return cls(_native.Plan(Path(path).read_text(encoding="utf-8-sig")))
+            with open(path, encoding="utf-8-sig") as file:
+                # One more than the longest plan, which the reader then refuses.
+                return cls(_native.Plan(file.read(_native.MAX_PLAN_BYTES + 1)))
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 

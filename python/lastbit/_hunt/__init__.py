@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from lastbit._api.check import SESSION
 from lastbit._api.results import result_of
+from lastbit._call import limits
 from lastbit._call.arguments import Arguments
 from lastbit._call.faults import raising_faults
 from lastbit._call.gradients import Grad, names_in
 from lastbit._call.problem import Reference, carried_by_dlpack, native, prepare, whereabouts
 from lastbit._call.selection import Outputs
-from lastbit._hunt.attempts import in_full
+from lastbit._hunt.attempts import Attempt, in_full
 from lastbit._hunt.drafts import KINDS
-from lastbit._hunt.results import HuntResult, Plan, hunted
+from lastbit._hunt.executor import DEFAULT_TIMEOUT
+from lastbit._hunt.results import Fault, Found, HuntResult, Plan, hunted, out_of_time
 from lastbit._hunt.source import identifier
 from lastbit._hunt.subject import Subject
 from lastbit._worker import builtins
@@ -54,16 +57,24 @@ def hunt(
     reruns: bool = True,
     outputs: Outputs = None,
     upstream: Any = None,
+    time_limit: float | None = None,
+    memory_limit: int | str | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    isolate: bool = True,
 ) -> HuntResult:
-    """Checks the example, and then calls like it, until one fails. The other arguments are those of `check`.
+    """Checks the example, and then calls like it, for every distinct fault. The other arguments are those of `check`.
 
     Args:
-        tries: The most calls to try. Shrinking a failure takes some more.
+        tries: The most calls to try. Explaining each fault takes some more.
         seed: The same seed tries the same calls.
         vary: What may change: "shapes", "layouts", "values", "specials" (NaN and infinities), "scalars",
             "parameters", and "calls" (earlier calls on the same tensors).
         max_elements: How many elements a call's inputs may have. Above 2**31, a tensor of that size is tried.
         upstream: A gradient is used wherever its result has the example's shape. Elsewhere a random one is.
+        time_limit: In seconds, for the whole hunt. At a limit it gives the faults found so far, or `undecided`.
+        timeout: A call hangs if it takes this many seconds more than the example's time lets one expect.
+        isolate: On a CPU the calls run in a copy of the process, so that a crash or a hang costs one try. With False
+            they run in this one, as a debugger or a kernel that counts its calls needs.
     """
     __tracebackhide__ = True
     if unknown := set(names_in(vary)) - set(KINDS):
@@ -71,6 +82,8 @@ def hunt(
     for name, value in (("tries", tries), ("seed", seed), ("max_elements", max_elements)):
         if not isinstance(value, int) or value < 0:
             raise ValueError(f"{name} must be a whole number, 0 or more, not {value!r}")
+    if not limits.is_positive(timeout):
+        raise ValueError(f"timeout must be a number of seconds above zero, not {timeout!r}")
     strict, given = strict or SESSION.strict, Arguments.of(inputs, kwargs)
     names = (
         identifier(getattr(candidate, "__name__", ""), "candidate"),
@@ -91,7 +104,7 @@ def hunt(
         for listener in SESSION.listeners:
             listener(record, [tensor for _, tensor in arguments.tensors()], strict)
 
-    try:
+    def search() -> tuple[Attempt, list[Found]]:
         kernel, arguments = carried_by_dlpack(candidate, given)
         framework, devices = whereabouts(arguments, kernel)
         pose = functools.partial(
@@ -103,8 +116,11 @@ def hunt(
             outputs=outputs,
             upstream=upstream,
         )
-        with raising_faults():
-            problem, runner = pose(kernel, reference, arguments, grad)
+        problem, runner = pose(kernel, reference, arguments, grad)
+        # The first run is made here, so that its errors, and what it compiles, are the caller's.
+        start = time.monotonic()
+        problem, runner, first = problem.first_run(runner if reruns else replace(runner, once=True))
+        first = first._replace(outputs=[y.copied() for y in first.outputs])
         subject = Subject(
             arguments,
             framework,
@@ -119,28 +135,48 @@ def hunt(
             names_in(hold),
             outputs=outputs,
             has_own_upstream=upstream is not None,
+            isolates=isolate,
+            timeout=timeout,
+            example_seconds=time.monotonic() - start,
         )
-        with raising_faults():
-            worst = hunted(subject, in_full(subject, subject.example, problem, runner), plan)
+        return hunted(subject, lambda own: in_full(own, own.example, problem, own.watched(runner), first), plan)
+
+    try:
+        with raising_faults(), limits.limited(time_limit, memory_limit):
+            worst, found = search()
+    except limits.OutOfTime:
+        worst, found = out_of_time(time_limit), []
     except Exception as error:
         announce({"status": "error", "reason": f"{type(error).__name__}: {error}"}, given)
         raise
-    failing = worst.call.arguments if worst.status == "failed" and worst.call else None
-    announce(worst.record, failing or given)
-    story, first = worst.record["hunt"], [native(x) for _, x in (failing or arguments).tensors()[:1]]
-    message, test = "\n  ".join([worst.message, *story["summary"]]), story.get("test")
-    if test:
+
+    def fields_of(attempt: Attempt, message: str, fault: Found | None) -> dict[str, Any]:
+        verdict = attempt.verdict or ("wrong" if attempt.outcome == "crashed" else "undecided")
+        result = result_of({"basis": "", "findings": [], **attempt.record, "verdict": verdict}, message, strict)
+        known = {own.name: getattr(result, own.name) for own in fields(result)}
+        if fault is None:
+            return known
+        call = fault.call.arguments
+        known |= {
+            "inputs": dict(call.kwargs) if isinstance(inputs, Mapping) else call.args,
+            "kwargs": dict(call.kwargs),
+        }
+        return known | {"trigger": fault.entry["trigger"], "test": fault.entry["test"]}
+
+    shown = found[0].call.arguments if found else given
+    announce(worst.record, shown)
+    story, tensors = worst.record["hunt"], [native(x) for _, x in shown.tensors()[:1]]
+    message = "\n  ".join([worst.message, *story["summary"]])
+    if test := story.get("test"):
         message += f"\n\n{test}" if len(test) <= LONGEST_PRINTED else "\n  `.test` has a test that makes this call"
-    result = result_of(worst.record, message, strict)
-    record = {"seed": seed, "shape": first[0].shape if first else (), "dtype": first[0].dtype if first else ""}
+    faults = (fields_of(x.attempt, f"{x.attempt.message}\n  it fails when {x.entry['trigger']}", x) for x in found)
+    record = {"seed": seed, "shape": tensors[0].shape if tensors else (), "dtype": tensors[0].dtype if tensors else ""}
+    record |= {"weak": worst.record.get("weak", False), "impls": {"candidate": worst.record}, "run": {"strict": strict}}
     return HuntResult(
-        **{own.name: getattr(result, own.name) for own in fields(result)},
-        inputs=failing and (dict(failing.kwargs) if isinstance(inputs, Mapping) else failing.args),
-        kwargs=dict(failing.kwargs) if failing else {},
-        trigger=story.get("trigger"),
-        test=test,
+        **fields_of(worst, message, found[0] if found else None),
+        faults=tuple(Fault(**own) for own in faults),
         tried=story.get("tried", {}),
         limits=tuple(story.get("limits", ())),
         notes=tuple(story["notes"]),
-        _record={**record, "weak": result.weak, "impls": {"candidate": worst.record}, "run": {"strict": strict}},
+        _record=record,
     )

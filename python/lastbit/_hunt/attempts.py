@@ -5,17 +5,33 @@ from __future__ import annotations
 import contextlib
 import json
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from lastbit._api.check import judged
+from lastbit._call import limits
+from lastbit._call.arguments import name_of
 from lastbit._call.problem import Problem
 from lastbit._call.runner import FirstRun, Runner
-from lastbit._hunt.drafts import Change, values_of
+from lastbit._hunt.drafts import Draft, values_of
 from lastbit._hunt.subject import Call, Function, Subject
 
 FAILING = ("lossy", "wrong")
+
+
+class Trial(NamedTuple):
+    """What is asked of one try. It can be sent to another process."""
+
+    # None for the example.
+    draft: Draft | None
+    described: str
+    plants: frozenset[str | None] = frozenset()
+    # It has unusual values.
+    is_extreme: bool = False
+    thorough: bool = False
+    example_has_nan: bool = False
+    reruns: bool = True
 
 
 @dataclass(frozen=True)
@@ -31,6 +47,11 @@ class Attempt:
     @property
     def verdict(self) -> str:
         return str(self.record.get("verdict", ""))
+
+    @property
+    def outcome(self) -> str:
+        """The verdict, or else "crashed" or "timeout"."""
+        return self.verdict or str(self.record.get("status", ""))
 
 
 def first_line(error: Exception) -> str:
@@ -53,7 +74,15 @@ def in_full(subject: Subject, call: Call, problem: Problem, runner: Runner, firs
     return with_verdict(call, {**record, "device": runner.main_device}, message)
 
 
-def has_one_answer(problem: Problem, first: FirstRun, plants: set[Any], example_has_nan: bool) -> bool:
+def has_meaning(subject: Subject, call: Call) -> bool:
+    """Whether the reference accepts the call, and its answer is more than a habit of PyTorch's."""
+    quirks = subject.new_survey("meaning", "Quirks") if call.draft.operands else None
+    if quirks is not None and subject.answer(call, quirks) is not None:
+        return not quirks.found
+    return subject.answer(call) is not None
+
+
+def has_one_answer(problem: Problem, first: FirstRun, plants: frozenset[Any], example_has_nan: bool) -> bool:
     if "ties" in plants and problem.native.obstacle is not None:
         # Without a formula, the reference's choice among ties would be the only right one.
         return False
@@ -70,6 +99,14 @@ def has_one_answer(problem: Problem, first: FirstRun, plants: set[Any], example_
     return False
 
 
+def writes_to_expanded(call: Call, runner: Runner, first: FirstRun) -> bool:
+    """Several elements of such an argument are one place in memory, so a write to it has no meaning."""
+    signature = runner.signature
+    written = {*signature.changed, *(signature.slots[place].name for place, _ in first.changes)}
+    names = [name_of(path) for path, _ in call.arguments.tensors(signature.parameters)]
+    return any(operand.layout.expanded and names[nth] in written for nth, operand in call.draft.operands.items())
+
+
 def reference_fails(
     subject: Subject, reference: Function | str, problem: Problem, reruns: bool
 ) -> tuple[dict[str, Any], str] | None:
@@ -78,18 +115,18 @@ def reference_fails(
         with contextlib.suppress(Exception):
             runner = replace(problem.runner(own.function, own.framework, own.devices), order=own.order, is_kernel=False)
             first = runner.first_run(problem.native.inputs)
-            text, message = problem.native.judge(first, runner if reruns else None, True)
+            text, message = problem.native.judge(first, runner if reruns else None, True, limits.for_core())
             return (json.loads(text), message) if json.loads(text)["verdict"] in FAILING else None
     return None
 
 
-def attempt(
-    subject: Subject, call: Call, changes: tuple[Change, ...], example_has_nan: bool, thorough: bool
-) -> Attempt:
+def attempt(subject: Subject, call: Call, trial: Trial) -> Attempt:
     """One run and its verdict. Only a call that does not pass that, or a `thorough` one, gets the whole method."""
-    plants = {change.plants for change in changes}
+    plants, operands = trial.plants, call.draft.operands.values()
     # The slope at a NaN is anyone's choice.
-    call = call._replace(draft=replace(call.draft, forward_only=call.draft.forward_only or "nan" in plants))
+    call = call._replace(
+        draft=replace(call.draft, forward_only=call.draft.forward_only or bool({"nan", "unread"} & plants))
+    )
     grad = False if call.draft.forward_only else subject.grad
     # A task's constructors may refuse their arguments.
     for build in (subject.reference, subject.candidate):
@@ -101,7 +138,7 @@ def attempt(
         try:
             problem, runner = subject.pose(candidate, reference, call.arguments, grad)
             unjudged = runner.signature.unjudged | call.draft.unjudged
-            runner = replace(runner, signature=replace(runner.signature, unjudged=unjudged))
+            runner = subject.watched(replace(runner, signature=replace(runner.signature, unjudged=unjudged)))
             if problem.native.obstacle is not None:
                 # A trace that stopped early has not met what the reference would refuse later.
                 subject.run_reference(call)
@@ -113,15 +150,17 @@ def attempt(
         except Exception as error:
             # A large call is only shaped as it is traced, so the reference may refuse it too.
             return Attempt("invalid" if subject.answer(call) is None else "refused", call, message=first_line(error))
+        if writes_to_expanded(call, runner, first):
+            return Attempt("invalid", call)
         quick = with_verdict(call, *judged(problem, first, None, subject.check_dtype))
-        if quick.status == "passed" and not thorough:
+        if quick.status == "passed" and not trial.thorough:
             return quick
         try:
-            is_valid = has_one_answer(problem, first, plants, example_has_nan) and subject.answer(call) is not None
+            is_valid = has_one_answer(problem, first, plants, trial.example_has_nan) and has_meaning(subject, call)
         except ValueError:
             is_valid = False
         if is_valid:
-            is_extreme = any(change.kind in ("values", "specials") for change in changes)
+            is_extreme = trial.is_extreme or any(0 in np.shape(operand.values) for operand in operands)
 
             def excuse(own: Attempt, reruns: bool) -> Attempt | None:
                 shared = reference_fails(subject, reference, problem, reruns) if own.status == "failed" else None
@@ -135,5 +174,5 @@ def attempt(
             return excuse(whole, reruns=True) or whole
     if grad and "infinity" in plants:
         forward = call._replace(draft=replace(call.draft, forward_only=True))
-        return attempt(subject, forward, changes, example_has_nan, thorough)
+        return attempt(subject, forward, trial)
     return Attempt("invalid", call)

@@ -38,6 +38,8 @@ class Layout:
     offset: int = 0
     # The axes with a stride of 0.
     expanded: tuple[int, ...] = ()
+    # The memory between the elements holds NaN.
+    is_poisoned: bool = False
 
     @classmethod
     def like(cls, tensor: Tensor) -> Layout:
@@ -71,6 +73,7 @@ class Operand:
         view = self.layout.view(values.shape)
         # The gaps hold values of the same kind: zeros would hide a stray read, and an index must stay valid.
         memory = np.resize(values.reshape(-1)[::-1], view.span().stop + self.layout.gap)
+        memory = np.full_like(memory, np.nan) if self.layout.is_poisoned else memory
         first = tuple(slice(1 if axis in self.layout.expanded else None) for axis in range(values.ndim))
         within(memory, view)[...] = values[first]
         return from_bits(memory, values.dtype.name).cast(self.dtype), view
@@ -110,9 +113,18 @@ class Change:
     edit: Callable[[Operand, Random], Operand] | None = None
     # Or what it does to the rest of the call.
     revise: Callable[[Draft], Draft] | None = None
-    plants: Literal["ties", "nan", "infinity", None] = None
+    # Goes over the call after `edit`, and raises ValueError if the change has left it without a meaning.
+    settle: Callable[[Draft], Draft] | None = None
+    plants: Literal["ties", "nan", "infinity", "unread", None] = None
     # Whether some values already are as `words` says, which other changes may bring about by chance.
     is_met: Callable[[Any], bool] | None = None
+    # What it is a case of, such as "large", and then what else it brings about. One fault fails a whole family.
+    families: tuple[str, ...] = ()
+
+    def is_part_of(self, other: Change) -> bool:
+        """Whether the other change makes a kernel fail that this one does."""
+        is_alike = self.words == other.words or (bool(self.families) and self.families[0] in other.families)
+        return is_alike and (not self.targets or bool(set(self.targets) & set(other.targets)))
 
 
 def on_values(change: Callable[[Any, Random], Any]) -> Callable[[Operand, Random], Operand]:
@@ -135,3 +147,7 @@ class Recipe:
 
     sizes: Shape
     changes: tuple[Change, ...] = ()
+    # Each other number gives all inputs other random values.
+    draw: int = 0
+    # It gets the whole method, even if its first run passes.
+    thorough: bool = False

@@ -7,7 +7,7 @@ import functools
 import inspect
 import math
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -101,8 +101,8 @@ def defaults_of(function: Any) -> dict[str, Any]:
 
 
 class Example:
-    def __init__(self, subject: Subject, seed: int) -> None:
-        self.subject, self.seed = subject, seed
+    def __init__(self, subject: Subject, seed: int, vary: Collection[str]) -> None:
+        self.subject, self.seed, self.vary = subject, seed, vary
         self.results = subject.find_way()
         self.survey = subject.new_survey()
         if self.survey is not None and subject.answer(subject.example, self.survey) is None:
@@ -131,6 +131,12 @@ class Example:
         self.takes_strides = False
         # An index out of range would end a device's work for good.
         self.may_probe = self.own is not None and set(self.own.devices) == {"cpu"}
+        # The sites that the caller has given one name, or none since they are constant.
+        self.named_sites: dict[str | None, list[int]] = {}
+        for source, names in zip(self.sources, subject.axis_names, strict=False):
+            for site, name in zip(source.sites, names, strict=False):
+                self.named_sites.setdefault(name, []).append(site)
+        self.constant_sites = set(self.named_sites.pop(None, ()))
         self.find_meanings()
         self.dimensions = _native.Dimensions(self.sites(), self.accepts)
         self.steps = [dict(steps) for steps in self.dimensions.steps]
@@ -202,7 +208,8 @@ class Example:
         for nth, source in enumerate(self.sources):
             for axis, size in enumerate(source.tensor.shape):
                 # Any other axis of 1 may be there to be broadcast.
-                is_free = size > 1 or (nth == axis == 0 and len(source.tensor.shape) > 1)
+                has_name = any(source.site + axis in sites for sites in self.named_sites.values())
+                is_free = size > 1 or has_name or (nth == axis == 0 and len(source.tensor.shape) > 1)
                 kinds.append("follower" if source.is_ignored else "free" if is_free else "partner")
         axes = self.sizes[: len(kinds)]
         for site, key in self.counts.items():
@@ -218,7 +225,7 @@ class Example:
 
     def frozen_sites(self) -> set[int]:
         """Those of fixed tensors. And where a buffer has a size that nothing explains, those that it does not share."""
-        frozen = {site for source in self.sources if source.is_fixed for site in source.sites}
+        frozen = {site for source in self.sources if source.is_fixed for site in source.sites} | self.constant_sites
         moving = {site for steps in self.steps for site in steps}
         for source in self.sources:
             if source.is_ignored and any(site not in moving and self.sizes[site] > 1 for site in source.sites):
@@ -226,15 +233,15 @@ class Example:
         return frozen
 
     def accepts(self, sizes: Sequence[int], survey: Any = None) -> bool:
-        if len({sizes[site] for site in self.batch}) > 1:
+        if any(len({sizes[site] for site in sites}) > 1 for sites in (self.batch, *self.named_sites.values())):
             return False
         try:
             return self.subject.answer(self.call(self.resized(tuple(sizes), is_probe=True)), survey) is not None
         except ValueError:
             return False
 
-    def random(self, *parts: Any) -> Random:
-        return np.random.default_rng([self.seed, zlib.crc32(repr(parts).encode())])
+    def random(self, *parts: Any, draw: int = 0) -> Random:
+        return np.random.default_rng([self.seed, zlib.crc32(repr(parts).encode()), draw])
 
     def shape(self, nth: int, sizes: Shape) -> Shape:
         return tuple(sizes[site] for site in self.sources[nth].sites)
@@ -242,8 +249,8 @@ class Example:
     def elements(self, sizes: Shape) -> int:
         return sum(math.prod(self.shape(nth, sizes)) for nth in range(len(self.sources)))
 
-    def redrawn(self, nth: int, sizes: Shape, is_probe: bool = False) -> Operand:
-        source, shape, random = self.sources[nth], self.shape(nth, sizes), self.random(nth, sizes)
+    def redrawn(self, nth: int, sizes: Shape, is_probe: bool = False, draw: int = 0) -> Operand:
+        source, shape, random = self.sources[nth], self.shape(nth, sizes), self.random(nth, sizes, draw=draw)
         if source.meaning is not None and source.meaning.kind != "data":
             values = integers.draw(source.meaning, source.operand.values, shape, self.sizes, sizes, random)
         else:
@@ -261,23 +268,27 @@ class Example:
             )
         return replace(source.operand, values=values)
 
-    def resized(self, sizes: Shape, is_probe: bool = False) -> Draft:
+    def resized(self, sizes: Shape, is_probe: bool = False, draw: int = 0) -> Draft:
         """Raises ValueError if an integer input cannot be valid at these sizes."""
         moved, operands = {site for site, size in enumerate(sizes) if size != self.sizes[site]}, {}
         for nth, source in enumerate(self.sources):
-            if moved & {*source.sites, *(source.meaning.sites if source.meaning else ())}:
-                is_kept = source.is_structured
-                operands[nth] = self.rearranged(nth, sizes, moved) if is_kept else self.redrawn(nth, sizes, is_probe)
+            is_moved = bool(moved & {*source.sites, *(source.meaning.sites if source.meaning else ())})
+            if source.is_structured and is_moved:
+                operands[nth] = self.rearranged(nth, sizes, moved)
+            elif is_moved or (draw and not (source.is_fixed or source.is_structured)):
+                operands[nth] = self.redrawn(nth, sizes, is_probe, draw)
         return Draft(operands, {key: sizes[site] for site, key in self.counts.items() if site in moved})
 
     def draft(self, recipe: Recipe) -> Draft:
-        draft = self.resized(recipe.sizes)
+        draft = self.resized(recipe.sizes, draw=recipe.draw)
         for change in recipe.changes:
             draft = change.revise(draft) if change.revise else draft
             for nth in change.targets if change.edit else ():
                 assert change.edit is not None
                 operand = draft.operands.get(nth) or self.sources[nth].operand
-                draft = draft.with_operand(nth, change.edit(operand, self.random(change.words)))
+                draft = draft.with_operand(nth, change.edit(operand, self.random(change.words, draw=recipe.draw)))
+            if change.settle is not None:
+                draft = change.settle(draft)
         return draft
 
     def call(self, draft: Draft) -> Call:

@@ -10,10 +10,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lastbit._hunt.drafts import Change, Random, Shape, on_values
+from lastbit._hunt.drafts import Change, Draft, Random, Shape, on_values
 
-# With a repeated index these have no single answer.
+# With a repeated index these have one answer only if the values are equal, and their gradient has none.
 OVERWRITING = {"scatter", "index_put", "_index_put_impl", "index_copy", "put"}
+
+INDEXING = OVERWRITING | {"index", "index_select", "gather", "embedding", "index_add", "scatter_add", "scatter_reduce"}
 
 
 @dataclass(frozen=True)
@@ -138,11 +140,18 @@ def repeat_one(rows: Any, _: Random) -> None:
     rows.flat[places] = rows.flat[places[:1]]
 
 
+def without_gradients(draft: Draft) -> Draft:
+    return replace(draft, forward_only=True)
+
+
 def changes(nth: int, name: str, meaning: Meaning, example: Any, reached: set[str] | None) -> Iterator[Change]:
     """`reached` are the operators that the input reaches, if they are known."""
 
-    def change(words: str, edit: Callable[[Any, Random], Any], is_met: Callable[[Any], bool] | None = None) -> Change:
-        return Change("values", words, [nth], on_values(edit), is_met=is_met)
+    def change(
+        words: str, edit: Callable[[Any, Random], Any], is_met: Callable[[Any], bool] | None = None, family: str = ""
+    ) -> Change:
+        revise = without_gradients if family == "repeat" and OVERWRITING & (reached or set()) else None
+        return Change("values", words, [nth], on_values(edit), revise, is_met=is_met, families=(family or words,))
 
     if {"floor_divide", "remainder", "fmod", "div"} & (reached or set()) and nth == 0 and example.min() >= 0:
         yield change(f"{name} has both signs", lambda x, _: x - x.max() // 2)
@@ -161,15 +170,16 @@ def changes(nth: int, name: str, meaning: Meaning, example: Any, reached: set[st
         yield change(f"the segments in {name} are uneven", uneven)
         places = {"a": slice(1, 2), "the first": slice(1), "the last": slice(-1, None), "all but one": slice(1, None)}
         for words, which in places.items():
-            yield change(f"{words} segment in {name} is empty", emptied(which, is_cumulative, leading), has_empty)
+            yield change(
+                f"{words} segment in {name} is empty", emptied(which, is_cumulative, leading), has_empty, "empty"
+            )
     elif meaning.kind == "indices" and not meaning.is_range:
-        may_repeat = not meaning.distinct or (
-            example.ndim == 1 and bool(reached) and not OVERWRITING & (reached or set())
-        )
-        if may_repeat:
-            yield change(f"all indices in {name} are equal", lambda x, _: np.where(x < 0, x, x.max()))
-            yield change(f"all indices in {name} are 0", lambda x, _: np.minimum(x, 0))
-            yield change(f"an index in {name} repeats", repeat_one, lambda x: not is_distinct(x[x >= 0]))
+        # Rows without repeats, as a router's choices, are so by design.
+        is_lookup = meaning.distinct == "all" and bool(INDEXING & (reached or set())) and "eq" not in (reached or ())
+        if not meaning.distinct or is_lookup or (example.ndim == 1 and reached):
+            yield change(f"an index in {name} repeats", repeat_one, lambda x: not is_distinct(x[x >= 0]), "repeat")
+            yield change(f"all indices in {name} are equal", lambda x, _: np.where(x < 0, x, x.max()), None, "repeat")
+            yield change(f"all indices in {name} are 0", lambda x, _: np.minimum(x, 0), None, "repeat")
     elif meaning.kind == "amounts" and example.ndim <= 1 and example.min() > 0 and not meaning.distinct:
         yield change(f"the values in {name} are uneven", lambda x, random: random.integers(1, x.max() + 1, x.shape))
         yield change(f"a value in {name} is 1", lambda x, _: np.put(x, 0, min(1, x.max())))

@@ -6,26 +6,32 @@ import json
 import os
 import sys
 from collections import Counter
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from lastbit import _native
 from lastbit._api.results import Result
+from lastbit._call import limits
 from lastbit._call.autotuning import UNTUNED
+from lastbit._call.faults import DeviceFault
 from lastbit._hunt import source
-from lastbit._hunt.attempts import Attempt
+from lastbit._hunt.attempts import Attempt, Trial
 from lastbit._hunt.drafts import Recipe
+from lastbit._hunt.executor import Executor
+from lastbit._hunt.faults import Failure, Inquiry
 from lastbit._hunt.search import Search
-from lastbit._hunt.subject import Subject, quietly
+from lastbit._hunt.subject import Call, Subject, quietly
 
 MOST_LISTED = 4
 
+# The row of the decision table for a call whose judging a limit has ended.
+UNEXAMINED = "not_examined"
+
 
 @dataclass(frozen=True, repr=False)
-class HuntResult(Result):
-    """The worst verdict of a hunt. It is true if that passes, and prints as a short report."""
+class Fault(Result):
+    """One way in which a hunt made a kernel fail. A crash is `wrong`, and a hang `undecided`."""
 
     # The smallest failing call: its positional and its keyword arguments.
     inputs: Any = None
@@ -33,6 +39,14 @@ class HuntResult(Result):
     # What makes it fail, and Python source that makes the call.
     trigger: str | None = None
     test: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class HuntResult(Fault):
+    """The worst verdict of a hunt. It is true if that passes, and prints as a short report."""
+
+    # Each distinct fault, the worst first. The fields above are that one's.
+    faults: tuple[Fault, ...] = ()
     # How many calls of each kind got a verdict that counts.
     tried: Mapping[str, int] = field(default_factory=dict)
     # The calls that the kernel refused by raising.
@@ -41,8 +55,15 @@ class HuntResult(Result):
     notes: tuple[str, ...] = ()
     _record: Mapping[str, Any] = field(default_factory=dict)
 
+    def to_json(self) -> str:
+        """One object with `passed`, `verdict`, `reason`, `trigger`, `faults`, `tried`, `limits` and `notes`."""
+        story = self._record["impls"]["candidate"]["hunt"]
+        faults = [{**told, "verdict": own.verdict} for own, told in zip(self.faults, story["faults"], strict=True)]
+        names = ("passed", "verdict", "reason", "trigger", "tried", "limits", "notes")
+        return json.dumps({**{name: getattr(self, name) for name in names}, "faults": faults})
+
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes `results.jsonl`, the reports, and for a failure `test_hunted.py`."""
+        """Writes `results.jsonl`, the reports, and a test for each fault: `test_hunted.py` for the worst."""
         frameworks = (name for name in ("lastbit", "torch", "paddle") if name in sys.modules)
         versions = {name: str(sys.modules[name].__version__) for name in frameworks}
         record = {
@@ -55,11 +76,9 @@ class HuntResult(Result):
             **self._record,
         }
         record["run"] = {**record["run"], "versions": versions, "threads": os.cpu_count() or 1}
-        _native.write_report(os.fspath(folder), [json.dumps(record)])
-        if self.test is None:
-            Path(folder, "test_hunted.py").unlink(missing_ok=True)
-        else:
-            Path(folder, "test_hunted.py").write_text(self.test, encoding="utf-8")
+        names = ["test_hunted.py", *(f"test_hunted_fault_{nth + 2}.py" for nth in range(len(self.faults)))]
+        tests = [(name, fault.test.encode()) for name, fault in zip(names, self.faults, strict=False) if fault.test]
+        _native.write_report(os.fspath(folder), [json.dumps(record)], tests)
 
 
 class Plan(NamedTuple):
@@ -104,49 +123,117 @@ def grouped(search: Search, attempts: Mapping[Recipe, Attempt], status: str) -> 
     return lines
 
 
-def hunted(subject: Subject, example: Attempt, plan: Plan) -> Attempt:
-    """The worst attempt, with the story of the hunt in its record. `example` is the attempt on the user's call."""
-    if example.record.get("row") == "no_truth":
-        said = ["nothing was hunted, since the example has no truth"]
-        return Attempt("undecided", None, {**example.record, "hunt": {"notes": said, "summary": said}}, example.message)
-    with quietly(), UNTUNED:
-        search = Search(subject, plan.seed, plan.vary, plan.max_elements)
-        given, trigger, worst, smallest = Recipe(search.example.sizes), None, example, None
-        failure = None if example.verdict == "wrong" or not plan.tries else search.first_failure(plan.tries)
-        counted = dict(search.attempts)
-        search.attempts[given] = example
-        if example.status == "failed" and (failure is None or search.attempts[failure].verdict != "wrong"):
-            search.example.movable = search.example.movable if "shapes" in plan.vary else []
-            smallest, trigger = search.shrunk(given, example.verdict), "it is called as in the example"
-        elif failure is not None:
-            # The verdict is that of the larger call, whose elements tell more about the cause.
-            failure = search.plainest(search.essentials(failure))
-            worst, (smallest, trigger) = search.attempts[failure], search.explained(failure)
-        elif example.status == "passed":
-            passed = (found for found in counted.values() if found.status == "passed" and found.verdict == "rounded")
-            worst = example if example.verdict == "rounded" else next(passed, example)
-    story: dict[str, Any] = {"tried": dict(+search.tried), "limits": grouped(search, counted, "refused")}
-    story["notes"] = search.notes + [
-        f"the reference fails too on {line}" for line in grouped(search, counted, "shared")
-    ]
+class Found(NamedTuple):
+    """A fault: the attempt that tells most about it, its smallest call, and its entry in the record."""
+
+    attempt: Attempt
+    call: Call
+    entry: dict[str, Any]
+
+
+def cut_short(record: dict[str, Any], message: str, notes: list[str]) -> Attempt:
+    story = {"notes": notes, "summary": notes, "faults": []}
+    return Attempt("undecided", None, {**record, "hunt": story}, message)
+
+
+def out_of_time(limit: float | None) -> Attempt:
+    reason = f"nothing failed within the time limit of {limit:g} s, but the hunt was not finished"
+    return cut_short({"verdict": "undecided", "reason": reason}, f"undecided: {reason}", [])
+
+
+def is_beyond_memory(attempt: Attempt) -> bool:
+    return limits.for_core().memory is not None and attempt.record.get("row") == UNEXAMINED
+
+
+def look(search: Search, example: Attempt, plan: Plan) -> None:
+    given = Recipe(search.example.sizes)
+    search.attempts[given] = example
+    if example.status == "failed":
+        inquiry = Inquiry(search, given)
+        search.failures = [Failure(given, example, given, "it is called as in the example", lambda _: True)]
+    # A bug on the example is on every call like it.
+    if plan.tries and example.outcome not in ("wrong", "crashed", "timeout"):
+        search.hunt(plan.tries)
+    search.example.movable = search.example.movable if "shapes" in plan.vary else []
+    for nth, own in enumerate(search.failures):
+        if own.attempt is example:
+            search.failures[nth] = replace(own, smallest=inquiry.shrunk(given))
+    if plan.tries and not search.failures:
+        search.note_same_calls()
+
+
+def told(search: Search, failure: Failure, plan: Plan) -> Found:
+    call, record = search.attempts[failure.smallest].call, failure.attempt.record
+    assert call is not None
+    entry: dict[str, Any] = {name: record[name] for name in ("status", "verdict", "reason") if name in record}
+    entry |= {"trigger": failure.trigger, "call": search.example.describe(call)}
+    return Found(
+        failure.attempt, call, {**entry, "test": source.test_of(search.example, call, plan.names, plan.options)}
+    )
+
+
+def story_of(search: Search, found: list[Found], example: Attempt) -> dict[str, Any]:
+    tries = search.tries
+    story: dict[str, Any] = {"tried": dict(+search.tried), "limits": grouped(search, tries, "refused")}
+    shared = [f"the reference fails too on {line}" for line in grouped(search, tries, "shared")]
+    story["notes"], story["faults"] = [*dict.fromkeys(search.notes), *shared], [own.entry for own in found]
     summary = []
-    call = search.attempts[smallest].call if smallest else None
-    if call is not None and worst.call is not None:
-        story |= {"trigger": trigger, "call": search.example.describe(call)}
-        story["test"] = source.test_of(search.example, call, plan.names, plan.options)
-        summary.append(f"it fails when {trigger}")
-        summary += [] if worst is example else [f"the figures above are for {search.example.describe(worst.call)}"]
+    for worst in found[:1]:
+        story |= {name: worst.entry[name] for name in ("trigger", "call", "test")}
+        summary.append(f"it fails when {story['trigger']}")
+        if worst.attempt is not example and worst.attempt.call is not None and worst.attempt.verdict:
+            summary.append(f"the figures above are for {search.example.describe(worst.attempt.call)}")
         summary.append(f"the smallest failing call is {story['call']}")
-        if not plan.tries and smallest == given:
-            del story["call"]
-    if counted:
-        statuses = Counter[str](found.status for found in counted.values())
+    for attempt, _, entry in found[1:]:
+        verb = {"crashed": "also crashes", "timeout": "also hangs"}.get(attempt.outcome, f"is also {attempt.outcome}")
+        summary.append(f"it {verb} when {entry['trigger']}, as on {entry['call']}")
+    if tries:
+        statuses = Counter[str](own.status for own in tries.values())
         aside = {"refused": "refused", "invalid": "without one right answer", "undecided": "undecided"}
         others = ", ".join(f"{statuses[status]} {words}" for status, words in aside.items() if statuses[status])
         kinds = ", ".join(f"{count} {kind}" for kind, count in story["tried"].items())
         summary.append(f"other calls judged: {sum(story['tried'].values())}" + f" ({kinds})" * bool(kinds))
         summary[-1] += f"; not counted: {others}" * bool(others)
     summary += [f"it refuses {line}" for line in story["limits"][:MOST_LISTED]] + story["notes"]
+    return {**story, "summary": summary}
+
+
+def hunted(subject: Subject, given: Attempt | Callable[[Subject], Attempt], plan: Plan) -> tuple[Attempt, list[Found]]:
+    """The worst attempt, with the story of the hunt in its record, and the faults.
+
+    `given` is the attempt on the user's call, or makes it.
+    """
+    with quietly(), UNTUNED, Executor(subject, given) as executor:
+        executor.isolate()
+        example = executor.run(Trial(None, "the example")) if callable(given) else given
+        if example.record.get("row") == "no_truth" or not example.record:
+            record = example.record or {"verdict": "undecided", "reason": example.message or "the reference died"}
+            said = ["nothing was hunted, since the example could not be judged", *executor.notes]
+            return cut_short(record, example.message, said), []
+        search, unfinished = None, None
+        try:
+            search = Search(executor, plan.seed, plan.vary, plan.max_elements)
+            look(search, example, plan)
+        except limits.OutOfTime:
+            unfinished = out_of_time(limits.for_core().time)
+            executor.notes.append("the time limit ended the hunt")
+        except DeviceFault as fault:
+            earlier = search.failures if search else []
+            fault.places[:0] = [f"it fails when {own.trigger}; and then" for own in earlier[:1]]
+            raise
+        if search is None:
+            assert unfinished is not None
+            return (cut_short(example.record, example.message, []) if example.status == "failed" else unfinished), []
+        search.drop_chance_failures()
+        with limits.limited(None, None):
+            found = [told(search, own, plan) for own in sorted(search.failures, key=lambda own: own.rank)]
+    story = story_of(search, found, example)
+    if not plan.tries and found and found[0].call is example.call:
+        del story["call"]
+    attempts = [example, *search.tries.values()]
+    unfinished = unfinished or next(filter(is_beyond_memory, attempts), None)
+    rounded = (own for own in attempts if own.status == "passed" == example.status and own.verdict == "rounded")
+    worst = found[0].attempt if found else unfinished or next(rounded, example)
     # A pass is weak only if it is on the example too.
     record = {**worst.record, "weak": worst.record.get("weak", False) and example.record.get("weak", False)}
-    return Attempt(worst.status, call, {**record, "hunt": {**story, "summary": summary}}, worst.message)
+    return replace(worst, record={**record, "hunt": story}), found

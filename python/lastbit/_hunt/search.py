@@ -1,8 +1,9 @@
-"""The order of a hunt: the example, a control, the tries, and the way down to the smallest failure."""
+"""The order of a hunt: the example, a control, and the tries, which go on past each fault."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import itertools
 from collections import Counter
@@ -12,60 +13,60 @@ from typing import Any
 
 import numpy as np
 
-from lastbit._call.faults import noticing_faults
+from lastbit._call import limits
 from lastbit._call.modules import is_module
-from lastbit._hunt import settings, triggers, values
-from lastbit._hunt.attempts import Attempt, attempt
-from lastbit._hunt.drafts import Change, Draft, Recipe, Shape, values_of
+from lastbit._hunt import settings, values
+from lastbit._hunt.attempts import Attempt, Trial
+from lastbit._hunt.drafts import Change, Draft, Recipe, values_of
 from lastbit._hunt.example import Example
-from lastbit._hunt.shapes import HANDY, Shapes
-from lastbit._hunt.subject import Subject, surveyed
+from lastbit._hunt.executor import Executor
+from lastbit._hunt.faults import Failure, Inquiry
+from lastbit._hunt.shapes import Shapes
+from lastbit._hunt.subject import surveyed
 
 # A call that cannot be made smaller still gets this many tries, whatever they cost.
 FEWEST_TRIES = 32
-# The calls that shrinking and finding the trigger may take, beyond the tries.
-MOST_FOLLOW_UPS = 160
-# And those that test the trigger at other sizes.
-MOST_TRIGGER_TESTS = 64
-# After lost digits the hunt goes on for a bug, but each failure takes long to judge.
-MOST_LOSSY = 3
+# A failure takes long to judge. So a hunt ends after this many faults, or failures that only repeat one.
+MAX_FAULTS, MAX_REPEATS = 8, 12
+# Where digits are lost there may also be a bug, which is looked for until this many more calls have lost digits.
+MAX_LOSSY_REPEATS = 2
 
 
 class Search:
-    def __init__(self, subject: Subject, seed: int, vary: Collection[str], max_elements: int) -> None:
-        self.subject, self.vary, self.max_elements = subject, vary, max_elements
-        self.example = Example(subject, seed)
+    def __init__(self, executor: Executor, seed: int, vary: Collection[str], max_elements: int) -> None:
+        self.executor, self.subject, self.vary, self.max_elements = executor, executor.subject, vary, max_elements
+        self.example = Example(self.subject, seed, vary)
+        executor.use(self.example.call)
         self.shapes = Shapes(self.example, max_elements)
         self.has_nan = any(np.isnan(values_of(y)).any() for y in self.example.results if y.is_float)
         self.base = self.example.sizes
+        # Every call that was made, and those of them that are tries.
         self.attempts: dict[Recipe, Attempt] = {}
+        self.tries: dict[Recipe, Attempt] = {}
         self.tried: Counter[str] = Counter()
-        self.notes: list[str] = []
-        self.follow_ups = MOST_FOLLOW_UPS
+        self.notes = executor.notes
+        self.failures: list[Failure] = []
+        self.repeats: Counter[str] = Counter()
 
-    def on_draft(self, draft: Draft, changes: tuple[Change, ...] = (), thorough: bool = False) -> Attempt:
-        call = self.example.call(draft)
-        described = "; ".join([self.example.describe(call), *(change.words for change in changes[:3])])
-        self.subject.announce(described)
-        try:
-            with noticing_faults(f"in the hunt, on {described}"):
-                return attempt(self.subject, call, changes, self.has_nan, thorough)
-        except Exception as error:
-            raise RuntimeError(f"in the hunt, on {described}: {error}") from error
+    def on_draft(self, draft: Draft, recipe: Recipe | None = None, expects: str = "") -> Attempt:
+        recipe = recipe or Recipe(self.example.sizes)
+        changes, kinds = recipe.changes, {change.kind for change in recipe.changes}
+        described = "; ".join([self.example.describe(self.example.call(draft)), *(c.words for c in changes[:3])])
+        # An ignored parameter or scalar can hide under rounding, where only the whole method finds it.
+        is_subtle = recipe.sizes == self.base and kinds in ({"parameters"}, {"scalars"})
+        plants, is_extreme = frozenset(change.plants for change in changes), bool(kinds & {"values", "specials"})
+        trial = Trial(draft, described, plants, is_extreme, is_subtle or recipe.thorough, self.has_nan)
+        work = self.shapes.work(recipe.sizes) / max(self.shapes.work(self.example.sizes), 1)
+        return self.executor.run(trial, work, expects)
 
-    def run(self, recipe: Recipe) -> Attempt:
+    def run(self, recipe: Recipe, expects: str = "") -> Attempt:
         if recipe not in self.attempts:
             try:
                 draft = self.example.draft(recipe)
             except ValueError:
                 found = Attempt("invalid")
             else:
-                # An ignored parameter or scalar can hide under rounding, where only the whole method finds it.
-                is_subtle = recipe.sizes == self.base and {c.kind for c in recipe.changes} in (
-                    {"parameters"},
-                    {"scalars"},
-                )
-                found = self.on_draft(draft, recipe.changes, thorough=is_subtle)
+                found = self.on_draft(draft, recipe, expects)
             self.attempts[recipe] = found if found.status == "failed" else replace(found, call=None)
         return self.attempts[recipe]
 
@@ -118,37 +119,92 @@ class Search:
             if ours.names <= theirs.names:
                 self.notes.append("it makes the same PyTorch calls as the reference, so it may only be calling that")
 
-    def find_base(self) -> Recipe | None:
-        """Most tries are on a small call, if the kernel takes one. Returns one that fails."""
+    def find_base(self) -> None:
+        """Most tries are on a small call, if the kernel takes one."""
         movable = self.example.movable
         for dimensions in (
             movable,
             *([nth] for nth in sorted(movable, key=lambda nth: -self.shapes.size(self.base, nth))),
         ):
-            recipe = Recipe(self.shapes.handy(self.base, dimensions))
-            if recipe.sizes != self.base and recipe not in self.attempts:
+            recipe = Recipe(self.shapes.handy(self.base, [nth for nth in dimensions if nth in self.example.movable]))
+            if recipe.sizes != self.base and recipe not in self.attempts and not self.is_settled(recipe):
                 status = self.counted(recipe).status
-                if status == "failed":
-                    return recipe
                 self.base = recipe.sizes if status in ("passed", "undecided", "shared") else self.base
-        return None
 
     def counted(self, recipe: Recipe) -> Attempt:
         found, kinds = self.run(recipe), {change.kind for change in recipe.changes}
         kinds |= {"shapes"} if recipe.sizes != self.base else set()
         self.tried[kinds.pop() if len(kinds) == 1 else "mixed"] += found.status in ("passed", "failed")
+        self.tries[recipe] = found
+        if found.status == "failed":
+            self.examine(recipe, found.outcome)
         return found
 
-    def recipes(self) -> Iterator[Recipe]:
-        """Each kind of change in turn, so that few tries still cover them all; and mixtures."""
-        example, base, vary = self.example, self.base, self.vary
+    def brings(self, recipe: Recipe, failure: Failure) -> bool:
+        """Whether its sizes bring about what the fault needs, such as an empty segment."""
+        changes = failure.recipe.changes
+        if len(changes) != 1 or changes[0].is_met is None or not failure.covers(replace(recipe, changes=changes)):
+            return False
+        try:
+            operand = self.example.draft(recipe).operands.get(changes[0].targets[0])
+        except ValueError:
+            return False
+        return operand is not None and changes[0].is_met(operand.values)
+
+    def is_settled(self, recipe: Recipe) -> bool:
+        """Whether a known fault would make it fail, and so hide any other."""
+        covering = {own.attempt.outcome for own in self.failures if own.covers(recipe) or self.brings(recipe, own)}
+        return bool(covering - {"lossy"}) or (bool(covering) and self.repeats["lossy"] >= MAX_LOSSY_REPEATS)
+
+    def examine(self, recipe: Recipe, outcome: str) -> None:
+        """Adds the fault behind a failing call, unless it is known."""
+        inquiry = Inquiry(self, recipe)
+        alike = [own for own in self.failures if own.attempt.outcome == outcome]
+        if not any(own.covers(recipe) for own in alike):
+            # It stands if the time runs out.
+            self.failures.append(inquiry.unexplained(recipe))
+            recipe = inquiry.plainest(inquiry.essentials(recipe))
+            if not any(own.covers(recipe) or (not own.is_general and self.is_like(recipe, own)) for own in alike):
+                new = inquiry.explained(recipe)
+                if not any(
+                    new.trigger == own.trigger or (not new.is_general and self.is_like(recipe, own)) for own in alike
+                ):
+                    self.failures = [own for own in inquiry.earlier if not self.is_outdone(own, new)] + [new]
+                    if new.tie is not None:
+                        self.shapes.tie(*new.tie)
+                    return
+            self.failures.pop()
+        self.repeats[outcome] += 1
+
+    def moved(self, recipe: Recipe) -> set[int]:
+        size = self.shapes.size
+        return {nth for nth in self.example.movable if size(recipe.sizes, nth) != size(self.base, nth)}
+
+    def is_like(self, recipe: Recipe, old: Failure) -> bool:
+        """Where one of two failures has no rule, this decides whether they are taken for one fault."""
+        ours, theirs = self.moved(recipe), self.moved(old.recipe)
+        return old.has_changes_in(recipe) and (bool(ours & theirs) or ours == theirs)
+
+    def is_outdone(self, old: Failure, new: Failure) -> bool:
+        """Whether it is the same fault: one that loses digits before it overflows, or whose cause was not known."""
+        is_milder = old.attempt.outcome == "lossy" and bool(old.recipe.changes) and old.covers(new.recipe)
+        return is_milder or (old.attempt.outcome == new.attempt.outcome and new.covers(old.recipe))
+
+    @functools.cached_property
+    def singles(self) -> list[list[tuple[Change, ...]]]:
+        """The changes other than of sizes, in lists that take turns."""
+        example, vary = self.example, self.vary
         of_values = [change for change in values.changes(example) if change.kind in vary]
         makers = {"scalars": settings.scalars, "layouts": settings.layouts, "calls": settings.calls}
         singles: list[list[tuple[Change, ...]]] = [
             [(change,) for change in make(example)] for kind, make in makers.items() if kind in vary
         ]
         singles += [settings.parameters(example, self.notes)] if "parameters" in vary else []
-        singles += [[(change,) for change in of_values[half::2]] for half in (0, 1)]
+        return singles + [[(change,) for change in of_values[half::2]] for half in (0, 1)]
+
+    def recipes(self) -> Iterator[Recipe]:
+        """Each kind of change in turn, so that few tries still cover them all; and mixtures."""
+        example, base, singles = self.example, self.base, self.singles
         shapes = (Recipe(sizes) for sizes in self.shapes.singles(base) if sizes is not None)
         random = example.random("mixtures")
 
@@ -165,109 +221,35 @@ class Search:
         queues = [shapes, shapes, *((Recipe(base, changes) for changes in own) for own in singles), mixtures()]
         return (recipe for row in itertools.zip_longest(*queues) for recipe in row if recipe is not None)
 
-    def first_failure(self, tries: int) -> Recipe | None:
-        """The first `wrong` call, or else the first `lossy` one."""
+    def drop_chance_failures(self) -> None:
+        """A fault with a known cause may also show now and then without it."""
+        explained = {own.attempt.outcome for own in self.failures if own.is_general}
+        rare = [own for own in self.failures if own.is_by_chance and own.attempt.outcome in explained]
+        self.failures = [own for own in self.failures if not any(own is other for other in rare)]
+        self.notes += [f"it also fails, perhaps from the same fault, when {own.trigger}" for own in rare]
+
+    def hunt(self, tries: int) -> None:
         self.control()
         self.example.movable = self.example.movable if "shapes" in self.vary else []
         self.shapes.measure()
-        worst, work = self.find_base(), 0.0
-        for recipe in self.recipes() if worst is None or self.attempts[worst].verdict != "wrong" else ():
-            if sum(found.status == "failed" for found in self.attempts.values()) >= MOST_LOSSY:
-                break
-            if len(self.attempts) >= tries or (worst and self.attempts[worst].verdict == "wrong"):
-                break
-            if work > tries * self.max_elements and len(self.attempts) >= FEWEST_TRIES:
-                self.notes.append(
-                    f"the calls are large, so only {len(self.attempts)} were made; max_elements allows more"
-                )
-                break
-            # Once digits are lost, only a bug is worse, and more extreme values would show none.
-            is_more_of_it = worst and any(c.kind == "values" and c.edit and not c.plants for c in recipe.changes)
-            if recipe in self.attempts or recipe == Recipe(self.example.sizes) or is_more_of_it:
-                continue
-            work += self.shapes.work(recipe.sizes)
-            found = self.counted(recipe)
-            worst = recipe if found.status == "failed" and (worst is None or found.verdict == "wrong") else worst
-        if worst is None:
-            self.note_same_calls()
-        return worst
-
-    def follow_up(self, recipe: Recipe) -> Attempt:
-        if recipe in self.attempts or self.follow_ups <= 0:
-            return self.attempts.get(recipe, Attempt("undecided"))
-        found = self.run(recipe)
-        # A large call that does not pass takes as long to judge as many that do.
-        is_slow = found.record and found.status != "passed" and self.shapes.work(recipe.sizes) > 8 * HANDY
-        self.follow_ups -= 12 if is_slow else 1
-        return found
-
-    def essentials(self, recipe: Recipe) -> Recipe:
-        """Without the changes, and the sizes, that the failure does not need."""
-        verdict = self.attempts[recipe].verdict
-
-        def kept(simpler: Recipe) -> Recipe:
-            found = self.follow_up(simpler)
-            return simpler if (found.status, found.verdict) == ("failed", verdict) else recipe
-
-        recipe = kept(replace(recipe, sizes=self.base))
-        while len(recipe.changes) > 4:
-            count, half = len(recipe.changes), len(recipe.changes) // 2
-            for part in (recipe.changes[:half], recipe.changes[half:]):
-                recipe = kept(replace(recipe, changes=part)) if len(recipe.changes) == count else recipe
-            if len(recipe.changes) == count:
-                break
-        for change in recipe.changes[:16]:
-            recipe = kept(replace(recipe, changes=tuple(own for own in recipe.changes if own is not change)))
-        for dimension in self.example.movable:
-            usual = self.shapes.moved(recipe.sizes, dimension, self.shapes.size(self.base, dimension))
-            is_affordable = self.shapes.work(usual) <= max(4 * self.shapes.work(recipe.sizes), self.max_elements)
-            recipe = kept(replace(recipe, sizes=usual)) if is_affordable else recipe
-        return recipe
-
-    def plainest(self, recipe: Recipe) -> Recipe:
-        """Other sizes or values may bring an empty segment or a repeated index. That may be the cause."""
-        example, verdict = self.example, self.attempts[recipe].verdict
-        drafts = example.draft(recipe), example.resized(self.base)
-        for change in values.changes(example):
-            if change.is_met is None:
-                continue
-            (nth,) = change.targets
-            failing, usual = ((draft.operands.get(nth) or example.sources[nth].operand).values for draft in drafts)
-            if change.is_met(failing) and not change.is_met(usual):
-                rest = tuple(own for own in recipe.changes if own.kind != "values" or nth not in own.targets)
-                plain = Recipe(self.base, (*rest, change))
-                found = self.follow_up(plain)
-                is_alike = (found.status, found.verdict) == ("failed", verdict)
-                if is_alike and self.follow_up(Recipe(self.base, rest)).status == "passed":
-                    return plain
-        return recipe
-
-    def shrunk(self, recipe: Recipe, verdict: str) -> Recipe:
-        def fails(sizes: list[int]) -> bool:
-            found = self.follow_up(replace(recipe, sizes=tuple(sizes)))
-            return (found.status, found.verdict) == ("failed", verdict)
-
-        sizes: Shape = tuple(self.example.dimensions.shrink(recipe.sizes, self.example.movable, fails))
-        return replace(recipe, sizes=sizes)
-
-    def explained(self, recipe: Recipe) -> tuple[Recipe, str]:
-        """The smallest failing call, and what triggers the failure."""
-        smallest = self.shrunk(recipe, self.attempts[recipe].verdict)
-        probes = triggers.Probes(self.shapes, recipe, self.follow_up)
-        clauses = probes.clauses(self.base, smallest.sizes)
-        # The search for a limit may have met a smaller size that fails.
-        alike = (
-            own.sizes
-            for own, found in self.attempts.items()
-            if own.changes == recipe.changes and found.status == "failed"
-        )
-        least = replace(recipe, sizes=tuple(map(min, zip(*alike, strict=True))))
-        found = self.follow_up(least)
-        smallest = least if (found.status, found.verdict) == ("failed", self.attempts[recipe].verdict) else smallest
-        self.follow_ups = MOST_TRIGGER_TESTS
-        conditions = probes.tested(clauses, smallest.sizes)
-        if conditions is None or not (conditions or recipe.changes):
-            conditions = [f"the call is {self.example.describe(self.example.call(self.example.draft(recipe)))}"]
-        words = [change.words for change in recipe.changes]
-        words = words if len(words) <= 3 else [*words[:2], f"{len(words) - 2} more"]
-        return smallest, " and ".join(conditions + words)
+        self.find_base()
+        work, ties = 0.0, -1
+        # Sizes that the kernel takes to be equal then move together, which makes new calls of the earlier changes.
+        while ties < len(self.shapes.leaders):
+            ties = len(self.shapes.leaders)
+            for recipe in itertools.islice(self.recipes(), 8 * tries + 256):
+                if len(self.tries) >= tries or ties < len(self.shapes.leaders):
+                    break
+                if len(self.failures) >= MAX_FAULTS or self.repeats.total() >= MAX_REPEATS:
+                    self.notes.append(f"so many calls fail that the hunt ended after {len(self.tries)} tries")
+                    return
+                if work > tries * self.max_elements and len(self.tries) >= FEWEST_TRIES:
+                    self.notes.append(
+                        f"the calls are large, so only {len(self.tries)} were made; max_elements allows more"
+                    )
+                    return
+                if recipe not in self.tries and recipe != Recipe(self.example.sizes) and not self.is_settled(recipe):
+                    work += self.shapes.work(recipe.sizes)
+                    self.counted(recipe)
+        # The last try may have been cut short.
+        limits.pause("hunting")

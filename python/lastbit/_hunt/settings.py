@@ -14,7 +14,7 @@ from lastbit._call.effects import same_bits
 from lastbit._call.gradients import is_wanted
 from lastbit._call.modules import contents_of, is_module, state_of
 from lastbit._call.problem import native
-from lastbit._hunt.drafts import Change, Draft, Key
+from lastbit._hunt.drafts import Change, Draft, Key, Operand, Random
 from lastbit._hunt.example import Example
 from lastbit._hunt.subject import called_through, surroundings
 
@@ -34,9 +34,11 @@ def layouts_of(example: Example, nth: int) -> Iterator[Change]:
     axes, own = tuple(range(len(source.tensor.shape))), source.operand.layout
 
     def change(words: str, **fields: Any) -> Change:
-        return Change(
-            "layouts", f"{source.name} {words}", [nth], lambda x, _: replace(x, layout=replace(x.layout, **fields))
-        )
+        def edit(operand: Operand, _: Random) -> Operand:
+            return replace(operand, layout=replace(operand.layout, **fields))
+
+        family = "offset" if "offset" in fields else "strides"
+        return Change("layouts", f"{source.name} {words}", [nth], edit, families=(family,))
 
     if len(axes) > 1:
         yield change("is a slice of wider rows", gap=8)
@@ -53,8 +55,9 @@ def layouts_of(example: Example, nth: int) -> Iterator[Change]:
         yield change("has two outer axes swapped in memory", order=(*axes[:-3], axes[-2], axes[-3], axes[-1]))
     if len(axes) > 1:
         yield change("is a slice of rows that are one element wider", gap=1)
-    # The reference refuses to write to such a tensor, but it may ignore one that the kernel writes to.
-    if source.tensor.is_float and not (source.is_ignored or source.is_structured):
+    # A write to such a tensor has no meaning, and the reference may ignore one that the kernel writes to.
+    is_written = source.is_ignored or (example.survey is not None and nth in example.survey.written)
+    if source.tensor.is_float and not (is_written or source.is_structured):
         yield change("is expanded along its first axis", expanded=(0,))
 
 
@@ -73,7 +76,8 @@ def layouts(example: Example) -> list[Change]:
         wrappers = {kind: getattr(surroundings(), f"{kind}_upstream") for kind in ("transposed", "sliced", "expanded")}
         words = "the upstream gradient is {}"
         queues.append(
-            Change("layouts", words.format(kind), revise=revision(through=own)) for kind, own in wrappers.items()
+            Change("layouts", words.format(kind), revise=revision(through=own), families=("upstream",))
+            for kind, own in wrappers.items()
         )
     return [change for row in itertools.zip_longest(*queues) for change in row if change is not None]
 
@@ -108,7 +112,12 @@ def scalars(example: Example) -> list[Change]:
         if False in answers.values():
             accepted = [other for other, answer in answers.items() if answer is not None]
             revisions = {other: functools.partial(with_number, key, other) for other in accepted}
-            queues.append([Change("scalars", f"{name} is {other}", revise=own) for other, own in revisions.items()])
+            queues.append(
+                [
+                    Change("scalars", f"{name} is {other}", revise=own, families=(name,))
+                    for other, own in revisions.items()
+                ]
+            )
     return [change for row in itertools.zip_longest(*queues) for change in row if change is not None]
 
 
@@ -144,7 +153,8 @@ def parameters(example: Example, notes: list[str]) -> list[tuple[Change, ...]]:
 
     def change(name: str, words: str, factor: float) -> Change:
         words = f"the parameter {name} {words}" + ("" if name in partners else ", which the candidate does not have")
-        return Change("parameters", words, revise=functools.partial(with_parameter, (name, partners.get(name), factor)))
+        revise = functools.partial(with_parameter, (name, partners.get(name), factor))
+        return Change("parameters", words, revise=revise, families=(f"parameter {name}",))
 
     fresh = tuple(change(name, "is drawn afresh", 1.0) for name in names if name not in copied)
     larger = tuple(change(name, "is 4 times larger", 4.0) for name in names if name not in copied)

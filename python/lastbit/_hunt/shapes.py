@@ -27,6 +27,20 @@ class Shapes:
         # For each dimension, the power of it that the reference's memory grows with; and those that it loops over.
         self.powers: dict[int, int] = {}
         self.loops: set[int] = set()
+        # The dimensions that follow another, since the kernel has failed wherever the two differ.
+        self.leaders: dict[int, int] = {}
+
+    def tie(self, leader: int, follower: int) -> None:
+        self.leaders = {own: leader if old == follower else old for own, old in self.leaders.items()} | {
+            follower: leader
+        }
+        self.loops |= {leader} if follower in self.loops else set()
+        self.example.movable = [nth for nth in self.example.movable if nth != follower]
+
+    def tied(self, sizes: Shape) -> Shape:
+        for follower, leader in self.leaders.items():
+            sizes = tuple(self.example.dimensions.resized(sizes, follower, self.size(sizes, leader)) or sizes)
+        return sizes
 
     def size(self, sizes: Shape, dimension: int) -> int:
         return sizes[next(iter(self.example.steps[dimension]))]
@@ -35,7 +49,7 @@ class Shapes:
         return self.example.name_of_site(next(iter(self.example.steps[dimension])))
 
     def moved(self, sizes: Shape, dimension: int, target: int) -> Shape:
-        return tuple(self.example.dimensions.resized(sizes, dimension, target) or sizes)
+        return self.tied(tuple(self.example.dimensions.resized(sizes, dimension, target) or sizes))
 
     def measure(self) -> None:
         example, tiny = self.example, self.example.sizes
@@ -62,7 +76,7 @@ class Shapes:
         )
         ratios = (
             (max(self.size(sizes, nth), 1) / self.size(example.sizes, nth)) ** self.powers.get(nth, 1)
-            for nth in example.movable
+            for nth in (*example.movable, *self.leaders)
         )
         return max(example.elements(sizes), largest * math.prod(ratios))
 
@@ -112,7 +126,8 @@ class Shapes:
 
         def along(dimension: int) -> Iterator[Shape | None]:
             own, step = self.size(base, dimension), next(iter(example.steps[dimension].values()))
-            large = LARGE if innermost & set(example.steps[dimension]) else LARGE[:2]
+            group = [dimension, *(nth for nth, leader in self.leaders.items() if leader == dimension)]
+            large = LARGE if any(innermost & set(example.steps[nth]) for nth in group) else LARGE[:2]
             for target in (own + 1, 2 * own, own - step, own + 8, 3 * own, *SMALL, *large):
                 # A model without features is no model.
                 if target > 0 or (target == 0 and not set(example.steps[dimension]) & set(example.counts)):

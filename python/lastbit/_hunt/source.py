@@ -11,28 +11,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from lastbit._call.arguments import Arguments
+from lastbit._call.problem import native
 from lastbit._call.selection import entries_of
 from lastbit._call.signature import Role
 from lastbit._hunt.drafts import Layout, Operand, values_of
 from lastbit._hunt.example import Example
+from lastbit._hunt.literals import Code, Speller
 from lastbit._hunt.subject import Call, surroundings
 
 # A test spells out no more values than this.
 MOST_SPELT = 1 << 18
 
 
-class Code:
-    """Prints as it is."""
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-
-    def __repr__(self) -> str:
-        return self.text
-
-
 def identifier(name: Any, otherwise: str) -> str:
-    taken = ("torch", "np", "paddle", "lastbit", "inf", "nan", "partial")
+    taken = ("torch", "np", "paddle", "lastbit", "inf", "nan", "partial", "numpy", "types", "enum")
     is_usable = isinstance(name, str) and name.isidentifier() and not keyword.iskeyword(name) and name not in taken
     return name if is_usable else otherwise
 
@@ -100,12 +92,19 @@ def test_of(example: Example, call: Call, names: tuple[str, str], options: Mappi
         if gradient is not None:
             lines.append(f"{gradients[nth]} = {tensor_source(gradient, subject.framework, 'cpu')}")
     sides, helpers = list(names), []
+
+    def captured(tensor: Any) -> str:
+        own = native(tensor)
+        text = tensor_source(Operand(own.dtype, values_of(own), Layout()), subject.framework, "cpu")
+        return f"torch.nn.Parameter({text}, {tensor.requires_grad})" if type(tensor).__name__ == "Parameter" else text
+
+    speller = Speller(captured, {*names, *variables, "candidate", "reference"})
     if subject.conversion is not None:
         sides = ["candidate", "reference"]
         for side, name in zip(sides, names, strict=True):
             lines += [
                 f"torch.manual_seed({example.seed})",
-                f"{side} = {name}({', '.join(map(repr, call.init))}){subject.conversion}",
+                f"{side} = {speller.call(name, *call.init)}{subject.conversion}",
             ]
     if draft.parameters:
         helpers.append(surroundings().draw_parameters)
@@ -120,11 +119,11 @@ def test_of(example: Example, call: Call, names: tuple[str, str], options: Mappi
     options = {**options, "grad": False if draft.forward_only else subject.grad, "kwargs": dict(spelt.kwargs)}
     options |= {"outputs": outputs, "upstream": tuple(x and Code(gradients[n]) for n, x in enumerate(upstream))}
     given = "".join(
-        f", {name}={value!r}"
+        f", {name}={speller.spell(value)}"
         for name, value in options.items()
         if value not in (None, {}, (), []) and value is not (name in ("check_dtype", "reruns"))
     )
-    lines.append(f"lastbit.assert_accurate({', '.join(sides)}, {spelt.args!r}{given})")
+    lines.append(f"lastbit.assert_accurate({', '.join(sides)}, {speller.spell(tuple(spelt.args))}{given})")
     body = "\n".join(
         textwrap.fill(line, 116, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
         if "], " in line and "assert_accurate" not in line
@@ -134,5 +133,8 @@ def test_of(example: Example, call: Call, names: tuple[str, str], options: Mappi
     imports = ["from functools import partial"] * (draft.through is not None or draft.after_other_calls)
     imports += ["from math import inf, nan"] * bool(re.search(r"\b(inf|nan)\b", body))
     imports += ["import lastbit", {"numpy": "import numpy as np"}.get(subject.framework, f"import {subject.framework}")]
+    imports += sorted(speller.imports - set(imports))
+    imports += [f"# Define {name}, which was {what}" for name, what in speller.missing.items()]
     test = f"def test_hunted_call():\n{textwrap.indent(body, '    ')}\n"
-    return "\n\n\n".join(["\n".join(imports), *(quoted(helper).rstrip() for helper in helpers), test])
+    definitions = [text.rstrip() for text in (*map(quoted, helpers), *speller.definitions)]
+    return "\n\n\n".join(["\n".join(imports), *definitions, test])

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -61,6 +63,24 @@ class Subject:
     way: int | None = None
     outputs: Outputs = None
     has_own_upstream: bool = False
+    # For each tensor, the names of its axes if the caller has any. An axis without one keeps its size.
+    axis_names: Sequence[Sequence[str | None]] = ()
+    # Whether the calls may run in a copy of the process, and the seconds after which a run of the kernel hangs.
+    isolates: bool = True
+    timeout: float = math.inf
+    example_seconds: float = 0.0
+    # Whether another process names the call if this one dies.
+    is_supervised: bool = False
+    # Goes around each run of the candidate.
+    watch: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+
+    def watched(self, runner: Runner) -> Runner:
+        @contextlib.contextmanager
+        def surroundings() -> Iterator[None]:
+            with runner.surroundings(), self.watch():
+                yield
+
+        return replace(runner, surroundings=surroundings)
 
     @property
     def example(self) -> Call:
@@ -91,10 +111,11 @@ class Subject:
             return self.run_reference(call, survey)
         return None
 
-    def new_survey(self) -> Any:
+    def new_survey(self, module: str = "survey", kind: str = "Survey") -> Any:
         """None unless the reference is PyTorch's."""
         own = self.own(self.reference(self.init))
-        return importlib.import_module("lastbit._hunt.survey").Survey() if own and own.framework == "torch" else None
+        is_torch = own is not None and own.framework == "torch"
+        return getattr(importlib.import_module(f"lastbit._hunt.{module}"), kind)() if is_torch else None
 
     @contextlib.contextmanager
     def sides(self, call: Call) -> Iterator[tuple[Function, Function | str]]:
@@ -129,7 +150,10 @@ def surveyed(runner: Runner, inputs: Sequence[Tensor], survey: Any) -> list[Tens
         if survey is not None:
             survey.follow([tensors[source.input] for source in runner.signature.placement.sources])
             runner = replace(runner, intercepting=lambda: survey)
-        results = [native(y) for _, y in runner.forward(tensors).returned]
+        returned = [y for _, y in runner.forward(tensors).returned]
+        if hasattr(survey, "note_read"):
+            survey.note_read(returned)
+        results = [native(y) for y in returned]
         after = zip(inputs[: len(runner.signature.placement.members)], tensors, strict=False)
         return [y.copied() for y in results] + [native(x) for old, x in after if not same_bits(old, native(x))]
 

@@ -72,10 +72,14 @@ class Survey(Interceptor):
         # For each storage, the integer inputs whose values it holds; and for each of those, the values singled out.
         self.copies: dict[int, set[int]] = {}
         self.specials: dict[int, set[int]] = defaultdict(set)
+        # The inputs that are written to, and the storage of each.
+        self.written: set[int] = set()
+        self.homes: list[int] = []
         self.calls: list[str] = []
         self.largest = 0
 
     def follow(self, tensors: Sequence[Any]) -> None:
+        self.homes = [storage(tensor) for tensor in tensors]
         for nth, tensor in enumerate(tensors):
             for inputs in self.sources.setdefault(storage(tensor), (set(), set())):
                 inputs.add(nth)
@@ -106,6 +110,7 @@ class Survey(Interceptor):
         for nth in copied:
             self.specials[nth] |= special_integers(op, name, args, kwargs or {})
         for tensor in results:
+            self.written |= {nth for nth, home in enumerate(self.homes) if home == storage(tensor)}
             self.copies[storage(tensor)] = copied if name in COPYING else set()
             earlier = self.sources.get(storage(tensor), (set(), set())) if traits(op).writes else (set(), set())
             self.sources[storage(tensor)] = (reaching | earlier[0], (direct if name in PASSING else set()) | earlier[1])

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from lastbit._hunt import integers
+from lastbit._hunt import integers, unread, wide_integers
 from lastbit._hunt.drafts import Change, Draft, Random, on_values
 from lastbit._hunt.example import Example
 
@@ -79,25 +79,28 @@ def float_changes(example: Example, group: Sequence[int]) -> Iterator[Change]:
     name = " and ".join(source.name for source in sources)
     has, is_ = ("has", "is") if len(group) == 1 else ("have", "are")
 
-    def change(words: str, edit: Edit, plants: Any = None) -> Change:
+    def change(words: str, edit: Edit, families: str, plants: Any = None) -> Change:
         kind = "specials" if plants in ("nan", "infinity") else "values"
-        return Change(kind, f"{name} {words}", group, on_values(edit), plants=plants)
+        return Change(kind, f"{name} {words}", group, on_values(edit), plants=plants, families=tuple(families.split()))
 
     def enlarged(exponent: int) -> Change:
-        return change(f"{has} a largest magnitude between {2 ** (exponent - 1)} and {2**exponent}", scaled_to(exponent))
+        return change(
+            f"{has} a largest magnitude between {2 ** (exponent - 1)} and {2**exponent}", scaled_to(exponent), "large"
+        )
 
     def all_reach(operators: set[str]) -> bool:
         return survey is not None and all(survey.direct[nth] & operators for nth in group)
 
     low, high = min(source.sample[0] for source in sources), max(source.sample[-1] for source in sources)
     if all(source.sample.size == 1 for source in sources):
-        yield change(f"{is_} smaller", lambda x, _: x * 0.375 if x.any() else x + 0.375)
-        yield change(f"{is_} larger", lambda x, _: (1 + x) / 2 if 0 < high < 1 else x * 3)
+        yield change(f"{is_} smaller", lambda x, _: x * 0.375 if x.any() else x + 0.375, "other")
+        yield change(f"{is_} larger", lambda x, _: (1 + x) / 2 if 0 < high < 1 else x * 3, "other")
         return
     if low == high:
         yield change(
             f"{is_} not {low:g} everywhere",
             lambda x, random: x + (abs(low) or 1) * (random.random(x.shape) - 0.5 * bool(low)),
+            "other",
         )
         return
     kinks = sorted({kink for nth in group for kink in survey.kinks[nth]}) if survey else []
@@ -109,11 +112,11 @@ def float_changes(example: Example, group: Sequence[int]) -> Iterator[Change]:
     may_grow = is_free or not 0 <= low <= high <= 1
     is_half = any(source.tensor.dtype == "float16" for source in sources)
     if is_free and not low < 0 < high:
-        yield change(f"{has} both signs", lambda x, _: 4 * (x - x.mean()))
+        yield change(f"{has} both signs", lambda x, _: 4 * (x - x.mean()), "sign")
     if may_grow:
         yield enlarged(8)
     if is_free:
-        yield change(f"{is_} negative everywhere", lambda x, _: -np.abs(x) - (x.std() or 1))
+        yield change(f"{is_} negative everywhere", lambda x, _: -np.abs(x) - (x.std() or 1), "sign")
     # Logarithms of sums and scores may all have one sign by chance, but they are not multiplied.
     may_be_special = (
         is_free
@@ -122,38 +125,38 @@ def float_changes(example: Example, group: Sequence[int]) -> Iterator[Change]:
     )
     if survey is not None and may_be_special and not any("quantize" in survey.reached[nth] for nth in group):
         if all_reach(EXPONENTIALS | EXTREMES):
-            yield change(f"{has} some -inf", somewhere(-math.inf, 0.125), "infinity")
-            yield change(f"{has} a row of -inf", in_a_row(-math.inf), "infinity")
-            yield change(f"{has} a row that begins with -inf", in_a_row(-math.inf, 0.75), "infinity")
+            yield change(f"{has} some -inf", somewhere(-math.inf, 0.125), "-inf", "infinity")
+            yield change(f"{has} a row of -inf", in_a_row(-math.inf), "-inf", "infinity")
+            yield change(f"{has} a row that begins with -inf", in_a_row(-math.inf, 0.75), "-inf", "infinity")
         if all_reach(EXTREMES | CLAMPS):
-            yield change(f"{has} a NaN", somewhere(math.nan, 0), "nan")
+            yield change(f"{has} a NaN", somewhere(math.nan, 0), "nan", "nan")
         if all_reach(EXTREMES):
-            yield change(f"{has} a row of inf", in_a_row(math.inf), "infinity")
-    yield change(f"{has} only values below 0.002", scaled_to(-9))
+            yield change(f"{has} a row of inf", in_a_row(math.inf), "inf large", "infinity")
+    yield change(f"{has} only values below 0.002", scaled_to(-9), "small")
     if kinks:
         near = [kink * factor for factor in (1, 1 + 2**-6, 1 - 2**-6, 2) for kink in kinks]
         limits = ", ".join(f"{kink:g}" for kink in kinks[:4])
-        yield change(f"{has} values at and around {limits}", somewhere(near, 0.5), "ties")
-    yield change(f"{has} ties", ties, "ties")
+        yield change(f"{has} values at and around {limits}", somewhere(near, 0.5), "kinks ties", "ties")
+    yield change(f"{has} ties", ties, "ties", "ties")
     if is_free or 0 <= low <= high <= 1:
-        yield change(f"{has} a row of zeros", in_a_row(0.0), "ties")
-        yield change(f"{has} some zeros", somewhere([0.0, -0.0] if is_free else 0.0, 0.25), "ties")
+        yield change(f"{has} a row of zeros", in_a_row(0.0), "zeros ties small", "ties")
+        yield change(f"{has} some zeros", somewhere([0.0, -0.0] if is_free else 0.0, 0.25), "zeros ties", "ties")
     if is_free:
-        yield change(f"{has} a mean of 256 deviations", shifted_by(256))
-        yield change(f"{has} a mean of -256 deviations", shifted_by(-256))
+        yield change(f"{has} a mean of 256 deviations", shifted_by(256), "mean large")
+        yield change(f"{has} a mean of -256 deviations", shifted_by(-256), "mean large sign")
     if may_grow:
         yield enlarged(5)
-        yield change(f"{has} a large value at the end of each row", outlier(-1))
+        yield change(f"{has} a large value at the end of each row", outlier(-1), "large")
         yield enlarged(14 if is_half else 18)
-    yield change(f"{has} a row of equal values", in_a_row(None), "ties")
-    yield change(f"{has} ascending rows", lambda x, _: np.sort(x))
+    yield change(f"{has} a row of equal values", in_a_row(None), "ties mean", "ties")
+    yield change(f"{has} ascending rows", lambda x, _: np.sort(x), "order")
     if is_free:
-        yield change(f"{has} a mean of 8 deviations", shifted_by(8))
+        yield change(f"{has} a mean of 8 deviations", shifted_by(8), "mean")
     if may_grow:
-        yield change(f"{has} a large value at the start of each row", outlier(0))
+        yield change(f"{has} a large value at the start of each row", outlier(0), "large")
         yield enlarged(11)
     if not is_half:
-        yield change(f"{has} only values below 1e-6", scaled_to(-20))
+        yield change(f"{has} only values below 1e-6", scaled_to(-20), "small")
 
 
 def mask_changes(example: Example, nth: int) -> Iterator[Change]:
@@ -162,9 +165,16 @@ def mask_changes(example: Example, nth: int) -> Iterator[Change]:
         shown = bool(value) if source.tensor.dtype == "bool" else f"{value:g}"
         for words, share in (("is", 1.0), ("begins with", 0.75)):
             said = f"a row of {source.name} {words} {shown}{' throughout' * (share == 1)}"
-            yield Change("values", said, [nth], on_values(in_a_row(value, share)), plants="ties")
+            yield Change(
+                "values", said, [nth], on_values(in_a_row(value, share)), plants="ties", families=(f"all {shown}",)
+            )
         yield Change(
-            "values", f"{source.name} is {shown} everywhere", [nth], on_values(in_every_place(value)), plants="ties"
+            "values",
+            f"{source.name} is {shown} everywhere",
+            [nth],
+            on_values(in_every_place(value)),
+            plants="ties",
+            families=(f"all {shown}",),
         )
 
 
@@ -203,7 +213,9 @@ def special_changes(example: Example, nth: int) -> Iterator[Change]:
         shares = {f"a value in {source.name} is {value}": 0.0}
         shares |= {f"half the values in {source.name} are {value}": 0.5} if value < 0 or not meaning.distinct else {}
         for words, share in shares.items():
-            yield Change("values", words, [nth], revise=functools.partial(planted, value, share))
+            yield Change(
+                "values", words, [nth], revise=functools.partial(planted, value, share), families=(f"is {value}",)
+            )
 
 
 def changes(example: Example) -> list[Change]:
@@ -213,9 +225,10 @@ def changes(example: Example) -> list[Change]:
     for nth, source in enumerate(example.sources):
         if source.is_fixed or source.is_ignored or source.is_structured:
             continue
+        queues.append(unread.changes(example, nth))
         if source.meaning is not None and source.tensor.dtype in ("int32", "int64"):
             reached = example.survey and example.survey.reached[nth]
-            queues.append(special_changes(example, nth))
+            queues += [special_changes(example, nth), wide_integers.changes(example, nth)]
             queues.append(integers.changes(nth, source.name, source.meaning, source.operand.values, reached))
         elif source.is_discrete:
             queues.append(mask_changes(example, nth))

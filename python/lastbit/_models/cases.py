@@ -6,6 +6,7 @@ The original's code is written out as the ATen calls that it makes, and its weig
 from __future__ import annotations
 
 import contextlib
+import io
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,17 +48,16 @@ class Case:
     outputs: dict[str, torch.Tensor]
     flags: tuple[str, ...] = ()
 
-    def save(self, folder: Path) -> list[str]:
-        """Returns the arguments of the command that replays it."""
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "original.py").write_text(self.source, encoding="utf-8")
-        for name, tensors in (("constants", self.constants), ("inputs", self.inputs), ("port", self.outputs)):
-            torch.save(tensors, folder / f"{name}.pt")
+    def files(self) -> dict[str, bytes]:
         script = f'#!/bin/sh\ncd "$(dirname "$0")" && lastbit {" ".join(self.command(Path()))}\n'
-        (folder / "replay.sh").write_text(script, encoding="utf-8")
-        return self.command(folder)
+        files = {"original.py": self.source.encode(), "replay.sh": script.encode()}
+        for name, tensors in (("constants", self.constants), ("inputs", self.inputs), ("port", self.outputs)):
+            torch.save(tensors, content := io.BytesIO())
+            files[f"{name}.pt"] = content.getvalue()
+        return files
 
     def command(self, folder: Path) -> list[str]:
+        """The arguments of the command that replays it."""
         files = {"--reference": "original.py", "--inputs": "inputs.pt", "--output": "port.pt"}
         return ["judge", *(part for flag, name in files.items() for part in (flag, str(folder / name))), *self.flags]
 

@@ -78,8 +78,7 @@ def main(options: dict[str, Any]) -> int:
     port = port if os.path.isdir(port) else model_in(port, ("ModelNew", "Model"), file, seed)
     mapping, explain = dict(options["mapping"]), options["explain"]
     where = lastbit.locate(port, original, inputs, options["grad"], mapping=mapping, explain=explain)
-    where.save(options["out"])
-    print(f"{where!r}\n\nReport: {os.path.join(options['out'], 'report.html')}")
+    print(f"{where!r}\n\nReport: {where.save(options['out'])}")
     return int(not where.passed)
 
 

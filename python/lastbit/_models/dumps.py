@@ -14,12 +14,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from lastbit import _native
 from lastbit._call.arguments import Arguments
 from lastbit._models.calls import RETURNED, Call, described, named, split
 from lastbit._models.sides import Model, Side, is_within, joined
 from lastbit._models.values import Store, Stored, found, mapped
 
 KEY = re.compile(r"(?:Module|Cell)\.(?:(?P<path>.*)\.)?(?P<kind>[^.]+)\.forward\.\d+")
+
+# Module calls may nest this deep. A tensor's view may show this many bytes more than its file has.
+MAX_DEPTH = 128
+MAX_EXPANSION = 1 << 30
 
 
 def dump_file(folder: Path) -> Path:
@@ -33,8 +38,9 @@ def dump_file(folder: Path) -> Path:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    text = _native.dump_text(path)
     try:
-        contents = json.loads(path.read_text(encoding="utf-8"))
+        contents = json.loads(text)
     except ValueError as error:
         raise ValueError(f"{path}: {error}; a dump is complete only once its recorder has stopped") from None
     if not isinstance(contents, dict):
@@ -72,7 +78,8 @@ class Dump(Side):
     @staticmethod
     def holds_the_model(folder: Path) -> bool:
         """Whether the model's own call is recorded, and with it the inputs."""
-        keys = map(KEY.fullmatch, read_json(dump_file(folder)).get("data") or ())
+        data = read_json(dump_file(folder)).get("data")
+        keys = map(KEY.fullmatch, data if isinstance(data, dict) else ())
         return any(key is not None and not key["path"] for key in keys)
 
     def weight(self, name: str) -> torch.Tensor:
@@ -93,6 +100,8 @@ class Dump(Side):
 
         try:
             value = load()
+            if value.numel() * value.itemsize > path.stat().st_size + MAX_EXPANSION:
+                raise ValueError(f"its shape {list(value.shape)} is far larger than its file")
             digest = hashlib.sha256(value.reshape(-1).contiguous().view(torch.uint8).numpy().data).digest()
         except Exception as error:
             cause = "is missing" if isinstance(error, FileNotFoundError) else f"cannot be read: {described(error)}"
@@ -141,6 +150,7 @@ class Dump(Side):
         hierarchy = self.file.with_name("construct.json")
         parents = read_json(hierarchy) if hierarchy.is_file() else {}
         waiting: list[tuple[str, Call]] = []
+        depths = dict.fromkeys(calls, 1)
         for key, call in calls.items():
             while waiting:
                 inner, child = waiting[-1]
@@ -150,6 +160,9 @@ class Dump(Side):
                 if not (parent == key if isinstance(parent, str) and parent in calls else is_below):
                     break
                 call.children.insert(0, waiting.pop()[1])
+                depths[key] = max(depths[key], depths[inner] + 1)
+            if depths[key] > MAX_DEPTH:
+                raise ValueError(f"{self.file}: its module calls nest deeper than {MAX_DEPTH} levels")
             waiting.append((key, call))
         roots = [call for _, call in waiting if not call.path]
         if len(roots) > 1:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import re
-import shutil
 import sys
 from collections import Counter
 from dataclasses import dataclass, field
@@ -161,8 +161,8 @@ class ModelResult:
     def _repr_html_(self) -> str:
         return notebook_text(repr(self))
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes `results.jsonl`, the reports, and in `faults` a case for each fault that replays alone."""
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes `results.jsonl`, the reports, and in `faults` a case for each fault. Returns the page's path."""
         if not self.parts:
             raise ValueError("there is nothing to save: nothing was judged")
         seen: Counter[str] = Counter()
@@ -179,12 +179,15 @@ class ModelResult:
             records.append({**record, "run": run})
             if part._case is not None:
                 cases.append((records[-1], part._case))
-        for earlier in Path(folder).glob("faults/[0-9]*-*/replay.sh"):
-            shutil.rmtree(earlier.parent)
+        files = []
         for nth, (record, case) in enumerate(cases):
-            home = Path(folder, "faults", f"{nth + 1}-" + re.sub(r"[^\w.]+", "_", record["id"])[:100])
-            record["reproduce"] = case.save(home)
-        _native.write_report(os.fspath(folder), [json.dumps(record) for record in records])
+            name, own = f"{nth + 1}-" + re.sub(r"[^\w.]+", "_", record["id"])[:100], case.files()
+            # The files name each other, so they all go elsewhere if the user has edited one.
+            homes = (Path("faults", name + f"~{n}" * (n > 1)) for n in itertools.count(1))
+            home = next(x for x in homes if not any(_native.is_foreign(Path(folder, x, file)) for file in own))
+            files += [(str(home / file), content) for file, content in own.items()]
+            record["reproduce"] = case.command(Path(folder, home))
+        return _native.write_report(os.fspath(folder), [json.dumps(record) for record in records], files)
 
     def _announce(self) -> None:
         """Tells the pytest plugin of the part that decides."""

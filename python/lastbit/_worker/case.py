@@ -20,7 +20,7 @@ from lastbit._call.problem import Options, Problem, Reference, native, of_builti
 from lastbit._call.runner import Runner
 from lastbit._call.signature import Signature
 from lastbit._native import Refusal, Tensor
-from lastbit._worker import builtins, files, tasks
+from lastbit._worker import builtins, files, tasks, workloads
 
 Function = Callable[..., Any]
 
@@ -73,6 +73,8 @@ class PreparedCase:
         self.usual: dict[str, Any] = {}
         self.reference: Reference | None = None
         self.sample: Any = None
+        body = self.job["case"]["body"]
+        self.workload: dict[str, Any] | None = body.get("Workload") if isinstance(body, dict) else None
         # Set for a hunt's calls, if the reference ran on the CPU for the case itself.
         self.runs_on_cpu = False
         if self.settings["op"]:
@@ -95,6 +97,8 @@ class PreparedCase:
 
     def open_reference(self, path: str) -> None:
         task = files.load(path)
+        if self.workload:
+            self.arguments = workloads.arguments_of(self.workload, self.arguments, path, self.seed)
         self.init_inputs = files.seeded(self.seed, getattr(task, "get_init_inputs", tuple))
         model = self.model()
         if self.job["case"]["body"] == "Task" and tasks.dropouts_in(model):
@@ -120,7 +124,8 @@ class PreparedCase:
         return tasks.built(make, self.init_inputs, self.seed, self.drops, self.settings.get("cast"))
 
     def model(self) -> Any:
-        return self.built(files.member(self.job["reference"], "Model"))
+        path = self.job["reference"]
+        return files.member(path, "run") if self.workload else self.built(files.member(path, "Model"))
 
     def task_inputs(self, path: str) -> Any:
         if hasattr(files.load(path), "get_inputs") or not hasattr(files.load(path), "get_input_groups"):
@@ -200,9 +205,11 @@ class PreparedCase:
         """With its framework and device."""
         if spec["kind"] != "file":
             return self.own_kernel(spec["kind"], spec["device"]), spec["kind"], spec["device"]
-        function = files.member(spec["path"], spec["function"] or "ModelNew")
+        function = files.member(spec["path"], spec["function"] or ("run" if self.workload else "ModelNew"))
         if inspect.isclass(function):
             function = self.built(function)
+        if self.workload:
+            function = workloads.returning(function, self.workload)
         framework = (
             "torch" if is_module(function) else files.framework_of(spec["path"], "paddle" if self.api else "torch")
         )

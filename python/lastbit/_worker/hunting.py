@@ -21,7 +21,7 @@ from lastbit._hunt.drafts import KINDS
 from lastbit._hunt.results import Plan, hunted
 from lastbit._hunt.subject import Function, Subject
 from lastbit._native import Tensor
-from lastbit._worker import files
+from lastbit._worker import files, workloads
 from lastbit._worker.imports import imports
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ def subject_of(case: PreparedCase, spec: dict[str, Any], announce: Callable[[str
     adapter, given = _adapters.named(framework), [x for _, x in case.arguments.tensors()]
     tensors = [adapter.from_native(x, "cpu") if isinstance(x, Tensor) else x for x in given]
     tensors = given if framework == "numpy" else tensors
-    is_built = case.reference is not None and (spec["kind"] != "file" or is_module(first))
+    is_built = case.reference is not None and not case.workload and (spec["kind"] != "file" or is_module(first))
     make = files.member(path, "Model") if is_built else None
     imports().enter(own_file)
     return Subject(
@@ -115,6 +115,8 @@ def subject_of(case: PreparedCase, spec: dict[str, Any], announce: Callable[[str
         init_names=positional_names(make.__init__)[1:] if inspect.isclass(make) else (),
         conversion=(f".to(torch.{settings['cast']})" if settings.get("cast") else "") if is_built else None,
         announce=announce,
+        is_supervised=True,
+        axis_names=workloads.axis_names(case.workload, case.arguments) if case.workload else (),
     )
 
 
@@ -128,4 +130,4 @@ def hunt(case: PreparedCase, spec: dict[str, Any], example: dict[str, Any], trie
     )
     options = {"strict": settings["strict"], "precision": settings["precision"], "check_dtype": subject.check_dtype}
     plan = Plan(tries, case.seed, settings.get("vary") or KINDS, MAX_ELEMENTS, names, options)
-    return json.dumps(hunted(subject, with_verdict(subject.example, example, ""), plan).record)
+    return json.dumps(hunted(subject, with_verdict(subject.example, example, ""), plan)[0].record)

@@ -1,10 +1,12 @@
 //! Cases: calls without values, read one at a time from the formats in use.
 
 mod entries;
+mod expression;
 mod keys;
 pub mod npu;
 pub mod opinfo;
 pub mod paddle;
+pub mod workloads;
 
 use std::fmt;
 use std::io::{BufRead, Cursor, Read};
@@ -192,8 +194,21 @@ pub enum Body {
     Sample(opinfo::Sample),
     /// Saved tensors, and these attributes.
     Saved(Call),
+    /// From FlashInfer-Bench or SOL-ExecBench.
+    Workload(Box<workloads::Workload>),
     /// With the line and the cause.
     Invalid(String),
+}
+
+impl Body {
+    /// None if only Python knows its arguments.
+    pub fn call(&self) -> Option<&Call> {
+        match self {
+            Self::Call(call) | Self::Saved(call) => Some(call),
+            Self::Workload(workload) => Some(&workload.call),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -217,7 +232,7 @@ impl Case {
     /// The file and line, for a message.
     pub fn place(&self) -> String {
         match self.body {
-            Body::Call(_) => format!("{}:{}", self.path.display(), self.line),
+            Body::Call(_) | Body::Workload(_) => format!("{}:{}", self.path.display(), self.line),
             Body::Sample(ref sample) => format!("{}, {}", opinfo::NAME, sample.call()),
             _ => self.path.display().to_string(),
         }
@@ -226,6 +241,14 @@ impl Case {
 
 pub fn has_extension(path: &Path, extensions: &[&str]) -> bool {
     path.extension().is_some_and(|own| extensions.iter().any(|extension| own.eq_ignore_ascii_case(extension)))
+}
+
+/// Whether a file begins with a JSON object that has these keys.
+fn has_keys(path: &Path, keys: &[&str]) -> bool {
+    type Object = std::collections::HashMap<String, serde::de::IgnoredAny>;
+    let first = |text| serde_json::Deserializer::from_reader(text).into_iter::<Object>().next()?.ok();
+    let object = path.is_file().then(|| text::open(path).ok()).flatten().and_then(|text| first(text.take(16 << 20)));
+    object.is_some_and(|object| keys.iter().all(|key| object.contains_key(*key)))
 }
 
 /// The case files among some files and folders.
@@ -238,7 +261,15 @@ pub fn case_files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
                     .is_ok_and(|source| source.contains("def get_inputs") && source.contains("class Model("))
         };
         let is_results = path.with_file_name("results.jsonl").exists() || path.with_file_name("analysis.md").exists();
-        !is_results && (has_extension(path, &["json", "jsonl", "txt"]) || (has_extension(path, &["py"]) && is_task()))
+        // Of FlashInfer-Bench and SOL-ExecBench only the workloads are cases, not solutions, traces or settings.
+        let is_companion = || {
+            has_extension(path, &["json", "jsonl"])
+                && ([path, &path.with_file_name("definition.json")].iter().any(|own| workloads::is_definition(own))
+                    || has_keys(path, &["definition"]))
+                && workloads::definition_of(path).is_none()
+        };
+        let is_text = has_extension(path, &["json", "jsonl", "txt"]);
+        !is_results && ((is_text && !is_companion()) || (has_extension(path, &["py"]) && is_task()))
     };
     let mut files = Vec::new();
     for path in paths {
@@ -250,6 +281,8 @@ pub fn case_files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
             let found: Vec<PathBuf> = Tree::of(path)?.files.into_iter().filter(is_case_file).collect();
             ensure!(!found.is_empty(), "{}: the folder holds no case file", path.display());
             files.extend(found);
+        } else if workloads::is_definition(path) {
+            files.push(workloads::workloads_of(path)?);
         } else {
             files.push(path.clone());
         }
@@ -279,6 +312,9 @@ fn tasks_in(path: &Path) -> Result<usize> {
 }
 
 pub fn read(path: &Path) -> Result<Box<dyn Iterator<Item = Case> + '_>> {
+    if let Some(definition) = workloads::definition_of(path) {
+        return Ok(Box::new(workloads::cases(path, &definition)?));
+    }
     let mut reader = text::open(path)?;
     let mut start = Vec::new();
     in_file(path, reader.by_ref().take(16).read_to_end(&mut start))?;

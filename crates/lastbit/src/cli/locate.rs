@@ -2,11 +2,11 @@
 
 use std::process::{Command, Stdio};
 
-use lastbit_core::{Error, Result, bail, ensure};
+use lastbit_core::{Error, Result, bail};
 
 use super::options::Locate;
 use super::run::{Environment, default_folder};
-use crate::sweep::store::{Existing, FILE_NAME};
+use crate::sweep::store::{Existing, ensure_usable};
 use crate::text::in_file;
 
 /// What the package adds to its exit status, to tell it from Python's own failures.
@@ -18,12 +18,7 @@ pub fn locate(mut options: Locate, environment: Environment) -> Result<u8> {
     }
     let existing = if options.overwrite { Existing::Overwrite } else { Existing::Refuse };
     let folder = options.out.get_or_insert_with(|| default_folder(existing));
-    let is_taken = folder.join(FILE_NAME).metadata().is_ok_and(|file| file.len() > 0);
-    ensure!(
-        options.overwrite || !is_taken,
-        "{} holds results already: add --overwrite, or choose another --out",
-        folder.display()
-    );
+    ensure_usable(folder, existing)?;
     let (python, request) =
         (&environment.python, serde_json::to_string(&options).map_err(|e| Error::System(e.to_string()))?);
     let advice = "This needs the lastbit Python package and PyTorch; LASTBIT_PYTHON names the Python that has them.";

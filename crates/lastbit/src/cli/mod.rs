@@ -28,7 +28,7 @@ fn print(text: &str) {
     let _ = std::io::stdout().lock().write_all(text.as_bytes());
 }
 
-fn warn(text: &str) {
+pub(crate) fn warn(text: &str) {
     let _ = writeln!(std::io::stderr(), "lastbit: {}", report::printable(text));
 }
 
@@ -46,9 +46,9 @@ fn execute(command: Command, environment: run::Environment) -> Result<u8> {
         Command::Locate(options) => locate::locate(options, environment),
         Command::Diff(options) => diff::diff(&options),
         Command::Report { folder, baseline: Some(baseline) } => {
-            let (text, has_regression) = report::baseline::compare(&folder, &baseline)?;
+            let (text, status) = report::baseline::compare(&folder, &baseline)?;
             print(&text);
-            Ok(has_regression.into())
+            Ok(status)
         }
         Command::Report { folder, baseline: None } => {
             let summary = report::render(&folder)?;

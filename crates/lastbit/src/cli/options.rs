@@ -130,14 +130,17 @@ pub struct Judging {
     /// Replace the results in the folder
     #[arg(long)]
     pub overwrite: bool,
+    /// Print one JSON object with a status for each case and implementation, in place of the summary
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Args, Clone, Default)]
 pub struct Sweep {
-    /// JSON case files, Paddle config files, KernelBench tasks, folders of them, or `opinfo` for PyTorch's own operator database
+    /// JSON case files, Paddle config files, KernelBench tasks, definitions or workloads of FlashInfer-Bench and SOL-ExecBench, folders of them, or `opinfo` for PyTorch's own operator database
     #[arg(value_name = "CASES")]
     pub cases: Vec<PathBuf>,
-    /// torch[:DEVICE|:compile], paddle[:DEVICE][:FLAG=VALUE], lastbit[:compatible], plan:NAME, FILE.py or FILE.py:function
+    /// torch[:DEVICE|:compile], paddle[:DEVICE][:FLAG=VALUE], lastbit[:compatible], plan:NAME, FILE.py, FILE.py:function or SOLUTION.json
     #[arg(long = "impl", value_name = "[NAME=]SPEC")]
     pub implementations: Vec<String>,
     /// Fills the first float tensor: normal, normal(MEAN,STD), uniform(LOW,HIGH), shifted, small, large, ones, ties, special, npu-benchmark or all

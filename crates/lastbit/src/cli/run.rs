@@ -15,13 +15,15 @@ use super::options::{self, Filter, Saved, Sweep};
 use super::sources::labels;
 use super::workers::{pool, total_memory};
 use crate::cases::opinfo;
+use crate::cases::workloads::{self, Definition};
 use crate::cases::{self, Argument, Body, Call, Case, Value, npu};
+use crate::implementations::solution::{self, Solution};
 use crate::implementations::{Named, Spec, split_name, stem};
-use crate::job::{Job, Mode, Settings};
+use crate::job::{Job, Mode, Settings, folder_name};
 use crate::record::Run;
 use crate::report;
 use crate::rules::Rule;
-use crate::sweep::store::{Existing, Store};
+use crate::sweep::store::{Existing, SOURCES, Store};
 use crate::sweep::{devices, helpers};
 use crate::text::{self, in_file};
 
@@ -61,7 +63,7 @@ struct Agenda {
 impl Agenda {
     /// Offers each job in turn, until one is declined. Cases are read as they are needed.
     fn each_job(&self, offer: &mut dyn FnMut(Job) -> bool) -> Result<()> {
-        let (mut ordinal, mut unmet) = (0, self.filter.only.clone());
+        let (mut ordinal, mut unmet) = (0, self.filter.clone());
         for Source { path, name, label, reference, saved, listed } in &self.sources {
             let one =
                 |body| Box::new(std::iter::once(Case::whole_file(path, body))) as Box<dyn Iterator<Item = Case> + '_>;
@@ -73,7 +75,10 @@ impl Agenda {
             let is_unreadable = cases.is_err();
             for case in cases.unwrap_or_else(|cause| one(Body::Invalid(cause.to_string()))) {
                 ordinal += 1;
-                unmet.retain(|range| !is_unreadable && !range.contains(&case.number));
+                unmet.tick_off(&case);
+                if is_unreadable {
+                    unmet = Filter::default();
+                }
                 if !is_unreadable && !self.filter.takes(&case, ordinal) {
                     continue;
                 }
@@ -120,7 +125,28 @@ impl Agenda {
                 }
             }
         }
-        unmet.first().map_or(Ok(()), |range| bail!("--only: there is no case {}", range.start()))
+        unmet.ensure_all_met()
+    }
+
+    /// Writes the code inside definitions and solutions to files, which is what the workers load.
+    fn unpack(&mut self, folder: &Path) -> Result<()> {
+        for Source { name, reference, .. } in &mut self.sources {
+            // One that cannot be read is reported with its cases.
+            if let Some(path) = reference.as_mut().filter(|path| cases::has_extension(path, &["json"]))
+                && let Ok(definition) = Definition::read(path)
+            {
+                *path = folder.join("definitions").join(folder_name(name)).join("reference.py");
+                solution::unpack_file(path, &definition.reference)?;
+            }
+        }
+        for Named { name, spec } in &mut self.template.implementations {
+            if let Spec::File { path, .. } = spec
+                && cases::has_extension(path, &["json"])
+            {
+                *path = Solution::unpack(path, &folder.join("solutions").join(folder_name(name)))?;
+            }
+        }
+        Ok(())
     }
 
     /// A digest of all that decides a record. Filters are left out, so a run may resume with more cases.
@@ -191,9 +217,20 @@ fn sources(sweep: &Sweep, saved: &Saved, python: &Path) -> Result<Vec<Source>> {
     let source = |(label, path): (String, PathBuf)| {
         text::absolute(&path)?;
         let sibling = Some(path.with_extension("py")).filter(|sibling| sweep.judging.op.is_none() && sibling.is_file());
+        let definition = workloads::definition_of(&path);
+        ensure!(
+            definition.is_none() || (reference.is_none() && sweep.judging.op.is_none()),
+            "{}: its definition says what is right, so it takes no --op or --reference",
+            path.display()
+        );
+        // Every workload file of SOL-ExecBench has the same name.
+        let is_plain = definition.as_ref().is_some_and(|own| own.ends_with("definition.json"));
+        let home = text::absolute(&path)?.parent().and_then(Path::file_name).map(|name| name.display().to_string());
+        let name = home.filter(|_| is_plain).unwrap_or_else(|| stem(&path));
+        let sibling = definition.or(sibling);
         let reference = reference.clone().or(sibling.as_deref().map(absolute).transpose()?);
         let listed = opinfo::is_named_by(&path).then(|| opinfo::cases(python)).transpose()?;
-        Ok(Source { name: distinct(&stem(&path), &mut names), label, path, reference, saved: None, listed })
+        Ok(Source { name: distinct(&name, &mut names), label, path, reference, saved: None, listed })
     };
     labels(&paths).into_iter().zip(paths).map(source).collect()
 }
@@ -318,6 +355,7 @@ pub fn run(sweep: Sweep, saved: Saved, mode: Mode, environment: Environment) -> 
     )?;
     let mut store;
     (store, agenda.done) = Store::open(&folder, existing, &run.fingerprint)?;
+    agenda.unpack(&text::absolute(&folder)?.join(SOURCES))?;
     // The filters may have changed, and then the records at hand must not stand in for cases that never run.
     if !agenda.done.is_empty() {
         run.planned = agenda.done.len();
@@ -373,6 +411,9 @@ pub fn run(sweep: Sweep, saved: Saved, mode: Mode, environment: Environment) -> 
         return Ok(INTERRUPTED);
     }
     let summary = report::render(&folder)?;
-    super::print(&report::terminal::text(&summary, (!is_transient).then_some(&folder)));
+    super::print(&match sweep.judging.json {
+        true => format!("{:#}\n", report::json::object(&folder, &summary)?),
+        false => report::terminal::text(&summary, (!is_transient).then_some(&folder)),
+    });
     Ok(summary.exit_status())
 }

@@ -1,6 +1,7 @@
 //! The tensors of every file below a folder, named by their paths, and the files that were left out.
 
 use std::collections::{BTreeSet, HashMap};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
@@ -156,13 +157,21 @@ pub(super) fn read(folder: &Path, hints: &Hints) -> Result<Contents> {
                 omit(file, "no tensor was found in it", false)
             }
             Ok(Some(contents)) => members.push(Member { path: below(file), contents }),
+            Ok(None) if holds_numbers_as_text(file) => omit(file, "it holds numbers as text, which are not read", true),
             Ok(None) => omit(file, "it is in no known tensor format", has_extension(file, OF_TENSORS)),
             Err(cause) if has_extension(file, READABLE) => return in_file(file, Err(cause)),
             Err(cause) => omit(file, &cause.to_string(), true),
         }
         shards_missing_beside(file).iter().for_each(|shard| omit(shard, "an index names it, but it is missing", true));
     }
-    tree.hidden.iter().for_each(|path| omit(path, "it is hidden", false));
+    for path in &tree.hidden {
+        let files = if path.is_dir() { Tree::of(path).unwrap_or_default().files } else { vec![path.clone()] };
+        let unread: Vec<&PathBuf> = files.iter().filter(|file| is_tensor_file(file)).collect();
+        unread.iter().for_each(|file| omit(file, "it is hidden", true));
+        if unread.is_empty() {
+            omit(path, "it is hidden", false);
+        }
+    }
     all.omitted.extend(missing_shards(&members));
 
     let mut uses: HashMap<String, usize> = HashMap::new();
@@ -190,6 +199,37 @@ pub(super) fn read(folder: &Path, hints: &Hints) -> Result<Contents> {
 
 fn regular(path: &Path) -> Option<Bytes> {
     path.is_file().then(|| Bytes::open(path).ok()).flatten()
+}
+
+fn is_tensor_file(path: &Path) -> bool {
+    let is_known = |bytes: Bytes| matches!(Format::of(bytes.as_ref(), path, &Hints::default()), Ok(Some(_)));
+    // macOS leaves a `._NAME` beside each file that it copies.
+    let is_sidecar = path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"._"));
+    !is_sidecar && has_extension(path, READABLE) && (has_extension(path, RAW) || regular(path).is_some_and(is_known))
+}
+
+/// Whether most words at the start of a file are numbers, as from `savetxt`, in a CSV file or in a JSON array.
+fn holds_numbers_as_text(path: &Path) -> bool {
+    let mut start = Vec::new();
+    if path.is_file() && !has_extension(path, &["log"]) {
+        let _ = crate::text::open(path).map(|text| text.take(1 << 16).read_to_end(&mut start));
+    }
+    let is_number = |word: &str| {
+        let word = word.trim_matches('"');
+        let is_hexadecimal = word.strip_prefix("0x").is_some_and(|digits| u64::from_str_radix(digits, 16).is_ok());
+        is_hexadecimal || word.parse::<f64>().is_ok() || (word.ends_with('j') && word.contains(['+', '-']))
+    };
+    let text = String::from_utf8_lossy(&start);
+    let share_in = |text: &str| {
+        let words = text.split(|c: char| c.is_whitespace() || ",;:[](){}".contains(c)).filter(|word| !word.is_empty());
+        let (numbers, all) = words.fold((0, 0), |(numbers, all), word| (numbers + u32::from(is_number(word)), all + 1));
+        f64::from(numbers) / f64::from(all)
+    };
+    let is_from_a_terminal = start.contains(&0x1b);
+    // The first line may name the columns.
+    !is_binary(&start)
+        && !is_from_a_terminal
+        && (share_in(&text) > 0.65 || text.split_once('\n').is_some_and(|(_, rest)| share_in(rest) > 0.9))
 }
 
 /// Whether two files have the same bytes.

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use lastbit_core::{DType, Error, Result, Tensor, bail};
+use lastbit_core::{DType, Error, Result, Tensor, bail, ensure};
 use serde_json::{Map, Value};
 
 use super::{Contents, Hints, Omission};
@@ -10,6 +10,11 @@ use crate::text::{self, in_file};
 use crate::tree::Tree;
 
 const FILE_NAME: &str = "dump.json";
+
+/// The limits on a dump's JSON files: their bytes, their nesting, and the bytes of a tensor's name.
+const LONGEST: u64 = 1 << 30;
+const DEEPEST: usize = 64;
+const LONGEST_NAME: usize = 4096;
 
 /// A call's fields in the order that their tensors arise. Any other holds a parameter's gradient.
 const FIELDS: [(&str, &str); 5] = [
@@ -26,6 +31,28 @@ pub struct Dump {
     entries: Vec<(String, Map<String, Value>)>,
 }
 
+fn ensure_shallow(text: &str) -> Result<()> {
+    let (mut depth, mut in_string, mut escaped) = (0usize, false, false);
+    for byte in text.bytes() {
+        match byte {
+            _ if escaped => escaped = false,
+            b'\\' => escaped = in_string,
+            b'"' => in_string = !in_string,
+            b'[' | b'{' if !in_string => depth += 1,
+            b']' | b'}' if !in_string => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        ensure!(depth <= DEEPEST, TooLarge: "it nests deeper than {DEEPEST} levels");
+    }
+    Ok(())
+}
+
+/// The text of one of a dump's JSON files, if it is within the limits.
+pub fn text_of(path: &Path) -> Result<String> {
+    let text = text::read_up_to(path, LONGEST)?;
+    in_file(path, ensure_shallow(&text)).map(|()| text)
+}
+
 /// Python writes `NaN` and `Infinity` bare, which is no JSON. This makes strings of them.
 fn with_quoted_specials(text: &str) -> String {
     let (mut quoted, mut rest, mut in_string) = (String::new(), text, false);
@@ -40,19 +67,21 @@ fn with_quoted_specials(text: &str) -> String {
     quoted
 }
 
-fn collect(name: String, value: &Value, entries: &mut Vec<(String, Map<String, Value>)>) {
+fn collect(name: String, value: &Value, entries: &mut Vec<(String, Map<String, Value>)>) -> Result<()> {
+    ensure!(name.len() <= LONGEST_NAME, TooLarge: "the name {name:.40}... is longer than {LONGEST_NAME} bytes");
     match value {
         Value::Object(fields) => match fields.get("type").and_then(Value::as_str) {
             // Also a subclass, such as `DTensor`.
             Some(kind) if kind.ends_with("Tensor") => entries.push((name, fields.clone())),
             Some(_) => {}
-            None => fields.iter().for_each(|(key, item)| collect(format!("{name}.{key}"), item, entries)),
+            None => fields.iter().try_for_each(|(key, item)| collect(format!("{name}.{key}"), item, entries))?,
         },
         Value::Array(items) => {
-            items.iter().enumerate().for_each(|(nth, item)| collect(format!("{name}.{nth}"), item, entries))
+            items.iter().enumerate().try_for_each(|(nth, item)| collect(format!("{name}.{nth}"), item, entries))?
         }
         _ => {}
     }
+    Ok(())
 }
 
 fn file_of(entry: &Map<String, Value>) -> Option<&std::ffi::OsStr> {
@@ -83,20 +112,24 @@ impl Dump {
                 bail!("{} holds {count} dumps: name one, such as {}", path.display(), example.display())
             }
         };
-        let json: Value = in_file(file, serde_json::from_str(&with_quoted_specials(&text::read(file)?)))?;
-        let calls = json.get("data").and_then(Value::as_object);
-        let calls =
-            calls.ok_or_else(|| Error::Invalid(format!("{}: it has no object named \"data\"", file.display())))?;
+        in_file(file, Self::parse(&text_of(file)?, file.with_file_name("dump_tensor_data"))).map(Some)
+    }
+
+    /// The text of `dump.json`, whose tensors lie in `folder`.
+    pub fn parse(text: &str, folder: PathBuf) -> Result<Self> {
+        let json: Value =
+            serde_json::from_str(&with_quoted_specials(text)).map_err(|cause| Error::Invalid(cause.to_string()))?;
+        let Some(calls) = json.get("data").and_then(Value::as_object) else { bail!("it has no object named \"data\"") };
         let mut entries = Vec::new();
         for (key, call) in calls {
             let Some(fields) = call.as_object() else { continue };
             let known = FIELDS.iter().filter_map(|(field, label)| Some((*label, fields.get(*field)?)));
             let others = fields.iter().filter(|(field, _)| FIELDS.iter().all(|(known, _)| known != field));
             for (label, value) in known.chain(others.map(|(field, value)| (&field[..], value))) {
-                collect(format!("{key}.{label}"), value, &mut entries);
+                collect(format!("{key}.{label}"), value, &mut entries)?;
             }
         }
-        Ok(Some(Self { folder: file.with_file_name("dump_tensor_data"), entries }))
+        Ok(Self { folder, entries })
     }
 
     /// Whether it holds more than each tensor's statistics.

@@ -10,7 +10,7 @@ use lastbit_core::{DType, Error, Result, Tensor, bail, ensure};
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 
 use super::{Bytes, Contents, Omission, byte_count};
-use crate::atomic;
+use crate::owned;
 use crate::text::in_file;
 
 /// The limit of the format's own library.
@@ -118,7 +118,7 @@ pub fn write<'a>(
     // The widest go first, so that each is aligned.
     tensors.sort_by_key(|(_, tensor)| std::cmp::Reverse(tensor.dtype().size()));
     let header = in_file(path, header(&tensors, metadata))?;
-    atomic::write_with(path, |file| {
+    owned::write_with(path, |file| {
         file.write_all(&(header.len() as u64).to_le_bytes())?;
         file.write_all(&header)?;
         tensors.iter().try_for_each(|(_, tensor)| {
@@ -127,4 +127,5 @@ pub fn write<'a>(
                 .try_for_each(|start| file.write_all(&tensor.bytes(start, (tensor.count() - start).min(1 << 20))))
         })
     })
+    .map(drop)
 }

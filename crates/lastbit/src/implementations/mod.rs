@@ -1,6 +1,7 @@
 //! What `--impl` can name, and the implementations that need no Python.
 
 pub mod kernels;
+pub mod solution;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -106,6 +107,11 @@ impl Named {
                 (stem(&path), Spec::SavedPlan { path })
             }
             _ if text.ends_with(".py") => (stem(text.as_ref()), Spec::File { path: existing(text)?, function: None }),
+            _ if text.ends_with(".json") => {
+                let path = existing(text)?;
+                let solution = solution::Solution::read(&path)?;
+                (solution.name.clone(), Spec::File { path, function: Some(solution.entry().1.into()) })
+            }
             [.., function] if text.contains(".py:") => (
                 function.into(),
                 Spec::File {
@@ -114,7 +120,7 @@ impl Named {
                 },
             ),
             _ => bail!(
-                "unknown implementation {text:?}: use torch[:DEVICE|:compile], paddle[:DEVICE], lastbit[:compatible], plan:NAME, FILE.py or FILE.py:function"
+                "unknown implementation {text:?}: use torch[:DEVICE|:compile], paddle[:DEVICE], lastbit[:compatible], plan:NAME, FILE.py, FILE.py:function or SOLUTION.json"
             ),
         };
         Ok(Self { name: name.map_or(own_name, String::from), spec })
@@ -150,7 +156,11 @@ impl Spec {
 }
 
 fn read_plan(path: &Path) -> Result<Plan> {
-    in_file(path, Plan::from_json(&crate::text::read(path)?).and_then(|plan| plan.check_borrowed().map(|()| plan)))
+    in_file(
+        path,
+        Plan::from_json(&crate::text::read_up_to(path, Plan::MAX_BYTES as u64)?)
+            .and_then(|plan| plan.check_borrowed().map(|()| plan)),
+    )
 }
 
 /// Like a kernel that is generic over its dtype, it rounds to whatever its inputs are stored as.

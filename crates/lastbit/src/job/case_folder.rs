@@ -9,10 +9,10 @@ use lastbit_core::{Result, Tensor};
 use super::inputs::{ATTRIBUTES, SEED};
 use super::judge::Session;
 use super::{Context, Event, Job, Mode, hunt, shrink};
-use crate::atomic;
 use crate::cases::{Body, Call, Value};
 use crate::files::safetensors;
 use crate::implementations::Named;
+use crate::owned;
 use crate::record::Record;
 use crate::text::in_file;
 
@@ -53,7 +53,10 @@ impl Job {
             ("--op", settings.op.clone()),
             (
                 "--reference",
-                self.reference.as_ref().filter(|path| **path != self.case.path).map(|path| path.display().to_string()),
+                self.reference
+                    .as_ref()
+                    .filter(|path| **path != self.case.path && !matches!(self.case.body, Body::Workload(_)))
+                    .map(|path| path.display().to_string()),
             ),
             ("--hunt", settings.hunt.map(|tries| tries.to_string())),
             ("--vary", Some(settings.vary.join(",")).filter(|kinds| !kinds.is_empty())),
@@ -151,7 +154,8 @@ fn script(job: &Job) -> String {
     };
     let template = include_str!("reproduce.py.in");
     let (before, after) = template.split_once("@DATA@").unwrap_or((template, ""));
-    let only = matches!(job.case.body, Body::Sample(_)).then(|| format!("--only={}", job.case.number));
+    let only =
+        matches!(job.case.body, Body::Sample(_) | Body::Workload(_)).then(|| format!("--only={}", job.case.number));
     format!(
         "{before}CASE = {case}\nOPTIONS = {}{after}",
         serde_json::json!(only.into_iter().chain(job.options()).collect::<Vec<_>>())
@@ -172,8 +176,8 @@ pub(super) fn write<'a>(mut session: Session<'a>, context: &'a Context<'a>, reco
     }
     // Written once now, in case a smaller case kills the worker.
     let folder = job.folder()?;
-    atomic::write(&folder.join("reproduce.py"), &script(job))?;
-    atomic::write(&folder.join("analysis.md"), &crate::report::markdown::analysis(record, None))?;
+    owned::write(&folder.join("reproduce.py"), &script(job))?;
+    owned::write(&folder.join("analysis.md"), &crate::report::markdown::analysis(record, None))?;
     (context.tell)(Event::Provisional(Box::new(record.clone())));
     // A hunt has shrunk its own failures.
     let shrinks = job.settings.mode == Mode::Check && job.settings.hunt.is_none();
@@ -195,6 +199,6 @@ pub(super) fn write<'a>(mut session: Session<'a>, context: &'a Context<'a>, reco
     {
         save_tensors(&mut session, &folder)?;
     }
-    atomic::write(&folder.join("reproduce.py"), &script(session.job))?;
-    atomic::write(&folder.join("analysis.md"), &crate::report::markdown::analysis(record, shrunk.as_ref()))
+    owned::write(&folder.join("reproduce.py"), &script(session.job))?;
+    owned::write(&folder.join("analysis.md"), &crate::report::markdown::analysis(record, shrunk.as_ref())).map(drop)
 }

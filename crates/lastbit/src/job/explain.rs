@@ -25,10 +25,10 @@ pub(super) fn explain(session: &mut Session, record: &mut Record, emit: Option<&
             }
         };
         let stem = session.job.folder()?.join(folder_name(&runner.name));
-        let save = |extension: &str, text: &str| crate::atomic::write(&stem.with_added_extension(extension), text);
+        let save = |extension: &str, text: &str| crate::owned::write(&stem.with_added_extension(extension), text);
         save("plan.json", &found.plan.to_json())?;
         let source = language.map(|language| match explain::emit(&found.plan, language) {
-            Ok(source) => save(language.extension(), &source).map(|()| source),
+            Ok(source) => save(language.extension(), &source).map(|_| source),
             Err(cause) => {
                 record.invalid = Some(format!("{}: {cause}", session.job.case.place()));
                 Ok(String::new())

@@ -10,6 +10,7 @@ use lastbit_core::{DType, Draw, Error, Result, Tensor, ensure};
 
 use super::Job;
 use crate::call::{Role, Signature, Slot};
+use crate::cases::workloads::{Origin, Workload};
 use crate::cases::{Argument, Body, Call, TensorSpec, Value, npu};
 use crate::files;
 
@@ -86,6 +87,7 @@ impl Inputs {
     pub fn of(job: &Job) -> Result<Self> {
         match &job.case.body {
             Body::Call(call) => Self::draw(job, call),
+            Body::Workload(workload) => Self::draw(job, &workload.call)?.with_saved(job, workload),
             Body::Saved(attributes) => Self::read(job, attributes),
             _ => Ok(Self::default()),
         }
@@ -104,6 +106,24 @@ impl Inputs {
             tensors: specs.iter().enumerate().map(tensor).collect::<Result<_>>()?,
             ..Self::default()
         })
+    }
+
+    /// Takes the inputs that a workload has in files. Their paths start from some folder above the workload's.
+    fn with_saved(mut self, job: &Job, workload: &Workload) -> Result<Self> {
+        let names = self.call.arguments.iter().filter(|own| matches!(own.value, Value::Tensor(_)));
+        for (name, tensor) in names.filter_map(|own| own.name.as_ref()).zip(&mut self.tensors) {
+            let Some(Origin::Safetensors { path, tensor_key }) = workload.origins.get(name) else { continue };
+            let home = crate::text::absolute(&job.case.path)?;
+            let found = home.ancestors().skip(1).map(|folder| folder.join(path)).find(|file| file.is_file());
+            let shown = path.display();
+            let file = found.ok_or(Error::Invalid(format!("{name}: no folder above the workload has {shown}")))?;
+            let saved = files::read(&file, &job.settings.hints)?.tensors.swap_remove(tensor_key);
+            let saved = saved.ok_or(Error::Invalid(format!("{name}: {shown} has no tensor {tensor_key}")))?;
+            let fits = (saved.dtype(), saved.shape()) == (tensor.dtype(), tensor.shape());
+            ensure!(fits, "{name} is {saved:?} in {shown}, but {tensor:?} by the definition");
+            *tensor = saved;
+        }
+        Ok(self)
     }
 
     fn read(job: &Job, attributes: &Call) -> Result<Self> {

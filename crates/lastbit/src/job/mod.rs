@@ -194,7 +194,7 @@ impl Job {
 
     /// A record without results.
     fn blank(&self) -> Record {
-        let call = if let Body::Call(call) | Body::Saved(call) = &self.case.body { call } else { &Call::default() };
+        let call = if let Some(call) = self.case.body.call() { call } else { &Call::default() };
         let first = call.tensors().first().map(|spec| (spec.shape.clone(), spec.dtype.clone())).unwrap_or_default();
         let (dtype, described) = match &self.case.body {
             Body::Sample(sample) => (sample.dtype.into(), sample.call()),
@@ -230,9 +230,9 @@ impl Job {
 
     /// The record of a case that need not or must not start, and so costs no allocation.
     pub fn refusal(&self) -> Option<Record> {
-        match &self.case.body {
-            Body::Invalid(message) => Some(self.invalid(message.clone())),
-            Body::Call(call) => {
+        match (&self.case.body, self.case.body.call()) {
+            (Body::Invalid(message), _) => Some(self.invalid(message.clone())),
+            (Body::Call(_) | Body::Workload(_), Some(call)) => {
                 let unknown = call.tensors().into_iter().find(|spec| DType::parse(&spec.dtype).is_err());
                 let refusal =
                     unknown.map(|spec| self.invalid(format!("{}: unknown dtype {:?}", self.case.place(), spec.dtype)));

@@ -8,7 +8,7 @@ use console::style;
 use lastbit_core::Result;
 
 use super::{plural, printable};
-use crate::record::Record;
+use crate::record::{Record, Status};
 use crate::sweep::store;
 
 const MOST_LISTED: usize = 50;
@@ -29,8 +29,8 @@ fn identity(record: &Record, source: &str, seen: &mut HashMap<String, usize>) ->
     format!("{call}\n{repeats}")
 }
 
-/// The text, and whether anything got worse.
-pub fn compare(new: &Path, old: &Path) -> Result<(String, bool)> {
+/// The text and the exit status.
+pub fn compare(new: &Path, old: &Path) -> Result<(String, u8)> {
     let (mut before, mut seen, mut sources) = (HashMap::new(), HashMap::new(), HashSet::new());
     store::read(old, |record| {
         sources.insert(record.source.clone());
@@ -45,7 +45,9 @@ pub fn compare(new: &Path, old: &Path) -> Result<(String, bool)> {
     })?;
     let (mut worse, mut better, mut unjudged, mut unchanged, mut added) = (Vec::new(), Vec::new(), Vec::new(), 0, 0);
     seen.clear();
+    let (mut cases, mut planned, mut broken) = (0, 0, Vec::new());
     store::read(new, |record| {
+        (cases, planned) = (cases + 1, record.run.planned);
         // A source has folders only where its run had several files of that name.
         let mut endings = std::iter::successors(Some(&record.source[..]), |path| Some(path.split_once('/')?.1));
         let source = endings.find(|ending| sources.contains(*ending)).unwrap_or(&record.source);
@@ -54,6 +56,9 @@ pub fn compare(new: &Path, old: &Path) -> Result<(String, bool)> {
             let (label, fails) = (outcomes.label(), record.fails(outcomes));
             let Some((was, failed)) = before.remove(&(case.clone(), name.clone())) else {
                 added += 1;
+                if fails && outcomes.status != Status::Done {
+                    broken.push(format!("{}  {name}: {label}", record.id));
+                }
                 continue;
             };
             let by_rule = record
@@ -81,23 +86,35 @@ pub fn compare(new: &Path, old: &Path) -> Result<(String, bool)> {
     })?;
     let compared = worse.len() + better.len() + unjudged.len() + unchanged;
     lastbit_core::ensure!(compared > 0, "{} and {} share no case and implementation", new.display(), old.display());
-    let status = if worse.is_empty() { style("PASS").green() } else { style("FAIL").red() };
+    let (status, exit_status) = match () {
+        _ if !worse.is_empty() || !broken.is_empty() => (style("FAIL").red(), 1),
+        _ if cases < planned => (style("INCOMPLETE").yellow(), 2),
+        _ => (style("PASS").green(), 0),
+    };
     let mut text = format!(
         "{}  {} got worse, {} got better, and {unchanged} stayed.\n",
         status.bold(),
         plural(worse.len(), "result"),
         better.len()
     );
+    if cases < planned {
+        let _ = writeln!(text, "      {} never ran: the run was interrupted.", plural(planned - cases, "case"));
+    }
     if added + before.len() > 0 {
         let _ = writeln!(text, "      {added} are only in the new run, and {} only in the baseline.", before.len());
     }
-    for (title, lines) in [("Worse", &worse), ("Better", &better), ("No longer judged", &unjudged)]
-        .into_iter()
-        .filter(|(_, lines)| !lines.is_empty())
+    for (title, lines) in [
+        ("Worse", &worse),
+        ("New, and without a result", &broken),
+        ("Better", &better),
+        ("No longer judged", &unjudged),
+    ]
+    .into_iter()
+    .filter(|(_, lines)| !lines.is_empty())
     {
         let _ = writeln!(text, "\n{title}:");
         text.extend(lines.iter().take(MOST_LISTED).map(|line| format!("  {}\n", printable(line))));
         text.extend((lines.len() > MOST_LISTED).then(|| format!("  and {} more\n", lines.len() - MOST_LISTED)));
     }
-    Ok((text, !worse.is_empty()))
+    Ok((text, exit_status))
 }

@@ -98,7 +98,8 @@ pub fn analysis(record: &Record, shrunk: Option<&Record>) -> String {
     case(&mut text, record, true);
     text += &format!("## Run it again\n\n{}", code(&shell_command(&record.reproduce)));
     for (name, outcomes) in &record.impls {
-        if let Some(test) = outcomes.hunt.as_ref().and_then(|hunt| hunt.test.as_ref()) {
+        let of_others = outcomes.hunt.iter().flat_map(|hunt| hunt.faults.iter().skip(1)).map(|fault| &fault.test);
+        for test in outcomes.hunt.iter().map(|hunt| &hunt.test).chain(of_others).flatten() {
             // Indented, so that nothing in it can end the block.
             let lines: String = test.lines().map(|line| format!("    {line}\n")).collect();
             text += &format!("## A test for {}\n\n{lines}\n", escaped(name));

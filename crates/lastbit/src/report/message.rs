@@ -22,7 +22,8 @@ fn worst_element(excess: &Excess) -> String {
 /// The lines that follow the verdict and its reason.
 pub fn details(outcomes: &Outcomes) -> Vec<String> {
     let mut lines = Vec::new();
-    let Some(worst) = outcomes.worst().filter(|_| outcomes.status == Status::Done) else { return lines };
+    let hunted = outcomes.hunt.iter().flat_map(|hunt| hunt.summary.clone());
+    let Some(worst) = outcomes.worst().filter(|_| outcomes.status == Status::Done) else { return hunted.collect() };
     let passes = outcomes.passes(false);
     lines.extend(
         outcomes.findings.first().filter(|_| !passes).and_then(|first| Some(format!("at {}", first.source.as_ref()?))),
@@ -60,7 +61,7 @@ pub fn details(outcomes: &Outcomes) -> Vec<String> {
     if outcomes.weak && passes {
         lines.push("weak: zeros, or an unchanged input, would pass too".into());
     }
-    lines.extend(outcomes.hunt.iter().flat_map(|hunt| hunt.summary.clone()));
+    lines.extend(hunted);
     lines
 }
 

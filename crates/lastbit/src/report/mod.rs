@@ -2,6 +2,7 @@
 
 pub mod baseline;
 mod html;
+pub mod json;
 mod junit;
 pub mod markdown;
 mod matrix;
@@ -16,7 +17,7 @@ use std::path::Path;
 use lastbit_core::numbers::Short;
 use lastbit_core::{Error, Result};
 
-use crate::atomic;
+use crate::owned;
 use crate::record::{Pair, Record};
 use crate::sweep::store;
 pub use summary::Summary;
@@ -30,14 +31,15 @@ pub fn render(results: &Path) -> Result<Summary> {
         summary.add(record);
         Ok(())
     })?;
+    store::free_report_names(folder)?;
     let mut report = markdown::report(&summary);
     if let Some(text) = matrix.text() {
-        atomic::write(&folder.join("operators.md"), &text)?;
-        report += "\n[Each operator by dtype](operators.md)\n";
+        let written = owned::write(&folder.join("operators.md"), &text)?;
+        report += &format!("\n[Each operator by dtype]({})\n", written.file_name().unwrap_or_default().display());
     }
-    atomic::write(&folder.join("report.md"), &report)?;
-    atomic::write_with(&folder.join("report.html"), |file| html::write(file, results, &summary))?;
-    atomic::write_with(&folder.join("junit.xml"), |file| junit::write(file, results, &summary))?;
+    owned::write(&folder.join("report.md"), &report)?;
+    owned::write_with(&folder.join("report.html"), |file| html::write(file, results, &summary))?;
+    owned::write_with(&folder.join("junit.xml"), |file| junit::write(file, results, &summary))?;
     Ok(summary)
 }
 

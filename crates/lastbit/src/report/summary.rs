@@ -84,7 +84,7 @@ pub struct Summary {
     pub skipped: usize,
     pub weak: usize,
     pub unfair: usize,
-    /// Cases with a `wrong` or `lossy` verdict, whatever a rule says.
+    /// Cases with a `wrong` or `lossy` verdict, an error, a crash or a time-out, whatever a rule says.
     at_fault: usize,
     pub audits: usize,
     /// The cases that are parts of a model; and the first of them at fault, or else the first without a verdict.
@@ -141,7 +141,8 @@ impl Summary {
         self.skipped += usize::from(
             record.invalid.is_none() && record.impls.values().any(|outcomes| outcomes.status == Status::Skipped),
         );
-        self.at_fault += usize::from(record.impls.values().any(Outcomes::is_at_fault));
+        let is_broken = |own: &Outcomes| own.is_at_fault() || !matches!(own.status, Status::Done | Status::Skipped);
+        self.at_fault += usize::from(record.impls.values().any(is_broken));
         self.weak += usize::from(record.weak);
         self.audits += usize::from(record.audit.is_some());
         self.parts += usize::from(record.module.is_some());

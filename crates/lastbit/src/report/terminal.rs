@@ -91,6 +91,8 @@ pub fn text(summary: &Summary, folder: Option<&Path>) -> String {
     if summary.notable > shown.len() {
         let _ = writeln!(text, "The report has {} to look at.", plural(summary.notable - shown.len(), "more case"));
     }
-    text.extend(folder.map(|folder| format!("Report: {}\n", folder.join("report.html").display())));
+    text.extend(
+        folder.map(|folder| format!("Report: {}\n", crate::owned::place(&folder.join("report.html")).display())),
+    );
     text
 }

@@ -2,17 +2,23 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
 use lastbit_core::{Error, Result, bail, ensure};
 
-use crate::job::folder_name;
+use crate::owned;
 use crate::record::{Record, SCHEMA};
 use crate::text::in_file;
 
 pub const FILE_NAME: &str = "results.jsonl";
-const REPORTS: [&str; 3] = ["report.md", "report.html", "junit.xml"];
+/// Each report's name, and words that are near its start.
+const REPORTS: [(&str, &str); 3] =
+    [("report.md", "## lastbit: "), ("report.html", "<title>lastbit"), ("junit.xml", "<testsuites name=\"lastbit\"")];
+
+/// The folders in which a run writes further files.
+const PARTS: [&str; 3] = ["cases", "faults", SOURCES];
+pub const SOURCES: &str = "sources";
 
 pub fn parse(line: &[u8]) -> Result<Record> {
     #[derive(serde::Deserialize)]
@@ -54,6 +60,39 @@ pub enum Existing {
     Overwrite,
 }
 
+fn beginning(path: &Path) -> String {
+    let mut bytes = Vec::new();
+    let _ = File::open(path).and_then(|file| file.take(1024).read_to_end(&mut bytes));
+    String::from_utf8_lossy(&bytes).into()
+}
+
+/// Fails unless a run may write its results to this folder.
+pub fn ensure_usable(folder: &Path, existing: Existing) -> Result<()> {
+    let (path, shown) = (folder.join(FILE_NAME), folder.display());
+    let holds = |name: &str| folder.join(name).metadata().is_ok_and(|file| file.len() > 0);
+    let (start, mut has_record) = (beginning(&path), false);
+    let _ = read(&path, |_| {
+        has_record = true;
+        bail!("one is enough")
+    });
+    // A kill may have torn the first record.
+    let opening = format!("{{\"schema\":{SCHEMA},\"id\":");
+    let is_ours = has_record || opening.starts_with(start.trim()) || start.starts_with(&opening);
+    ensure!(is_ours, "{}: it is kept, since it holds no results of lastbit: choose another folder", path.display());
+    ensure!(
+        existing != Existing::Refuse || !(holds(FILE_NAME) || REPORTS.iter().any(|(name, _)| holds(name))),
+        "{shown} holds results already: add --overwrite, or --resume for a sweep, or choose another --out"
+    );
+    Ok(())
+}
+
+/// A folder may have lost its list of files, as a copy without hidden files does. Its reports must not pass for new.
+pub fn free_report_names(folder: &Path) -> Result<()> {
+    let is_report = |(name, words): &&(&str, &str)| beginning(&folder.join(name)).contains(words);
+    let mut unlisted = REPORTS.iter().filter(|_| !folder.join(owned::LIST).exists()).filter(is_report);
+    unlisted.try_for_each(|(name, _)| owned::move_aside(&folder.join(name)))
+}
+
 pub struct Store {
     path: PathBuf,
     file: File,
@@ -63,12 +102,7 @@ impl Store {
     /// Opens a results folder for writing. Returns the ids that it holds already.
     pub fn open(folder: &Path, existing: Existing, fingerprint: &str) -> Result<(Self, HashSet<String>)> {
         let (path, shown) = (folder.join(FILE_NAME), folder.display());
-        let holds = |name: &&str| folder.join(name).metadata().is_ok_and(|file| file.len() > 0);
-        let is_taken = holds(&FILE_NAME) || REPORTS.iter().any(holds);
-        ensure!(
-            existing != Existing::Refuse || !is_taken,
-            "{shown} holds results already: add --resume or --overwrite, or choose another --out"
-        );
+        ensure_usable(folder, existing)?;
         in_file(folder, std::fs::create_dir_all(folder))?;
         let mut file = in_file(&path, File::options().create(true).append(true).open(&path))?;
         ensure!(
@@ -89,10 +123,11 @@ impl Store {
                 Ok(())
             })?;
         } else {
-            remove_case_folders(folder);
+            PARTS.iter().for_each(|part| owned::remove_tree(&folder.join(part)));
         }
         // They would describe another run if this one were interrupted.
-        REPORTS.iter().for_each(|name| drop(std::fs::remove_file(folder.join(name))));
+        free_report_names(folder)?;
+        owned::clear(folder);
         in_file(&path, file.set_len(whole))?;
         if whole > 0 && in_file(&path, last_byte(&path))? != b'\n' {
             in_file(&path, file.write_all(b"\n"))?;
@@ -106,17 +141,8 @@ impl Store {
     }
 }
 
-/// Only those that the results there name: `cases` may also be where the user keeps case files.
-fn remove_case_folders(folder: &Path) {
-    let _ = read(folder, |record| {
-        let _ = std::fs::remove_dir_all(folder.join("cases").join(folder_name(&record.id)));
-        Ok(())
-    });
-    let _ = std::fs::remove_dir(folder.join("cases"));
-}
-
 fn last_byte(path: &Path) -> std::io::Result<u8> {
-    use std::io::{Read, Seek, SeekFrom};
+    use std::io::{Seek, SeekFrom};
     let (mut file, mut byte) = (File::open(path)?, [0]);
     file.seek(SeekFrom::End(-1))?;
     file.read_exact(&mut byte).map(|()| byte[0])
