@@ -325,6 +325,7 @@ class Runner:
                 self.habits.without_gradient = frozenset(leaf for leaf, gradient in pairs if gradient is None)
             if self.wants_ones and not self.once:
                 results = [y.copied() for y in results]
+                del outputs, gradients, tensors, placed
                 _, under_ones, tensors, _ = self.attempt(inputs, ones=True)
                 results += [_adapters.to_native(y) for y in self.or_zeros(under_ones, tensors)]
             elif gradients:

@@ -38,6 +38,8 @@ aten = torch.ops.aten
 
 # Shaping a call on the meta device costs as much as computing about this many elements.
 LARGEST_COMPUTED = 1 << 18
+# The same for all that a long loop reads. The C library keeps the memory of its many small tensors.
+MOST_COMPUTED = 1 << 24
 
 ESCAPES = frozenset({"numpy", "__array__", "tolist", "data_ptr", "__dlpack__"})
 # These come undecomposed only from what the recorder itself spells out.
@@ -96,7 +98,7 @@ class Recorder(Interceptor):
         self.captured: list[View] = []
         self.captured_values: list[torch.Tensor] = []
         self.obstacle: Unsupported | None = None
-        self.computes_all = owned
+        self.computes_all, self.elements_read = owned, 0
         # Storages that the function made from constants alone.
         self.made: set[StorageWeakRef] = set()
         self.inputs = tuple(self.view(tensor, is_result=True) for tensor in inputs)
@@ -310,7 +312,8 @@ class Recorder(Interceptor):
                     self.view(tensor)
         numbers = {number for number in map(self.number, read) if number is not None}
         self.written |= set(map(self.number, written))
-        is_large = not self.computes_all and any(tensor.numel() > LARGEST_COMPUTED for tensor in read)
+        self.elements_read += (largest := max((tensor.numel() for tensor in read), default=0))
+        is_large = not self.computes_all and (largest > LARGEST_COMPUTED or self.elements_read > MOST_COMPUTED)
         if dependent and is_large and self.origins and may_need_a_device(op, read):
             raise NeedsValues(f"{op} may not run here")
         is_real = not (
