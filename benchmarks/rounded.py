@@ -58,12 +58,12 @@ CASES: dict[str, tuple[Function, Function, list[tuple[int, ...]], bool]] = {
 
 def usual_check(kernel: Function, reference: Function, inputs: tuple[Tensor, ...], grad: bool) -> None:
     sides = []
-    for function, dtype in ((kernel, torch.bfloat16), (reference, torch.float64)):
+    for function, dtype in ((kernel, inputs[0].dtype), (reference, torch.float64)):
         leaves = [x.to(dtype).detach().requires_grad_(grad) for x in inputs]
         output = function(*leaves)
         sides.append([output, *(torch.autograd.grad(output.sum(), leaves) if grad else ())])
     for actual, truth in zip(*sides, strict=True):
-        assert_close(actual, truth.bfloat16(), tolerance=1e3)
+        assert_close(actual, truth.to(actual.dtype), tolerance=1e3)
 
 
 def rounded(rounds: int) -> None:

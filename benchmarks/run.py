@@ -8,6 +8,7 @@ import checks
 import explaining
 import grading
 import hunting
+import long_cases
 import models
 import mutants
 import own_kernels
@@ -26,6 +27,7 @@ SECTIONS = {
     "compare": lambda options: checks.compare(options.rounds),
     "check": lambda options: checks.check(options.rounds),
     "rounded": lambda options: rounded.rounded(options.rounds),
+    "long": lambda _: long_cases.long_cases(),
     "attention": lambda _: rounded.long_attention(),
     "scaling": lambda _: checks.scaling(),
     "explain": lambda _: explaining.explaining(),
