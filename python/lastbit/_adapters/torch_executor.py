@@ -127,7 +127,7 @@ class Executor:
             case "positions":
                 return torch.arange(step["first"], step["first"] + step["len"], device=self.device).to(self.dtype)
             case "map":
-                return (FUNCTIONS.get(step["function"]) or getattr(torch, step["function"]))(*args)  # type: ignore[no-any-return]
+                return (FUNCTIONS.get(step["function"]) or getattr(torch, step["function"]))(*args)
             case "round":
                 return args[0].to(getattr(torch, step["dtype"])).to(self.dtype)
             case "view":

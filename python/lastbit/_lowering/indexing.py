@@ -98,7 +98,7 @@ def select_scatter(f: Builder, x: Term, src: Term, dim: int, index: int, **_: An
 
 @rule("select_backward")
 def select_backward(f: Builder, x: Term, input_sizes: Sequence[int], dim: int, index: int, **_: Any) -> Term:
-    return select_scatter(f, f.constant(0, input_sizes, x.is_integer), x, dim, index)  # type: ignore[return-value]
+    return select_scatter(f, f.constant(0, input_sizes, x.is_integer), x, dim, index)
 
 
 def cropped(x: Term, shape: Sequence[int], skip: int | None = None) -> Term:

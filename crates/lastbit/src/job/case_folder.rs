@@ -176,8 +176,8 @@ pub(super) fn write<'a>(mut session: Session<'a>, context: &'a Context<'a>, reco
     }
     // Written once now, in case a smaller case kills the worker.
     let folder = job.folder()?;
-    owned::write(&folder.join("reproduce.py"), &script(job))?;
-    owned::write(&folder.join("analysis.md"), &crate::report::markdown::analysis(record, None))?;
+    owned::write(&folder.join("reproduce.py"), script(job))?;
+    owned::write(&folder.join("analysis.md"), crate::report::markdown::analysis(record, None))?;
     (context.tell)(Event::Provisional(Box::new(record.clone())));
     // A hunt has shrunk its own failures.
     let shrinks = job.settings.mode == Mode::Check && job.settings.hunt.is_none();
@@ -199,6 +199,6 @@ pub(super) fn write<'a>(mut session: Session<'a>, context: &'a Context<'a>, reco
     {
         save_tensors(&mut session, &folder)?;
     }
-    owned::write(&folder.join("reproduce.py"), &script(session.job))?;
-    owned::write(&folder.join("analysis.md"), &crate::report::markdown::analysis(record, shrunk.as_ref())).map(drop)
+    owned::write(&folder.join("reproduce.py"), script(session.job))?;
+    owned::write(&folder.join("analysis.md"), crate::report::markdown::analysis(record, shrunk.as_ref())).map(drop)
 }

@@ -35,6 +35,9 @@ pub(super) struct Passage<T> {
     pub variance: T,
 }
 
+/// One for each argument that passes an error on.
+pub(super) type Passages<Column> = [Option<Passage<Column>>; 3];
+
 #[inline(always)]
 pub(super) fn passed<N: Real>(slope: N, variance: N) -> N {
     or_zero(slope * slope * variance)
@@ -122,7 +125,7 @@ impl Budget<'_> {
         c: &mut C,
         call: Call<C::Column>,
         own: C::Column,
-    ) -> (C::Column, [Option<Passage<C::Column>>; 3]) {
+    ) -> (C::Column, Passages<C::Column>) {
         let (map, y) = (call.map, call.values[call.map.arity()]);
         let passages = [0, 1, 2].map(|which| self.passage(c, call, which));
         let mut variance = own;

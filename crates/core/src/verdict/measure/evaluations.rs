@@ -15,6 +15,9 @@ use crate::verdict::runs::{Recipe, Trial};
 
 const MOST_RECENT: usize = 32;
 
+/// By windows and number of planes.
+type Stagings = HashMap<(Vec<Window>, usize), Rc<Staging>>;
+
 struct Recent {
     recipe: Recipe,
     /// None for the truth alone.
@@ -28,8 +31,7 @@ pub struct Evaluations<'a> {
     formula: &'a Formula,
     pub device: Option<Device<'a>>,
     budgets: RefCell<HashMap<Model, Budget<'a>>>,
-    /// By windows and number of planes.
-    stagings: RefCell<HashMap<(Vec<Window>, usize), Rc<Staging>>>,
+    stagings: RefCell<Stagings>,
     recent: RefCell<VecDeque<Recent>>,
 }
 
