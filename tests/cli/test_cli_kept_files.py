@@ -32,6 +32,18 @@ def test_overwriting_keeps_what_the_user_added_or_edited(tmp_path, check, capfd)
     assert not (out / "cases/cases-2-normal").exists()
 
 
+@pytest.mark.parametrize("resumes", [False, True])
+def test_overwriting_keeps_a_copy_of_edited_results_only(check, resumes):
+    out = check().folder
+    check("--overwrite")
+    assert not list(out.glob("*.old"))
+    edited = (out / "results.jsonl").read_text().replace('{"schema":1,', '{"schema":1,"mine":1,')
+    (out / "results.jsonl").write_text(edited)
+    assert not resumes or check("--resume").status == 0
+    assert "results.jsonl.old" in check("--overwrite").err
+    assert (out / "results.jsonl.old").read_text() == edited != (out / "results.jsonl").read_text()
+
+
 def test_a_folder_without_its_list_gets_new_reports_and_keeps_the_old(check):
     out = check().folder
     (out / ".lastbit-files").unlink()
@@ -104,6 +116,14 @@ def test_diff_is_incomplete_while_numbers_go_unread(tmp_path, capfd, name, text,
         (tmp_path / side / name).write_text(text.format(value)) if text else np.save(tmp_path / side / name, [value])
     assert in_process(capfd, "diff", tmp_path / "a", tmp_path / "b").status == status
     assert in_process(capfd, "diff", tmp_path / "a", tmp_path / "a").status == 0
+
+
+def test_diff_is_incomplete_if_expected_data_of_an_unknown_kind_is_missing(tmp_path, capfd):
+    for side in "ab":
+        (tmp_path / side).mkdir()
+        np.save(tmp_path / side / "x.npy", np.ones(4))
+    np.arange(64.0).tofile(tmp_path / "b/y.dat")
+    assert in_process(capfd, "diff", tmp_path / "a", tmp_path / "b").status == 2
 
 
 def plan_with(tmp_path, nodes):

@@ -128,6 +128,41 @@ def test_a_kernel_whose_threads_are_not_copied_is_hunted_here():
 
 
 @on_linux
+def test_a_kernel_that_needs_its_threads_only_for_new_shapes_does_not_hang():
+    with ThreadPoolExecutor(1) as pool:
+        prepare = functools.cache(lambda shape: pool.submit(len, shape).result())
+        found = lastbit.hunt(lambda x: prepare(x.shape) and row_sum(x), row_sum, torch.randn(4, 8), tries=5, timeout=1)
+    assert (found.passed, "it needs threads" in str(found.notes)) == (True, True), found
+
+
+def test_rows_past_a_tile_are_tried_where_the_width_is_fixed():
+    def kernel(x):
+        assert x.shape[1] == 4096
+        return torch.cat([x[:128] * 2, x[128:]])
+
+    found = lastbit.hunt(kernel, lambda x: x * 2, torch.randn(4, 4096), vary="shapes", tries=60)
+    assert (found.verdict, "x.shape[0]" in found.trigger) == ("wrong", True), found
+
+
+def test_a_parameter_of_ones_is_also_made_negative():
+    class Unsigned(torch.nn.RMSNorm):
+        def forward(self, x):
+            return F.rms_norm(x, [16], self.weight.abs(), self.eps)
+
+    found = lastbit.hunt(Unsigned(16, 1e-6), torch.nn.RMSNorm(16, 1e-6), torch.randn(4, 16), vary="parameters", tries=5)
+    assert found.trigger == "the parameter weight has the other sign"
+
+
+def test_a_failure_on_other_valid_integers_is_no_pass_unless_they_are_held():
+    index = torch.randint(32, (20,))
+    inputs = {"x": torch.randn(32, 8), "first": index, "second": index.clone()}
+    sides = (lambda x, first, second: 2 * x[first]), (lambda x, first, second: x[first] + x[second])
+    found = lastbit.hunt(*sides, inputs, tries=10)
+    assert (found.verdict, "other values of first, second" in found.reason) == ("undecided", True), found
+    assert lastbit.hunt(*sides, inputs, tries=10, hold=["first", "second"])
+
+
+@on_linux
 @pytest.mark.parametrize(("width", "verdict"), [(None, "undecided"), (16, "wrong")])
 def test_the_time_limit_keeps_what_was_found(width, verdict):
     parent = os.getpid()

@@ -47,6 +47,15 @@ def test_a_probe_shows_a_bug_in_a_few_rows(rows, place):
     assert lastbit.check(kernel, rms_norm, rows).verdict == "wrong"
 
 
+@pytest.mark.parametrize("count", [16, 200, 513])
+def test_the_last_row_meets_large_values(count):
+    def kernel(gate, up):
+        return F.silu(torch.cat([gate[:-1], gate[-1:].clamp(max=7)])) * up
+
+    inputs = tuple(torch.randn(2, count, 4096).bfloat16())
+    assert lastbit.check(kernel, lambda gate, up: F.silu(gate) * up, inputs).verdict == "wrong"
+
+
 def test_one_stale_row_is_found(rows):
     first = llama_rms_norm(*rows)
     assert lastbit.check(only_in(777, lambda *_: first), rms_norm, rows).verdict == "wrong"

@@ -79,6 +79,16 @@ def test_too_little_memory_passes_no_hidden_bug(limit):
     assert "memory" in str(result)
 
 
+def test_no_memory_limit_passes_a_bug_that_only_a_wider_run_shows():
+    def unbiased(x):
+        return ((x.float() - x.float().mean(-1, keepdim=True)) * (x.float().var(-1, keepdim=True) + 1e-5).rsqrt()).to(x)
+
+    x, reference = torch.randn(256, 4095).bfloat16(), lambda x: F.layer_norm(x, (4095,))
+    results = [lastbit.check(unbiased, reference, (x,), memory_limit=size << 20) for size in (8, 16, 23, 24, 48)]
+    assert [result.passed for result in results] == [False] * 5
+    assert ("needs a memory_limit of 24 MiB" in results[1].reason, results[-1].verdict) == (True, "wrong")
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [("time_limit", value) for value in (0, -1, math.nan, "5", True)]

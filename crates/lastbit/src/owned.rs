@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use lastbit_core::Result;
 use sha2::{Digest, Sha256};
 
+use crate::sweep::store::FILE_NAME;
 use crate::text::in_file;
 
 /// The name of the list. Its lines are those of `sha256sum`.
@@ -20,6 +21,12 @@ fn entry(name: &Path, content: &Path) -> io::Result<String> {
     let mut digest = Sha256::new();
     io::copy(&mut File::open(content)?, &mut digest)?;
     Ok(format!("{:x}  {}", digest.finalize(), name.file_name().unwrap_or_default().display()))
+}
+
+/// Notes that the file `name` is lastbit's own for as long as it has this content.
+pub fn list(name: &Path, content: &Path) -> io::Result<()> {
+    let line = format!("\n{}", entry(name, content)?);
+    File::options().create(true).append(true).open(name.with_file_name(LIST))?.write_all(line.as_bytes())
 }
 
 fn entries(list: &Path) -> HashSet<String> {
@@ -58,8 +65,7 @@ pub fn write_with(path: &Path, fill: impl FnOnce(&mut BufWriter<File>) -> io::Re
         // A network file system may report a full disk only now.
         file.into_inner()?.sync_data()?;
         // Listed first, so that no kill leaves a file of ours that looks like the user's.
-        let line = format!("\n{}", entry(&target, &draft)?);
-        File::options().create(true).append(true).open(path.with_file_name(LIST))?.write_all(line.as_bytes())?;
+        list(&target, &draft)?;
         std::fs::rename(&draft, &target)
     };
     in_file(path, attempt().inspect_err(|_| drop(std::fs::remove_file(&draft))))?;
@@ -74,18 +80,29 @@ pub fn write(path: &Path, content: impl AsRef<[u8]>) -> Result<PathBuf> {
     write_with(path, |file| file.write_all(content.as_ref()))
 }
 
-/// Frees a name without losing what has it.
-pub fn move_aside(path: &Path) -> Result<()> {
+fn aside(path: &Path) -> PathBuf {
     let old = path.with_added_extension("old");
     let free = names(&old).find(|name| name.symlink_metadata().is_err()).unwrap_or_default();
-    in_file(path, std::fs::rename(path, free))
+    crate::cli::warn(&format!("{} may hold your edits, so it is kept as {}", path.display(), free.display()));
+    free
 }
 
-/// Removes lastbit's own files from a folder, but not from those below it.
+/// Frees a name without losing what has it.
+pub fn move_aside(path: &Path) -> Result<()> {
+    in_file(path, std::fs::rename(path, aside(path)))
+}
+
+/// For a file that is about to be emptied in place.
+pub fn copy_aside(path: &Path) -> Result<()> {
+    in_file(path, std::fs::copy(path, aside(path))).map(drop)
+}
+
+/// Removes lastbit's own files from a folder, but not from those below it. The results are left to their store.
 pub fn clear(folder: &Path) {
     let list = folder.join(LIST);
     let known = entries(&list);
-    let names: HashSet<&str> = known.iter().filter_map(|line| Some(line.split_once("  ")?.1)).collect();
+    let names: HashSet<&str> =
+        known.iter().filter_map(|line| Some(line.split_once("  ")?.1)).filter(|&name| name != FILE_NAME).collect();
     // The list is only compared with what is there, so it cannot name a file elsewhere.
     let files = std::fs::read_dir(folder).into_iter().flatten().flatten();
     let ours = files.filter(|file| names.contains(&*file.file_name().to_string_lossy())).map(|file| file.path());
@@ -100,7 +117,7 @@ pub fn remove_tree(folder: &Path) {
     let entries = || std::fs::read_dir(folder).into_iter().flatten().flatten();
     let (list, was_empty) = (folder.join(LIST), entries().next().is_none());
     // A folder with results of its own belongs to another run.
-    if was_empty || folder.is_symlink() || folder.join(crate::sweep::store::FILE_NAME).exists() {
+    if was_empty || folder.is_symlink() || folder.join(FILE_NAME).exists() {
         return;
     }
     entries().filter(|entry| entry.path().is_dir()).for_each(|entry| remove_tree(&entry.path()));

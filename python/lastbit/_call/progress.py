@@ -40,7 +40,7 @@ class Progress:
         if not self.is_seen or (now := time.monotonic()) < max(self.start + QUIET_SECONDS, self.drawn + FRAME_SECONDS):
             return
         bar, self.drawn = "#" * (WIDTH * done // max(total, 1)), now
-        line = f"lastbit [{bar:{WIDTH}}] {now - self.start:.0f} s, {doing}"
+        line = f"lastbit [{bar:{WIDTH}}] {now - self.start:.0f} s, {doing or 'working'}"
         self.write(line[: shutil.get_terminal_size().columns - 1])
 
     def write(self, line: str) -> None:

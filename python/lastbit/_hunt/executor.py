@@ -44,7 +44,11 @@ class Executor(contextlib.ExitStack):
                 self.copy, self.example_seconds = copy, self.stopwatch.last
                 return
             copy.stop()
-        if not subject.is_supervised:
+        self.stay_here()
+
+    def stay_here(self) -> None:
+        self.copy = None
+        if not self.subject.is_supervised:
             self.announce = self.enter_context(witness())
 
     def use(self, make_call: Callable[[Draft], Call]) -> None:
@@ -95,7 +99,16 @@ class Executor(contextlib.ExitStack):
             return self.here(trial)
         timeout = self.subject.timeout / (20 if expects == "timeout" else 1)
         timeout += MAX_SLOWDOWN * self.example_seconds * max(work, 1)
-        was_used, answer = bool(self.copy.pid), self.copy.ask(trial, timeout)
+        try:
+            was_used, answer = bool(self.copy.pid), self.copy.ask(trial, timeout)
+        except limits.OutOfTime:
+            if (seconds := self.stopwatch.current) > 1 + MAX_SLOWDOWN * self.example_seconds * max(work, 1):
+                self.notes.append(f"it may hang: when time ran out, it had run for {seconds:.0f} s on {described}")
+            raise
+        if isinstance(answer, Death) and answer.lacks_threads:
+            self.notes.append("it needs threads that a copy of the process lacks, so the calls were made in this one")
+            self.stay_here()
+            return self.run(trial, work, expects)
         if isinstance(answer, Death) and not answer.is_hang and was_used and expects != "crashed":
             # An earlier call may have corrupted the heap.
             first, answer = answer, self.copy.ask(trial, timeout)

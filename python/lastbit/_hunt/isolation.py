@@ -32,6 +32,7 @@ GRACE_SECONDS = 0.5
 # A kernel whose stack has one of these is being compiled or loaded, which may take this long.
 COMPILERS = re.compile(r"convert_frame|compile_fx|triton/compiler|cpp_extension|numba/|subprocess\.py|importlib")
 MAX_COMPILE_SECONDS = 300
+FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 # It prints the last line that it got, unless that is empty.
 WITNESS = "import sys\nlast = ''\nfor last in sys.stdin: pass\nsys.stderr.write(last.lstrip())"
@@ -45,6 +46,8 @@ class Death(NamedTuple):
     cause: str
     # How many runs of the kernel had begun.
     runs: int
+    # It waited inside a library, with every thread idle. That may be for a thread which was not copied.
+    lacks_threads: bool = False
 
 
 def stop_openmp() -> bool:
@@ -167,6 +170,19 @@ class Copy:
     def has_ended(self) -> bool:
         return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
+    def is_idle(self) -> bool:
+        with contextlib.suppress(OSError):
+            threads = Path(f"/proc/{self.pid}/task").glob("*/stat")
+            return all(stat.read_bytes().rpartition(b")")[2].split()[0] == b"S" for stat in threads)
+        return False
+
+    def hang(self, stack: str, seconds: float) -> Death:
+        is_idle, cause = self.is_idle(), f"no answer within {seconds:.3g} s{line_in(stack)}"
+        self.stop()
+        advice = "; it is idle, so if it waits for a thread of its own, give isolate=False" * is_idle
+        is_in_library = any(is_library(path) for path, _ in FRAME.findall(stack)[:1])
+        return Death(True, cause + advice, self.stopwatch.runs, is_idle and is_in_library)
+
     def ask(self, request: Any, timeout: float) -> Any:
         """The answer, or a `Death`. `timeout` is for each run of the kernel."""
         if not self.pid:
@@ -184,8 +200,7 @@ class Copy:
                     os.kill(self.pid, signal.SIGUSR2)
                     time.sleep(POLL_SECONDS)
                     if not COMPILERS.search(stack := self.stack()) or allowed > MAX_COMPILE_SECONDS:
-                        self.stop()
-                        return Death(True, f"no answer within {allowed:.3g} s{line_in(stack)}", self.stopwatch.runs)
+                        return self.hang(stack, allowed)
                     allowed += timeout
             answer = self.connection.recv()
             if isinstance(answer, BaseException):
@@ -196,13 +211,14 @@ class Copy:
         return Death(False, cause + line_in(stack), self.stopwatch.runs)
 
 
+def is_library(path: str) -> bool:
+    return path.startswith((os.path.dirname(os.__file__), str(Path(__file__).parents[1]))) or "site-packages" in path
+
+
 def line_in(stack: str) -> str:
     """The innermost line of the user's code."""
-    libraries = (os.path.dirname(os.__file__), str(Path(__file__).parents[1]))
-    for path, line in re.findall(r'File "(.*)", line (\d+)', stack):
-        if not path.startswith(libraries) and "site-packages" not in path:
-            return f" at {os.path.basename(path)}:{line}"
-    return ""
+    own = (f" at {os.path.basename(path)}:{line}" for path, line in FRAME.findall(stack) if not is_library(path))
+    return next(own, "")
 
 
 @contextlib.contextmanager

@@ -141,6 +141,14 @@ def out_of_time(limit: float | None) -> Attempt:
     return cut_short({"verdict": "undecided", "reason": reason}, f"undecided: {reason}", [])
 
 
+def in_doubt(names: list[str]) -> Attempt:
+    reason = (
+        f"it fails on other values of {', '.join(names)} that the reference takes: that is a bug, "
+        "or a precondition which the kernel should assert or `hold` should name"
+    )
+    return cut_short({"verdict": "undecided", "reason": reason}, f"undecided: {reason}", [])
+
+
 def is_beyond_memory(attempt: Attempt) -> bool:
     return limits.for_core().memory is not None and attempt.record.get("row") == UNEXAMINED
 
@@ -232,6 +240,7 @@ def hunted(subject: Subject, given: Attempt | Callable[[Subject], Attempt], plan
         del story["call"]
     attempts = [example, *search.tries.values()]
     unfinished = unfinished or next(filter(is_beyond_memory, attempts), None)
+    unfinished = unfinished or (in_doubt(search.suspects) if search.suspects else None)
     rounded = (own for own in attempts if own.status == "passed" == example.status and own.verdict == "rounded")
     worst = found[0].attempt if found else unfinished or next(rounded, example)
     # A pass is weak only if it is on the example too.

@@ -46,6 +46,8 @@ class Search:
         self.tried: Counter[str] = Counter()
         self.notes = executor.notes
         self.failures: list[Failure] = []
+        # Integer inputs on whose other valid values it fails, which may be a precondition as well as a bug.
+        self.suspects: list[str] = []
         self.repeats: Counter[str] = Counter()
 
     def on_draft(self, draft: Draft, recipe: Recipe | None = None, expects: str = "") -> Attempt:
@@ -75,8 +77,11 @@ class Search:
         triangular matrix or statistics that belong to another input. Those inputs are then only rearranged."""
         example = self.example
 
+        def status(operands: dict[int, Any]) -> str:
+            return self.on_draft(Draft(operands)).status
+
         def holds(operands: dict[int, Any]) -> bool:
-            return self.on_draft(Draft(operands)).status in ("passed", "undecided", "shared")
+            return status(operands) in ("passed", "undecided", "shared")
 
         fresh: dict[int, Any] = {}
         for nth, source in enumerate(example.sources):
@@ -89,6 +94,8 @@ class Search:
             example.sources[nth].is_structured = True
         names = ", ".join(example.sources[nth].name for nth in structured)
         self.notes.append(f"the values of {names} were kept: it relies on their structure, and fails on fresh ones")
+        integers = [nth for nth in structured if not example.sources[nth].tensor.is_float]
+        self.suspects = [example.sources[nth].name for nth in integers if status({nth: fresh[nth]}) == "failed"]
         meanings = [example.sources[nth].meaning for nth in structured]
         bound = {site for meaning in meanings if meaning for site in meaning.sites}
         for dimension in list(example.movable):

@@ -126,7 +126,7 @@ def with_parameter(entry: tuple[str, str | None, float], draft: Draft) -> Draft:
 
 
 def parameters(example: Example, notes: list[str]) -> list[tuple[Change, ...]]:
-    """All of them drawn afresh, then all of them larger, and then each by itself."""
+    """All of them drawn afresh, then larger, then with the other sign, and then each by itself."""
     subject = example.subject
     reference: Any = subject.reference(subject.init)
     candidate: Any = subject.candidate(subject.init)
@@ -158,7 +158,9 @@ def parameters(example: Example, notes: list[str]) -> list[tuple[Change, ...]]:
 
     fresh = tuple(change(name, "is drawn afresh", 1.0) for name in names if name not in copied)
     larger = tuple(change(name, "is 4 times larger", 4.0) for name in names if name not in copied)
-    return [fresh, larger, *((one,) for one in fresh[: 16 * (len(fresh) > 1)])] if fresh else []
+    signed = [name for name in names if name not in copied and "running_var" not in name]
+    negated = tuple(change(name, "has the other sign", -1.0) for name in signed)
+    return [own for own in (fresh, larger, negated, *((one,) for one in fresh[: 16 * (len(fresh) > 1)])) if own]
 
 
 def calls(example: Example) -> list[Change]:

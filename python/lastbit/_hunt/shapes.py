@@ -12,6 +12,9 @@ from lastbit._hunt.example import Example
 # The most telling first. Multiples of 8 and more are for the kernels that refuse other sizes.
 SMALL = (1, 3, 33, 2, 7, 24, 17, 0, 129, 31, 96, 13, 65, 5, 127, 160, 63, 15, 256, 257)
 LARGE = (1025, 1024 + 128, 4099, 8192 + 256, (1 << 16) + 7, (1 << 16) + 1024)
+# Just past the usual tiles. The other dimensions stay, since the kernel may be written for them, so such a call may
+# have this many times the elements of any other.
+PAST_TILES, PAST_TILES_ROOM = (129, 257), 16
 
 # A call with about this many elements is judged in milliseconds, and has room for every kind of value.
 HANDY = 1 << 13
@@ -132,6 +135,9 @@ class Shapes:
                 # A model without features is no model.
                 if target > 0 or (target == 0 and not set(example.steps[dimension]) & set(example.counts)):
                     yield self.fitted(base, self.moved(base, dimension, target), dimension)
+                if target in PAST_TILES and dimension not in self.loops:
+                    sizes = self.moved(base, dimension, target)
+                    yield sizes if self.work(sizes) <= PAST_TILES_ROOM * self.max_elements else None
 
         for nth, row in enumerate(itertools.zip_longest(*map(along, example.movable))):
             yield from row

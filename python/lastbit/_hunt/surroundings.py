@@ -43,7 +43,7 @@ def draw_parameters(candidate: Any, reference: Any, names: Any) -> None:
         old = ours[name].detach().cpu().double()
         noise = torch.randn(old.shape, generator=torch.Generator().manual_seed(sum(name.encode())))
         spread = float(old.std(correction=0)) or 0.5 * (float(old.abs().max()) or 1.0)
-        new = factor * (old.mean() + spread * noise)
-        ours[name].data = (new.abs() if bool((old > 0).all()) else new).to(ours[name])
+        new = old.mean() + spread * noise
+        ours[name].data = (factor * (new.abs() if bool((old > 0).all()) else new)).to(ours[name])
         if partner is not None:
             theirs[partner].data = ours[name].data.to(theirs[partner], copy=True)

@@ -8,8 +8,10 @@ use crate::machine::supervisor::memory_allowed;
 
 /// No call is made again beyond this many bytes of inputs and outputs, so such a case cannot pass.
 pub fn rerun_bytes() -> usize {
-    memory_allowed() / 3
+    memory_allowed() / RERUN_SHARE
 }
+
+pub const RERUN_SHARE: usize = 3;
 
 /// No more than this of earlier runs is kept, and twice as much of their budgets.
 pub fn cached_bytes() -> usize {

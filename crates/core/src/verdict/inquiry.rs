@@ -78,6 +78,14 @@ impl<'a> Inquiry<'a> {
     }
 }
 
+impl Inquiry<'_> {
+    /// Why the runs that a pass needs do not fit the memory. A kernel that rounds inside needs a wider one too.
+    pub fn lack_of_room(&self) -> Option<Error> {
+        let trials = &self.given.case.trials;
+        trials.ensure_room(self.given.size > Size::Tight).err().filter(|_| trials.has_implementation())
+    }
+}
+
 impl Facts for Inquiry<'_> {
     fn answer(&self, fact: Fact) -> Answer {
         use Fact::*;
@@ -85,7 +93,7 @@ impl Facts for Inquiry<'_> {
             (Unrepeatable | Stale | EditInOtherRun | LastingInOtherRun | FailsOnZeros | OffWhenWider, _) => {
                 matches!(self.other_runs(), Some(Found::Fault(found, ..)) if *found == fact).into()
             }
-            (Probed, _) if matches!(self.again, Err(Error::TooLarge(_))) => Answer::NotExamined,
+            (Probed, _) if self.lack_of_room().is_some() => Answer::NotExamined,
             (Probed, _) => self.again.is_ok().into(),
             (Power, Some(Found::Power(..))) => Answer::Yes,
             (Tight, Some(Found::Power(_, other))) if other.size > Size::Tight => Answer::No,

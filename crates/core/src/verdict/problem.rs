@@ -342,19 +342,19 @@ fn judge_case<'a>(case: &'a Case<'a>) -> Judgement {
         }
     };
     let measure = |output| {
-        begin(0, output, "budget");
+        begin(0, output, "measuring the error");
         within_limits(|| Inquiry::new(case, output)).flatten()
     };
     let inquiries: Vec<Result<Inquiry>> = (0..count).map(measure).collect();
     let decide = |inquiry: &Inquiry| {
-        begin(1, inquiry.given.output, "sign");
+        begin(1, inquiry.given.output, "deciding");
         within_limits(|| decide(inquiry))
     };
     let rows: Vec<_> =
         inquiries.iter().map(|inquiry| inquiry.as_ref().map(|inquiry| (inquiry, decide(inquiry)))).collect();
     let mut outputs: Vec<OutputJudgement> = Vec::new();
     for (output, decided) in rows.into_iter().enumerate() {
-        begin(2, output, "names");
+        begin(2, output, "naming the cause");
         let has_name = outputs.iter().any(OutputJudgement::is_named);
         outputs.push(match decided {
             Err(cause) => OutputJudgement::failed(&formula.outputs[output].name, cause),

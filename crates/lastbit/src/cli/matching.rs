@@ -110,7 +110,7 @@ pub fn omissions(actual: &Side, expected: &Side) -> Vec<Omission> {
                 let separator = if side.path.is_dir() { "/" } else { ": " };
                 let path = side.path.components().as_path().display();
                 let name = if name.is_empty() { path.to_string() } else { format!("{path}{separator}{name}") };
-                let data_differs = files.iter().all(|file| is_unknown_data(file));
+                let data_differs = is_unknown_data(&files[1]) && (is_unknown_data(&files[0]) || !files[0].exists());
                 let cause = format!("{cause}{}", if data_differs { ", and the sides' bytes differ" } else { "" });
                 all.push(Omission { name, cause, hides_tensors: *hides_tensors || data_differs });
             } else if is_actual {

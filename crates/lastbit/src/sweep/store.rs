@@ -96,6 +96,17 @@ pub fn free_report_names(folder: &Path) -> Result<()> {
 pub struct Store {
     path: PathBuf,
     file: File,
+    /// Whether it holds only what lastbit wrote.
+    is_own: bool,
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        if self.is_own {
+            // Results that are not listed only cost a copy when they are overwritten.
+            let _ = owned::list(&self.path, &self.path);
+        }
+    }
 }
 
 impl Store {
@@ -109,6 +120,7 @@ impl Store {
             !matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock)),
             "another lastbit is writing to {shown}"
         );
+        let may_be_edited = !beginning(&path).is_empty() && owned::is_foreign(&path);
         let (mut done, mut whole) = (HashSet::new(), 0);
         if existing == Existing::Resume {
             whole = read(&path, |record| {
@@ -123,6 +135,7 @@ impl Store {
                 Ok(())
             })?;
         } else {
+            may_be_edited.then(|| owned::copy_aside(&path)).transpose()?;
             PARTS.iter().for_each(|part| owned::remove_tree(&folder.join(part)));
         }
         // They would describe another run if this one were interrupted.
@@ -132,7 +145,7 @@ impl Store {
         if whole > 0 && in_file(&path, last_byte(&path))? != b'\n' {
             in_file(&path, file.write_all(b"\n"))?;
         }
-        Ok((Self { path, file }, done))
+        Ok((Self { path, file, is_own: !may_be_edited || whole == 0 }, done))
     }
 
     pub fn append(&mut self, record: &Record) -> Result<()> {

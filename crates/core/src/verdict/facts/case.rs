@@ -41,7 +41,7 @@ impl Case<'_> {
 
     /// Runs the implementation again, as part of a step.
     pub fn rerun(&self, step: Step, recipe: Recipe) -> Result<Rc<Trial>> {
-        report_progress(|progress| progress.doing = step.name().into());
+        report_progress(|progress| progress.doing = format!("running the kernel again ({})", step.name()));
         let trial = self.trials.get(recipe).inspect_err(|cause| {
             if matches!(cause, Error::TooLarge(_)) || !self.trials.has_implementation() {
                 self.effort.skip(step, &cause.to_string());

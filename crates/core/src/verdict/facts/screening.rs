@@ -179,6 +179,8 @@ pub fn doubtful<'e>(
         let (mut mixed, others): (Vec<_>, Vec<_>) =
             all.into_iter().partition(|&variation| slicing.is_some_and(|own| own.can_mix(variation, &trials.variable)));
         mixed.retain(|&own| is_essential(own) || size == MOST_MIXED || !is_large(given.case));
+        let slices = slicing.map_or(1, |own| own.count);
+        mixed.chunks_mut(size).for_each(|probes| give_last_slice_large_values(probes, slices));
         calls.extend(mixed.chunks(size).map(|all| all.iter().copied().map(Recipe::probing).collect()));
         alone.extend(others.into_iter().filter(|&own| is_essential(own) && !alone.contains(&own)).collect::<Vec<_>>());
     }
@@ -197,6 +199,13 @@ pub fn doubtful<'e>(
             .is_some_and(|all| all.iter().any(|doubt| may_accuse(given, doubt)))
     };
     in_mixes.filter_map(|probe| probe.probe).chain(alone).filter(is_open)
+}
+
+/// A tail block is the likeliest to have code of its own, and large values show the most.
+fn give_last_slice_large_values(probes: &mut [Variation], slices: usize) {
+    if let Some(at) = probes.iter().position(|probe| matches!(probe, Variation::Times { .. })) {
+        probes.swap(at, (slices - 1) % probes.len());
+    }
 }
 
 /// Whether a usual probe is worth a call of its own in any case. The others are milder forms of these.

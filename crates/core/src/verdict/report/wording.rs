@@ -3,12 +3,10 @@
 use crate::arithmetic::Model;
 use crate::edits::words::value_in_words;
 use crate::formula::Formula;
-use crate::machine::supervisor::size_in_words;
 use crate::numbers::Short;
 use crate::variations::Variation;
 use crate::verdict::decide::{Row, Verdict};
 use crate::verdict::diagnose::{Finding, Kind};
-use crate::verdict::effort::rerun_bytes;
 use crate::verdict::facts::{Bias, Evidence, Examined, Size, Wider};
 use crate::verdict::inquiry::{Found, Inquiry};
 use crate::verdict::limits::COARSEST_RESOLUTION;
@@ -212,9 +210,9 @@ pub fn reason(inquiry: &Inquiry, row: Row, first: Option<&Finding>) -> String {
         }
         Row::NoPower => format!("a pass would prove nothing: {}", lack_of_power(given)),
         Row::NotProbed => format!(
-            "it is right on these inputs, but they take over {}, too much to try others; check a smaller shape, give a \
-             larger memory_limit, or give reruns=False to judge these inputs alone",
-            size_in_words(rerun_bytes())
+            "only the given inputs were judged, and no fault shows on them: {}; or check a smaller shape, or give \
+             reruns=False to accept that",
+            inquiry.lack_of_room().map_or_else(String::new, |cause| cause.to_string())
         ),
         Row::Tight => passes("as accurate as wide intermediates with one final rounding"),
         Row::Harmless => passes(&rounding),

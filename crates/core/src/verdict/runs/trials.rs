@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use crate::machine::supervisor::size_in_words;
 use crate::variations::{Statistics, statistics, variable, widened};
-use crate::verdict::effort::{cached_bytes, rerun_bytes};
+use crate::verdict::effort::{RERUN_SHARE, cached_bytes, rerun_bytes};
 use crate::verdict::runs::mix::Slicing;
 use crate::verdict::runs::oracle::Oracle;
 use crate::verdict::runs::trial::{Implementation, Recipe, Trial, bytes_of, same_shapes};
@@ -64,12 +64,20 @@ impl<'a> Trials<'a> {
         bytes_of(self.given.inputs.iter().chain(&self.given.outputs))
     }
 
+    /// Fails if the memory has no room for another run, and says how much would do.
+    pub fn ensure_room(&self, wider: bool) -> Result<()> {
+        let bytes = self.bytes() << usize::from(wider && self.storage < Format::Float64);
+        let needed = || size_in_words((RERUN_SHARE * bytes).next_multiple_of(1 << 20));
+        crate::ensure!(bytes <= rerun_bytes(), TooLarge: "another call needs a memory_limit of {}", needed());
+        Ok(())
+    }
+
     pub fn has_implementation(&self) -> bool {
         self.implementation.is_some()
     }
 
     pub fn can_rerun(&self) -> bool {
-        self.has_implementation() && self.bytes() <= rerun_bytes()
+        self.has_implementation() && self.ensure_room(false).is_ok()
     }
 
     pub fn slicing(&self) -> Option<&Slicing> {
@@ -148,8 +156,7 @@ impl<'a> Trials<'a> {
 
     fn run(&self, recipe: Recipe) -> Result<Trial> {
         let Some(implementation) = &self.implementation else { crate::bail!("it is not called again") };
-        let bytes = self.bytes() << usize::from(recipe.wider);
-        crate::ensure!(bytes <= rerun_bytes(), TooLarge: "another call would need over {}", size_in_words(rerun_bytes()));
+        self.ensure_room(recipe.wider)?;
         let mut inputs = self.inputs(recipe);
         let mut operands = match (recipe.probe, recipe.nudge, recipe.mix) {
             (None, None, None) => self.given.operands.clone(),
