@@ -37,6 +37,12 @@ def within(memory: Any, view: View) -> Any:
     return np.ndarray(view.shape, memory.dtype, memory, view.offset * size, [stride * size for stride in view.strides])
 
 
+def count_changed(before: Tensor, after: Tensor) -> int:
+    """Of elements whose bits differ. It looks at a piece at a time, so it takes no memory."""
+    pieces = np.nditer([bits(before), bits(after)], ["external_loop", "buffered", "zerosize_ok"], buffersize=1 << 18)
+    return sum(int(np.count_nonzero(a != b)) for a, b in pieces)
+
+
 def from_bits(array: Any, dtype: str) -> Tensor:
     return Tensor(np.ascontiguousarray(array).reshape(-1).view(np.uint8), dtype, array.shape, row_major(array.shape))
 

@@ -21,7 +21,7 @@ from lastbit._call.faults import noticing_faults
 from lastbit._call.layers import holding, is_layer, weights_of
 from lastbit._call.modules import TURN, Borrowed, is_module, state_of
 from lastbit._call.omissions import left_out
-from lastbit._call.placement import Placed, bits, bits_of, filled, from_bits
+from lastbit._call.placement import Placed, bits, bits_of, count_changed, filled, from_bits
 from lastbit._call.reach import Weight
 from lastbit._call.selection import in_places_of
 from lastbit._call.signature import Role, Signature
@@ -372,7 +372,7 @@ class Runner:
             before, after = inputs[index], _adapters.to_native(tensors[index])
             if (before.shape, before.dtype) != (after.shape, after.dtype):
                 yield index, f"it turns this input into {after}"
-            elif count := np.count_nonzero(bits(before) != bits(after)):
+            elif count := count_changed(before, after):
                 yield index, f"it changes {count} of the {bits(before).size} elements of this input"
         for block, before, memory in placed.blocks:
             if strays := block.strays(before, _adapters.to_native(memory)):

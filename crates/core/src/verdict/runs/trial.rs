@@ -37,6 +37,11 @@ impl Recipe {
         Self { probe: Some(variation), ..Self::default() }
     }
 
+    /// Whether its gradients under all ones are seldom looked at.
+    pub fn may_skip_ones(self) -> bool {
+        self.is_probe() || self.wider
+    }
+
     pub fn is_probe(self) -> bool {
         self.probe.is_some() || self.mix.is_some()
     }

@@ -30,7 +30,7 @@ pub struct Trials<'a> {
     /// The runs among those that worked, the oldest first.
     order: RefCell<VecDeque<(Recipe, usize)>>,
     has_probed: Cell<bool>,
-    /// Whether probes need their gradients under all ones.
+    /// Whether probes and wider runs need their gradients under all ones.
     needs_ones: Cell<bool>,
 }
 
@@ -129,11 +129,11 @@ impl<'a> Trials<'a> {
         self.order.borrow_mut().retain(|own| own.0 != recipe);
     }
 
-    /// From now on, probes have their gradients under all ones too.
+    /// From now on, all runs have their gradients under all ones too.
     pub fn include_ones(&self) {
         if !self.needs_ones.replace(true) {
             let probes: Vec<Recipe> =
-                self.order.borrow().iter().map(|own| own.0).filter(|own| own.is_probe()).collect();
+                self.order.borrow().iter().map(|own| own.0).filter(|own| own.may_skip_ones()).collect();
             probes.into_iter().for_each(|recipe| self.forget(recipe));
         }
     }
@@ -175,7 +175,8 @@ impl<'a> Trials<'a> {
             ))
         };
         let is_followed = self.oracle.formula().follows_runs && recipe.mix.is_none();
-        let outputs = match recipe.is_probe() && !self.needs_ones.get() && !is_followed && self.oracle.has_steps() {
+        let outputs = match recipe.may_skip_ones() && !self.needs_ones.get() && !is_followed && self.oracle.has_steps()
+        {
             true => implementation.borrow_mut().run_without_ones(&inputs),
             false => implementation.borrow_mut().run(&inputs),
         };
