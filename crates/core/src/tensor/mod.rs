@@ -140,6 +140,13 @@ impl Tensor {
         Self::strided(dtype, shape, &vec![0; shape.len()], 0, one.storage).expect("it reads that one element")
     }
 
+    /// Whether both show the same memory in the same way.
+    pub(crate) fn is_same_view(&self, other: &Self) -> bool {
+        std::ptr::eq(self.memory().0, other.memory().0)
+            && (self.dtype, self.offset, &self.shape, &self.strides)
+                == (other.dtype, other.offset, &other.shape, &other.strides)
+    }
+
     /// The same view of a copy of the storage.
     pub fn copied(&self) -> Self {
         self.patched([])

@@ -60,7 +60,15 @@ pub struct Trial {
 /// Outputs that the next run cannot overwrite, as a kernel that reuses its buffer would. Those that
 /// are too large to be run again stay where they are.
 pub fn kept(outputs: &[Tensor]) -> Vec<Tensor> {
-    if bytes_of(outputs) > rerun_bytes() { outputs.to_vec() } else { outputs.iter().map(Tensor::copied).collect() }
+    if bytes_of(outputs) > rerun_bytes() {
+        return outputs.to_vec();
+    }
+    let mut copies: Vec<Tensor> = Vec::new();
+    for output in outputs {
+        let earlier = outputs.iter().zip(&copies).find(|(other, _)| other.is_same_view(output));
+        copies.push(earlier.map_or_else(|| output.copied(), |(_, copy)| copy.clone()));
+    }
+    copies
 }
 
 pub fn bytes_of<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> usize {
