@@ -39,7 +39,7 @@ def test_every_call_of_a_hunt_is_compiled():
 
     torch.compiler.reset()
     compiled = torch.compile(function, backend="eager", dynamic=False)
-    found = lastbit.hunt(compiled, F.silu, (torch.randn(4, 32),), tries=20, vary="shapes")
+    found = lastbit.hunt(compiled, F.silu, (torch.randn(4, 32),), tries=20, vary="shapes", isolate=False)
     # The example is also run eagerly, to see its operators.
     assert (found.passed, sum(found.tried.values()) > 10, set(eager) - {(4, 32)}) == (True, True, set()), found
 
@@ -81,7 +81,9 @@ class Tuned:
 def test_the_autotuner_times_only_the_callers_own_call():
     tuned = Tuned(reset_to_zero=["out"])
     run = type(tuned.tuner).run
-    found = lastbit.hunt(tuned.kernel(), F.silu, (torch.randn(16, 64).bfloat16(),), tries=20, vary="shapes")
+    found = lastbit.hunt(
+        tuned.kernel(), F.silu, (torch.randn(16, 64).bfloat16(),), tries=20, vary="shapes", isolate=False
+    )
     dtypes, widths, blocks = map(set, zip(*tuned.launches, strict=True))
     assert (found.passed, len(dtypes), len(widths) > 3, blocks, tuned.timed) == (True, 2, True, {64}, 3), found
     # The caller's later calls are tuned as usual.
@@ -107,5 +109,5 @@ def test_a_hunt_keeps_to_the_configurations_that_the_kernel_allows():
         return [config for config in configs if config.kwargs["block"] <= max(arguments["n"], 32)]
 
     tuned = Tuned(reset_to_zero=["out"], prune_configs_by={"early_config_prune": prune})
-    assert lastbit.hunt(tuned.kernel(), F.silu, (torch.randn(16, 64),), tries=20, vary="shapes").passed
+    assert lastbit.hunt(tuned.kernel(), F.silu, (torch.randn(16, 64),), tries=20, vary="shapes", isolate=False).passed
     assert {(width >= 64, block) for _, width, block in tuned.launches} == {(True, 64), (False, 32)}

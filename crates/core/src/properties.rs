@@ -7,7 +7,7 @@ use proptest::test_runner::RngSeed;
 
 use crate::arithmetic::{Budget, Exact, Model, Simulated};
 use crate::eval::{Demand, Evaluation, Windows};
-use crate::formula::{Builder, Fold, Formula, Map, Output};
+use crate::formula::{Builder, Fold, Formula, Map, Op, Output};
 use crate::numbers::random::Key;
 use crate::plan::{Order, Plan, Summation};
 use crate::verdict::{Problem, Verdict};
@@ -113,7 +113,12 @@ proptest! {
         let (storage, roots) = (formula.storage(), formula.roots());
         for model in [Model::tight(storage), Model::harmless(storage), Model::everywhere(storage)] {
             let budget = Budget::new(&formula, model);
-            let variances = budget.as_formula(&roots).unwrap().truth(&inputs).unwrap()[1].to_vec();
+            let Ok(rewritten) = budget.as_formula(&roots) else {
+                let has_no_formula = |op: &Op| matches!(op, Op::Scan { fold: Fold::Max, .. } | Op::Select { .. });
+                prop_assert!(formula.nodes.iter().any(|node| has_no_formula(&node.op)));
+                continue;
+            };
+            let variances = rewritten.truth(&inputs).unwrap()[1].to_vec();
             let expected = Evaluation::new(&formula, &inputs, budget, &roots).unwrap().whole(roots[0]);
             for (own, expected) in variances.iter().zip(expected.span().plane(1)) {
                 prop_assert!(own == expected || (own / expected - 1.0).abs() < 1e-4, "{own:e} {expected:e}");

@@ -35,6 +35,9 @@ const STORING_WORK: usize = 1 << 13;
 /// A splice of more parts than this is assembled once. Reading it would visit each part for each block.
 pub(super) const MOST_JOINED: usize = 16;
 
+/// A splice reads each part anew, so splices of splices multiply. A node that is read through more is stored.
+const MOST_SPLICES: usize = 256;
+
 /// For each node, whether its users would compute it in several passes.
 fn read_in_several_passes(formula: &Formula, roots: &[Id]) -> Vec<bool> {
     let (mut passes, mut several) = (vec![None; formula.nodes.len()], vec![false; formula.nodes.len()]);
@@ -68,25 +71,28 @@ impl Schedule {
             }
         }
         let several = read_in_several_passes(formula, roots);
-        let mut chain = vec![0usize; nodes.len()];
+        let [mut chain, mut splices] = [0, 1].map(|_| vec![0usize; nodes.len()]);
         let mut stored = Vec::new();
         let mut work = 0usize;
         for (id, node) in formula.ancestry(roots) {
             let fused = node.is_fused();
             let own = usize::from(matches!(node.op, Op::Map(_) | Op::Gather { .. }));
             chain[id] = node.args.iter().fold(own, |total, &arg| total.saturating_add(chain[arg]));
+            let own_splices = usize::from(matches!(node.op, Op::Splice { .. }));
+            splices[id] = node.args.iter().fold(own_splices, |total, &arg| total.saturating_add(splices[arg]));
             let is_shared = several[id]
                 && own > 0
                 && chain[id] >= SHARED_CHAIN
                 && (STORING_WORK / chain[id]..=CACHED).contains(&demand.0[id].len());
             let saves_work = is_shared
                 || node.args.len() > MOST_JOINED
+                || splices[id] > MOST_SPLICES
                 || (reread[id] && chain[id] > 0)
                 || (uses[id] > 1 && chain[id] > LONG_CHAIN)
                 || chain[id] > 8 * LONG_CHAIN;
             if if fused { saves_work && demand.0[id].len() <= WORTH_STORING } else { !node.args.is_empty() } {
                 stored.push(id);
-                chain[id] = 0;
+                (chain[id], splices[id]) = (0, 0);
             }
             let per_element = match node.op {
                 Op::Contract => 1 + nodes[node.args[0]].shape[2] / 16,

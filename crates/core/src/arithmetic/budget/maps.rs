@@ -176,7 +176,7 @@ impl Budget<'_> {
             }
             Map::Accumulated => {
                 let (per_term, longest) = (self.wide.relative, self.chain(usize::MAX) as f64);
-                each!(c; variance, a, b => variance + a.is_finite().pick(b.at_most(longest) * per_term * a * a, 0.0))
+                each!(c; variance, a, b => variance + a.is_finite().pick(b.at_least(0.0).at_most(longest) * per_term * a * a, 0.0))
             }
             Map::Chosen => each!(c; va, b => b.equals(IN_DOUBT).pick(va, 0.0)),
             Map::Sign if backward => each!(c; variance, a => a.equals(0.0).pick(FLIP, variance)),
