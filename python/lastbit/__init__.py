@@ -2,6 +2,7 @@
 
 from lastbit import _native, ops
 from lastbit._api.check import assert_accurate, check, compare
+from lastbit._api.emulate import emulate
 from lastbit._api.explain import Explanation, Plan, explain
 from lastbit._api.locate import locate, watch
 from lastbit._api.quantize import dequantize, quantize
@@ -10,6 +11,7 @@ from lastbit._hunt import hunt
 from lastbit._hunt.results import Fault, HuntResult
 from lastbit._models.results import ModelResult, ModuleResult
 from lastbit._record import record
+from lastbit._triton import KernelFault
 
 __version__ = _native.VERSION
 
@@ -18,6 +20,7 @@ __all__ = [
     "Fault",
     "Finding",
     "HuntResult",
+    "KernelFault",
     "Metrics",
     "ModelResult",
     "ModuleResult",
@@ -27,6 +30,7 @@ __all__ = [
     "check",
     "compare",
     "dequantize",
+    "emulate",
     "explain",
     "hunt",
     "locate",

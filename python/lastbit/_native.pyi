@@ -172,6 +172,19 @@ class Problem:
     ) -> tuple[Plan, float, list[str], str]: ...
 
 @final
+class TritonKernel:
+    def __new__(cls, ir: str, library: str) -> TritonKernel: ...
+    @property
+    def lines(self) -> list[str]: ...
+    def launch(
+        self,
+        place: tuple[str, Sequence[int]],
+        arguments: Sequence[Any],
+        memory: tuple[Sequence[Any], Callable[[int], Any]],
+        variant: Any,
+    ) -> dict[str, Any]: ...
+
+@final
 class Dimensions:
     def __new__(cls, sites: Sequence[tuple[int, str]], accepts: Callable[[list[int]], bool]) -> Dimensions: ...
     @property

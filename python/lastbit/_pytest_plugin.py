@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import sys
@@ -14,7 +15,9 @@ import pytest
 
 from lastbit import _native
 from lastbit._api.check import SESSION
+from lastbit._api.emulate import emulate
 from lastbit._api.results import passes
+from lastbit._triton import DEFAULT_GPU
 
 PROPERTY = "lastbit_results"
 MOST_LISTED = 20
@@ -24,8 +27,32 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("lastbit")
     group.addoption("--lastbit-strict", action="store_true", help="fail `rounded` verdicts and changed inputs too")
     group.addoption(
+        "--lastbit-emulate",
+        metavar="GPU",
+        nargs="?",
+        const=DEFAULT_GPU,
+        help=f'run Triton kernels and device="cuda" on the CPU, as that GPU would ({DEFAULT_GPU} by default)',
+    )
+    group.addoption(
         "--lastbit-report", metavar="DIR", help="write results.jsonl and the reports to DIR, replacing earlier ones"
     )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest.py may already ask whether there is a GPU."""
+    if (gpu := early_config.known_args_namespace.lastbit_emulate) is not None:
+        emulation = contextlib.ExitStack()
+        early_config.add_cleanup(emulation.close)
+        try:
+            emulation.enter_context(emulate(gpu))
+        except (ValueError, ImportError) as error:
+            raise pytest.UsageError(f"--lastbit-emulate: {error}") from error
+
+
+def pytest_report_header(config: pytest.Config) -> str | None:
+    gpu = config.getoption("--lastbit-emulate")
+    return gpu and f"lastbit: Triton and CUDA are emulated on the CPU, for the {gpu.upper()}"  # type: ignore[no-any-return]
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -10,6 +10,7 @@ mod error;
 mod eval;
 pub mod explain;
 pub mod formula;
+pub mod gpu;
 pub mod machine;
 pub mod numbers;
 pub mod plan;

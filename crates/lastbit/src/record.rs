@@ -191,6 +191,9 @@ pub struct Outcomes {
     pub outputs: Vec<Output>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub device: Option<String>,
+    /// The GPU that its Triton launches were emulated for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub emulated: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rule: Option<RuleResult>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -251,6 +254,9 @@ pub struct Finding {
     /// The line that it is about, as "file.py:42".
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<String>,
+    /// A change to the kernel that was tried and passes, as the lines of a diff.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fix: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -459,6 +465,7 @@ impl Outcomes {
                 output: output.name.clone(),
                 evidence: f.evidence.clone(),
                 source: f.source.clone(),
+                fix: f.fix.clone(),
             })
         });
         let (basis, obstacle) = match basis {

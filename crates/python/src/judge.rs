@@ -16,6 +16,7 @@ use pyo3::prelude::*;
 use crate::OrRaise;
 use crate::executor::Offered;
 use crate::explain::{Plan, lender};
+use crate::inspector;
 use crate::tensor::{Tensor, unwrap_all, wrap_all};
 use crate::term::Formula;
 use crate::worker::{Caller, Supervision, briefly, interruptibly};
@@ -33,13 +34,15 @@ struct Observed {
     layout: Option<String>,
     lacks_tf32: bool,
     executor: Option<Offered>,
+    inspector: Option<inspector::Offered>,
 }
 
 impl Observed {
     fn open(self, caller: &Caller) -> FirstRun {
-        let Self { outputs, left_out, skipped, changes, layout, lacks_tf32, executor } = self;
+        let Self { outputs, left_out, skipped, changes, layout, lacks_tf32, executor, inspector } = self;
+        let inside = inspector.map(|inspector| inspector.open(caller)).unwrap_or_default();
         let executor = executor.map(|executor| executor.open(caller));
-        FirstRun { outputs: unwrap_all(outputs), left_out, skipped, changes, layout, lacks_tf32, executor }
+        FirstRun { outputs: unwrap_all(outputs), left_out, skipped, changes, layout, lacks_tf32, executor, inside }
     }
 }
 

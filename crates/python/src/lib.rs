@@ -3,11 +3,13 @@
 mod command;
 mod executor;
 mod explain;
+mod inspector;
 mod judge;
 mod ops;
 mod sizes;
 mod tensor;
 mod term;
+mod triton;
 mod worker;
 
 use pyo3::exceptions::PyValueError;
@@ -42,6 +44,8 @@ mod _native {
     use crate::tensor::{Memory, Tensor, draw};
     #[pymodule_export]
     use crate::term::{Builder, Formula, Term};
+    #[pymodule_export]
+    use crate::triton::TritonKernel;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -13,6 +13,7 @@ import torch
 
 from lastbit._adapters import View, torch_compiler, torch_poison
 from lastbit._native import Memory, Tensor
+from lastbit._triton import launching_on_cpu
 
 FIRST_PROCESS = os.getpid()
 # The bytes that go to a device at once, so that the host needs no second copy of a large input.
@@ -132,6 +133,7 @@ def running(devices: Sequence[str], as_kernel: bool) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(launching_on_cpu())
         # Triton launches on the current device, wherever its tensors are.
         for backend, place in backends[:1]:
             if backend is not None and hasattr(backend, "device"):

@@ -20,6 +20,14 @@ INTERNALS: Any = torch._C
 OPERATORS: Any = torch._ops
 KEY = INTERNALS._dispatch_key_parse(KEY_NAME)
 ONLY_KEY = INTERNALS.DispatchKeySet(KEY)
+# NaNs that no arithmetic makes from numbers, so that an emulated kernel's read of them can be told from any other.
+MARKED_NANS = {
+    torch.float16: 0x7E2D,
+    torch.bfloat16: 0x7FDA,
+    torch.float32: 0x7FC5A5A5,
+    torch.float64: 0x7FF8B4B4A0000000,
+}
+INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def poison_of(dtype: torch.dtype) -> float:
@@ -29,15 +37,27 @@ def poison_of(dtype: torch.dtype) -> float:
     return True if dtype == torch.bool else torch.iinfo(dtype).max - 36
 
 
+def poison_bits(dtype: torch.dtype) -> int | None:
+    """None where the poison is a value that results may have too."""
+    return int(poison_of(dtype)) if dtype in (torch.int32, torch.int64) else MARKED_NANS.get(dtype)
+
+
+def poison(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype in MARKED_NANS:
+        tensor.detach().view(INTEGERS[tensor.itemsize]).fill_(MARKED_NANS[tensor.dtype])
+        return tensor
+    # Packed and quantised dtypes cannot be filled.
+    with contextlib.suppress(RuntimeError, TypeError):
+        tensor.fill_(poison_of(tensor.dtype))
+    return tensor
+
+
 def allocate(op: Any, *args: Any, **kwargs: Any) -> Any:
     with INTERNALS._ExcludeDispatchKeyGuard(ONLY_KEY):
         tensor = op(*args, **kwargs)
         # A compiler that is tracing must not record the fill.
-        if tensor.layout == torch.strided and not tensor.is_meta and not INTERNALS._len_torch_dispatch_stack():
-            # Packed and quantised dtypes cannot be filled.
-            with contextlib.suppress(RuntimeError, TypeError):
-                tensor.fill_(poison_of(tensor.dtype))
-        return tensor
+        is_real = tensor.layout == torch.strided and not tensor.is_meta and not INTERNALS._len_torch_dispatch_stack()
+        return poison(tensor) if is_real else tensor
 
 
 @functools.cache

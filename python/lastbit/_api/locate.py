@@ -10,6 +10,7 @@ from typing import Any
 from lastbit._call.arguments import Arguments
 from lastbit._call.faults import raising_faults
 from lastbit._models.results import ModelResult
+from lastbit._triton import running_models
 
 
 def locate(
@@ -36,7 +37,7 @@ def locate(
     __tracebackhide__ = True
     arguments = None if inputs is None and kwargs is None else Arguments.of(() if inputs is None else inputs, kwargs)
     locating = importlib.import_module("lastbit._models.locating")
-    with raising_faults():
+    with raising_faults(), running_models():
         result: ModelResult = locating.locate(port, original, arguments, bool(grad), mapping or {}, int(explain))
     result._announce()
     return result
@@ -50,6 +51,6 @@ def watch(model: Any) -> Iterator[ModelResult]:
     block has ended.
     """
     result = ModelResult(_noun="distinct call")
-    with importlib.import_module("lastbit._models.watching").watching(model, result):
+    with running_models(), importlib.import_module("lastbit._models.watching").watching(model, result):
         yield result
     result._announce()

@@ -24,6 +24,8 @@ class Finding:
     evidence: str
     # The line that it is about, as "file.py:42".
     source: str | None = None
+    # A change to the kernel that was tried and passes, as the lines of a diff.
+    fix: str | None = None
 
     def __str__(self) -> str:
         return f"{self.kind} in {self.output}: {self.evidence}"
@@ -54,6 +56,8 @@ class Result:
     skipped: tuple[str, ...] = ()
     # Of a pass: the smallest relative error of a whole output that it rules out.
     resolution: float | None = None
+    # The GPU that its Triton launches were emulated for.
+    emulated: str | None = None
 
     def __bool__(self) -> bool:
         return self.passed
@@ -88,6 +92,7 @@ def result_of(record: dict[str, Any], message: str, strict: bool) -> Result:
         row=record.get("row", ""),
         skipped=tuple(record.get("skipped", ())),
         resolution=record.get("resolution"),
+        emulated=record.get("emulated"),
     )
 
 

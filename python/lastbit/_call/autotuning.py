@@ -8,10 +8,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import threading
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from lastbit._call.patches import Patches, patched
 
 # Triton raises these before a launch, for a configuration that does not fit the call.
 UNFIT = ("OutOfResources", "CompileTimeAssertionFailure", "PTXASError")
@@ -54,25 +55,9 @@ def run_untuned(tuner: Any, run: Callable[..., Any], /, *args: Any, **kwargs: An
                 raise
 
 
-class Untuned:
-    """A context for the whole process, since a backward pass has its own thread. It may be entered again."""
-
-    def __init__(self) -> None:
-        self.lock, self.depth, self.undo = threading.Lock(), 0, contextlib.ExitStack()
-
-    def __enter__(self) -> None:
-        with self.lock:
-            kind = getattr(sys.modules.get("triton.runtime.autotuner"), "Autotuner", None)
-            if kind is not None and self.depth == 0:
-                self.undo.callback(setattr, kind, "run", kind.run)
-                kind.run = functools.partialmethod(run_untuned, kind.run)
-            self.depth += 1
-
-    def __exit__(self, *error: object) -> None:
-        with self.lock:
-            self.depth -= 1
-            if self.depth == 0:
-                self.undo.close()
+def install(undo: contextlib.ExitStack) -> None:
+    if (kind := getattr(sys.modules.get("triton.runtime.autotuner"), "Autotuner", None)) is not None:
+        undo.enter_context(patched(kind, "run", functools.partialmethod(run_untuned, kind.run)))
 
 
-UNTUNED = Untuned()
+UNTUNED = Patches(install)

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 import math
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,7 @@ from lastbit._call.arguments import Arguments, is_tensor, name_of, outputs_of
 from lastbit._call.autotuning import UNTUNED
 from lastbit._call.counterparts import Counterparts
 from lastbit._call.faults import noticing_faults
+from lastbit._call.inspector import Inspector
 from lastbit._call.layers import holding, is_layer, weights_of
 from lastbit._call.modules import TURN, Borrowed, is_module, state_of
 from lastbit._call.omissions import left_out
@@ -26,6 +28,7 @@ from lastbit._call.reach import Weight
 from lastbit._call.selection import in_places_of
 from lastbit._call.signature import Role, Signature
 from lastbit._native import Tensor
+from lastbit._triton import Log, logging_to
 
 
 class Called(NamedTuple):
@@ -49,6 +52,7 @@ class FirstRun(NamedTuple):
     layout: str | None
     lacks_tf32: bool = False
     executor: Any = None
+    inspector: Inspector | None = None
 
 
 @dataclass
@@ -101,6 +105,8 @@ class Runner:
     # The other modules that it can reach. Those that turn out to be unrelated are dropped after the first run.
     reached: list[Borrowed] = field(default_factory=list)
     habits: Habits = field(default_factory=Habits)
+    # Where its emulated launches are noted, and how they differ from the user's. Without one a fault is raised.
+    log: Log | None = None
 
     @functools.cached_property
     def adapter(self) -> _adapters.Adapter:
@@ -289,15 +295,22 @@ class Runner:
         return tensors, placed
 
     def attempt(self, inputs: Sequence[Tensor], ones: bool) -> tuple[list[Any], list[Any | None], list[Any], Placed]:
-        tensors, placed = self.copies(inputs)
+        (tensors, placed), log, had_triton = self.copies(inputs), self.log or Log(), "triton" in sys.modules
         try:
-            with self.adapter.running([self.main_device, *self.devices], self.is_kernel):
-                return *self.one_pass(tensors, ones), tensors, placed
+            with self.adapter.running([self.main_device, *self.devices], self.is_kernel), logging_to(log):
+                if log.twins is None:
+                    return *self.one_pass(tensors, ones), tensors, placed
+                with log.twins.watching(tensors):
+                    outputs, gradients = self.one_pass(tensors, ones)
+                exact = log.twins.results([*outputs, *gradients])
+                return exact[: len(outputs)], exact[len(outputs) :], tensors, placed
         except RuntimeError as error:
-            if self.habits.uses_autograd or self.signature.leaves is not None or "require grad" not in str(error):
+            # A backward kernel may use autograd inside.
+            if not self.habits.uses_autograd and self.signature.leaves is None and "require grad" in str(error):
+                self.habits.uses_autograd = True
+            # If the function itself has loaded Triton, its launches can only now be emulated.
+            elif had_triton or "triton" not in sys.modules:
                 raise
-        # A backward kernel may use autograd inside.
-        self.habits.uses_autograd = True
         return self.attempt(inputs, ones)
 
     def run(self, inputs: Sequence[Tensor], observe: bool) -> FirstRun:
@@ -387,7 +400,14 @@ class Runner:
 
     def observed_run(self, inputs: Sequence[Tensor]) -> FirstRun:
         layout = self.signature.placement.oddity(self.signature.argument_names())
-        return self.with_device(self.run(inputs, observe=True)._replace(layout=layout))
+        log = Log(keeps_faults=True)
+        first = self.with_device(replace(self, log=log).run(inputs, observe=True)._replace(layout=layout))
+        if self.framework != "torch":
+            return first
+        return first._replace(lacks_tf32=first.lacks_tf32 and not log.uses_tf32, inspector=Inspector(self.run_logged, log))
+
+    def run_logged(self, inputs: Sequence[Tensor], log: Log) -> list[Tensor]:
+        return replace(self, log=log, once=False)(inputs)
 
     def first_run(self, inputs: Sequence[Tensor]) -> FirstRun:
         return self.with_omissions(self.observed_run(inputs))

@@ -32,6 +32,8 @@ class Trial(NamedTuple):
     thorough: bool = False
     example_has_nan: bool = False
     reruns: bool = True
+    # The line at fault is searched for, which takes many runs.
+    names_lines: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,11 +67,14 @@ def with_verdict(call: Call, record: dict[str, Any], message: str) -> Attempt:
     )
 
 
-def in_full(subject: Subject, call: Call, problem: Problem, runner: Runner, first: FirstRun | None = None) -> Attempt:
+def in_full(
+    subject: Subject, call: Call, problem: Problem, runner: Runner, first: FirstRun | None, names_lines: bool = True
+) -> Attempt:
     """As `check` judges it."""
     runner = runner if subject.reruns else replace(runner, once=True)
     if first is None:
         problem, runner, first = problem.first_run(runner)
+    first = first._replace(inspector=first.inspector and replace(first.inspector, names_lines=names_lines))
     record, message = judged(problem, first, runner if subject.reruns else None, subject.check_dtype)
     return with_verdict(call, {**record, "device": runner.main_device}, message)
 
@@ -170,7 +175,7 @@ def attempt(subject: Subject, call: Call, trial: Trial) -> Attempt:
             if excused := excuse(quick, reruns=False):
                 return excused
             # A fault that comes and goes must be judged on the run that showed it.
-            whole = in_full(subject, call, problem, runner, None if grad else first)
+            whole = in_full(subject, call, problem, runner, None if grad else first, trial.names_lines)
             return excuse(whole, reruns=True) or whole
     if grad and "infinity" in plants:
         forward = call._replace(draft=replace(call.draft, forward_only=True))

@@ -166,6 +166,11 @@ def look(search: Search, example: Attempt, plan: Plan) -> None:
     for nth, own in enumerate(search.failures):
         if own.attempt is example:
             search.failures[nth] = replace(own, smallest=inquiry.shrunk(given))
+        elif "exact" in own.attempt.record.get("steps", ()) or "emulated" in own.attempt.record:
+            # The search for the line at fault is too slow for every try.
+            named = search.on_draft(search.example.draft(own.recipe), own.recipe, names_lines=True)
+            if (named.status, named.outcome) == ("failed", own.attempt.outcome):
+                search.failures[nth] = replace(own, attempt=named)
     if plan.tries and not search.failures:
         search.note_same_calls()
 

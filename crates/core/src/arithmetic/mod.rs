@@ -15,6 +15,7 @@ pub(crate) use exact::Exact;
 pub(crate) use gemm::add_strided_product;
 pub(crate) use simulated::Simulated;
 pub(crate) use totals::{ColumnTotals, Totals};
+pub(crate) use unit::add_product as add_product_on_unit;
 
 use crate::formula::{Id, Map, Matrices};
 use crate::tensor::block::{Block, Span};

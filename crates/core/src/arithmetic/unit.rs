@@ -193,7 +193,7 @@ fn stretches(terms: Range<usize>, length: usize) -> impl Iterator<Item = Range<u
 }
 
 /// `out += a * b` for row-major matrices of `rows x terms` and `terms x columns`.
-pub(super) fn add_product(how: &OnUnit, out: &mut [f64], [a, b]: [Vec<f64>; 2], terms: usize) {
+pub(crate) fn add_product(how: &OnUnit, out: &mut [f64], [a, b]: [Vec<f64>; 2], terms: usize) {
     let (columns, rule) = (b.len() / terms, how.unit().rule);
     let lengths: Vec<usize> = [how.split, how.promote].into_iter().flatten().collect();
     let left = Stored::new(a, how.factors[0], rule);

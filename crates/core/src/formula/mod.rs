@@ -312,6 +312,14 @@ impl Formula {
         formats.filter(|format| *format >= Format::BFloat16).min().unwrap_or(Format::Float32)
     }
 
+    /// The distinct numbers that it has.
+    pub fn constants(&self) -> Vec<f64> {
+        let mut all: Vec<f64> = self.nodes.iter().filter_map(Node::constant).filter(|own| own.is_finite()).collect();
+        all.sort_by(f64::total_cmp);
+        all.dedup();
+        all
+    }
+
     pub(crate) fn origin(&self, id: Id) -> &Origin {
         static UNKNOWN: Origin =
             Origin { call: None, source: None, names: Vec::new(), format: None, cast: None, any_order: false };

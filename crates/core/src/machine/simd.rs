@@ -17,9 +17,10 @@ static ALLOWED: LazyLock<Level> = LazyLock::new(|| match std::env::var("LASTBIT_
 
 /// Compiles a block once per instruction set and runs the best one that this processor has.
 /// Whatever the block calls must be `#[inline(always)]` to benefit.
+#[macro_export]
 macro_rules! vectorised {
     ($body:block) => {
-        $crate::machine::simd::vectorised!(_simd => $body)
+        $crate::vectorised!(_simd => $body)
     };
     ($simd:ident => $body:block) => {{
         // `dispatch!` would add SSE4.2: a longer build, for processors that hardly run kernels.
@@ -114,7 +115,7 @@ pub(crate) fn fill<T: Copy>(slice: &mut [T], value: T) {
 thread_local!(static FORCED: std::cell::Cell<Option<Level>> = const { std::cell::Cell::new(None) });
 
 #[inline]
-pub(crate) fn level() -> Level {
+pub fn level() -> Level {
     #[cfg(test)]
     if let Some(level) = FORCED.get() {
         return level;
@@ -171,7 +172,7 @@ pub(crate) fn prefetch_on(level: Level, bytes: &[u8]) {
 }
 
 #[inline(always)]
-pub(crate) fn widen_half(bits: u16) -> f32 {
+pub fn widen_half(bits: u16) -> f32 {
     let size = u32::from(bits & 0x7fff) << 13;
     let wide = match bits & 0x7c00 {
         0x7c00 => f32::from_bits(size | 0x7f80_0000),

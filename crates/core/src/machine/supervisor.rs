@@ -149,7 +149,7 @@ impl Supervisor {
 }
 
 /// The bytes that the current computation may plan for.
-pub(crate) fn memory_allowed() -> usize {
+pub fn memory_allowed() -> usize {
     CURRENT.with_borrow(|current| current.0.limits.memory.unwrap_or(USUAL_MEMORY))
 }
 

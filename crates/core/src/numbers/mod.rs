@@ -1,7 +1,7 @@
 //! Single numbers: float formats, elementary functions and the random generator.
 
 pub(crate) mod format;
-pub(crate) mod math;
+pub mod math;
 pub mod random;
 mod short;
 

@@ -39,6 +39,9 @@ macro_rules! table {
 table! {
     Malformed "malformed" Wrong: [Malformed Yes];
     NoTruth "no_truth" Undecided: [NoTruth Yes];
+    KernelFault "kernel_fault" Wrong: [KernelFault Yes];
+    ExactMiss "exact_miss" Wrong: [ExactMiss Yes];
+    ExactHit "exact_hit" Lossy: [ExactHit Yes];
     Edit "edit" Wrong: [Edit Yes];
     Lasting "lasting" Wrong: [Lasting Yes];
     LossyForm "lossy_form" Lossy: [CostlyForm Yes, RightMathematics Yes];

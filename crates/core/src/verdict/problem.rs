@@ -7,14 +7,14 @@ use crate::arithmetic::Model;
 use crate::compare::{Limits, compare};
 use crate::eval::{Executor, Schedule};
 use crate::formula::schemes::Precision;
-use crate::formula::{Formula, Map, Op, forms};
+use crate::formula::{Formula, Map, Node, Op, forms};
 use crate::machine::supervisor::{Progress, report_progress, with_extra_time, within_limits};
 use crate::variations::{Variation, variable, widened};
 use crate::verdict::decide::{Row, Verdict, decide, decide_by};
 use crate::verdict::diagnose::scheme_to_name;
 use crate::verdict::effort::{Effort, Step};
 use crate::verdict::facts::{
-    Answer, Case, Fact, QuantisedRun, Screens, compare_by_chance, compare_samplers, is_sampled,
+    Answer, Case, Examined, Fact, Facts, QuantisedRun, Screens, Size, compare_by_chance, compare_samplers, is_sampled,
 };
 use crate::verdict::inquiry::Inquiry;
 use crate::verdict::measure::{
@@ -104,6 +104,52 @@ impl Problem<'_> {
         agreement == Some(true)
     }
 
+    /// For each output, whether its error is within harmless rounding. None where that would prove nothing.
+    pub fn within_rounding(&self, outputs: &[Tensor]) -> Vec<Option<bool>> {
+        let of_all = || {
+            let formula = self.formula().ok().filter(|formula| formula.mismatch(outputs).is_none())?;
+            let rules = Rules::of(&formula, &self.fixed, self.precision, self.executor.as_deref());
+            with_oracle(&formula, (&self.inputs, outputs), |oracle, given| {
+                Ok(rules.on_case(oracle, given, None, None, within_rounding))
+            })
+            .ok()
+        };
+        of_all().unwrap_or_else(|| vec![None; outputs.len()])
+    }
+
+    /// The problem for a kernel that runs in float64 and without its casts. Its constants are still written with
+    /// float32's digits, so it is held to float32's budget. None where rounding is a part of what is asked for.
+    pub fn for_exact_runs(&self) -> Option<Problem<'static>> {
+        let formula =
+            self.formula().ok().filter(|own| own.storage() < Format::Float64 && self.precision.scheme.is_none())?;
+        let rounds = |node: &Node| matches!(node.op, Op::Map(Map::Quantize(cast)) if !cast.format.is_narrow());
+        (!formula.nodes.iter().any(rounds)).then_some(())?;
+        let wide =
+            |dtype: DType| if dtype.format().is_some_and(|own| !own.is_narrow()) { DType::Float32 } else { dtype };
+        let dtypes: Vec<DType> = formula.outputs.iter().map(|output| wide(output.dtype)).collect();
+        Some(Problem {
+            inputs: self.inputs.clone(),
+            fixed: self.fixed.clone(),
+            names: self.names.clone(),
+            basis: Basis::Formula(Arc::new(formula.with_output_dtypes(&dtypes))),
+            reference: None,
+            precision: Precision { format: Some(Format::Float32), lacks_tf32: true, ..self.precision },
+            executor: self.executor.clone(),
+        })
+    }
+
+    /// Whether a 16-bit input may be the rounded form of something that a kernel works out for itself, or the other way
+    /// round: a constant of the reference, or an input that the reference ignores.
+    pub fn has_rounded_inputs(&self, constants: &[bool]) -> bool {
+        let Ok(formula) = self.formula() else { return false };
+        let is_read = |nth| formula.ancestry(&formula.roots()).any(|(_, node)| node.op == Op::Input(nth));
+        self.inputs.iter().zip(constants).enumerate().any(|(nth, (input, &is_constant))| {
+            input.dtype().format().is_some_and(|format| !format.is_narrow() && format < Format::Float32)
+                && (is_constant || !is_read(nth))
+                && input.any(|value| !Format::Float8E5M2.holds(value))
+        })
+    }
+
     /// Judges an implementation's outputs. Without the implementation, as for saved outputs, the steps
     /// that rerun it are skipped.
     pub fn judge(&mut self, outputs: &[Tensor], implementation: Option<&mut (dyn Implementation + '_)>) -> Judgement {
@@ -147,30 +193,17 @@ impl Problem<'_> {
         outputs: &[Tensor],
         implementation: Option<&mut (dyn Implementation + '_)>,
     ) -> Result<Judgement> {
-        let other_form = forms::covering_backward_passes(formula);
-        let form = other_form.as_ref().unwrap_or(formula);
-        let following = following(form);
-        let plain = following.as_deref().unwrap_or(form);
-        let ties = Ties::of(plain);
-        let tied =
-            ties.as_ref().map(|ties| ties.trial(&self.inputs, outputs).map(|given| (ties, given))).transpose()?;
-        // Where the user's run shows no choice, the others would only pay for looking.
-        let (oracle, given): (&dyn Oracle, _) = match tied {
-            Some((ties, given)) if ties.has_decided(&given) => (ties, given),
-            _ => (plain, plain.trial(&self.inputs, outputs)?),
-        };
-        let rules = Rules {
-            fixed: &self.fixed,
-            storage: formula.storage(),
-            precision: self.precision,
-            executor: self.executor.as_deref(),
-        };
-        let mut judgement = rules.judge(oracle, given, implementation, self.reference.as_deref_mut());
-        if judgement.verdict() >= Verdict::Lossy {
-            with_extra_time(|| oracle.breaches(&self.inputs, outputs))?
-                .iter()
-                .for_each(|breach| add_breach(&mut judgement, breach));
-        }
+        let rules = Rules::of(formula, &self.fixed, self.precision, self.executor.as_deref());
+        let (inputs, reference) = (&self.inputs, self.reference.as_deref_mut());
+        let mut judgement = with_oracle(formula, (inputs, outputs), |oracle, given| {
+            let mut judgement = rules.judge(oracle, given, implementation, reference);
+            if judgement.verdict() >= Verdict::Lossy {
+                with_extra_time(|| oracle.breaches(inputs, outputs))?
+                    .iter()
+                    .for_each(|breach| add_breach(&mut judgement, breach));
+            }
+            Ok(judgement)
+        })?;
         let storage = self.precision.format.unwrap_or(formula.storage());
         let has_name = judgement.outputs.iter().any(OutputJudgement::is_named);
         for (output, (report, actual)) in judgement.outputs.iter_mut().zip(outputs).enumerate() {
@@ -293,14 +326,29 @@ struct Rules<'a> {
     executor: Option<&'a dyn Executor>,
 }
 
-impl Rules<'_> {
+impl<'a> Rules<'a> {
+    fn of(formula: &Formula, fixed: &'a [bool], precision: Precision, executor: Option<&'a dyn Executor>) -> Self {
+        Self { fixed, storage: formula.storage(), precision, executor }
+    }
+
     fn judge(
+        self,
+        oracle: &dyn Oracle,
+        given: Trial,
+        implementation: Option<&mut (dyn Implementation + '_)>,
+        reference: Option<&mut (dyn Implementation + '_)>,
+    ) -> Judgement {
+        self.on_case(oracle, given, implementation, reference, |case| judge_case(case))
+    }
+
+    fn on_case<T>(
         self,
         oracle: &dyn Oracle,
         given: Trial,
         mut implementation: Option<&mut (dyn Implementation + '_)>,
         mut reference: Option<&mut (dyn Implementation + '_)>,
-    ) -> Judgement {
+        ask: impl for<'c> Fn(&'c Case<'c>) -> T,
+    ) -> T {
         let (formula, storage) = (oracle.formula(), self.precision.format.unwrap_or(self.storage));
         let work = Schedule::new(formula, &formula.roots()).work + bytes_of(given.inputs.iter().chain(&given.outputs));
         let mut attempt = |executor: Option<&dyn Executor>, effort: &Effort| {
@@ -319,11 +367,11 @@ impl Rules<'_> {
                 screens: Screens::default(),
                 effort,
             };
-            (judge_case(&case), case.budgets.evaluations.device.as_ref().is_some_and(Device::has_erred))
+            (ask(&case), case.budgets.evaluations.device.as_ref().is_some_and(Device::has_erred))
         };
-        let (judgement, has_erred) = attempt(self.executor, &Effort::new(work));
+        let (answer, has_erred) = attempt(self.executor, &Effort::new(work));
         if !has_erred {
-            return judgement;
+            return answer;
         }
         let effort = Effort::new(work);
         effort.skip(Step::Device, "its truth differs from the interpreter's, so all was judged again without it");
@@ -370,6 +418,32 @@ fn judge_case<'a>(case: &'a Case<'a>) -> Judgement {
         steps: case.effort.steps.take(),
         skipped: case.effort.skipped.take(),
         not_judged: not_judged.into_iter().collect(),
+    }
+}
+
+fn within_rounding<'a>(case: &'a Case<'a>) -> Vec<Option<bool>> {
+    let of_output = |output| {
+        let run = Examined::new(case, case.trials.given.clone(), output).ok().filter(|run| run.has_truth())?;
+        if run.size > Size::Full { Some(false) } else { (run.answer(Fact::Power) == Answer::Yes).then_some(true) }
+    };
+    (0..case.formula.outputs.len()).map(of_output).collect()
+}
+
+/// Gives `work` the oracle that fits a run, and that run.
+fn with_oracle<T>(
+    formula: &Formula,
+    (inputs, outputs): (&[Tensor], &[Tensor]),
+    work: impl FnOnce(&dyn Oracle, Trial) -> Result<T>,
+) -> Result<T> {
+    let other_form = forms::covering_backward_passes(formula);
+    let form = other_form.as_ref().unwrap_or(formula);
+    let following = following(form);
+    let plain = following.as_deref().unwrap_or(form);
+    let ties = Ties::of(plain);
+    // Where the user's run shows no choice, the others would only pay for looking.
+    match ties.as_ref().map(|ties| ties.trial(inputs, outputs).map(|given| (ties, given))).transpose()? {
+        Some((ties, given)) if ties.has_decided(&given) => work(ties, given),
+        _ => work(plain, plain.trial(inputs, outputs)?),
     }
 }
 

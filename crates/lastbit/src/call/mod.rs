@@ -4,14 +4,17 @@
 //! are written, which gradients a kernel need not give, and how the caller's tensors lie in memory.
 
 pub mod dtypes;
+pub mod inside;
 mod signature;
 
 use std::sync::Arc;
 
 use lastbit_core::is_neutral;
-use lastbit_core::verdict::{Basis, Implementation, Judgement, Problem, Verdict, kept};
+use lastbit_core::machine::supervisor::within_limits;
+use lastbit_core::verdict::{Basis, Implementation, Judgement, Problem, Row, Verdict, kept};
 use lastbit_core::{DType, Executor, Result, Tensor, bail};
 
+use inside::{Fault, Inside, Inspected};
 pub use signature::{Role, Signature, Slot};
 
 use crate::record::{Finding, Outcomes};
@@ -35,6 +38,7 @@ pub struct FirstRun {
     pub lacks_tf32: bool,
     /// What runs a formula on that device.
     pub executor: Option<Arc<dyn Executor>>,
+    pub inside: Inside,
 }
 
 /// An implementation that works on a framework's tensors, where it can do more than return outputs.
@@ -146,8 +150,12 @@ fn verdict(
     (outputs, left_out): (&[Tensor], &[usize]),
     mut rerun: Option<&mut (dyn Implementation + '_)>,
     dtypes: Dtypes,
+    (inside, signature): (&Inside, &Signature),
 ) -> (Judgement, Basis) {
     let (mut problem, outputs) = (narrowed(whole, left_out), without(outputs, left_out));
+    let inspector = inside.inspector.as_deref().filter(|_| rerun.is_some());
+    // No other run could clear a kernel of these.
+    rerun.take_if(|_| inside.faults.iter().any(Fault::is_certain));
     let given: Vec<DType> = problem.inputs.iter().map(Tensor::dtype).collect();
     let mut judgement = loop {
         let had_formula = matches!(problem.basis, Basis::Formula(_));
@@ -169,6 +177,15 @@ fn verdict(
                 .for_each(|output| output.reason += &format!("; {option} accepts another dtype"));
         }
     }
+    let certain = inside.faults.iter().filter(|fault| fault.is_certain());
+    certain.rev().for_each(|fault| inside::add_fault(&mut judgement, fault.finding()));
+    if let Some(inspector) = inspector {
+        let constants = &signature.constants();
+        let mut kernel = Inspected { problem: &mut problem, inside, inspector, left_out, constants, outputs: &outputs };
+        if let Err(limit) = within_limits(|| kernel.add_evidence(&mut judgement)) {
+            judgement.skipped.push(format!("the search inside the kernel: {limit}"));
+        }
+    }
     let basis = problem.basis.clone();
     drop(problem);
     if let Basis::Sampled(_) = basis {
@@ -187,8 +204,9 @@ pub fn judge(
 ) -> Judged {
     (problem.precision.lacks_tf32, problem.executor) = (first.lacks_tf32, first.executor.clone());
     let rerun = kernel.as_deref_mut().map(|kernel| kernel as &mut dyn Implementation);
-    let (judgement, basis) = verdict(problem, (&first.outputs, &first.left_out), rerun, dtypes);
-    let mut outcomes = Outcomes::new(&judgement, &basis);
+    let (judgement, basis) =
+        verdict(problem, (&first.outputs, &first.left_out), rerun, dtypes, (&first.inside, signature));
+    let mut outcomes = Outcomes { emulated: first.inside.emulated.clone(), ..Outcomes::new(&judgement, &basis) };
     outcomes.not_judged.splice(0..0, signature.skipped.iter().chain(&first.skipped).cloned());
     for (slot, input) in signature.slots.iter().zip(&problem.inputs) {
         // Reruns keep a module's weights, since a kernel may have packed them.
@@ -202,25 +220,28 @@ pub fn judge(
     }
     outcomes.skipped.extend(signature.skipped.iter().chain(&first.skipped).cloned());
 
-    let is_at_fault = judgement.verdict() >= Verdict::Lossy && !judgement.is_malformed();
+    // Packed copies are judged from outside, which would clear a kernel that only its exact run accuses.
+    let is_seen_only = judgement.worst().is_some_and(|output| output.row == Row::ExactMiss);
+    let is_at_fault = judgement.verdict() >= Verdict::Lossy && !judgement.is_malformed() && !is_seen_only;
     if let (true, Some(layout), Some(kernel)) = (is_at_fault, &first.layout, kernel)
         && let Ok(outputs) = kernel.run_packed(&problem.inputs).map(|outputs| kept(&outputs))
     {
         let mut rerun = |inputs: &[Tensor]| kernel.run_packed(inputs);
-        let packed = verdict(problem, (&outputs, &first.left_out), Some(&mut rerun), dtypes).0.verdict();
+        let unseen = (&Inside::default(), signature);
+        let packed = verdict(problem, (&outputs, &first.left_out), Some(&mut rerun), dtypes, unseen).0.verdict();
         if packed <= Verdict::Rounded {
             let output = judgement.worst().map(|output| output.name.clone()).unwrap_or_default();
             let evidence = format!("it is {} on packed copies of the inputs; in this call {layout}", packed.name());
             // It is the cause of a wrong result. Lost digits have their own.
             let place = if judgement.verdict() == Verdict::Wrong { 0 } else { outcomes.findings.len() };
-            outcomes.findings.insert(place, Finding { kind: STRIDES.into(), output, evidence, source: None });
+            outcomes.findings.insert(place, Finding { kind: STRIDES.into(), output, evidence, ..Finding::default() });
         }
     }
     outcomes.findings.extend(first.changes.iter().map(|(input, how)| Finding {
         kind: CHANGES_INPUT.into(),
         output: signature.slots[*input].name.clone(),
         evidence: format!("{how}, which the reference leaves alone"),
-        source: None,
+        ..Finding::default()
     }));
     Judged { outcomes, malformed: judgement.is_malformed() }
 }

@@ -47,6 +47,11 @@ pub struct Signature {
 }
 
 impl Signature {
+    /// For each input, whether the reference has made it or the user holds it.
+    pub(super) fn constants(&self) -> Vec<bool> {
+        self.slots.iter().map(|slot| slot.held || slot.role == Role::Constant).collect()
+    }
+
     pub fn fixed(&self) -> Vec<bool> {
         self.slots.iter().map(Slot::is_fixed).collect()
     }

@@ -2,7 +2,7 @@
 
 use lastbit_core::numbers::Short;
 
-use crate::record::{Excess, Outcomes, Status};
+use crate::record::{Excess, Finding, Outcomes, Status};
 
 const MOST_FINDINGS: usize = 3;
 
@@ -19,6 +19,10 @@ fn worst_element(excess: &Excess) -> String {
     format!("worst at {:?}: {actual}, but the truth is {truth}{how_far}", excess.worst_index)
 }
 
+fn diff(finding: &Finding) -> impl Iterator<Item = String> {
+    finding.fix.iter().flat_map(|fix| fix.lines()).map(|line| format!("  {line}"))
+}
+
 /// The lines that follow the verdict and its reason.
 pub fn details(outcomes: &Outcomes) -> Vec<String> {
     let mut lines = Vec::new();
@@ -28,6 +32,8 @@ pub fn details(outcomes: &Outcomes) -> Vec<String> {
     lines.extend(
         outcomes.findings.first().filter(|_| !passes).and_then(|first| Some(format!("at {}", first.source.as_ref()?))),
     );
+    let in_reason = outcomes.findings.first().filter(|first| outcomes.reason.starts_with(&first.evidence));
+    lines.extend(in_reason.into_iter().flat_map(diff));
     if let Some(excess) = worst.excess.as_ref().filter(|_| !passes) {
         let (name, count, elements) = (&worst.name, excess.count, worst.elements);
         lines.push(match count {
@@ -44,6 +50,7 @@ pub fn details(outcomes: &Outcomes) -> Vec<String> {
             kinds.push(&finding.kind);
             let place = if finding.output == worst.name { String::new() } else { format!(" in {}", finding.output) };
             lines.push(format!("{}{place}: {}", finding.kind, finding.evidence));
+            lines.extend(diff(finding));
         }
     }
     let others = outcomes
@@ -61,11 +68,12 @@ pub fn details(outcomes: &Outcomes) -> Vec<String> {
     if outcomes.weak && passes {
         lines.push("weak: zeros, or an unchanged input, would pass too".into());
     }
+    lines.extend(outcomes.emulated.iter().map(|gpu| format!("Triton was emulated on the CPU, for the {gpu}")));
     lines.extend(hunted);
     lines
 }
 
-/// At most ten lines, the verdict first.
+/// A few lines, the verdict first.
 pub fn message(outcomes: &Outcomes) -> String {
     let lines: Vec<String> =
         [format!("{}: {}", outcomes.label(), outcomes.reason)].into_iter().chain(details(outcomes)).collect();

@@ -18,7 +18,7 @@ pub enum Mode {
 
 impl Mode {
     #[inline(always)]
-    pub(crate) fn to_whole(self, x: f64) -> f64 {
+    pub fn to_whole(self, x: f64) -> f64 {
         match self {
             Self::TiesToEven => x.round_ties_even(),
             Self::TiesTowardZero if x.fract().abs() == 0.5 => x.trunc(),

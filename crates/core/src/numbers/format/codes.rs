@@ -40,7 +40,7 @@ impl Format {
 
     /// The bit pattern of a value that this format holds. A format without NaN gets negative zero for it.
     #[inline(always)]
-    pub(crate) fn encode_exact(self, x: f64) -> u64 {
+    pub fn encode_exact(self, x: f64) -> u64 {
         if self == Self::Float64 {
             return x.to_bits();
         }

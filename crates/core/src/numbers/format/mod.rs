@@ -187,7 +187,7 @@ impl Format {
 
     /// [`Format::round`], faster for the usual formats.
     #[inline(always)]
-    pub(crate) fn round_quickly(self, x: f64) -> f64 {
+    pub fn round_quickly(self, x: f64) -> f64 {
         match self {
             Self::Float64 => x,
             Self::Float32 => f64::from(x as f32),

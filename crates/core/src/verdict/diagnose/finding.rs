@@ -20,6 +20,11 @@ pub enum Kind {
     Quantisation,
     Distribution,
     Residual,
+    OutOfBounds,
+    Race,
+    Hang,
+    WrongLine,
+    LossyLine,
 }
 
 impl Kind {
@@ -41,6 +46,11 @@ impl Kind {
             Self::Quantisation => "quantisation",
             Self::Distribution => "distribution",
             Self::Residual => "residual",
+            Self::OutOfBounds => "out_of_bounds",
+            Self::Race => "race",
+            Self::Hang => "hang",
+            Self::WrongLine => "wrong_line",
+            Self::LossyLine => "lossy_line",
         }
     }
 }
@@ -49,13 +59,15 @@ impl Kind {
 pub struct Finding {
     pub kind: Kind,
     pub evidence: String,
-    /// The reference's line that it is about, as "file.py:42".
+    /// The line that it is about, as "file.py:42": the kernel's where that is known, else the reference's.
     pub source: Option<String>,
+    /// A change to the kernel that was tried and passes, as the lines of a diff.
+    pub fix: Option<String>,
 }
 
 impl Finding {
     pub(crate) fn new(kind: Kind, evidence: impl Into<String>) -> Self {
-        Self { kind, evidence: evidence.into(), source: None }
+        Self { kind, evidence: evidence.into(), source: None, fix: None }
     }
 
     /// With the reference's line that a node comes from.

@@ -61,6 +61,14 @@ pub enum Fact {
     /// It is still off in a wider dtype, and there is nothing to nudge.
     OffWhenWider,
 
+    // A kernel whose steps can be seen.
+    /// It goes outside a tensor, races, hangs, or uses memory that nothing wrote.
+    KernelFault,
+    /// In float64 and without its casts, it still misses the truth.
+    ExactMiss,
+    /// Its error is too large, but run in that way it gives the truth.
+    ExactHit,
+
     // Errors that are judged by statistics.
     FitsScheme,
     FitsDistribution,

@@ -1,0 +1,45 @@
+"""Replaces another library's attributes for a while."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+ABSENT = object()
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    earlier = vars(owner).get(name, ABSENT)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if earlier is ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, earlier)
+
+
+class Patches:
+    """A context for the whole process, since a backward pass has its own thread. It may be entered again.
+
+    `install` enters its patches on the stack that it gets.
+    """
+
+    def __init__(self, install: Callable[[contextlib.ExitStack], None]) -> None:
+        self.install, self.lock, self.depth, self.undo = install, threading.Lock(), 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if self.depth == 0:
+                self.install(self.undo)
+            self.depth += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self.lock:
+            self.depth -= 1
+            if self.depth == 0:
+                self.undo.close()

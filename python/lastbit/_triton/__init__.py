@@ -1,0 +1,90 @@
+"""Runs Triton kernels on CPU tensors. `docs/triton.md` gives the method. This file imports neither PyTorch nor Triton."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+DEFAULT_GPU = "h100"
+
+
+class Variant(NamedTuple):
+    """How a run differs from the user's: the fields of `inside::Variant`. Lines are "path:number"."""
+
+    rounding_at: list[str] | None = None
+    edit: tuple[tuple[str, str, str], ...] = ()
+    fill: tuple[str | None, float] | None = None
+    most_work: int | None = None
+
+
+class KernelFault(RuntimeError):
+    """An emulated kernel went outside a tensor, raced, or can never end."""
+
+    def __init__(self, kind: str, source: str, evidence: str) -> None:
+        super().__init__(kind, source, evidence)
+        # "out_of_bounds", "race" or "hang", and the line as "file.py:42".
+        self.kind, self.source, self.evidence = kind, source, evidence
+
+    def __str__(self) -> str:
+        return f"{self.kind} at {self.source}: {self.evidence}"
+
+
+@dataclass
+class Log:
+    """What the launches of one run have done."""
+
+    variant: Variant = field(default_factory=Variant)
+    # Of an exact run: the `Twins` that hold its tensors.
+    twins: Any = None
+    # A fault is noted, and the run goes on.
+    keeps_faults: bool = False
+    gpu: str | None = None
+    # The message for each kind and line.
+    faults: dict[tuple[str, str], str] = field(default_factory=dict)
+    uses_tf32: bool = False
+    # These three are sets that keep their order.
+    kernels: dict[Any, None] = field(default_factory=dict)
+    rounding_lines: dict[str, None] = field(default_factory=dict)
+    overflows: dict[str, None] = field(default_factory=dict)
+    work: int = 0
+
+
+@dataclass
+class State:
+    """It is the whole process's, since a backward pass may have a thread of its own."""
+
+    gpu: str = DEFAULT_GPU
+    # None outside lastbit's own runs of a kernel.
+    log: Log | None = None
+
+
+STATE = State()
+
+
+@contextlib.contextmanager
+def logging_to(log: Log) -> Iterator[None]:
+    earlier, STATE.log = STATE.log, log
+    try:
+        yield
+    finally:
+        STATE.log = earlier
+
+
+def launching_on_cpu() -> AbstractContextManager[None]:
+    """Emulates the launches on CPU tensors, if Triton is loaded. Those on a GPU's tensors go to the GPU."""
+    if "triton.runtime.jit" not in sys.modules:
+        return contextlib.nullcontext()
+    hooks: AbstractContextManager[None] = importlib.import_module("lastbit._triton.hooks").HOOKS
+    return hooks
+
+
+@contextlib.contextmanager
+def running_models() -> Iterator[None]:
+    """For runs of whole models. A fault does not end them, since each module is then judged by itself."""
+    with launching_on_cpu(), logging_to(Log(keeps_faults=True)):
+        yield
