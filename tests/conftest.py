@@ -1,13 +1,9 @@
 import importlib.util
-import os
 
 import pytest
 import torch
 
 pytest_plugins = ["pytester"]
-
-# Triton reads this when it is imported. Where there is a GPU, TRITON_INTERPRET=0 runs the kernels on it.
-os.environ.setdefault("TRITON_INTERPRET", "1")
 
 # On a busy machine PyTorch's threads wait milliseconds for each other in every small call.
 torch.set_num_threads(1)
@@ -27,8 +23,3 @@ def load_module():
         return module
 
     return load
-
-
-@pytest.fixture(scope="session")
-def triton_device():
-    return "cpu" if os.environ["TRITON_INTERPRET"] == "1" else "cuda"

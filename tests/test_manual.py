@@ -36,9 +36,11 @@ def test_examples_run(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     namespace, statuses = {"__name__": "example"}, []
-    for language, block in re.findall(r"^```(python|console)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
+    for found in re.finditer(r"^```(python|console)\n(.*?)^```", text := page.read_text(), re.DOTALL | re.MULTILINE):
+        language, block = found.groups()
         if language == "python":
-            exec(compile(block, str(page), "exec"), namespace)
+            # Triton reads a kernel's source from the page, by its line numbers.
+            exec(compile("\n" * text.count("\n", 0, found.start(2)) + block, str(page), "exec"), namespace)
             continue
         for arguments in re.findall(r"^\$ (?:lastbit|cargo run --release --) (.*)", block, re.MULTILINE):
             run = subprocess.run([sys.executable, "-m", "lastbit", *shlex.split(arguments)], capture_output=True)

@@ -43,7 +43,10 @@ class Inspector:
 
     def run(self, inputs: Sequence[Tensor], variant: str) -> Seen:
         fields = json.loads(variant)
-        edit, fill = tuple(map(tuple, fields["edit"] or ())), fields["fill"] and (fields["fill"][0], float(fields["fill"][1]))
+        edit, fill = (
+            tuple(map(tuple, fields["edit"] or ())),
+            fields["fill"] and (fields["fill"][0], float(fields["fill"][1])),
+        )
         log = Log(Variant(fields["rounding_at"], edit, fill, fields["most_work"]))
         if log.variant.rounding_at is not None:
             log.twins = importlib.import_module("lastbit._call.twins").Twins(log, Inspector.run.__code__)

@@ -404,7 +404,9 @@ class Runner:
         first = self.with_device(replace(self, log=log).run(inputs, observe=True)._replace(layout=layout))
         if self.framework != "torch":
             return first
-        return first._replace(lacks_tf32=first.lacks_tf32 and not log.uses_tf32, inspector=Inspector(self.run_logged, log))
+        return first._replace(
+            lacks_tf32=first.lacks_tf32 and not log.uses_tf32, inspector=Inspector(self.run_logged, log)
+        )
 
     def run_logged(self, inputs: Sequence[Tensor], log: Log) -> list[Tensor]:
         return replace(self, log=log, once=False)(inputs)

@@ -71,7 +71,9 @@ def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dic
 def written_by(op: Any, named: dict[str, Any]) -> list[torch.Tensor]:
     names = [own.name for own in op._schema.arguments if own.alias_info is not None and own.alias_info.is_write]
     # The batch norms update these without saying so.
-    return tensors_of([named.get(name) for name in (*names, *(("running_mean", "running_var") * ("batch_norm" in op.name())))])
+    return tensors_of(
+        [named.get(name) for name in (*names, *(("running_mean", "running_var") * ("batch_norm" in op.name())))]
+    )
 
 
 class Twins(Interceptor):
@@ -128,7 +130,9 @@ class Twins(Interceptor):
 
     def line(self) -> str:
         frame: FrameType | None = sys._getframe(2)
-        while frame is not None and frame.f_code is not self.outermost and frame.f_code.co_name != "_engine_run_backward":
+        while (
+            frame is not None and frame.f_code is not self.outermost and frame.f_code.co_name != "_engine_run_backward"
+        ):
             if users_file(frame.f_code.co_filename) is not None:
                 return f"{frame.f_code.co_filename}:{frame.f_lineno}"
             frame = frame.f_back
@@ -152,7 +156,9 @@ class Twins(Interceptor):
 
     def on_both(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         named, exact = named_arguments(op, args, kwargs), None
-        is_random = torch.Tag.nondeterministic_seeded in op.tags and ("attention" not in op.name() or named.get("dropout_p"))
+        is_random = torch.Tag.nondeterministic_seeded in op.tags and (
+            "attention" not in op.name() or named.get("dropout_p")
+        )
         with self.giving_up():
             if is_random:
                 raise NotImplementedError("it draws random numbers")
@@ -189,7 +195,13 @@ class Twins(Interceptor):
             # A custom operator may be Python code or a Triton launch, whose steps can be seen.
             device = next((own.device for own in tensors_of((args, kwargs))), torch.device("cpu"))
             with self:
-                return op.redispatch(torch._C.DispatchKeySet(torch._C._dispatch_key_parse(torch._C._dispatch_key_for_device(device.type))), *args, **kwargs)
+                return op.redispatch(
+                    torch._C.DispatchKeySet(
+                        torch._C._dispatch_key_parse(torch._C._dispatch_key_for_device(device.type))
+                    ),
+                    *args,
+                    **kwargs,
+                )
         if name in EMPTY:
             result = poison(op(*args, **kwargs))
             self.adopt(result).exact = poison(torch.empty_like(flat(result), dtype=self.exact(result.dtype.to_real())))

@@ -50,14 +50,18 @@ class Search:
         self.suspects: list[str] = []
         self.repeats: Counter[str] = Counter()
 
-    def on_draft(self, draft: Draft, recipe: Recipe | None = None, expects: str = "", names_lines: bool = False) -> Attempt:
+    def on_draft(
+        self, draft: Draft, recipe: Recipe | None = None, expects: str = "", names_lines: bool = False
+    ) -> Attempt:
         recipe = recipe or Recipe(self.example.sizes)
         changes, kinds = recipe.changes, {change.kind for change in recipe.changes}
         described = "; ".join([self.example.describe(self.example.call(draft)), *(c.words for c in changes[:3])])
         # An ignored parameter or scalar can hide under rounding, where only the whole method finds it.
         is_subtle = recipe.sizes == self.base and kinds in ({"parameters"}, {"scalars"})
         plants, is_extreme = frozenset(change.plants for change in changes), bool(kinds & {"values", "specials"})
-        trial = Trial(draft, described, plants, is_extreme, is_subtle or recipe.thorough, self.has_nan, names_lines=names_lines)
+        trial = Trial(
+            draft, described, plants, is_extreme, is_subtle or recipe.thorough, self.has_nan, names_lines=names_lines
+        )
         work = self.shapes.work(recipe.sizes) / max(self.shapes.work(self.example.sizes), 1)
         return self.executor.run(trial, work, expects)
 

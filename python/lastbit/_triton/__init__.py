@@ -79,7 +79,7 @@ def launching_on_cpu() -> AbstractContextManager[None]:
     """Emulates the launches on CPU tensors, if Triton is loaded. Those on a GPU's tensors go to the GPU."""
     if "triton.runtime.jit" not in sys.modules:
         return contextlib.nullcontext()
-    hooks: AbstractContextManager[None] = importlib.import_module("lastbit._triton.hooks").HOOKS
+    hooks: AbstractContextManager[None] = importlib.import_module("lastbit._triton.hooks").installed()
     return hooks
 
 

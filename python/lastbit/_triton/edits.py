@@ -86,7 +86,9 @@ class Source:
         given = [argument(call, 1 + (called(call) != "load"), "mask") for call in self.accesses()]
         named = (own for own in ast.walk(self.tree) if isinstance(own, ast.Assign))
         compared = [own.targets[0] for own in named if any(isinstance(x, ast.Compare) for x in ast.walk(own.value))]
-        return list(dict.fromkeys(self.text(own) for own in (*given, *compared) if own and own.lineno == own.end_lineno))
+        return list(
+            dict.fromkeys(self.text(own) for own in (*given, *compared) if own and own.lineno == own.end_lineno)
+        )
 
     def accesses(self) -> list[ast.Call]:
         return [call for call in self.calls if called(call) in ("load", "store") or called(call).startswith("atomic_")]
@@ -102,7 +104,11 @@ class Source:
             if called(call) == "load" and argument(call, 1, "mask"):
                 yield self.with_keyword(call, 2, "other", fill)
             elif called(call) in ("where", "full") and len(call.args) > 1:
-                constants = (own for own in call.args[1:3] if not any(type(x) is ast.Name and x.id != "float" for x in ast.walk(own)))
+                constants = (
+                    own
+                    for own in call.args[1:3]
+                    if not any(type(x) is ast.Name and x.id != "float" for x in ast.walk(own))
+                )
                 yield from ((own, fill) for own in constants)
 
     def literals(self) -> list[tuple[ast.expr, float]]:
@@ -161,7 +167,11 @@ class Source:
 
         for node in self.nodes:
             if isinstance(node, ast.Name) and (name := node.id) in self.parameters:
-                others = [own for own in self.parameters if own != name and (likeness(own, name) > 2 or len(own) == len(name) == 1)]
+                others = [
+                    own
+                    for own in self.parameters
+                    if own != name and (likeness(own, name) > 2 or len(own) == len(name) == 1)
+                ]
                 yield from ((node, own) for own in sorted(others, key=lambda own: -likeness(own, name))[:3])
 
     def dtypes(self) -> list[ast.expr]:
@@ -177,7 +187,11 @@ class Source:
         yield [self.with_keyword(call, 3, "input_precision", '"ieee"') for call in dots]
         yield from ([(own, single)] for own in sorted(narrow, key=lambda own: self.line(own) not in lines))
         loads = [call for call in self.calls if called(call) == "load"]
-        inner = [call.args[0] for call in self.calls if self.line(call) in lines and called(call) in ("sum", "cumsum") and call.args]
+        inner = [
+            call.args[0]
+            for call in self.calls
+            if self.line(call) in lines and called(call) in ("sum", "cumsum") and call.args
+        ]
         yield from ([(own, f"{self.operand(own)}.to({single})")] for own in (*inner, *loads))
         yield [(own, single) for own in narrow]
         yield from ([(own, double)] for own in self.dtypes() if own not in narrow)
@@ -204,5 +218,7 @@ def edits_for(kernels: Iterable[Compiled], trouble: dict[str, Any]) -> list[Edit
         edits = [own.edit(changes) for own in guilty for changes in own.wider_floats(trouble["lines"])]
     else:
         by_kind = zip(*map(kinds, sources), strict=True)
-        edits = [own.edit([change]) for kind in by_kind for own, all in zip(sources, kind, strict=True) for change in all]
+        edits = [
+            own.edit([change]) for kind in by_kind for own, all in zip(sources, kind, strict=True) for change in all
+        ]
     return [edit for edit in dict.fromkeys(edits) if edit]

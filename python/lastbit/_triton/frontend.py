@@ -15,6 +15,7 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from triton import knobs
 from triton._C.libtriton import ir
 from triton.compiler import ASTSource, code_generator, make_backend
 from triton.language.semantic import TritonSemantic
@@ -33,6 +34,7 @@ Edit = tuple[tuple[str, str, str], ...]
 
 @dataclass(frozen=True, eq=False)
 class Compiled:
+    name: str
     native: TritonKernel
     # The user's functions that it is made of.
     functions: tuple[JITFunction, ...]
@@ -58,6 +60,8 @@ def compilable(value: Any) -> Any:
         return value
     if "lastbit_twin" not in vars(value):
         value.lastbit_twin = JITFunction(value.fn, **value.kwargs)
+        # Triton could not hash the functions that it calls.
+        value.lastbit_twin.hash = f"{id(value):x}"
     return value.lastbit_twin
 
 
@@ -132,13 +136,14 @@ class Frontend:
         ir.load_dialects(context)
         backend.load_dialects(context)
         tools = backend.get_codegen_implementation(options), backend.get_module_map()
-        with COMPILING, replaced(code_generator, CodeGenerator=functools.partial(Generator, seen=seen, edit=edit)):
+        generator = functools.partial(Generator, seen=seen, edit=edit)
+        with COMPILING, replaced(code_generator, CodeGenerator=generator), replaced(knobs.runtime, interpret=False):
             module = source.make_ir(gpus.current().target, options, *tools, context)
         # MLIR prints a module in its generic form if it is invalid, as one with an attribute of no dialect is.
         module.set_attr("generic", ir.builder(context).get_bool_attr(True))
         text = str(module)
         own = tuple(own for own in seen.values() if not get_jit_fn_file_line(own)[0].startswith(LIBRARY))
-        return Compiled(TritonKernel(text, LIBRARY), own, len(text), source, options)
+        return Compiled(module.get_entry_func_name(), TritonKernel(text, LIBRARY), own, len(text), source, options)
 
 
 FRONTENDS: dict[tuple[int, str], Frontend] = {}
@@ -148,14 +153,15 @@ def kernel_for(
     function: Any, args: Sequence[Any], keywords: dict[str, Any], edit: Edit
 ) -> tuple[Compiled, dict[str, Any], list[Any]]:
     """Also gives the arguments by name, and the type of each as Triton writes it."""
-    is_interpreted, function = type(function) is InterpretedFunction, compilable(function)
+    function = compilable(function)
     if (place := (id(function), STATE.gpu)) not in FRONTENDS:
         FRONTENDS[place] = Frontend(function)
         weakref.finalize(function, FRONTENDS.pop, place)
     frontend = FRONTENDS[place]
-    keywords = {**keywords, "debug": keywords.get("debug", function.debug) or triton.knobs.runtime.debug}
+    keywords = {**keywords, "debug": keywords.get("debug", function.debug) or knobs.runtime.debug}
     bound, kinds, options = frontend.bind(*args, **keywords)
-    source = function.src if is_interpreted else function.cache_key
+    # This also finds the global values that it uses.
+    source = function.cache_key
     used = [scope.get(name) for (name, _), (_, scope) in function.used_global_vals.items()]
     key = source, hashable([*used, *options.items()]), tuple((kind, constants_in(kind, x)) for kind, x in kinds)
     if edit:

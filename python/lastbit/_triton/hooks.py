@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from triton.backends import backends
-from triton.compiler import CompilationError
+from triton.language import core
 from triton.runtime import Autotuner, JITFunction, driver
 from triton.runtime.interpreter import InterpretedFunction
 
@@ -20,6 +22,7 @@ from lastbit._triton.arguments import tensors_in
 from lastbit._triton.launching import launch
 
 Run = Callable[..., Any]
+INDUCTOR = "torch._inductor.runtime.triton_heuristics"
 
 
 def is_for_cpu(args: Any, keywords: dict[str, Any]) -> bool:
@@ -36,10 +39,13 @@ def run_compiled(function: Any, usual: Run, /, *args: Any, grid: Any, warmup: bo
 
 
 def run_interpreted(function: Any, usual: Run, /, *args: Any, grid: Any, warmup: bool, **keywords: Any) -> Any:
-    """Triton's interpreter gets bfloat16 and fp8 wrong. But it also runs Python that no compiler takes."""
+    """Once Triton's interpreter has run, the language stays its own, and nothing can be compiled in this process."""
     __tracebackhide__ = True
-    with contextlib.suppress(CompilationError):
+    if core.is_builtin(core.load):
         return run_compiled(function, usual, *args, grid=grid, warmup=warmup, **keywords)
+    for tensor in tensors_in([*args, *keywords.values()]):
+        if tensor.dtype == torch.bfloat16 or (tensor.is_floating_point() and tensor.itemsize == 1):
+            raise RuntimeError(f"Triton's interpreter gives wrong results in {tensor.dtype}: unset TRITON_INTERPRET")
     return usual(function, *args, grid=grid, warmup=warmup, **keywords)
 
 
@@ -50,8 +56,8 @@ def run_tuner(tuner: Any, usual: Run, /, *args: Any, **keywords: Any) -> Any:
 
 
 def precompile_inductors(tuner: Any, usual: Run, /, *args: Any, **keywords: Any) -> Any:
-    """There is no binary to load. `torch.compile` on a CPU makes Triton kernels only where it is told to."""
-    return None if driver._active is gpus.DRIVER else usual(tuner, *args, **keywords)
+    """A kernel for the CPU has no binary to load."""
+    return None if tuner.device_props.type == "cpu" else usual(tuner, *args, **keywords)
 
 
 def run_inductors(tuner: Any, usual: Run, /, *args: Any, stream: Any = None, **keywords: Any) -> Any:
@@ -67,23 +73,33 @@ def run_inductors(tuner: Any, usual: Run, /, *args: Any, stream: Any = None, **k
     return launch(tuner.fn, (), {n: x for n, x in arguments.items() if n in names} | config.kwargs, grid, False)
 
 
-INDUCTOR = "torch._inductor.runtime.triton_heuristics"
-
-
 @functools.cache
 def has_driver() -> bool:
     return any(backend.driver.is_active() for backend in backends.values())
 
 
-def install(undo: contextlib.ExitStack) -> None:
-    methods = [(JITFunction, "run", run_compiled), (InterpretedFunction, "run", run_interpreted)]
-    methods.append((Autotuner, "run", run_tuner))
-    if inductors := getattr(sys.modules.get(INDUCTOR), "CachingAutotuner", None):
-        methods += [(inductors, "run", run_inductors), (inductors, "precompile", precompile_inductors)]
+def patch_methods(undo: contextlib.ExitStack, methods: list[tuple[type, str, Run]]) -> None:
     for owner, name, method in methods:
         undo.enter_context(patched(owner, name, functools.partialmethod(method, getattr(owner, name))))
+
+
+def patch_triton(undo: contextlib.ExitStack) -> None:
+    kernels = [(JITFunction, "run", run_compiled), (InterpretedFunction, "run", run_interpreted)]
+    patch_methods(undo, [*kernels, (Autotuner, "run", run_tuner)])
     if driver._active is None and not has_driver():
         undo.enter_context(patched(driver, "_active", gpus.DRIVER))
 
 
-HOOKS = Patches(install)
+def patch_inductor(undo: contextlib.ExitStack) -> None:
+    tuner = importlib.import_module(INDUCTOR).CachingAutotuner
+    patch_methods(undo, [(tuner, "run", run_inductors), (tuner, "precompile", precompile_inductors)])
+
+
+TRITONS, INDUCTORS = Patches(patch_triton), Patches(patch_inductor)
+
+
+@contextlib.contextmanager
+def installed() -> Iterator[None]:
+    config = sys.modules.get("torch._inductor.config")
+    with TRITONS, INDUCTORS if getattr(config, "cpu_backend", None) == "triton" else contextlib.nullcontext():
+        yield

@@ -29,7 +29,7 @@ class Launched:
     n_regs, n_spills = 32, 0
 
     def __init__(self, kernel: Compiled, run: Callable[[Sequence[Any], Any], None]) -> None:
-        self.kernel, self.run, self.name = kernel, run, kernel.source.name
+        self.kernel, self.run, self.name = kernel, run, kernel.name
         self.metadata = SimpleNamespace(**vars(kernel.options), shared=1024, name=self.name)
 
     def _init_handles(self) -> None:
@@ -65,7 +65,9 @@ def note_faults(report: dict[str, Any], log: Log) -> None:
         # Many kernels load such memory and then drop it.
         if kind == "unwritten" and report["stores_nan"] and log is not STATE.log:
             path, _, number = line.rpartition(":")
-            warnings.warn_explicit(f"unwritten: {message}, and the kernel stores NaN", RuntimeWarning, path, int(number))
+            warnings.warn_explicit(
+                f"unwritten: {message}, and the kernel stores NaN", RuntimeWarning, path, int(number)
+            )
 
 
 def execute(kernel: Compiled, kinds: Sequence[Any], arguments: dict[str, Any], grid: Any) -> None:

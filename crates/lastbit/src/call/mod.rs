@@ -177,6 +177,9 @@ fn verdict(
                 .for_each(|output| output.reason += &format!("; {option} accepts another dtype"));
         }
     }
+    if inspector.is_some() && rerun.is_none() {
+        judgement.not_judged.clear();
+    }
     let certain = inside.faults.iter().filter(|fault| fault.is_certain());
     certain.rev().for_each(|fault| inside::add_fault(&mut judgement, fault.finding()));
     if let Some(inspector) = inspector {

@@ -35,7 +35,7 @@ pub struct Block<'a> {
 
 pub struct File<'a> {
     pub module: Operation<'a>,
-    /// Names of locations, without their `#`.
+    /// Names of locations and attributes, without their `#`.
     pub aliases: Vec<(&'a str, &'a str)>,
 }
 
@@ -173,7 +173,7 @@ fn operation<'a>(input: &mut &'a str, depth: usize) -> ModalResult<Operation<'a>
 }
 
 pub fn read<'a>(text: &'a str) -> Result<File<'a>> {
-    let aliases = || repeat(0.., (delimited(sign("#"), name, sign("=")), location));
+    let aliases = || repeat(0.., (delimited(sign("#"), name, sign("=")), alt((location, till_line_ending))));
     let mut file = (aliases(), |input: &mut &'a str| operation(input, 0), aliases(), space, eof);
     let (before, module, after, ..): (Vec<_>, _, Vec<_>, _, _) = file.parse(text).map_err(|cause| {
         let line = text[..cause.offset()].matches('\n').count() + 1;

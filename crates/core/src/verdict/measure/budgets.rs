@@ -208,7 +208,7 @@ impl<'a> Budgets<'a> {
         let detail = match () {
             _ if !measure.holds() && self.is_hopeless(&measure, of.1) => Detail::Quick,
             _ if !measure.holds() && !model.loose && self.rounds_inside(of.0, model) => Detail::Quick,
-            _ if power.unjudged > SOME_UNJUDGED => Detail::Realistic,
+            _ if power.unjudged > SOME_UNJUDGED || measure.hides_largest() => Detail::Realistic,
             _ if is_deep && power.is_coarse && !self.is_far_inside(of, &measure) => Detail::Realistic,
             _ if !measure.holds() && !self.stays_outside(None, of, thorough, &measure) => Detail::Thorough,
             _ => Detail::Quick,

@@ -105,6 +105,13 @@ impl Measure {
         self.score.max_z <= MARGIN * z_limit(self.score.count) && self.averages_under(LARGEST_RMS)
     }
 
+    /// Whether it holds, but would let the largest element have any value. A few such elements can carry a whole
+    /// gradient, as the targets do in that of a confident prediction.
+    pub fn hides_largest(&self) -> bool {
+        let is_hidden = |largest: Sample| z_limit(self.score.count) * largest.deviation > largest.truth.abs();
+        self.model.loose && self.holds() && self.largest.is_some_and(is_hidden)
+    }
+
     /// Whether a wrong kernel would be outside. A truth of zeros leaves nothing to tell.
     pub fn has_power(&self) -> bool {
         self.power.unjudged <= MOST_UNJUDGED && (self.score.zeros_fail || self.power.truth_is_zero)

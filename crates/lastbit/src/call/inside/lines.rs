@@ -104,6 +104,9 @@ impl Inspected<'_, '_> {
             .iter()
             .enumerate()
             .map(|(nth, line)| finding(Kind::LossyLine, line, &evidence, edit.as_ref().filter(|_| nth == 0)));
+        // From outside, results that cancel to zero look like an underflow.
+        let has_numbers = output.excess.as_ref().is_some_and(|excess| excess.worst_actual.is_finite());
+        output.findings.retain(|own| own.kind != Kind::Overflow || !has_numbers);
         output.findings.splice(0..0, findings);
     }
 }
