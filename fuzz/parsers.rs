@@ -135,3 +135,8 @@ pub fn plan(bytes: &[u8]) -> bool {
     lastbit_core::plan::Plan::from_json(&plan.to_json()).expect("what was written can be read");
     true
 }
+
+/// Triton's IR, with the inline PTX in it.
+pub fn ttir(bytes: &[u8]) -> bool {
+    lastbit_triton::Kernel::read(&String::from_utf8_lossy(bytes), "triton/").is_ok()
+}

@@ -151,7 +151,6 @@ def triton() -> Checks:
     if importlib.util.find_spec("triton") is None:
         yield "softmax", lambda: ("not run", "this PyTorch comes without Triton")
         return
-    os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"
     softmax, x = runpy.run_path(str(ROOT / "examples/triton/softmax.py"))["softmax"], randn(torch.float16, 16, 1023)
     reference = partial(torch.softmax, dim=-1)
     yield "softmax", partial(judged, softmax, reference, x)

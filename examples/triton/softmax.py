@@ -1,6 +1,6 @@
 """A Triton softmax, and its test.
 
-TRITON_INTERPRET=1 pytest examples/triton/softmax.py    # without a GPU
+pytest --lastbit-emulate h100 examples/triton/softmax.py    # without a GPU
 """
 
 import torch

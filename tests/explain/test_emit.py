@@ -1,5 +1,6 @@
 """Emitted source is run, and must give the plan's bits."""
 
+import contextlib
 import ctypes
 import json
 import subprocess
@@ -114,11 +115,11 @@ def test_c(name, tmp_path):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("language", ["torch", "triton"])
-def test_python(language, name, tmp_path, load_module, triton_device):
+def test_python(language, name, tmp_path, load_module):
     plan, inputs, expected = case(name)
     (tmp_path / "emitted.py").write_text(plan.emit(language))
-    device = triton_device if language == "triton" else "cpu"
-    assert_same_bits(load_module(tmp_path / "emitted.py").run(*(x.to(device) for x in inputs)), expected)
+    with lastbit.emulate() if language == "triton" else contextlib.nullcontext():
+        assert_same_bits(load_module(tmp_path / "emitted.py").run(*inputs), expected)
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -417,9 +416,3 @@ def test_an_error_or_interrupt_in_the_candidate_reaches_the_caller(x):
         lastbit.check(lambda x: 1 // 0, softmax, (x,))
     with pytest.raises(ValueError, match="3 groups do not divide 100 channels"):
         lastbit.check(F.group_norm, "group_norm", (x, 3))
-
-
-def test_the_triton_example(load_module):
-    example = load_module(Path(__file__).parents[2] / "examples/triton/softmax.py")
-    example.test_softmax()
-    example.test_a_lane_padded_with_zero_is_caught()

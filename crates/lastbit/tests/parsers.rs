@@ -60,4 +60,4 @@ macro_rules! properties {
     };
 }
 
-properties!(cases paddle npy npz safetensors checkpoint pickle rule results plan dump workloads);
+properties!(cases paddle npy npz safetensors checkpoint pickle rule results plan dump workloads ttir);

@@ -7,7 +7,7 @@ import importlib
 from collections.abc import Iterator
 
 from lastbit._call.patches import patched
-from lastbit._triton import DEFAULT_GPU, STATE, launching_on_cpu
+from lastbit._triton import DEFAULT_GPU, OLDEST_TRITON, STATE, can_emulate, launching_on_cpu
 
 
 @contextlib.contextmanager
@@ -23,6 +23,8 @@ def emulate(gpu: str = DEFAULT_GPU) -> Iterator[None]:
     known = importlib.import_module("lastbit._triton.gpus").GPUS
     if not isinstance(gpu, str) or gpu.lower() not in known:
         raise ValueError(f"{gpu!r} is no known GPU: use {', '.join(known)}")
+    if not can_emulate():
+        raise ImportError("emulation needs Triton {}.{} or later".format(*OLDEST_TRITON))
     cuda = importlib.import_module("lastbit._triton.cuda")
     poison = importlib.import_module("lastbit._adapters.torch_poison")
     with patched(STATE, "gpu", gpu.lower()), launching_on_cpu(), cuda.pretending(), poison.poisoning():

@@ -1,4 +1,4 @@
-"""Runs Triton kernels on CPU tensors. `docs/triton.md` gives the method. This file imports neither PyTorch nor Triton."""
+"""Runs Triton kernels on CPU tensors. `docs/triton.md` gives the method. This file imports no framework."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 DEFAULT_GPU = "h100"
+OLDEST_TRITON = (3, 6)
 
 
 class Variant(NamedTuple):
@@ -75,9 +76,15 @@ def logging_to(log: Log) -> Iterator[None]:
         STATE.log = earlier
 
 
+def can_emulate() -> bool:
+    """Whether Triton is loaded, and new enough."""
+    version = getattr(sys.modules.get("triton"), "__version__", "0.0")
+    return tuple(map(int, version.split(".")[:2])) >= OLDEST_TRITON
+
+
 def launching_on_cpu() -> AbstractContextManager[None]:
-    """Emulates the launches on CPU tensors, if Triton is loaded. Those on a GPU's tensors go to the GPU."""
-    if "triton.runtime.jit" not in sys.modules:
+    """Emulates the launches on CPU tensors, where it can. Those on a GPU's tensors go to the GPU."""
+    if not can_emulate():
         return contextlib.nullcontext()
     hooks: AbstractContextManager[None] = importlib.import_module("lastbit._triton.hooks").installed()
     return hooks

@@ -20,7 +20,7 @@ from triton._C.libtriton import ir
 from triton.compiler import ASTSource, code_generator, make_backend
 from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import InterpretedFunction
-from triton.runtime.jit import JITFunction, create_function_from_signature, get_jit_fn_file_line
+from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from lastbit._call.autotuning import replaced
 from lastbit._native import TritonKernel
@@ -67,7 +67,8 @@ def compilable(value: Any) -> Any:
 
 def numbered_lines(function: JITFunction) -> dict[str, str]:
     """Its source, by "path:number"."""
-    path, first = get_jit_fn_file_line(function)
+    decorators = next(nth for nth, text in enumerate(function.raw_src) if text.lstrip().startswith("def "))
+    path, first = function.fn.__code__.co_filename, function.starting_line_number + decorators
     return {f"{path}:{number}": text for number, text in enumerate(function.src.split("\n"), first)}
 
 
@@ -142,7 +143,7 @@ class Frontend:
         # MLIR prints a module in its generic form if it is invalid, as one with an attribute of no dialect is.
         module.set_attr("generic", ir.builder(context).get_bool_attr(True))
         text = str(module)
-        own = tuple(own for own in seen.values() if not get_jit_fn_file_line(own)[0].startswith(LIBRARY))
+        own = tuple(own for own in seen.values() if not own.fn.__code__.co_filename.startswith(LIBRARY))
         return Compiled(module.get_entry_func_name(), TritonKernel(text, LIBRARY), own, len(text), source, options)
 
 

@@ -19,10 +19,15 @@ from lastbit._call.autotuning import run_untuned
 from lastbit._call.patches import Patches, patched
 from lastbit._triton import gpus
 from lastbit._triton.arguments import tensors_in
-from lastbit._triton.launching import launch
 
 Run = Callable[..., Any]
 INDUCTOR = "torch._inductor.runtime.triton_heuristics"
+
+
+def launch(*args: Any) -> Any:
+    """The emulator is loaded by the first launch, so that nothing else depends on the inside of Triton's front end."""
+    __tracebackhide__ = True
+    return importlib.import_module("lastbit._triton.launching").launch(*args)
 
 
 def is_for_cpu(args: Any, keywords: dict[str, Any]) -> bool:

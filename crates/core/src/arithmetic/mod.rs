@@ -8,6 +8,7 @@ mod simulated;
 mod totals;
 mod trees;
 mod unit;
+mod unit_in_float32;
 
 pub(crate) use budget::{Budget, Detail, LONGEST_CHAIN, Model};
 pub(crate) use edited::{Change, Edited};

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
+use super::unit_in_float32;
 use crate::Format;
 use crate::machine::simd::vectorised;
 use crate::numbers::format::binade;
@@ -48,10 +49,6 @@ fn flushed(x: f64, format: Format) -> f64 {
 
 impl Stored {
     fn new(mut values: Vec<f64>, format: Format, rule: Rule) -> Self {
-        match format {
-            Format::Tf32 => values.iter_mut().for_each(|value| *value = Narrowing::Truncate(format).apply(*value)),
-            _ => format.round_all(&mut values),
-        }
         if rule == Rule::Pairwise {
             values.iter_mut().for_each(|value| *value = flushed(*value, format));
         }
@@ -193,7 +190,19 @@ fn stretches(terms: Range<usize>, length: usize) -> impl Iterator<Item = Range<u
 }
 
 /// `out += a * b` for row-major matrices of `rows x terms` and `terms x columns`.
-pub(crate) fn add_product(how: &OnUnit, out: &mut [f64], [a, b]: [Vec<f64>; 2], terms: usize) {
+pub(crate) fn add_product(how: &OnUnit, out: &mut [f64], mut factors: [Vec<f64>; 2], terms: usize) {
+    for (values, format) in factors.iter_mut().zip(how.factors) {
+        match format {
+            Format::Tf32 => values.iter_mut().for_each(|value| *value = Narrowing::Truncate(format).apply(*value)),
+            _ => format.round_all(values),
+        }
+    }
+    if unit_in_float32::add_product(how, out, [&factors[0], &factors[1]], terms).is_none() {
+        add_in_float64(how, out, factors, terms);
+    }
+}
+
+fn add_in_float64(how: &OnUnit, out: &mut [f64], [a, b]: [Vec<f64>; 2], terms: usize) {
     let (columns, rule) = (b.len() / terms, how.unit().rule);
     let lengths: Vec<usize> = [how.split, how.promote].into_iter().flatten().collect();
     let left = Stored::new(a, how.factors[0], rule);
@@ -204,5 +213,48 @@ pub(crate) fn add_product(how: &OnUnit, out: &mut [f64], [a, b]: [Vec<f64>; 2], 
             let left = (&left.values[row * terms..][..terms], &left.scales[row * terms..][..terms]);
             Products { how, left, right: &right, width: strip.len() }.add(0..terms, &lengths, &mut out[strip.clone()]);
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::machine::simd::on_every_level;
+    use crate::numbers::random::Key;
+    use crate::plan::units::{Class, UNITS};
+
+    #[test]
+    fn the_float32_way_gives_the_same_bits() {
+        let (rows, terms, columns, mut compared) = (3, 38, 32, 0);
+        let formats = [Format::BFloat16, Format::Float16, Format::Tf32, Format::Float8E4M3];
+        for (unit, format) in UNITS.iter().flat_map(|unit| formats.map(|format| (unit, format))) {
+            for seed in (0..40).filter(|_| unit.takes.contains(&Class::of(format).unwrap())) {
+                // Sizes that differ little and much, with zeros; and equal factors just below 2, whose sum is the largest.
+                let draw = |part, count: u64, format: Format, spread: f64| -> Vec<f64> {
+                    let key = Key::new(seed).part(part);
+                    let size = |i| {
+                        (spread * (seed % 4) as f64 * (key.uniform(i) - 0.7)).exp2() * key.below(i, 4).min(1) as f64
+                    };
+                    let value = |i| if seed == 0 { 2.0 - format.ulp(1.0) } else { key.part(9).normal(i) * size(i) };
+                    (0..count).map(|i| format.round(value(i).clamp(-400.0, 400.0))).collect()
+                };
+                let (a, b) = (draw(0, rows * terms, format, 12.0), draw(1, terms * columns, format, 12.0));
+                let (how, start) = (OnUnit::new(unit, [format; 2]), draw(2, rows * columns, Format::Float32, 40.0));
+                let mut expected = start.clone();
+                add_in_float64(&how, &mut expected, [a.clone(), b.clone()], terms as usize);
+                on_every_level(|| {
+                    let mut own = start.clone();
+                    if unit_in_float32::add_product(&how, &mut own, [&a, &b], terms as usize).is_some() {
+                        assert_eq!(
+                            bytemuck::cast_slice::<_, u64>(&own),
+                            bytemuck::cast_slice::<_, u64>(&expected),
+                            "{unit}, {seed}"
+                        );
+                        compared += 1;
+                    }
+                });
+            }
+        }
+        assert!(compared > 500, "{compared}");
     }
 }

@@ -171,14 +171,19 @@ impl Races {
         mark: u32,
         changes: impl Iterator<Item = bool> + Clone,
     ) -> Option<(usize, Access)> {
-        let (writers, readers) = (&mut marks.writers[elements.clone()], &marks.readers[elements.clone()]);
-        let mut race = None;
+        let (writers, readers) = (&mut marks.writers[elements.clone()], &mut marks.readers[elements.clone()]);
+        let (is_atomic, mut race) = (self.accesses[mark as usize / 2].kind == Kind::Atomic, None);
         if self.has_foreign(writers) || self.has_foreign(readers) {
-            let is_atomic = self.accesses[mark as usize / 2].kind == Kind::Atomic;
             race = changes.clone().enumerate().filter(|own| own.1).find_map(|(nth, _)| {
                 let writer = self.unordered(writers[nth]).filter(|other| !(is_atomic && other.kind == Kind::Atomic));
                 Some((elements.start + nth, writer.or_else(|| self.unordered(readers[nth]))?))
             });
+        }
+        if is_atomic {
+            // Other programs' atomics still race with a plain store before this one, as they do with a read.
+            let plain =
+                writers.iter().zip(readers).filter(|own| self.accesses[*own.0 as usize / 2].kind == Kind::Write);
+            plain.for_each(|(writer, reader)| *reader = *writer);
         }
         for (writer, changes) in writers.iter_mut().zip(changes) {
             *writer = mark | u32::from(!changes & ((*writer == 0) | (*writer % 2 == 1)));
