@@ -52,7 +52,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 def pytest_report_header(config: pytest.Config) -> str | None:
     gpu = config.getoption("--lastbit-emulate")
-    return gpu and f"lastbit: Triton and CUDA are emulated on the CPU, for the {gpu.upper()}"  # type: ignore[no-any-return]
+    return gpu and f"lastbit: Triton and CUDA are emulated on the CPU, for the {gpu.upper()}"
 
 
 def pytest_configure(config: pytest.Config) -> None:

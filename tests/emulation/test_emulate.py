@@ -75,7 +75,7 @@ def test_explain_and_locate_emulate_by_themselves():
 def test_inductors_kernels(monkeypatch, tmp_path):
     config = pytest.importorskip("torch._inductor.config")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    with config.patch(cpu_backend="triton", compile_threads=1), pytest.warns(UserWarning, match="CPU backend"):
+    with config.patch(cpu_backend="triton", compile_threads=1):
         result = lastbit.check(torch.compile(plain_gate), plain_gate, (torch.randn(8, 100),))
     assert (result.verdict, result.emulated) == ("sound", "H100")
 

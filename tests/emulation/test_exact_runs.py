@@ -13,7 +13,8 @@ from triton.language.extra import libdevice
 import lastbit
 
 
-def text_at(finding):
+def text_at(result):
+    finding = next(own for own in result.findings if own.kind.endswith("_line"))
     name, _, number = finding.source.rpartition(":")
     assert name == "test_exact_runs.py"
     return linecache.getline(__file__, int(number)).strip()
@@ -48,7 +49,7 @@ def test_a_bug_far_below_the_rounding_is_wrong_and_has_its_line():
     right, wrong = gelu("right"), gelu("short constant")
     assert right.passed and "exact" in right.steps
     assert (wrong.verdict, wrong.row, wrong.findings[0].kind) == ("wrong", "exact_miss", "wrong_line")
-    assert text_at(wrong.findings[0]) == "inner = 0.798 * cubic"
+    assert text_at(wrong) == "inner = 0.798 * cubic"
     assert wrong.findings[0].fix.endswith("+ inner = 0.7978845608028654 * cubic")
 
 
@@ -68,7 +69,7 @@ def test_a_narrow_accumulator_has_its_line_and_a_fix():
 
     result = lastbit.check(kernel, lambda x: x.sum(1), (halves(32, 4096),))
     assert (result.verdict, result.findings[0].kind) == ("lossy", "lossy_line")
-    assert text_at(result.findings[0]).startswith("total +=")
+    assert text_at(result).startswith("total +=")
     assert result.findings[0].fix.endswith("+ total = tl.zeros((16,), tl.float32)")
 
 
@@ -86,7 +87,7 @@ def test_digits_that_the_launching_code_loses():
         return y
 
     result = lastbit.check(kernel, lambda x: (x * 300).sin(), (torch.randn(4, 256),))
-    assert (result.verdict, text_at(result.findings[0])) == ("lossy", "angles = (x * 300).bfloat16()")
+    assert (result.verdict, text_at(result)) == ("lossy", "angles = (x * 300).bfloat16()")
 
 
 class SavedProbabilities(torch.autograd.Function):
@@ -111,7 +112,7 @@ def test_a_rounded_probability_on_confident_predictions():
 
     assert lastbit.check(reference, reference, (logits.bfloat16(), targets), grad=True).passed
     result = lastbit.check(SavedProbabilities.apply, reference, (logits.bfloat16(), targets), grad=True)
-    assert result.verdict == "lossy" and text_at(result.findings[0]).startswith("probabilities =")
+    assert result.verdict == "lossy" and text_at(result).startswith("probabilities =")
 
 
 def swiglu(gate, up):

@@ -89,7 +89,7 @@ def test_a_total_kept_in_16_bits_between_tiles_is_lossy():
         return sum(left @ right for left, right in zip(a.split(32, 1), b.split(32), strict=True))
 
     result = lastbit.check(tiled, torch.matmul, (torch.randn(32, 2048).bfloat16(), torch.randn(2048, 48).bfloat16()))
-    assert (result.verdict, kinds(result)) == ("lossy", ["narrow_accumulator"])
+    assert (result.verdict, kinds(result)) == ("lossy", ["narrow_accumulator", "lossy_line"])
 
 
 def test_a_true_zero_may_be_reached_by_cancelling():

@@ -11,13 +11,25 @@ use crate::OrRaise;
 use crate::tensor::{self, unwrap_all, wrap_all};
 use crate::worker::Caller;
 
+/// The kind, the line and the message of each.
+type Faults = Vec<(String, String, String)>;
+
+fn faults_of(faults: &Faults) -> Vec<Fault> {
+    let fault = |(kind, line, message): &(String, String, String)| {
+        let kind =
+            [Kind::OutOfBounds, Kind::Race, Kind::Hang, Kind::Unwritten].into_iter().find(|own| own.name() == kind)?;
+        Some(Fault { kind, line: line.clone(), message: message.clone() })
+    };
+    faults.iter().filter_map(fault).collect()
+}
+
 /// The package's `Inspector`.
 #[derive(FromPyObject)]
 pub struct Offered {
     emulated: Option<String>,
-    /// The kind, the line and the message of each.
-    faults: Vec<(String, String, String)>,
+    faults: Faults,
     names_lines: bool,
+    configurations: usize,
     run: Py<PyAny>,
     edits: Py<PyAny>,
 }
@@ -31,21 +43,18 @@ struct Reported {
     rounding_lines: Vec<String>,
     overflows: Vec<String>,
     work: u64,
+    faults: Faults,
+    configurations: String,
 }
 
 struct Opened(Arc<Offered>, Caller);
 
 impl Offered {
     pub fn open(self, caller: &Caller) -> Inside {
-        let fault = |(kind, line, message): &(String, String, String)| {
-            let kind = [Kind::OutOfBounds, Kind::Race, Kind::Hang, Kind::Unwritten]
-                .into_iter()
-                .find(|own| own.name() == kind)?;
-            Some(Fault { kind, line: line.clone(), message: message.clone() })
-        };
         Inside {
             emulated: self.emulated.clone(),
-            faults: self.faults.iter().filter_map(fault).collect(),
+            faults: faults_of(&self.faults),
+            configurations: self.configurations,
             names_lines: self.names_lines,
             inspector: Some(Arc::new(Opened(Arc::new(self), caller.clone()))),
         }
@@ -55,10 +64,19 @@ impl Offered {
 impl Inspector for Opened {
     fn run(&self, inputs: &[Tensor], variant: &Variant) -> Result<Seen> {
         let (offered, inputs, variant) = (self.0.clone(), wrap_all(inputs), serde_json::to_string(variant));
-        let Reported { outputs, rounded, doubt, rounding_lines, overflows, work } =
+        let Reported { outputs, rounded, doubt, rounding_lines, overflows, work, faults, configurations } =
             self.1.call(move |py| offered.run.call1(py, (inputs, variant.or_raise()?))?.extract(py))?;
         let rounded = rounded.into_iter().map(|own| own.map(|own| own.0)).collect();
-        Ok(Seen { outputs: kept(&unwrap_all(outputs)), rounded, doubt, rounding_lines, overflows, work })
+        Ok(Seen {
+            outputs: kept(&unwrap_all(outputs)),
+            rounded,
+            doubt,
+            rounding_lines,
+            overflows,
+            work,
+            faults: faults_of(&faults),
+            configurations,
+        })
     }
 
     fn edits(&self, trouble: &Trouble) -> Result<Vec<Edit>> {

@@ -6,13 +6,12 @@ Triton has no switch for that, so for a while `Autotuner.run` is replaced. The t
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lastbit._call.patches import Patches, patched
+from lastbit._call.patches import Patches, patch_methods
 
 # Triton raises these before a launch, for a configuration that does not fit the call.
 UNFIT = ("OutOfResources", "CompileTimeAssertionFailure", "PTXASError")
@@ -57,7 +56,7 @@ def run_untuned(tuner: Any, run: Callable[..., Any], /, *args: Any, **kwargs: An
 
 def install(undo: contextlib.ExitStack) -> None:
     if (kind := getattr(sys.modules.get("triton.runtime.autotuner"), "Autotuner", None)) is not None:
-        undo.enter_context(patched(kind, "run", functools.partialmethod(run_untuned, kind.run)))
+        patch_methods(undo, [(kind, "run", run_untuned)])
 
 
 UNTUNED = Patches(install)

@@ -22,6 +22,12 @@ class Seen(NamedTuple):
     rounding_lines: list[str]
     overflows: list[str]
     work: int
+    faults: list[tuple[str, str, str]]
+    configurations: str
+
+
+def faults_in(log: Log) -> list[tuple[str, str, str]]:
+    return [(kind, line, message) for (kind, line), message in log.faults.items()]
 
 
 @dataclass(frozen=True)
@@ -39,22 +45,27 @@ class Inspector:
 
     @property
     def faults(self) -> list[tuple[str, str, str]]:
-        return [(kind, line, message) for (kind, line), message in self.log.faults.items()]
+        return faults_in(self.log)
+
+    @property
+    def configurations(self) -> int:
+        return max((count for count, _ in self.log.tuners.values()), default=0)
 
     def run(self, inputs: Sequence[Tensor], variant: str) -> Seen:
         fields = json.loads(variant)
-        edit, fill = (
-            tuple(map(tuple, fields["edit"] or ())),
-            fields["fill"] and (fields["fill"][0], float(fields["fill"][1])),
-        )
-        log = Log(Variant(fields["rounding_at"], edit, fill, fields["most_work"]))
+        fields["edit"] = tuple(map(tuple, fields["edit"] or ()))
+        fields["fill"] = fields["fill"] and (fields["fill"][0], float(fields["fill"][1]))
+        log = Log(Variant(**fields), keeps_faults=True)
         if log.variant.rounding_at is not None:
             log.twins = importlib.import_module("lastbit._call.twins").Twins(log, Inspector.run.__code__)
         outputs, twins = self.run_logged(inputs, log), log.twins
+        if twins and self.log.kernels and not log.kernels:
+            raise NotImplementedError("a compiled function runs eagerly while its steps are watched")
         rounded = [None if y is None else _adapters.to_native(y) for y in (twins.rounded if twins else ())]
-        return Seen(outputs, rounded, twins and twins.doubt, [*log.rounding_lines], [*log.overflows], log.work)
+        lines, chosen = ([*log.rounding_lines], [*log.overflows]), "; ".join(own for _, own in log.tuners.values())
+        return Seen(outputs, rounded, twins and twins.doubt, *lines, log.work, faults_in(log), chosen)
 
     def edits(self, trouble: str) -> list[Any]:
         if not self.log.kernels:
             return []
-        return list(importlib.import_module("lastbit._triton.edits").edits_for(self.log.kernels, json.loads(trouble)))
+        return list(importlib.import_module("lastbit._triton.edits").edits_for(self.log, json.loads(trouble)))

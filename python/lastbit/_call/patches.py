@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 ABSENT = object()
@@ -21,6 +22,12 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
             delattr(owner, name)
         else:
             setattr(owner, name, earlier)
+
+
+def patch_methods(undo: contextlib.ExitStack, methods: Iterable[tuple[type, str, Callable[..., Any]]]) -> None:
+    """Each new method gets the usual one after `self`."""
+    for owner, name, method in methods:
+        undo.enter_context(patched(owner, name, functools.partialmethod(method, getattr(owner, name))))
 
 
 class Patches:

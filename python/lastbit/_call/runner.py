@@ -6,7 +6,6 @@ import contextlib
 import functools
 import importlib
 import math
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -28,7 +27,7 @@ from lastbit._call.reach import Weight
 from lastbit._call.selection import in_places_of
 from lastbit._call.signature import Role, Signature
 from lastbit._native import Tensor
-from lastbit._triton import Log, logging_to
+from lastbit._triton import Log, launchers, logging_to
 
 
 class Called(NamedTuple):
@@ -295,7 +294,7 @@ class Runner:
         return tensors, placed
 
     def attempt(self, inputs: Sequence[Tensor], ones: bool) -> tuple[list[Any], list[Any | None], list[Any], Placed]:
-        (tensors, placed), log, had_triton = self.copies(inputs), self.log or Log(), "triton" in sys.modules
+        (tensors, placed), log, loaded = self.copies(inputs), self.log or Log(), launchers()
         try:
             with self.adapter.running([self.main_device, *self.devices], self.is_kernel), logging_to(log):
                 if log.twins is None:
@@ -308,8 +307,7 @@ class Runner:
             # A backward kernel may use autograd inside.
             if not self.habits.uses_autograd and self.signature.leaves is None and "require grad" in str(error):
                 self.habits.uses_autograd = True
-            # If the function itself has loaded Triton, its launches can only now be emulated.
-            elif had_triton or "triton" not in sys.modules:
+            elif launchers() == loaded:
                 raise
         return self.attempt(inputs, ones)
 
@@ -400,13 +398,13 @@ class Runner:
 
     def observed_run(self, inputs: Sequence[Tensor]) -> FirstRun:
         layout = self.signature.placement.oddity(self.signature.argument_names())
-        log = Log(keeps_faults=True)
+        log = Log(keeps_faults=True, is_first=True)
         first = self.with_device(replace(self, log=log).run(inputs, observe=True)._replace(layout=layout))
         if self.framework != "torch":
             return first
-        return first._replace(
-            lacks_tf32=first.lacks_tf32 and not log.uses_tf32, inspector=Inspector(self.run_logged, log)
-        )
+        # A 16-bit kernel's products become TF32 ones in its wider run.
+        has_tf32 = log.uses_tf32 or (bool(log.kernels) and any(x.is_float and x.itemsize == 2 for x in inputs))
+        return first._replace(lacks_tf32=first.lacks_tf32 and not has_tf32, inspector=Inspector(self.run_logged, log))
 
     def run_logged(self, inputs: Sequence[Tensor], log: Log) -> list[Tensor]:
         return replace(self, log=log, once=False)(inputs)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 DEFAULT_GPU = "h100"
 OLDEST_TRITON = (3, 6)
+INDUCTOR = "torch._inductor.runtime.triton_heuristics"
 
 
 class Variant(NamedTuple):
@@ -21,6 +22,7 @@ class Variant(NamedTuple):
     edit: tuple[tuple[str, str, str], ...] = ()
     fill: tuple[str | None, float] | None = None
     most_work: int | None = None
+    configuration: int = 0
 
 
 class KernelFault(RuntimeError):
@@ -48,11 +50,17 @@ class Log:
     # The message for each kind and line.
     faults: dict[tuple[str, str], str] = field(default_factory=dict)
     uses_tf32: bool = False
+    # It is the user's own run, whose kernels may print.
+    is_first: bool = False
     # These three are sets that keep their order.
     kernels: dict[Any, None] = field(default_factory=dict)
     rounding_lines: dict[str, None] = field(default_factory=dict)
     overflows: dict[str, None] = field(default_factory=dict)
     work: int = 0
+    # The floats that the launches were given.
+    scalars: set[float] = field(default_factory=set)
+    # For each autotuner with a choice: how many configurations it has, and the one that it took.
+    tuners: dict[int, tuple[int, str]] = field(default_factory=dict)
 
 
 @dataclass
@@ -80,6 +88,11 @@ def can_emulate() -> bool:
     """Whether Triton is loaded, and new enough."""
     version = getattr(sys.modules.get("triton"), "__version__", "0.0")
     return tuple(map(int, version.split(".")[:2])) >= OLDEST_TRITON
+
+
+def launchers() -> set[str]:
+    """The loaded modules that launch kernels. One that a kernel loads itself is emulated only from its next run on."""
+    return sys.modules.keys() & {"triton", INDUCTOR}
 
 
 def launching_on_cpu() -> AbstractContextManager[None]:

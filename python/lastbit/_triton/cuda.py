@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from lastbit._call.patches import patched
+from lastbit._call.patches import patch_methods, patched
 from lastbit._triton import gpus
 
 # These would go on to use the CUDA runtime, so they are told the truth.
@@ -53,6 +53,10 @@ class Stream(contextlib.nullcontext[None]):
 
     def done(self, *args: Any, **kwargs: Any) -> Stream:
         return self
+
+    def elapsed_time(self, end: Stream) -> float:
+        """So long that a benchmark makes few runs. Emulated launches have no time that means anything."""
+        return 1000.0
 
     synchronize = wait_stream = wait_event = record_event = record = wait = query = done
 
@@ -103,6 +107,21 @@ def answers() -> dict[str, Callable[..., Any]]:
     }
 
 
+def autocast_on_cpu(
+    context: Any, usual: Any, /, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any
+) -> None:
+    if is_cuda(device_type):
+        device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
+    usual(context, device_type, dtype, *args, **kwargs)
+
+
+def register_for_cpu_too(operator: Any, usual: Any, /, device_types: Any, *args: Any) -> Any:
+    """A kernel that the operator has for the CPU itself stays."""
+    kinds = [device_types] if isinstance(device_types, str) else device_types
+    needs_one = kinds and "cuda" in kinds and "cpu" not in (*kinds, *operator._backend_fns)
+    return usual(operator, [*kinds, "cpu"] if needs_one else device_types, *args)
+
+
 @contextlib.contextmanager
 def pretending() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
@@ -113,5 +132,7 @@ def pretending() -> Iterator[None]:
         is_there = for_users(constant(True), torch._C.TensorBase.is_cuda.__get__)  # type: ignore[attr-defined]
         stack.enter_context(patched(torch.Tensor, "is_cuda", property(is_there)))
         stack.enter_context(patched(torch, "Generator", Generator))
+        methods = [(torch.autocast, "__init__", autocast_on_cpu)]
+        patch_methods(stack, [*methods, (torch.library.CustomOpDef, "register_kernel", register_for_cpu_too)])
         stack.enter_context(OnCpu())
         yield

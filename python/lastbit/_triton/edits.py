@@ -5,10 +5,12 @@ from __future__ import annotations
 import ast
 import itertools
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from lastbit._triton.frontend import Compiled, Edit, numbered_lines
+from lastbit._triton import Log
+from lastbit._triton.frontend import Edit, numbered_lines
 
 # Numbers that people type from memory.
 KNOWN = (
@@ -98,6 +100,8 @@ class Source:
             place = 1 + (called(call) != "load")
             given = argument(call, place, "mask")
             yield self.with_keyword(call, place, "mask", f"{self.operand(given)} & ({mask})" if given else mask)
+            if called(call) == "load" and len(call.args) == 1 and not call.keywords:
+                yield from (self.with_keyword(call, place, "mask", f"{mask}, other={fill}") for fill in FILLS[::2])
 
     def fills(self) -> Iterator[Change]:
         for call, fill in itertools.product(self.calls, FILLS):
@@ -114,8 +118,8 @@ class Source:
     def literals(self) -> list[tuple[ast.expr, float]]:
         return [(own, own.value) for own in self.nodes if isinstance(own, ast.Constant) and type(own.value) is float]
 
-    def known_constants(self) -> Iterator[Change]:
-        for (node, value), known in itertools.product(self.literals(), KNOWN):
+    def known_constants(self, scalars: Iterable[float]) -> Iterator[Change]:
+        for (node, value), known in itertools.product(self.literals(), [*KNOWN, *sorted(filter(None, scalars))]):
             if 1e-7 < abs(value / known - 1) < NEAR:
                 yield node, repr(known)
 
@@ -138,6 +142,8 @@ class Source:
 
     def counts(self) -> Iterator[Change]:
         """A bound, a divisor or an offset that is off by one or by a last tile."""
+        addresses = [call.args[0] for call in self.accesses() if call.args]
+        pointers = {re.split(r"\W", self.text(own))[0] for own in addresses}
         for node in self.nodes:
             if isinstance(node, ast.BinOp):
                 if isinstance(node.op, ast.FloorDiv):
@@ -145,7 +151,10 @@ class Source:
                 if isinstance(node.op, (ast.Add, ast.Sub)) and isinstance(node.right, ast.Constant):
                     yield node, self.operand(node.left)
                 if isinstance(node.op, ast.Div) and self.text(node.right) in self.parameters:
-                    yield node.right, f"({self.text(node.right)} - 1)"
+                    others = (name for name in self.parameters if name not in pointers)
+                    yield from (
+                        (node.right, own) for own in (f"({self.text(node.right)} - 1)", *itertools.islice(others, 6))
+                    )
         for call in self.calls:
             if called(call) in ("range", "static_range"):
                 yield from ((own, f"{self.operand(own)} {step}") for own in call.args[:2] for step in ("+ 1", "- 1"))
@@ -180,7 +189,7 @@ class Source:
         found = (argument(call, places[called(call)], "dtype") for call in self.calls if called(call) in places)
         return [own for own in found if own is not None and "int" not in self.text(own)]
 
-    def wider_floats(self, lines: Sequence[str]) -> Iterator[list[Change]]:
+    def wider_floats(self, lines: Sequence[str]) -> Iterator[Sequence[Change]]:
         single, double = f"{self.tl}.float32", f"{self.tl}.float64"
         narrow = [own for own in self.dtypes() if self.text(own) not in (single, double)]
         dots = [call for call in self.calls if called(call) == "dot" and self.line(call) in lines]
@@ -198,10 +207,10 @@ class Source:
         yield from ([(own, f"{self.text(own)}.to({double})")] for own in loads)
 
 
-def edits_for(kernels: Iterable[Compiled], trouble: dict[str, Any]) -> list[Edit]:
+def edits_for(log: Log, trouble: dict[str, Any]) -> list[Edit]:
     """`trouble` is the core's `Trouble`. The likeliest come first."""
-    live = {line for kernel in kernels for line in kernel.native.lines}
-    functions = {id(function): function for kernel in kernels for function in kernel.functions}
+    live = {line for kernel in log.kernels for line in kernel.native.lines}
+    functions = {id(function): function for kernel in log.kernels for function in kernel.functions}
     sources = [Source(function, live) for function in functions.values()]
 
     def kinds(own: Source) -> list[Iterable[Change]]:
@@ -209,7 +218,12 @@ def edits_for(kernels: Iterable[Compiled], trouble: dict[str, Any]) -> list[Edit
             faulty = [call for call in own.accesses() if own.line(call) == trouble["line"]]
             return [own.comparisons(), own.with_masks(faulty), own.counts(), own.names()]
         unmasked = [call for call in own.accesses() if not argument(call, 1 + (called(call) != "load"), "mask")]
-        likely = [own.known_constants(), own.wider_integers(trouble["overflows"]), own.fills(), own.comparisons()]
+        likely = [
+            own.known_constants(log.scalars),
+            own.wider_integers(trouble["overflows"]),
+            own.fills(),
+            own.comparisons(),
+        ]
         others = [own.counts(), own.with_masks(unmasked), own.operations(), own.names()]
         return [*likely, own.references_constants(trouble["constants"]), *others]
 

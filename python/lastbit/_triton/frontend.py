@@ -5,11 +5,12 @@ None of Triton's passes runs. They would fold constants and casts, and those rou
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,7 +106,7 @@ def hashable(value: Any) -> Hashable:
         return type(value), tuple(map(hashable, value))
     if isinstance(value, tl.constexpr):
         return hashable(value.value)
-    return (id(value), value) if isinstance(value, JITFunction) else (type(value), repr(value))
+    return type(value), value if isinstance(value, JITFunction) else repr(value)
 
 
 def constants_in(kind: Any, value: Any) -> Hashable:
@@ -113,6 +114,19 @@ def constants_in(kind: Any, value: Any) -> Hashable:
     if isinstance(kind, tuple):
         return tuple(map(constants_in, kind, value))
     return hashable(value) if kind == "constexpr" else None
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """An edit may make no sense. Triton then prints the whole module, and MLIR its errors, past Python."""
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+        errors = os.dup(2)
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(errors, 2)
+            os.close(errors)
 
 
 @functools.cache
@@ -138,7 +152,13 @@ class Frontend:
         backend.load_dialects(context)
         tools = backend.get_codegen_implementation(options), backend.get_module_map()
         generator = functools.partial(Generator, seen=seen, edit=edit)
-        with COMPILING, replaced(code_generator, CodeGenerator=generator), replaced(knobs.runtime, interpret=False):
+        quiet = silenced() if edit else contextlib.nullcontext()
+        with (
+            COMPILING,
+            replaced(code_generator, CodeGenerator=generator),
+            replaced(knobs.runtime, interpret=False),
+            quiet,
+        ):
             module = source.make_ir(gpus.current().target, options, *tools, context)
         # MLIR prints a module in its generic form if it is invalid, as one with an attribute of no dialect is.
         module.set_attr("generic", ir.builder(context).get_bool_attr(True))

@@ -94,4 +94,6 @@ DRIVER = SimpleNamespace(
     get_active_torch_device=lambda: torch.device("cpu"),
     get_device_interface=lambda: torch.cuda,
     get_benchmarker=lambda: untimed,
+    get_empty_cache_for_benchmark=lambda: None,
+    clear_cache=lambda cache: None,
 )

@@ -15,13 +15,12 @@ from triton.language import core
 from triton.runtime import Autotuner, JITFunction, driver
 from triton.runtime.interpreter import InterpretedFunction
 
-from lastbit._call.autotuning import run_untuned
-from lastbit._call.patches import Patches, patched
-from lastbit._triton import gpus
+from lastbit._call.autotuning import replaced, run_untuned
+from lastbit._call.patches import Patches, patch_methods, patched
+from lastbit._triton import INDUCTOR, STATE, Log, gpus
 from lastbit._triton.arguments import tensors_in
 
 Run = Callable[..., Any]
-INDUCTOR = "torch._inductor.runtime.triton_heuristics"
 
 
 def launch(*args: Any) -> Any:
@@ -56,8 +55,18 @@ def run_interpreted(function: Any, usual: Run, /, *args: Any, grid: Any, warmup:
 
 def run_tuner(tuner: Any, usual: Run, /, *args: Any, **keywords: Any) -> Any:
     __tracebackhide__ = True
-    is_emulated = hasattr(tuner.fn, "__getitem__") and is_for_cpu(args, keywords)
-    return run_untuned(tuner, usual, *args, **keywords) if is_emulated else usual(tuner, *args, **keywords)
+    if not (hasattr(tuner.fn, "__getitem__") and is_for_cpu(args, keywords)):
+        return usual(tuner, *args, **keywords)
+    # The numbers of warps and stages change no emulated result.
+    distinct = list({repr(config.kwargs): config for config in reversed(tuner.configs)}.values())
+    distinct.sort(key=tuner.configs.index)
+    log = STATE.log or Log()
+    wanted = distinct[min(log.variant.configuration, len(distinct) - 1)]
+    with replaced(tuner, configs=sorted(tuner.configs, key=lambda config: config is not wanted)):
+        launched = run_untuned(tuner, usual, *args, **keywords)
+    if len(distinct) > 1:
+        log.tuners[id(tuner)] = len(distinct), ", ".join(f"{name}={x}" for name, x in tuner.best_config.kwargs.items())
+    return launched
 
 
 def precompile_inductors(tuner: Any, usual: Run, /, *args: Any, **keywords: Any) -> Any:
@@ -83,11 +92,6 @@ def has_driver() -> bool:
     return any(backend.driver.is_active() for backend in backends.values())
 
 
-def patch_methods(undo: contextlib.ExitStack, methods: list[tuple[type, str, Run]]) -> None:
-    for owner, name, method in methods:
-        undo.enter_context(patched(owner, name, functools.partialmethod(method, getattr(owner, name))))
-
-
 def patch_triton(undo: contextlib.ExitStack) -> None:
     kernels = [(JITFunction, "run", run_compiled), (InterpretedFunction, "run", run_interpreted)]
     patch_methods(undo, [*kernels, (Autotuner, "run", run_tuner)])
@@ -98,6 +102,8 @@ def patch_triton(undo: contextlib.ExitStack) -> None:
 def patch_inductor(undo: contextlib.ExitStack) -> None:
     tuner = importlib.import_module(INDUCTOR).CachingAutotuner
     patch_methods(undo, [(tuner, "run", run_inductors), (tuner, "precompile", precompile_inductors)])
+    # It would warn that there is no driver for the CPU.
+    undo.enter_context(patched(sys.modules[INDUCTOR].triton_helpers, "set_driver_to_cpu", lambda: None))
 
 
 TRITONS, INDUCTORS = Patches(patch_triton), Patches(patch_inductor)
@@ -106,5 +112,6 @@ TRITONS, INDUCTORS = Patches(patch_triton), Patches(patch_inductor)
 @contextlib.contextmanager
 def installed() -> Iterator[None]:
     config = sys.modules.get("torch._inductor.config")
-    with TRITONS, INDUCTORS if getattr(config, "cpu_backend", None) == "triton" else contextlib.nullcontext():
+    has_inductor = INDUCTOR in sys.modules or getattr(config, "cpu_backend", None) == "triton"
+    with TRITONS, INDUCTORS if has_inductor else contextlib.nullcontext():
         yield

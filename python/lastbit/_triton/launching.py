@@ -20,7 +20,7 @@ from lastbit._triton.frontend import Compiled, kernel_for
 # CUDA's limits.
 LARGEST_GRID = ((1 << 31) - 1, (1 << 16) - 1, (1 << 16) - 1)
 # Compiling takes about as long for each character of the IR as this many element operations do.
-WORK_PER_CHARACTER = 1 << 11
+WORK_PER_CHARACTER = 1 << 12
 
 
 class Launched:
@@ -86,12 +86,13 @@ def execute(kernel: Compiled, kinds: Sequence[Any], arguments: dict[str, Any], g
     report, memory = run(log.variant._replace(rounding_at=None), None)
     log.gpu, log.kernels[kernel] = STATE.gpu, None
     log.uses_tf32 |= report["uses_tf32"]
-    log.work += report["work"] + WORK_PER_CHARACTER * kernel.size
+    log.work += report["work"] * (1 if exact is None else 3) + WORK_PER_CHARACTER * kernel.size
+    log.scalars |= {value for value in arguments.values() if type(value) is float}
     if exact is not None:
         log.twins.note_launch([tensor for tensor, _ in memory.held], exact["hides_rounding"])
         log.rounding_lines |= dict.fromkeys(exact["rounding_lines"])
         log.overflows |= dict.fromkeys(exact["overflows"])
-    elif report["printed"] and (log is not STATE.log or log.keeps_faults):
+    elif report["printed"] and (log is not STATE.log or log.is_first):
         print(*report["printed"], sep="\n")
     note_faults(report, log)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -12,16 +13,29 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from lastbit._api.emulate import emulate
 from lastbit._worker.imports import SourceLoader, are_in_force, custom_operators, imported_by, imports, operators_since
 
 # Each file's module, and the custom operators that it defined as it ran.
 LOADED: dict[str, tuple[ModuleType, dict[str, Any]]] = {}
 
 
+@functools.cache
+def emulate_without_accelerator() -> contextlib.ExitStack:
+    """A Triton file is written for a GPU, and may say so. The emulation lasts as long as the worker."""
+    emulation = contextlib.ExitStack()
+    with contextlib.suppress(ImportError):
+        if not (importlib.util.find_spec("torch_npu") or importlib.import_module("torch").cuda.is_available()):
+            emulation.enter_context(emulate())
+    return emulation
+
+
 def load(path: str) -> ModuleType:
     """Runs a file once, and again if another has replaced its operators. It may import the files beside it."""
     path = os.path.abspath(path)
     imports().enter(path)
+    if "triton" in imported_by(path):
+        emulate_without_accelerator()
     before = custom_operators()
     if path in LOADED:
         module, own = LOADED[path]

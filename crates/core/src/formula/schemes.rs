@@ -86,6 +86,18 @@ pub struct Precision {
     pub scheme: Option<&'static str>,
     /// The kernel is known to run on a device without TF32.
     pub lacks_tf32: bool,
+    pub known: Known,
+}
+
+/// What a look inside a kernel has shown.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub enum Known {
+    #[default]
+    Nothing,
+    /// Its exact run gives the truth, so every error is rounding.
+    RightMathematics,
+    /// This is its exact run, so no way to round explains an error.
+    NoRounding,
 }
 
 impl Precision {

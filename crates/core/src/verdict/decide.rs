@@ -41,7 +41,6 @@ table! {
     NoTruth "no_truth" Undecided: [NoTruth Yes];
     KernelFault "kernel_fault" Wrong: [KernelFault Yes];
     ExactMiss "exact_miss" Wrong: [ExactMiss Yes];
-    ExactHit "exact_hit" Lossy: [ExactHit Yes];
     Edit "edit" Wrong: [Edit Yes];
     Lasting "lasting" Wrong: [Lasting Yes];
     LossyForm "lossy_form" Lossy: [CostlyForm Yes, RightMathematics Yes];

@@ -6,6 +6,7 @@ use std::rc::Rc;
 
 use crate::compare::{Limits, compare};
 use crate::formula::quantisers;
+use crate::formula::schemes::Known;
 use crate::variations::Variation;
 use crate::verdict::decide::{Row, Verdict, decide};
 use crate::verdict::effort::{LARGE, MOST_IGNORED, Step};
@@ -64,6 +65,9 @@ impl<'a> Inquiry<'a> {
             let repeated = self.different.clone().and_then(|again| unrepeatable(given, again));
             if given.case.formula.is_gradient_under_ones(given.output) {
                 return repeated;
+            }
+            if given.case.known == Known::NoRounding {
+                return on_probes(given);
             }
             let checks = [stale, remembers, when_wider, on_probes, on_zeros];
             repeated.or_else(|| checks.into_iter().find_map(|check| check(given)))
@@ -217,7 +221,9 @@ fn ignored_input(given: &Examined, fresh: &Trial) -> Option<usize> {
 /// In a wider dtype rounding error collapses, and a bug stays. Casts that the kernel hard-codes stay too, so
 /// only a bug counts.
 fn when_wider<'a>(given: &Examined<'a>) -> Option<Found<'a>> {
-    let (Wider::Stays(trial, _) | Wider::Shrinks(trial, _)) = (given.size > Size::Tight).then(|| given.wider())? else {
+    let (Wider::Stays(trial, _) | Wider::Shrinks(trial, _)) =
+        (given.size > Size::Tight && given.case.known == Known::Nothing).then(|| given.wider())?
+    else {
         return None;
     };
     let evidence =

@@ -235,3 +235,6 @@ pub const RANDOM_WIDE_ROUNDINGS: f64 = 64.0;
 /// A truth that is noisier than this many float32 roundings, and than half a rounding of the storage format,
 /// was not computed in float64 and is no truth.
 pub const NOISIEST_TRUTH: f64 = 256.0;
+
+/// Three roundings can move a result this many ulps: its own by half of one, and each before by up to one.
+pub const FEW_ULPS: f64 = 2.5;

@@ -20,7 +20,7 @@ pub use decide::{Row, Verdict, decide_by};
 pub use diagnose::{Finding, Kind};
 pub use facts::Fact;
 pub use problem::{Basis, Problem};
-pub use report::{Excess, Judgement, OutputJudgement, Picture};
+pub use report::{Excess, Judgement, OtherInputs, OutputJudgement, Picture};
 pub use runs::{Implementation, kept};
 
-pub use crate::formula::schemes::Precision;
+pub use crate::formula::schemes::{Known, Precision};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::arithmetic::Model;
 use crate::compare::{Limits, compare};
 use crate::eval::{Executor, Schedule};
-use crate::formula::schemes::Precision;
+use crate::formula::schemes::{Known, Precision};
 use crate::formula::{Formula, Map, Node, Op, forms};
 use crate::machine::supervisor::{Progress, report_progress, with_extra_time, within_limits};
 use crate::variations::{Variation, variable, widened};
@@ -128,14 +128,22 @@ impl Problem<'_> {
             |dtype: DType| if dtype.format().is_some_and(|own| !own.is_narrow()) { DType::Float32 } else { dtype };
         let dtypes: Vec<DType> = formula.outputs.iter().map(|output| wide(output.dtype)).collect();
         Some(Problem {
+            basis: Basis::Formula(Arc::new(formula.with_output_dtypes(&dtypes))),
+            precision: Precision { format: Some(Format::Float32), known: Known::NoRounding, ..self.precision },
+            ..self.without_reference()
+        })
+    }
+
+    pub fn without_reference(&self) -> Problem<'static> {
+        Problem {
             inputs: self.inputs.clone(),
             fixed: self.fixed.clone(),
             names: self.names.clone(),
-            basis: Basis::Formula(Arc::new(formula.with_output_dtypes(&dtypes))),
+            basis: self.basis.clone(),
             reference: None,
-            precision: Precision { format: Some(Format::Float32), lacks_tf32: true, ..self.precision },
+            precision: self.precision,
             executor: self.executor.clone(),
-        })
+        }
     }
 
     /// Whether a 16-bit input may be the rounded form of something that a kernel works out for itself, or the other way
@@ -210,6 +218,7 @@ impl Problem<'_> {
             if report.row.passes()
                 || [Row::NotProbed, Row::NotExamined].contains(&report.row)
                 || has_name
+                || self.precision.known == Known::NoRounding
                 || !actual.dtype().is_float()
             {
                 continue;
@@ -361,6 +370,7 @@ impl<'a> Rules<'a> {
                 storage,
                 is_named: self.precision.format.is_some(),
                 lacks_tf32: self.precision.lacks_tf32,
+                known: self.precision.known,
                 reference: reference.as_deref_mut().map(|reference| RefCell::new(reference as &mut dyn Implementation)),
                 trials: Trials::new(given.clone(), self.fixed, storage, oracle, implementation),
                 budgets,

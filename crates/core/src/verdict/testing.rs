@@ -39,6 +39,7 @@ pub fn with_kernel<T>(eps: f64, gain: f64, test: impl for<'a> FnOnce(&'a Case<'a
         storage,
         is_named: false,
         lacks_tf32: true,
+        known: Default::default(),
         reference: None,
         trials: Trials::new(given, &[false; 2], storage, &formula, Some(&mut kernel)),
         budgets: Budgets::new(&formula, &effort),

@@ -155,17 +155,20 @@ fn verdict(
     let (mut problem, outputs) = (narrowed(whole, left_out), without(outputs, left_out));
     let inspector = inside.inspector.as_deref().filter(|_| rerun.is_some());
     // No other run could clear a kernel of these.
-    rerun.take_if(|_| inside.faults.iter().any(Fault::is_certain));
+    let has_fault = rerun.take_if(|_| inside.faults.iter().any(Fault::is_certain)).is_some();
     let given: Vec<DType> = problem.inputs.iter().map(Tensor::dtype).collect();
-    let mut judgement = loop {
+    let mut judge = |problem: &mut Problem, casts: &[Option<DType>]| {
+        let fitting = Fitting { left_out, given: &given, casts };
+        let mut rerun = rerun.as_deref_mut().map(|kernel| Fitted(kernel, fitting));
+        problem.judge(&fitting.cast(outputs.clone(), false), rerun.as_mut().map(|rerun| rerun as _))
+    };
+    let (mut judgement, casts) = loop {
         let had_formula = matches!(problem.basis, Basis::Formula(_));
         let casts = if let Dtypes::Any = dtypes { dtypes::accept(&mut problem, &outputs) } else { Vec::new() };
-        let fitting = Fitting { left_out, given: &given, casts: &casts };
-        let mut rerun = rerun.as_deref_mut().map(|kernel| Fitted(kernel, fitting));
-        let judgement = problem.judge(&fitting.cast(outputs.clone(), false), rerun.as_mut().map(|rerun| rerun as _));
+        let judgement = judge(&mut problem, &casts);
         let lost_formula = had_formula && matches!(problem.basis, Basis::Sampled(_));
         if !(judgement.is_malformed() && lost_formula && matches!(dtypes, Dtypes::Any)) {
-            break judgement;
+            break (judgement, casts);
         }
     };
     if let (true, Dtypes::Same { option }) = (judgement.is_malformed(), dtypes) {
@@ -177,7 +180,7 @@ fn verdict(
                 .for_each(|output| output.reason += &format!("; {option} accepts another dtype"));
         }
     }
-    if inspector.is_some() && rerun.is_none() {
+    if has_fault {
         judgement.not_judged.clear();
     }
     let certain = inside.faults.iter().filter(|fault| fault.is_certain());
@@ -185,7 +188,8 @@ fn verdict(
     if let Some(inspector) = inspector {
         let constants = &signature.constants();
         let mut kernel = Inspected { problem: &mut problem, inside, inspector, left_out, constants, outputs: &outputs };
-        if let Err(limit) = within_limits(|| kernel.add_evidence(&mut judgement)) {
+        if let Err(limit) = within_limits(|| kernel.add_evidence(&mut judgement, &mut |problem| judge(problem, &casts)))
+        {
             judgement.skipped.push(format!("the search inside the kernel: {limit}"));
         }
     }

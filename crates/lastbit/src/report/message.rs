@@ -1,10 +1,15 @@
 //! One implementation's result in a few lines, for a failed test and for every report.
 
 use lastbit_core::numbers::Short;
+use lastbit_core::verdict::Kind;
 
 use crate::record::{Excess, Finding, Outcomes, Status};
 
 const MOST_FINDINGS: usize = 3;
+
+/// The source of every other finding is a line of the reference.
+const KERNELS_LINES: [Kind; 6] =
+    [Kind::OutOfBounds, Kind::Race, Kind::Hang, Kind::Unwritten, Kind::WrongLine, Kind::LossyLine];
 
 fn worst_element(excess: &Excess) -> String {
     let (actual, truth, allowed) = (excess.worst_actual.0, excess.worst_truth.0, excess.worst_allowed.0);
@@ -29,8 +34,12 @@ pub fn details(outcomes: &Outcomes) -> Vec<String> {
     let hunted = outcomes.hunt.iter().flat_map(|hunt| hunt.summary.clone());
     let Some(worst) = outcomes.worst().filter(|_| outcomes.status == Status::Done) else { return hunted.collect() };
     let passes = outcomes.passes(false);
+    let is_kernels = |own: &&Finding| own.source.is_some() && KERNELS_LINES.iter().any(|kind| kind.name() == own.kind);
+    let place = |own: &Finding| {
+        Some(format!("at {}{}", own.source.as_ref()?, if is_kernels(&own) { "" } else { ", in the reference" }))
+    };
     lines.extend(
-        outcomes.findings.first().filter(|_| !passes).and_then(|first| Some(format!("at {}", first.source.as_ref()?))),
+        outcomes.findings.iter().find(is_kernels).or(outcomes.findings.first()).filter(|_| !passes).and_then(place),
     );
     let in_reason = outcomes.findings.first().filter(|first| outcomes.reason.starts_with(&first.evidence));
     lines.extend(in_reason.into_iter().flat_map(diff));

@@ -66,8 +66,6 @@ pub enum Fact {
     KernelFault,
     /// In float64 and without its casts, it still misses the truth.
     ExactMiss,
-    /// Its error is too large, but run in that way it gives the truth.
-    ExactHit,
 
     // Errors that are judged by statistics.
     FitsScheme,

@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use crate::arithmetic::Model;
 use crate::formula::Formula;
+use crate::formula::schemes::Known;
 use crate::machine::supervisor::report_progress;
 use crate::verdict::effort::{Effort, Step};
 use crate::verdict::facts::screens::Screens;
@@ -21,6 +22,7 @@ pub struct Case<'a> {
     pub is_named: bool,
     /// The kernel is known to run on a device without TF32.
     pub lacks_tf32: bool,
+    pub known: Known,
     /// The function that the formula was lowered from.
     pub reference: Option<RefCell<&'a mut dyn Implementation>>,
     pub trials: Trials<'a>,
@@ -33,6 +35,7 @@ impl Case<'_> {
     /// The budget of harmless rounding.
     pub fn harmless(&self, storage: Format) -> Model {
         match storage {
+            _ if self.known == Known::NoRounding => Model { any_unit: false, ..Model::everywhere(storage) },
             Format::Tf32 => Model { tf32: true, ..Model::everywhere(Format::Float32) },
             _ if self.is_named => Model::everywhere(storage),
             _ => Model::harmless(storage),

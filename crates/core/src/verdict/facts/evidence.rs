@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use crate::arithmetic::{Exact, Model, Simulated};
 use crate::eval::{Evaluation, Replay};
+use crate::formula::schemes::Known;
 use crate::formula::{Id, Map, Node, Op};
 use crate::plan::Plan;
 use crate::plan::units::is_scaled_float8;
@@ -16,8 +17,8 @@ use crate::verdict::facts::case::Case;
 use crate::verdict::facts::forms::Prediction;
 use crate::verdict::facts::regions::region_of;
 use crate::verdict::limits::{
-    COLLAPSE, EDIT_LEAVES, FAR_WORSE, LARGEST_BIAS, LASTING, LOST_SHARE, MARGIN, NOTHING_LEFT, NUDGES, PASSING, TAIL,
-    USUAL_RMS, z_limit,
+    COLLAPSE, EDIT_LEAVES, FAR_WORSE, FEW_ULPS, LARGEST_BIAS, LASTING, LOST_SHARE, MARGIN, NOTHING_LEFT, NUDGES,
+    PASSING, TAIL, USUAL_RMS, z_limit,
 };
 use crate::verdict::measure::{Allowance, Focus, Measure, Residual, Sample, energy, root_mean_square, steady_energy};
 use crate::verdict::runs::{Recipe, Trial};
@@ -215,6 +216,15 @@ impl<'a> Evidence<'a> {
         self.size == Size::Beyond && score.lost == 0 && score.rms_error() > LOST_SHARE * self.tight.power.scale
     }
 
+    /// Whether a 16-bit output is off by no more than two further roundings of it could be, as when it is stored, read
+    /// again and scaled.
+    pub fn is_off_by_few_ulps(&self) -> bool {
+        let broken = self.broken();
+        let format = broken.allowance.format.filter(|format| format.bits() == 16 && self.size >= Size::Marginal);
+        let is_near = |format: Format, sample: &Sample| sample.error().abs() <= FEW_ULPS * format.ulp(sample.truth);
+        format.is_some_and(|format| broken.suspects().iter().chain(&broken.offenders).all(|own| is_near(format, own)))
+    }
+
     /// The widest budget that the error breaks.
     pub fn broken(&self) -> &Measure {
         self.harmless.as_ref().filter(|_| self.size >= Size::Marginal).unwrap_or(&self.tight)
@@ -376,6 +386,7 @@ impl<'a> Evidence<'a> {
     /// The formats that a kernel might round to.
     pub fn narrow_formats(&self) -> Vec<Format> {
         match self.case.storage {
+            _ if self.case.known == Known::NoRounding => Vec::new(),
             Format::Float64 => vec![Format::Float32],
             Format::Float32 | Format::Tf32 => vec![Format::Float16, Format::BFloat16],
             storage => vec![storage],

@@ -5,6 +5,7 @@ use std::ops::Deref;
 use std::rc::Rc;
 
 use crate::formula::quantisers;
+use crate::formula::schemes::Known;
 use crate::verdict::effort::SAMPLES;
 use crate::verdict::facts::answer::{Answer, Fact, Facts};
 use crate::verdict::facts::case::Case;
@@ -58,7 +59,7 @@ impl<'a> Examined<'a> {
 
     /// The form that predicts the error.
     pub fn prediction(&self) -> Option<&Prediction> {
-        self.prediction.get_or_init(|| best_form(self)).as_ref()
+        self.prediction.get_or_init(|| (self.case.known != Known::NoRounding).then(|| best_form(self))?).as_ref()
     }
 
     /// The edit that reproduces the error.
@@ -132,8 +133,13 @@ impl<'a> Examined<'a> {
 
 impl Facts for Examined<'_> {
     fn answer(&self, fact: Fact) -> Answer {
-        let is_off = self.size > Size::Tight;
+        let (is_off, is_rounding) = (self.size > Size::Tight, self.case.known == Known::RightMathematics);
         match fact {
+            Fact::Edit | Fact::Lasting | Fact::Systematic if is_rounding => Answer::No,
+            Fact::LostDigits | Fact::RightMathematics if is_rounding => Answer::Yes,
+            Fact::CostlyForm | Fact::Rounding if is_rounding && self.is_off_by_few_ulps() => {
+                (fact == Fact::Rounding).into()
+            }
             Fact::NoTruth => (!self.has_truth()).into(),
             Fact::Edit => (is_off && may_accuse(self) && self.edit().is_some_and(|found| found.accuses(self))).into(),
             Fact::Lasting => (is_off && self.lasts() && self.prediction().is_none()).into(),
@@ -142,9 +148,9 @@ impl Facts for Examined<'_> {
             Fact::RightMathematics => self.has_right_mathematics().into(),
             // Casts that drop bits, matrix units and unstable forms have a sign too.
             Fact::Systematic => {
-                let is_rounding =
+                let has_form =
                     || best_simulation(self).is_some() || (self.prediction().is_some() && !self.has_costly_form());
-                self.sign().map(|test| test.bias.is_some() && !is_rounding()).into()
+                self.sign().map(|test| test.bias.is_some() && !has_form()).into()
             }
             Fact::Rounding if self.size <= Size::Full || self.prediction().is_some() => Answer::Yes,
             Fact::Rounding => {

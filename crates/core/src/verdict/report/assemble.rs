@@ -2,6 +2,7 @@
 
 use crate::Error;
 use crate::edits::words::edit_in_words;
+use crate::formula::schemes::Known;
 use crate::tensor::coordinates;
 use crate::verdict::decide::{Row, Verdict, decide};
 use crate::verdict::diagnose::{Finding, Kind, name_bug, patterns_of};
@@ -10,7 +11,7 @@ use crate::verdict::inquiry::{Found, Inquiry};
 use crate::verdict::limits::{LOSSY_BREACH, z_limit};
 use crate::verdict::measure::Measure;
 use crate::verdict::report::form_words::{form_in_words, harmless_in_words, unknown_form};
-use crate::verdict::report::judgement::{Excess, Judgement, OutputJudgement};
+use crate::verdict::report::judgement::{Excess, Judgement, OtherInputs, OutputJudgement};
 use crate::verdict::report::{picture, wording};
 use crate::verdict::runs::Breach;
 
@@ -46,6 +47,9 @@ pub fn of_inquiry(inquiry: &Inquiry, row: Row, has_name: bool) -> OutputJudgemen
         Row::Harmless if given.case.budgets.rounds_inside(&given.trial, given.tight.model) => {
             vec![harmless_in_words(given.storage)]
         }
+        Row::MarginalNoise | Row::RightForm if given.is_off_by_few_ulps() && given.case.known != Known::Nothing => {
+            vec![harmless_in_words(given.storage)]
+        }
         Row::LossyForm | Row::RightForm | Row::Harmless | Row::MarginalNoise if is_off => match given.prediction() {
             Some(prediction) => vec![form_in_words(given.case, prediction)],
             None => vec![harmless_in_words(given.storage)],
@@ -72,6 +76,8 @@ pub fn of_inquiry(inquiry: &Inquiry, row: Row, has_name: bool) -> OutputJudgemen
         wider: (given.size > Size::Tight && has_wider_run).then(|| wording::wider(given)),
         picture: is_off.then(|| picture::picture(drawn, formula.output_shape(given.output))),
         findings,
+        other_inputs: (evidence.trial.recipe != given.trial.recipe).then(|| OtherInputs(evidence.trial.inputs.clone())),
+        is_off_by_few_ulps: given.is_off_by_few_ulps(),
         ..OutputJudgement::plain(&formula.outputs[given.output].name, row, reason)
     }
 }

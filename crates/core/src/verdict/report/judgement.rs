@@ -1,11 +1,11 @@
 //! The result of a case, and of each of its outputs.
 
-use crate::Error;
 use crate::numbers::Short;
 use crate::verdict::decide::{Row, Verdict, decide, decide_by};
 use crate::verdict::diagnose::{Finding, Kind};
 use crate::verdict::facts::Fact;
 use crate::verdict::report::picture::Picture;
+use crate::{Error, Tensor};
 
 /// The elements that broke a budget.
 #[derive(Debug, Clone, PartialEq)]
@@ -44,6 +44,19 @@ pub struct OutputJudgement {
     pub wider: Option<String>,
     pub findings: Vec<Finding>,
     pub picture: Option<Picture>,
+    /// Those of the run that showed a bug, if that was not the user's.
+    pub other_inputs: Option<OtherInputs>,
+    /// It fails, by no more than two further roundings of a 16-bit result could cost.
+    pub is_off_by_few_ulps: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct OtherInputs(pub Vec<Tensor>);
+
+impl PartialEq for OtherInputs {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.len() == other.0.len() && self.0.iter().zip(&other.0).all(|(own, other)| own.is_same_view(other))
+    }
 }
 
 impl OutputJudgement {
@@ -63,6 +76,8 @@ impl OutputJudgement {
             wider: None,
             findings: Vec::new(),
             picture: None,
+            other_inputs: None,
+            is_off_by_few_ulps: false,
         }
     }
 

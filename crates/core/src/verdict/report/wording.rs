@@ -3,6 +3,7 @@
 use crate::arithmetic::Model;
 use crate::edits::words::value_in_words;
 use crate::formula::Formula;
+use crate::formula::schemes::Known;
 use crate::numbers::Short;
 use crate::variations::Variation;
 use crate::verdict::decide::{Row, Verdict};
@@ -196,6 +197,10 @@ pub fn reason(inquiry: &Inquiry, row: Row, first: Option<&Finding>) -> String {
             bug("it computes something else: the error stays when the inputs are nudged, and no rounding explains it")
         }
         Row::LossyForm => "it loses more digits than the reference's own rounding would cost".into(),
+        Row::LostDigits if given.case.known == Known::RightMathematics => {
+            "its exact run gives the truth, but it loses more digits than the reference's own rounding would cost"
+                .into()
+        }
         Row::LostDigits => {
             "its error behaves like rounding, but is far more than the reference's own would cost".into()
         }

@@ -1,10 +1,11 @@
 //! The exact run: the kernel in float64, without its casts. If that misses the truth, its mathematics is wrong.
 
+use lastbit_core::compare::{Limits, compare};
 use lastbit_core::machine::supervisor::memory_allowed;
-use lastbit_core::verdict::{Fact, Judgement, Kind, Problem, Row, Verdict};
-use lastbit_core::{DType, Format, Result, Tensor, bail, ensure};
+use lastbit_core::verdict::{Fact, Judgement, Kind, Known, OutputJudgement, Problem, Row, Verdict};
+use lastbit_core::{Format, Result, Tensor, bail, ensure};
 
-use super::{Inspected, Seen, Variant, decide_again, is_same};
+use super::{Edit, Inspected, Rejudge, Seen, Variant, decide_again, fitted, is_same};
 
 pub const STEP: &str = "exact";
 
@@ -18,22 +19,35 @@ const BYTES_PER_ELEMENT: usize = 64;
 /// rounding, as one does that adds and subtracts a large number to get a whole one.
 const RELIES_ON_ROUNDING: f64 = 2.0;
 
-pub fn exactly() -> Variant {
-    Variant { rounding_at: Some(Vec::new()), ..Variant::default() }
+/// An error was rounding if the exact run's is at most this share of it.
+const LEFT_BY_EXACT_RUN: f64 = 0.25;
+
+pub fn exactly(edit: Option<&Edit>) -> Variant {
+    Variant { rounding_at: Some(Vec::new()), edit: edit.cloned(), ..Variant::default() }
 }
 
-/// In the dtypes that a problem expects.
-pub fn fitted(outputs: &[Tensor], dtypes: &[DType]) -> Vec<Tensor> {
-    outputs.iter().zip(dtypes).map(|(output, &dtype)| output.cast(dtype)).collect()
+/// Its largest distance from the truth.
+pub fn error(output: &Tensor, truth: &Tensor) -> f64 {
+    match compare(output, truth, Limits::EXACT) {
+        Ok(metrics) if metrics.nan_mismatches + metrics.infinity_mismatches == 0 => metrics.max_abs_diff,
+        _ => f64::INFINITY,
+    }
 }
 
-pub fn output_dtypes(problem: &Problem) -> Vec<DType> {
-    problem.formula().map_or(Vec::new(), |formula| formula.outputs().iter().map(|output| output.dtype).collect())
+fn shows_bug(row: Row) -> bool {
+    matches!(row, Row::Edit | Row::Lasting | Row::EditInOtherRun | Row::LastingInOtherRun)
 }
 
-/// The error shows on the user's own inputs, and was taken for a bug, or could not be told from one.
-fn is_in_doubt(row: Row) -> bool {
-    matches!(row, Row::Edit | Row::Lasting | Row::Systematic | Row::Unexplained | Row::UnprovedLoss)
+/// Its verdict could change if its error is known to be rounding.
+fn is_in_doubt(output: &OutputJudgement) -> bool {
+    use Row::*;
+    shows_bug(output.row)
+        || matches!(output.row, Systematic | Unexplained | UnprovedLoss | MarginalUnknown | WiderUnknown)
+        || (output.verdict == Verdict::Lossy && output.is_off_by_few_ulps)
+}
+
+fn is_named(output: &OutputJudgement) -> bool {
+    output.findings.iter().any(|finding| finding.kind == Kind::Edit)
 }
 
 impl Inspected<'_, '_> {
@@ -49,7 +63,7 @@ impl Inspected<'_, '_> {
     fn exact_run(&self) -> Result<Seen> {
         let elements: usize = self.problem.inputs.iter().chain(self.outputs).map(Tensor::count).sum();
         ensure!(elements * BYTES_PER_ELEMENT <= memory_allowed(), "it does not fit the memory");
-        let seen = self.run(&exactly())?;
+        let seen = self.run(&exactly(None))?;
         // Another path ran, as under `torch.compile`, or the kernel is random.
         let differs = |(own, first): (&Option<Tensor>, &Tensor)| {
             own.as_ref().is_some_and(|own| !is_same(&own.cast(first.dtype()), first))
@@ -60,81 +74,94 @@ impl Inspected<'_, '_> {
         Ok(seen)
     }
 
-    /// Judges the exact run as a float32 kernel is judged, with other runs to show that its error stays.
-    fn add_miss(&self, exact: &mut Problem, outputs: &[Tensor], judgement: &mut Judgement) {
-        let (inspector, left_out, given, dtypes) =
-            (self.inspector, self.left_out, exact.inputs.clone(), output_dtypes(exact));
-        let mut rerun = |inputs: &[Tensor]| {
-            ensure!(inputs.iter().zip(&given).all(|(own, given)| own.dtype() == given.dtype()), "it is exact already");
-            Ok(fitted(&Self::run_on(inspector, left_out, inputs, &exactly())?.outputs, &dtypes))
+    /// Whether the exact run takes an output's error away, on the inputs that showed it.
+    fn is_rounding(&self, (nth, output): (usize, &OutputJudgement), given: &Seen) -> Option<bool> {
+        let other = output.other_inputs.as_ref().map(|inputs| (inputs, self.run_on(&inputs.0, &exactly(None))));
+        let (inputs, seen) = match &other {
+            Some((inputs, seen)) => (&inputs.0, seen.as_ref().ok()?),
+            None => (&self.problem.inputs, given),
         };
-        for (own, exact) in judgement.outputs.iter_mut().zip(exact.judge(outputs, Some(&mut rerun)).outputs) {
-            let is_named = exact.findings.iter().any(|finding| finding.kind == Kind::Edit);
-            let is_news =
-                own.verdict < Verdict::Wrong || (is_named && !own.findings.iter().any(|own| own.kind == Kind::Edit));
-            if matches!(exact.row, Row::Edit | Row::Lasting)
-                && exact.rms_error <= RELIES_ON_ROUNDING * own.rms_error
-                && is_news
-            {
-                let cause = if is_named { &exact.findings[0].evidence[..] } else { "it computes something else" };
+        let exact = Problem { inputs: inputs.clone(), ..self.problem.for_exact_runs()? };
+        let truth = exact.formula().ok()?.keeping(&[nth]).truth(inputs).ok()?;
+        // The gradients under all ones are made in a second pass, whose own results are not kept.
+        let rounded =
+            seen.rounded.get(nth).cloned().flatten().or_else(|| other.is_none().then(|| self.outputs[nth].clone()))?;
+        let is_gone = error(&seen.outputs[nth], &truth[0]) < LEFT_BY_EXACT_RUN * error(&rounded, &truth[0]);
+        Some(is_gone && exact.within_rounding(&fitted(&seen.outputs, &exact))[nth]?)
+    }
+
+    /// Returns whether the exact run shows a bug in any output.
+    fn add_misses(&self, exact: Judgement, judgement: &mut Judgement) -> bool {
+        let mut has_bug = false;
+        for (own, exact) in judgement.outputs.iter_mut().zip(exact.outputs) {
+            if !shows_bug(exact.row) || exact.rms_error > RELIES_ON_ROUNDING * own.rms_error {
+                continue;
+            }
+            has_bug = true;
+            own.other_inputs = exact.other_inputs.clone();
+            if own.verdict < Verdict::Wrong || (is_named(&exact) && !is_named(own)) {
                 decide_again(
                     own,
                     Fact::ExactMiss,
-                    format!("{cause}; its exact run, in float64 and without casts, shows that"),
+                    format!("in its exact run, in float64 and without casts, {}", exact.reason),
                 );
                 (own.findings, own.picture, own.wider, own.excess) =
                     (exact.findings, exact.picture, None, exact.excess);
                 own.excess.iter_mut().for_each(|excess| excess.budget = "float32's budget, in the exact run".into());
             }
         }
+        has_bug
     }
 
-    pub(super) fn add_exact_run(&mut self, judgement: &mut Judgement) {
-        let Some(mut exact) = self.problem.for_exact_runs().filter(|_| self.is_worth_it(judgement)) else { return };
+    /// Why a miss of the exact run would prove nothing.
+    fn doubt<'s>(&self, seen: &'s Seen) -> Option<&'s str> {
+        let has_rounded = || self.problem.has_rounded_inputs(self.constants);
+        seen.doubt.as_deref().or_else(|| has_rounded().then_some("a 16-bit constant or unused input may be the cause"))
+    }
+
+    fn say_undecided(&self, judgement: &mut Judgement, why: &str) {
+        judgement.skipped.push(format!("{STEP}: {why}"));
+        if self.inside.emulated.is_some() && judgement.verdict() <= Verdict::Rounded {
+            judgement.not_judged.push(format!("its mathematics, by an exact run: {why}"));
+        }
+    }
+
+    /// `rejudge` gives the verdict again, for a kernel whose errors are known to be rounding.
+    pub(super) fn add_exact_run(&mut self, judgement: &mut Judgement, rejudge: Rejudge) {
+        let Some(exact) = self.problem.for_exact_runs().filter(|_| self.is_worth_it(judgement)) else { return };
+        let is_emulated = self.inside.emulated.is_some();
         let seen = match self.exact_run() {
             Ok(seen) => seen,
-            Err(cause) => {
-                // Most kernels that are not emulated are opaque, and that is no news.
-                let cause = cause.to_string();
-                let words = format!("{STEP}: {}", cause.lines().next().unwrap_or_default());
-                return judgement.skipped.extend(self.inside.emulated.as_ref().map(|_| words));
-            }
+            // Most other kernels are opaque, and that is no news.
+            Err(_) if !is_emulated => return,
+            Err(cause) => return self.say_undecided(judgement, cause.to_string().lines().next().unwrap_or_default()),
         };
-        judgement.steps.push(STEP);
-        let outputs = fitted(&seen.outputs, &output_dtypes(&exact));
-        let hits = exact.within_rounding(&outputs);
-        for (own, _) in
-            judgement.outputs.iter_mut().zip(&hits).filter(|(own, hit)| **hit == Some(true) && is_in_doubt(own.row))
+        let misses = exact.within_rounding(&fitted(&seen.outputs, &exact)).contains(&Some(false));
+        let (doubt, is_wrong) = (self.doubt(&seen), judgement.verdict() == Verdict::Wrong);
+        // For a kernel that is wrong already, more runs could only add a name. Probes cost little beside emulation.
+        let wants_name = is_emulated && self.inside.names_lines && !judgement.outputs.iter().any(is_named);
+        let has_bug = doubt.is_none()
+            && if misses { !is_wrong || wants_name } else { is_emulated }
+            && self.add_misses(self.judge_variant(exact, &exactly(None), &seen.outputs), judgement);
+        if misses && !has_bug && !is_wrong {
+            let why = doubt.unwrap_or("that error changes with the inputs, as rounding does");
+            self.say_undecided(judgement, &format!("it misses the truth, but {why}"));
+        }
+        let mut doubted = judgement.outputs.iter().enumerate().filter(|(_, output)| is_in_doubt(output)).peekable();
+        if !(misses || has_bug)
+            && doubted.peek().is_some()
+            && doubted.all(|own| self.is_rounding(own, &seen) == Some(true))
         {
-            decide_again(
-                own,
-                Fact::ExactHit,
-                "its exact run gives the truth, so its mathematics is right, but it loses digits",
-            );
-            own.findings.retain(|finding| finding.kind != Kind::Edit);
+            self.problem.precision.known = Known::RightMathematics;
+            *judgement = rejudge(self.problem);
+            self.problem.precision.known = Known::Nothing;
         }
-        if hits.contains(&Some(false)) {
-            let has_name = judgement.outputs.iter().flat_map(|own| &own.findings).any(|own| own.kind == Kind::Edit);
-            match seen.doubt.as_deref().or_else(|| {
-                self.problem
-                    .has_rounded_inputs(self.constants)
-                    .then_some("a 16-bit constant or unused input may be the cause")
-            }) {
-                Some(doubt) => judgement.skipped.push(format!("{STEP}: it misses the truth, but {doubt}")),
-                None if has_name || self.is_plainly_wrong(judgement) => {}
-                None => self.add_miss(&mut exact, &outputs, judgement),
-            }
-        }
+        judgement.steps.push(STEP);
         match judgement.verdict() {
             _ if !self.inside.names_lines => {}
-            Verdict::Wrong if hits.contains(&Some(false)) => self.name_wrong_line(&exact, &seen, judgement),
-            Verdict::Lossy if !hits.contains(&Some(false)) => self.name_lossy_lines(&seen, judgement),
+            Verdict::Wrong if is_emulated => self.name_wrong_line(judgement),
+            Verdict::Lossy if !misses => self.name_lossy_lines(&seen, judgement),
             _ => {}
         }
-    }
-
-    /// More runs would only add a name.
-    fn is_plainly_wrong(&self, judgement: &Judgement) -> bool {
-        judgement.verdict() == Verdict::Wrong && (!self.inside.names_lines || self.inside.emulated.is_none())
     }
 }

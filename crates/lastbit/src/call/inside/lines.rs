@@ -1,14 +1,13 @@
 //! Finds the line at fault by changing the kernel until it passes. Where no change does, no line is named.
 
 use lastbit_core::Tensor;
-use lastbit_core::compare::{Limits, compare};
-use lastbit_core::verdict::{Judgement, Kind, Problem};
+use lastbit_core::verdict::{Judgement, Kind, Problem, Verdict};
 
-use super::exact::{exactly, fitted, output_dtypes};
-use super::{Edit, Inspected, Line, Seen, Trouble, Variant, finding, source_of, worst_output};
+use super::exact::{error, exactly};
+use super::{Edit, Inspected, Line, Seen, Trouble, Variant, finding, fitted, source_of, worst_output};
 
 /// The work of all runs of one search, which is some ten seconds. A few are made whatever they cost.
-const MOST_WORK: u64 = 1 << 35;
+const MOST_WORK: u64 = 1 << 34;
 const FEWEST_RUNS: usize = 8;
 
 /// An edit may make a launch this many times as long.
@@ -18,48 +17,58 @@ const LONGER: u64 = 4;
 const MOST_LOSSY_LINES: usize = 3;
 
 fn passes(problem: &Problem, outputs: &[Tensor]) -> bool {
-    let within = problem.within_rounding(&fitted(outputs, &output_dtypes(problem)));
+    let within = problem.within_rounding(&fitted(outputs, problem));
     within.contains(&Some(true)) && !within.contains(&Some(false))
 }
 
-/// For each output, its largest distance from the truth.
-fn errors(outputs: &[Tensor], truth: &[Tensor]) -> Vec<f64> {
-    let error = |(own, truth)| match compare(own, truth, Limits::EXACT) {
-        Ok(metrics) if metrics.nan_mismatches + metrics.infinity_mismatches == 0 => metrics.max_abs_diff,
-        _ => f64::INFINITY,
-    };
-    outputs.iter().zip(truth).map(error).collect()
-}
-
 impl Inspected<'_, '_> {
-    /// The first edit under which the kernel runs without a fault, and gives outputs that `accepts` takes.
-    fn first_edit(&self, trouble: &Trouble, usual: Variant, accepts: impl Fn(&[Tensor]) -> bool) -> Option<Edit> {
+    /// The first edit that `accepts` takes with its outputs, and under which the kernel then passes the whole method.
+    fn first_edit(
+        &self,
+        (trouble, problem): (&Trouble, &Problem),
+        usual: Variant,
+        accepts: impl Fn(&Edit, &[Tensor]) -> bool,
+    ) -> Option<Edit> {
         let edits = self.inspector.edits(trouble).ok().filter(|edits| !edits.is_empty())?;
-        // A kernel with a fault does not run to its end.
-        let work = self.run(&usual).map_or(MOST_WORK / 64, |seen| seen.work);
+        let work = self.inspector.run(&problem.inputs, &usual).ok()?.work;
         edits.into_iter().take(((MOST_WORK / work.max(1)) as usize).max(FEWEST_RUNS)).find(|edit| {
             let variant = Variant { edit: Some(edit.clone()), most_work: Some(LONGER * work), ..usual.clone() };
-            self.run(&variant).is_ok_and(|seen| accepts(&seen.outputs))
+            self.run_on(&problem.inputs, &variant).is_ok_and(|seen| {
+                accepts(edit, &seen.outputs)
+                    && passes(problem, &seen.outputs)
+                    && self.judge_variant(problem.without_reference(), &variant, &seen.outputs).verdict()
+                        <= Verdict::Rounded
+            })
         })
     }
 
     pub(super) fn edit_that_passes(&self, trouble: &Trouble) -> Option<Edit> {
-        self.first_edit(trouble, Variant::default(), |outputs| passes(self.problem, outputs))
+        let is_exact = |edit: &Edit, _: &[Tensor]| {
+            let run = self.problem.for_exact_runs().zip(self.run(&exactly(Some(edit))).ok());
+            run.is_none_or(|(exact, seen)| seen.doubt.is_some() || passes(&exact, &seen.outputs))
+        };
+        self.first_edit((trouble, self.problem), Variant::default(), is_exact)
     }
 
-    pub(super) fn name_wrong_line(&self, exact: &Problem, seen: &Seen, judgement: &mut Judgement) {
-        let Some(formula) = exact.formula().ok().filter(|_| self.inside.emulated.is_some()) else { return };
-        let Ok(truth) = formula.truth(&exact.inputs) else { return };
-        let (before, trouble) = (
-            errors(&seen.outputs, &truth),
-            Trouble::Mathematics { constants: formula.constants(), overflows: seen.overflows.clone() },
-        );
+    fn edit_of_mathematics(&self, inputs: &[Tensor]) -> Option<Edit> {
+        let exact = Problem { inputs: inputs.to_vec(), ..self.problem.for_exact_runs()? };
+        let (formula, seen) = (exact.formula().ok()?, self.run_on(inputs, &exactly(None)).ok()?);
+        let truth = formula.truth(inputs).ok().filter(|_| !passes(&exact, &seen.outputs))?;
+        let errors =
+            |outputs: &[Tensor]| outputs.iter().zip(&truth).map(|(own, truth)| error(own, truth)).collect::<Vec<_>>();
+        let before = errors(&seen.outputs);
         // This spares most edits the budget.
         let is_closer =
-            |outputs: &[Tensor]| errors(outputs, &truth).iter().zip(&before).any(|(own, before)| 2.0 * own < *before);
-        let edit = self.first_edit(&trouble, exactly(), |outputs| is_closer(outputs) && passes(exact, outputs));
-        if let Some((edit, output)) = edit.zip(worst_output(judgement)) {
-            let evidence = "with this change its exact run gives the truth on these inputs";
+            |_: &Edit, outputs: &[Tensor]| errors(outputs).iter().zip(&before).any(|(own, before)| 2.0 * own < *before);
+        let trouble = Trouble::Mathematics { constants: formula.constants(), overflows: seen.overflows };
+        self.first_edit((&trouble, &exact), exactly(None), is_closer)
+    }
+
+    pub(super) fn name_wrong_line(&self, judgement: &mut Judgement) {
+        let Some(output) = worst_output(judgement) else { return };
+        let inputs = output.other_inputs.as_ref().map_or(&self.problem.inputs, |other| &other.0);
+        if let Some(edit) = self.edit_of_mathematics(inputs) {
+            let evidence = "with this change its exact run gives the truth";
             output.findings.insert(0, finding(Kind::WrongLine, &edit.0[0].0, evidence, Some(&edit)));
         }
     }
@@ -107,6 +116,8 @@ impl Inspected<'_, '_> {
         // From outside, results that cancel to zero look like an underflow.
         let has_numbers = output.excess.as_ref().is_some_and(|excess| excess.worst_actual.is_finite());
         output.findings.retain(|own| own.kind != Kind::Overflow || !has_numbers);
-        output.findings.splice(0..0, findings);
+        // Without a fix, the kind of loss says more than its line.
+        let place = if edit.is_some() { 0 } else { output.findings.len().min(1) };
+        output.findings.splice(place..place, findings);
     }
 }

@@ -1,12 +1,13 @@
 //! The evidence from a kernel whose steps can be seen: one in Triton that is emulated, or one in PyTorch. It is added to
 //! the verdict that any kernel gets. `docs/triton.md` gives the method.
 
+mod configurations;
 mod exact;
 mod faults;
 mod lines;
 
 use lastbit_core::verdict::{Fact, Finding, Judgement, Kind, OutputJudgement, Problem, decide_by};
-use lastbit_core::{Result, Tensor};
+use lastbit_core::{Result, Tensor, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 pub use faults::{Fault, add_fault};
@@ -28,6 +29,8 @@ pub struct Variant {
     pub fill: Option<(Option<Line>, String)>,
     /// A launch is stopped after so much work, since an edit may make a loop endless.
     pub most_work: Option<u64>,
+    /// Which of its configurations each autotuner takes.
+    pub configuration: usize,
 }
 
 pub struct Seen {
@@ -43,6 +46,9 @@ pub struct Seen {
     pub overflows: Vec<Line>,
     /// Roughly the element operations of its launches, with those that compiling them is worth.
     pub work: u64,
+    pub faults: Vec<Fault>,
+    /// Those that the autotuners took, in words.
+    pub configurations: String,
 }
 
 /// What the edits should try to mend.
@@ -63,7 +69,7 @@ pub enum Trouble {
 }
 
 pub trait Inspector: Send + Sync {
-    /// Fails if the kernel raises, has a fault of memory, or hides its steps.
+    /// Fails if the kernel raises, or hides its steps from an exact run.
     fn run(&self, inputs: &[Tensor], variant: &Variant) -> Result<Seen>;
 
     /// The likeliest first.
@@ -79,6 +85,8 @@ pub struct Inside {
     pub inspector: Option<std::sync::Arc<dyn Inspector>>,
     /// Whether to search for the line at fault, which takes many runs.
     pub names_lines: bool,
+    /// The most that one of its autotuners has.
+    pub configurations: usize,
 }
 
 /// A kernel that can be run in other ways, beside the problem that it is judged on.
@@ -93,20 +101,47 @@ pub struct Inspected<'i, 'p> {
     pub outputs: &'i [Tensor],
 }
 
+type Rejudge<'r> = &'r mut dyn FnMut(&mut Problem) -> Judgement;
+
+/// In the dtypes that a problem expects.
+fn fitted(outputs: &[Tensor], problem: &Problem) -> Vec<Tensor> {
+    let Ok(formula) = problem.formula() else { return outputs.to_vec() };
+    outputs.iter().zip(formula.outputs()).map(|(output, expected)| output.cast(expected.dtype)).collect()
+}
+
 impl Inspected<'_, '_> {
-    fn run_on(inspector: &dyn Inspector, left_out: &[usize], inputs: &[Tensor], variant: &Variant) -> Result<Seen> {
-        let seen = inspector.run(inputs, variant)?;
-        let (outputs, rounded) = (super::without(&seen.outputs, left_out), super::without(&seen.rounded, left_out));
+    /// Fails for a fault of memory too.
+    fn run_on(&self, inputs: &[Tensor], variant: &Variant) -> Result<Seen> {
+        let seen = self.inspector.run(inputs, variant)?;
+        if let Some(fault) = seen.faults.iter().find(|fault| fault.is_certain()) {
+            bail!("{}", fault.message);
+        }
+        let (outputs, rounded) =
+            (super::without(&seen.outputs, self.left_out), super::without(&seen.rounded, self.left_out));
         Ok(Seen { outputs, rounded, ..seen })
     }
 
     fn run(&self, variant: &Variant) -> Result<Seen> {
-        Self::run_on(self.inspector, self.left_out, &self.problem.inputs, variant)
+        self.run_on(&self.problem.inputs, variant)
     }
 
-    pub fn add_evidence(&mut self, judgement: &mut Judgement) {
+    /// Gives a variant the whole method. `outputs` are those of its run on the problem's inputs.
+    fn judge_variant(&self, mut problem: Problem, variant: &Variant, outputs: &[Tensor]) -> Judgement {
+        let (outputs, given) = (fitted(outputs, &problem), problem.without_reference());
+        let mut rerun = |inputs: &[Tensor]| {
+            let is_wider = inputs.iter().zip(&given.inputs).any(|(own, given)| own.dtype() != given.dtype());
+            ensure!(!is_wider || variant.rounding_at.is_none(), "it is exact already");
+            let outputs = self.run_on(inputs, variant)?.outputs;
+            Ok(if is_wider { outputs } else { fitted(&outputs, &given) })
+        };
+        problem.judge(&outputs, Some(&mut rerun))
+    }
+
+    /// `rejudge` judges the kernel's own outputs again.
+    pub fn add_evidence(&mut self, judgement: &mut Judgement, rejudge: Rejudge) {
         if !self.follow_faults(judgement) {
-            self.add_exact_run(judgement);
+            self.add_exact_run(judgement, rejudge);
+            self.try_configurations(judgement);
         }
     }
 }
