@@ -62,15 +62,20 @@ def attention_kernel(Q, K, V, Out, scale, length, D: tl.constexpr, BLOCK: tl.con
     tl.store(Out + own, out / total[:, None])
 
 
-def cases():
+def cases(device="cpu"):
     """Each has a name, a launch that fills an output, that output, and the true result."""
-    x, y, out = (torch.randn(1 << 20) for _ in range(3))
+    generator = torch.Generator().manual_seed(0)
+
+    def randn(*shape):
+        return torch.randn(shape, generator=generator).to(device)
+
+    x, y, out = (randn(1 << 20) for _ in range(3))
     yield "Add, 2^20 float32", lambda: add_kernel[(1024,)](x, y, out, len(x), BLOCK=1024), out, x + y
-    z, p = (torch.randn(1024, 1000).bfloat16() for _ in range(2))
+    z, p = (randn(1024, 1000).bfloat16() for _ in range(2))
     yield "Softmax, 1024 x 1000", lambda: softmax_kernel[(1024,)](z, p, 1000, BLOCK=1024), p, z.float().softmax(-1)
-    a, b, c = (torch.randn(512, 512).bfloat16() for _ in range(3))
+    a, b, c = (randn(512, 512).bfloat16() for _ in range(3))
     yield "Matmul, 512^3", lambda: matmul_kernel[(8, 8)](a, b, c, 512, 512, BLOCK=64, BK=32), c, a.float() @ b.float()
-    q, k, v, o = (torch.randn(4, 512, 64).bfloat16() for _ in range(4))
+    q, k, v, o = (randn(4, 512, 64).bfloat16() for _ in range(4))
     truth = torch.nn.functional.scaled_dot_product_attention(q.float(), k.float(), v.float())
     yield "Attention, 4 x 512 x 64", lambda: attention_kernel[(8, 4)](q, k, v, o, 0.125, 512, D=64, BLOCK=64), o, truth
 

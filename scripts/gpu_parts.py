@@ -158,6 +158,24 @@ def triton() -> Checks:
         "softmax with a lane padded by zero",
         partial(judged, partial(softmax, padding=0.0), reference, x, expected="wrong"),
     )
+    if HAS_GPU:
+        yield from emulated_bits()
+
+
+def emulated_bits() -> Checks:
+    """The benchmark's launches on the GPU, and emulated for it."""
+    sys.path.append(str(ROOT / "benchmarks"))
+    cases, gpu = importlib.import_module("emulation").cases, torch.cuda.get_device_capability()
+    name = {(8, 0): "a100", (8, 6): "a2", (8, 9): "ada", (10, 0): "b200"}.get(gpu, "h100")
+
+    def share(real: Any, emulated: Any) -> Outcome:
+        real[1]()
+        with lastbit.emulate(name):
+            emulated[1]()
+        return "ok", f"{lastbit.compare(emulated[2], real[2]).bit_equal_ratio:.2%} of the elements have equal bits"
+
+    for real, emulated in zip(cases("cuda"), cases("cpu"), strict=True):
+        yield f"{real[0]}, emulated as {name}", partial(share, real, emulated)
 
 
 def gradient(function: Function, x: torch.Tensor, upstream: torch.Tensor, *settings: Any) -> torch.Tensor:

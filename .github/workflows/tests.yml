@@ -26,7 +26,7 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          # Its Triton needs setuptools, and under NumPy 2 its interpreter stores nothing.
+          # Its Triton needs setuptools.
           - { os: ubuntu-24.04, python: "3.10", packages: "torch==2.5.* transformers==5.0.* numpy==1.26.* setuptools" }
           - { os: ubuntu-24.04, python: "3.10", packages: "torch==2.9.* transformers==5.0.*" }
           - { os: ubuntu-24.04, python: "3.13", packages: torch transformers }

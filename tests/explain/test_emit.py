@@ -117,6 +117,7 @@ def test_c(name, tmp_path):
 @pytest.mark.parametrize("language", ["torch", "triton"])
 def test_python(language, name, tmp_path, load_module):
     plan, inputs, expected = case(name)
+    pytest.importorskip(language, minversion="3.6" if language == "triton" else None)
     (tmp_path / "emitted.py").write_text(plan.emit(language))
     with lastbit.emulate() if language == "triton" else contextlib.nullcontext():
         assert_same_bits(load_module(tmp_path / "emitted.py").run(*inputs), expected)
