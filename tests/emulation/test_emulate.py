@@ -17,7 +17,7 @@ import lastbit
 EXAMPLE = Path(__file__).parents[2] / "examples/triton/softmax.py"
 
 
-@triton.autotune([triton.Config({"BLOCK": block}) for block in (16, 256, 512)], key=["count"])
+@triton.autotune([triton.Config({"BLOCK": block}) for block in (16, 512, 256)], key=["count"])
 @triton.jit
 def gate_kernel(X, Y, count, gain, BLOCK: tl.constexpr):
     tl.static_assert(BLOCK > 16)
@@ -46,6 +46,30 @@ def test_cuda_is_the_cpu_inside_the_block_alone():
         assert lastbit.check(gate, plain_gate, (x,)).emulated == "A100"
     assert (triton.JITFunction.run, torch.cuda.is_available(), x.is_cuda) == (run, was_available, False)
     assert not gate_kernel.cache
+
+
+def test_a_configuration_that_the_autotuner_did_not_take_is_judged_too():
+    def fixed_grid(x):
+        y = torch.empty_like(x)
+        gate_kernel[(triton.cdiv(len(x), 512),)](x, y, len(x), 3.0)
+        return y
+
+    x = torch.randn(1000)
+    assert lastbit.check(gate, plain_gate, (x,)).passed
+    result = lastbit.check(fixed_grid, plain_gate, (x,))
+    assert result.verdict == "wrong" and result.reason.startswith("when the autotuner takes BLOCK=256")
+
+
+def test_autocast_and_custom_operators_for_cuda():
+    with lastbit.emulate():
+        operator = torch.library.custom_op(
+            "lastbit_tests::gate", gate, mutates_args=(), device_types="cuda", schema="(Tensor x) -> Tensor"
+        )
+        x = torch.randn(8, 8, device="cuda")
+        assert torch.equal(operator(x), plain_gate(x))
+        with torch.autocast("cuda"):
+            assert (x @ x).dtype == torch.float16
+        assert triton.testing.do_bench(lambda: gate(x)) > 0
 
 
 def test_bad_input():

@@ -54,6 +54,47 @@ def test_a_bug_far_below_the_rounding_is_wrong_and_has_its_line():
 
 
 @triton.jit
+def norm_kernel(X, Y, width, WAY: tl.constexpr, BLOCK: tl.constexpr):
+    lanes = tl.arange(0, BLOCK)
+    at, live = tl.program_id(0) * width + lanes, lanes < width
+    x = tl.load(X + at, mask=live, other=0.0).to(tl.float32)
+    centred = x - tl.sum(x) / width
+    if WAY != "padded lanes count":
+        centred = tl.where(live, centred, 0.0)
+    variance = tl.sum(centred * centred) / (BLOCK if WAY == "divides by the block" else width)
+    tl.store(Y + at, centred * tl.rsqrt(variance + 1e-5), mask=live)
+
+
+@pytest.mark.parametrize("way", ["right", "divides by the block", "padded lanes count"])
+def test_padding_that_looks_like_a_rounded_constant_or_needs_a_probe(way):
+    def kernel(x):
+        y = torch.empty_like(x)
+        norm_kernel[(len(x),)](x, y, 4090, way, 4096)
+        return y
+
+    result = lastbit.check(only_halves(kernel), lambda x: F.layer_norm(x, (4090,)), (halves(16, 4090),))
+    assert result.verdict == ("sound" if way == "right" else "wrong")
+
+
+def test_a_result_that_is_rounded_twice_is_not_lossy():
+    class StoredGradient(SavedProbabilities):
+        @staticmethod
+        def forward(ctx, logits, targets):
+            ctx.gradient = ((logits.float().softmax(-1) - F.one_hot(targets, logits.shape[1])) / 3).to(logits.dtype)
+            return F.cross_entropy(logits.float(), targets, reduction="none") / 3
+
+        @staticmethod
+        def backward(ctx, upstream):
+            return ctx.gradient * upstream[:, None].to(ctx.gradient.dtype), None
+
+    def reference(logits, targets):
+        return F.cross_entropy(logits.float(), targets, reduction="none") / 3
+
+    inputs = halves(64, 2000), torch.randint(2000, (64,))
+    assert lastbit.check(StoredGradient.apply, reference, inputs, grad=True).verdict == "rounded"
+
+
+@triton.jit
 def row_sum_kernel(X, Y, width):
     total = tl.zeros((16,), X.dtype.element_ty)
     for start in range(0, width, 16):

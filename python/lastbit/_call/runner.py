@@ -104,8 +104,6 @@ class Runner:
     # The other modules that it can reach. Those that turn out to be unrelated are dropped after the first run.
     reached: list[Borrowed] = field(default_factory=list)
     habits: Habits = field(default_factory=Habits)
-    # Where its emulated launches are noted, and how they differ from the user's. Without one a fault is raised.
-    log: Log | None = None
 
     @functools.cached_property
     def adapter(self) -> _adapters.Adapter:
@@ -293,8 +291,11 @@ class Runner:
         tensors = [convert(x, devices[n]) if n in others else placed.tensors.get(n) for n, x in enumerate(inputs)]
         return tensors, placed
 
-    def attempt(self, inputs: Sequence[Tensor], ones: bool) -> tuple[list[Any], list[Any | None], list[Any], Placed]:
-        (tensors, placed), log, loaded = self.copies(inputs), self.log or Log(), launchers()
+    def attempt(
+        self, inputs: Sequence[Tensor], ones: bool, log: Log | None = None
+    ) -> tuple[list[Any], list[Any | None], list[Any], Placed]:
+        """`log` gets the emulated launches, and says how they differ from the user's. Without one a fault is raised."""
+        (tensors, placed), log, loaded = self.copies(inputs), log or Log(), launchers()
         try:
             with self.adapter.running([self.main_device, *self.devices], self.is_kernel), logging_to(log):
                 if log.twins is None:
@@ -309,9 +310,9 @@ class Runner:
                 self.habits.uses_autograd = True
             elif launchers() == loaded:
                 raise
-        return self.attempt(inputs, ones)
+        return self.attempt(inputs, ones, log)
 
-    def run(self, inputs: Sequence[Tensor], observe: bool) -> FirstRun:
+    def run(self, inputs: Sequence[Tensor], observe: bool, log: Log | None = None) -> FirstRun:
         """The outputs, then the gradients under the random upstream, then under all ones.
 
         They are views, which a function that reuses its buffers overwrites in its next run.
@@ -320,7 +321,7 @@ class Runner:
         if self.guard is not None:
             self.guard(inputs)
         with UNTUNED if self.habits.has_run else contextlib.nullcontext(), self.running():
-            outputs, gradients, tensors, placed = self.attempt(inputs, ones=False)
+            outputs, gradients, tensors, placed = self.attempt(inputs, ones=False, log=log)
             self.habits.has_run = True
             results = [_adapters.to_native(y) for y in (*outputs, *self.or_zeros(gradients, tensors))]
             results = [
@@ -337,7 +338,7 @@ class Runner:
             if self.wants_ones and not self.once:
                 results = [y.copied() for y in results]
                 del outputs, gradients, tensors, placed
-                _, under_ones, tensors, _ = self.attempt(inputs, ones=True)
+                _, under_ones, tensors, _ = self.attempt(inputs, ones=True, log=log)
                 results += [_adapters.to_native(y) for y in self.or_zeros(under_ones, tensors)]
             elif gradients:
                 results += results[len(outputs) :]
@@ -399,7 +400,7 @@ class Runner:
     def observed_run(self, inputs: Sequence[Tensor]) -> FirstRun:
         layout = self.signature.placement.oddity(self.signature.argument_names())
         log = Log(keeps_faults=True, is_first=True)
-        first = self.with_device(replace(self, log=log).run(inputs, observe=True)._replace(layout=layout))
+        first = self.with_device(self.run(inputs, observe=True, log=log)._replace(layout=layout))
         if self.framework != "torch":
             return first
         # A 16-bit kernel's products become TF32 ones in its wider run.
@@ -407,7 +408,8 @@ class Runner:
         return first._replace(lacks_tf32=first.lacks_tf32 and not has_tf32, inspector=Inspector(self.run_logged, log))
 
     def run_logged(self, inputs: Sequence[Tensor], log: Log) -> list[Tensor]:
-        return replace(self, log=log, once=False)(inputs)
+        """A module starts from the state that it had before the first run."""
+        return replace(self, once=False).run(inputs, observe=False, log=log).outputs
 
     def first_run(self, inputs: Sequence[Tensor]) -> FirstRun:
         return self.with_omissions(self.observed_run(inputs))

@@ -173,6 +173,8 @@ def look(search: Search, example: Attempt, plan: Plan) -> None:
                 search.failures[nth] = replace(own, attempt=named)
     if plan.tries and not search.failures:
         search.note_same_calls()
+        if "shapes" in plan.vary and all(size == 1 for size in search.example.sizes):
+            search.notes.append("no other shape was tried: a size of 1 stays as it is, so give a larger example")
 
 
 def told(search: Search, failure: Failure, plan: Plan) -> Found:

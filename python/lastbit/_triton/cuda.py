@@ -94,7 +94,7 @@ def answers() -> dict[str, Callable[..., Any]]:
     return {
         **dict.fromkeys(quiet, constant(None)),
         **dict.fromkeys(zero, constant(0)),
-        **dict.fromkeys(("current_stream", "default_stream", "stream", "device"), Stream),
+        **dict.fromkeys(("current_stream", "default_stream", "stream"), Stream),
         "is_available": constant(True),
         "is_bf16_supported": constant(gpus.current().capability >= (8, 0)),
         "is_current_stream_capturing": constant(False),
@@ -127,7 +127,7 @@ def pretending() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name, answer in answers().items():
             stack.enter_context(patched(torch.cuda, name, for_users(answer, getattr(torch.cuda, name))))
-        for name in ("Stream", "Event"):
+        for name in ("Stream", "Event", "device"):
             stack.enter_context(patched(torch.cuda, name, Stream))
         is_there = for_users(constant(True), torch._C.TensorBase.is_cuda.__get__)  # type: ignore[attr-defined]
         stack.enter_context(patched(torch.Tensor, "is_cuda", property(is_there)))

@@ -20,22 +20,29 @@ from lastbit._worker.imports import SourceLoader, are_in_force, custom_operators
 LOADED: dict[str, tuple[ModuleType, dict[str, Any]]] = {}
 
 
+EMULATION = contextlib.ExitStack()
+
+
 @functools.cache
-def emulate_without_accelerator() -> contextlib.ExitStack:
+def emulate_without_accelerator() -> bool:
     """A Triton file is written for a GPU, and may say so. The emulation lasts as long as the worker."""
-    emulation = contextlib.ExitStack()
     with contextlib.suppress(ImportError):
         if not (importlib.util.find_spec("torch_npu") or importlib.import_module("torch").cuda.is_available()):
-            emulation.enter_context(emulate())
-    return emulation
+            EMULATION.enter_context(emulate())
+            return True
+    return False
+
+
+def emulate_for(path: str) -> bool:
+    """Returns whether the file is emulated."""
+    return any("triton" in imported_by(file) for file in with_helpers(path)) and emulate_without_accelerator()
 
 
 def load(path: str) -> ModuleType:
     """Runs a file once, and again if another has replaced its operators. It may import the files beside it."""
     path = os.path.abspath(path)
     imports().enter(path)
-    if "triton" in imported_by(path):
-        emulate_without_accelerator()
+    emulate_for(path)
     before = custom_operators()
     if path in LOADED:
         module, own = LOADED[path]
@@ -91,6 +98,8 @@ def framework_of(path: str, usual: str) -> str:
 
 def device_of(path: str, framework: str) -> str:
     """Where a file's tensors go: its DEVICE, or else an accelerator that the file is evidently for."""
+    if framework == "torch" and emulate_for(path):
+        return "cpu"
     if framework != "torch" or hasattr(load(path), "DEVICE"):
         return str(getattr(load(path), "DEVICE", "cpu"))
     torch, files = importlib.import_module("torch"), with_helpers(path)

@@ -135,7 +135,8 @@ impl<'a> Evidence<'a> {
         let (place, tight) = ((&*trial, self.output), (self.tight.model, self.tight.allowance));
         let mut allowance = harmless_allowance(&self.trial, self.output, self.storage, scale);
         // An upstream of ones has no rounding of its own, which would stand for that of what it multiplies.
-        if self.case.formula.is_gradient_under_ones(self.output) {
+        // An exact run's rounded constants leave as much where another form cancels.
+        if self.case.formula.is_gradient_under_ones(self.output) || self.case.known == Known::NoRounding {
             allowance.floor = allowance.floor.max((self.storage.unit_roundoff() * scale).powi(2));
         }
         let whole_tight = || budgets.measure(place, tight.0, tight.1);

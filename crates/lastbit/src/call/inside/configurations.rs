@@ -2,6 +2,8 @@
 
 use lastbit_core::verdict::{Judgement, Verdict};
 
+use super::exact::exactly;
+use super::lines::passes;
 use super::{Inspected, Variant, add_fault, fitted, worst_output};
 
 /// Each one must be compiled.
@@ -17,6 +19,10 @@ impl Inspected<'_, '_> {
         if let Some(fault) = seen.faults.iter().find(|fault| fault.is_certain()) {
             add_fault(&mut judgement, fault.finding());
         } else if self.problem.within_rounding(&fitted(&outputs, self.problem)).contains(&Some(false)) {
+            // Lost digits are not held against a configuration that may never be taken.
+            let exact =
+                self.problem.for_exact_runs().zip(self.run(&Variant { configuration: nth, ..exactly(None) }).ok());
+            exact.is_none_or(|(exact, seen)| !passes(&exact, &seen.outputs)).then_some(())?;
             judgement = self.judge_variant(self.problem.without_reference(), &variant, &outputs);
         }
         (judgement.verdict() == Verdict::Wrong).then_some((judgement, seen.configurations))

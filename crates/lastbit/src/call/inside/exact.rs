@@ -42,7 +42,7 @@ fn shows_bug(row: Row) -> bool {
 fn is_in_doubt(output: &OutputJudgement) -> bool {
     use Row::*;
     shows_bug(output.row)
-        || matches!(output.row, Systematic | Unexplained | UnprovedLoss | MarginalUnknown | WiderUnknown)
+        || matches!(output.row, Systematic | Unexplained | Stale | UnprovedLoss | MarginalUnknown | WiderUnknown)
         || (output.verdict == Verdict::Lossy && output.is_off_by_few_ulps)
 }
 
@@ -74,11 +74,22 @@ impl Inspected<'_, '_> {
         Ok(seen)
     }
 
+    /// Whether it was a run in a wider dtype that showed an output's error.
+    fn is_from_wider_run(&self, output: &OutputJudgement) -> bool {
+        let differs = |(own, given): (&Tensor, &Tensor)| own.dtype() != given.dtype();
+        output.other_inputs.as_ref().is_some_and(|other| other.0.iter().zip(&self.problem.inputs).any(differs))
+    }
+
+    /// Those of the probe that showed an output's error. A wider run has the given values.
+    pub(super) fn probe_inputs<'o>(&self, output: &'o OutputJudgement) -> Option<&'o Vec<Tensor>> {
+        output.other_inputs.as_ref().filter(|_| !self.is_from_wider_run(output)).map(|other| &other.0)
+    }
+
     /// Whether the exact run takes an output's error away, on the inputs that showed it.
     fn is_rounding(&self, (nth, output): (usize, &OutputJudgement), given: &Seen) -> Option<bool> {
-        let other = output.other_inputs.as_ref().map(|inputs| (inputs, self.run_on(&inputs.0, &exactly(None))));
+        let other = self.probe_inputs(output).map(|inputs| (inputs, self.run_on(inputs, &exactly(None))));
         let (inputs, seen) = match &other {
-            Some((inputs, seen)) => (&inputs.0, seen.as_ref().ok()?),
+            Some((inputs, seen)) => (*inputs, seen.as_ref().ok()?),
             None => (&self.problem.inputs, given),
         };
         let exact = Problem { inputs: inputs.clone(), ..self.problem.for_exact_runs()? };
@@ -119,6 +130,18 @@ impl Inspected<'_, '_> {
         seen.doubt.as_deref().or_else(|| has_rounded().then_some("a 16-bit constant or unused input may be the cause"))
     }
 
+    /// Rounding that stays in the exact run stays in a wider run too, as that of a table in float16 does.
+    fn doubt_wider_runs(&self, judgement: &mut Judgement, doubt: &str) {
+        for output in judgement.outputs.iter_mut().filter(|own| own.row == Row::LastingInOtherRun && !is_named(own)) {
+            if self.is_from_wider_run(output) {
+                let reason = format!(
+                    "it is still off in a wider dtype, which may be a small bug; but {doubt}, so it may be rounding"
+                );
+                decide_again(output, Fact::OffWhenWider, reason);
+            }
+        }
+    }
+
     fn say_undecided(&self, judgement: &mut Judgement, why: &str) {
         judgement.skipped.push(format!("{STEP}: {why}"));
         if self.inside.emulated.is_some() && judgement.verdict() <= Verdict::Rounded {
@@ -147,6 +170,7 @@ impl Inspected<'_, '_> {
             let why = doubt.unwrap_or("that error changes with the inputs, as rounding does");
             self.say_undecided(judgement, &format!("it misses the truth, but {why}"));
         }
+        doubt.filter(|_| is_emulated).into_iter().for_each(|doubt| self.doubt_wider_runs(judgement, doubt));
         let mut doubted = judgement.outputs.iter().enumerate().filter(|(_, output)| is_in_doubt(output)).peekable();
         if !(misses || has_bug)
             && doubted.peek().is_some()

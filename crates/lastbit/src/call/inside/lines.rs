@@ -16,7 +16,7 @@ const LONGER: u64 = 4;
 /// If more lines than this must be exact, none of them is the cause.
 const MOST_LOSSY_LINES: usize = 3;
 
-fn passes(problem: &Problem, outputs: &[Tensor]) -> bool {
+pub fn passes(problem: &Problem, outputs: &[Tensor]) -> bool {
     let within = problem.within_rounding(&fitted(outputs, problem));
     within.contains(&Some(true)) && !within.contains(&Some(false))
 }
@@ -66,7 +66,7 @@ impl Inspected<'_, '_> {
 
     pub(super) fn name_wrong_line(&self, judgement: &mut Judgement) {
         let Some(output) = worst_output(judgement) else { return };
-        let inputs = output.other_inputs.as_ref().map_or(&self.problem.inputs, |other| &other.0);
+        let inputs = self.probe_inputs(output).unwrap_or(&self.problem.inputs);
         if let Some(edit) = self.edit_of_mathematics(inputs) {
             let evidence = "with this change its exact run gives the truth";
             output.findings.insert(0, finding(Kind::WrongLine, &edit.0[0].0, evidence, Some(&edit)));
