@@ -156,6 +156,16 @@ def test_a_rounded_probability_on_confident_predictions():
     assert result.verdict == "lossy" and text_at(result).startswith("probabilities =")
 
 
+def test_a_hunt_finds_that_from_random_logits():
+    def reference(logits, targets):
+        return F.cross_entropy(logits.float(), targets, reduction="none")
+
+    inputs = halves(16, 100), torch.randint(100, (16,))
+    found = lastbit.hunt(SavedProbabilities.apply, reference, inputs, grad=True, tries=10, vary="values")
+    assert found.verdict == "lossy" and "logits predicts targets" in found.trigger
+    assert text_at(found).startswith("probabilities =")
+
+
 def swiglu(gate, up):
     return F.silu(gate) * up
 

@@ -120,6 +120,8 @@ class Change:
     is_met: Callable[[Any], bool] | None = None
     # What it is a case of, such as "large", and then what else it brings about. One fault fails a whole family.
     families: tuple[str, ...] = ()
+    # What it shows may need the gradient under all ones, which only the whole method has.
+    is_subtle: bool = False
 
     def is_part_of(self, other: Change) -> bool:
         """Whether the other change makes a kernel fail that this one does."""

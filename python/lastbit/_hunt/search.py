@@ -58,6 +58,7 @@ class Search:
         described = "; ".join([self.example.describe(self.example.call(draft)), *(c.words for c in changes[:3])])
         # An ignored parameter or scalar can hide under rounding, where only the whole method finds it.
         is_subtle = recipe.sizes == self.base and kinds in ({"parameters"}, {"scalars"})
+        is_subtle |= len(changes) == 1 and changes[0].is_subtle
         plants, is_extreme = frozenset(change.plants for change in changes), bool(kinds & {"values", "specials"})
         trial = Trial(
             draft, described, plants, is_extreme, is_subtle or recipe.thorough, self.has_nan, names_lines=names_lines

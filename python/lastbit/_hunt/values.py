@@ -192,6 +192,25 @@ def made_equal(example: Example, first: int, second: int) -> Change:
     return Change("values", words, revise=revise, plants="ties")
 
 
+def confident_predictions(example: Example, nth: int) -> Iterator[Change]:
+    """Where a loss's gradient cancels. `nth` may hold the logits, and another input one class for each of its rows."""
+    source, survey = example.sources[nth], example.survey
+
+    def revise(labels: int, draft: Draft) -> Draft:
+        logits, classes = (draft.operands.get(own) or example.sources[own].operand for own in (nth, labels))
+        if np.shape(logits.values)[:-1] != np.shape(classes.values) or not np.size(logits.values):
+            raise ValueError("there is no class for each row")
+        x, is_chosen = logits.values, np.arange(np.shape(logits.values)[-1]) == np.asarray(classes.values)[..., None]
+        # The others share a probability of about 0.0005. Small logits keep their own rounding small.
+        others = x - np.logaddexp.reduce(x, -1, keepdims=True) - 2
+        return draft.with_operand(nth, replace(logits, values=np.where(is_chosen, 5.5 + np.tanh(x) / 2, others)))
+
+    for labels, other in enumerate(example.sources if survey and survey.reached[nth] & EXPONENTIALS else ()):
+        if other.meaning and other.meaning.kind == "indices" and other.tensor.shape == source.tensor.shape[:-1]:
+            words = f"{source.name} predicts {other.name} with a probability above 0.999"
+            yield Change("values", words, [nth], revise=functools.partial(revise, labels), is_subtle=True)
+
+
 def special_changes(example: Example, nth: int) -> Iterator[Change]:
     """Puts in the values that the reference's calls name for an integer input, such as an `ignore_index`."""
     source, meaning = example.sources[nth], example.sources[nth].meaning
@@ -233,7 +252,7 @@ def changes(example: Example) -> list[Change]:
         elif source.is_discrete:
             queues.append(mask_changes(example, nth))
         else:
-            queues.append(float_changes(example, [nth]))
+            queues += [confident_predictions(example, nth), float_changes(example, [nth])]
             if source.sample[0] < source.sample[-1]:
                 signs = (source.sample[0] < 0, source.sample[-1] > 0)
                 alike.setdefault((source.tensor.shape, source.tensor.dtype, signs), []).append(nth)
