@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._library.custom_ops import CustomOpDef
 from torch.overrides import TorchFunctionMode
 
 from lastbit._call.patches import patch_methods, patched
@@ -133,6 +134,6 @@ def pretending() -> Iterator[None]:
         stack.enter_context(patched(torch.Tensor, "is_cuda", property(is_there)))
         stack.enter_context(patched(torch, "Generator", Generator))
         methods = [(torch.autocast, "__init__", autocast_on_cpu)]
-        patch_methods(stack, [*methods, (torch.library.CustomOpDef, "register_kernel", register_for_cpu_too)])
+        patch_methods(stack, [*methods, (CustomOpDef, "register_kernel", register_for_cpu_too)])
         stack.enter_context(OnCpu())
         yield

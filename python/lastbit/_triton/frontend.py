@@ -100,7 +100,7 @@ class Generator(code_generator.CodeGenerator):  # type: ignore[misc]
         return super().call_JitFunction(compilable(fn), *args, **kwargs)
 
 
-def hashable(value: Any) -> Hashable:
+def hashable(value: Any) -> tuple[Any, Any]:
     """It tells 1 from 1.0 and True, which Python takes for equal."""
     if isinstance(value, (tuple, list)):
         return type(value), tuple(map(hashable, value))

@@ -6,6 +6,7 @@
 mod decide;
 mod diagnose;
 mod effort;
+mod exact;
 mod facts;
 mod inquiry;
 mod limits;

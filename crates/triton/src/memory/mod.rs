@@ -3,6 +3,7 @@
 
 mod buffer;
 mod faults;
+mod pointers;
 mod races;
 
 use std::ops::Range;
@@ -11,6 +12,7 @@ use lastbit_core::{Format, vectorised};
 
 pub use buffer::Buffer;
 pub use faults::{Fault, FaultKind, program_name};
+pub use pointers::{address_of, pointer_into};
 pub use races::Clock;
 
 use crate::ir::{Element, Kernel, Type};
@@ -19,27 +21,8 @@ use crate::ops::{decode, encode};
 use crate::value::Value;
 use crate::{Error, Result};
 use buffer::{Watched, with_size, word_of};
+use pointers::{MOST_BUFFERS, run_length, tag_of};
 use races::{Access, Kind, Marks, Races};
-
-/// A pointer is an address, with the number of its buffer in the bits from here on. Buffers count from 1. A pointer that
-/// was made from an integer has none, and is looked up by its address.
-const TAG_SHIFT: u32 = 52;
-const MOST_BUFFERS: usize = (1 << (64 - TAG_SHIFT)) - 1;
-
-/// An address may be a little below zero.
-#[inline(always)]
-fn tag_of(pointer: u64) -> u64 {
-    pointer.wrapping_add(1 << (TAG_SHIFT - 2)) >> TAG_SHIFT
-}
-
-#[inline(always)]
-pub fn address_of(pointer: u64) -> u64 {
-    pointer.wrapping_sub(tag_of(pointer) << TAG_SHIFT)
-}
-
-pub fn pointer_into(buffer: usize, address: u64) -> u64 {
-    address.wrapping_add((buffer as u64 + 1) << TAG_SHIFT)
-}
 
 /// Neighbouring lanes with neighbouring addresses, all inside one buffer.
 struct Run {
@@ -112,9 +95,7 @@ impl<'a, 'h> Memory<'a, 'h> {
     }
 
     fn access(&self, line: usize, kind: Kind) -> Access {
-        let mut access = Access::default();
-        (access.program, access.line, access.kind) = (self.program, line, kind);
-        access
+        Access { program: self.program, segment: 0, line, kind }
     }
 
     /// Keeps the first fault of each kind on each line.
@@ -214,7 +195,7 @@ impl<'a, 'h> Memory<'a, 'h> {
     }
 
     /// Turns lanes of one type into the bits that they have.
-    fn to_bits(&mut self, element: Element, words: &mut [u64]) {
+    fn encode(&mut self, element: Element, words: &mut [u64]) {
         if let Some(format) = element.format().filter(|_| self.is_exact) {
             self.has_rounded |= loses_digits(format, words);
             format.round_all(bytemuck::cast_slice_mut(words));
@@ -247,7 +228,7 @@ impl<'a, 'h> Memory<'a, 'h> {
         match widened {
             Some(format) if element == Element::Float(format) => {}
             Some(format) => {
-                self.to_bits(Element::Float(format), &mut words);
+                self.encode(Element::Float(format), &mut words);
                 decode(element, &mut words);
             }
             None => decode(element, &mut words),
@@ -271,7 +252,7 @@ impl<'a, 'h> Memory<'a, 'h> {
             self.stores_nan |= lanes.map(|lane| f64::from_bits(words[lane - first])).any(f64::is_nan);
         }
         if widened.map(Element::Float) != Some(element) {
-            self.to_bits(element, &mut words);
+            self.encode(element, &mut words);
             widened.into_iter().for_each(|format| decode(Element::Float(format), &mut words));
         }
         let (mark, mut race, mut has_changed) = (self.races.mark(place.line, kind), None, false);
@@ -356,28 +337,4 @@ impl<'a, 'h> Memory<'a, 'h> {
         self.synchronise(&runs, size, true);
         Ok(before.into())
     }
-}
-
-/// How many lanes, from the first on, are not masked and have addresses `size` apart.
-#[inline(always)]
-fn run_length(pointers: &[u64], mask: Option<&[u64]>, size: u64) -> usize {
-    const STEP: usize = 16;
-    let misses = |lane: usize| pointers[lane] ^ pointers[0].wrapping_add(lane as u64 * size);
-    let follows = |lane: usize| misses(lane) == 0 && mask.is_none_or(|mask| mask[lane] != 0);
-    if pointers.len() < 2 || !follows(1) {
-        return 1;
-    }
-    let whole = vectorised!({
-        let mut length = 0;
-        for chunk in pointers.as_chunks::<STEP>().0 {
-            let first = pointers[0].wrapping_add(length as u64 * size);
-            let off = chunk.iter().zip(0..).fold(0, |off, (&own, nth)| off | (own ^ first.wrapping_add(nth * size)));
-            if off != 0 || mask.is_some_and(|mask| mask[length..][..STEP].iter().fold(!0, |all, own| all & own) == 0) {
-                break;
-            }
-            length += STEP;
-        }
-        length
-    });
-    (whole..pointers.len()).find(|&lane| !follows(lane)).unwrap_or(pointers.len())
 }

@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Access {
     pub program: [u32; 3],
-    segment: usize,
+    pub segment: usize,
     pub line: usize,
     pub kind: Kind,
 }
