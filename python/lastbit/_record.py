@@ -6,6 +6,7 @@ This file needs only PyTorch, so it can be copied to the machine that has the de
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import json
 import os
@@ -13,6 +14,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+ENTRY = "_compiled_call_impl"
 
 
 @contextlib.contextmanager
@@ -40,6 +43,8 @@ def record(model: Any, folder: str | os.PathLike[str], *, weights: bool = True) 
             return {str(key): saved(item, f"{name}.{key}") for key, item in value.items()}
         if isinstance(value, (tuple, list)):
             return [saved(item, f"{name}.{nth}") for nth, item in enumerate(value)]
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            return saved({field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, name)
         is_plain = isinstance(value, (int, str)) or (isinstance(value, float) and abs(value) < float("inf"))
         return {"type": type(value).__name__, "value": value} if is_plain else None
 
@@ -55,18 +60,29 @@ def record(model: Any, folder: str | os.PathLike[str], *, weights: bool = True) 
         parents[key] = stack[-1][0] if stack else None
         stack.append((key, entry))
 
-    def after(module: Any, args: Any, result: Any) -> None:
+    def after(result: Any) -> None:
         key, entry = stack.pop()
         results = [] if result is None else result if isinstance(result, tuple) else [result]
         entries[key] = {**entry, "output": saved(results, f"{key}.output")}
+
+    def call(name: str, module: Any, run: Any, /, *args: Any, **kwargs: Any) -> Any:
+        before(name, module, args, kwargs)
+        result = None
+        try:
+            result = run(*args, **kwargs)
+        finally:
+            after(result)
+        return result
 
     device = next((weight.device.type for weight in model.parameters()), "cpu")
     with contextlib.ExitStack() as hooks:
         for path, module in model.named_modules():
             name = ".".join(filter(None, ("Module", path, type(module).__name__)))
-            hook = functools.partial(before, name)
-            hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True))
-            hooks.enter_context(module.register_forward_hook(after, always_call=True))
+            # PyTorch calls this in place of the module. Unlike a hook, it is left out of a copy of the model.
+            own = vars(module)
+            earlier = own.get(ENTRY)
+            own[ENTRY] = functools.partial(call, name, module, earlier or module._call_impl)
+            hooks.callback(functools.partial(own.update, {ENTRY: earlier}) if earlier else functools.partial(own.pop, ENTRY))
         try:
             yield
         finally:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,6 +10,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lastbit._lowering.trace import tensors_in
@@ -46,17 +46,20 @@ class Attribution:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        def enter(path: str, *_: Any) -> None:
-            self.stack.append(path)
+        # Hooks on the modules themselves would go into each copy of the model.
+        paths = {id(module): path for path, module in self.model.modules.items()}
 
-        def leave(*_: Any) -> None:
-            self.stack = self.stack[:-1] or [""]
+        def enter(module: Any, *_: Any) -> None:
+            if id(module) in paths:
+                self.stack.append(paths[id(module)])
+
+        def leave(module: Any, *_: Any) -> None:
+            if id(module) in paths:
+                self.stack = self.stack[:-1] or [""]
 
         with contextlib.ExitStack() as hooks:
-            for path, module in self.model.modules.items():
-                if not isinstance(module, torch.jit.ScriptModule):
-                    hooks.enter_context(module.register_forward_pre_hook(functools.partial(enter, path), prepend=True))
-                    hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+            hooks.enter_context(register_module_forward_pre_hook(enter))
+            hooks.enter_context(register_module_forward_hook(leave, always_call=True))
             hooks.enter_context(register_optimizer_step_pre_hook(self.begin_step))
             hooks.enter_context(register_optimizer_step_post_hook(lambda *_: setattr(self, "owners", None)))
             yield
@@ -66,7 +69,7 @@ class Attribution:
         for name, weight in reversed(list(self.model.weights.items())):
             state = optimizer.state[weight].values() if weight in optimizer.state else ()
             tensors = tensors_in([weight, weight.grad if weight.is_leaf else None, *state])
-            self.owners |= dict.fromkeys(map(address, tensors), name.rpartition(".")[0])
+            self.owners |= dict.fromkeys((address(getattr(x, "_local_tensor", x)) for x in tensors), name.rpartition(".")[0])
 
     def origin(self, read: Sequence[torch.Tensor]) -> Origin:
         node = torch._C._current_autograd_node()

@@ -6,13 +6,14 @@ import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from lastbit._call.arguments import Arguments
 from lastbit._call.faults import DeviceFault, noticing_faults
+from lastbit._models.attribution import source_line
 from lastbit._models.sides import Attributes, Autocast, Model
 from lastbit._models.values import Store, Stored, found, mapped
 
@@ -50,6 +51,18 @@ class Call:
     autocast: Autocast = None
     # The module's attributes when the call began.
     attributes: Attributes | None = None
+    # The line that made the call, as "file.py:42".
+    source: str = ""
+    # Its own code works with other ranks, so one rank cannot run it again.
+    is_distributed: bool = False
+    # Of a port's call as it is paired: the recorded calls that together do what the original does in one.
+    steps: tuple[Call, ...] = ()
+
+    @classmethod
+    def of_steps(cls, steps: Sequence[Call]) -> Call:
+        error, obstacle = (next(filter(None, (getattr(x, key) for x in steps)), None) for key in ("error", "obstacle"))
+        children = [child for step in steps for child in step.children]
+        return replace(steps[0], end=steps[-1].end, children=children, error=error, obstacle=obstacle, steps=(*steps,))
 
     def walk(self) -> Iterator[Call]:
         yield self
@@ -57,7 +70,10 @@ class Call:
             yield from child.walk()
 
     def overlaps(self, other: Call) -> bool:
-        return self.start <= other.end and other.start <= self.end
+        return any(a.start <= b.end and b.start <= a.end for a in self.steps for b in other.steps)
+
+    def holds(self, other: Call) -> bool:
+        return self.start < other.start < self.end
 
 
 def by_path(root: Call) -> dict[str, list[Call]]:
@@ -112,7 +128,7 @@ class Recording:
         call = Call(path, self.counts[path], next(self.clock), positional=len(args), autocast=self.model.autocast())
         self.counts[path] += 1
         self.stack[-1].children.append(call)
-        call.attributes = Attributes([self.model.modules[path]])
+        call.attributes, call.source = Attributes([self.model.modules[path]]), source_line()
         given = named(self.model.names[path], args, kwargs)
         call.arguments = mapped(given, self.put)
         call.inputs = found(call.arguments)

@@ -77,7 +77,8 @@ def main(options: dict[str, Any]) -> int:
     original, inputs = model_in(options["original"], ("Model",), file, seed), inputs_of(options, file)
     port = port if os.path.isdir(port) else model_in(port, ("ModelNew", "Model"), file, seed)
     mapping, explain = dict(options["mapping"]), options["explain"]
-    where = lastbit.locate(port, original, inputs, options["grad"], mapping=mapping, explain=explain)
+    chosen = {name: options[name] for name in ("only", "skip", "precision")}
+    where = lastbit.locate(port, original, inputs, options["grad"], mapping=mapping, explain=explain, **chosen)
     print(f"{where!r}\n\nReport: {where.save(options['out'])}")
     return int(not where.passed)
 

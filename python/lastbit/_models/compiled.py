@@ -54,6 +54,7 @@ class Compiled(Side):
     def __init__(self, model: Model, arguments: Arguments, store: Store, autocasts: Mapping[str, Any]) -> None:
         super().__init__()
         self.kinds, self.weights, self.device = model.kinds, model.weights, model.device
+        self.quantised = model.quantised
         events: list[tuple[str, Any, Any]] = []
 
         def before(path: str, _: Any, args: Any, kwargs: Any) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -12,18 +12,20 @@ import torch
 from lastbit._adapters.torch_adapter import dtype_name
 from lastbit._models import choices, padding, repeats
 from lastbit._models.calls import described
+from lastbit._models.differences import with_rounded_weights, with_weights
 from lastbit._models.following import Pair
 from lastbit._models.judging import Trial
 from lastbit._models.outcome import Outcome
-from lastbit._models.sides import Model
+from lastbit._models.replay import Replay
+from lastbit._models.sides import Model, assigned
 from lastbit._models.unit import ORIGINAL, PORT, Unit
 from lastbit._models.values import INSIDE, broken_elements, is_same
 from lastbit._models.weights import Weights
 
 # Several modules are judged as one up to this many weights.
 LARGEST_GROUP = 1 << 28
-# A rounded buffer is at fault if it moves a result by more than this many roundings.
-ROUNDINGS_OF_BUFFER = 8
+# A bug in one of so many modules with weights can hide in the rounding of the others, unless that is this small.
+MANY_MODULES, FINE_RESOLUTION = 8, 1e-3
 
 
 @dataclass
@@ -68,6 +70,7 @@ def examine(
     borrows: bool = False,
     caches: bool = True,
     probed: dict[Hashable, str] | None = None,
+    precision: str | None = None,
 ) -> Examined:
     """`probed` has the paths of the units that passed their reruns, by what `repeats` knows them by."""
     if (outcome := obstacle(pair)) is not None:
@@ -85,15 +88,17 @@ def examine(
         return Examined(Outcome.undecided(reason))
     unit.ignored = padding.arbitrary_elements(unit)
     try:
-        trial, outcome = judged(unit, grad, borrows, probed)
+        trial, outcome = judged_as_recorded(unit, grad, borrows, probed)
+        if precision and not outcome.passes:
+            trial, outcome = with_precision(trial, outcome, grad, precision)
     except Exception as error:
         # Its own code may need more of the modules inside it than their results.
         if unit.pinned and not borrows:
-            return examine(pair, weights, grad, whole=True)
+            return examine(pair, weights, grad, whole=True, precision=precision)
         return Examined(Outcome.undecided(f"it cannot be run again by itself: {described(error)}"))
     # What it hands on may lie in an order that no formula fixes, as after a sort with ties.
     if outcome.verdict == "undecided" and unit.pinned and not (borrows or unit.is_mended):
-        together = examine(pair, weights, grad, whole=True)
+        together = examine(pair, weights, grad, whole=True, precision=precision)
         if together.outcome.passes:
             return together
     for name in trial.leaves if outcome.passes else ():
@@ -104,27 +109,89 @@ def examine(
             outcome = outcome.because("other_weights", "weights", said)
     if unit.ignored:
         count = sum(int(where.sum()) for where in unit.ignored.values())
-        outcome.record["skipped"] = [*outcome.record.get("skipped", ()), f"{count} elements: their rows are all masked"]
+        outcome.record["skipped"] = [*outcome.record.get("skipped", ()), f"{count} elements: their rows are all masked, or not in the port"]
     own = unit.own_difference()
-    return Examined(with_rounded_buffers(unit, with_weights(unit, with_overflow(unit, outcome)), own), trial, own)
+    outcome = with_rounded_weights(unit, with_weights(unit, with_overflow(unit, outcome), precision), own)
+    if outcome.passes:
+        weights.reshaped |= {x.name for x in unit.weights.values() if x.difference}
+    return Examined(outcome if whole else unless_too_coarse(unit, outcome), trial, own)
+
+
+def unless_too_coarse(unit: Unit, outcome: Outcome) -> Outcome:
+    """Where little is paired, most of the model is one unit."""
+    owners = {name.rpartition(".")[0] for name in unit.original.parameters}
+    inside, every = (sum(x.path in owners for x in calls) for calls in (unit.calls[ORIGINAL], unit.pair.root.original.walk()))
+    resolution = outcome.record.get("resolution") or 0
+    if outcome.passes and inside >= MANY_MODULES and 2 * inside > every and resolution > FINE_RESOLUTION:
+        return Outcome.undecided(
+            f"{inside} of the original's {every} calls with weights have no partner, and a bug in one of them can hide "
+            "in the rounding of the others: give a mapping, or run both models in float32"
+        )
+    return outcome
+
+
+def with_precision(trial: Trial, outcome: Outcome, grad: bool, precision: str) -> tuple[Trial, Outcome]:
+    """A scheme excuses a product with a weight, or an error that it reproduces. It would hide a bug in a norm."""
+    unit, other = trial.unit, Trial(trial.unit, grad and trial.unit.can_run, precision=precision)
+    judged = other.replayed() if unit.can_run else other.recorded()
+    is_product = any(x.value.ndim > 1 for x in unit.weights.values()) or "quantisation" in outcome.kinds()
+    return (other, judged) if is_product or (judged.passes and judged.record["row"] != "quantised") else (trial, outcome)
+
+
+def rerun(unit: Unit, needs_model: bool, given: dict[str, torch.Tensor] | None = None) -> list[torch.Tensor] | None:
+    """The port's outputs, by itself or inside its model. None if it raises."""
+    unit.needs_model = needs_model
+    with contextlib.suppress(Exception):
+        return list(Replay(unit, PORT).once(others=given).values())
+    return None
+
+
+def are_same(first: list[torch.Tensor] | None, second: list[torch.Tensor] | None) -> bool:
+    return first is not None and second is not None and all(map(is_same, first, second))
+
+
+def judged_as_recorded(
+    unit: Unit, grad: bool, borrows: bool, probed: dict[Hashable, str] | None
+) -> tuple[Trial, Outcome]:
+    """A module may read what is in none of its arguments, such as a paged cache. Then only a run inside the model
+    is the call that was recorded."""
+    if borrows or unit.is_mended or not unit.can_run or unit.sides[PORT].framework != "torch":
+        return judged(unit, grad, borrows, probed)
+    record, is_root = [unit.recorded(name, PORT) for name in unit.outputs], unit.pair.parent is None
+    is_stepwise = len(unit.pair.port.steps) > 1
+    if not is_stepwise and (is_root or are_same(rerun(unit, False), record)):
+        return judged(unit, grad, borrows, probed)
+    if are_same(rerun(unit, True), record):
+        # By itself, a later step may see the recorded cache and not what the earlier steps have just made.
+        halves = {name: x.value / 2 for name, x in unit.inputs.items() if not x.is_held and x.value.is_floating_point()}
+        unit.needs_model = not (is_stepwise and are_same(rerun(unit, True, halves), rerun(unit, False, halves)))
+        return judged(unit, grad, borrows, probed)
+    unit.needs_model = False
+    with contextlib.suppress(Exception):
+        if (result := judged(unit, grad, borrows, probed))[1].passes or "in_model" in result[1].kinds():
+            return result
+    unit.can_run = False
+    trial, outcome = judged(unit, grad, borrows, probed)
+    said = "it does not give its recorded result when it is run again, so only that was judged"
+    return trial, outcome.noting("not_rerun", said) if outcome.passes else outcome
 
 
 def judged(unit: Unit, grad: bool, borrows: bool, probed: dict[Hashable, str] | None) -> tuple[Trial, Outcome]:
     port = unit.sides[PORT]
-    trial = Trial(unit, grad and port.can_run, borrows=borrows)
+    trial = Trial(unit, grad and unit.can_run, borrows=borrows)
     if trial.is_random():
         return trial, Outcome.undecided("its result is random, as with dropout left on: call eval() on both models")
-    if unit.is_mended and not port.can_run:
+    if unit.is_mended and not unit.can_run:
         return trial, Outcome.undecided("its recorded inputs already hold NaN or infinity")
     key = None if borrows or probed is None else repeats.signature(trial)
     if probed and key in probed and (outcome := trial.recorded()).passes:
         outcome.record["skipped"] = [f"reruns: both sides make the same calls as in {probed[key]}, which passed them"]
         return trial, outcome
-    outcome = trial.replayed() if port.can_run else trial.recorded()
+    outcome = trial.replayed() if unit.can_run else trial.recorded()
     if probed is not None and key is not None and outcome.passes:
         probed[key] = unit.pair.port.path
     if outcome.passes:
-        is_first = port.can_run and all(call.nth == 0 for call in unit.calls[PORT])
+        is_first = unit.can_run and all(call.nth == 0 for call in unit.calls[PORT])
         if is_first and not (borrows or unit.is_mended or trial.repeats_its_record()):
             in_model = Trial(unit, grad=False)
             if (recorded := in_model.recorded()).accuses:
@@ -139,15 +206,34 @@ def judged(unit: Unit, grad: bool, borrows: bool, probed: dict[Hashable, str] | 
         return trial, outcome.because("shared_with_original", "shared", f"{said}: {outcome.record['reason']}")
     if not isinstance(port, Model):
         return trial, outcome
-    if port.framework == "torch" and (surroundings := choices.pinning(unit)):
+    if port.framework == "torch" and unit.can_run and (surroundings := choices.pinning(unit)):
         with contextlib.suppress(Exception):
             pinned = Trial(unit, grad, borrows=borrows, surroundings=surroundings)
             return pinned, pinned.replayed()
     original = unit.sides[ORIGINAL]
     assert isinstance(original, Model)
-    if port.modules[unit.pair.port.path].training and not original.modules[unit.pair.original.path].training:
+    if not original.modules[unit.pair.original.path].training and depends_on_training(unit, port):
         outcome = outcome.caused_by("training", "it is in training mode, and the original is not")
     return trial, outcome
+
+
+def depends_on_training(unit: Unit, port: Model) -> bool:
+    """Whether it is in training mode, and gives other results in eval mode."""
+    modules = [module for call in unit.calls[PORT] if (module := port.modules[call.path]).training]
+    if not modules or port.framework != "torch":
+        return port.modules[unit.pair.port.path].training
+
+    @contextlib.contextmanager
+    def evaluating() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for module in modules:
+                stack.enter_context(assigned(vars(module), "training", False))
+            yield
+
+    with contextlib.suppress(Exception):
+        outputs = Replay(unit, PORT, surroundings=evaluating).once()
+        return not all(is_same(y, unit.recorded(name, PORT)) for name, y in outputs.items())
+    return False
 
 
 def with_overflow(unit: Unit, outcome: Outcome) -> Outcome:
@@ -158,58 +244,6 @@ def with_overflow(unit: Unit, outcome: Outcome) -> Outcome:
             largest = float(theirs.double().nan_to_num(0, 0, 0).abs().max())
             said = f"{count} elements of {name} are not finite in {dtype_name(ours.dtype)}"
             return outcome.because("overflow", "overflow", f"{said}, where the original's reach {largest:.3g}")
-    return outcome
-
-
-def with_rounded_buffers(unit: Unit, outcome: Outcome, own: float) -> Outcome:
-    """A cast of a whole model rounds its buffers too. Both sides were judged with those, so a far larger distance
-    between the two is what that rounding costs, as with the frequencies of a rotary embedding."""
-    port = unit.sides[PORT]
-    if not (outcome.passes and isinstance(port, Model)):
-        return outcome
-    for weight in unit.weights.values():
-        if weight.is_narrowed and weight.partner not in port.parameters:
-            rounding = max(torch.finfo(weight.value.dtype).eps, outcome.record.get("resolution", 0.0))
-            if math.inf > own > ROUNDINGS_OF_BUFFER * rounding:
-                said = f"{weight.partner} is the original's, rounded to {dtype_name(weight.value.dtype)}"
-                return outcome.because(
-                    "rounded_weights", "weights", f"{said}, which moves the result by {own:.2g} of its norm"
-                )
-    return outcome
-
-
-def has_same_code(unit: Unit) -> bool:
-    (port, original), ours, theirs = unit.sides, unit.pair.port.path, unit.pair.original.path
-    if not (isinstance(port, Model) and isinstance(original, Model)):
-        return port.kinds.get(ours) == original.kinds[theirs]
-    is_altered = port.is_altered[ours] or original.is_altered[theirs]
-    return type(port.modules[ours]) is type(original.modules[theirs]) and not is_altered
-
-
-def with_weights(unit: Unit, outcome: Outcome) -> Outcome:
-    """Other code may keep its weights in another form, so there only the result counts."""
-    port, is_same_code = unit.sides[PORT], has_same_code(unit)
-    for weight in reversed(unit.weights.values()):
-        said, value = weight.difference, weight.value
-        is_square = value.ndim == 2 and value.shape[0] == value.shape[1] and not is_same(value, value.T)
-        owner = (weight.partner or "").rpartition(".")[0]
-        wants_transposed = port.framework == "paddle" and port.kinds.get(owner) == "Linear"
-        if weight.is_shared and is_square and weight.is_transposed != wants_transposed and outcome.accuses:
-            how = "unchanged, but Paddle's Linear needs its transpose" if wants_transposed else "transposed"
-            said = f"{weight.partner} is the original's, {how}"
-        if said is None or not value.is_floating_point():
-            continue
-        is_own = is_same_code and weight.name.rpartition(".")[0] == unit.pair.original.path
-        # A choice that these inputs do not flip, others will.
-        matters = outcome.accuses or (is_own and any(not y.recorded[ORIGINAL].is_float for y in unit.outputs.values()))
-        if weight.is_rounded and matters and all(x.is_rounded for x in unit.weights.values() if x.difference):
-            outcome = outcome.because("rounded_weights", "weights", said)
-        elif not weight.is_rounded and (
-            is_own or (outcome.verdict == "wrong" and outcome.record.get("row") != "edit" and weight.is_shared)
-        ):
-            outcome = outcome.because("other_weights", "weights", said)
-        else:
-            outcome = outcome.noting("weights", said)
     return outcome
 
 

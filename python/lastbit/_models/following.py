@@ -16,6 +16,7 @@ from lastbit._call.arguments import Arguments
 from lastbit._lowering.trace import Interceptor, tensors_in
 from lastbit._models import pairing
 from lastbit._models.calls import AFTER, RETURNED, Call, Recording, by_path
+from lastbit._models.layouts import Layouts, padding_mask
 from lastbit._models.sides import Model, Side, is_within
 from lastbit._models.values import (
     INSIDE,
@@ -45,6 +46,23 @@ class Pair:
     parent: Pair | None = None
     # The same module gives a result of another shape.
     is_misshapen: bool = False
+
+    @property
+    def root(self) -> Pair:
+        return self if self.parent is None else self.parent.root
+
+    @property
+    def reads(self) -> set[int]:
+        """The addresses that the original's call reads, outside the pairs inside it."""
+        inner, waiting, reads = {child.original for child in self.children}, [self.original], set()
+        while waiting:
+            reads |= (call := waiting.pop()).reads
+            waiting += [child for child in call.children if child not in inner]
+        return reads
+
+    @property
+    def has_other_layout(self) -> bool:
+        return any(x.is_derived for x in (*self.port.inputs.values(), *self.port.outputs.values()))
 
     def walk(self) -> Iterator[Pair]:
         """Each pair after those inside it."""
@@ -88,6 +106,9 @@ class Following(Recording):
         # The calls that have a partner so far, and the port's calls that are taken.
         self.pairs: dict[Call, Pair] = {}
         self.taken: set[Call] = set()
+        self.layouts = Layouts(partners, padding_mask(partners.called[1][""][0].inputs))
+        # The arguments of the running calls, as their callers hold them.
+        self.held: dict[Call, dict[str, Any]] = {}
 
     def follow(self, arguments: Arguments, grad: bool) -> Pair:
         given = found((arguments.args, arguments.kwargs)).values()
@@ -128,38 +149,48 @@ class Following(Recording):
     def partner(self, call: Call) -> Call | None:
         outer = next((self.pairs[outer].port for outer in reversed(self.stack) if outer in self.pairs), None)
         if outer is None:
-            return self.port
+            return Call.of_steps([self.port])
         calls = self.theirs.get(self.partners.of[call.path], []) if call.path in self.partners.of else []
-        # Where one side calls a module more often, which call is which is not known.
-        counts = len(calls), len(self.partners.called[1].get(call.path, []))
-        if counts[0] != counts[1] and max(counts) > 1:
+        count = len(self.partners.called[1].get(call.path, []))
+        inside = [[x for x in calls if step.holds(x) and x not in self.taken] for step in outer.steps]
+        if not all(inside):
             return None
-        return next((x for x in calls if outer.start < x.start < outer.end and x not in self.taken), None)
+        if count <= 1:
+            return Call.of_steps([x for own in inside for x in own])
+        # Where one side calls a module more often in each step, which call is which is not known.
+        return Call.of_steps([own[0] for own in inside]) if len(calls) == count * len(inside) else None
 
     def entering(self, call: Call, arguments: dict[str, Any]) -> dict[str, Any]:
         if (port := self.partner(call)) is None:
             return arguments
-        self.taken.add(port)
-        pair = Pair(port, call, pairing.tensors(port.inputs, call.inputs))
+        self.taken.update(port.steps)
+        inputs, port.inputs = self.layouts.paired(port.path, [x.inputs for x in port.steps], call.inputs)
+        pair = Pair(port, call, inputs)
         needed = {name for name, x in call.inputs.items() if x.is_activation and x.is_float and INSIDE not in name}
-        if needed - pair.inputs.keys() and not (port is self.port or port.obstacle):
+        if needed - pair.inputs.keys() and not (self.port in port.steps or port.obstacle):
             return arguments
-        self.pairs[call] = pair
+        self.pairs[call], self.held[call] = pair, arguments
         result: dict[str, Any] = self.replaced(arguments, "", pair.given())
         return result
 
     def leaving(self, call: Call, result: Any) -> Any:
         if (pair := self.pairs.get(call)) is None:
             return result
-        pair.outputs = pairing.tensors(pair.port.outputs, call.outputs)
+        port, arguments = pair.port, self.held.pop(call)
+        pair.outputs, port.outputs = self.layouts.paired(port.path, [x.outputs for x in port.steps], call.outputs)
         first = next((name for name in call.outputs if not name.endswith(AFTER)), None)
         is_comparable = first in pair.outputs or (first is None and call.outputs.keys() <= pair.outputs.keys())
         shared = (name for name in call.outputs.keys() & pair.port.outputs.keys() if INSIDE not in name)
         has_other_shapes = any(call.outputs[name].shape != pair.port.outputs[name].shape for name in shared)
         pair.is_misshapen = has_other_shapes and self.has_same_form(pair)
-        if not (is_comparable or pair.is_misshapen or pair.port is self.port or pair.port.error or pair.port.obstacle):
+        if not (is_comparable or pair.is_misshapen or self.port in port.steps or port.error or port.obstacle):
             del self.pairs[call]
             return result
+        if (name := self.layouts.carried(port, call, pair.inputs, pair.outputs)) is not None:
+            tensor, values = arguments[name], port.outputs[pair.outputs[name + AFTER]].load()
+            if not broken_elements(values, on_host(tensor)):
+                tensor.data.copy_(saturated(values, tensor.dtype))
+            self.store.remember(tensor, call.outputs[name + AFTER])
         return self.replaced(result, RETURNED, pair.results())
 
     def has_same_form(self, pair: Pair) -> bool:
@@ -169,7 +200,9 @@ class Following(Recording):
             weights = (tuple(x.shape) for name, x in side.weights.items() if is_within(name, call.path))
             return side.kinds.get(call.path), sorted(weights), [x.shape for x in call.inputs.values()]
 
-        return form(self.partners.port, pair.port) == form(self.model, pair.original)
+        # A rank may hold only a part of a result.
+        is_whole = len(pair.port.steps) == 1 and not pair.port.is_distributed
+        return is_whole and form(self.partners.port, pair.port) == form(self.model, pair.original)
 
     def replaced(self, value: Any, prefix: str, pairs: Iterator[tuple[str, Stored, Stored]]) -> Any:
         """The structure with the port's values. The new tensors count as the ones that they replace."""

@@ -59,7 +59,9 @@ class Logged:
 class Trial:
     """A unit's problem, which the port's runs are judged on."""
 
-    def __init__(self, unit: Unit, grad: bool, *, borrows: bool = False, surroundings: Any = None) -> None:
+    def __init__(
+        self, unit: Unit, grad: bool, *, borrows: bool = False, surroundings: Any = None, precision: str | None = None
+    ) -> None:
         self.unit, around = unit, surroundings or contextlib.nullcontext
         self.candidate = Replay(unit, PORT, borrows=borrows, surroundings=around)
         self.reference = Replay(unit, ORIGINAL, surroundings=around)
@@ -70,7 +72,7 @@ class Trial:
             renamed = (x for x, w in unit.weights.items() if w.name.split(".")[-1] != (w.partner or "").split(".")[-1])
             self.leaves = sorted(set(self.leaves) - set(renamed), key=self.leaves.index)
         self.logged: Logged | None = None
-        self.precision: str | None = None
+        self.precision = precision
         try:
             self.problem = self.posed()
         except Exception:
@@ -79,7 +81,7 @@ class Trial:
             # Its code does not work in the port's dtypes. Then any step may be rounded to the narrowest of those.
             dtypes = [x.value.dtype for x in unit.inputs.values()] + [unit.dtype_of(y) for y in unit.outputs.values()]
             narrowest = min((x for x in dtypes if x.is_floating_point and x.itemsize > 1), key=lambda x: x.itemsize)
-            self.reference, self.precision = replace(self.reference, keeps_dtypes=True), dtype_name(narrowest)
+            self.reference, self.precision = replace(self.reference, keeps_dtypes=True), precision or dtype_name(narrowest)
             self.problem = self.posed()
 
     def posed(self) -> Problem:
@@ -95,6 +97,7 @@ class Trial:
 
     def has_other_weights(self) -> bool:
         port, shared = self.unit.sides[PORT], {weight.partner for weight in self.unit.weights.values()}
+        shared |= self.unit.joints.keys()
         return isinstance(port, Model) and bool(port.parameters & (set(self.unit.candidates) - shared))
 
     @functools.cached_property
@@ -154,7 +157,7 @@ class Trial:
     def explanation(self) -> dict[str, Any]:
         """The port's rounding plan, and how it differs from the original's."""
         native, inputs = self.problem.native, self.problem.native.inputs
-        runner = self.port if self.unit.sides[PORT].can_run else None
+        runner = self.port if self.unit.can_run else None
         plan, matched, ambiguities, summary = native.explain(
             runner(inputs) if runner else self.recorded_outputs(), runner
         )

@@ -6,6 +6,7 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +15,25 @@ import torch
 from lastbit._adapters.torch_adapter import dtype_name
 from lastbit._call.arguments import Arguments
 from lastbit._call.modules import TURN
-from lastbit._models import compiled, pairing
+from lastbit._call.problem import prepare
+from lastbit._models import compiled, costs, pairing, parallel, reductions
 from lastbit._models.calls import Call, Recording, by_path
+from lastbit._models.coverage import Selection, Unreached, result_obstacle
 from lastbit._models.dumps import Dump
 from lastbit._models.following import Following, Pair
+from lastbit._models.layouts import padding_mask
+from lastbit._models.outcome import Outcome
 from lastbit._models.results import ModelResult, ModuleResult, listed
 from lastbit._models.search import Entry, Search
 from lastbit._models.sides import Model, Side, model_of
+from lastbit._models.subclasses import is_wrapper
 from lastbit._models.values import INSIDE, Store, distance, mapped, on_host, saturated
 from lastbit._models.weights import Weights
 
 CAVEATS = {
     "weights": "These pass, with weights that are not the original's",
     "rearranged": "These differ from the original's, but the module around them does not",
+    "not_rerun": "These do not give their recorded results when they are run again, so only those were judged",
     "shared": "These have the original's own bits, but neither side is as accurate as it could be",
 }
 
@@ -71,32 +78,70 @@ def caveats(entries: list[Entry]) -> Iterator[str]:
         yield from [f"{sentence}: {listed(list(dict.fromkeys(paths)))}."] if paths else []
 
 
+@dataclass(frozen=True)
+class Request:
+    grad: bool
+    mapping: Mapping[str, str]
+    explain: int
+    selection: Selection
+    precision: str | None
+
+
 class Comparison:
     """One recorded run of a port, against the original."""
 
-    def __init__(self, port: Side, original: Model, runs: tuple[Call, Call], mapping: Mapping[str, str]) -> None:
-        self.port, self.original, self.runs = port, original, runs
-        self.partners = pairing.Partners((port, original), runs, mapping)
+    def __init__(self, port: Side, original: Model, runs: tuple[Call, Call], request: Request) -> None:
+        request.selection.check(port)
+        self.port, self.original, self.runs, self.request = port, original, runs, request
+        self.partners = pairing.Partners((port, original), runs, request.mapping)
         self.weights = Weights(port, original, self.partners)
 
-    def result(self, store: Store, arguments: Arguments, grad: bool, explain: int) -> ModelResult:
+    def result(self, store: Store, arguments: Arguments) -> ModelResult:
+        request, grad = self.request, self.request.grad
         following = Following(self.original, store, self.runs[0], self.partners)
         root = following.follow(inputs_for(self.original, self.port, arguments, grad), grad)
-        search = Search(root, self.weights, grad)
+        search = Search(root, self.weights, grad, request.selection, request.precision)
         with contextlib.ExitStack() as stack:
             # Each run of a module sets the autocast that it was recorded under.
             for kind in {call.autocast[0] for call in self.runs if call.autocast}:
                 stack.enter_context(torch.autocast(kind, enabled=False))
             entries = search.run()
-            search.explain(explain)
+            search.explain(request.explain)
         entries.sort(key=lambda entry: (entry.is_backward, -entry.moment if entry.is_backward else entry.moment))
         paired = [{pair.port.path for pair in root.walk()}, {pair.original.path for pair in root.walk()}]
         ours, theirs = (
             tuple(x for x in by_path(run) if x not in own) for run, own in zip(self.runs, paired, strict=True)
         )
-        return ModelResult(
-            tuple(map(self.part, entries)), (ours, theirs), (*self.notes(root, ours, theirs), *caveats(entries))
-        )
+        unreached = Unreached(self.weights, request.selection)
+        if root in search.entries and search.entries[root].outcome.passes and (why := result_obstacle(root) or unreached.obstacle()):
+            search.entries[root].outcome = Outcome.undecided(why)
+        others = [self.other_part(path, outcome) for path, outcome in unreached.faults(request.precision)]
+        notes = [*self.notes(root, ours, theirs), *caveats(entries), *unreached.notes()]
+        if count := sum(pair.port.path not in request.selection for pair in root.walk()):
+            notes.append(f"Not judged, as asked: {count} of {len(list(root.walk()))} module calls.")
+        is_parallel = isinstance(self.port, Model) and self.port.is_parallel
+        may_differentiate = not (is_parallel and parallel.name_faults(entries))
+        if grad and may_differentiate and isinstance(self.port, Model) and parallel.has_ranks(self.port):
+            given = [inputs_for(x, y, arguments, True) for x, y in ((self.port, self.original), (self.original, self.port))]
+            backward = reductions.Reductions(self.port, self.weights, root, given)
+            found = [(path, outcome) for path, outcome in backward.outcomes() if path in request.selection]
+            # A module's own wrong gradient explains those of the weights before it.
+            if not any(entry.is_backward for entry in entries):
+                others += [self.other_part(path, outcome, "backward") for path, outcome in found]
+                notes += backward.notes
+        if is_parallel:
+            notes.append("Modules that work with other ranks were judged on their recorded run, without probes.")
+        ranked = costs.of(entries, self.original, lambda: inputs_for(self.original, self.port, arguments, False)) if request.precision or self.port.quantised else {}
+        parts = [replace(self.part(entry), cost=ranked.get(entry.pair)) for entry in entries]
+        names = (side.kinds.get("") or "the dump" for side in (self.port, self.original))
+        return ModelResult((*parts, *others), (ours, theirs), tuple(notes), _subject=" against ".join(dict.fromkeys(names)))
+
+    def other_part(self, path: str, outcome: Outcome, phase: str = "forward") -> ModuleResult:
+        """For a verdict that no pair of calls gave."""
+        calls, end = self.partners.called[0].get(path, []), self.runs[0].end
+        source = self.port.definition(path) if isinstance(self.port, Model) and path in self.port.modules else ""
+        source = source or next((call.source for call in calls), "")
+        return ModuleResult(path, self.port.kinds.get(path, ""), outcome, source=source or None, phase=phase, _place=(end, end, 1))
 
     def free_call(self, pair: Pair) -> Call | None:
         """The original's call in its own run."""
@@ -122,6 +167,8 @@ class Comparison:
             self.port.kinds.get(call.path, ""),
             entry.outcome,
             entry.pair.original.path,
+            source=entry.source or None,
+            repeats=entry.repeats.pair.port.path if entry.repeats else None,
             phase="backward" if entry.is_backward else "forward",
             inherited=self.inherited(entry.pair),
             own=entry.own,
@@ -132,14 +179,21 @@ class Comparison:
 
     def notes(self, root: Pair, ours: tuple[str, ...], theirs: tuple[str, ...]) -> Iterator[str]:
         name, free = next(iter(root.outputs), ""), self.runs[1].outputs
-        if name in free and (size := distance(root.port.outputs[root.outputs[name]].load(), free[name].load())):
-            yield f"From end to end, {name} differs by {size:.2g} of its norm."
+        if name in free:
+            own, other = root.port.outputs[root.outputs[name]].load(), free[name].load()
+            is_token = padding_mask(root.original.inputs)
+            if is_token is not None and own.shape[:2] == other.shape[:2] == is_token.shape:
+                own, other = own[is_token], other[is_token]
+            if size := distance(own, other):
+                yield f"From end to end, {name} differs by {size:.2g} of its norm."
         if missing := [
             name
             for name in root.original.outputs
             if name not in root.outputs and root.port.outputs and (self.port.can_run or INSIDE not in name)
         ]:
             yield f"Not compared, since the port has no such result: {listed(missing)}."
+        if (rows := root.port.outputs[root.outputs[name]].rows if name else None) and not rows.covered.all():
+            yield f"The port gives {int(rows.covered.sum())} of the {rows.total} rows of {name}; the others were not compared."
         if root.port.is_unrecorded:
             yield "The dump has no entry for the model itself, so what it does after its last module was not seen."
         for role, paths in (("port", ours), ("original", theirs)):
@@ -152,17 +206,20 @@ class Comparison:
             yield f"{len(narrowed)} weights are the original's, rounded to {dtype}; both sides got those.{among}"
 
 
-def locate(
-    port: Any, original: Any, arguments: Arguments | None, grad: bool, mapping: Mapping[str, str], explain: int
-) -> ModelResult:
-    theirs = model_of(original, "original")
+def locate(port: Any, original: Any, arguments: Arguments | None, request: Request) -> ModelResult:
+    theirs, grad = model_of(original, "original"), request.grad
+    if wrapped := [name for name, x in theirs.weights.items() if is_wrapper(x)]:
+        raise TypeError(f"the original must have plain weights, but its {wrapped[0]} is sharded or quantised")
+    if request.precision is not None:
+        # An unknown name is refused now, and not only once a module needs it.
+        prepare(torch.neg, torch.neg, Arguments((torch.ones(1),), {}), False, request.precision)
     with tempfile.TemporaryDirectory(prefix="lastbit-") as folder, callers_state_kept(), compiled.eager(theirs):
         store = Store(Path(folder))
 
         def compared(side: Side, run: Callable[[Call], Call], arguments: Arguments, grad: bool) -> ModelResult:
             with theirs.opened():
                 free = Recording(theirs, store).run(inputs_for(theirs, side, arguments, grad), grad)
-                return Comparison(side, theirs, (run(free), free), mapping).result(store, arguments, grad, explain)
+                return Comparison(side, theirs, (run(free), free), replace(request, grad=grad)).result(store, arguments)
 
         if isinstance(port, (str, os.PathLike)):
             if grad:
@@ -172,12 +229,15 @@ def locate(
         ours, runs = model_of(port, "port"), []
         if arguments is None:
             raise TypeError("locate needs inputs, unless the port is a folder of dumps")
+        if parallel.has_ranks(ours):
+            ours.gather()
 
         def recorded(free: Call) -> Call:
-            runs.append(Recording(ours, store, by_path(free)).run(inputs_for(ours, theirs, arguments, grad), grad))
+            recording = (parallel.RankRecording if parallel.has_ranks(ours) else Recording)(ours, store, by_path(free))
+            runs.append(recording.run(inputs_for(ours, theirs, arguments, grad), grad))
             return runs[0]
 
-        with compiled.eager(ours), ours.opened():
+        with compiled.eager(ours), parallel.without_ddp(ours), ours.opened():
             result = compared(ours, recorded, arguments, grad)
         if not (result.passed and compiled.is_compiled(ours)):
             return result

@@ -21,6 +21,10 @@ PARTIAL_WRITES = ("index", "scatter", "masked")
 # The logarithm of zero is a usual way to make a mask, and these take a mask of the lowest number further.
 LOGARITHMS = ("log", "log_", "log2", "log10", "log1p")
 MASKINGS = ("add", "_to_copy", "copy_", "baddbmm")
+# A loss scaler's calls.
+UNSCALE, UPDATE_SCALE = "_amp_foreach_non_finite_check_and_unscale_", "_amp_update_scale_"
+# The extreme of a mask is a mask.
+EXTREMES = ("max", "min", "amax", "amin", "logsumexp")
 # Their further results are work space, or statistics that no formula defines.
 ONLY_FIRST = (
     "_scaled_dot_product",
@@ -104,7 +108,13 @@ class Operation:
         call = each(torch.dtype, lambda dtype: torch.float64 if wide and dtype.is_floating_point else dtype, self.call)
         args, items = each(torch.Tensor, twin, call)
         kwargs = {name: next((x.device for x in tensors), "cpu") if name == "device" else x for name, x in items}
+        if self.name == UNSCALE:
+            return self.unscaled(args, written)
         return self.results(self.op(*args, **kwargs), written)
+
+    def unscaled(self, args: Sequence[Any], written: list[torch.Tensor]) -> list[torch.Tensor]:
+        """A loss scaler's call on finite gradients, in operators that have formulas."""
+        return [*((x * args[2].reshape(())).to(x.dtype) for x in args[0]), written[-1]]
 
     def breakage(self, results: Sequence[torch.Tensor], has_broken: bool) -> Outcome | None:
         """The fault, if results that are not finite begin here. `has_broken` says that an earlier call had one."""
@@ -120,6 +130,8 @@ class Operation:
         if nans:
             source = "inputs that are not finite, such as a row that is all masked" if inherits else "finite inputs"
             return fault("not_finite", "nan", f"it makes {nans} NaNs from {source}")
+        if specials and self.is_loss(results):
+            return fault("not_finite", "infinity", "the loss is infinite, since its input holds an infinity")
         if inherits or not all(map(math.isfinite, numbers)) or self.makes_a_mask(results, numbers):
             return None
         said = f"{count(results, torch.isinf)} elements are infinite, from finite inputs"
@@ -130,6 +142,11 @@ class Operation:
         dtype = next(x.dtype for x in results if not is_finite(x))
         reach = f"the true result reaches {largest:.3g}, and " if largest else ""
         return fault("overflow", "overflow", f"{said}: {reach}{dtype_name(dtype)} ends at {torch.finfo(dtype).max:.5g}")
+
+    def is_loss(self, results: Sequence[torch.Tensor]) -> bool:
+        """Whether the infinities that it inherits are no mask: it is a loss, or sums them to one number."""
+        is_total = results[0].numel() == 1 and any(x.numel() > 1 for x in self.read)
+        return ("loss" in self.name and "backward" not in self.name) or (is_total and self.name not in EXTREMES)
 
     def makes_a_mask(self, results: Sequence[torch.Tensor], numbers: Sequence[float]) -> bool:
         if count(results, torch.isposinf) or not self.name.startswith((*MASKINGS, *LOGARITHMS)):

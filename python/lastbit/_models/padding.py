@@ -7,15 +7,14 @@ import contextlib
 import torch
 
 from lastbit._models.replay import Replay
-from lastbit._models.sides import Model
 from lastbit._models.unit import ORIGINAL, PORT, Unit, call_of
 from lastbit._models.values import INSIDE, is_mask
 
 
 def arbitrary_elements(unit: Unit) -> dict[str, torch.Tensor]:
     """For each output that has some, the elements that change with what such rows are allowed to see."""
-    elements: dict[str, torch.Tensor] = {}
-    for side in (ORIGINAL, PORT) if isinstance(unit.sides[PORT], Model) else (ORIGINAL,):
+    elements = dict(unit.ignored)
+    for side in (ORIGINAL, PORT) if unit.can_run else (ORIGINAL,):
         for name, stored in call_of(unit.pair, side).inputs.items() if unit.sides[side].framework == "torch" else ():
             is_used = side == PORT or stored.addresses & unit.reads
             if not (is_used and stored.is_float and len(stored.shape) > 1) or stored.is_activation or INSIDE in name:
@@ -30,6 +29,7 @@ def arbitrary_elements(unit: Unit) -> dict[str, torch.Tensor]:
                 )
                 for label, y in first.items():
                     differs = torch.stack([y != other[label] for other in others]).any(0)
+                    differs |= elements.get(label, False)
                     # A mask that hides everything would excuse everything.
                     elements |= {label: differs} if differs.any() and not differs.all() else {}
                 return elements

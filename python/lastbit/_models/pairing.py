@@ -31,7 +31,7 @@ class Partners:
                 if not any(is_within(known, path) for known in side.kinds):
                     raise ValueError(f"mapping names {path!r}, but the {role} has no such module")
             self.by_name(ours, theirs)
-        self.by_name("", "")
+        self.by_name("module" if self.port.kinds.get("") == "DistributedDataParallel" else "", "")
         if all(paths.keys() - paired for paths, paired in zip(self.called, (self.taken, set(self.of)), strict=True)):
             self.by_weights()
             self.by_order(*runs)

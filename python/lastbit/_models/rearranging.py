@@ -13,7 +13,7 @@ from lastbit._models.calls import RETURNED, named, split
 from lastbit._models.examining import rounding_of
 from lastbit._models.following import Pair
 from lastbit._models.replay import Replay
-from lastbit._models.unit import ORIGINAL, PORT, Unit, numbered
+from lastbit._models.unit import ORIGINAL, PORT, Unit
 from lastbit._models.values import Stored, distance, mapped
 
 # A difference is undone if this many times less of it is left.
@@ -56,7 +56,7 @@ class Around:
             args, kwargs = split(given, len(args))
             return run(*args, **kwargs)
 
-        (key,) = numbered(self.unit.calls[ORIGINAL][1:], [pair.original])
+        key = next(key for key, call in self.unit.inner[ORIGINAL].items() if call is pair.original)
         outputs = Replay(self.unit, ORIGINAL, edits={key: edit}).once()
         effect = max(distance(outputs[label], y) for label, y in self.outputs.items())
         return effect > UNDONE * max(self.left, self.rounding / 2) or min(apart, default=math.inf) < own / UNDONE

@@ -20,6 +20,8 @@ def signature(trial: Trial) -> Hashable | None:
     if not (isinstance(port, Model) and isinstance(original, Model)) or port.framework != "torch":
         return None
     names, inputs = list(unit.inputs), trial.problem.native.inputs
+    if not unit.can_run or unit.needs_model or port.quantised.intersection(unit.candidates):
+        return None
     if trial.leaves or unit.is_mended or trial.problem.native.obstacle:
         return None
     # A kernel that PyTorch does not see may write to its inputs.

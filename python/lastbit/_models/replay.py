@@ -13,9 +13,10 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from lastbit._call.faults import noticing_faults
-from lastbit._models.calls import AFTER, RETURNED, named, split
+from lastbit._models.calls import AFTER, RETURNED, Call, named, split
+from lastbit._models.revisiting import Revisit
 from lastbit._models.sides import Attributes, Model
-from lastbit._models.unit import ORIGINAL, OWN, PORT, Output, Unit, call_of
+from lastbit._models.unit import ORIGINAL, OWN, PORT, Output, Unit, steps_of
 from lastbit._models.values import INSIDE, Stored, found, is_state, mapped, saturated
 
 
@@ -35,13 +36,15 @@ class Replay:
     # What makes some calls in their place, by their paths and numbers.
     edits: Mapping[tuple[str, int], Callable[..., Any]] = field(default_factory=dict)
 
-    def once(self, dtype: torch.dtype | None = None) -> dict[str, torch.Tensor]:
-        """A PyTorch model's outputs on the recorded inputs, or on those widened to `dtype`."""
+    def once(
+        self, dtype: torch.dtype | None = None, others: Mapping[str, torch.Tensor] | None = None
+    ) -> dict[str, torch.Tensor]:
+        """A PyTorch model's outputs on the recorded inputs, or on `others` for some, or on those widened to `dtype`."""
         given = {}
         for name, x in self.unit.inputs.items():
             device = x.device if self.side == PORT else self.unit.sides[ORIGINAL].device
             is_widened = dtype is not None and x.value.is_floating_point() and x.value.element_size() > 1
-            given[name] = x.value.to(device, dtype if is_widened else None, copy=True)
+            given[name] = (others or {}).get(name, x.value).to(device, dtype if is_widened else None, copy=True)
         with noticing_faults(), torch.no_grad():
             return {name: y.cpu() for name, y in self(**given).items()}
 
@@ -60,35 +63,72 @@ class Run:
         self.wide = max((now for now, usual in dtypes if now != usual), key=lambda x: x.itemsize, default=None)
         self.device = next((model.adapter.device(x) for x in given.values() if self.side == ORIGINAL), model.device)
         self.counts: Counter[str] = Counter()
-        self.handed: dict[str, Any] = {}
+        # By name: what each pinned call gets in this run, and what each of the unit's own calls gives.
+        self.tensors: dict[Call, dict[str, Any]] = {}
         self.loaded: dict[Stored, Any] = {}
 
     def outputs(self) -> dict[str, Any]:
         unit, model, side = self.unit, self.model, self.side
         if side == PORT and self.wide is not None and not unit.may_widen:
             raise ValueError("its weights were rounded apart from the original's")
-        owner = ORIGINAL if self.replay.borrows else side
-        template = call_of(unit.pair, owner)
-        arguments = mapped(template.arguments, lambda name, stored: self.value(OWN, name, stored, owner))
-        args, kwargs = split(arguments, template.positional)
-        with (
-            self.as_recorded(),
-            model.holding(self.weights()),
-            model.handled_by(self.handle),
-            model.under(unit.autocast[PORT if self.adapts else side], self.device),
-            self.replay.surroundings(),
-        ):
-            result = model.runs[call_of(unit.pair, side).path](*args, **kwargs)
-        own = found(result, RETURNED) | {name + AFTER: x for name, x in found(arguments).items()}
+        steps, paths = steps_of(unit.pair, side), {call.path for call in unit.calls[side]}
+        if side == PORT and unit.needs_model:
+            if self.wide is not None:
+                raise ValueError("the model around it keeps its own dtypes")
+            with model.holding(self.weights()), model.kept(paths, buffers=False):
+                Revisit(model, steps, self.visit).run(unit.pair.root.port.steps[0])
+        else:
+            owner = ORIGINAL if self.replay.borrows else side
+            with self.as_recorded(), model.holding(self.weights()), model.kept(paths, buffers=False):
+                for step, template in zip(steps, steps_of(unit.pair, owner), strict=True):
+                    arguments = mapped(template.arguments, lambda name, stored: self.value(OWN, name, stored, owner))
+                    self.step(step, model.runs[step.path], arguments, template.positional)
         outputs = {}
         for label, output in unit.outputs.items():
-            tensor = own.get(output.names[side]) if output.call == OWN else self.handed.get(label)
-            if tensor is None:
-                raise LookupError(f"in this run there is no {label}")
+            try:
+                tensor = self.assembled(output, output.recorded[side])
+            except KeyError:
+                raise LookupError(f"in this run there is no {label}") from None
             if label in unit.ignored:
                 tensor = tensor.masked_fill(model.tensor(unit.ignored[label], model.adapter.device(tensor)), 0)
             outputs[label] = self.in_common_dtype(tensor.detach() if INSIDE in output.names[side] else tensor, output)
         return outputs
+
+    def step(self, call: Call, run: Callable[..., Any], arguments: dict[str, Any], positional: int) -> Any:
+        args, kwargs = split(arguments, positional)
+        with (
+            self.model.handled_by(self.handle),
+            self.model.under(self.unit.autocast[PORT if self.adapts else self.side], self.device),
+            self.replay.surroundings(),
+        ):
+            result = run(*args, **kwargs)
+        tensors = found(result, RETURNED) | {name + AFTER: x for name, x in found(arguments).items()}
+        # The next step may use the same memory.
+        is_last = call is steps_of(self.unit.pair, self.side)[-1]
+        self.tensors[call] = tensors if is_last else {k: x.clone() for k, x in tensors.items() if INSIDE not in k and k in call.outputs}
+        return result
+
+    def visit(self, call: Call, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """One step inside the model, where arguments that have no partner are the model's own."""
+
+        def own(name: str, tensor: Any) -> Any:
+            stored = call.inputs.get(name)
+            return self.value(OWN, name, stored, PORT) if stored and stored in self.unit.bound[PORT] else tensor
+
+        return self.step(call, run, mapped(named(self.model.names[call.path], args, kwargs), own, states=False), len(args))
+
+    def assembled(self, output: Output, stored: Stored) -> Any:
+        """What this run has for a recorded output, or for a term of one, in the original's layout."""
+        if stored.terms:
+            return self.assembled(output, stored.terms[0]) + self.assembled(output, stored.terms[1])
+        steps = steps_of(self.unit.pair if output.call == OWN else self.unit.pinned[output.call], self.side)
+        if stored is output.recorded[self.side] and stored.laid is None:
+            return self.tensors[steps[0]][output.names[self.side]]
+        pieces = []
+        for step, piece in zip(steps, stored.laid.steps if stored.laid else (stored,), strict=True):
+            names = {x: name for name, x in reversed((step.outputs if output.call == OWN else step.inputs).items())}
+            pieces.append(self.tensors[step][names[piece]])
+        return stored.laid.rows.placed(pieces, pieces[0].new_zeros(stored.shape)) if stored.laid else pieces[0]
 
     def in_common_dtype(self, tensor: Any, output: Output) -> Any:
         return tensor if self.replay.keeps_dtypes else self.model.cast(tensor, self.widened(self.unit.dtype_of(output)))
@@ -117,8 +157,14 @@ class Run:
     def value(self, call: int, name: str, stored: Stored, side: int) -> Any:
         """What the function has in place of a recorded tensor."""
         bound = self.unit.bound[side]
-        if (label := bound.get((call, name), bound.get(stored))) is not None and stored not in self.replay.others:
-            return self.in_own_dtype(self.given[label], stored.dtype if side == self.side else None)
+        if (labels := bound.get((call, name), bound.get(stored))) is not None and stored not in self.replay.others:
+            first, *others = (self.in_own_dtype(self.given[x], stored.dtype if side == self.side else None) for x in labels)
+            if side == PORT and stored in self.unit.layouts:
+                rows, step = self.unit.layouts[stored]
+                with _disable_current_modes():
+                    recorded = stored.load()
+                return rows.taken(first, step, recorded)
+            return sum(others, first)
         if stored.dtype is None:
             return stored.load()
         if stored not in self.loaded:
@@ -151,19 +197,22 @@ class Run:
                 tensor = self.given[label].T.contiguous() if weight.is_transposed else self.given[label]
                 weights.pop(weight.partner, None)
                 weights[weight.partner] = self.in_own_dtype(tensor, model.dtype_of(model.weights[weight.partner]))
+        given = {weight.name: self.given[label] for label, weight in unit.weights.items()}
+        for name, joint in unit.joints.items():
+            weights[name] = self.in_own_dtype(joint.taken(given), model.dtype_of(model.weights[name]))
         return weights
 
     def handle(self, path: str, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         unit, side = self.unit, self.side
         place = path, self.counts[path]
         self.counts[path] += 1
-        if (nth := unit.pins[side].get(place)) is None:
+        if (call := unit.inner[side].get(place)) is None or (nth := unit.pins.get(call)) is None:
             return self.replay.edits[place](run, args, kwargs) if place in self.replay.edits else run(*args, **kwargs)
-        child, arguments = unit.pinned[nth], named(self.model.names[path], args, kwargs)
-        call, handed = call_of(child, side), found(arguments)
-        for label, output in unit.outputs.items():
-            if output.call == nth and output.names[side] in handed:
-                self.handed[label] = handed[output.names[side]].clone()
+        handed = found(arguments := named(self.model.names[path], args, kwargs))
+        outputs = [output for output in unit.outputs.values() if output.call == nth]
+        names = {output.names[side] for output in outputs}
+        is_derived = any(output.recorded[side].is_derived for output in outputs)
+        self.tensors[call] = {x: y.clone() for x, y in handed.items() if x in names or (is_derived and INSIDE not in x)}
         # What the call gives back as it got it, as dropout does, is no new input.
         echoes = {stored: handed[name] for name, stored in call.inputs.items() if name in handed}
 

@@ -32,14 +32,19 @@ class ModuleResult:
     _outcome: Outcome
     # The path of its partner in the original.
     original: str | None = None
-    # From `watch`: the ATen operator, and the file and line that called it.
+    # From `watch` and `invariance`: the ATen operator.
     op: str | None = None
+    # The line of the model's code, as "file.py:42".
     source: str | None = None
     # "forward", "backward" or "optimizer".
     phase: str = "forward"
     # Relative differences between the two models: of its inputs, and of its outputs on the same inputs.
     inherited: float | None = None
     own: float | None = None
+    # With a `precision`: how far this module's difference alone moves the model's result, as a share of the norm.
+    cost: float | None = None
+    # The path of the fault that this one repeats in another layer.
+    repeats: str | None = None
     # When it began and ended, and how many judged calls lie around it.
     _place: tuple[int, int, int] = (0, 0, 0)
     # The dtype and shape of its first tensor.
@@ -93,17 +98,24 @@ class ModelResult:
     # What else a reader should know, in sentences.
     notes: tuple[str, ...] = ()
     _noun: str = "module call"
+    # The models, by their classes.
+    _subject: str = ""
 
     @property
     def faults(self) -> tuple[ModuleResult, ...]:
         blamed = (*FAULTS, "error", "rounded")
-        faults = (part for part in self.parts if part.verdict in blamed and not part.passed)
+        faults = (part for part in self.parts if part.verdict in blamed and not part.passed and part.repeats is None)
         # An operator that loses a few digits is not why a step went NaN.
         return tuple(sorted(faults, key=lambda part: part.op is not None and not part._is_breakage))
 
     @property
     def unjudged(self) -> tuple[ModuleResult, ...]:
         return tuple(part for part in self.parts if part.verdict == "undecided")
+
+    @property
+    def ranking(self) -> tuple[ModuleResult, ...]:
+        """The quantised modules, the costliest first."""
+        return tuple(sorted((part for part in self.parts if part.cost is not None), key=lambda part: -(part.cost or 0)))
 
     @property
     def first(self) -> ModuleResult | None:
@@ -118,7 +130,7 @@ class ModelResult:
         return self.passed
 
     def _headline(self) -> str:
-        count = f"{len(self.parts)} {self._noun}{'s' * (len(self.parts) != 1)}"
+        count = f"{len(self.parts)} {self._noun}{'s' * (len(self.parts) != 1)}{self._subject and ' in '}{self._subject}"
         tally = ", ".join(f"{n} {verdict}" for verdict, n in Counter(x.verdict for x in self.parts).most_common())
         if self.faults:
             return f"FAIL  The first fault is {self.faults[0]._name()}. Of {count}: {tally}."
@@ -129,6 +141,8 @@ class ModelResult:
         return f"PASS  Nothing is at fault. Of {count}: {tally}."
 
     def _differences(self) -> list[str]:
+        if self.ranking:
+            return []
         comparable = [part for part in self.parts if "rearranged" not in part._outcome.kinds()]
         differing = sorted((part for part in comparable if part.own), key=lambda part: -(part.own or 0))
         if not differing:
@@ -155,6 +169,12 @@ class ModelResult:
             lines += [repr(part) for part in parts[:MOST_SHOWN]]
             if rest := parts[MOST_SHOWN:]:
                 lines.append(f"Also {what}: {listed(list(dict.fromkeys(part._name() for part in rest)), '; ')}.")
+        for fault in self.faults:
+            if paths := list(dict.fromkeys(part.path for part in self.parts if part.repeats == fault.path)):
+                lines.append(f"The fault of {fault._name()} repeats in {listed(paths)}: look in the class, and in what all of them get.")
+        if self.ranking:
+            lines.append("What quantisation costs, as a share of the norm: in the model's result, and in the module's own.")
+            lines += [f"  {part.cost:8.2g} {part.own:8.2g}  {part._name()}" for part in self.ranking[:MOST_LISTED]]
         text = "\n".join([*lines, *([] if self.faults else self._differences()), *self.notes])
         return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
 
@@ -175,7 +195,7 @@ class ModelResult:
         for nth, part in enumerate((*self.faults, *(x for x in self.parts if id(x) not in faults))):
             seen[name := part._name()] += 1
             record = record_of(part, name if seen[name] == 1 else f"{name}~{seen[name]}", nth + 1)
-            record["module"]["notes"] = [] if nth else list(self.notes)
+            record["module"]["notes"] = [] if nth else [*([f"The model is {self._subject}."] if self._subject else []), *self.notes]
             records.append({**record, "run": run})
             if part._case is not None:
                 cases.append((records[-1], part._case))

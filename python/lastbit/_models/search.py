@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -11,11 +12,14 @@ from lastbit._call.faults import noticing_faults
 from lastbit._call.progress import Progress
 from lastbit._models import cases, padding
 from lastbit._models.calls import Call, described
-from lastbit._models.examining import Examined, examine, has_same_code
+from lastbit._models.coverage import Selection, place_of
+from lastbit._models.differences import has_same_code
+from lastbit._models.examining import Examined, examine
 from lastbit._models.following import Pair
 from lastbit._models.judging import Trial
 from lastbit._models.outcome import Outcome
 from lastbit._models.rearranging import Around
+from lastbit._models.sides import Model
 from lastbit._models.unit import ORIGINAL, OWN, PORT, Unit
 from lastbit._models.values import INSIDE, Stored, found
 from lastbit._models.weights import Weights
@@ -35,6 +39,13 @@ class Entry:
     # the call gets it.
     wrong: list[tuple[Pair, str, Stored, bool]] = field(default_factory=list)
 
+    # The first of them in the port, and in the original.
+    recorded: tuple[Stored, Stored] | None = None
+    # The port's line, as "file.py:42".
+    source: str = ""
+    # The fault in an earlier layer that this one repeats.
+    repeats: Entry | None = None
+
     @property
     def is_backward(self) -> bool:
         failing = self.outcome.failing()
@@ -42,8 +53,9 @@ class Entry:
 
 
 class Search:
-    def __init__(self, root: Pair, weights: Weights, grad: bool) -> None:
-        self.root, self.weights, self.grad = root, weights, grad
+    def __init__(self, root: Pair, weights: Weights, grad: bool, selection: Selection, precision: str | None) -> None:
+        self.root, self.weights, self.selection = root, weights, selection
+        self.examine = functools.partial(examine, weights=weights, grad=grad, precision=precision)
         self.entries: dict[Pair, Entry] = {}
 
     def run(self) -> list[Entry]:
@@ -53,18 +65,23 @@ class Search:
             for pair in pairs:
                 progress.advance(pair.port.path)
                 # One fault of a module that is called many times is enough.
-                if pair.port.path not in faulty:
+                # What it reads counts as reached, though it may not be judged.
+                self.weights.reached.update(self.weights.read(pair.reads, pair.original.path))
+                if pair.port.path not in faulty and pair.port.path in self.selection:
                     with noticing_faults(f"in {pair.port.path or 'the model'}"):
-                        examined = examine(pair, self.weights, self.grad, probed=probed)
+                        examined = self.examine(pair, probed=probed)
                     self.entries[pair] = entry = self.entry(pair, examined)
                     faulty |= {pair.port.path} if entry.outcome.accuses else set()
                 if pair.children:
                     self.excuse_rearrangement(pair, faulty)
         self.blame_callers()
+        self.join_repeats()
         return list(self.entries.values())
 
     def entry(self, pair: Pair, examined: Examined) -> Entry:
         entry, trial = Entry(pair, examined.outcome, examined.own, pair.port.end), examined.trial
+        port = self.weights.port
+        entry.source = (port.definition(pair.port.path) if isinstance(port, Model) else "") or pair.port.source
         if trial is not None and entry.outcome.accuses:
             unit = trial.unit
             entry.is_own_code, entry.has_same_code = bool(unit.pinned), has_same_code(unit)
@@ -74,6 +91,9 @@ class Search:
                 entry.wrong.append(
                     (pair if call == OWN else unit.pinned[call], names[ORIGINAL], recorded[PORT], call != OWN)
                 )
+                entry.recorded = entry.recorded or recorded
+            if entry.wrong and entry.wrong[0][3]:
+                entry.source = entry.wrong[0][0].port.source or entry.source
             if sum(other.case is not None for other in self.entries.values()) < cases.MOST_CASES:
                 entry.case = cases.case_of(trial, entry.is_backward)
         return entry
@@ -95,7 +115,7 @@ class Search:
                 return
         except Exception:
             return
-        if examine(pair, self.weights, self.grad, whole=True, caches=caches).outcome.passes:
+        if self.examine(pair, whole=True, caches=caches).outcome.passes:
             said = f"it differs from the original's, but {pair.port.path or 'the model'} undoes that"
             for fault in faults:
                 fault.outcome, fault.case = fault.outcome.because("rearranged", "rearranged", said), None
@@ -113,14 +133,30 @@ class Search:
             # A module that copes with the same arguments shows that they are right.
             if caller not in self.entries or not all(entry.outcome.accuses for entry in group):
                 continue
+            if any(entry.pair.has_other_layout or entry.pair.port.is_distributed for entry in group):
+                continue
             retried = []
             for entry in group:
-                retried.append(examine(entry.pair, self.weights, self.grad, borrows=True))
+                retried.append(self.examine(entry.pair, borrows=True))
                 retried[-1].trial = None
                 if not retried[-1].outcome.passes:
                     break
             else:
                 self.move(group, retried, self.entries[caller], names)
+
+    def join_repeats(self) -> None:
+        """Where one module fails in every layer, with arguments or a layout that the original's has not, the cause is
+        its class or what all of them get. That is one fault."""
+        groups: dict[Hashable, list[Entry]] = defaultdict(list)
+        for pair, entry in self.entries.items():
+            groups[place_of(pair.port.path), self.weights.port.kinds.get(pair.port.path)].append(entry)
+        for group in groups.values():
+            first, *others = [entry for entry in group if entry.outcome.accuses] or [None]
+            is_other = any(x.pair.has_other_layout or other_arguments(x.pair) or x.pair.port.is_distributed for x in group)
+            # The first layer often has a way of its own, as with a carried residual.
+            if first is not None and is_other and all(x.outcome.accuses for x in group[1:]):
+                for entry in (x for x in others if x is not None and x.is_backward == first.is_backward):
+                    entry.repeats = first
 
     def move(self, group: list[Entry], retried: list[Examined], caller: Entry, names: tuple[str, ...]) -> None:
         first = group[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import inspect
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,11 +13,14 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from lastbit import _adapters
 from lastbit._adapters import torch_adapter
 from lastbit._call.arguments import positional_names
-from lastbit._call.modules import CONTAINERS, is_writable
+from lastbit._call.modules import CONTAINERS, contents_of, is_writable
+from lastbit._lowering.origins import users_file
+from lastbit._models.subclasses import is_fsdp, is_sharded, is_wrapper, unwrapped
 from lastbit._models.values import on_host
 
 # Gets a module's path, a function that runs the module, and the arguments.
@@ -79,6 +83,10 @@ class Side:
         # The class of each module, by path.
         self.kinds: dict[str, str] = {}
         self.weights: Mapping[str, Any] = {}
+        # The names of the weights that are tensors of a quantising library.
+        self.quantised: set[str] = set()
+        # Each rank runs a part of it.
+        self.is_parallel = False
 
     def weight(self, name: str) -> torch.Tensor:
         return on_host(self.weights[name])
@@ -117,6 +125,8 @@ class Model(Side):
                     self.places[name].append((table, key))
                     self.parameters |= {name} if table is module._parameters else set()
         self.weights = weights
+        self.sharded: list[str] = []
+        self.quantised = {name for name, x in weights.items() if is_wrapper(x) and not is_sharded(x)}
         self.device = next((self.adapter.device(weight) for weight in weights.values()), "cpu")
         self.runs: dict[str, Callable[..., Any]] = {}
         self.names = {path: self.parameter_names(module) for path, module in self.modules.items()}
@@ -131,6 +141,25 @@ class Model(Side):
         for path, module in self.root.named_modules():
             if "_orig_mod" not in module._modules:
                 yield ".".join(part for part in path.split(".") if part != "_orig_mod"), module
+
+    def gather(self) -> None:
+        """Takes whole copies for its sharded weights. Once, so that every rank makes the same collective calls."""
+        self.reshard()
+        weights = {name: table[key] for name, ((table, key), *_) in self.places.items()}
+        self.sharded = [name for name, x in weights.items() if is_sharded(x)]
+        whole = {id(x): unwrapped(x).requires_grad_(x.requires_grad) for x in weights.values() if is_sharded(x)}
+        self.weights = {name: whole.get(id(x), x) for name, x in weights.items()}
+
+    def reshard(self) -> None:
+        """After a forward pass, FSDP may leave whole weights in the places of the shards."""
+        for _, module in self.named_modules():
+            if is_fsdp(module):
+                module.reshard()
+
+    def definition(self, path: str) -> str:
+        """The first line of a module's forward pass, as "file.py:42". Empty for the framework's own modules."""
+        code = getattr(inspect.unwrap(getattr(self.modules[path], "forward", print)), "__code__", None)
+        return f"{code.co_filename}:{code.co_firstlineno}" if code and users_file(code.co_filename) else ""
 
     def parameter_names(self, module: Any) -> list[str]:
         return positional_names(module)
@@ -160,21 +189,31 @@ class Model(Side):
             yield
 
     @contextlib.contextmanager
-    def handled_by(self, handler: Handler) -> Iterator[None]:
+    def handled_by(self, handler: Handler | None) -> Iterator[None]:
         with assigned(vars(self), "handler", handler):
             yield
 
     @contextlib.contextmanager
-    def kept(self) -> Iterator[None]:
-        """Undoes what a run does to attributes and buffers."""
-        buffers = (x for name, x in self.weights.items() if name not in self.parameters and is_writable(x))
-        attributes, values = Attributes(self.modules.values()), [(x.data, x.data.clone()) for x in buffers]
+    def kept(self, paths: Iterable[str] | None = None, buffers: bool = True) -> Iterator[None]:
+        """Undoes what a run does to the attributes and buffers of some modules, or of all."""
+        modules = [self.modules[path] for path in (self.modules if paths is None else paths)]
+        # A tensor that is no buffer may change too, as a paged cache does.
+        held = {id(x): x for module in modules for x in contents_of(module) if isinstance(x, torch.Tensor)}
+        held |= {id(x): x for module in modules for _, x in module._buffers.items() if x is not None}
+        tables = [x._parameters for x in modules] + [x._buffers for x in modules if not buffers]
+        safe = {id(x) for table in tables for _, x in table.items()}
+        tensors = (x for key, x in held.items() if key not in safe and not is_wrapper(x) and is_writable(x))
+        with _disable_current_modes():
+            attributes, values = Attributes(modules), [(x.data, x.data.clone()) for x in tensors]
         try:
             yield
         finally:
+            if paths is None:
+                self.reshard()
             attributes.restore()
-            for buffer, earlier in values:
-                buffer.copy_(earlier)
+            with _disable_current_modes():
+                for tensor, earlier in values:
+                    tensor.copy_(earlier)
 
     @contextlib.contextmanager
     def holding(self, weights: Mapping[str, Any]) -> Iterator[None]:
@@ -224,7 +263,10 @@ class PaddleModel(Model):
         return "forward", module.forward
 
     @contextlib.contextmanager
-    def kept(self) -> Iterator[None]:
+    def kept(self, paths: Iterable[str] | None = None, buffers: bool = True) -> Iterator[None]:
+        if paths is not None:
+            yield
+            return
         # Running statistics are parameters in Paddle.
         changing = {name: x.detach().clone() for name, x in self.weights.items() if x.stop_gradient and x.ndim < 2}
         changing |= {name: x.detach().clone() for name, x in self.weights.items() if name not in self.parameters}

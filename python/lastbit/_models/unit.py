@@ -6,9 +6,10 @@ hands to them is an output. So only its own code is left to judge.
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ import torch
 
 from lastbit._models.calls import Call
 from lastbit._models.following import Pair
+from lastbit._models.layouts import padding_mask
+from lastbit._models.rows import Rows
 from lastbit._models.sides import Autocast, Model, is_within
 from lastbit._models.values import INSIDE, Stored, broken_elements, distance, saturated
 from lastbit._models.weights import Weight, Weights
@@ -46,7 +49,11 @@ def call_of(pair: Pair, side: int) -> Call:
     return pair.original if side == ORIGINAL else pair.port
 
 
-def running(call: Call, pinned: Sequence[Call]) -> Iterator[Call]:
+def steps_of(pair: Pair, side: int) -> tuple[Call, ...]:
+    return (pair.original,) if side == ORIGINAL else pair.port.steps
+
+
+def running(call: Call, pinned: Collection[Call]) -> Iterator[Call]:
     """The calls that are made when it runs, in order. Nothing inside a pinned call is."""
     yield call
     for child in call.children if call not in pinned else ():
@@ -65,11 +72,15 @@ class Unit:
         self.pair, self.sides = pair, (weights.port, weights.original)
         self.original = weights.original
         self.pinned = [] if whole else [x for x in pair.children if x.port.outputs and x.original.outputs]
-        pinned = [[call_of(child, side) for child in self.pinned] for side in (PORT, ORIGINAL)]
-        made = [list(running(call_of(pair, side), pinned[side])) for side in (PORT, ORIGINAL)]
-        # For each side, the calls that really run.
-        self.calls = [[call for call in made[side] if call not in pinned[side]] for side in (PORT, ORIGINAL)]
-        self.pins = [numbered(made[side][1:], pinned[side]) for side in (PORT, ORIGINAL)]
+        # The number of the pinned pair that each recorded call belongs to.
+        self.pins = {x: nth for nth, child in enumerate(self.pinned) for x in (*child.port.steps, child.original)}
+        made = [[x for step in steps_of(pair, side) for x in running(step, self.pins)] for side in (PORT, ORIGINAL)]
+        # For each side, the calls that really run; and all that are made inside it, by module and number.
+        self.calls = [[call for call in made[side] if call not in self.pins] for side in (PORT, ORIGINAL)]
+        self.inner = [numbered(x for x in made[side] if x not in steps_of(pair, side)) for side in (PORT, ORIGINAL)]
+        # Whether the port's side can run again. It may need the model around it for that, as with a paged cache.
+        self.can_run = weights.port.can_run and not any(call.is_distributed for call in self.calls[PORT])
+        self.needs_model = False
         self.reads = set().union(*(call.reads for call in self.calls[ORIGINAL]))
         self.autocast = autocast_of(pair.port), autocast_of(pair.original)
         # The original then runs in the port's dtypes, so that it has the roundings which those call for.
@@ -77,7 +88,10 @@ class Unit:
         self.inputs: dict[str, Input] = {}
         self.outputs: dict[str, Output] = {}
         # For each side, the input that stands for a tensor: by its call and name, or else by its identity.
-        self.bound: tuple[dict[Any, str], dict[Any, str]] = ({}, {})
+        # The original gets the sum of two where the port carries both.
+        self.bound: tuple[dict[Any, tuple[str, ...]], dict[Any, tuple[str, ...]]] = ({}, {})
+        # For each of the port's recorded tensors that an input holds in another layout: its rows, and its step.
+        self.layouts: dict[Stored, tuple[Rows, int]] = {}
         # The port's recorded inputs were NaN or infinite, so the original's are used.
         self.is_mended = False
         # For some outputs, the elements that both sides give as zeros, since they mean nothing.
@@ -85,6 +99,7 @@ class Unit:
         self.add_outputs(caches)
         self.add_inputs()
         self.add_weights(weights)
+        self.ignore_absent_rows()
 
     def label(self, call: int, name: str) -> str:
         inner = self.pinned[call].port.path if call != OWN else ""
@@ -122,15 +137,38 @@ class Unit:
         for (call, own, name, ours, theirs), is_used in sorted(sources, key=lambda entry: not entry[1]):
             if not (is_used or ours in self.bound[PORT] or (call == OWN and INSIDE not in name)):
                 continue
-            if ours not in self.bound[PORT]:
-                value = ours.load()
-                if broken_elements(value, theirs.load()):
-                    value, self.is_mended = saturated(theirs.load(), value.dtype), True
-                is_held = is_frozen or not (is_used and theirs.is_activation)
-                self.bound[PORT][ours] = label = fresh_name(self.label(call, name), self.inputs)
-                self.inputs[label] = Input(value, ours.device, is_held, is_used and theirs.requires_grad)
-            label = self.bound[PORT][call, own] = self.bound[ORIGINAL][call, name] = self.bound[PORT][ours]
-            self.bound[ORIGINAL].setdefault(theirs, label)
+            is_held = is_frozen or not (is_used and theirs.is_activation)
+            is_broken = ours not in self.bound[PORT] and broken_elements(ours.load(), theirs.load()) > 0
+            self.is_mended |= is_broken
+            for nth, term in enumerate(ours.terms or (ours,)):
+                if term not in self.bound[PORT]:
+                    value = term.load()
+                    if is_broken:
+                        value = torch.zeros_like(value) if nth else saturated(theirs.load(), value.dtype)
+                    label = fresh_name(self.label(call, name) + "_residual" * nth, self.inputs)
+                    self.inputs[label] = Input(value, ours.device, is_held, is_used and theirs.requires_grad)
+                    self.bind(term, label)
+            labels = tuple(self.bound[PORT][term][0] for term in ours.terms or (ours,))
+            self.bound[PORT][ours] = self.bound[ORIGINAL][call, name] = labels
+            self.bound[ORIGINAL].setdefault(theirs, labels)
+            if not ours.is_derived:
+                self.bound[PORT][call, own] = labels
+
+    def bind(self, ours: Stored, label: str) -> None:
+        self.bound[PORT][ours] = (label,)
+        for step, piece in enumerate(ours.laid.steps) if ours.laid and ours.rows else ():
+            if ours.rows and piece not in self.bound[PORT]:
+                self.bound[PORT][piece], self.layouts[piece] = (label,), (ours.rows, step)
+
+    def ignore_absent_rows(self) -> None:
+        """Rows that the port does not compute, and the padding of a result that it has made from flat tokens."""
+        is_token = padding_mask(self.pair.root.original.inputs) if self.layouts else None
+        for label, (ours, theirs) in ((label, output.recorded) for label, output in self.outputs.items()):
+            present = ours.rows.covered if ours.rows else is_token
+            fits = ours.rows or (is_token is not None and theirs.shape[:2] == is_token.shape)
+            if present is not None and fits and not present.all():
+                width = math.prod(theirs.shape) // present.numel()
+                self.ignored[label] = (~present).reshape(-1, 1).expand(-1, width).reshape(theirs.shape)
 
     def has_lone_activations(self) -> bool:
         paired = {stored for source in self.sources() for stored in source[3:]}
@@ -141,8 +179,11 @@ class Unit:
         if any(x.is_activation and x.addresses & self.reads for x in theirs if x not in paired and x not in handed):
             return True
         shapes = {theirs.shape for _, _, theirs in self.pair.given() if theirs.is_activation}
-        lone = (x for name, x in self.pair.port.inputs.items() if x not in paired and INSIDE not in name)
-        return any(x.is_float and x.shape in shapes for x in lone)
+        ours = list(self.pair.port.inputs.items())
+        shapes |= {step.shape for _, x in ours for term in x.terms or (x,) if term.laid for step in term.laid.steps}
+        for child in self.pinned:
+            ours += [item for item in child.port.outputs.items() if item[1] not in child.port.steps[0].inputs.values()]
+        return any(x.is_float and x.shape in shapes for name, x in ours if x not in paired and INSIDE not in name)
 
     def add_weights(self, weights: Weights) -> None:
         port, original = weights.port, weights.original
@@ -157,10 +198,18 @@ class Unit:
         # A module may return a weight as it is.
         read |= set(weights.read(shown, self.pair.original.path))
         self.weights: dict[str, Weight] = {}
-        for weight in weights.paired([name for name in original.weights if name in read], self.candidates):
+        weights.reached |= read
+        paired = weights.paired([name for name in original.weights if name in read], self.candidates)
+        paired, joints = weights.with_joints(paired, self.candidates)
+        # The port's weights that are made of the original's, and so can be made of the inputs.
+        is_torch = port.framework == "torch"
+        self.joints = {name: joint for name, joint in joints.items() if joint.is_exact and is_torch}
+        holders = {name: own for own, joint in self.joints.items() for name in joint.names}
+        for weight in paired:
             path = self.pair.original.path
             label = fresh_name(weight.name[len(path) :] if is_within(weight.name, path) else weight.name, self.inputs)
-            own = port.weights[weight.partner] if weight.is_shared and weight.partner else None
+            partner = weight.partner if weight.is_shared else None if weight.difference else holders.get(weight.name)
+            own = None if partner is None else port.weights[partner]
             is_trained = isinstance(port, Model) and own is not None and port.adapter.is_marked(own)
             device = port.adapter.device(own) if isinstance(port, Model) and own is not None else "cpu"
             has_gradient = is_trained and original.weights[weight.name].requires_grad
@@ -185,15 +234,14 @@ class Unit:
         return torch.promote_types(ours, theirs)
 
 
-def numbered(calls: Sequence[Call], pinned: Sequence[Call]) -> dict[tuple[str, int], int]:
-    """The number of each pinned call, by its module and how many calls of that come before."""
+def numbered(calls: Iterable[Call]) -> dict[tuple[str, int], Call]:
+    """Each call by its module, and by how many calls of that come before."""
     counts: Counter[str] = Counter()
-    numbers, pins = {call: nth for nth, call in enumerate(pinned)}, {}
+    places = {}
     for call in calls:
-        if call in numbers:
-            pins[call.path, counts[call.path]] = numbers[call]
+        places[call.path, counts[call.path]] = call
         counts[call.path] += 1
-    return pins
+    return places
 
 
 def autocast_of(call: Call) -> Autocast:

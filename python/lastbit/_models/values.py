@@ -14,13 +14,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from lastbit import _adapters
 from lastbit._adapters import torch_adapter
+from lastbit._models.rows import Rows
+from lastbit._models.subclasses import is_wrapper, unwrapped
 from lastbit._native import Tensor
 
 # Joins an object, such as a cache, to its attributes in a tensor's name. Plain containers are joined by dots.
@@ -31,6 +33,13 @@ MASKED = -9e3
 
 # Elements that `distance` widens at a time.
 PIECE = 1 << 20
+
+
+class Laid(NamedTuple):
+    """Where a tensor in the original's layout comes from: the port's, one for each of its steps."""
+
+    rows: Rows
+    steps: tuple[Stored, ...]
 
 
 @dataclass(eq=False)
@@ -47,6 +56,17 @@ class Stored:
     is_activation: bool = False
     # Of the memory that held it during the run.
     addresses: set[int] = field(default_factory=set)
+    # For a tensor that the port has only in another layout, or only as two terms of a sum.
+    laid: Laid | None = None
+    terms: tuple[Stored, ...] = ()
+
+    @property
+    def is_derived(self) -> bool:
+        return bool(self.laid or self.terms)
+
+    @property
+    def rows(self) -> Rows | None:
+        return self.terms[0].rows if self.terms else self.laid and self.laid.rows
 
     @property
     def is_float(self) -> bool:
@@ -105,12 +125,12 @@ def viewed(tensor: Tensor) -> torch.Tensor:
 
 def on_host(tensor: Any) -> torch.Tensor:
     """Either framework's tensor as one of PyTorch on the CPU, which may share its memory."""
-    return tensor.detach().cpu() if isinstance(tensor, torch.Tensor) else viewed(_adapters.to_native(tensor))
+    return unwrapped(tensor).detach().cpu() if isinstance(tensor, torch.Tensor) else viewed(_adapters.to_native(tensor))
 
 
 def address(tensor: Any) -> int:
     """What the views of a tensor have in common. 0 for a tensor without plain memory."""
-    is_plain = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
+    is_plain = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and not is_wrapper(tensor)
     return int(tensor.untyped_storage()._cdata) if is_plain else 0
 
 
@@ -142,7 +162,7 @@ class Store:
 
     def written(self, tensor: Any) -> Stored:
         try:
-            native = _adapters.to_native(tensor)
+            native = _adapters.to_native(unwrapped(tensor))
         except (TypeError, ValueError, RuntimeError):
             return Stored(None, (), lambda: tensor)
         adapter, self.count = _adapters.adapter_of(tensor), self.count + 1
@@ -169,7 +189,9 @@ def version_of(tensor: Any) -> int:
 
 
 def digest_of(tensor: Any, stored: Stored) -> int | None:
-    return None if stored.dtype is None else zlib.crc32(np.asarray(_adapters.to_native(tensor)).data)
+    if stored.dtype is None or is_wrapper(tensor):
+        return None
+    return zlib.crc32(np.asarray(_adapters.to_native(tensor)).data)
 
 
 def saturated(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

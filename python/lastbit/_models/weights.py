@@ -6,17 +6,20 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from lastbit._adapters.torch_adapter import dtype_name
+from lastbit._models.joints import Joint, absent, joints_of
 from lastbit._models.pairing import Partners, fingerprint
 from lastbit._models.sides import Model, Side, is_within, joined
 from lastbit._models.values import address, distance, is_same
 
 PADDLE_NAMES = {"running_mean": "_mean", "running_var": "_variance"}
 MOST_JOINED = 12
+# No scheme moves a row of a weight by this share of its norm.
+BEYOND_QUANTISATION = 0.6
 NARROW = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -36,6 +39,17 @@ class Weight:
     is_rounded: bool = False
     # Whether `value` is the original's rounded, since the whole port has a narrower dtype.
     is_narrowed: bool = False
+    # The elements that the port has nowhere, or with other values, if those are not all.
+    missing: torch.Tensor | None = None
+
+
+def is_quantised_copy(port: Side, weight: Weight) -> bool:
+    """Whether the port's weight may be this one, quantised. Codes, and a weight of another shape, cannot tell."""
+    own, value = port.weight(weight.partner) if weight.partner else None, weight.value.float()
+    if own is None or own.shape != value.shape or not own.is_floating_point() or own.element_size() == 1:
+        return True
+    errors, sizes = (torch.atleast_2d(x).flatten(0, -2).norm(dim=1) for x in (own.float() - value, value))
+    return bool((errors <= BEYOND_QUANTISATION * sizes.clamp(min=sizes.median())).all())
 
 
 class Weights:
@@ -46,6 +60,11 @@ class Weights:
             self.names[address(tensor)].append(name)
         # The weights that are the original's, rounded, since the whole port has a narrower dtype.
         self.narrowed: set[str] = set()
+        # The original's weights that some unit reads, and those of them that a weight of another shape holds.
+        self.reached: set[str] = set()
+        self.joined: set[str] = set()
+        # Those that the port keeps in another form, in a unit that passes.
+        self.reshaped: set[str] = set()
 
     @functools.cached_property
     def dtypes_differ(self) -> bool:
@@ -57,6 +76,13 @@ class Weights:
             if place and place in addresses:
                 near = [name for name in names if is_within(name, path)] or names
                 yield from {id(self.original.weights[name]): name for name in reversed(near)}.values()
+
+    def holder(self, name: str) -> str:
+        """The partner of the innermost module around a weight that has one."""
+        outer = name.rpartition(".")[0]
+        while outer not in self.partners.of:
+            outer = outer.rpartition(".")[0]
+        return self.partners.of[outer]
 
     def namesake(self, name: str) -> str | None:
         path, _, key = name.rpartition(".")
@@ -80,6 +106,35 @@ class Weights:
             free = [own for own in free if own != weights[-1].partner]
         return weights
 
+    def with_joints(self, weights: list[Weight], candidates: Collection[str]) -> tuple[list[Weight], dict[str, Joint]]:
+        """Looks for the weights that have no partner of their size among the rows of the port's others."""
+
+        def is_paired(x: Weight) -> bool:
+            return x.partner is not None and math.prod(self.port.weights[x.partner].shape) == x.value.numel()
+
+        lone = {x.name: x.value for x in weights if x.value.is_floating_point() and not is_paired(x)}
+        taken = {x.partner for x in weights if is_paired(x)} | self.port.quantised
+        ours = {name: self.port.weight(name) for name in candidates if lone and name not in taken}
+        joints = joints_of({name: x for name, x in ours.items() if x.is_floating_point()}, lone)
+        holders = " or ".join(name for name in joints if ours[name].ndim > 1)
+
+        def looked_up(weight: Weight) -> Weight:
+            if weight.name not in lone or not joints:
+                return weight
+            missing = absent(weight.name, weight.value, ours, joints)
+            # The other ranks hold the rest.
+            if not missing.any() or (self.port.is_parallel and not missing.all()):
+                self.joined.add(weight.name)
+                exact = self.original.weight(weight.name)
+                return replace(weight, difference=None, is_narrowed=not is_same(weight.value, exact))
+            if weight.value.ndim < 2:
+                return weight
+            share = "" if missing.all() else f"{int(missing.sum())} of the {missing.numel()} elements of "
+            said = f"{holders} lacks {share}the original's {weight.name}"
+            return replace(weight, difference=said, missing=missing)
+
+        return list(map(looked_up, weights)), joints
+
     def lost_tie(self, weight: Weight) -> str | None:
         """An earlier weight that is one with this one in the original, and is not in the port."""
         tensor, port = self.original.weights[weight.name], self.port.weights
@@ -92,6 +147,8 @@ class Weights:
 
         Those were rounded on their own, as a folded norm or a table is, and a wider run cannot undo that.
         """
+        if self.port.quantised.intersection(candidates):
+            return True
         partners = {weight.partner for weight in weights if weight.is_shared}
         unread = self.original.weights.keys() - {weight.name for weight in weights}
         others = (self.port.weight(name) for name in candidates if name not in partners and name not in unread)
@@ -113,6 +170,9 @@ class Weights:
     def compared(self, name: str, partner: str) -> Weight:
         own = self.port.weight(partner)
         value = self.expected(name, own.dtype if own.dtype in (*NARROW, torch.float64) else self.port.dtype)
+        if partner in self.port.quantised:
+            said = f"{partner} is quantised, and differs from the original's by {distance(own, value):.2g} of its norm"
+            return Weight(name, value, partner, difference=said)
         is_transposed = value.ndim == 2 and not is_same(own, value) and is_same(own, value.T)
         if is_transposed or is_same(own, value):
             is_narrowed = value.dtype != (exact := self.original.weight(name)).dtype and not is_same(value, exact)
@@ -123,7 +183,8 @@ class Weights:
             if is_same(own, value.to(dtype)) or (value.ndim == 2 and is_same(own, value.to(dtype).T)):
                 said = f"{partner} is the original's, rounded to {dtype_name(dtype)}"
                 return Weight(name, value, partner, difference=said, is_rounded=True)
-        return Weight(name, value, partner, difference=f"{partner} {self.difference(name, own, value)}")
+        missing = own != value if own.shape == value.shape else None
+        return Weight(name, value, partner, difference=f"{partner} {self.difference(name, own, value)}", missing=missing)
 
     def difference(self, name: str, own: torch.Tensor, value: torch.Tensor) -> str:
         alike = (x for x, weight in self.original.weights.items() if weight.numel() == own.numel() and x != name)

@@ -71,6 +71,12 @@ table! {
     RoundedWeights "weights" Lossy: [RoundedWeights Yes];
     Overflow "overflow" Lossy: [Overflow Yes];
     NotFinite "not_finite" Wrong: [NotFinite Yes];
+    Underflow "underflow" Lossy: [Underflow Yes];
+    LostUpdates "lost_updates" Lossy: [LostUpdates Yes];
+    OtherReduction "reduction" Wrong: [OtherReduction Yes];
+    SameReduction "reduction" Rounded: [SameReduction Yes];
+    OtherOrder "other_order" Rounded: [OtherOrder Yes];
+    Leak "leak" Wrong: [Leak Yes];
     NotExamined "not_examined" Undecided: [];
 }
 

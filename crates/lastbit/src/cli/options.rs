@@ -260,6 +260,15 @@ pub struct Locate {
     /// Pair a module of the port, and those below it, with one of the original
     #[arg(long = "map", value_name = "PORT_PATH=ORIGINAL_PATH", value_parser = two_paths)]
     pub mapping: Vec<(String, String)>,
+    /// Judge only the port's modules whose paths match, such as 'layers.7*'
+    #[arg(long, value_name = "PATTERN")]
+    pub only: Vec<String>,
+    /// Do not judge the port's modules whose paths match
+    #[arg(long, value_name = "PATTERN")]
+    pub skip: Vec<String>,
+    /// The scheme that the port quantises by, such as int8, or the format that it may round to
+    #[arg(long, value_name = "DTYPE")]
+    pub precision: Option<String>,
     /// Explain the rounding of the N passing modules that differ most
     #[arg(long, value_name = "N", num_args = 0..=1, default_value_t = 0, default_missing_value = "3")]
     pub explain: usize,

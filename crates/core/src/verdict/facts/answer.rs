@@ -85,6 +85,18 @@ pub enum Fact {
     Overflow,
     /// It makes NaN or infinity that no wider dtype would avoid.
     NotFinite,
+    /// A gradient is too small for its dtype.
+    Underflow,
+    /// Rounding takes away most of the updates of a weight.
+    LostUpdates,
+    /// After the ranks' reduction, a gradient is not the single model's.
+    OtherReduction,
+    /// After it, every gradient is the single model's, as nearly as that model's own rounding allows.
+    SameReduction,
+    /// A row's bits change with the batch around it, as far as rounding can move them.
+    OtherOrder,
+    /// A row's result changes with the batch around it, by more than rounding.
+    Leak,
 }
 
 /// Each answer is worked out when a row first asks for it.

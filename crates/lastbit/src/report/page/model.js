@@ -67,11 +67,12 @@ function branch(node, outer) {
   const name = module.op ?? ((outer && path.startsWith(`${outer}.`) ? path.slice(outer.length + 1) : path) || "the model");
   const inside = worstOf(children.flatMap(verdictsIn)), hasFault = children.length > 0 && !["sound", "rounded"].includes(inside);
   const figure = (size) => element("span", { class: "figure" }, size === undefined ? "" : short(size));
+  // A module whose own code passes gets no tick while something inside it does not.
+  const verdict = hasFault && !(entry && fails(entry)) ? element("span", { class: `tag ${inside}` }, `${inside} inside`) : entry && tag(verdictOf(entry));
   const line = element("span", { class: "line" },
     element("span", { class: "name" }, entry ? caseLink(entry, name) : name, " ",
-      element("small", {}, [!module.op && module.class, module.phase !== "forward" && module.phase].filter(Boolean).join(", ")),
-      hasFault && element("small", { class: `tag ${inside}` }, ` ${inside} inside`)),
-    element("span", { class: "verdict" }, entry && tag(verdictOf(entry))), hasSizes && [figure(module.inherited), figure(module.own)]);
+      element("small", {}, [!module.op && module.class, module.phase !== "forward" && module.phase].filter(Boolean).join(", "))),
+    element("span", { class: "verdict" }, verdict), hasSizes && [figure(module.inherited), figure(module.own)]);
   if (children.length === 0) return element("div", { class: "leaf" }, line);
   const fold = element("details", hasFault || outer === null ? { open: "" } : {}, element("summary", {}, line));
   fold.append(...children.map((child) => branch(child, path)));

@@ -1,0 +1,51 @@
+"""What each module's quantisation costs in the model's result, which is not the order of their own errors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from lastbit._call.arguments import Arguments
+from lastbit._models.calls import RETURNED
+from lastbit._models.following import Pair
+from lastbit._models.search import Entry
+from lastbit._models.sides import Model
+from lastbit._models.values import distance, found, mapped
+
+
+def result_with(original: Model, arguments: Arguments, pair: Pair | None) -> torch.Tensor | None:
+    """The original's first result, if one of its calls has the error that the port's has."""
+    count = 0
+
+    def handle(path: str, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        nonlocal count
+        result = run(*args, **kwargs)
+        count += pair is not None and path == pair.original.path
+        if pair is None or (path, count) != (pair.original.path, pair.original.nth + 1):
+            return result
+        errors = {name: a.load().float() - b.load().float() for name, a, b in pair.results() if b.is_float}
+
+        def spoilt(name: str, y: torch.Tensor) -> torch.Tensor:
+            fits = name in errors and errors[name].shape == y.shape
+            return (y + errors[name].to(y.device)).to(y.dtype) if fits else y
+
+        return mapped(result, spoilt, RETURNED, states=False)
+
+    with original.kept(), original.handled_by(handle), torch.no_grad():
+        results = found(original.modules[""](*arguments.args, **arguments.kwargs))
+    return next((y.cpu() for y in results.values() if y.is_floating_point()), None)
+
+
+def of(entries: Sequence[Entry], original: Model, arguments: Callable[[], Arguments]) -> dict[Pair, float]:
+    """One run of the original for each module that a scheme excuses, or whose weights differ."""
+    pairs = [
+        entry.pair
+        for entry in entries
+        if entry.own and (entry.outcome.record.get("row") == "quantised" or "weights" in entry.outcome.kinds())
+    ]
+    if not pairs or (usual := result_with(original, arguments(), None)) is None:
+        return {}
+    results = ((pair, result_with(original, arguments(), pair)) for pair in pairs)
+    return {pair: distance(result, usual) for pair, result in results if result is not None}
