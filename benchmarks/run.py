@@ -8,6 +8,7 @@ import checks
 import explaining
 import grading
 import hunting
+import invariances
 import long_cases
 import models
 import mutants
@@ -34,6 +35,7 @@ SECTIONS = {
     "hunt": lambda options: hunting.false_alarms(options.tries, options.verbose),
     "grading": lambda options: grading.grading(options.kernelbench, options.tries, options.verbose),
     "models": lambda _: models.models(),
+    "invariance": lambda options: invariances.invariances(options.verbose),
     "kernels": lambda options: own_kernels.kernels(options.rounds, options.verbose),
     "sweep": lambda _: sweeps.supervisor(),
     "diff": lambda _: sweeps.diff(),

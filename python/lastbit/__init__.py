@@ -4,11 +4,13 @@ from lastbit import _native, ops
 from lastbit._api.check import assert_accurate, check, compare
 from lastbit._api.emulate import emulate
 from lastbit._api.explain import Explanation, Plan, explain
+from lastbit._api.invariance import invariance
 from lastbit._api.locate import locate, watch
 from lastbit._api.quantize import dequantize, quantize
 from lastbit._api.results import Finding, Metrics, Result
 from lastbit._hunt import hunt
 from lastbit._hunt.results import Fault, HuntResult
+from lastbit._invariance.results import InvarianceResult, VaryingPart
 from lastbit._models.results import ModelResult, ModuleResult
 from lastbit._record import record
 from lastbit._triton import KernelFault
@@ -20,12 +22,14 @@ __all__ = [
     "Fault",
     "Finding",
     "HuntResult",
+    "InvarianceResult",
     "KernelFault",
     "Metrics",
     "ModelResult",
     "ModuleResult",
     "Plan",
     "Result",
+    "VaryingPart",
     "assert_accurate",
     "check",
     "compare",
@@ -33,6 +37,7 @@ __all__ = [
     "emulate",
     "explain",
     "hunt",
+    "invariance",
     "locate",
     "ops",
     "quantize",

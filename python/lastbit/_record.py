@@ -82,7 +82,9 @@ def record(model: Any, folder: str | os.PathLike[str], *, weights: bool = True) 
             own = vars(module)
             earlier = own.get(ENTRY)
             own[ENTRY] = functools.partial(call, name, module, earlier or module._call_impl)
-            hooks.callback(functools.partial(own.update, {ENTRY: earlier}) if earlier else functools.partial(own.pop, ENTRY))
+            hooks.callback(
+                functools.partial(own.update, {ENTRY: earlier}) if earlier else functools.partial(own.pop, ENTRY)
+            )
         try:
             yield
         finally:

@@ -19,6 +19,7 @@ from lastbit._lowering.memory import Memory, Value
 from lastbit._lowering.no_dynamo import without_dynamo
 from lastbit._lowering.pairs import Pair, pair_of
 from lastbit._lowering.recorder import record
+from lastbit._lowering.sorts import with_stable_sorts
 from lastbit._lowering.table import COMPLEX_RULES, RULES, Rule
 from lastbit._lowering.trace import Call, Trace, Unsupported, View, each, is_whole, tensors_in
 from lastbit._native import Builder, Term
@@ -79,7 +80,7 @@ class Lowering:
         for view, term in zip((*trace.inputs, *trace.captured), terms, strict=True):
             memory.write(view, term)
         among_bits = any(call.op.overloadpacket.__name__ in BITWISE for call in trace.calls)
-        for call in with_true_kinks(needed_calls(trace)):
+        for call in with_true_kinks(with_stable_sorts(needed_calls(trace), trace)):
             if outermost:
                 limits.pause("lowering the reference")
                 self.builder.set_backward(call.backward)

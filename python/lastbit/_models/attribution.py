@@ -69,7 +69,9 @@ class Attribution:
         for name, weight in reversed(list(self.model.weights.items())):
             state = optimizer.state[weight].values() if weight in optimizer.state else ()
             tensors = tensors_in([weight, weight.grad if weight.is_leaf else None, *state])
-            self.owners |= dict.fromkeys((address(getattr(x, "_local_tensor", x)) for x in tensors), name.rpartition(".")[0])
+            self.owners |= dict.fromkeys(
+                (address(getattr(x, "_local_tensor", x)) for x in tensors), name.rpartition(".")[0]
+            )
 
     def origin(self, read: Sequence[torch.Tensor]) -> Origin:
         node = torch._C._current_autograd_node()

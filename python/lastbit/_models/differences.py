@@ -11,6 +11,7 @@ import torch
 from lastbit._adapters.torch_adapter import dtype_name
 from lastbit._models.outcome import Outcome
 from lastbit._models.replay import Replay
+from lastbit._models.results import listed
 from lastbit._models.sides import Model
 from lastbit._models.unit import ORIGINAL, PORT, Unit
 from lastbit._models.values import distance, is_same, saturated
@@ -62,10 +63,16 @@ def with_rounded_weights(unit: Unit, outcome: Outcome, own: float) -> Outcome:
         return outcome
     for label, y in usual.items():
         floor = step if y.is_floating_point() else CHANGED_CHOICES
-        if (change := typical_change(rounded[label], y)) > max(floor, TIMES_INPUT_ROUNDING * typical_change(noisy[label], y)):
+        if (change := typical_change(rounded[label], y)) > max(
+            floor, TIMES_INPUT_ROUNDING * typical_change(noisy[label], y)
+        ):
             alone = {x: distance(original_with(unit, exact | {x: w.value})[label], y) for x, w in narrowed.items()}
             worst = narrowed[max(alone, key=alone.__getitem__)]
-            effect = f"moves the result by {change:.2g} of its norm" if y.is_floating_point() else f"changes {change:.0%} of its choices"
+            effect = (
+                f"moves the result by {change:.2g} of its norm"
+                if y.is_floating_point()
+                else f"changes {change:.0%} of its choices"
+            )
             said = f"{worst.partner or worst.name} is the original's, rounded to {dtype_name(worst.value.dtype)}"
             return outcome.because("rounded_weights", "weights", f"{said}, which {effect}")
     return outcome
@@ -116,4 +123,9 @@ def with_weights(unit: Unit, outcome: Outcome, precision: str | None) -> Outcome
             outcome = outcome.because("other_weights", "weights", f"{said}, where these inputs do not reach")
         else:
             outcome = outcome.noting("weights", said)
+    for name, joint in unit.joints.items() if outcome.accuses else ():
+        if len(joint.names) > 1 and len(joint.shape) > 1:
+            order = joint.order({weight.name: weight.value for weight in unit.weights.values()})
+            parts = listed([x.removeprefix(unit.pair.original.path).strip(".") for x in order])
+            outcome = Outcome(outcome.record, [*outcome.details, f"{name} holds the rows of {parts}, in this order"])
     return outcome

@@ -109,7 +109,10 @@ def examine(
             outcome = outcome.because("other_weights", "weights", said)
     if unit.ignored:
         count = sum(int(where.sum()) for where in unit.ignored.values())
-        outcome.record["skipped"] = [*outcome.record.get("skipped", ()), f"{count} elements: their rows are all masked, or not in the port"]
+        outcome.record["skipped"] = [
+            *outcome.record.get("skipped", ()),
+            f"{count} elements: their rows are all masked, or not in the port",
+        ]
     own = unit.own_difference()
     outcome = with_rounded_weights(unit, with_weights(unit, with_overflow(unit, outcome), precision), own)
     if outcome.passes:
@@ -120,7 +123,9 @@ def examine(
 def unless_too_coarse(unit: Unit, outcome: Outcome) -> Outcome:
     """Where little is paired, most of the model is one unit."""
     owners = {name.rpartition(".")[0] for name in unit.original.parameters}
-    inside, every = (sum(x.path in owners for x in calls) for calls in (unit.calls[ORIGINAL], unit.pair.root.original.walk()))
+    inside, every = (
+        sum(x.path in owners for x in calls) for calls in (unit.calls[ORIGINAL], unit.pair.root.original.walk())
+    )
     resolution = outcome.record.get("resolution") or 0
     if outcome.passes and inside >= MANY_MODULES and 2 * inside > every and resolution > FINE_RESOLUTION:
         return Outcome.undecided(
@@ -135,7 +140,9 @@ def with_precision(trial: Trial, outcome: Outcome, grad: bool, precision: str) -
     unit, other = trial.unit, Trial(trial.unit, grad and trial.unit.can_run, precision=precision)
     judged = other.replayed() if unit.can_run else other.recorded()
     is_product = any(x.value.ndim > 1 for x in unit.weights.values()) or "quantisation" in outcome.kinds()
-    return (other, judged) if is_product or (judged.passes and judged.record["row"] != "quantised") else (trial, outcome)
+    return (
+        (other, judged) if is_product or (judged.passes and judged.record["row"] != "quantised") else (trial, outcome)
+    )
 
 
 def rerun(unit: Unit, needs_model: bool, given: dict[str, torch.Tensor] | None = None) -> list[torch.Tensor] | None:

@@ -113,6 +113,8 @@ class Following(Recording):
     def follow(self, arguments: Arguments, grad: bool) -> Pair:
         given = found((arguments.args, arguments.kwargs)).values()
         self.reads.activations |= {address(x) for x in given if x.is_floating_point() and not is_mask(x)}
+        # A weight whose cast is cached would not be read.
+        torch.clear_autocast_cache()
         with self.reads:
             root = self.run(arguments, grad)
         return self.tree(root, self.pairs[root])

@@ -44,6 +44,11 @@ class Joint:
             return rows.reshape(*self.shape[:-2], self.shape[-1], self.shape[-2]).mT.contiguous()
         return rows.reshape(self.shape)
 
+    def order(self, weights: Mapping[str, torch.Tensor]) -> list[str]:
+        """Whose rows it has, from first to last."""
+        ends = torch.tensor([len(rows_of(weights[name], self.flips[1])) for name in self.names]).cumsum(0)
+        return [self.names[nth] for nth in torch.bucketize(self.index, ends, right=True).unique_consecutive().tolist()]
+
 
 def joint_of(own: torch.Tensor, originals: Mapping[str, torch.Tensor]) -> Joint | None:
     """None if it has none of their rows."""
@@ -82,7 +87,9 @@ def joints_of(ours: Mapping[str, torch.Tensor], originals: Mapping[str, torch.Te
     return joints
 
 
-def absent(name: str, weight: torch.Tensor, ours: Mapping[str, torch.Tensor], joints: Mapping[str, Joint]) -> torch.Tensor:
+def absent(
+    name: str, weight: torch.Tensor, ours: Mapping[str, torch.Tensor], joints: Mapping[str, Joint]
+) -> torch.Tensor:
     """For each element of one of the original's weights, whether its row is in none of the port's."""
     lacks = torch.ones(weight.shape, dtype=torch.bool)
     for own, joint in joints.items():

@@ -81,7 +81,10 @@ class Trial:
             # Its code does not work in the port's dtypes. Then any step may be rounded to the narrowest of those.
             dtypes = [x.value.dtype for x in unit.inputs.values()] + [unit.dtype_of(y) for y in unit.outputs.values()]
             narrowest = min((x for x in dtypes if x.is_floating_point and x.itemsize > 1), key=lambda x: x.itemsize)
-            self.reference, self.precision = replace(self.reference, keeps_dtypes=True), precision or dtype_name(narrowest)
+            self.reference, self.precision = (
+                replace(self.reference, keeps_dtypes=True),
+                precision or dtype_name(narrowest),
+            )
             self.problem = self.posed()
 
     def posed(self) -> Problem:

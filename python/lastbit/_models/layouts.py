@@ -109,7 +109,9 @@ class Layouts:
 
         def load() -> torch.Tensor:
             values = [x.load() for x in steps]
-            return rows.placed(values, saturated(theirs.load(), values[0].dtype) if fills else torch.zeros(theirs.shape))
+            return rows.placed(
+                values, saturated(theirs.load(), values[0].dtype) if fills else torch.zeros(theirs.shape)
+            )
 
         made = replace(steps[0], shape=theirs.shape, load=load, laid=Laid(rows, tuple(steps)))
         return self.derived.setdefault((*steps, rows, theirs.shape, fills), made)

@@ -113,7 +113,11 @@ class Comparison:
             tuple(x for x in by_path(run) if x not in own) for run, own in zip(self.runs, paired, strict=True)
         )
         unreached = Unreached(self.weights, request.selection)
-        if root in search.entries and search.entries[root].outcome.passes and (why := result_obstacle(root) or unreached.obstacle()):
+        if (
+            root in search.entries
+            and search.entries[root].outcome.passes
+            and (why := result_obstacle(root) or unreached.obstacle())
+        ):
             search.entries[root].outcome = Outcome.undecided(why)
         others = [self.other_part(path, outcome) for path, outcome in unreached.faults(request.precision)]
         notes = [*self.notes(root, ours, theirs), *caveats(entries), *unreached.notes()]
@@ -122,7 +126,9 @@ class Comparison:
         is_parallel = isinstance(self.port, Model) and self.port.is_parallel
         may_differentiate = not (is_parallel and parallel.name_faults(entries))
         if grad and may_differentiate and isinstance(self.port, Model) and parallel.has_ranks(self.port):
-            given = [inputs_for(x, y, arguments, True) for x, y in ((self.port, self.original), (self.original, self.port))]
+            given = [
+                inputs_for(x, y, arguments, True) for x, y in ((self.port, self.original), (self.original, self.port))
+            ]
             backward = reductions.Reductions(self.port, self.weights, root, given)
             found = [(path, outcome) for path, outcome in backward.outcomes() if path in request.selection]
             # A module's own wrong gradient explains those of the weights before it.
@@ -131,17 +137,25 @@ class Comparison:
                 notes += backward.notes
         if is_parallel:
             notes.append("Modules that work with other ranks were judged on their recorded run, without probes.")
-        ranked = costs.of(entries, self.original, lambda: inputs_for(self.original, self.port, arguments, False)) if request.precision or self.port.quantised else {}
+        ranked = (
+            costs.of(entries, self.original, lambda: inputs_for(self.original, self.port, arguments, False))
+            if request.precision or self.port.quantised
+            else {}
+        )
         parts = [replace(self.part(entry), cost=ranked.get(entry.pair)) for entry in entries]
         names = (side.kinds.get("") or "the dump" for side in (self.port, self.original))
-        return ModelResult((*parts, *others), (ours, theirs), tuple(notes), _subject=" against ".join(dict.fromkeys(names)))
+        return ModelResult(
+            (*parts, *others), (ours, theirs), tuple(notes), _subject=" against ".join(dict.fromkeys(names))
+        )
 
     def other_part(self, path: str, outcome: Outcome, phase: str = "forward") -> ModuleResult:
         """For a verdict that no pair of calls gave."""
         calls, end = self.partners.called[0].get(path, []), self.runs[0].end
         source = self.port.definition(path) if isinstance(self.port, Model) and path in self.port.modules else ""
         source = source or next((call.source for call in calls), "")
-        return ModuleResult(path, self.port.kinds.get(path, ""), outcome, source=source or None, phase=phase, _place=(end, end, 1))
+        return ModuleResult(
+            path, self.port.kinds.get(path, ""), outcome, source=source or None, phase=phase, _place=(end, end, 1)
+        )
 
     def free_call(self, pair: Pair) -> Call | None:
         """The original's call in its own run."""

@@ -78,7 +78,11 @@ class RankRecording(Recording):
             stack.enter_context(Collectives(note))
             root = super().run(arguments, grad)
         # FSDP may compute with narrower copies of its weights.
-        cast = {id(x): x.detach().to(dtypes.get(name, x.dtype)).requires_grad_(x.requires_grad) for name, x in model.weights.items() if name in dtypes}
+        cast = {
+            id(x): x.detach().to(dtypes.get(name, x.dtype)).requires_grad_(x.requires_grad)
+            for name, x in model.weights.items()
+            if name in dtypes
+        }
         model.weights = {name: cast.get(id(x), x) for name, x in model.weights.items()}
         vars(model).pop("dtype", None)
         for call in root.walk():

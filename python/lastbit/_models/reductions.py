@@ -51,7 +51,13 @@ class Gradient:
 
 class Reductions:
     def __init__(self, port: Model, weights: Weights, root: Pair, arguments: Sequence[Arguments]) -> None:
-        self.port, self.original, self.weights, self.root, self.arguments = port, weights.original, weights, root, arguments
+        self.port, self.original, self.weights, self.root, self.arguments = (
+            port,
+            weights.original,
+            weights,
+            root,
+            arguments,
+        )
         self.notes: list[str] = []
         # The calls that are made once, and whose first input has a partner of its shape.
         counts = [{path: len(calls) for path, calls in called.items()} for called in weights.partners.called]
@@ -59,8 +65,13 @@ class Reductions:
 
     def upstream(self) -> dict[str, torch.Tensor]:
         """The same on ranks that share their inputs, as those of tensor parallelism must. Those of DDP need not."""
-        given = (on_host(x).double().numpy().tobytes() for x in found(self.arguments[1].args + (self.arguments[1].kwargs,)).values())
-        seed = zlib.crc32(b"".join(given)) + sum(dist.get_rank(x.process_group) for x in self.port.modules.values() if is_ddp(x))
+        given = (
+            on_host(x).double().numpy().tobytes()
+            for x in found(self.arguments[1].args + (self.arguments[1].kwargs,)).values()
+        )
+        seed = zlib.crc32(b"".join(given)) + sum(
+            dist.get_rank(x.process_group) for x in self.port.modules.values() if is_ddp(x)
+        )
         generator, is_token, upstream = torch.Generator().manual_seed(seed), padding_mask(self.root.original.inputs), {}
         for name, ours, theirs in self.root.results():
             if theirs.is_float and theirs.requires_grad and INSIDE not in name and not ours.is_derived:
@@ -92,7 +103,11 @@ class Reductions:
 
         with model.handled_by(handle), torch.enable_grad():
             results = found(model.modules[""](*arguments.args, **arguments.kwargs), RETURNED)
-            outputs = [(y.full_tensor() if hasattr(y, "full_tensor") else y, g) for name, g in upstream.items() for y in [results[name]]]
+            outputs = [
+                (y.full_tensor() if hasattr(y, "full_tensor") else y, g)
+                for name, g in upstream.items()
+                for y in [results[name]]
+            ]
             torch.autograd.backward([y for y, _ in outputs], [g.to(y) for y, g in outputs])
         return {path: on_host(x) for path, x in gradients.items()}
 
@@ -113,19 +128,32 @@ class Reductions:
                     x.grad = None
                 own = {self.root.outputs[name]: g for name, g in upstream.items()}
                 inputs = self.backward(port, self.arguments[0], own, [x.port.path for x in self.pairs])
-                return {name: torch.zeros(x.shape) if x.grad is None else on_host(x.grad).clone() for name, x in trained.items()}, inputs
+                return {
+                    name: torch.zeros(x.shape) if x.grad is None else on_host(x.grad).clone()
+                    for name, x in trained.items()
+                }, inputs
             finally:
                 port.reshard()
                 for name, (gradient, values) in earlier.items():
                     trained[name].grad = gradient if gradient is None else gradient.copy_(values)
 
-    def of_original(self, upstream: Mapping[str, torch.Tensor], is_wide: bool) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+    def of_original(
+        self, upstream: Mapping[str, torch.Tensor], is_wide: bool
+    ) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
         """With the port's rounded weights: in float64, or as the port computes."""
         original, copies = self.original, {}
         for name, x in original.weights.items():
             partner = self.weights.namesake(name)
-            dtype = self.port.weights[partner].dtype if partner else self.port.dtype if name in original.parameters else x.dtype
-            value = self.weights.expected(name, dtype).to(original.device, torch.float64 if is_wide and x.is_floating_point() else None, copy=True)
+            dtype = (
+                self.port.weights[partner].dtype
+                if partner
+                else self.port.dtype
+                if name in original.parameters
+                else x.dtype
+            )
+            value = self.weights.expected(name, dtype).to(
+                original.device, torch.float64 if is_wide and x.is_floating_point() else None, copy=True
+            )
             copies.setdefault(id(x), value.requires_grad_(name in original.parameters and x.is_floating_point()))
         held = {name: copies[id(x)] for name, x in original.weights.items()}
 
@@ -139,7 +167,11 @@ class Reductions:
         autocast = None if is_wide else self.root.port.autocast or next((x.port.autocast for x in self.pairs), None)
         with original.kept(), original.holding(held), original.under(autocast, original.device):
             inputs = self.backward(original, arguments, upstream, [x.original.path for x in self.pairs])
-        gradients = {name: on_host(torch.zeros_like(x) if x.grad is None else x.grad).double() for name, x in held.items() if x.requires_grad}
+        gradients = {
+            name: on_host(torch.zeros_like(x) if x.grad is None else x.grad).double()
+            for name, x in held.items()
+            if x.requires_grad
+        }
         return gradients, inputs
 
     def averaged(self, gradients: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -173,7 +205,9 @@ class Reductions:
         weights, inputs = self.of_port(upstream)
         if not self.port.is_parallel:
             return None
-        (truths, true_inputs), (narrow, narrow_inputs) = (self.of_original(upstream, is_wide) for is_wide in (True, False))
+        (truths, true_inputs), (narrow, narrow_inputs) = (
+            self.of_original(upstream, is_wide) for is_wide in (True, False)
+        )
         truths, narrow = self.averaged(truths), self.averaged(narrow)
         step, called = torch.finfo(self.port.dtype or torch.float32).eps, self.weights.partners.called[0]
 
@@ -193,9 +227,13 @@ class Reductions:
         for pair in self.pairs:
             own, truth = inputs.get(pair.port.path), true_inputs.get(pair.original.path)
             if own is not None and truth is not None and own.shape == truth.shape and not pair.has_other_layout:
-                gradients.append(gradient("its input", pair.port.path, own, truth.double(), narrow_inputs[pair.original.path]))
+                gradients.append(
+                    gradient("its input", pair.port.path, own, truth.double(), narrow_inputs[pair.original.path])
+                )
         if lone:
-            self.notes.append(f"The gradients of these weights were not judged, since the original has no such rows: {listed(lone)}.")
+            self.notes.append(
+                f"The gradients of these weights were not judged, since the original has no such rows: {listed(lone)}."
+            )
         return sorted(gradients, key=lambda x: -x.moment)
 
     def outcomes(self) -> Iterator[tuple[str, Outcome]]:
@@ -226,10 +264,17 @@ class Reductions:
         weights = [x for x in gradients if x.is_weight and x.truth.any()]
         noisy = [x.name for x in weights if x.noise > TOO_NOISY * float(x.truth.norm())]
         if not groups and 2 * len(noisy) >= len(weights):
-            yield "", Outcome.undecided("rounding moves most gradients so far that a wrong reduction could pass: use float32")
+            yield (
+                "",
+                Outcome.undecided(
+                    "rounding moves most gradients so far that a wrong reduction could pass: use float32"
+                ),
+            )
         elif not groups:
             said = f"after their reduction, the gradients of {len(weights) - len(noisy)} weights are the single model's"
-            self.notes += [f"Too noisy to judge after their reduction: the gradients of {listed(noisy)}."] if noisy else []
+            self.notes += (
+                [f"Too noisy to judge after their reduction: the gradients of {listed(noisy)}."] if noisy else []
+            )
             yield "", Outcome.plain("same_reduction", said)
 
     def of_weights(self, groups: Mapping[str | None, list[Gradient]]) -> Iterator[tuple[str, Outcome]]:
@@ -246,4 +291,6 @@ class Reductions:
             said = f"off by up to {size:.2g} of its norm, {worst.error / (worst.noise or 1e-300):.0f} times what rounding does to the single model's"
             if worst.error <= BEYOND * worst.noise:
                 return Outcome.undecided(f"{names} is {said}")
-        return Outcome.plain("other_reduction", f"{names} is {said}{more}").noting("reduction", f"{names} is {said}{more}")
+        return Outcome.plain("other_reduction", f"{names} is {said}{more}").noting(
+            "reduction", f"{names} is {said}{more}"
+        )

@@ -105,7 +105,9 @@ class Run:
         tensors = found(result, RETURNED) | {name + AFTER: x for name, x in found(arguments).items()}
         # The next step may use the same memory.
         is_last = call is steps_of(self.unit.pair, self.side)[-1]
-        self.tensors[call] = tensors if is_last else {k: x.clone() for k, x in tensors.items() if INSIDE not in k and k in call.outputs}
+        self.tensors[call] = (
+            tensors if is_last else {k: x.clone() for k, x in tensors.items() if INSIDE not in k and k in call.outputs}
+        )
         return result
 
     def visit(self, call: Call, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -115,7 +117,9 @@ class Run:
             stored = call.inputs.get(name)
             return self.value(OWN, name, stored, PORT) if stored and stored in self.unit.bound[PORT] else tensor
 
-        return self.step(call, run, mapped(named(self.model.names[call.path], args, kwargs), own, states=False), len(args))
+        return self.step(
+            call, run, mapped(named(self.model.names[call.path], args, kwargs), own, states=False), len(args)
+        )
 
     def assembled(self, output: Output, stored: Stored) -> Any:
         """What this run has for a recorded output, or for a term of one, in the original's layout."""
@@ -158,7 +162,9 @@ class Run:
         """What the function has in place of a recorded tensor."""
         bound = self.unit.bound[side]
         if (labels := bound.get((call, name), bound.get(stored))) is not None and stored not in self.replay.others:
-            first, *others = (self.in_own_dtype(self.given[x], stored.dtype if side == self.side else None) for x in labels)
+            first, *others = (
+                self.in_own_dtype(self.given[x], stored.dtype if side == self.side else None) for x in labels
+            )
             if side == PORT and stored in self.unit.layouts:
                 rows, step = self.unit.layouts[stored]
                 with _disable_current_modes():

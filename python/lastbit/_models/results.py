@@ -81,7 +81,11 @@ class ModuleResult:
     def __repr__(self) -> str:
         about = [self.kind, self.original not in (None, self.path) and f"paired with {self.original}"]
         kind = f" ({', '.join(x for x in about if x)})" if any(about) else ""
-        lines = [*([f"at {self.source}"] if self.source else []), *self._outcome.details]
+        details = [
+            re.sub(r"^at ", "in the original, at ", x) if self.original is not None else x
+            for x in self._outcome.details
+        ]
+        lines = [*([f"at {self.source}"] if self.source else []), *details]
         return "\n  ".join([f"{self._name()}{kind} is {self.verdict}: {self.reason}", *lines]).replace(
             " is error: it ", " ", 1
         )
@@ -171,9 +175,13 @@ class ModelResult:
                 lines.append(f"Also {what}: {listed(list(dict.fromkeys(part._name() for part in rest)), '; ')}.")
         for fault in self.faults:
             if paths := list(dict.fromkeys(part.path for part in self.parts if part.repeats == fault.path)):
-                lines.append(f"The fault of {fault._name()} repeats in {listed(paths)}: look in the class, and in what all of them get.")
+                lines.append(
+                    f"The fault of {fault._name()} repeats in {listed(paths)}: look in the class, and in what all of them get."
+                )
         if self.ranking:
-            lines.append("What quantisation costs, as a share of the norm: in the model's result, and in the module's own.")
+            lines.append(
+                "What quantisation costs, as a share of the norm: in the model's result, and in the module's own."
+            )
             lines += [f"  {part.cost:8.2g} {part.own:8.2g}  {part._name()}" for part in self.ranking[:MOST_LISTED]]
         text = "\n".join([*lines, *([] if self.faults else self._differences()), *self.notes])
         return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
@@ -195,7 +203,9 @@ class ModelResult:
         for nth, part in enumerate((*self.faults, *(x for x in self.parts if id(x) not in faults))):
             seen[name := part._name()] += 1
             record = record_of(part, name if seen[name] == 1 else f"{name}~{seen[name]}", nth + 1)
-            record["module"]["notes"] = [] if nth else [*([f"The model is {self._subject}."] if self._subject else []), *self.notes]
+            record["module"]["notes"] = (
+                [] if nth else [*([f"The model is {self._subject}."] if self._subject else []), *self.notes]
+            )
             records.append({**record, "run": run})
             if part._case is not None:
                 cases.append((records[-1], part._case))

@@ -152,7 +152,9 @@ class Search:
             groups[place_of(pair.port.path), self.weights.port.kinds.get(pair.port.path)].append(entry)
         for group in groups.values():
             first, *others = [entry for entry in group if entry.outcome.accuses] or [None]
-            is_other = any(x.pair.has_other_layout or other_arguments(x.pair) or x.pair.port.is_distributed for x in group)
+            is_other = any(
+                x.pair.has_other_layout or other_arguments(x.pair) or x.pair.port.is_distributed for x in group
+            )
             # The first layer often has a way of its own, as with a carried residual.
             if first is not None and is_other and all(x.outcome.accuses for x in group[1:]):
                 for entry in (x for x in others if x is not None and x.is_backward == first.is_backward):

@@ -30,13 +30,19 @@ def in_float64(call: Operation, tensors: Sequence[torch.Tensor]) -> list[torch.T
 
 def underflow(call: Operation, results: Sequence[torch.Tensor]) -> Outcome | None:
     """For a call of the backward pass. One that overwrites its input cannot be asked."""
-    narrow = [nth for nth, y in enumerate(results) if y.dtype == torch.float16 and y.numel() and y.layout == torch.strided]
+    narrow = [
+        nth for nth, y in enumerate(results) if y.dtype == torch.float16 and y.numel() and y.layout == torch.strided
+    ]
     small = [nth for nth in narrow if float(results[nth].float().square().mean()) < SMALL_GRADIENT**2]
     if not small or call.lost or call.is_random or (truths := in_float64(call, call.tensors)) is None:
         return None
     for own, truth in ((results[nth].cpu(), truths[nth]) for nth in small):
         # A sum that cancels is small for another reason, and its error is not that of one rounding.
-        if truth.any() and LOST_TO_UNDERFLOW < (lost := distance(truth.half(), truth)) and distance(own, truth) < 2 * lost:
+        if (
+            truth.any()
+            and LOST_TO_UNDERFLOW < (lost := distance(truth.half(), truth))
+            and distance(own, truth) < 2 * lost
+        ):
             share = float(((own == 0) & (truth != 0)).sum() / (truth != 0).sum())
             size = float(truth.abs().max())
             return fault(
@@ -86,7 +92,9 @@ class Updates:
     def is_update(self, call: Operation, origin: Origin) -> bool:
         if origin.phase == "optimizer":
             for account in filter(None, (self.of(x) for x in call.read if not any(x is y for y in call.written))):
-                account.is_compensated = account.worst is not None and call.name.startswith(("sub", "add", "_foreach_sub"))
+                account.is_compensated = account.worst is not None and call.name.startswith(
+                    ("sub", "add", "_foreach_sub")
+                )
         return not call.is_random and any(map(self.of, call.written))
 
     def note(self, call: Operation, origin: Origin, inputs: Sequence[torch.Tensor]) -> None:
@@ -98,7 +106,11 @@ class Updates:
                 continue
             step, moved = (truth - earlier.cpu()).abs(), (now != earlier).cpu()
             lost = float(step[~moved].sum())
-            account.meant, account.lost, account.is_compensated = account.meant + float(step.sum()), account.lost + lost, False
+            account.meant, account.lost, account.is_compensated = (
+                account.meant + float(step.sum()),
+                account.lost + lost,
+                False,
+            )
             is_first = account.moved is None or account.pushed is None or account.moved.shape != moved.shape
             account.pushed = step > 0 if is_first else account.pushed | (step > 0)  # type: ignore[operator]
             account.moved = moved if is_first else account.moved | moved  # type: ignore[operator]

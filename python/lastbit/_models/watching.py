@@ -46,7 +46,12 @@ def is_composite(op: Any, device: str) -> bool:
 
 def has_values(tensor: torch.Tensor) -> bool:
     """Not if it is only a shape, or if its memory has been freed, as FSDP frees that of whole weights."""
-    is_freed = tensor.layout == torch.strided and tensor.numel() > 0 and not tensor._is_zerotensor() and not tensor.untyped_storage().nbytes()
+    is_freed = (
+        tensor.layout == torch.strided
+        and tensor.numel() > 0
+        and not tensor._is_zerotensor()
+        and not tensor.untyped_storage().nbytes()
+    )
     return not (tensor.is_meta or is_freed)
 
 
@@ -86,7 +91,12 @@ class Watcher(Interceptor):
         if name == UPDATE_SCALE:
             self.end_scaled_step()
         is_outside = op.namespace == "profiler" or is_collective(op) or name == UPDATE_SCALE
-        if traits(op).is_view or name.startswith((*ALLOCATIONS, *COPIES)) or is_outside or not all(map(has_values, tensors_in(args))):
+        if (
+            traits(op).is_view
+            or name.startswith((*ALLOCATIONS, *COPIES))
+            or is_outside
+            or not all(map(has_values, tensors_in(args)))
+        ):
             # Its backward pass may compute.
             self.attribution.origin(())
             return op(*args, **kwargs)
@@ -119,7 +129,12 @@ class Watcher(Interceptor):
     def end_scaled_step(self) -> None:
         """A scaled gradient that overflows is how a loss scaler finds its scale. It then skips the step."""
         breakages = [part for part in self.parts if part._is_breakage]
-        if self.is_skipping and breakages and breakages[0].phase == "backward" and "overflow" in breakages[0]._outcome.kinds():
+        if (
+            self.is_skipping
+            and breakages
+            and breakages[0].phase == "backward"
+            and "overflow" in breakages[0]._outcome.kinds()
+        ):
             self.parts = [part for part in self.parts if not part._is_breakage]
             self.seen -= self.broken
             self.has_broken, self.skipped = False, self.skipped + 1
@@ -182,7 +197,13 @@ class Watcher(Interceptor):
         self.parts.append(part)
 
     def notes(self) -> Iterator[str]:
-        if any(x.verdict == "lossy" and not x._is_breakage and "float16" in x._tensor[0] and "underflow" not in x._outcome.kinds() for x in self.parts):
+        if any(
+            x.verdict == "lossy"
+            and not x._is_breakage
+            and "float16" in x._tensor[0]
+            and "underflow" not in x._outcome.kinds()
+            for x in self.parts
+        ):
             yield "A 16-bit kernel of the framework loses digits. Float32 weights under autocast often avoid that."
         if self.underflows > 1:
             yield f"The gradients of {self.underflows - 1} more calls underflow."
@@ -205,6 +226,10 @@ def watching(module: Any, result: ModelResult) -> Iterator[None]:
     finally:
         for op, origin, outcome in watcher.updates.faults():
             place = len(watcher.parts), len(watcher.parts), 0
-            watcher.parts.append(ModuleResult(origin.path, model.kinds[origin.path], outcome, None, op, origin.source, origin.phase, _place=place))
+            watcher.parts.append(
+                ModuleResult(
+                    origin.path, model.kinds[origin.path], outcome, None, op, origin.source, origin.phase, _place=place
+                )
+            )
         result._subject = model.kinds[""]
         result.parts, result.notes = tuple(watcher.parts), (*notes, *watcher.notes())

@@ -184,7 +184,9 @@ class Weights:
                 said = f"{partner} is the original's, rounded to {dtype_name(dtype)}"
                 return Weight(name, value, partner, difference=said, is_rounded=True)
         missing = own != value if own.shape == value.shape else None
-        return Weight(name, value, partner, difference=f"{partner} {self.difference(name, own, value)}", missing=missing)
+        return Weight(
+            name, value, partner, difference=f"{partner} {self.difference(name, own, value)}", missing=missing
+        )
 
     def difference(self, name: str, own: torch.Tensor, value: torch.Tensor) -> str:
         alike = (x for x, weight in self.original.weights.items() if weight.numel() == own.numel() and x != name)

@@ -1,0 +1,243 @@
+"""Searches for the batches in which a row of one function gets other bits than it does alone."""
+
+from __future__ import annotations
+
+import time
+import zlib
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import torch
+
+from lastbit._invariance import triggers
+from lastbit._invariance.batches import Batched, Rows, bits, chosen, count, differing, joined, scaled
+from lastbit._invariance.leaks import changes, is_leak, step_of
+
+# Batches grow to this size, or until they have this many elements. They reach the third many tokens at any cost.
+LARGEST, MAX_ELEMENTS, LEAST_TOKENS = 4097, 1 << 23, 257
+# The search costs about this many calls of the largest size.
+CALLS_OF_LARGEST = 40
+# Up to here every size is tried, as time allows.
+DENSE = 64
+# In 16 bits, another order of a sum may change one row in thousands. So for wide and for narrow results: how many
+# rows each size gets in a round, and how many rows all rounds draw.
+ROWS_PER_SIZE, ROWS_DRAWN = (32, 256), (256, 1 << 14)
+MAX_WITNESSES, MAX_BISECTIONS = 8, 64
+# What a row's neighbours are multiplied by. A leak grows with them, and rounding does not.
+NEIGHBOUR_SCALES = (1.0, 2.0**10, 2.0**-10)
+
+
+@dataclass(frozen=True)
+class Variance:
+    """A way in which bits change."""
+
+    trigger: str
+    is_leak: bool
+    # The largest change of a row, as a share of its norm.
+    size: float
+    # The sizes at which the bits change again.
+    thresholds: tuple[int, ...] = ()
+    # A batch, and the place in it of a row that shows it.
+    witness: tuple[Rows, int] | None = None
+
+
+class Study:
+    def __init__(self, batched: Batched, label: str, seconds: float, max_batch: int | None, tokens: int = 1) -> None:
+        """`label` names the size of the batch. Each row has so many `tokens`."""
+        self.batched, self.label, self.seconds, self.tokens = batched, label, seconds, tokens
+        self.start, self.generator = time.monotonic(), torch.Generator().manual_seed(0)
+        # How long a call takes, for each size that is accepted.
+        self.times: dict[int, float] = {}
+        self.is_narrow = False
+        self.grow(max_batch)
+        self.witnesses: list[Rows] = []
+        # For each size, each witness's bits, with a batch and a place that give them.
+        self.seen: dict[int, dict[tuple[int, Hashable], tuple[torch.Tensor, int, Rows]]] = {}
+        self.rows_compared = 0
+        # The sizes at which some row had other bits than in the largest batch.
+        self.odd_sizes: list[int] = []
+
+    def has_time(self, share: float = 1.0) -> bool:
+        return time.monotonic() - self.start < share * self.seconds
+
+    def grow(self, max_batch: int | None) -> None:
+        largest, row = max_batch or LARGEST, 0
+        for size in sorted({*triggers.sparse_sizes(largest), min(self.batched.size, largest)}):
+            is_needed = max_batch or size <= max(3, self.batched.size) or size & (size - 1) != 0
+            last = max(self.times, default=0)
+            is_slow = last * self.tokens >= LEAST_TOKENS and 2 * CALLS_OF_LARGEST * self.times[last] > self.seconds
+            if not is_needed and (
+                is_slow or size * row > MAX_ELEMENTS * (2 if last * self.tokens < LEAST_TOKENS else 1)
+            ):
+                break
+            rows, start = chosen(self.batched.rows, torch.arange(size) % self.batched.size), time.monotonic()
+            if (results := self.batched(rows)) is not None:
+                self.times[size], self.is_narrow = time.monotonic() - start, step_of(rows, results) > 1e-6
+                row = sum(x[0].numel() for x in (*rows.values(), *results.values()))
+
+    @property
+    def alone(self) -> int:
+        """The smallest size. A row is alone in a batch of that many copies of it."""
+        return min(self.times)
+
+    def variances(self) -> list[Variance]:
+        if not self.times:
+            return []
+        if (variance := self.repeated()) is not None:
+            return [variance]
+        neighbours = self.with_other_neighbours()
+        if neighbours is not None and neighbours.is_leak:
+            return [neighbours]
+        candidates = self.candidates()
+        self.odd_sizes = list(candidates)
+        self.choose_witnesses(candidates)
+        return [x for x in (self.by_size() if self.witnesses else None, neighbours) if x is not None]
+
+    def small_batch(self) -> Rows:
+        size = max(n for n in self.times if n <= max(self.alone, 2, min(64 // self.tokens + 1, 33)))
+        return self.batched.drawn(size, self.generator)
+
+    def variance(self, trigger: str, rows: Rows, first: Rows, second: Rows) -> Variance | None:
+        """If two results for the same rows differ."""
+        if not (where := differing(first, second)).any():
+            return None
+        place = int(changes(first, second).where(where, -1).argmax())
+        return Variance(trigger, *is_leak(self.batched, rows, place, self.alone), witness=(rows, place))
+
+    def repeated(self) -> Variance | None:
+        rows = self.small_batch()
+        first, second = self.batched(rows), self.batched(rows)
+        if first is None or second is None or not differing(first, second).any():
+            return None
+        size = float(changes(first, second).max())
+        return Variance("it is called again on the same inputs", size > max(16 * step_of(first), 1e-4), size)
+
+    def with_other_neighbours(self) -> Variance | None:
+        """Every second row stays, at a small size and at the largest."""
+        found = []
+        for rows in (self.small_batch(), self.batched.drawn(max(self.times), self.generator)):
+            usual, size = self.batched(rows), count(rows)
+            is_small = not found
+            found.append(None)
+            for nth, scale in (
+                enumerate(NEIGHBOUR_SCALES if is_small else NEIGHBOUR_SCALES[1:2]) if usual and size > 1 else ()
+            ):
+                stays = torch.arange(size) % 2 == (nth + size + 1) % 2
+                others = chosen(self.batched.drawn(size + self.batched.size + 1, self.generator), slice(-size, None))
+                others |= {
+                    name: scaled(others[name], scale if others[name].dtype != torch.float16 else scale**0.4)
+                    for name in self.batched.floats
+                }
+                for name, x in others.items():
+                    x[stays] = rows[name][stays]
+                if usual is not None and (results := self.batched(others)) is not None:
+                    results = {
+                        name: torch.where(stays.view(-1, *[1] * (y.ndim - 1)).to(y.device), y, usual[name])
+                        for name, y in results.items()
+                    }
+                    found.append(self.variance("the other rows' values change", others, results, usual))
+        return max(filter(None, found), key=lambda x: (x.is_leak, x.size), default=None)
+
+    def candidates(self) -> dict[int, list[tuple[float, Rows]]]:
+        """For each size, rows that get other bits there than in the largest batch, with the size of the change."""
+        largest, found = max(self.times), dict[int, list[tuple[float, Rows]]]()
+        dense = [n for n in range(self.alone, min(DENSE, largest)) if n not in self.times]
+        for nth in range(1 + max(ROWS_DRAWN[self.is_narrow] // max(largest, 256), 1)):
+            pool = self.batched.drawn(largest + nth * self.batched.size, self.generator)
+            pool = chosen(pool, slice(-largest, None))
+            if (usual := self.batched(pool)) is None:
+                continue
+            for size in (*self.times, *(dense if nth < 3 else ())):
+                if (nth or size in dense) and not self.has_time(0.6):
+                    return found
+                wanted = max(size, ROWS_PER_SIZE[self.is_narrow] if nth and size not in dense else 4)
+                order = torch.randperm(largest, generator=self.generator)
+                for index in order[: min(-(-wanted // size), largest // size) * size].split(size):
+                    if (results := self.batched(chosen(pool, index))) is None:
+                        break
+                    self.rows_compared += size
+                    if len(where := differing(results, chosen(usual, index)).nonzero()[:256, 0]):
+                        sizes = changes(chosen(results, where), chosen(usual, index[where]))
+                        worst = [
+                            (float(sizes[n]), chosen(pool, index[where[n, None]]))
+                            for n in sizes.argsort(descending=True)[:2]
+                        ]
+                        found[size] = sorted([*found.get(size, ()), *worst], key=lambda x: -x[0])[:2]
+            if found and nth:
+                break
+        return found
+
+    def choose_witnesses(self, candidates: dict[int, list[tuple[float, Rows]]]) -> None:
+        """The rows that change most, and more for each size at which those do not show the change."""
+        ranked = sorted((x for own in candidates.values() for x in own), key=lambda x: -x[0])
+        is_cheap = 4 * CALLS_OF_LARGEST * max(self.times.values()) < self.seconds
+        for _, row in ranked:
+            is_new = all(differing(row, other).any() for other in self.witnesses)
+            self.witnesses += [row] if is_new and len(self.witnesses) < (4 if is_cheap else 2) else []
+        for size, own in candidates.items():
+            shown = self.signature(size)
+            is_hidden = (
+                shown is not None and len(shown) == len(self.witnesses) and shown == self.signature(max(self.times))
+            )
+            if is_hidden and len(self.witnesses) < MAX_WITNESSES:
+                self.witnesses.append(own[0][1])
+                self.seen.clear()
+
+    def signature(self, size: int) -> frozenset[Hashable] | None:
+        """Each result that a witness has in batches of one size, which are full of witnesses. None if refused."""
+        if size not in self.seen:
+            pool, number, own = joined(*self.witnesses), len(self.witnesses), {}
+            for shift in range(number):
+                index = (torch.arange(size) + shift) % number if size > self.alone else torch.full((size,), shift)
+                if (results := self.batched(chosen(pool, index))) is None:
+                    return None
+                # Most places repeat the bits of a witness's first one.
+                firsts = torch.arange(size) % (number if size > self.alone else 1)
+                others = differing(results, chosen(results, firsts)).nonzero()[:, 0].tolist()
+                for place in {*range(min(size, number)), *others[:DENSE], *others[-DENSE:]}:
+                    row = chosen(results, slice(place, place + 1))
+                    key = int(index[place]), tuple(zlib.crc32(bits(y).cpu().numpy().data) for y in row.values())
+                    own.setdefault(key, (index, place, row))
+            self.seen[size] = own
+        return frozenset(self.seen[size])
+
+    def by_size(self) -> Variance | None:
+        sizes = [*self.times, *self.odd_sizes, *range(self.alone, min(DENSE, max(self.times)))]
+        known: dict[int, frozenset[Hashable] | None] = {}
+        for size in dict.fromkeys(sizes):
+            if size in self.times or size in self.odd_sizes or self.has_time(0.8):
+                known[size] = self.signature(size)
+        for _ in range(MAX_BISECTIONS):
+            accepted = {n: x for n, x in known.items() if x is not None}
+            if (size := next((n for n in triggers.between(accepted) if n not in known), 0)) == 0:
+                break
+            known[size] = self.signature(size)
+            if len(triggers.edges(accepted)) > MAX_WITNESSES and not self.has_time():
+                break
+        accepted = {n: x for n, x in sorted(known.items()) if x is not None}
+        if self.alone not in accepted:
+            return None
+        usual = {key[0]: row for key, (_, _, row) in self.seen[self.alone].items()}
+        moved = {
+            n: max(
+                (
+                    (float(changes(row, usual[key[0]])), place, index)
+                    for key, (index, place, row) in self.seen[n].items()
+                    if key not in accepted[self.alone]
+                ),
+                key=lambda x: x[0],
+            )
+            for n, own in accepted.items()
+            if own - accepted[self.alone]
+        }
+        if not moved:
+            return None
+        pool, (_, place, index) = joined(*self.witnesses), max(moved.values(), key=lambda x: x[0])
+        leaks, size = is_leak(self.batched, chosen(pool, index), place, self.alone)
+        # Where some sizes are wrong, those that only round another way are not the trigger.
+        fails = {n: n in moved and (not leaks or moved[n][0] > size / 64) for n in accepted}
+        _, place, index = moved[min(n for n in fails if fails[n])]
+        trigger = f"{self.label} {triggers.words(fails)}"
+        if all(len(accepted[n]) > len(self.witnesses) for n in fails if fails[n]):
+            trigger += ", at some positions of the row"
+        return Variance(trigger, leaks, size, triggers.edges(accepted), (chosen(pool, index), place))
