@@ -25,15 +25,17 @@ PADDINGS = (1, 7, 32)
 DECODED = 4
 
 
-def is_language_model(function: Any, names: Sequence[str]) -> bool:
-    """Whether it is a causal model of Hugging Face that gets nothing but tokens."""
+def cache_argument(function: Any, names: Sequence[str]) -> str | None:
+    """Of a causal model of Hugging Face that gets nothing but tokens. Releases have other names for it."""
     config = getattr(function, "config", None)
     if not any(kind.__module__.startswith("transformers.") for kind in type(function).__mro__) or config is None:
-        return False
-    parameters = inspect.signature(function.forward).parameters
+        return None
     is_causal = any(getattr(module, "is_causal", False) for module in function.modules()) or function.can_generate()
-    takes_a_cache = "past_key_values" in parameters and not getattr(config, "is_encoder_decoder", False)
-    return is_causal and takes_a_cache and "input_ids" in names and {"input_ids", "attention_mask"}.issuperset(names)
+    has_tokens = "input_ids" in names and {"input_ids", "attention_mask"}.issuperset(names)
+    if not (is_causal and has_tokens) or getattr(config, "is_encoder_decoder", False):
+        return None
+    parameters = inspect.signature(function.forward).parameters
+    return next((name for name in ("cache", "past_key_values", "cache_params") if name in parameters), None)
 
 
 class Subject:
@@ -52,7 +54,8 @@ class Subject:
         self.tensors = {
             name: x.detach() if isinstance(x := self.given[name], torch.Tensor) else on_host(x) for name in free
         }
-        self.has_cache = is_language_model(function, list(self.given))
+        self.cache = cache_argument(function, list(self.given)) or ""
+        self.has_cache = bool(self.cache)
         self.first = "input_ids" if self.has_cache else free[0]
         self.tensors = {self.first: self.tensors[self.first]} | self.tensors
         lead = self.tensors[self.first]
@@ -70,6 +73,8 @@ class Subject:
         # With the tokens first, there is a batch only if two more axes follow.
         self.axis = 0 if self.sequence != 0 else 1 if lead.ndim > 2 else None
         self.notes: list[str] = []
+        if self.sequence is None and lead.ndim > 1 + lead.is_floating_point():
+            self.notes.append("Only the batch was varied. If an axis holds tokens, give it as `sequence`.")
         outputs = self.outputs({name: x.clone() for name, x in self.tensors.items()})
         self.batched: Batched | None = (
             None if self.axis is None else learnt(self.outputs, self.tensors, self.axis, outputs)
@@ -107,7 +112,7 @@ class Subject:
         return {
             name: y if isinstance(y, torch.Tensor) else on_host(y)
             for name, y in results
-            if is_tensor(y) and "past_key_values" not in name
+            if is_tensor(y) and not (self.cache and name.startswith(f"output_{self.cache}"))
         }
 
     def batch(self, size: int) -> Tensors:
@@ -203,11 +208,15 @@ class Subject:
             if self.has_cache and "position_ids" in inspect.signature(self.function.forward).parameters:
                 yield "padding precedes the row", self.padded(row, count, 0)
 
+    def with_cache(self, earlier: Any) -> dict[str, Any]:
+        """The arguments that go on from an earlier result."""
+        return {"use_cache": True, "return_dict": True, self.cache: earlier and earlier[self.cache]}
+
     def in_steps(self, row: Tensors, ends: Sequence[int]) -> Calls:
         def step(start: int, end: int, earlier: Any) -> Any:
             tensors = self.tokens(row, torch.arange(end))
             tensors[self.first] = tensors[self.first][:, start:]
-            return self.result(tensors, use_cache=True, past_key_values=earlier and earlier.past_key_values)
+            return self.result(tensors, **self.with_cache(earlier))
 
         spans = zip((0, *ends), ends, strict=False)
         return [(Window(self.length_of(row), span=span), functools.partial(step, *span)) for span in spans]
@@ -223,11 +232,9 @@ class Subject:
         """A call that gives each row of a batch one more token."""
         tensors = self.tokens(self.batch(size), torch.arange(min(self.length, 32)))
         tensors |= {self.mask: torch.ones_like(tensors[self.mask])} if self.mask else {}
-        cache = self.result(tensors, use_cache=True).past_key_values
+        prefill = self.result(tensors, **self.with_cache(None))
         tensors |= {self.mask: F.pad(tensors[self.mask], (0, 1), value=1)} if self.mask else {}
-        return self.call_with(
-            tensors | {self.first: tensors[self.first][:, -1:]}, use_cache=True, past_key_values=cache
-        )
+        return self.call_with(tensors | {self.first: tensors[self.first][:, -1:]}, **self.with_cache(prefill))
 
 
 def cut(tensors: Tensors, axes: dict[str, list[int]], places: torch.Tensor) -> Tensors:
