@@ -1,3 +1,4 @@
+import copy
 import json
 import subprocess
 import sys
@@ -125,3 +126,74 @@ def test_an_empty_block_is_no_pass_and_no_hook_stays():
     with lastbit.watch(model) as watched:
         pass
     assert not watched.passed and not model._forward_hooks and not model._forward_pre_hooks
+
+
+def test_an_infinite_loss_is_traced_to_its_logarithm():
+    with lastbit.watch(nn.Identity()) as watched:
+        -(300 * torch.randn(8, 4)).softmax(-1).log()[:, 0].mean()
+    assert [(x.op, kinds(x)) for x in watched.faults] == [("aten.log.default", ["infinity"])]
+
+
+def scaled_step(scale, factor=1.0):
+    model = nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 4))
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", scale)
+    with lastbit.watch(model) as watched:
+        for _ in range(2):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                loss = F.mse_loss(model(torch.randn(8, 16)), torch.ones(8, 4)) * factor
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            scaler.step(optimizer)
+            scaler.update()
+    return watched
+
+
+def test_a_loss_scaler_may_overflow_and_prevents_an_underflow():
+    assert (watched := scaled_step(2.0**22)).passed and "skipped as it should: 2" in repr(watched), watched
+    assert (watched := scaled_step(2.0**16, 1e-6)).passed, watched
+    assert [(x.phase, kinds(x)) for x in scaled_step(1.0, 1e-6).faults] == [("backward", ["underflow"])]
+
+
+class Kahan(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            rest = self.state[weight].setdefault("rest", torch.zeros_like(weight))
+            rest.add_(weight.grad, alpha=-1e-6)
+            before = weight.clone()
+            weight.add_(rest)
+            rest.add_(before.sub_(weight))
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "is_lost"),
+    [
+        (lambda weights: torch.optim.AdamW(weights, 1e-5), True),
+        (lambda weights: torch.optim.AdamW(weights, 1e-5, foreach=True), True),
+        (lambda weights: torch.optim.AdamW(weights, 1e-5, fused=True), True),
+        (lambda weights: torch.optim.AdamW(weights, 1e-2), False),
+        (lambda weights: Kahan(weights, {}), False),
+    ],
+)
+def test_updates_that_rounding_loses(optimizer, is_lost):
+    model = nn.Sequential(nn.Linear(32, 32)).bfloat16()
+    model(torch.randn(4, 32).bfloat16()).square().mean().backward()
+    with lastbit.watch(model) as watched:
+        optimizer(model.parameters()).step()
+    lost = [x for x in watched.faults if kinds(x) == ["lost_updates"]]
+    assert [(x.path, x.phase, x.verdict) for x in lost] == [("0", "optimizer", "lossy")] * is_lost, watched
+    assert all(int(x.reason.partition("%")[0]) > 95 for x in lost)
+
+
+def test_workers_copies_and_memory_are_left_alone(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4))
+    with lastbit.watch(model) as watched, lastbit.record(model, tmp_path):
+        for (x,) in torch.utils.data.DataLoader(
+            torch.utils.data.TensorDataset(torch.ones(4, 4)), 2, num_workers=1, timeout=60
+        ):
+            model(x)
+        average = copy.deepcopy(model)
+    assert watched.passed and vars(average[0]).keys() == vars(nn.Linear(4, 4)).keys() and not average._forward_hooks
+    assert model[0].weight.untyped_storage().resizable()

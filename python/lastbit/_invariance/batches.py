@@ -47,7 +47,9 @@ def count(rows: Rows) -> int:
 
 
 def bits(rows: torch.Tensor) -> torch.Tensor:
-    return rows.reshape(len(rows), -1).contiguous().view(torch.uint8)
+    width = rows.numel() // len(rows)
+    # An axis of one element may have any stride.
+    return rows.contiguous().as_strided((len(rows), width), (width, 1)).view(torch.uint8)
 
 
 def differing(first: Rows, second: Rows) -> torch.Tensor:

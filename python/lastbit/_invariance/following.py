@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from lastbit._call.modules import is_writable
-from lastbit._invariance.leaks import token_change
+from lastbit._invariance.leaks import is_beyond_rounding, step_of, token_change
 from lastbit._invariance.operators import Step, Steps
 from lastbit._invariance.variations import Window
 from lastbit._models.calls import RETURNED, named
@@ -28,8 +28,7 @@ class Change:
     """Of one module's own results."""
 
     size: float
-    # The coarsest rounding of those results.
-    step: float
+    is_leak: bool
     window: Window
     # The ATen calls of its own code in that run, if they were kept.
     steps: list[Step]
@@ -83,18 +82,22 @@ class Following:
         return result
 
     def edge(self, maker: str, path: str, tensors: dict[str, torch.Tensor]) -> None:
+        # A router's choice may flip by rounding. Other integers, such as positions, may rightly differ.
+        may_choose = maker == path != "" and any(x.is_floating_point() for x in tensors.values())
         for name, tensor in tensors.items():
             key = path, self.counts[path], name
-            if INSIDE in name or not tensor.is_floating_point():
+            if INSIDE in name or not (may_choose or tensor.is_floating_point()):
                 continue
             if self.window is None:
                 if not is_mask(tensor):
                     self.usual[key] = self.store.put(name, tensor)
             elif key in self.usual and (views := self.window.results(tensor, self.usual[key].load().to(tensor.device))):
                 if not is_same(*views):
-                    size, earlier = token_change(*views), self.changes.get(maker)
+                    size, earlier = token_change(*views) if tensor.is_floating_point() else 0, self.changes.get(maker)
                     if earlier is None or size > earlier.size:
                         steps = self.steps[maker].steps if maker in self.steps else []
-                        self.changes[maker] = Change(size, torch.finfo(tensor.dtype).eps, self.window, steps)
+                        self.changes[maker] = Change(
+                            size, is_beyond_rounding(size, step_of({name: tensor})), self.window, steps
+                        )
                     if is_writable(views[0]):
                         views[0].data.copy_(views[1])

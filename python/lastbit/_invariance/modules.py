@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,8 @@ from lastbit._models.following import Reads
 from lastbit._models.sides import Model
 from lastbit._models.values import INSIDE, Store, Stored, distance, found, mapped
 
+# Two equal rows of a batch are never this far apart by rounding.
+OUT_OF_ORDER = 0.1
 # Such an attribute numbers a layer, and does not change its arithmetic.
 NUMBERING = re.compile(r"(^|_)(idx|id|index|number)$|^prefix$|name$")
 
@@ -68,11 +70,13 @@ class Tree:
             raise ValueError(f"with a batch of {sizes[0]} or {sizes[1]} rows, the model raises {error}")
         ours, theirs = by_path(self.root), by_path(other)
         self.axes: dict[Stored, int] = {}
+        self.larger_axes: dict[Stored, int] = {}
         # An expert gets some rows only. If one does, then so do the others, though two sizes may not show it.
         places = {place_of(path) for path in ours.keys() ^ theirs.keys()}
         for path in ours.keys() & theirs.keys():
             if len(ours[path]) != len(theirs[path]) or not all(map(self.is_regular, ours[path], theirs[path])):
                 places.add(place_of(path))
+        places |= set(map(place_of, self.reordered(other)))
         self.regular = {""} | {path for path in ours if place_of(path) not in places}
 
     def is_regular(self, call: Call, other: Call) -> bool:
@@ -83,19 +87,32 @@ class Tree:
         for name, stored in ours.items():
             if name in theirs and stored.shape != theirs[name].shape and stored not in self.axes:
                 axis = batch_axis(stored.shape, theirs[name].shape, self.sizes)
-                if axis is None or self.is_interleaved(stored, theirs[name], axis):
+                if axis is None:
                     is_regular = False
                 else:
-                    self.axes[stored] = axis
+                    self.axes[stored] = self.larger_axes[theirs[name]] = axis
         return is_regular
 
-    def is_interleaved(self, small: Stored, large: Stored, axis: int) -> bool:
-        if small.shape[axis] == self.sizes[0] or not small.is_float:
-            return False
-        pairs = list(zip((small.load(), large.load()), self.sizes, strict=True))
-        in_blocks = (as_rows(x, axis, size)[0] for x, size in pairs)
-        in_turns = (x.unflatten(axis, (-1, size)).select(axis + 1, 0) for x, size in pairs)
-        return distance(*in_turns) < distance(*in_blocks)
+    def is_in_order(self, tensors: Mapping[str, Stored], is_any: bool = True) -> bool:
+        """Of the larger batch, whose first and last rows are equal. Without `is_any`, only of flattened tensors."""
+        for name, stored in tensors.items():
+            axis = self.larger_axes.get(stored)
+            if axis is not None and stored.is_float and INSIDE not in name:
+                rows = as_rows(stored.load(), axis, self.sizes[1])
+                if (is_any or rows.shape[axis + 1] > 1) and distance(rows[0], rows[-1]) > OUT_OF_ORDER:
+                    return False
+        return True
+
+    def reordered(self, call: Call) -> Iterator[str]:
+        """The modules that get or give rows in another order than the batch's, as after a sort by expert."""
+        # Rows that differ for an earlier fault, such as dropout, say nothing of the order.
+        can_tell = self.is_in_order(call.inputs)
+        for child in call.children:
+            if can_tell and not (self.is_in_order(child.inputs) and self.is_in_order(child.outputs, is_any=False)):
+                yield from (inner.path for inner in child.walk())
+            else:
+                yield from self.reordered(child)
+                can_tell &= self.is_in_order(child.outputs)
 
     def distinct(self) -> Iterator[tuple[OwnCode, list[str]]]:
         """One call for each kind of module that computes something, with the paths of all that are like it."""

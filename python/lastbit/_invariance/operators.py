@@ -74,6 +74,7 @@ class Operator:
 
     name: str
     source: str
+    is_leak: bool
     # In the row's run alone and in the other, where both make it.
     steps: tuple[Step, Step] | None = None
     remark: str = ""
@@ -95,36 +96,25 @@ def own_change(usual: Step, now: Step, window: Window) -> float | None:
 
 
 def varying(usual: Sequence[Step], now: Sequence[Step], window: Window, is_leak: bool) -> list[Operator]:
-    """For a leak, the call in which it begins."""
+    """Those that leak, or else those that round another way."""
     names = [[(str(x.call.op), x.source) for x in steps] for steps in (usual, now)]
     found: dict[tuple[str, str], Operator] = {}
     for kind, start, end, first, last in difflib.SequenceMatcher(None, *names, False).get_opcodes():
         if kind != "equal":
             step = now[first] if first < last else usual[start]
-            own, other = (f"{len(steps)} calls" for steps in (now, usual))
-            found.setdefault(
-                ("", ""),
-                Operator(
-                    str(step.call.op),
-                    step.source,
-                    remark=f"the code takes another way: it makes {own} in place of {other}"
-                    if own != other
-                    else "the code takes another way, with other calls",
-                ),
-            )
+            remark = f"the code takes another way from here on: it makes {len(now)} calls, and {len(usual)} for the row alone"
+            found.setdefault(("", ""), Operator(str(step.call.op), step.source, is_leak, remark=remark))
             continue
         for a, b in zip(usual[start:end], now[first:last], strict=True):
             key = str(b.call.op), b.source
             if key not in found and not b.call.is_random and (size := own_change(a, b, window)) is not None:
                 if is_beyond_rounding(size, step_of({"": a.results[0]})) == is_leak:
-                    found[key] = Operator(*key, (a, b))
-    # Making a mask is another way too, and is no cause where an operator varies.
-    operators = [x for x in found.values() if x.steps] or list(found.values())
-    return operators[:1] if is_leak else operators
+                    found[key] = Operator(*key, is_leak, (a, b))
+    return list(found.values())
 
 
 def shapes(step: Step) -> str:
-    return " and ".join(str(list(x.shape)) for x in step.inputs if x.is_floating_point())
+    return ", ".join(str(list(x.shape)) for x in step.inputs if x.is_floating_point())
 
 
 def sums_of(step: Step) -> Iterator[str]:
@@ -144,6 +134,8 @@ def explanation(operator: Operator, may_probe: bool) -> tuple[str, ...]:
     if operator.steps is None:
         return (operator.remark,)
     usual, now = operator.steps
+    if operator.is_leak:
+        return ()
     if torch.Tag.pointwise in usual.call.op.tags:
         return ("it is elementwise, so its vector loop and the tail of that loop give other bits",)
     is_small = all(x.numel() <= LARGEST_EXPLAINED for x in (*now.inputs, *usual.inputs))

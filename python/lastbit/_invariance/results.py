@@ -34,20 +34,13 @@ class VaryingPart:
     explanation: tuple[str, ...] = ()
 
     def _lines(self, names: str) -> list[str]:
-        what = "leaks between rows, or is wrong," if self.verdict == "wrong" else "changes by rounding"
-        sizes = (
-            [f"the bits change at batches of {listed(list(map(str, self.thresholds)))}"]
-            if len(self.thresholds) > 1
-            else []
-        )
-        details = [f"when {self.trigger}", *sizes, *self.explanation, *([f"at {self.source}"] if self.source else [])]
         where = f"{names} ({self.kind})" if self.path else self.kind
-        return [
-            f"{f'{self.op} in ' if self.op else ''}{where} {what} by up to {self.change:.2g} of a row's norm".replace(
-                "rounding by", "rounding, by"
-            ),
-            *(f"  {x}" for x in details),
-        ]
+        what = "changes by more than rounding" if self.verdict == "wrong" else "rounds another way"
+        details = [f"when {self.trigger}", *self.explanation, *([f"at {self.source}"] if self.source else [])]
+        if len(self.thresholds) > 1:
+            details.insert(1, f"the bits change at batches of {listed(list(map(str, self.thresholds)))}")
+        first = f"{f'{self.op} in ' if self.op else ''}{where} {what}: by up to {self.change:.2g} of a row's norm"
+        return [first, *(f"  {x}" for x in details)]
 
     def __repr__(self) -> str:
         return "\n".join(self._lines(self.path))
@@ -76,6 +69,7 @@ class InvarianceResult:
 
     @property
     def trigger(self) -> str | None:
+        """When the first part varies."""
         return self.first.trigger if self.first else None
 
     @property
@@ -89,14 +83,12 @@ class InvarianceResult:
         groups: dict[Hashable, list[VaryingPart]] = {}
         for part in self.parts:
             groups.setdefault((part.kind, part.op, part.verdict, part.trigger, part.thresholds), []).append(part)
-        said = (
-            f"a row's result changes when {self.trigger}"
-            if self.verdict == "wrong"
-            else f"a row's bits change when {self.trigger}"
-        )
-        lines = [
-            f"{self.verdict}: in {self._subject}, {said if self.parts else 'every row has the bits that it has alone'}"
-        ]
+        said = {
+            "invariant": "every row has the bits that it has alone",
+            "rounded": "a row's bits depend on the batch, by rounding",
+            "wrong": "a row's result depends on the batch, by more than rounding",
+        }
+        lines = [f"{self.verdict}: in {self._subject}, {said[self.verdict]}"]
         for group in list(groups.values())[:MOST_SHOWN]:
             paths = list(dict.fromkeys(part.path for part in group))
             shown = max(group, key=lambda part: (len(part.explanation), part.change))

@@ -39,6 +39,8 @@ class Variance:
     thresholds: tuple[int, ...] = ()
     # A batch, and the place in it of a row that shows it.
     witness: tuple[Rows, int] | None = None
+    # It comes from a study of batches of the example's own rows.
+    is_of_example: bool = False
 
 
 class Study:
@@ -53,7 +55,6 @@ class Study:
         self.witnesses: list[Rows] = []
         # For each size, each witness's bits, with a batch and a place that give them.
         self.seen: dict[int, dict[tuple[int, Hashable], tuple[torch.Tensor, int, Rows]]] = {}
-        self.rows_compared = 0
         # The sizes at which some row had other bits than in the largest batch.
         self.odd_sizes: list[int] = []
 
@@ -155,7 +156,6 @@ class Study:
                 for index in order[: min(-(-wanted // size), largest // size) * size].split(size):
                     if (results := self.batched(chosen(pool, index))) is None:
                         break
-                    self.rows_compared += size
                     if len(where := differing(results, chosen(usual, index)).nonzero()[:256, 0]):
                         sizes = changes(chosen(results, where), chosen(usual, index[where]))
                         worst = [

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from lastbit import _adapters
 from lastbit._adapters.torch_adapter import to_native
 from lastbit._call.arguments import Arguments, is_named, is_tensor, name_of, outputs_of, positional_names
-from lastbit._invariance.batches import Batched, Tensors, learnt
+from lastbit._invariance.batches import Batched, Tensors, chosen, learnt
 from lastbit._invariance.variations import Window
 from lastbit._models.values import on_host
 
@@ -116,12 +116,18 @@ class Subject:
         }
 
     def batch(self, size: int) -> Tensors:
+        """Beyond two rows, the last is the first again."""
         assert self.batched is not None
-        return self.batched.tensors(self.batched.drawn(size, torch.Generator().manual_seed(0)))
+        rows = self.batched.drawn(size, torch.Generator().manual_seed(0))
+        return self.batched.tensors(chosen(rows, torch.arange(size) % max(size - 1, 2)))
+
+    @functools.cached_property
+    def takes_one_row(self) -> bool:
+        return self.batched is not None and self.batched(chosen(self.batched.rows, slice(1))) is not None
 
     def rows(self, count: int) -> Iterator[Tensors]:
-        """Batches of one row each, without padding."""
-        if self.batched is None:
+        """Batches of one row each, without padding. Or else the example."""
+        if self.batched is None or not self.takes_one_row:
             yield self.tensors
             return
         rows = self.batched.drawn(count, torch.Generator().manual_seed(0))
@@ -180,7 +186,7 @@ class Subject:
         if self.sequence is not None and self.length_of(row) != self.length:
             others = self.tokens(others, torch.arange(self.length_of(row)))
         tensors = row | {
-            name: torch.cat((others[name].narrow(axis, 2, size - 1), row[name]), axis)
+            name: torch.cat((others[name].narrow(axis, 1, size - 1), row[name]), axis)
             for name, axis in self.batched.axes.items()
         }
         if self.mask in self.batched.axes and self.mask is not None:
@@ -203,7 +209,7 @@ class Subject:
         return [(Window(length, padding=(before, after)), lambda _: self.run(tensors, **more))]
 
     def paddings(self, row: Tensors) -> Iterator[tuple[str, Calls]]:
-        for count in PADDINGS if self.has_cache or self.mask else ():
+        for count in PADDINGS if self.takes_one_row and (self.has_cache or self.mask) else ():
             yield "padding follows the row", self.padded(row, 0, count)
             if self.has_cache and "position_ids" in inspect.signature(self.function.forward).parameters:
                 yield "padding precedes the row", self.padded(row, count, 0)

@@ -103,10 +103,10 @@ class Unreached:
         return None
 
     def notes(self) -> Iterator[str]:
-        compared = [name for name in self.names if name not in self.uncompared]
-        for names, what in ((compared, "so only their weights were compared"), (self.uncompared, "and not compared")):
-            if modules := list(dict.fromkeys(name.rpartition(".")[0] or name for name in names)):
-                yield f"Not reached by these inputs, {what}: {listed(modules)}."
+        if compared := [name.rpartition(".")[0] or name for name in self.names if name not in self.uncompared]:
+            yield f"Not reached by these inputs, so only their weights were compared: {listed([*dict.fromkeys(compared)])}."
+        if self.uncompared:
+            yield f"Not reached by these inputs, and without a partner to compare: {listed(self.uncompared)}."
 
 
 def result_obstacle(root: Pair) -> str | None:

@@ -105,7 +105,7 @@ def with_weights(unit: Unit, outcome: Outcome, precision: str | None) -> Outcome
         if weight.partner in port.quantised or (precision and outcome.passes and value.ndim > 1):
             if not is_quantised_copy(port, weight):
                 outcome = outcome.because("other_weights", "weights", f"{said}; no quantisation moves a row so far")
-            elif outcome.accuses and precision is None:
+            elif not outcome.passes and precision is None:
                 advice = 'name the scheme to accept that, as in precision="int8"'
                 outcome = outcome.because("rounded_weights", "weights", f"{said}: {advice}")
             else:

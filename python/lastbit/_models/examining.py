@@ -37,7 +37,7 @@ class Examined:
     own: float | None = None
 
 
-def obstacle(pair: Pair) -> Outcome | None:
+def obstacle(pair: Pair, is_parallel: bool) -> Outcome | None:
     port, original = pair.port, pair.original
     if original.error or original.obstacle:
         return Outcome.undecided(
@@ -55,6 +55,8 @@ def obstacle(pair: Pair) -> Outcome | None:
         ours, theirs = (
             ", ".join(str(list(x.shape)) for x in list(call.outputs.values())[:3]) for call in (port, original)
         )
+        if is_parallel:
+            return Outcome.undecided(f"it returns {ours}, and the original {theirs}: gather the ranks' results first")
         if all(x.dtype is not None for x in original.outputs.values()):
             return Outcome.plain("malformed", f"it returns {ours or 'no tensor'}, and the original {theirs}")
         return Outcome.undecided("it returns a complex or sparse tensor")
@@ -73,7 +75,7 @@ def examine(
     precision: str | None = None,
 ) -> Examined:
     """`probed` has the paths of the units that passed their reruns, by what `repeats` knows them by."""
-    if (outcome := obstacle(pair)) is not None:
+    if (outcome := obstacle(pair, weights.port.is_parallel)) is not None:
         return Examined(outcome, own=math.inf if pair.is_misshapen else None)
     unit = Unit(pair, weights, whole=whole, caches=caches)
     if not unit.outputs:

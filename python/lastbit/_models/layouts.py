@@ -93,9 +93,11 @@ class Layouts:
         deeper = list(self.levels(key))
         pairs = [(list(steps), theirs), *deeper[:: len(deeper) // MAX_LEVELS + 1]]
         levels: list[Level] = [(as_rows(own), as_rows([other])) for own, other in pairs]
-        if (found := matched(tuple(map(math.prod, key[0])), levels, self.tokens(key[1]))) is not None:
-            self.known[key] = found
-        return found
+        found = matched(tuple(map(math.prod, key[0])), levels, is_token := self.tokens(key[1]))
+        # The tokens of other ranks would keep the original's values, and so bring in an error that is inherited.
+        if found is None or (self.partners.port.is_parallel and not found.covered[is_token].all()):
+            return None
+        return self.known.setdefault(key, found)
 
     def tokens(self, lead: Shape) -> torch.Tensor:
         """For each row of a tensor of the original, whether it is no padding."""

@@ -112,41 +112,37 @@ class Comparison:
         ours, theirs = (
             tuple(x for x in by_path(run) if x not in own) for run, own in zip(self.runs, paired, strict=True)
         )
-        unreached = Unreached(self.weights, request.selection)
-        if (
-            root in search.entries
-            and search.entries[root].outcome.passes
-            and (why := result_obstacle(root) or unreached.obstacle())
-        ):
-            search.entries[root].outcome = Outcome.undecided(why)
+        unreached, own = Unreached(self.weights, request.selection), search.entries.get(root)
+        if own and own.outcome.passes and (why := result_obstacle(root) or unreached.obstacle()):
+            own.outcome = Outcome.undecided(why)
         others = [self.other_part(path, outcome) for path, outcome in unreached.faults(request.precision)]
         notes = [*self.notes(root, ours, theirs), *caveats(entries), *unreached.notes()]
-        if count := sum(pair.port.path not in request.selection for pair in root.walk()):
-            notes.append(f"Not judged, as asked: {count} of {len(list(root.walk()))} module calls.")
-        is_parallel = isinstance(self.port, Model) and self.port.is_parallel
-        may_differentiate = not (is_parallel and parallel.name_faults(entries))
-        if grad and may_differentiate and isinstance(self.port, Model) and parallel.has_ranks(self.port):
-            given = [
-                inputs_for(x, y, arguments, True) for x, y in ((self.port, self.original), (self.original, self.port))
-            ]
-            backward = reductions.Reductions(self.port, self.weights, root, given)
-            found = [(path, outcome) for path, outcome in backward.outcomes() if path in request.selection]
-            # A module's own wrong gradient explains those of the weights before it.
-            if not any(entry.is_backward for entry in entries):
-                others += [self.other_part(path, outcome, "backward") for path, outcome in found]
-                notes += backward.notes
-        if is_parallel:
+        if isinstance(self.port, Model) and parallel.has_ranks(self.port):
+            others += self.across_ranks(self.port, root, entries, arguments, notes)
+        ranked = {}
+        if request.precision or self.port.quantised:
+            ranked = costs.of(entries, self.original, lambda: inputs_for(self.original, self.port, arguments, False))
+        parts = (*(replace(self.part(entry), cost=ranked.get(entry.pair)) for entry in entries), *others)
+        names = dict.fromkeys(side.kinds.get("") or "the dump" for side in (self.port, self.original))
+        return ModelResult(parts, (ours, theirs), tuple(notes), _subject=" against ".join(names))
+
+    def across_ranks(
+        self, port: Model, root: Pair, entries: list[Entry], arguments: Arguments, notes: list[str]
+    ) -> list[ModuleResult]:
+        """Names faults of reduction among the `entries`, and judges the reduced gradients. It adds to `notes`."""
+        has_forward_fault = port.is_parallel and parallel.name_faults(entries)
+        if any(call.is_distributed for call in self.runs[0].walk()):
             notes.append("Modules that work with other ranks were judged on their recorded run, without probes.")
-        ranked = (
-            costs.of(entries, self.original, lambda: inputs_for(self.original, self.port, arguments, False))
-            if request.precision or self.port.quantised
-            else {}
-        )
-        parts = [replace(self.part(entry), cost=ranked.get(entry.pair)) for entry in entries]
-        names = (side.kinds.get("") or "the dump" for side in (self.port, self.original))
-        return ModelResult(
-            (*parts, *others), (ours, theirs), tuple(notes), _subject=" against ".join(dict.fromkeys(names))
-        )
+        if has_forward_fault or not self.request.grad:
+            return []
+        given = [inputs_for(x, y, arguments, True) for x, y in ((port, self.original), (self.original, port))]
+        backward = reductions.Reductions(port, self.weights, root, given)
+        found = [(path, outcome) for path, outcome in backward.outcomes() if path in self.request.selection]
+        # A module's own wrong gradient explains those of the weights before it.
+        if any(entry.is_backward for entry in entries):
+            return []
+        notes += backward.notes
+        return [self.other_part(path, outcome, "backward") for path, outcome in found]
 
     def other_part(self, path: str, outcome: Outcome, phase: str = "forward") -> ModuleResult:
         """For a verdict that no pair of calls gave."""
@@ -200,14 +196,20 @@ class Comparison:
                 own, other = own[is_token], other[is_token]
             if size := distance(own, other):
                 yield f"From end to end, {name} differs by {size:.2g} of its norm."
+        is_laid_out = any(pair.has_other_layout for pair in root.walk())
         if missing := [
             name
             for name in root.original.outputs
-            if name not in root.outputs and root.port.outputs and (self.port.can_run or INSIDE not in name)
+            if name not in root.outputs
+            and root.port.outputs
+            and (INSIDE not in name or (self.port.can_run and not is_laid_out))
         ]:
             yield f"Not compared, since the port has no such result: {listed(missing)}."
         if (rows := root.port.outputs[root.outputs[name]].rows if name else None) and not rows.covered.all():
             yield f"The port gives {int(rows.covered.sum())} of the {rows.total} rows of {name}; the others were not compared."
+        paths = [pair.port.path for pair in root.walk()]
+        if count := sum(path not in self.request.selection for path in paths):
+            yield f"Not judged, as asked: {count} of {len(paths)} module calls."
         if root.port.is_unrecorded:
             yield "The dump has no entry for the model itself, so what it does after its last module was not seen."
         for role, paths in (("port", ours), ("original", theirs)):

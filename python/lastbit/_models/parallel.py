@@ -64,6 +64,7 @@ class Collectives(Interceptor):
 class RankRecording(Recording):
     def run(self, arguments: Arguments, grad: bool) -> Call:
         model, dtypes = self.model, {}
+        model.ranks = dist.get_world_size()
 
         def note() -> None:
             self.stack[-1].is_distributed = model.is_parallel = True

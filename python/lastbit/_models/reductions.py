@@ -29,6 +29,8 @@ from lastbit._models.weights import Weights
 HARMLESS, BEYOND = 6, 40
 # A gradient that rounding moves by this share of its norm would hide a fault.
 TOO_NOISY = 0.05
+# One that is this share of its noise is zero.
+ZERO = 1e-6
 
 
 @dataclass(eq=False)
@@ -262,6 +264,8 @@ class Reductions:
                 groups.setdefault(said, []).append(gradient)
         yield from self.of_weights(groups)
         weights = [x for x in gradients if x.is_weight and x.truth.any()]
+        # Such as that of a key's bias, which is zero but for float64's own rounding.
+        weights = [x for x in weights if x.truth.norm() > x.noise * ZERO]
         noisy = [x.name for x in weights if x.noise > TOO_NOISY * float(x.truth.norm())]
         if not groups and 2 * len(noisy) >= len(weights):
             yield (

@@ -85,8 +85,8 @@ class Side:
         self.weights: Mapping[str, Any] = {}
         # The names of the weights that are tensors of a quantising library.
         self.quantised: set[str] = set()
-        # Each rank runs a part of it.
-        self.is_parallel = False
+        # How many ranks there are, and whether each runs a part of it or of the batch.
+        self.ranks, self.is_parallel = 1, False
 
     def weight(self, name: str) -> torch.Tensor:
         return on_host(self.weights[name])

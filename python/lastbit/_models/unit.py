@@ -201,6 +201,8 @@ class Unit:
         weights.reached |= read
         paired = weights.paired([name for name in original.weights if name in read], self.candidates)
         paired, joints = weights.with_joints(paired, self.candidates)
+        # Its gradients would be those of one rank.
+        self.can_run &= not any(weight.is_shard for weight in paired)
         # The port's weights that are made of the original's, and so can be made of the inputs.
         is_torch = port.framework == "torch"
         self.joints = {name: joint for name, joint in joints.items() if joint.is_exact and is_torch}

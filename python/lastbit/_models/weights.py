@@ -41,6 +41,8 @@ class Weight:
     is_narrowed: bool = False
     # The elements that the port has nowhere, or with other values, if those are not all.
     missing: torch.Tensor | None = None
+    # The port has a part of it, and the other ranks have the rest.
+    is_shard: bool = False
 
 
 def is_quantised_copy(port: Side, weight: Weight) -> bool:
@@ -78,9 +80,9 @@ class Weights:
                 yield from {id(self.original.weights[name]): name for name in reversed(near)}.values()
 
     def holder(self, name: str) -> str:
-        """The partner of the innermost module around a weight that has one."""
+        """The partner of the innermost module around a weight that has one, and is called."""
         outer = name.rpartition(".")[0]
-        while outer not in self.partners.of:
+        while self.partners.of.get(outer) not in self.partners.called[0]:
             outer = outer.rpartition(".")[0]
         return self.partners.of[outer]
 
@@ -122,11 +124,13 @@ class Weights:
             if weight.name not in lone or not joints:
                 return weight
             missing = absent(weight.name, weight.value, ours, joints)
-            # The other ranks hold the rest.
-            if not missing.any() or (self.port.is_parallel and not missing.all()):
+            held = missing.numel() - int(missing.sum())
+            is_shard = 0 < held < missing.numel() and held * self.port.ranks % missing.numel() == 0
+            self.port.is_parallel |= is_shard
+            if is_shard or not missing.any():
                 self.joined.add(weight.name)
                 exact = self.original.weight(weight.name)
-                return replace(weight, difference=None, is_narrowed=not is_same(weight.value, exact))
+                return replace(weight, difference=None, is_narrowed=not is_same(weight.value, exact), is_shard=is_shard)
             if weight.value.ndim < 2:
                 return weight
             share = "" if missing.all() else f"{int(missing.sum())} of the {missing.numel()} elements of "
