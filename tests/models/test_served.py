@@ -217,7 +217,12 @@ def test_a_quantised_port_needs_its_scheme_and_hides_no_bug(config):
     first = lastbit.locate(port, original, inputs, only="head").first
     assert first.verdict == "lossy" and "precision=" in first.reason
     where = lastbit.locate(port, original, inputs, precision="int8")
-    assert where.passed and len(where.ranking) == 7 and where.ranking[0].path == "blocks.0.mlp.3", where
+    assert where.passed and len(where.ranking) == 7, where
+    costs = []
+    for part in where.ranking:
+        quantize_(alone := copy.deepcopy(original), config(), lambda _, path, part=part: path == part.path)
+        costs.append(((alone(*inputs) - original(*inputs)).norm() / original(*inputs).norm()).item())
+    assert [part.cost for part in where.ranking] == pytest.approx(sorted(costs, reverse=True), rel=0.25)
     port.head.weight.scale.mul_(1.05)
     port.blocks[0].norm2.eps = 1e-3
     assert paths(lastbit.locate(port, original, inputs, precision="int8")) == ["blocks.0.norm2", "head"]
