@@ -11,6 +11,7 @@ from lastbit._call.arguments import Arguments
 from lastbit._call.faults import raising_faults
 from lastbit._call.gradients import names_in
 from lastbit._invariance.results import InvarianceResult
+from lastbit._triton import launching_on_cpu
 
 
 def invariance(
@@ -42,7 +43,7 @@ def invariance(
     if not limits.is_positive(seconds):
         raise ValueError(f"seconds must be a number above zero, not {seconds!r}")
     search = importlib.import_module("lastbit._invariance.search")
-    with raising_faults():
+    with raising_faults(), launching_on_cpu():
         result: InvarianceResult = search.invariance(
             function, Arguments.of(inputs, kwargs), sequence, names_in(hold), max_batch, seconds
         )

@@ -31,7 +31,7 @@ def batch_axis(first: tuple[int, ...], second: tuple[int, ...], sizes: tuple[int
 
 
 def as_rows(tensor: torch.Tensor, axis: int, size: int) -> torch.Tensor:
-    return tensor.unflatten(axis, (size, -1)).movedim(axis, 0)
+    return torch.unflatten(tensor, axis, (size, -1)).movedim(axis, 0)
 
 
 def chosen(rows: Rows, index: torch.Tensor | slice) -> Rows:
@@ -82,7 +82,7 @@ class Batched:
         self.floats = [name for name, x in self.rows.items() if x.is_floating_point() and not is_mask(x)]
 
     def drawn(self, size: int, generator: torch.Generator) -> Rows:
-        """The example's rows, and then rows like them. Signs, zeros and masks stay, since a kernel may rely on those."""
+        """The example's rows, and then rows like them. Signs, zeros and masks stay, which a kernel may rely on."""
         rows = chosen(self.rows, torch.arange(size) % self.size)
         places = torch.arange(self.size, max(size, self.size))
         scales = torch.where(places % 8 == 7, SMALL, torch.where(places % 16 == 11, LARGE, 1.0))
@@ -101,7 +101,8 @@ class Batched:
         for name, x in rows.items():
             axis, example = self.axes[name], self.example[name]
             x = x.movedim(0, axis).flatten(axis, axis + 1)
-            order = sorted(range(x.ndim), key=lambda nth: -(example.stride(nth) or example.numel()))  # noqa: B023
+            strides = [stride or example.numel() for stride in example.stride()]
+            order = sorted(range(x.ndim), key=strides.__getitem__, reverse=True)
             order = order if self.size > 1 and 1 not in example.shape else list(range(x.ndim))
             tensors[name] = torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
         return tensors
@@ -134,7 +135,7 @@ def scaled(tensor: torch.Tensor, factors: torch.Tensor | float) -> torch.Tensor:
 
 
 def learnt(call: Callable[[Tensors, int], Tensors], tensors: Tensors, axis: int, outputs: Tensors) -> Batched:
-    """Finds the tensors that grow with the first one, by what the function accepts. `outputs` are those of `tensors`."""
+    """Finds the tensors that grow with the first, by what the function accepts. `outputs` are those of `tensors`."""
     (first, lead), *others = tensors.items()
     size, generator = lead.shape[axis], torch.Generator().manual_seed(0)
     candidates = {name: nth for name, x in others for nth in (0, axis) if x.shape[nth : nth + 1] == (size,)}

@@ -41,7 +41,8 @@ class Findings:
             operators = [x for x in self.operators[path].values() if x.is_leak == leaks]
             # Making a mask is another way through the code too, and is no cause where an operator varies.
             operators = [x for x in operators if x.steps] or operators[:1]
-            for operator in (operators[:1] if leaks else operators) or [None]:
+            named: Sequence[Operator | None] = operators[:1] if leaks else operators
+            for operator in named or (None,):
                 if operator is not None and id(operator) not in explained:
                     probed = sum(len(lines) > 1 for lines in explained.values())
                     explained[id(operator)] = explanation(operator, probed < MAX_EXPLAINED)

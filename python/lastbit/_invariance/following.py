@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,19 +52,17 @@ class Following:
     def run(self, call: Callable[[], Any], window: Window | None) -> Any:
         """Without a window it is the run alone."""
         self.window, self.stack, self.counts, self.steps = window, [""], Counter(), {}
-        with self.model.handled_by(self.handle) if self.model else contextlib.nullcontext():
-            with self.tracing(None if self.model else ""):
-                result = call()
+        with self.model.handled_by(self.handle) if self.model else self.tracing(""):
+            result = call()
         self.edge("", "", {f"result {name}": x for name, x in found(result).items()})
         if window is None:
             self.usual_steps = {path: own.steps for path, own in self.steps.items()}
         return result
 
-    @contextlib.contextmanager
-    def tracing(self, path: str | None) -> Iterator[None]:
-        is_traced = path in self.traced and path is not None and path not in self.steps
-        with self.steps.setdefault(path, Steps()) if is_traced and path is not None else contextlib.nullcontext():
-            yield
+    def tracing(self, path: str) -> AbstractContextManager[Any]:
+        """A module's first call is traced."""
+        is_traced = path in self.traced and path not in self.steps
+        return self.steps.setdefault(path, Steps()) if is_traced else contextlib.nullcontext()
 
     def handle(self, path: str, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if path not in self.regular or self.model is None:
@@ -91,13 +90,15 @@ class Following:
             if self.window is None:
                 if not is_mask(tensor):
                     self.usual[key] = self.store.put(name, tensor)
-            elif key in self.usual and (views := self.window.results(tensor, self.usual[key].load().to(tensor.device))):
-                if not is_same(*views):
-                    size, earlier = token_change(*views) if tensor.is_floating_point() else 0, self.changes.get(maker)
-                    if earlier is None or size > earlier.size:
-                        steps = self.steps[maker].steps if maker in self.steps else []
-                        self.changes[maker] = Change(
-                            size, is_beyond_rounding(size, step_of({name: tensor})), self.window, steps
-                        )
-                    if is_writable(views[0]):
-                        views[0].data.copy_(views[1])
+            elif key in self.usual:
+                self.compare(maker, self.window, tensor, self.usual[key].load().to(tensor.device))
+
+    def compare(self, maker: str, window: Window, now: torch.Tensor, usual: torch.Tensor) -> None:
+        if (views := window.results(now, usual)) is None or is_same(*views):
+            return
+        size = token_change(*views) if now.is_floating_point() else 0.0
+        if maker not in self.changes or size > self.changes[maker].size:
+            steps = self.steps[maker].steps if maker in self.steps else []
+            self.changes[maker] = Change(size, is_beyond_rounding(size, step_of({"": now})), window, steps)
+        if is_writable(views[0]):
+            views[0].data.copy_(views[1])

@@ -39,7 +39,7 @@ class ReadRecording(Recording):
             self.reads.is_paused = False
 
 
-def setting_of(value: Any) -> Hashable:
+def setting_of(value: Any) -> Any:
     if isinstance(value, (tuple, list)):
         return tuple(map(setting_of, value))
     if isinstance(value, torch.Tensor):
@@ -54,7 +54,7 @@ def setting_of(value: Any) -> Hashable:
     return value if isinstance(value, (int, float, str)) else type(value)
 
 
-def settings_of(module: Any) -> Hashable:
+def settings_of(module: Any) -> Any:
     own = {name: x for name, x in vars(module).items() if not NUMBERING.search(name) and name != "_compiled_call_impl"}
     held = (*module._parameters.values(), *module._buffers.values(), *module._forward_hooks.values())
     return type(module), tuple((name, setting_of(x)) for name, x in own.items()), setting_of(held)
@@ -141,7 +141,7 @@ class OwnCode:
 
         visit(call)
         # What it gets, and what it makes, in the order of execution.
-        known, made = dict.fromkeys(call.inputs.values()), {}
+        known, made = dict.fromkeys(call.inputs.values()), dict[str, Stored]()
         for (path, nth), child in self.pinned.items():
             made |= {
                 f"{path} {nth} {name}": x for name, x in child.inputs.items() if x not in known and INSIDE not in name

@@ -97,19 +97,19 @@ def own_change(usual: Step, now: Step, window: Window) -> float | None:
 
 def varying(usual: Sequence[Step], now: Sequence[Step], window: Window, is_leak: bool) -> list[Operator]:
     """Those that leak, or else those that round another way."""
-    names = [[(str(x.call.op), x.source) for x in steps] for steps in (usual, now)]
+    ours, theirs = ([(str(x.call.op), x.source) for x in steps] for steps in (usual, now))
     found: dict[tuple[str, str], Operator] = {}
-    for kind, start, end, first, last in difflib.SequenceMatcher(None, *names, False).get_opcodes():
+    for kind, start, end, first, last in difflib.SequenceMatcher(None, ours, theirs, False).get_opcodes():
         if kind != "equal":
             step = now[first] if first < last else usual[start]
-            remark = f"the code takes another way from here on: it makes {len(now)} calls, and {len(usual)} for the row alone"
+            remark = f"the code takes another way from here on: {len(now)} calls in place of {len(usual)}"
             found.setdefault(("", ""), Operator(str(step.call.op), step.source, is_leak, remark=remark))
             continue
         for a, b in zip(usual[start:end], now[first:last], strict=True):
             key = str(b.call.op), b.source
-            if key not in found and not b.call.is_random and (size := own_change(a, b, window)) is not None:
-                if is_beyond_rounding(size, step_of({"": a.results[0]})) == is_leak:
-                    found[key] = Operator(*key, is_leak, (a, b))
+            size = None if key in found or b.call.is_random else own_change(a, b, window)
+            if size is not None and is_beyond_rounding(size, step_of({"": a.results[0]})) == is_leak:
+                found[key] = Operator(*key, is_leak, (a, b))
     return list(found.values())
 
 

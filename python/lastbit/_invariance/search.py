@@ -62,6 +62,9 @@ class Search:
         for variance in study.variances():
             operators = operators_of(batched, variance, study.alone) if self.names_operators else []
             self.findings.add(paths, replace(variance, is_of_example=label == self.subject.label), operators)
+        if study.refused and batched.refusal is not None and len(study.times) > 1:
+            sizes, why = listed(list(map(str, study.refused))), described(batched.refusal)
+            self.findings.notes.append(f"Not tried, since {paths[0] or 'it'} raises {why}: batches of {sizes}.")
         return study
 
     def study_function(self, batched: Batched, seconds: float) -> None:

@@ -50,6 +50,7 @@ class Study:
         self.start, self.generator = time.monotonic(), torch.Generator().manual_seed(0)
         # How long a call takes, for each size that is accepted.
         self.times: dict[int, float] = {}
+        self.refused: list[int] = []
         self.is_narrow = False
         self.grow(max_batch)
         self.witnesses: list[Rows] = []
@@ -57,6 +58,8 @@ class Study:
         self.seen: dict[int, dict[tuple[int, Hashable], tuple[torch.Tensor, int, Rows]]] = {}
         # The sizes at which some row had other bits than in the largest batch.
         self.odd_sizes: list[int] = []
+        # Two batches in which one row had other bits, each with the row's place.
+        self.evidence: tuple[tuple[Rows, int], ...] = ()
 
     def has_time(self, share: float = 1.0) -> bool:
         return time.monotonic() - self.start < share * self.seconds
@@ -75,6 +78,8 @@ class Study:
             if (results := self.batched(rows)) is not None:
                 self.times[size], self.is_narrow = time.monotonic() - start, step_of(rows, results) > 1e-6
                 row = sum(x[0].numel() for x in (*rows.values(), *results.values()))
+            else:
+                self.refused.append(size)
 
     @property
     def alone(self) -> int:
@@ -92,18 +97,20 @@ class Study:
         candidates = self.candidates()
         self.odd_sizes = list(candidates)
         self.choose_witnesses(candidates)
-        return [x for x in (self.by_size() if self.witnesses else None, neighbours) if x is not None]
+        found = [x for x in (self.by_size() if self.witnesses else None, neighbours) if x is not None]
+        if self.evidence and not found:
+            # Among its own copies the row does not change, as where a kernel groups the rows by their values.
+            return [self.worse_of("the batch holds other rows", *self.evidence)]
+        return found
 
     def small_batch(self) -> Rows:
         size = max(n for n in self.times if n <= max(self.alone, 2, min(64 // self.tokens + 1, 33)))
         return self.batched.drawn(size, self.generator)
 
-    def variance(self, trigger: str, rows: Rows, first: Rows, second: Rows) -> Variance | None:
-        """If two results for the same rows differ."""
-        if not (where := differing(first, second)).any():
-            return None
-        place = int(changes(first, second).where(where, -1).argmax())
-        return Variance(trigger, *is_leak(self.batched, rows, place, self.alone), witness=(rows, place))
+    def worse_of(self, trigger: str, *witnesses: tuple[Rows, int]) -> Variance:
+        """One row has other bits in each of two batches, so in one of them it has other bits than it has alone."""
+        found = (Variance(trigger, *is_leak(self.batched, *x, self.alone), witness=x) for x in witnesses)
+        return max(found, key=lambda x: (x.is_leak, x.size))
 
     def repeated(self) -> Variance | None:
         rows = self.small_batch()
@@ -115,29 +122,25 @@ class Study:
 
     def with_other_neighbours(self) -> Variance | None:
         """Every second row stays, at a small size and at the largest."""
-        found = []
-        for rows in (self.small_batch(), self.batched.drawn(max(self.times), self.generator)):
-            usual, size = self.batched(rows), count(rows)
-            is_small = not found
-            found.append(None)
-            for nth, scale in (
-                enumerate(NEIGHBOUR_SCALES if is_small else NEIGHBOUR_SCALES[1:2]) if usual and size > 1 else ()
-            ):
-                stays = torch.arange(size) % 2 == (nth + size + 1) % 2
-                others = chosen(self.batched.drawn(size + self.batched.size + 1, self.generator), slice(-size, None))
-                others |= {
-                    name: scaled(others[name], scale if others[name].dtype != torch.float16 else scale**0.4)
-                    for name in self.batched.floats
-                }
-                for name, x in others.items():
-                    x[stays] = rows[name][stays]
-                if usual is not None and (results := self.batched(others)) is not None:
-                    results = {
-                        name: torch.where(stays.view(-1, *[1] * (y.ndim - 1)).to(y.device), y, usual[name])
-                        for name, y in results.items()
-                    }
-                    found.append(self.variance("the other rows' values change", others, results, usual))
+        small, large = self.small_batch(), self.batched.drawn(max(self.times), self.generator)
+        tries = [*((small, scale) for scale in NEIGHBOUR_SCALES), (large, NEIGHBOUR_SCALES[1])]
+        found = [self.beside(rows, scale, nth) for nth, (rows, scale) in enumerate(tries) if count(rows) > 1]
         return max(filter(None, found), key=lambda x: (x.is_leak, x.size), default=None)
+
+    def beside(self, rows: Rows, scale: float, turn: int) -> Variance | None:
+        size = count(rows)
+        stays = (torch.arange(size) + turn // 2) % 2 == 1
+        others = chosen(self.batched.drawn(size + self.batched.size + 1, self.generator), slice(-size, None))
+        for name, x in others.items():
+            if name in self.batched.floats:
+                # Float16 has little range.
+                x.copy_(scaled(x, scale**0.4 if x.dtype == torch.float16 else scale))
+            x[stays] = rows[name][stays]
+        usual, results = self.batched(rows), self.batched(others)
+        if usual is None or results is None or not (where := differing(results, usual) & stays).any():
+            return None
+        place = int(changes(results, usual).where(where, -1).argmax())
+        return self.worse_of("the other rows' values change", (others, place), (rows, place))
 
     def candidates(self) -> dict[int, list[tuple[float, Rows]]]:
         """For each size, rows that get other bits there than in the largest batch, with the size of the change."""
@@ -157,6 +160,8 @@ class Study:
                     if (results := self.batched(chosen(pool, index))) is None:
                         break
                     if len(where := differing(results, chosen(usual, index)).nonzero()[:256, 0]):
+                        place = int(where[0])
+                        self.evidence = self.evidence or ((chosen(pool, index), place), (pool, int(index[place])))
                         sizes = changes(chosen(results, where), chosen(usual, index[where]))
                         worst = [
                             (float(sizes[n]), chosen(pool, index[where[n, None]]))
@@ -186,7 +191,8 @@ class Study:
     def signature(self, size: int) -> frozenset[Hashable] | None:
         """Each result that a witness has in batches of one size, which are full of witnesses. None if refused."""
         if size not in self.seen:
-            pool, number, own = joined(*self.witnesses), len(self.witnesses), {}
+            pool, number = joined(*self.witnesses), len(self.witnesses)
+            own: dict[tuple[int, Hashable], tuple[torch.Tensor, int, Rows]] = {}
             for shift in range(number):
                 index = (torch.arange(size) + shift) % number if size > self.alone else torch.full((size,), shift)
                 if (results := self.batched(chosen(pool, index))) is None:

@@ -51,7 +51,7 @@ class Subject:
         free = [name_of(path) for path, x in given if len(x.shape) and not any(is_named(path, name) for name in hold)]
         if not free or 0 in self.given[free[0]].shape:
             raise ValueError("there is no batch to vary: the first tensor that is not held must have rows")
-        self.tensors = {
+        self.tensors: Tensors = {
             name: x.detach() if isinstance(x := self.given[name], torch.Tensor) else on_host(x) for name in free
         }
         self.cache = cache_argument(function, list(self.given)) or ""

@@ -99,12 +99,14 @@ class Unreached:
         size, total = (sum(original.weights[x].numel() for x in names) for names in (unseen, original.weights))
         if 2 * size > total:
             modules = list(dict.fromkeys(name.rpartition(".")[0] for name in unseen))
-            return f"these inputs do not reach {size / total:.0%} of the weights ({listed(modules)}): give other inputs, or skip them"
+            share = f"{size / total:.0%} of the weights ({listed(modules)})"
+            return f"these inputs do not reach {share}: give other inputs, or skip them"
         return None
 
     def notes(self) -> Iterator[str]:
         if compared := [name.rpartition(".")[0] or name for name in self.names if name not in self.uncompared]:
-            yield f"Not reached by these inputs, so only their weights were compared: {listed([*dict.fromkeys(compared)])}."
+            modules = listed(list(dict.fromkeys(compared)))
+            yield f"Not reached by these inputs, so only their weights were compared: {modules}."
         if self.uncompared:
             yield f"Not reached by these inputs, and without a partner to compare: {listed(self.uncompared)}."
 
@@ -122,5 +124,6 @@ def result_obstacle(root: Pair) -> str | None:
             is_passed_over = is_token & ~covered & (covered.cumsum(1) > 0)
             if is_passed_over.any() or not covered.any(1).all():
                 count = f"{int(covered.sum())} of the {int(is_token.sum())} rows of {name}"
-                return f"it returns {count}, and not those of each sequence's last tokens; if the others are padding, give an attention_mask"
+                advice = "if the others are padding, give an attention_mask"
+                return f"it returns {count}, and not those of each sequence's last tokens; {advice}"
     return None

@@ -230,7 +230,7 @@ def depends_on_training(unit: Unit, port: Model) -> bool:
     """Whether it is in training mode, and gives other results in eval mode."""
     modules = [module for call in unit.calls[PORT] if (module := port.modules[call.path]).training]
     if not modules or port.framework != "torch":
-        return port.modules[unit.pair.port.path].training
+        return bool(port.modules[unit.pair.port.path].training)
 
     @contextlib.contextmanager
     def evaluating() -> Iterator[None]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
 
 from lastbit._models.values import PIECE
+
+FLIPS = ((False, False), (True, True), (False, True), (True, False))
 
 
 def rows_of(weight: torch.Tensor, is_flipped: bool) -> torch.Tensor:
@@ -53,7 +54,7 @@ class Joint:
 def joint_of(own: torch.Tensor, originals: Mapping[str, torch.Tensor]) -> Joint | None:
     """None if it has none of their rows."""
     best = None
-    for flips in itertools.product((False, True), repeat=2) if own.ndim > 1 and own.numel() else ():
+    for flips in FLIPS if own.ndim > 1 and own.numel() else ():
         ours = rows_of(own, flips[0])
         fitting = {name: x for name, x in originals.items() if x.ndim > 1 and x.shape[-1 - flips[1]] == ours.shape[1]}
         if not fitting:

@@ -151,13 +151,13 @@ class Layouts:
         for name, other in theirs.items() if self.partners.port.framework == "torch" else ():
             if INSIDE in name or not other.is_activation:
                 continue
-            free = {x: own for own, x in reversed(steps[0].items()) if x not in used and INSIDE not in own}
+            free = {x: own for own, x in reversed(list(steps[0].items())) if x not in used and INSIDE not in own}
             names = [own for own in steps[0] if own == pairs.get(name) or own in free.values()]
             names = [own for own in names if other.is_float or own == name or len(names) == 1]
             fitting = {own: x for own in names if (x := self.shown(own, steps, other)) is not None}
-            options = {(own,): [x] for own, x in fitting.items() if own == pairs.get(name, own)}
-            if name in fitting:
-                options = options if name in pairs else {(name,): [fitting[name]]}
+            preferred = pairs.get(name, name if name in fitting else None)
+            options: dict[tuple[str, ...], list[Stored]]
+            options = {(own,): [x] for own, x in fitting.items() if preferred in (own, None)}
             for first, second in itertools.combinations(fitting, 2) if other.is_float else ():
                 if (term := self.shown(second, steps, other, fills=False)) is not None:
                     options[first, second] = [fitting[first], term]

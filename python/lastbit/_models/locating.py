@@ -136,8 +136,8 @@ class Comparison:
         if has_forward_fault or not self.request.grad:
             return []
         given = [inputs_for(x, y, arguments, True) for x, y in ((port, self.original), (self.original, port))]
-        backward = reductions.Reductions(port, self.weights, root, given)
-        found = [(path, outcome) for path, outcome in backward.outcomes() if path in self.request.selection]
+        backward = reductions.Reductions(port, self.weights, root)
+        found = backward.outcomes(*given)
         # A module's own wrong gradient explains those of the weights before it.
         if any(entry.is_backward for entry in entries):
             return []
@@ -206,10 +206,10 @@ class Comparison:
         ]:
             yield f"Not compared, since the port has no such result: {listed(missing)}."
         if (rows := root.port.outputs[root.outputs[name]].rows if name else None) and not rows.covered.all():
-            yield f"The port gives {int(rows.covered.sum())} of the {rows.total} rows of {name}; the others were not compared."
-        paths = [pair.port.path for pair in root.walk()]
-        if count := sum(path not in self.request.selection for path in paths):
-            yield f"Not judged, as asked: {count} of {len(paths)} module calls."
+            yield f"Compared: the {int(rows.covered.sum())} of the {rows.total} rows of {name} that the port gives."
+        chosen = [pair.port.path in self.request.selection for pair in root.walk()]
+        if not all(chosen):
+            yield f"Not judged, as asked: {chosen.count(False)} of {len(chosen)} module calls."
         if root.port.is_unrecorded:
             yield "The dump has no entry for the model itself, so what it does after its last module was not seen."
         for role, paths in (("port", ours), ("original", theirs)):

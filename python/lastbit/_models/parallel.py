@@ -7,6 +7,7 @@ ranks is only recorded, and the ranks exchange values at fixed points.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -69,13 +70,12 @@ class RankRecording(Recording):
         def note() -> None:
             self.stack[-1].is_distributed = model.is_parallel = True
 
-        def look(path: str, module: Any) -> None:
+        def look(path: str, module: Any, _: Any) -> None:
             dtypes.update({joined(path, key): x.dtype for key, x in module._parameters.items() if x is not None})
 
         with contextlib.ExitStack() as stack:
             for path in {name.rpartition(".")[0] for name in model.sharded}:
-                hook = model.modules[path].register_forward_pre_hook(lambda module, _, path=path: look(path, module))  # type: ignore[misc]
-                stack.enter_context(hook)
+                stack.enter_context(model.modules[path].register_forward_pre_hook(functools.partial(look, path)))
             stack.enter_context(Collectives(note))
             root = super().run(arguments, grad)
         # FSDP may compute with narrower copies of its weights.
@@ -112,7 +112,8 @@ def cause(own: torch.Tensor, ranks: Sequence[torch.Tensor], truth: torch.Tensor)
         used = shares[shares > shares.max() / 2]
         if len(used) > 1 and float((columns @ shares - truth).norm()) < LEFT_OVER * error:
             whole = "sum" if abs(float(used.mean()) - 1) < 2 * NEAR_WHOLE else "mean"
-            return f"only this rank's part: a missing all-reduce, since the {whole} over {len(used)} ranks is the single model's"
+            since = f"the {whole} over {len(used)} ranks is the single model's"
+            return f"only this rank's part: a missing all-reduce, since {since}"
     return None
 
 

@@ -176,7 +176,7 @@ class ModelResult:
         for fault in self.faults:
             if paths := list(dict.fromkeys(part.path for part in self.parts if part.repeats == fault.path)):
                 lines.append(
-                    f"The fault of {fault._name()} repeats in {listed(paths)}: look in the class, and in what all of them get."
+                    f"The fault of {fault._name()} repeats in {listed(paths)}: see the class, and what they get."
                 )
         if self.ranking:
             lines.append(

@@ -151,14 +151,14 @@ class Search:
         for pair, entry in self.entries.items():
             groups[place_of(pair.port.path), self.weights.port.kinds.get(pair.port.path)].append(entry)
         for group in groups.values():
-            first, *others = [entry for entry in group if entry.outcome.accuses] or [None]
+            faults = [entry for entry in group if entry.outcome.accuses]
             is_other = any(
                 x.pair.has_other_layout or other_arguments(x.pair) or x.pair.port.is_distributed for x in group
             )
             # The first layer often has a way of its own, as with a carried residual.
-            if first is not None and is_other and all(x.outcome.accuses for x in group[1:]):
-                for entry in (x for x in others if x is not None and x.is_backward == first.is_backward):
-                    entry.repeats = first
+            for entry in faults[1:] if is_other and all(x.outcome.accuses for x in group[1:]) else ():
+                if (entry.is_backward, entry.outcome.verdict) == (faults[0].is_backward, faults[0].outcome.verdict):
+                    entry.repeats = faults[0]
 
     def move(self, group: list[Entry], retried: list[Examined], caller: Entry, names: tuple[str, ...]) -> None:
         first = group[0]

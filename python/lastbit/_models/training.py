@@ -40,7 +40,7 @@ def underflow(call: Operation, results: Sequence[torch.Tensor]) -> Outcome | Non
         # A sum that cancels is small for another reason, and its error is not that of one rounding.
         if (
             truth.any()
-            and LOST_TO_UNDERFLOW < (lost := distance(truth.half(), truth))
+            and (lost := distance(truth.half(), truth)) > LOST_TO_UNDERFLOW
             and distance(own, truth) < 2 * lost
         ):
             share = float(((own == 0) & (truth != 0)).sum() / (truth != 0).sum())
@@ -126,9 +126,10 @@ class Updates:
         still = sum(int((x.pushed & ~x.moved).sum()) for x in updated if x.pushed is not None and x.moved is not None)
         total = sum(int(x.pushed.sum()) for x in updated if x.pushed is not None)
         share = sum(x.lost for x in losing) / sum(x.meant for x in losing)
+        names = [x.name for x in reversed(losing)]
         said = (
             f"{still / total:.0%} of the updated weights never move, since their updates are below the spacing of "
-            f"{dtype_name(worst.dtype)}; rounding loses {share:.0%} of the updates of {listed([x.name for x in reversed(losing)])}: "
+            f"{dtype_name(worst.dtype)}; rounding loses {share:.0%} of the updates of {listed(names)}: "
             "keep float32 master weights, or round stochastically"
         )
         _, op, origin = worst.worst

@@ -147,7 +147,7 @@ class Watcher(Interceptor):
             self.broken |= {key, (key, origin.path)} - self.seen
             self.seen |= self.broken
             if self.logarithm is not None and call.is_loss(results) and outcome.kinds() == {"infinity"}:
-                said = f"it takes the logarithm of zero, which makes the loss infinite in {call.op}: use log_softmax, or add an epsilon"
+                said = f"it takes the logarithm of zero, which makes the loss infinite in {call.op}"
                 self.add(*self.logarithm, fault("not_finite", "infinity", said), None, is_breakage=True)
             else:
                 self.add(call, origin, outcome, None, is_breakage=True)
@@ -208,7 +208,7 @@ class Watcher(Interceptor):
         if self.underflows > 1:
             yield f"The gradients of {self.underflows - 1} more calls underflow."
         if self.skipped:
-            yield f"Steps in which a scaled gradient overflowed, and which the loss scaler skipped as it should: {self.skipped}."
+            yield f"Steps with an overflow, which the loss scaler skipped as it should: {self.skipped}."
         if self.random:
             yield f"Random draws have no truth, and were checked for NaN and infinity: {listed(list(self.random))}."
         if count := len(self.spoilt - self.seen):
