@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from serving import BUGS, ServedLlama
 from timing import heading, row
 from torch import nn
 
@@ -53,6 +54,23 @@ def locating(layers: int, faulty: int | None) -> None:
     where, wall, cpu = timed(lambda: lastbit.locate(port, original, tokens))
     name = f"{layers} layers" + ("" if faulty is None else f", scale 5% off in layer {faulty}")
     row(name, answer(where), f"{wall:.0f} s", f"{cpu:.0f} s", f"{peak():.2f} GiB", f"{peak() - before:.2f} GiB")
+
+
+def serving(layers: int, has_bugs: bool) -> None:
+    """A port in a server's layout, and each of its planted bugs."""
+    import transformers
+
+    original = transformers.AutoModelForCausalLM.from_pretrained(
+        LANGUAGE_MODEL, dtype=torch.float32, num_hidden_layers=layers
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(LANGUAGE_MODEL)
+    inputs = dict(tokenizer([TEXT, TEXT[:60], TEXT[27:]], padding=True, padding_side="right", return_tensors="pt"))
+    bugs = BUGS if has_bugs else {}
+    for name, (change, place) in {"no bug": (lambda _: None, None), **bugs}.items():
+        change(port := ServedLlama(original, torch.bfloat16))
+        where, wall, cpu = timed(lambda: lastbit.locate(port, original, inputs))  # noqa: B023
+        is_right = [fault.path for fault in where.faults] == [place] if place else where.passed
+        row(f"{layers} layers, {name}", answer(where), "yes" if is_right else "NO", f"{wall:.0f} s", f"{cpu:.0f} s")
 
 
 class Block(nn.Module):
@@ -143,6 +161,12 @@ def alone(*call: Any) -> None:
     process = multiprocessing.get_context("spawn").Process(target=seeded, args=call)
     process.start()
     process.join()
+
+
+def served() -> None:
+    heading("SmolLM2-135M as it is served", "Result", "As planted", "Time", "Processor time")
+    for layers, has_bugs in ((30, False), (3, True)):
+        alone(serving, layers, has_bugs)
 
 
 def models() -> None:

@@ -35,6 +35,7 @@ SECTIONS = {
     "hunt": lambda options: hunting.false_alarms(options.tries, options.verbose),
     "grading": lambda options: grading.grading(options.kernelbench, options.tries, options.verbose),
     "models": lambda _: models.models(),
+    "served": lambda _: models.served(),
     "invariance": lambda options: invariances.invariances(options.verbose),
     "kernels": lambda options: own_kernels.kernels(options.rounds, options.verbose),
     "sweep": lambda _: sweeps.supervisor(),

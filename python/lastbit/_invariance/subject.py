@@ -51,13 +51,11 @@ class Subject:
         free = [name_of(path) for path, x in given if len(x.shape) and not any(is_named(path, name) for name in hold)]
         if not free or 0 in self.given[free[0]].shape:
             raise ValueError("there is no batch to vary: the first tensor that is not held must have rows")
-        self.tensors: Tensors = {
-            name: x.detach() if isinstance(x := self.given[name], torch.Tensor) else on_host(x) for name in free
-        }
+        tensors = {name: x.detach() if isinstance(x := self.given[name], torch.Tensor) else on_host(x) for name in free}
         self.cache = cache_argument(function, list(self.given)) or ""
         self.has_cache = bool(self.cache)
         self.first = "input_ids" if self.has_cache else free[0]
-        self.tensors = {self.first: self.tensors[self.first]} | self.tensors
+        self.tensors: Tensors = {self.first: tensors[self.first]} | tensors
         lead = self.tensors[self.first]
         if sequence is not None and not (isinstance(sequence, int) and -lead.ndim <= sequence < lead.ndim):
             raise ValueError(f"sequence is {sequence!r}, but {self.first} has the axes 0 to {lead.ndim - 1}")
