@@ -68,7 +68,7 @@ def serving(layers: int, has_bugs: bool) -> None:
     bugs = BUGS if has_bugs else {}
     for name, (change, place) in {"no bug": (lambda _: None, None), **bugs}.items():
         change(port := ServedLlama(original, torch.bfloat16))
-        where, wall, cpu = timed(lambda: lastbit.locate(port, original, inputs))  # noqa: B023
+        where, wall, cpu = timed(lambda: lastbit.locate(port, original, inputs))
         is_right = [fault.path for fault in where.faults] == [place] if place else where.passed
         row(f"{layers} layers, {name}", answer(where), "yes" if is_right else "NO", f"{wall:.0f} s", f"{cpu:.0f} s")
 

@@ -15,7 +15,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-ENTRY = "_compiled_call_impl"
+
+def state_without(module: Any, hooks: set[int]) -> dict[str, Any]:
+    """What a copy or a pickle of the module gets: its state without the hooks of those numbers."""
+    state = {name: x for name, x in type(module).__getstate__(module).items() if name != "__getstate__"}
+    for name in (name for name in state if name.startswith("_forward_") and "hooks" in name):
+        state[name] = type(state[name])((key, x) for key, x in state[name].items() if key not in hooks)
+    return state
 
 
 @contextlib.contextmanager
@@ -60,31 +66,20 @@ def record(model: Any, folder: str | os.PathLike[str], *, weights: bool = True) 
         parents[key] = stack[-1][0] if stack else None
         stack.append((key, entry))
 
-    def after(result: Any) -> None:
+    def after(module: Any, args: Any, result: Any) -> None:
         key, entry = stack.pop()
         results = [] if result is None else result if isinstance(result, tuple) else [result]
         entries[key] = {**entry, "output": saved(results, f"{key}.output")}
-
-    def call(name: str, module: Any, run: Any, /, *args: Any, **kwargs: Any) -> Any:
-        before(name, module, args, kwargs)
-        result = None
-        try:
-            result = run(*args, **kwargs)
-        finally:
-            after(result)
-        return result
 
     device = next((weight.device.type for weight in model.parameters()), "cpu")
     with contextlib.ExitStack() as hooks:
         for path, module in model.named_modules():
             name = ".".join(filter(None, ("Module", path, type(module).__name__)))
-            # PyTorch calls this in place of the module. Unlike a hook, it is left out of a copy of the model.
-            own = vars(module)
-            earlier = own.get(ENTRY)
-            own[ENTRY] = functools.partial(call, name, module, earlier or module._call_impl)
-            hooks.callback(
-                functools.partial(own.update, {ENTRY: earlier}) if earlier else functools.partial(own.pop, ENTRY)
-            )
+            hook = functools.partial(before, name)
+            first = hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True))
+            last = hooks.enter_context(module.register_forward_hook(after, always_call=True))
+            vars(module)["__getstate__"] = functools.partial(state_without, module, {first.id, last.id})
+            hooks.callback(vars(module).pop, "__getstate__", None)
         try:
             yield
         finally:

@@ -1,11 +1,12 @@
 import copy
+import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from model_zoo import Experts, kinds, llama, located, paths, setting, trained, transformer
-from serving import BUGS, ServedLlama
+from serving import BUGS, RMSNorm, ServedLlama
 from torch import nn
 from torchao.quantization import Int8DynamicActivationInt8WeightConfig, Int8WeightOnlyConfig, quantize_
 
@@ -38,6 +39,22 @@ def test_a_bug_in_a_served_port_is_one_fault(name):
     where = lastbit.locate(port, original, inputs)
     assert (paths(where), where.unjudged) == ([place], ()), where
     assert "serving.py:" in where.first.source
+
+
+def test_a_fused_norm_may_work_in_place():
+    def in_place(norm, x, residual=None):
+        if residual is None:
+            return RMSNorm.forward(norm, x)
+        y, total = RMSNorm.forward(norm, x, residual)
+        return x.copy_(y), residual.copy_(total)
+
+    port, original, inputs = served()
+    for module in port.modules():
+        if isinstance(module, RMSNorm):
+            module.forward = functools.partial(in_place, module)
+    assert (where := lastbit.locate(port, original, inputs, skip=["self_attn", "mlp"])).passed, where
+    BUGS["a layer halves its residual"][0](port)
+    assert paths(lastbit.locate(port, original, inputs, skip=["self_attn", "mlp"])) == ["model.layers.1"]
 
 
 def test_rows_that_a_fused_weight_lacks_are_named():

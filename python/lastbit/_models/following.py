@@ -109,6 +109,7 @@ class Following(Recording):
         self.layouts = Layouts(partners, padding_mask(partners.called[1][""][0].inputs))
         # The arguments of the running calls, as their callers hold them.
         self.held: dict[Call, dict[str, Any]] = {}
+        self.carried: set[Stored] = set()
 
     def follow(self, arguments: Arguments, grad: bool) -> Pair:
         given = found((arguments.args, arguments.kwargs)).values()
@@ -176,6 +177,9 @@ class Following(Recording):
         return result
 
     def leaving(self, call: Call, result: Any) -> Any:
+        # A carried sum was written to an argument of a module inside it, and not by the original itself.
+        for name in [name for name in call.changed if call.outputs.get(name + AFTER) in self.carried]:
+            del call.changed[name], call.outputs[name + AFTER]
         if (pair := self.pairs.get(call)) is None:
             return result
         port, arguments = pair.port, self.held.pop(call)
@@ -193,6 +197,7 @@ class Following(Recording):
             if not broken_elements(values, on_host(tensor)):
                 tensor.data.copy_(saturated(values, tensor.dtype))
             self.store.remember(tensor, call.outputs[name + AFTER])
+            self.carried.add(call.outputs[name + AFTER])
         return self.replaced(result, RETURNED, pair.results())
 
     def has_same_form(self, pair: Pair) -> bool:

@@ -177,7 +177,9 @@ class Layouts:
             if not port.inputs[own].terms or name not in original.arguments or name + AFTER in original.outputs:
                 continue
             steps, theirs = [step.outputs for step in port.steps], original.inputs[name]
-            for lone in (x for x in port.outputs if x not in outputs.values() and INSIDE not in x):
+            # A layer that works in place leaves its arguments with any values.
+            free = (x for x in port.outputs if x not in outputs.values() and INSIDE not in x)
+            for lone in (x for x in free if not (x.endswith(AFTER) and port.children)):
                 if (value := self.shown(lone, steps, theirs)) is not None:
                     original.changed[name] = original.outputs[name + AFTER] = replace(theirs)
                     port.outputs[lone], outputs[name + AFTER] = value, lone
