@@ -18,7 +18,8 @@ from typing import Any
 
 def state_without(module: Any, hooks: set[int]) -> dict[str, Any]:
     """What a copy or a pickle of the module gets: its state without the hooks of those numbers."""
-    state = {name: x for name, x in type(module).__getstate__(module).items() if name != "__getstate__"}
+    kind: Any = type(module)
+    state = {name: x for name, x in kind.__getstate__(module).items() if name != "__getstate__"}
     for name in (name for name in state if name.startswith("_forward_") and "hooks" in name):
         state[name] = type(state[name])((key, x) for key, x in state[name].items() if key not in hooks)
     return state

@@ -31,6 +31,8 @@ def invariance(function, *inputs, **options):
         (lambda n: n > 1, "is 2 or more", (2,)),
         (lambda n: n >= 200, "is 200 or more", (200,)),
         (lambda n: n in (44, 45), "is 44 to 45", (44, 46)),
+        (lambda n: 72 <= n <= 96, "is 72 to 96", (72, 97)),
+        (lambda n: n % 64 == 0, "is a multiple of 64", (64, 65, 128, 129, 192, 193, 256, 257)),
         (lambda n: 3 < n <= 128, "is 4 to 128", (4, 129)),
     ],
 )
@@ -110,7 +112,7 @@ def test_later_tokens_and_padding_must_not_leak():
     same = invariance(lambda x, mask: pooled(x, mask, False), x, mask)
     assert (same.verdict, same.trigger) == ("wrong", "padding follows the row")
     same = invariance(lambda x: x + x.roll(-1, 1) * (x.shape[1] < 7), x, sequence=1)
-    assert (same.verdict, same.trigger) == ("wrong", "x.shape[1] is 1 to 6, and not 10")
+    assert (same.verdict, same.trigger) == ("wrong", "x.shape[1] is 1 to 6 (the whole row has 10)")
 
 
 def test_a_sum_is_explained():

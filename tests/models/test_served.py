@@ -8,7 +8,13 @@ import transformers
 from model_zoo import Experts, kinds, llama, located, paths, setting, trained, transformer
 from serving import BUGS, RMSNorm, ServedLlama
 from torch import nn
-from torchao.quantization import Int8DynamicActivationInt8WeightConfig, Int8WeightOnlyConfig, quantize_
+from torchao.quantization import (
+    Int8DynamicActivationInt8WeightConfig,
+    Int8WeightOnlyConfig,
+    IntxWeightOnlyConfig,
+    PerGroup,
+    quantize_,
+)
 
 import lastbit
 
@@ -243,6 +249,25 @@ def test_a_quantised_port_needs_its_scheme_and_hides_no_bug(config):
     port.head.weight.scale.mul_(1.05)
     port.blocks[0].norm2.eps = 1e-3
     assert paths(lastbit.locate(port, original, inputs, precision="int8")) == ["blocks.0.norm2", "head"]
+
+
+def test_a_scheme_hides_no_bug_around_a_fused_projection():
+    port, original, inputs = served(torch.float32, 1)
+    attention, options = port.model.layers[0].self_attn, {"precision": "int4", "only": "self_attn"}
+    attention.attn.scale *= 1.1
+    assert paths(lastbit.locate(port, original, inputs, **options)) == ["model.layers.0.self_attn"]
+    quantize_(port, IntxWeightOnlyConfig(torch.int4, PerGroup(32)))
+    assert paths(lastbit.locate(port, original, inputs, **options)) == ["model.layers.0.self_attn"]
+    attention.attn.scale /= 1.1
+    assert (where := lastbit.locate(port, original, inputs, **options)).passed and where.ranking[0].cost > 0.01, where
+    attention.qkv_proj.weight.scale.mul_(1.2)
+    assert "qkv_proj: " in lastbit.locate(port, original, inputs, **options).first.reason
+
+
+def test_padding_that_is_large_does_not_hide_a_carried_residual():
+    _, original, inputs = served(torch.float32, 2)
+    original.model.embed_tokens.weight.data *= 20
+    assert (where := lastbit.locate(ServedLlama(original, torch.float32), original, inputs)).passed, where
 
 
 def test_only_and_skip_choose_modules():

@@ -1,5 +1,6 @@
 import copy
 import json
+import re
 import subprocess
 import sys
 
@@ -184,7 +185,7 @@ def test_updates_that_rounding_loses(optimizer, is_lost):
         optimizer(model.parameters()).step()
     lost = [x for x in watched.faults if kinds(x) == ["lost_updates"]]
     assert [(x.path, x.phase, x.verdict) for x in lost] == [("0", "optimizer", "lossy")] * is_lost, watched
-    assert all(int(x.reason.partition("%")[0]) > 95 for x in lost)
+    assert all(int(re.search(r"(\d+)% never move", x.reason)[1]) > 95 for x in lost)
 
 
 def test_workers_copies_and_memory_are_left_alone(tmp_path):

@@ -83,12 +83,13 @@ class Operator:
 def own_change(usual: Step, now: Step, window: Window) -> float | None:
     """How far the call moves the row's result if it gets the inputs that it got alone. None if the bits stay."""
     inputs = []
-    for own, other in zip(now.inputs, usual.inputs, strict=False):
+    # It may get one more tensor now, such as a mask.
+    for own, other in zip(now.inputs, (*usual.inputs, *now.inputs[len(usual.inputs) :]), strict=False):
         views = None if own.requires_grad or not own.is_floating_point() else window.common(own := own.clone(), other)
         if views is not None:
             views[0].copy_(views[1])
         inputs.append(own)
-    with contextlib.suppress(RuntimeError, StopIteration):
+    with contextlib.suppress(RuntimeError):
         for own, other in zip(now.call(*inputs), usual.results, strict=False):
             if (views := window.common(own, other)) is not None and views[0].numel() and not is_same(*views):
                 return token_change(*views)
@@ -132,7 +133,7 @@ def sums_of(step: Step) -> Iterator[str]:
 def explanation(operator: Operator, may_probe: bool) -> tuple[str, ...]:
     """In sentences. Only a sum that is small enough is probed."""
     if operator.steps is None:
-        return (operator.remark,)
+        return (operator.remark,) if operator.remark else ()
     usual, now = operator.steps
     if operator.is_leak:
         return ()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -39,7 +40,8 @@ class VaryingPart:
         details = [f"when {self.trigger}", *self.explanation, *([f"at {self.source}"] if self.source else [])]
         if len(self.thresholds) > 1:
             details.insert(1, f"the bits change at batches of {listed(list(map(str, self.thresholds)))}")
-        first = f"{f'{self.op} in ' if self.op else ''}{where} {what}: by up to {self.change:.2g} of a row's norm"
+        size = f"by up to {self.change:.2g} of a row's norm" if self.change < math.inf else "beyond any size, as to NaN"
+        first = f"{f'{self.op} in ' if self.op else ''}{where} {what}: {size}"
         return [first, *(f"  {x}" for x in details)]
 
     def __repr__(self) -> str:

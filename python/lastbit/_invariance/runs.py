@@ -67,7 +67,7 @@ class Runs:
                 if (changes := self.followed(following, trigger, calls)) is not None:
                     new = {path: x for path, x in changes.items() if not (trigger in others and path in studied)}
                     self.note(following, {path: (trigger, x) for path, x in new.items()})
-                    if trigger not in self.gaps:
+                    if not nth:
                         self.measure_gap(trigger, row, calls)
             if subject.is_causal:
                 self.vary_prefix(following, row)
@@ -96,7 +96,10 @@ class Runs:
                 continue
             if change.steps:
                 known[first] = varying(following.usual_steps.get(path, []), change.steps, change.window, change.is_leak)
-            self.findings.add([path], Variance(trigger, change.is_leak, change.size), known.get(first, []))
+            # Only the first of its kind is traced, and in 16 bits that one may not have changed.
+            only = [Operator(str(x.call.op), x.source, change.is_leak) for x in following.usual_steps.get(first, [])]
+            operators = known.get(first) or (only if len(only) == 1 else [])
+            self.findings.add([path], Variance(trigger, change.is_leak, change.size), operators)
 
     def vary_prefix(self, following: Following, row: Tensors) -> None:
         subject, length = self.subject, self.subject.length_of(row)
@@ -122,7 +125,10 @@ class Runs:
         for path, own in changed.items():
             worst = max(own.values(), key=lambda x: x.size)
             fails = {n: n in own and own[n].is_leak == worst.is_leak for n in seen}
-            worded[path] = f"{subject.first}.shape[{subject.sequence}] {triggers.words(fails)}, and not {length}", worst
+            worded[path] = (
+                f"{subject.first}.shape[{subject.sequence}] {triggers.words(fails)} (the whole row has {length})",
+                worst,
+            )
         self.note(following, worded)
 
     def measure_gap(self, trigger: str, row: Tensors, calls: Calls) -> None:

@@ -69,7 +69,10 @@ class Search:
 
     def study_function(self, batched: Batched, seconds: float) -> None:
         study = self.study(batched, self.subject.label, [""], seconds, self.subject.length)
-        sizes = f"{self.subject.label} from {study.alone} to {max(study.times)}"
+        every, more, largest = study.coverage()
+        sizes = f"every {self.subject.label} from {study.alone} to {every}" + f", and {more} more up to {largest}" * (
+            more > 0
+        )
         self.findings.notes.append(f"Tried: {sizes}, with rows at other positions and with other neighbours.")
 
     def study_modules(self, model: Model, seconds: float) -> None:
@@ -88,7 +91,7 @@ class Search:
             findings.order[call.path], findings.definitions[call.path] = call.end, model.definition(call.path)
             findings.callers |= {} if findings.definitions[call.path] else {call.path: call.source}
         work = [(own, paths, label, tokens) for tree, label, tokens in trees for own, paths in tree.distinct()]
-        largest: dict[str, list[int]] = defaultdict(list)
+        largest: dict[str, list[tuple[int, int, int]]] = defaultdict(list)
         with Progress(len(work)) as progress:
             for nth, (own, paths, label, tokens) in enumerate(work):
                 progress.advance(paths[0])
@@ -96,16 +99,17 @@ class Search:
                 share = (deadline - time.monotonic()) / (len(work) - nth)
                 study = self.study(batched := own.batched(), label, paths, share, tokens)
                 if len(study.times) > 1:
-                    largest[label].append(max(study.times))
+                    largest[label].append(study.coverage())
                 else:
                     names = listed([x or "the model" for x in paths])
                     why = described(batched.refusal) if batched.refusal else "its shapes do not follow the batch"
                     findings.notes.append(f"Only whole runs were tried for {names}, which cannot run alone: {why}.")
         for label, reached in largest.items():
-            most = f"{min(reached)}" + f" (for some {max(reached)})" * (max(reached) > min(reached))
+            every, least, most = min(x[0] for x in reached), min(x[2] for x in reached), max(x[2] for x in reached)
+            tried = f"every size up to {every}, and some up to {least}" + f" (in some modules {most})" * (most > least)
             findings.notes.append(
-                f"Tried for {len(reached)} kinds of module: {label} up to {most}, with rows at other positions and "
-                "with other neighbours."
+                f"Tried for {label}, in each kind of module: {tried}, with rows at other positions and with other "
+                "neighbours."
             )
 
     def result(self, seconds: float) -> InvarianceResult:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 import zlib
 from collections.abc import Hashable
@@ -17,12 +18,12 @@ from lastbit._invariance.leaks import changes, is_leak, step_of
 LARGEST, MAX_ELEMENTS, LEAST_TOKENS = 4097, 1 << 23, 257
 # The search costs about this many calls of the largest size.
 CALLS_OF_LARGEST = 40
-# Up to here every size is tried, as time allows.
-DENSE = 64
+# As time allows: every size up to the first, those at and after each multiple of the second, and all up to the third.
+DENSE, BUCKET, ALL_SIZES = 64, 16, 1024
 # In 16 bits, another order of a sum may change one row in thousands. So for wide and for narrow results: how many
 # rows each size gets in a round, and how many rows all rounds draw.
 ROWS_PER_SIZE, ROWS_DRAWN = (32, 256), (256, 1 << 14)
-MAX_WITNESSES, MAX_BISECTIONS = 8, 64
+MAX_WITNESSES, MAX_BISECTIONS, MAX_EDGES = 8, 64, 12
 # What a row's neighbours are multiplied by. A leak grows with them, and rounding does not.
 NEIGHBOUR_SCALES = (1.0, 2.0**10, 2.0**-10)
 
@@ -56,8 +57,9 @@ class Study:
         self.witnesses: list[Rows] = []
         # For each size, each witness's bits, with a batch and a place that give them.
         self.seen: dict[int, dict[tuple[int, Hashable], tuple[torch.Tensor, int, Rows]]] = {}
-        # The sizes at which some row had other bits than in the largest batch.
-        self.odd_sizes: list[int] = []
+        # For each size, the rows that changed most from the largest batch, each with the size of its change.
+        self.changed: dict[int, list[tuple[float, Rows]]] = {}
+        self.tried = set(self.times)
         # Two batches in which one row had other bits, each with the row's place.
         self.evidence: tuple[tuple[Rows, int], ...] = ()
 
@@ -94,9 +96,8 @@ class Study:
         neighbours = self.with_other_neighbours()
         if neighbours is not None and neighbours.is_leak:
             return [neighbours]
-        candidates = self.candidates()
-        self.odd_sizes = list(candidates)
-        self.choose_witnesses(candidates)
+        self.candidates()
+        self.choose_witnesses()
         found = [x for x in (self.by_size() if self.witnesses else None, neighbours) if x is not None]
         if self.evidence and not found:
             # Among its own copies the row does not change, as where a kernel groups the rows by their values.
@@ -142,44 +143,60 @@ class Study:
         place = int(changes(results, usual).where(where, -1).argmax())
         return self.worse_of("the other rows' values change", (others, place), (rows, place))
 
-    def candidates(self) -> dict[int, list[tuple[float, Rows]]]:
-        """For each size, rows that get other bits there than in the largest batch, with the size of the change."""
-        largest, found = max(self.times), dict[int, list[tuple[float, Rows]]]()
-        dense = [n for n in range(self.alone, min(DENSE, largest)) if n not in self.times]
+    def candidates(self) -> None:
+        """Looks for rows that get other bits in some batch than in the largest."""
+        largest = max(self.times)
         for nth in range(1 + max(ROWS_DRAWN[self.is_narrow] // max(largest, 256), 1)):
-            pool = self.batched.drawn(largest + nth * self.batched.size, self.generator)
-            pool = chosen(pool, slice(-largest, None))
+            pool = chosen(self.batched.drawn(largest + nth * self.batched.size, self.generator), slice(-largest, None))
             if (usual := self.batched(pool)) is None:
                 continue
-            for size in (*self.times, *(dense if nth < 3 else ())):
-                if (nth or size in dense) and not self.has_time(0.6):
-                    return found
-                wanted = max(size, ROWS_PER_SIZE[self.is_narrow] if nth and size not in dense else 4)
-                order = torch.randperm(largest, generator=self.generator)
-                for index in order[: min(-(-wanted // size), largest // size) * size].split(size):
-                    if (results := self.batched(chosen(pool, index))) is None:
-                        break
-                    if len(where := differing(results, chosen(usual, index)).nonzero()[:256, 0]):
-                        place = int(where[0])
-                        self.evidence = self.evidence or ((chosen(pool, index), place), (pool, int(index[place])))
-                        sizes = changes(chosen(results, where), chosen(usual, index[where]))
-                        worst = [
-                            (float(sizes[n]), chosen(pool, index[where[n, None]]))
-                            for n in sizes.argsort(descending=True)[:2]
-                        ]
-                        found[size] = sorted([*found.get(size, ()), *worst], key=lambda x: -x[0])[:2]
-            if found and nth:
+            for size in self.times:
+                if nth and not self.has_time(0.4):
+                    break
+                self.compare(pool, usual, size, ROWS_PER_SIZE[self.is_narrow] if nth else 4)
+            if nth and (self.changed or not self.has_time(0.4)):
                 break
-        return found
+        # The small sizes first, then those that a bucket is likely to end at, then the rest.
+        others = [n for n in range(self.alone, largest) if n not in self.times and (n <= ALL_SIZES or n % BUCKET < 2)]
+        for size in sorted(others, key=lambda n: (n > DENSE, n % BUCKET > 1, n)) if usual else ():
+            if usual is None or not self.has_time(0.7):
+                break
+            self.compare(pool, usual, size, 8)
 
-    def choose_witnesses(self, candidates: dict[int, list[tuple[float, Rows]]]) -> None:
+    def compare(self, pool: Rows, usual: Rows, size: int, wanted: int) -> None:
+        """Puts about so many rows of the pool, whose results are `usual`, into batches of one size."""
+        order = torch.randperm(count(pool), generator=self.generator)
+        for index in order[: min(-(-wanted // size), len(order) // size) * size].split(size):
+            if (results := self.batched(chosen(pool, index))) is None:
+                return
+            self.tried.add(size)
+            if len(where := differing(results, chosen(usual, index)).nonzero()[:256, 0]):
+                place = int(where[0])
+                self.evidence = self.evidence or ((chosen(pool, index), place), (pool, int(index[place])))
+                sizes = changes(chosen(results, where), chosen(usual, index[where]))
+                worst = [(float(sizes[n]), chosen(pool, index[where[n, None]])) for n in sizes.argsort()[-2:]]
+                self.changed[size] = sorted([*self.changed.get(size, ()), *worst], key=lambda x: -x[0])[:2]
+
+    def notable(self) -> list[int]:
+        """The sizes with the largest changes, and the first on both sides of an edge between change and none."""
+        pairs = itertools.pairwise(sorted(self.tried))
+        edges = [n for pair in pairs if (pair[0] in self.changed) != (pair[1] in self.changed) for n in pair]
+        worst = sorted(self.changed, key=lambda n: -self.changed[n][0][0])[:2]
+        return list(dict.fromkeys((*self.times, *worst, *edges[: 2 * MAX_EDGES])))
+
+    def coverage(self) -> tuple[int, int, int]:
+        """Up to which size it tried every one, how many more it tried, and the largest."""
+        every = next(n for n in itertools.count(self.alone) if n + 1 not in self.tried)
+        return every, sum(n > every for n in self.tried), max(self.times)
+
+    def choose_witnesses(self) -> None:
         """The rows that change most, and more for each size at which those do not show the change."""
-        ranked = sorted((x for own in candidates.values() for x in own), key=lambda x: -x[0])
+        ranked = sorted((x for own in self.changed.values() for x in own), key=lambda x: -x[0])
         is_cheap = 4 * CALLS_OF_LARGEST * max(self.times.values()) < self.seconds
         for _, row in ranked:
             is_new = all(differing(row, other).any() for other in self.witnesses)
             self.witnesses += [row] if is_new and len(self.witnesses) < (4 if is_cheap else 2) else []
-        for size, own in candidates.items():
+        for size, own in ((n, self.changed[n]) for n in self.notable() if n in self.changed):
             shown = self.signature(size)
             is_hidden = (
                 shown is not None and len(shown) == len(self.witnesses) and shown == self.signature(max(self.times))
@@ -208,10 +225,10 @@ class Study:
         return frozenset(self.seen[size])
 
     def by_size(self) -> Variance | None:
-        sizes = [*self.times, *self.odd_sizes, *range(self.alone, min(DENSE, max(self.times)))]
+        notable = self.notable()
         known: dict[int, frozenset[Hashable] | None] = {}
-        for size in dict.fromkeys(sizes):
-            if size in self.times or size in self.odd_sizes or self.has_time(0.8):
+        for size in dict.fromkeys((*notable, *range(self.alone, min(DENSE, max(self.times))))):
+            if size in notable or self.has_time(0.8):
                 known[size] = self.signature(size)
         for _ in range(MAX_BISECTIONS):
             accepted = {n: x for n, x in known.items() if x is not None}

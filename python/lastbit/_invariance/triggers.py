@@ -40,5 +40,7 @@ def words(seen: Mapping[int, bool]) -> str:
     if len(ranges) <= MAX_RANGES:
         return "is " + ", or ".join(map(said, ranges))
     failing, passing = ([n for n in sizes if seen[n] == fails] for fails in (True, False))
+    if all(seen[n] == (n % failing[0] == 0) for n in sizes):
+        return f"is a multiple of {failing[0]}"
     fit = tile_rule(failing, [n for n in passing if n > 1], LARGEST_TILE)
     return fit.words if fit else f"is {listed(failing)} (but not {listed(passing)})"

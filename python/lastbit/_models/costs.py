@@ -2,36 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from lastbit._call.arguments import Arguments
-from lastbit._models.calls import RETURNED
+from lastbit._models.calls import RETURNED, named, split
 from lastbit._models.following import Pair
 from lastbit._models.search import Entry
 from lastbit._models.sides import Model
-from lastbit._models.values import distance, found, mapped
+from lastbit._models.values import Stored, distance, found, mapped
+
+
+def spoilt(value: Any, prefix: str, pairs: Iterator[tuple[str, Stored, Stored]]) -> Any:
+    errors = {name: a.load().float() - b.load().float() for name, a, b in pairs if b.is_float and b.is_activation}
+
+    def plus_error(name: str, y: torch.Tensor) -> torch.Tensor:
+        fits = name in errors and errors[name].shape == y.shape
+        return (y + errors[name].to(y.device)).to(y.dtype) if fits else y
+
+    return mapped(value, plus_error, prefix, states=False)
 
 
 def result_with(original: Model, arguments: Arguments, pair: Pair | None) -> torch.Tensor | None:
     """The original's first result, if one of its calls has the error that the port's has."""
-    count = 0
+    counts: Counter[str] = Counter()
+    # Its error is in its results, and in what it hands to the modules inside it.
+    handed = {(x.original.path, x.original.nth): x for x in pair.children} if pair else {}
 
     def handle(path: str, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        nonlocal count
+        place = path, counts[path]
+        counts[path] += 1
+        if place in handed:
+            given = spoilt(named(original.names[path], args, kwargs), "", handed[place].given())
+            args, kwargs = split(given, len(args))
         result = run(*args, **kwargs)
-        count += pair is not None and path == pair.original.path
-        if pair is None or (path, count) != (pair.original.path, pair.original.nth + 1):
-            return result
-        errors = {name: a.load().float() - b.load().float() for name, a, b in pair.results() if b.is_float}
-
-        def spoilt(name: str, y: torch.Tensor) -> torch.Tensor:
-            fits = name in errors and errors[name].shape == y.shape
-            return (y + errors[name].to(y.device)).to(y.dtype) if fits else y
-
-        return mapped(result, spoilt, RETURNED, states=False)
+        is_own = pair is not None and place == (pair.original.path, pair.original.nth)
+        return spoilt(result, RETURNED, pair.results()) if pair and is_own else result
 
     with original.kept(), original.handled_by(handle), torch.no_grad():
         results = found(original.modules[""](*arguments.args, **arguments.kwargs))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from lastbit._adapters.torch_adapter import dtype_name
-from lastbit._models import choices, padding, repeats
+from lastbit._models import choices, padding, repeats, schemes
 from lastbit._models.calls import described
 from lastbit._models.differences import with_rounded_weights, with_weights
 from lastbit._models.following import Pair
@@ -90,16 +90,20 @@ def examine(
         return Examined(Outcome.undecided(reason))
     unit.ignored = padding.arbitrary_elements(unit)
     try:
-        trial, outcome = judged_as_recorded(unit, grad, borrows, probed)
-        if precision and not outcome.passes:
-            trial, outcome = with_precision(trial, outcome, grad, precision)
+        is_repeatable, plain = borrows or repeats_its_record(unit), None
+        if not (precision and schemes.is_quantised(unit) and is_repeatable):
+            plain = (judged if is_repeatable else judged_by_record)(unit, grad, borrows, probed)
+        if plain is not None and (precision is None or plain[1].passes):
+            trial, outcome = plain
+        else:
+            trial, outcome = schemes.with_precision(unit, grad, str(precision), plain)
     except Exception as error:
         # Its own code may need more of the modules inside it than their results.
         if unit.pinned and not borrows:
             return examine(pair, weights, grad, whole=True, precision=precision)
         return Examined(Outcome.undecided(f"it cannot be run again by itself: {described(error)}"))
     # What it hands on may lie in an order that no formula fixes, as after a sort with ties.
-    if outcome.verdict == "undecided" and unit.pinned and not (borrows or unit.is_mended):
+    if outcome.record.get("row") in ("no_power", "no_truth") and unit.pinned and not (borrows or unit.is_mended):
         together = examine(pair, weights, grad, whole=True, precision=precision)
         if together.outcome.passes:
             return together
@@ -137,16 +141,6 @@ def unless_too_coarse(unit: Unit, outcome: Outcome) -> Outcome:
     return outcome
 
 
-def with_precision(trial: Trial, outcome: Outcome, grad: bool, precision: str) -> tuple[Trial, Outcome]:
-    """A scheme excuses a product with a weight, or an error that it reproduces. It would hide a bug in a norm."""
-    unit, other = trial.unit, Trial(trial.unit, grad and trial.unit.can_run, precision=precision)
-    judged = other.replayed() if unit.can_run else other.recorded()
-    is_product = any(x.value.ndim > 1 for x in unit.weights.values()) or "quantisation" in outcome.kinds()
-    return (
-        (other, judged) if is_product or (judged.passes and judged.record["row"] != "quantised") else (trial, outcome)
-    )
-
-
 def rerun(unit: Unit, needs_model: bool, given: dict[str, torch.Tensor] | None = None) -> list[torch.Tensor] | None:
     """The port's outputs, by itself or inside its model. None if it raises."""
     unit.needs_model = needs_model
@@ -159,23 +153,27 @@ def are_same(first: list[torch.Tensor] | None, second: list[torch.Tensor] | None
     return first is not None and second is not None and all(map(is_same, first, second))
 
 
-def judged_as_recorded(
+def repeats_its_record(unit: Unit) -> bool:
+    """Chooses how the port's side is run again. A module may read what is in none of its arguments, such as a paged
+    cache, and then only a run inside the model is the call that was recorded. False if no way gives the record."""
+    if unit.is_mended or not unit.can_run or unit.sides[PORT].framework != "torch" or unit.pair.parent is None:
+        return True
+    record, is_stepwise = [unit.recorded(name, PORT) for name in unit.outputs], len(unit.pair.port.steps) > 1
+    if not is_stepwise and are_same(rerun(unit, False), record):
+        return True
+    if not are_same(rerun(unit, True), record):
+        unit.needs_model = False
+        return False
+    # By itself, a later step may see the recorded cache and not what the earlier steps have just made.
+    halves = {name: x.value / 2 for name, x in unit.inputs.items() if not x.is_held and x.value.is_floating_point()}
+    unit.needs_model = not (is_stepwise and are_same(rerun(unit, True, halves), rerun(unit, False, halves)))
+    return True
+
+
+def judged_by_record(
     unit: Unit, grad: bool, borrows: bool, probed: dict[Hashable, str] | None
 ) -> tuple[Trial, Outcome]:
-    """A module may read what is in none of its arguments, such as a paged cache. Then only a run inside the model
-    is the call that was recorded."""
-    if borrows or unit.is_mended or not unit.can_run or unit.sides[PORT].framework != "torch":
-        return judged(unit, grad, borrows, probed)
-    record, is_root = [unit.recorded(name, PORT) for name in unit.outputs], unit.pair.parent is None
-    is_stepwise = len(unit.pair.port.steps) > 1
-    if not is_stepwise and (is_root or are_same(rerun(unit, False), record)):
-        return judged(unit, grad, borrows, probed)
-    if are_same(rerun(unit, True), record):
-        # By itself, a later step may see the recorded cache and not what the earlier steps have just made.
-        halves = {name: x.value / 2 for name, x in unit.inputs.items() if not x.is_held and x.value.is_floating_point()}
-        unit.needs_model = not (is_stepwise and are_same(rerun(unit, True, halves), rerun(unit, False, halves)))
-        return judged(unit, grad, borrows, probed)
-    unit.needs_model = False
+    """Its other runs may pass, as with atomic additions. If they do not, they may not be the call that was recorded."""
     with contextlib.suppress(Exception):
         if (result := judged(unit, grad, borrows, probed))[1].passes or "in_model" in result[1].kinds():
             return result

@@ -178,8 +178,8 @@ class Following(Recording):
 
     def leaving(self, call: Call, result: Any) -> Any:
         # A carried sum was written to an argument of a module inside it, and not by the original itself.
-        for name in [name for name in call.changed if call.outputs.get(name + AFTER) in self.carried]:
-            del call.changed[name], call.outputs[name + AFTER]
+        for key in [key for key in call.changed if call.outputs.get(key + AFTER) in self.carried]:
+            del call.changed[key], call.outputs[key + AFTER]
         if (pair := self.pairs.get(call)) is None:
             return result
         port, arguments = pair.port, self.held.pop(call)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -60,10 +60,17 @@ class Trial:
     """A unit's problem, which the port's runs are judged on."""
 
     def __init__(
-        self, unit: Unit, grad: bool, *, borrows: bool = False, surroundings: Any = None, precision: str | None = None
+        self,
+        unit: Unit,
+        grad: bool,
+        *,
+        borrows: bool = False,
+        surroundings: Any = None,
+        precision: str | None = None,
+        edits: Mapping[tuple[str, int], Callable[..., Any]] | None = None,
     ) -> None:
         self.unit, around = unit, surroundings or contextlib.nullcontext
-        self.candidate = Replay(unit, PORT, borrows=borrows, surroundings=around)
+        self.candidate = Replay(unit, PORT, borrows=borrows, surroundings=around, edits=edits or {})
         self.reference = Replay(unit, ORIGINAL, surroundings=around)
         has_floats = any(output.recorded[ORIGINAL].requires_grad for output in unit.outputs.values())
         self.leaves = [name for name, given in unit.inputs.items() if given.has_gradient and grad and has_floats]

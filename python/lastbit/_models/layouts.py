@@ -47,6 +47,8 @@ def as_rows(tensors: Sequence[Stored]) -> torch.Tensor:
 def nearness(terms: Sequence[Stored], theirs: Stored) -> float:
     value = theirs.load()
     total = sum((x.load().double() for x in terms), torch.zeros(()))
+    if (rows := terms[0].rows) is not None:
+        total, value = (x.reshape(rows.total, -1)[rows.covered] for x in (total, value))
     return distance(total.to(value.dtype) if theirs.is_float else total, value)
 
 
@@ -128,10 +130,18 @@ class Layouts:
         rows = self.rows(pieces, theirs)
         return None if rows is None else self.laid(pieces, theirs, rows, fills)
 
-    def summed(self, first: Stored, second: Stored) -> Stored:
+    def summed(self, first: Stored, second: Stored, theirs: Stored) -> Stored:
         assert first.dtype is not None and second.dtype is not None
         dtype = torch.promote_types(first.dtype, second.dtype)
-        made = replace(first, dtype=dtype, load=lambda: first.load() + second.load(), laid=None, terms=(first, second))
+
+        def load() -> torch.Tensor:
+            total: torch.Tensor = first.load() + second.load()
+            if first.rows is None:
+                return total
+            covered, rows = first.rows.covered[:, None], total.reshape(first.rows.total, -1)
+            return rows.where(covered, saturated(theirs.load(), dtype).reshape(rows.shape)).reshape(total.shape)
+
+        made = replace(first, dtype=dtype, load=load, laid=None, terms=(first, second))
         return self.derived.setdefault((first, second), made)
 
     def chosen(self, key: Hashable, options: Mapping[tuple[str, ...], list[Stored]], theirs: Stored) -> tuple[str, ...]:
@@ -164,7 +174,7 @@ class Layouts:
             if options:
                 choice = self.chosen((self.partners.port.kinds.get(path), name, *steps[0]), options, other)
                 terms, pairs[name] = options[choice], choice[0]
-                tensors[choice[0]] = self.summed(terms[0], terms[1]) if len(terms) > 1 else terms[0]
+                tensors[choice[0]] = self.summed(terms[0], terms[1], other) if len(terms) > 1 else terms[0]
                 used |= {steps[0][own] for own in choice}
         named = set(pairs.values())
         tensors = {own: x for own, x in tensors.items() if own in named or x not in used}

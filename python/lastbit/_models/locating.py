@@ -34,6 +34,7 @@ CAVEATS = {
     "weights": "These pass, with weights that are not the original's",
     "rearranged": "These differ from the original's, but the module around them does not",
     "not_rerun": "These do not give their recorded results when they are run again, so only those were judged",
+    "coarse": "These were judged as a whole under the scheme, so a bug that is smaller than its error passes",
     "shared": "These have the original's own bits, but neither side is as accurate as it could be",
 }
 
@@ -214,6 +215,7 @@ class Comparison:
             yield "The dump has no entry for the model itself, so what it does after its last module was not seen."
         for role, paths in (("port", ours), ("original", theirs)):
             if paths:
+                role += " (a rank's shard has no partner)" * (self.port.is_parallel and role == "port")
                 yield f"Unpaired in the {role}, so part of the module around them: {listed(list(paths))}."
         if narrowed := self.weights.narrowed:
             dtype = dtype_name(self.port.weight(min(narrowed)).dtype)

@@ -146,7 +146,9 @@ class Operation:
     def is_loss(self, results: Sequence[torch.Tensor]) -> bool:
         """Whether the infinities that it inherits are no mask: it is a loss, or sums them to one number."""
         is_total = results[0].numel() == 1 and any(x.numel() > 1 for x in self.read)
-        return ("loss" in self.name and "backward" not in self.name) or (is_total and self.name not in EXTREMES)
+        return ("loss" in self.name and "backward" not in self.name) or (
+            is_total and self.name not in EXTREMES and "norm" not in self.name
+        )
 
     def makes_a_mask(self, results: Sequence[torch.Tensor], numbers: Sequence[float]) -> bool:
         if count(results, torch.isposinf) or not self.name.startswith((*MASKINGS, *LOGARITHMS)):

@@ -98,6 +98,8 @@ def cause(own: torch.Tensor, ranks: Sequence[torch.Tensor], truth: torch.Tensor)
     error, size, world = float((own - truth).norm()), float(truth @ truth), dist.get_world_size()
     if not (size > 0 and own.isfinite().all()):
         return None
+    if not own.any():
+        return "zero or absent: no gradient reaches it, or its reduction has not run"
     factor = float(own @ truth) / size
     if factor > 0 and float((own - factor * truth).norm()) < LEFT_OVER * error:
         count = round(ratio := max(factor, 1 / factor))

@@ -120,7 +120,9 @@ class Reductions:
         true, usual = (backward.of_original(self.weights, theirs, upstream, pairs, dtype) for dtype in (wide, None))
 
         def gradient(name: str, path: str, value: torch.Tensor, truth: torch.Tensor, narrow: torch.Tensor) -> Gradient:
-            noise = float((narrow - truth).norm() + step * truth.norm())
+            # Ranks often exchange their gradients in 16 bits.
+            sent = next((x for x in (torch.bfloat16, torch.float16) if is_same(value.to(x), value)), value.dtype)
+            noise = float((narrow - truth).norm() + max(step, torch.finfo(sent).eps) * truth.norm())
             while path not in called:
                 path = path.rpartition(".")[0]
             is_weight, call = name in port.parameters, called[path][0]

@@ -148,9 +148,10 @@ class ModelResult:
         if self.ranking:
             return []
         comparable = [part for part in self.parts if "rearranged" not in part._outcome.kinds()]
-        differing = sorted((part for part in comparable if part.own), key=lambda part: -(part.own or 0))
+        differing = sorted((part for part in comparable if part.own and part.passed), key=lambda part: -(part.own or 0))
         if not differing:
             is_compared = len(comparable) == len(self.parts) and any(part.own is not None for part in self.parts)
+            is_compared &= not self.unjudged
             return ["On the same inputs, every module gives the original's values."] if is_compared else []
         kinds = ", ".join(
             f"{n} {kind}" for kind, n in Counter(part.kind for part in differing).most_common(MOST_LISTED)

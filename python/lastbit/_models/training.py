@@ -128,9 +128,8 @@ class Updates:
         share = sum(x.lost for x in losing) / sum(x.meant for x in losing)
         names = [x.name for x in reversed(losing)]
         said = (
-            f"{still / total:.0%} of the updated weights never move, since their updates are below the spacing of "
-            f"{dtype_name(worst.dtype)}; rounding loses {share:.0%} of the updates of {listed(names)}: "
-            "keep float32 master weights, or round stochastically"
+            f"rounding to {dtype_name(worst.dtype)} loses {share:.0%} of the updates of {listed(names)}; of all the "
+            f"model's updated weights, {still / total:.0%} never move: keep float32 master weights"
         )
         _, op, origin = worst.worst
         origin = origin._replace(path=worst.name.rpartition(".")[0], phase="optimizer")

@@ -32,8 +32,8 @@ from lastbit._models.training import Updates, underflow
 
 # They compute nothing.
 ALLOCATIONS = ("empty", "new_empty", "resize", "set_", "zero", "new_zeros", "ones", "new_ones", "_foreach_zero")
-# They compute nothing either, and FSDP calls them on memory that is partly unset.
-COPIES = ("_chunk_cat", "split_with_sizes_copy", "record_stream", "_pin_memory")
+# They compute nothing either, and FSDP calls some on memory that is partly unset.
+COPIES = ("clone", "_chunk_cat", "split_with_sizes_copy", "record_stream", "_pin_memory")
 
 
 @functools.cache
@@ -143,8 +143,10 @@ class Watcher(Interceptor):
     def is_spoilt(self, call: Operation, origin: Origin, results: list[torch.Tensor]) -> bool:
         """Whether results that are not finite are a fault, or follow from one. A mask is neither."""
         key, outcome = call.key(), call.breakage(results, self.has_broken)
-        if outcome is not None and (key, origin.path) not in self.seen:
-            self.broken |= {key, (key, origin.path)} - self.seen
+        # An optimizer's line has one fault, however many weights it spoils.
+        place = (call.op, origin.phase) if origin.phase == "optimizer" else (key, origin.path)
+        if outcome is not None and place not in self.seen:
+            self.broken |= {key, place} - self.seen
             self.seen |= self.broken
             if self.logarithm is not None and call.is_loss(results) and outcome.kinds() == {"infinity"}:
                 said = f"it takes the logarithm of zero, which makes the loss infinite in {call.op}"

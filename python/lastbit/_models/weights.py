@@ -41,7 +41,8 @@ class Weight:
     is_narrowed: bool = False
     # The elements that the port has nowhere, or with other values, if those are not all.
     missing: torch.Tensor | None = None
-    # The port has a part of it, and the other ranks have the rest.
+    # A weight of another shape holds it. Or a part of it, and the other ranks have the rest.
+    is_joined: bool = False
     is_shard: bool = False
 
 
@@ -50,7 +51,11 @@ def is_quantised_copy(port: Side, weight: Weight) -> bool:
     own, value = port.weight(weight.partner) if weight.partner else None, weight.value.float()
     if own is None or own.shape != value.shape or not own.is_floating_point() or own.element_size() == 1:
         return True
-    errors, sizes = (torch.atleast_2d(x).flatten(0, -2).norm(dim=1) for x in (own.float() - value, value))
+    return is_near_in_every_row(own, value)
+
+
+def is_near_in_every_row(own: torch.Tensor, value: torch.Tensor) -> bool:
+    errors, sizes = (torch.atleast_2d(x).flatten(0, -2).norm(dim=1) for x in (own.float() - value, value.float()))
     return bool((errors <= BEYOND_QUANTISATION * sizes.clamp(min=sizes.median())).all())
 
 
@@ -130,7 +135,13 @@ class Weights:
             if is_shard or not missing.any():
                 self.joined.add(weight.name)
                 exact = self.original.weight(weight.name)
-                return replace(weight, difference=None, is_narrowed=not is_same(weight.value, exact), is_shard=is_shard)
+                return replace(
+                    weight,
+                    difference=None,
+                    is_narrowed=not is_same(weight.value, exact),
+                    is_joined=True,
+                    is_shard=is_shard,
+                )
             if weight.value.ndim < 2:
                 return weight
             share = "" if missing.all() else f"{int(missing.sum())} of the {missing.numel()} elements of "
