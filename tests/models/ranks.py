@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from model_zoo import llama, transformer
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -80,7 +81,7 @@ def sharded(divisor=None, dtype=None, eps=None):
     return change
 
 
-def replicated(reduces=True):
+def replicated(reduces=True, hook=None):
     def unreduced(_, bucket):
         future = torch.futures.Future()
         future.set_result(bucket.buffer())
@@ -88,8 +89,8 @@ def replicated(reduces=True):
 
     def change(model, _):
         model = nn.parallel.DistributedDataParallel(model)
-        if not reduces:
-            model.register_comm_hook(None, unreduced)
+        if hook or not reduces:
+            model.register_comm_hook(None, hook or unreduced)
         return model
 
     return change
@@ -103,6 +104,7 @@ PORTS = {
     "fsdp": (llama, sharded(), True),
     "fsdp in bfloat16": (llama, sharded(dtype=torch.bfloat16), True),
     "ddp": (transformer, replicated(), True),
+    "ddp in float16": (transformer, replicated(hook=fp16_compress_hook), True),
     "no forward all-reduce": (llama, by_hand(forward=0), False),
     "two forward all-reduces": (llama, by_hand(forward=2), False),
     "no backward all-reduce": (llama, by_hand(backward=0), False),

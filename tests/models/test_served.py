@@ -231,6 +231,12 @@ def test_grouped_experts_have_a_formula(grad):
     change = setting(place, _apply_gate=lambda x: F.silu(x[:, :16]) * x[:, 16:] * 1.001)
     assert paths(located(built, change, grad=grad, only=place)) == [place]
 
+    def clamped(model):
+        experts = model.get_submodule(place)
+        experts._apply_gate = lambda x: experts.act_fn(x[:, :16]) * x[:, 16:].clamp(max=7)
+
+    assert paths(where := located(built, clamped, grad=grad, only=place)) == [place] and "sampled" not in repr(where)
+
 
 @pytest.mark.parametrize("config", [Int8WeightOnlyConfig, Int8DynamicActivationInt8WeightConfig])
 def test_a_quantised_port_needs_its_scheme_and_hides_no_bug(config):

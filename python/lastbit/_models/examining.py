@@ -73,8 +73,11 @@ def examine(
     caches: bool = True,
     probed: dict[Hashable, str] | None = None,
     precision: str | None = None,
+    is_right_inside: bool = False,
 ) -> Examined:
-    """`probed` has the paths of the units that passed their reruns, by what `repeats` knows them by."""
+    """`probed` has the paths of the units that passed their reruns, by what `repeats` knows them by.
+
+    `is_right_inside` says that all modules inside it have passed, so that a fault of the whole is its own."""
     if (outcome := obstacle(pair, weights.port.is_parallel)) is not None:
         return Examined(outcome, own=math.inf if pair.is_misshapen else None)
     unit = Unit(pair, weights, whole=whole, caches=caches)
@@ -103,9 +106,12 @@ def examine(
             return examine(pair, weights, grad, whole=True, precision=precision)
         return Examined(Outcome.undecided(f"it cannot be run again by itself: {described(error)}"))
     # What it hands on may lie in an order that no formula fixes, as after a sort with ties.
-    if outcome.record.get("row") in ("no_power", "no_truth") and unit.pinned and not (borrows or unit.is_mended):
+    is_open = outcome.record.get("row") in ("no_power", "no_truth") or (
+        is_right_inside and has_open_order(trial, weights)
+    )
+    if is_open and unit.pinned and not (borrows or unit.is_mended):
         together = examine(pair, weights, grad, whole=True, precision=precision)
-        if together.outcome.passes:
+        if together.outcome.passes or (is_right_inside and together.outcome.accuses):
             return together
     for name in trial.leaves if outcome.passes else ():
         if name in unit.weights and (other := weights.lost_tie(unit.weights[name])):
@@ -124,6 +130,15 @@ def examine(
     if outcome.passes:
         weights.reshaped |= {x.name for x in unit.weights.values() if x.difference}
     return Examined(outcome if whole else unless_too_coarse(unit, outcome), trial, own)
+
+
+def has_open_order(trial: Trial, weights: Weights) -> bool:
+    """Whether it has no formula with the modules inside it pinned, and has one as a whole."""
+    if not (trial.problem.native.obstacle and trial.unit.pinned):
+        return False
+    with contextlib.suppress(Exception):
+        return not Trial(Unit(trial.unit.pair, weights, whole=True), grad=False).problem.native.obstacle
+    return False
 
 
 def unless_too_coarse(unit: Unit, outcome: Outcome) -> Outcome:

@@ -163,6 +163,9 @@ class Layouts:
                 continue
             free = {x: own for own, x in reversed(list(steps[0].items())) if x not in used and INSIDE not in own}
             names = [own for own in steps[0] if own == pairs.get(name) or own in free.values()]
+            # What a call leaves in its arguments stands for a result only if it returns none.
+            returned = [own for own in names if own == pairs.get(name) or not own.endswith(AFTER)]
+            names = returned if returned and not name.endswith(AFTER) else names
             names = [own for own in names if other.is_float or own == name or len(names) == 1]
             fitting = {own: x for own in names if (x := self.shown(own, steps, other)) is not None}
             preferred = pairs.get(name, name if name in fitting else None)

@@ -69,7 +69,9 @@ class Search:
                 self.weights.reached.update(self.weights.read(pair.reads, pair.original.path))
                 if pair.port.path not in faulty and pair.port.path in self.selection:
                     with noticing_faults(f"in {pair.port.path or 'the model'}"):
-                        examined = self.examine(pair, probed=probed)
+                        inside = (self.entries.get(x) for x in pair.walk() if x is not pair)
+                        is_right = all(entry and entry.outcome.passes for entry in inside)
+                        examined = self.examine(pair, probed=probed, is_right_inside=is_right)
                     self.entries[pair] = entry = self.entry(pair, examined)
                     faulty |= {pair.port.path} if entry.outcome.accuses else set()
                 if pair.children:
