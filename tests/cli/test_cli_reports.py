@@ -59,6 +59,9 @@ def test_the_page_of_a_model_opens_its_tree_at_the_fault(located, visit):
     shown = [text.split()[0] for text in page.locator(".tree .name:visible").all_inner_texts()]
     assert shown == ["Module", "the", "blocks", "0", "1", "2", "norm", "up", "act", "down", "3"]
     assert [page.locator(f"#model svg .{mark}").count() for mark in ("outside", "budget")] == [1, 1]
+    verdicts = dict(zip(shown, page.locator(".tree .verdict:visible").all_inner_texts(), strict=True))
+    assert verdicts["the"] == verdicts["2"] == "wrong inside" and verdicts["3"].endswith("sound")
+    expect(page.locator("#model")).to_contain_text("The model is ")
 
 
 def test_the_page_answers_first_then_filters_and_draws(story, visit):

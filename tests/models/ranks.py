@@ -3,15 +3,18 @@
 import copy
 import json
 import sys
+from collections import OrderedDict
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import transformers
 from model_zoo import llama, transformer
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 
 import lastbit
 
@@ -68,6 +71,26 @@ def by_dtensor(model, mesh):
     return model
 
 
+def by_tokens(model, mesh):
+    """Between the blocks' products, each rank has half of the tokens, as plain tensors."""
+    plan = {"embed": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1))}
+    plan |= {"norm": SequenceParallel(use_local_output=True), "up": ColwiseParallel(input_layouts=Shard(1))}
+    return parallelize_module(model, mesh, plan | {"down": RowwiseParallel()})
+
+
+def token_wise():
+    layers = {"embed": nn.Embedding(50, 16), "norm": nn.LayerNorm(16), "up": nn.Linear(16, 32), "act": nn.GELU()}
+    return nn.Sequential(OrderedDict(**layers, down=nn.Linear(32, 16))), (torch.randint(50, (2, 8)),)
+
+
+def experts():
+    sizes = {"hidden_size": 32, "moe_intermediate_size": 16, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=64, num_hidden_layers=1, num_experts=4, num_experts_per_tok=2, **sizes
+    )
+    return transformers.AutoModelForCausalLM.from_config(config).eval(), (torch.randint(64, (2, 9)),)
+
+
 def sharded(divisor=None, dtype=None, eps=None):
     def change(model, mesh):
         model.model.norm.variance_epsilon = eps or model.model.norm.variance_epsilon
@@ -101,6 +124,8 @@ PORTS = {
     "dtensor": (llama, by_dtensor, False),
     "by hand": (llama, by_hand(), False),
     "by hand in bfloat16": (llama, lambda model, mesh: by_hand()(model, mesh).bfloat16(), False),
+    "by tokens": (token_wise, by_tokens, False),
+    "fsdp of experts": (experts, sharded(), True),
     "fsdp": (llama, sharded(), True),
     "fsdp in bfloat16": (llama, sharded(dtype=torch.bfloat16), True),
     "ddp": (transformer, replicated(), True),
@@ -121,6 +146,7 @@ def trained_under_watch(mesh):
     for is_watched in (True, False):
         torch.manual_seed(0)
         model, (tokens,) = llama()
+        original = copy.deepcopy(model)
         optimizer = torch.optim.AdamW(sharded()(model, mesh).parameters())
 
         def step():
@@ -128,7 +154,7 @@ def trained_under_watch(mesh):
             optimizer.step()  # noqa: B023
 
         if is_watched:
-            assert lastbit.locate(model, llama_like(), tokens, grad=True) is not None
+            assert lastbit.locate(model, original, tokens, grad=True).passed
             with lastbit.watch(model) as watched:
                 step()
         else:
@@ -136,11 +162,6 @@ def trained_under_watch(mesh):
         step()
         weights.append([x.full_tensor().tolist() for x in model.parameters()])
     return {"passed": watched.passed and weights[0] == weights[1], "faults": [], "text": repr(watched)}
-
-
-def llama_like():
-    torch.manual_seed(0)
-    return llama()[0]
 
 
 def main(store, rank, *names):

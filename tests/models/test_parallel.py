@@ -22,7 +22,19 @@ def ranks(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "name", ["dtensor", "by hand", "by hand in bfloat16", "fsdp", "fsdp in bfloat16", "ddp", "ddp in float16", "watch"]
+    "name",
+    [
+        "dtensor",
+        "by hand",
+        "by hand in bfloat16",
+        "by tokens",
+        "fsdp of experts",
+        "fsdp",
+        "fsdp in bfloat16",
+        "ddp",
+        "ddp in float16",
+        "watch",
+    ],
 )
 def test_a_right_parallel_model_passes_on_every_rank(ranks, name):
     assert all(rank[name]["passed"] for rank in ranks), [rank[name]["text"] for rank in ranks]

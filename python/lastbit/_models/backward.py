@@ -96,14 +96,22 @@ def of_port(port: Model, arguments: Arguments, upstream: Tensors, paths: Collect
 
 
 def of_original(
-    weights: Weights, arguments: Arguments, upstream: Tensors, pairs: Collection[Pair], wide: torch.dtype | None
+    weights: Weights,
+    arguments: Arguments,
+    upstream: Tensors,
+    pairs: Collection[Pair],
+    wide: torch.dtype | None,
+    nudge: float = 0,
 ) -> Gradients:
     """With the port's rounded weights, in a `wide` dtype or else as the port computes. Those of the weights are the
-    mean over all ranks."""
+    mean over all ranks. `nudge` moves each parameter by up to that share."""
+    generator = torch.Generator().manual_seed(0)
     port, original, copies = weights.port, weights.original, dict[int, torch.Tensor]()
     for name, x in original.weights.items():
         usual, partner = port.dtype if name in original.parameters else x.dtype, weights.namesake(name)
         value = weights.expected(name, port.weights[partner].dtype if partner else usual)
+        if nudge and name in original.parameters and x.is_floating_point():
+            value = value * (1 + nudge * (2 * torch.rand(value.shape, generator=generator) - 1)).to(value.dtype)
         value = value.to(original.device, wide if x.is_floating_point() else None, copy=True)
         copies.setdefault(id(x), value.requires_grad_(name in original.parameters and x.is_floating_point()))
     held = {name: copies[id(x)] for name, x in original.weights.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import os
@@ -117,7 +118,13 @@ class Reductions:
             return []
         step = max(torch.finfo(port.dtype or torch.float32).eps, torch.finfo(torch.float32).eps)
         wide = torch.float32 if step > torch.finfo(torch.float32).eps else torch.float64
-        true, usual = (backward.of_original(self.weights, theirs, upstream, pairs, dtype) for dtype in (wide, None))
+        single = functools.partial(backward.of_original, self.weights, theirs, upstream, pairs)
+        usual = single(None)
+        try:
+            true = single(wide)
+        except RuntimeError:
+            # Grouped experts have no float64. Weights that are one rounding off show the noise as well.
+            true, usual = usual, single(None, step)
 
         def gradient(name: str, path: str, value: torch.Tensor, truth: torch.Tensor, narrow: torch.Tensor) -> Gradient:
             # Ranks often exchange their gradients in 16 bits.
