@@ -49,11 +49,18 @@ def invariances(verbose: bool) -> None:
 
     model = transformers.AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=torch.float32)
     tokens = transformers.AutoTokenizer.from_pretrained(LANGUAGE_MODEL)(TEXT, return_tensors="pt").input_ids
-    heading("SmolLM2-135M in float32", "Verdict", "Varies, and the batches at which bits change", "Gap", "Time")
+    heading(
+        "SmolLM2-135M in float32",
+        "Verdict",
+        "Varies, and the batches at which bits change",
+        "Gap",
+        "Time",
+        "Processor time",
+    )
     for name, change in (("As it is", lambda _: None), ("With fixed orders", with_fixed_orders)):
         change(model)
-        same, wall, _ = timed(lambda: lastbit.invariance(model, tokens[:, :TOKENS]))
+        same, wall, cpu = timed(lambda: lastbit.invariance(model, tokens[:, :TOKENS]))
         kinds = dict.fromkeys(f"{x.op} in {x.kind} {list(x.thresholds) or ''}".strip() for x in same.parts)
-        row(name, same.verdict, "; ".join(kinds), f"{same.gap:.2g}", f"{wall:.0f} s")
+        row(name, same.verdict, "; ".join(kinds), f"{same.gap:.2g}", f"{wall:.0f} s", f"{cpu:.0f} s")
         if verbose:
             print(same)

@@ -63,6 +63,13 @@ def test_a_fused_norm_may_work_in_place():
     assert paths(lastbit.locate(port, original, inputs, skip=["self_attn", "mlp"])) == ["model.layers.1"]
 
 
+def test_a_module_whose_last_bits_change_from_run_to_run_is_still_probed():
+    def change(model):
+        model[0].forward = lambda x: x.clamp(max=20) * (1 + 2**-23 * torch.randint(2, x.shape))
+
+    assert paths(located((nn.Sequential(nn.Hardtanh(-1e9, 1e9)), torch.randn(8, 16)), change)) == ["0"]
+
+
 def test_rows_that_a_fused_weight_lacks_are_named():
     port, original, inputs = served(layers=1)
     port.model.layers[0].self_attn.qkv_proj.weight.data[64:96].normal_(0, 0.1)

@@ -19,7 +19,7 @@ from lastbit._models.outcome import Outcome
 from lastbit._models.replay import Replay
 from lastbit._models.sides import Model, assigned
 from lastbit._models.unit import ORIGINAL, PORT, Unit
-from lastbit._models.values import INSIDE, broken_elements, is_same
+from lastbit._models.values import INSIDE, broken_elements, distance, is_same
 from lastbit._models.weights import Weights
 
 # Several modules are judged as one up to this many weights.
@@ -165,7 +165,12 @@ def rerun(unit: Unit, needs_model: bool, given: dict[str, torch.Tensor] | None =
 
 
 def are_same(first: list[torch.Tensor] | None, second: list[torch.Tensor] | None) -> bool:
-    return first is not None and second is not None and all(map(is_same, first, second))
+    """But for the last bits, which other strides or atomic additions change."""
+
+    def is_near(a: torch.Tensor, b: torch.Tensor) -> bool:
+        return distance(a, b) <= (max(torch.finfo(b.dtype).eps / 2, 1e-5) if b.is_floating_point() else 0)
+
+    return first is not None and second is not None and all(map(is_near, first, second))
 
 
 def repeats_its_record(unit: Unit) -> bool:
@@ -176,6 +181,9 @@ def repeats_its_record(unit: Unit) -> bool:
     record, is_stepwise = [unit.recorded(name, PORT) for name in unit.outputs], len(unit.pair.port.steps) > 1
     if not is_stepwise and are_same(rerun(unit, False), record):
         return True
+    # One rank cannot run a parallel model.
+    if any(call.is_distributed for call in unit.pair.root.port.walk()):
+        return is_stepwise and are_same(rerun(unit, False), record)
     if not are_same(rerun(unit, True), record):
         unit.needs_model = False
         return False
