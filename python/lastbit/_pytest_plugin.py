@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import json
 import os
 import sys
@@ -36,6 +37,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--lastbit-report", metavar="DIR", help="write results.jsonl and the reports to DIR, replacing earlier ones"
     )
+    # Two flags, since one with an optional value would take the path after it for that value.
+    for flag, mode, meaning in (
+        ("--lastbit-audit", "report", "judge every assertion on two tensors, and fail nothing"),
+        ("--lastbit-audit=enforce", "enforce", "also fail the tests whose kernel is wrong or lossy"),
+    ):
+        group.addoption(flag, action="store_const", const=mode, dest="lastbit_audit", help=meaning)
+    group.addoption(
+        "--lastbit-audit-time", type=float, default=60, metavar="SECONDS", help="the audit's limit for one assertion"
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -66,6 +76,8 @@ def pytest_configure(config: pytest.Config) -> None:
         SESSION.listeners.remove(collector.note)
 
     config.add_cleanup(restore)
+    if config.getoption("--lastbit-audit"):
+        config.pluginmanager.register(importlib.import_module("lastbit._audit.plugin").Audit(config, collector))
 
 
 def record_of(outcomes: dict[str, Any], tensors: list[Any], strict: bool) -> dict[str, Any]:

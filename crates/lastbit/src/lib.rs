@@ -14,6 +14,7 @@ pub mod record;
 pub mod report;
 pub mod rules;
 pub mod sizes;
+pub mod suite;
 pub mod sweep;
 pub mod text;
 pub mod tree;

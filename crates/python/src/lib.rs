@@ -7,6 +7,7 @@ mod inspector;
 mod judge;
 mod ops;
 mod sizes;
+mod suite;
 mod tensor;
 mod term;
 mod triton;
@@ -40,6 +41,8 @@ mod _native {
     use crate::ops::module;
     #[pymodule_export]
     use crate::sizes::Dimensions;
+    #[pymodule_export]
+    use crate::suite::{Comparison, report_audit};
     #[pymodule_export]
     use crate::tensor::{Memory, Tensor, draw};
     #[pymodule_export]

@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
 from types import CodeType, FrameType
 from typing import Any
 
@@ -24,6 +25,9 @@ LIBRARIES = (
 )
 # A function that is made of several calls has these numbers of its own, so an equal argument proves nothing.
 COMMON_NUMBERS = (-1, 0, 0.5, 1, 2)
+
+# Of a call that is replayed from a record: whether it was made in a backward pass, and its origin there.
+REPLAYED: ContextVar[tuple[bool, Origin] | None] = ContextVar("replayed", default=None)
 
 # Autograd numbers its nodes in the order in which it makes them.
 next_node = torch._C._autograd._get_sequence_nr

@@ -16,7 +16,7 @@ from lastbit._call import limits
 from lastbit._lowering.branches import both_branches
 from lastbit._lowering.choices import SELECTIONS, is_selection
 from lastbit._lowering.higher_order import COND, Unrolling, is_higher_order, one_branch
-from lastbit._lowering.origins import Origins, next_node
+from lastbit._lowering.origins import REPLAYED, Origins, next_node
 from lastbit._lowering.quantised import int4_places, int4_product
 from lastbit._lowering.ranges import ranges_of
 from lastbit._lowering.trace import (
@@ -338,6 +338,7 @@ class Recorder(Interceptor):
         result_views = each(torch.Tensor, lambda tensor: self.view(tensor, is_result=True), result)
         backward = torch._C._current_graph_task_id() != -1
         origin = self.origins.of_call(op, args, kwargs, backward) if self.origins else NOWHERE
+        backward, origin = REPLAYED.get() or (backward, origin)
         self.calls.append(Call(op, arg_views, kwarg_views, result_views, backward, origin))
         sources = frozenset().union(*(self.sources.get(number, ()) for number in numbers))
         chosen_by = frozenset().union(*(self.chosen_by.get(number, ()) for number in numbers))

@@ -1,0 +1,1 @@
+"""`pytest --lastbit-audit`: judges the assertions of a test suite that knows nothing of lastbit."""

@@ -1,0 +1,209 @@
+"""Notices the assertions of a running test."""
+
+from __future__ import annotations
+
+import dis
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from lastbit._audit import measures
+from lastbit._audit.measures import ORDERS, Pair, peeled
+from lastbit._audit.readings import Expression, reading
+from lastbit._audit.recorder import Recorder
+from lastbit._audit.statements import Role, asserts_at, role_in, users_frame
+from lastbit._audit.tape import Call, Ref, Site, has_memory
+from lastbit._lowering.origins import names_in
+
+# Of one line in one test, as in a loop, this many are audited.
+MOST_OF_A_LINE = 8
+COMPARE = dis.opmap["COMPARE_OP"]
+
+
+class Closeness(NamedTuple):
+    """`|first - second| <= atol + rtol * |second|`."""
+
+    atol: float
+    rtol: float
+    # Whether the test could have given another.
+    has_tolerance: bool = True
+
+
+class Condition(NamedTuple):
+    """One comparison in a project's own helper. Without an `order`, `left` is true or false itself."""
+
+    left: Expression
+    order: str | None
+    right: Expression | None
+    outcome: bool
+    role: Role
+    # The test's name for the limit.
+    name: str | None = None
+
+
+@dataclass
+class Assertion:
+    site: Site
+    # None where the tensors cannot be followed; `obstacle` then says why.
+    pair: Pair | None
+    closeness: Closeness | None = None
+    held: bool = True
+    conditions: list[Condition] = field(default_factory=list)
+    # Without a difference, the two tensors may meet for another purpose.
+    is_certain: bool = True
+    obstacle: str | None = None
+    # The calls that it was made in.
+    around: set[Call] = field(default_factory=set)
+
+
+class Watcher:
+    def __init__(self, start: Site) -> None:
+        """`start` is the test's first line."""
+        self.start, self.path, self.recorder = start, start.file, Recorder(self.on_read)
+        self.assertions: list[Assertion] = []
+        self.counts: dict[Site, int] = {}
+        self.of_helpers: dict[tuple[Site, frozenset[Ref]], Assertion | None] = {}
+
+    def clear(self) -> None:
+        """Frees the tape's tensors now. Its steps and values point at each other, and would wait for the collector."""
+        self.assertions, self.of_helpers = [], {}
+        self.recorder.tape.clear()
+
+    @property
+    def in_kernel(self) -> bool:
+        call = self.recorder.open
+        return call is not None and any(own.is_function or own.backward or own.state for own in (call, *call.around()))
+
+    def site(self, pair: Pair | None) -> Site:
+        """The test's line that has the assertion, or that calls the helper which has it."""
+        call = self.recorder.open
+        if pair is not None and call is not None:
+            made = max(peeled(ref).value.time for ref in pair)
+            helpers = [own.site for own in (call, *call.around()) if own.site is not None and own.time >= made]
+            if helpers:
+                return helpers[-1]
+        frame = first = users_frame(sys._getframe())
+        while frame is not None and frame.f_code.co_filename != self.path:
+            frame = frame.f_back
+        frame = frame or first
+        return Site(frame.f_code.co_filename, frame.f_lineno) if frame else Site(self.path, 0)
+
+    def add(self, assertion: Assertion) -> Assertion | None:
+        count = self.counts[assertion.site] = self.counts.get(assertion.site, 0) + 1
+        if count > MOST_OF_A_LINE and assertion.held:
+            return None
+        call = self.recorder.open
+        assertion.around = set() if call is None else {call, *call.around()}
+        self.assertions.append(assertion)
+        return assertion
+
+    def note_close(self, first: Any, second: Any, closeness: Closeness, held: bool) -> None:
+        """A call of a known function. What is no tensor has no ancestry."""
+        recorder = self.recorder
+        if recorder.pauses or self.in_kernel:
+            return
+        obstacle = recorder.obstacle
+        with recorder.noting():
+            if not all(isinstance(x, torch.Tensor) for x in (first, second)):
+                obstacle = obstacle or "one side was not computed by PyTorch, so it has no ancestry"
+            elif not (has_memory(first) and has_memory(second)):
+                obstacle = obstacle or "sparse, quantised and wrapped tensors are not followed"
+            elif first.numel() == 0:
+                return
+            elif obstacle is None:
+                refs = [peeled(recorder.tape.keep(x)) for x in (first, second)]
+                pair = refs[0], refs[1]
+                self.keep(pair)
+                self.add(Assertion(self.site(pair), pair, closeness, held))
+                return
+        self.add(Assertion(self.site(None), None, closeness, held, obstacle=obstacle or recorder.obstacle))
+
+    def keep(self, refs: Sequence[Ref]) -> None:
+        for ref in refs:
+            self.recorder.tape.keep_if_alive(ref)
+
+    def on_read(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        """An ATen call has given Python a number."""
+        name, caller = op.overloadpacket.__name__, sys._getframe(2)
+        role = role_in(frame := users_frame(caller))
+        if name in ("allclose", "equal"):
+            is_own = not caller.f_code.co_filename.startswith(torch.__path__[0]) and role is Role.REQUIRED
+            given = dict(zip(("rtol", "atol"), args[2:], strict=False)) | kwargs
+            limits = (given.get("atol", 1e-8), given.get("rtol", 1e-5)) if name == "allclose" else (0.0, 0.0, False)
+            if is_own:
+                self.note_close(args[0], args[1], Closeness(*limits), result)
+                return
+        if not self.recorder.is_on or not has_memory(args[0]):
+            return
+        with self.recorder.noting():
+            ref = self.recorder.tape.ref(args[0])
+            if isinstance(result, bool) and len(args) == 1 and role is not Role.NONE and not self.in_kernel:
+                self.note_condition(self.condition_on(ref, result, role, frame))
+            if not (isinstance(result, bool) and asserts_at(frame)):
+                self.recorder.tape.reads.append((len(self.recorder.tape.steps), ref))
+
+    def note_escape(self, tensor: torch.Tensor) -> None:
+        """Its values leave PyTorch."""
+        if self.recorder.is_on and has_memory(tensor):
+            with self.recorder.noting():
+                tape = self.recorder.tape
+                if tensor.untyped_storage()._cdata in tape.current:
+                    tape.reads.append((len(tape.steps), tape.ref(tensor)))
+
+    def follow(self, tensor: torch.Tensor, number: Any, frame: FrameType) -> Any:
+        """What `tensor.item()` returns: a reading, if the number may be on its way to an assertion."""
+        if not self.recorder.is_on or isinstance(number, bool) or self.in_kernel or not has_memory(tensor):
+            return number
+        with self.recorder.noting():
+            ref = self.recorder.tape.ref(tensor)
+            found = measures.pair_behind([ref])
+            if found is not None or frame.f_code.co_filename == self.path:
+                self.keep(found[0] if found else [ref])
+                return reading(number, Expression.of_tensor(ref, number), self.on_comparison)
+        return number
+
+    def on_comparison(self, order: str, left: Expression, right: Expression, outcome: bool, frame: FrameType) -> None:
+        # `max` and `sorted` compare too.
+        if self.recorder.is_on and frame.f_code.co_code[frame.f_lasti] == COMPARE and not self.in_kernel:
+            with self.recorder.noting():
+                own = users_frame(frame)
+                self.note_condition(Condition(left, order, right, outcome, role_in(own), name_of(right, own)))
+
+    def condition_on(self, ref: Ref, outcome: bool, role: Role, frame: FrameType | None) -> Condition:
+        """A comparison of one-element tensors is taken apart, since it has the limit."""
+        step = ref.value.step
+        if step is None or step.name not in ORDERS or any(own.count != 1 for own in measures.operands(step)):
+            return Condition(Expression.of_tensor(ref, outcome), None, None, outcome, role)
+        sides = (Expression.of_tensor(x, float("nan")) if isinstance(x, Ref) else Expression.of(x) for x in step.args)
+        left, right = sides
+        names = [name for _, name in step.origin.names]
+        return Condition(left, step.name, right, outcome, role, names[0] if len(names) == 1 else None)
+
+    def note_condition(self, condition: Condition) -> None:
+        if condition.role is Role.NONE:
+            return
+        sides = [side.reads for side in (condition.left, condition.right) if side is not None]
+        found = next(filter(None, map(measures.pair_behind, sides)), None)
+        scalars = [peeled(ref) for side in sides for ref in side]
+        if len(scalars) == 2 and all(ref.view.dtype.is_floating_point for ref in scalars):
+            # Two numbers that are subtracted in Python, unless they are parts of one measure.
+            is_measure = sum(bool(measures.pair_behind([ref])) for ref in scalars) == 1
+            found = found if is_measure else ((scalars[0], scalars[1]), False)
+        if found is None:
+            return
+        pair, is_certain = found
+        key = (site := self.site(pair), frozenset(pair))
+        if key not in self.of_helpers:
+            self.keep(pair)
+            self.of_helpers[key] = self.add(Assertion(site, pair, is_certain=is_certain))
+        if (assertion := self.of_helpers[key]) is not None:
+            assertion.conditions.append(condition)
+
+
+def name_of(limit: Expression, frame: FrameType | None) -> str | None:
+    names = names_in(frame, [limit.evaluate({})], True) if frame is not None and not limit.reads else ()
+    return names[0][1] if names else None

@@ -1,0 +1,202 @@
+"""The functions that are replaced during an audit. Outside a test each does what it always does."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from types import FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd.function import BackwardCFunction, Function
+from torch.testing._comparison import TensorLikePair
+
+from lastbit._audit import readings, rewriting
+from lastbit._audit.assertions import Closeness, Watcher
+from lastbit._audit.recorder import calling_site
+from lastbit._audit.statements import Role, role_in, users_frame
+
+# A call into these is no kernel's.
+PLUMBING = frozenset({*sys.stdlib_module_names, "torch", "numpy", "pytest", "_pytest"})
+# These trace the test's code or call it many times, and make assertions of their own.
+UNRECORDED = (
+    "lastbit",
+    *(f"torch.{name}" for name in ("autograd.gradcheck", "jit", "export", "onnx", "fx", "library", "_dynamo")),
+    "torch.testing._internal.optests",
+)
+# With a reading, these give a reading.
+NUMERIC = (float, math.sqrt, math.log, math.log10, math.fabs)
+
+# That of the running test.
+WATCHERS: list[Watcher] = []
+
+
+def on_call(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
+    """What a test's `function(*args, **kwargs)` becomes. Most calls get no frame of lastbit's around them."""
+    if not callable(function):
+        return function  # type: ignore[no-any-return]
+    run = functools.partial(function, *args, **kwargs)
+    if not WATCHERS or not (watcher := WATCHERS[-1]).recorder.is_on:
+        return run
+    # A partial function is taken apart.
+    function, args, kwargs = run.func, run.args, run.keywords
+    if len(args) == 1 and not kwargs and any(function is own for own in NUMERIC):
+        if isinstance(args[0], readings.Reading):
+            return functools.partial(readings.applied, function, args[0])
+        if function is float and type(args[0]) is torch.Tensor:
+            return functools.partial(watcher.follow, args[0], run(), sys._getframe(1))
+    owner = getattr(function, "__self__", None) if inspect.isroutine(function) else function
+    if isinstance(function, type) or isinstance(owner, (torch.Tensor, type)):
+        return run
+    inner = function.__func__ if isinstance(function, MethodType) else function
+    module = str((getattr(inner, "__module__", None) if inspect.isroutine(inner) else None) or type(owner).__module__)
+    if not (isinstance(owner, torch.nn.Module) and (owner is function or function.__name__ == "forward")):
+        if isinstance(inner, FunctionType) and module.startswith(UNRECORDED):
+            return functools.partial(unrecorded_call, watcher, run)
+        if module.partition(".")[0] in PLUMBING and not hasattr(inner, "_torchdynamo_orig_callable"):
+            return run
+    is_own = isinstance(inner, FunctionType) and inner.__code__.co_filename == watcher.path
+    if is_own:
+        with watcher.recorder.noting():
+            hooked = rewriting.hooked_copy(inner, on_call)
+            run = functools.partial(hooked if inner is function else MethodType(hooked, owner), *args, **kwargs)
+    fields: dict[str, Any] = {"site": calling_site(1)}
+    if inner is not function and not (is_own or isinstance(owner, torch.nn.Module)):
+        fields["obstacle"] = f"{inner.__qualname__} may change its object"
+    return functools.partial(watcher.recorder.call, function, args, kwargs, run, **fields)
+
+
+def unrecorded_call(watcher: Watcher, run: Callable[[], Any]) -> Any:
+    __tracebackhide__ = True
+    with watcher.recorder.paused():
+        return run()
+
+
+def tensor_behind(array: Any) -> Any:
+    """The tensor that an array from `Tensor.numpy` is a view of."""
+    base = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    if not isinstance(base, torch.Tensor) or base.element_size() != array.itemsize or min(array.strides, default=0) < 0:
+        return array
+    offset = base.storage_offset() + (array.ctypes.data - base.data_ptr()) // array.itemsize
+    return base.as_strided(array.shape, [stride // array.itemsize for stride in array.strides], offset)
+
+
+def asserting(watcher: Watcher, run: Callable[[], Any], first: Any, second: Any, closeness: Closeness) -> Any:
+    """`run` raises, or returns False, unless the two are close."""
+    __tracebackhide__ = True
+    held = False
+    try:
+        with watcher.recorder.paused():
+            result = run()
+        held = result is None or bool(result)
+        return result
+    finally:
+        with watcher.recorder.noting():
+            first, second = (tensor_behind(x) if isinstance(x, np.ndarray) else x for x in (first, second))
+        watcher.note_close(first, second, closeness, held)
+
+
+def on_close(watcher: Watcher, original: Any, pair: Any, actual: Any, expected: Any) -> Any:
+    __tracebackhide__ = True
+    run = functools.partial(original, pair, actual, expected)
+    return asserting(watcher, run, actual, expected, Closeness(pair.atol, pair.rtol))
+
+
+def on_numpy(watcher: Watcher, original: Any, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    run, name = functools.partial(original, *args, **kwargs), original.__name__
+    caller = sys._getframe(2)
+    if caller is not users_frame(caller) or not (name.startswith("assert") or role_in(caller) is Role.REQUIRED):
+        return run()
+    try:
+        bound = inspect.signature(original).bind(*args, **kwargs)
+        bound.apply_defaults()
+        first, second, *_ = (given := bound.arguments).values()
+        atol = 1.5 * 10.0 ** -given["decimal"] if "decimal" in given else float(given.get("atol", 0))
+        closeness = Closeness(atol, float(given.get("rtol", 0)), "atol" in given)
+    except (TypeError, ValueError):
+        return run()
+    has_arrays = any(isinstance(x, (np.ndarray, torch.Tensor)) for x in (first, second))
+    return asserting(watcher, run, first, second, closeness) if has_arrays else run()
+
+
+def on_item(watcher: Watcher, original: Any, tensor: torch.Tensor) -> Any:
+    __tracebackhide__ = True
+    return watcher.follow(tensor, original(tensor), sys._getframe(2))
+
+
+def on_escape(watcher: Watcher, original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    watcher.note_escape(tensor)
+    return original(tensor, *args, **kwargs)
+
+
+def on_forward(watcher: Watcher, original: Any, kind: Any, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    run = functools.partial(original, kind, *args, **kwargs)
+    return watcher.recorder.call(kind.apply, args, kwargs, run, is_function=True)
+
+
+def on_backward(watcher: Watcher, original: Any, context: Any, *args: Any) -> Any:
+    __tracebackhide__ = True
+    run, recorder = functools.partial(original, context, *args), watcher.recorder
+    forward = recorder.forwards.get(context)
+    fields = {"forward": forward} if forward else {"obstacle": "its forward pass was not recorded"}
+    return recorder.call(type(context), args, {}, run, **fields)
+
+
+def on_launch(watcher: Watcher, original: Any, kernel: Any, grid: Any) -> Any:
+    """A library may put its Triton kernels in the place of ATen's."""
+    watcher.recorder.launches += 1
+    return original(kernel, grid)
+
+
+def replace(undo: ExitStack, owner: Any, name: str, hook: Callable[..., Any]) -> None:
+    """During a test, `hook` gets the watcher and the original first."""
+    stored = inspect.getattr_static(owner, name)
+    original = stored.__func__ if isinstance(stored, classmethod) else stored
+
+    @functools.wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if torch.compiler.is_compiling() or not WATCHERS or WATCHERS[-1].recorder.pauses:
+            return original(*args, **kwargs)
+        return hook(WATCHERS[-1], original, *args, **kwargs)
+
+    undo.callback(setattr, owner, name, stored) if name in vars(owner) else undo.callback(delattr, owner, name)
+    setattr(owner, name, classmethod(replacement) if isinstance(stored, classmethod) else replacement)
+
+
+def install(undo: ExitStack) -> None:
+    """For the whole run, since a test module may import these by name, or keep `Function.apply` in a variable."""
+    for name in ("assert_allclose", "assert_array_equal", "assert_array_almost_equal"):
+        replace(undo, np.testing, name, on_numpy)
+    replace(undo, np, "allclose", on_numpy)
+    replace(undo, TensorLikePair, "_compare_values", on_close)
+    replace(undo, Function, "apply", on_forward)
+    replace(undo, BackwardCFunction, "apply", on_backward)
+
+
+@contextlib.contextmanager
+def watching(watcher: Watcher, test: Any) -> Iterator[None]:
+    with ExitStack() as undo:
+        replace(undo, torch.Tensor, "item", on_item)
+        for name in ("numpy", "tolist"):
+            replace(undo, torch.Tensor, name, on_escape)
+        if (triton := sys.modules.get("triton.runtime.jit")) is not None:
+            replace(undo, triton.KernelInterface, "__getitem__", on_launch)
+        if isinstance(test, FunctionType):
+            with watcher.recorder.noting():
+                undo.enter_context(rewriting.hooked(test, on_call))
+        WATCHERS.append(watcher)
+        undo.callback(WATCHERS.pop)
+        with watcher.recorder:
+            yield

@@ -1,0 +1,153 @@
+"""What an assertion is worth: whether zeros pass, how large a bug passes, and how often a right kernel fails."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from lastbit import _native
+from lastbit._adapters.torch_adapter import from_native, to_native
+from lastbit._audit.criteria import Helper, Known
+
+# The share of seeds from which an assertion is flaky.
+FLAKY = 0.01
+# A change that float64 shows with many digits, and that no tolerance is below.
+SLIGHT = 1e-9
+
+
+@dataclass
+class Worth:
+    tolerance: str | None = None
+    suggested: str | None = None
+    scale_passed: float | None = None
+    failure_chance: float | None = None
+
+
+def number(value: float) -> str:
+    return f"{value:.10g}".replace("e-0", "e-")
+
+
+def both(atol: float, rtol: float, has_atol: bool = True, has_rtol: bool = True) -> str:
+    terms = (("atol", atol, has_atol), ("rtol", rtol, has_rtol))
+    return ", ".join(f"{name}={float(f'{value:.3g}'):g}".replace("e-0", "e-") for name, value, has in terms if has)
+
+
+def is_vacuous(criterion: Known | Helper) -> bool:
+    expected = criterion.expected
+    return bool(expected.ne(0).any() and criterion.passes(torch.zeros_like(expected)))
+
+
+def of_elements(comparison: _native.Comparison, atol: float, rtol: float) -> Worth:
+    return Worth(scale_passed=comparison.scale_passed(atol, rtol), failure_chance=comparison.failure_chance(atol, rtol))
+
+
+def of_known(known: Known, comparison: _native.Comparison) -> Worth:
+    atol, rtol, has_tolerance = known.closeness
+    worth = of_elements(comparison, atol, rtol)
+    if has_tolerance:
+        worth.tolerance = both(atol, rtol)
+        # A test that asks for equal bits, and gets them, means that.
+        if atol or rtol or (worth.failure_chance or 0) >= FLAKY:
+            worth.suggested = both(*comparison.tightest(True, True))
+    return worth
+
+
+def elementwise(helper: Helper) -> tuple[float, float] | None:
+    """The helper's `atol` and `rtol`, if it holds each element to `atol + rtol * |expected|`."""
+    expected = helper.expected
+    sizes = expected.abs().nan_to_num(0, 0, 0).reshape(-1)
+    places = [int(sizes.where(expected.isfinite().reshape(-1), math.inf).argmin()), int(sizes.argmax())]
+    small, large = (float(sizes[place]) for place in places)
+
+    def with_error(place: int, error: float) -> torch.Tensor:
+        result = expected.clone(memory_format=torch.contiguous_format)
+        result.view(-1)[place] += error
+        return result
+
+    if helper.error_side is None:
+        return None if helper.passes(with_error(places[1], SLIGHT * large)) else (0.0, 0.0)
+    usages = [helper.usage(with_error(place, SLIGHT * large)) for place in places]
+    if not all(usages):
+        return None
+    low, high = (SLIGHT * large / usage for usage in usages)
+    rtol = max(high - low, 0) / (large - small) if not math.isclose(low, high, rel_tol=1e-4) and large > small else 0.0
+    atol = low - rtol * small if low > 1.001 * rtol * small else 0.0
+    if not (atol or rtol):
+        return atol, rtol
+    allowed = (atol + rtol * sizes).view(expected.shape)
+    is_by_element = math.isclose(helper.usage(expected + 1e-3 * allowed), 1e-3, rel_tol=0.02)
+    is_strict = helper.inner is None or not helper.passes(with_error(places[1], 4 * high))
+    return (atol, rtol) if is_by_element and is_strict else None
+
+
+def largest_scale(helper: Helper) -> float:
+    """The largest error in the scale that passes, up to 1."""
+
+    def passes(error: float) -> bool:
+        return bool(helper.passes(helper.expected * (1 + error)))
+
+    usage = helper.usage(helper.expected * (1 + 1e-4)) if helper.error_side is not None else 0
+    if usage > 1e-4 and passes(0.99e-4 / usage) and not passes(1.01e-4 / usage):
+        return 1e-4 / usage
+    if passes(1):
+        return 1.0
+    low, high = SLIGHT, 1.0
+    while high > 1.04 * low:
+        low, high = (middle, high) if passes(middle := math.sqrt(low * high)) else (low, middle)
+    return low if low > SLIGHT else 0.0
+
+
+def outward(value: float, perfect: float) -> float:
+    """Rounds a limit away from the perfect value, to two digits of their distance."""
+    distance = max(abs(value - perfect), 1e-6 * abs(perfect)) if math.isfinite(perfect) else abs(value)
+    if not 0 < distance < math.inf:
+        return value
+    unit = 10.0 ** (math.floor(math.log10(distance)) - 1)
+    sign = 1 if value > perfect or (value == perfect == 0) else -1
+    value = perfect + sign * distance if math.isfinite(perfect) else value
+    return sign * math.ceil(sign * value / unit) * unit
+
+
+def limit_text(helper: Helper, order: str, limit: float) -> str:
+    name = helper.conditions[helper.main].name
+    return f"{name}={number(limit)}" if name else f"{order} {number(limit)}"
+
+
+def of_helper(helper: Helper, comparison: _native.Comparison, right: torch.Tensor, ideal: torch.Tensor) -> Worth:
+    if not helper.is_complete:
+        return Worth(scale_passed=largest_scale(helper))
+    limit, expected = helper.limit(), helper.expected
+    if (terms := elementwise(helper)) is not None:
+        (atol, rtol), worth = terms, of_elements(comparison, *terms)
+        if limit is None and (atol or rtol):
+            worth.tolerance = both(atol, rtol, True, bool(rtol))
+            worth.suggested = both(*comparison.tightest(True, bool(rtol)), True, bool(rtol))
+        if limit is None or not (atol or rtol):
+            return worth
+        if not rtol:
+            suggested = outward(limit[2] * comparison.tightest(True, False)[0] / atol * (1 - 1e-4), 0)
+            worth.tolerance, worth.suggested = (limit_text(helper, limit[1], own) for own in (limit[2], suggested))
+            return worth
+    else:
+        is_flaky = helper.passes(expected + comparison.spread() * (right - expected)) is False
+        worth = Worth(scale_passed=largest_scale(helper), failure_chance=FLAKY if is_flaky else 0.0)
+    if limit is not None:
+        side, order, now = limit
+        error = (right if right.ne(expected).any() else ideal) - expected
+        sides, perfect = helper.read(expected + comparison.headroom() * error).sides, helper.perfect.sides
+        worth.tolerance = limit_text(helper, order, now)
+        if sides is not None and perfect is not None and error.any() and sides[side].isfinite():
+            worth.suggested = limit_text(helper, order, outward(float(sides[side]), float(perfect[side])))
+    return worth
+
+
+def worth_of(criterion: Known | Helper, expected: torch.Tensor, got: torch.Tensor, truth: _native.Tensor, is_right: bool) -> Worth:
+    """For a float result with a verdict."""
+    ideal = truth.cast(to_native(got).dtype)
+    right = to_native(got) if is_right else ideal
+    comparison = _native.Comparison(to_native(expected), right, truth)
+    if isinstance(criterion, Known):
+        return of_known(criterion, comparison)
+    return of_helper(criterion, comparison, *(from_native(own.cast("float64"), "cpu") for own in (right, ideal)))
