@@ -36,8 +36,8 @@ impl Comparison {
         self.0.spread()
     }
 
-    fn headroom(&self) -> f64 {
-        self.0.headroom()
+    fn roughest(&self, py: Python) -> PyResult<Tensor> {
+        briefly(py, || Tensor(self.0.roughest()))
     }
 }
 

@@ -180,7 +180,7 @@ class Watcher:
             return Condition(Expression.of_tensor(ref, outcome), None, None, outcome, role)
         sides = (Expression.of_tensor(x, float("nan")) if isinstance(x, Ref) else Expression.of(x) for x in step.args)
         left, right = sides
-        names = [name for _, name in step.origin.names]
+        names = [name for _, name in step.origin.names if is_users(name)]
         return Condition(left, step.name, right, outcome, role, names[0] if len(names) == 1 else None)
 
     def note_condition(self, condition: Condition) -> None:
@@ -206,4 +206,9 @@ class Watcher:
 
 def name_of(limit: Expression, frame: FrameType | None) -> str | None:
     names = names_in(frame, [limit.evaluate({})], True) if frame is not None and not limit.reads else ()
-    return names[0][1] if names else None
+    return names[0][1] if names and is_users(names[0][1]) else None
+
+
+def is_users(name: str) -> bool:
+    """pytest keeps the parts of an `assert` in variables of its own."""
+    return not name.startswith("@")

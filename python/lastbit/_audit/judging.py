@@ -104,9 +104,9 @@ class Case:
         reads = [ref for time, ref in self.tape.reads if time <= end if not any(own.time < time <= (own.end or 0) for own in calls)]
         if not reads:
             return []
-        following = set(inputs)
+        following, others = set(inputs), set() if program is self.sides.kernel else set(self.sides.kernel.steps)
         for step in self.tape.steps[:end]:
-            if not isinstance(step, Call) and not following.isdisjoint(step.reads):
+            if not (isinstance(step, Call) or step in others or following.isdisjoint(step.reads)):
                 following.update((ref.value for ref in step.results if ref), (value for _, value in step.writes))
         results = {ref.value for call in self.sides.calls for ref in call.results if ref}
         return [ref for ref in reads if ref.value in following and ref.value not in results]

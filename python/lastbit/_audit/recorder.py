@@ -167,7 +167,12 @@ class Recorder(TorchDispatchMode):
                 step, written = self.before(op, kind, args, kwargs)
         except Exception as error:
             self.stop(error)
-        result = op(*args, **kwargs)
+        # What a custom operator does inside is its own affair.
+        self.pauses += (is_custom := step is not None and step.is_opaque)
+        try:
+            result = op(*args, **kwargs)
+        finally:
+            self.pauses -= is_custom
         try:
             if step is not None:
                 if self.launches != launches and not step.is_opaque:

@@ -93,7 +93,8 @@ class Program:
 class Run:
     def __init__(self, values: dict[Value, torch.Tensor], given: set[Value], dtypes: Dtypes, device: str | None) -> None:
         self.values, self.given, self.dtypes, self.device = values, given, dtypes, device
-        self.contexts: dict[Call, Any] = {}
+        # A result of each forward pass, which keeps what that saved.
+        self.outputs: dict[Call, Any] = {}
 
     def tensor(self, ref: Ref) -> torch.Tensor:
         return seen_through(ref.view, ref.value.cover, self.values[ref.value])
@@ -144,14 +145,14 @@ class Run:
         with torch.set_grad_enabled(call.has_grad):
             args, kwargs, state = tree_map_only((Ref, torch.dtype), argument, (call.args, call.kwargs, call.state))
             if call.forward is not None:
-                result = self.contexts[call.forward].apply(*args)
+                result = self.outputs[call.forward].grad_fn.apply(*args)
             else:
                 module = getattr(call.op, "__self__", call.op)
                 with torch.nn.utils.stateless._reparametrize_module(module, state, tie_weights=True) if state else torch.set_grad_enabled(call.has_grad):
                     result = call.op(*args, **kwargs)
         results = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
         if call.is_function:
-            self.contexts[call] = next((x.grad_fn for x in results if x.grad_fn is not None), None)
+            self.outputs[call] = next((x for x in results if x.grad_fn is not None), None)
         self.store(call, [x.detach() for x in results], copies)
 
     def store(self, step: Step, results: list[torch.Tensor], targets: dict[int, tuple[View, torch.Tensor]]) -> None:

@@ -115,7 +115,7 @@ def limit_text(helper: Helper, order: str, limit: float) -> str:
     return f"{name}={number(limit)}" if name else f"{order} {number(limit)}"
 
 
-def of_helper(helper: Helper, comparison: _native.Comparison, right: torch.Tensor, ideal: torch.Tensor) -> Worth:
+def of_helper(helper: Helper, comparison: _native.Comparison, right: torch.Tensor) -> Worth:
     if not helper.is_complete:
         return Worth(scale_passed=largest_scale(helper))
     limit, expected = helper.limit(), helper.expected
@@ -135,19 +135,17 @@ def of_helper(helper: Helper, comparison: _native.Comparison, right: torch.Tenso
         worth = Worth(scale_passed=largest_scale(helper), failure_chance=FLAKY if is_flaky else 0.0)
     if limit is not None:
         side, order, now = limit
-        error = (right if right.ne(expected).any() else ideal) - expected
-        sides, perfect = helper.read(expected + comparison.headroom() * error).sides, helper.perfect.sides
+        sides, perfect = helper.read(from_native(comparison.roughest(), "cpu")).sides, helper.perfect.sides
         worth.tolerance = limit_text(helper, order, now)
-        if sides is not None and perfect is not None and error.any() and sides[side].isfinite():
+        if sides is not None and perfect is not None and sides[side].isfinite():
             worth.suggested = limit_text(helper, order, outward(float(sides[side]), float(perfect[side])))
     return worth
 
 
 def worth_of(criterion: Known | Helper, expected: torch.Tensor, got: torch.Tensor, truth: _native.Tensor, is_right: bool) -> Worth:
     """For a float result with a verdict."""
-    ideal = truth.cast(to_native(got).dtype)
-    right = to_native(got) if is_right else ideal
+    right = to_native(got) if is_right else truth.cast(to_native(got).dtype)
     comparison = _native.Comparison(to_native(expected), right, truth)
     if isinstance(criterion, Known):
         return of_known(criterion, comparison)
-    return of_helper(criterion, comparison, *(from_native(own.cast("float64"), "cpu") for own in (right, ideal)))
+    return of_helper(criterion, comparison, from_native(right.cast("float64"), "cpu"))

@@ -1,11 +1,13 @@
 //! The two tensors of an assertion, and what a tolerance on them lets through.
 
-use lastbit_core::{Format, Result, Tensor, ensure};
+use lastbit_core::{DType, Format, Result, Tensor, ensure};
 
 /// A suggested tolerance is this many times the largest difference that was seen, since other seeds give larger ones.
 const HEADROOM: f64 = 1.5;
 /// With fewer elements the largest difference says little of the next seed's, so the headroom is doubled.
 const FEW: usize = 64;
+/// In float32 steps, how far right kernels that add in another order, or have another `exp`, may differ.
+const INNER_STEPS: f64 = 8.0;
 /// A suggested tolerance fails right kernels on fewer seeds than this.
 const SAFE: f64 = 1e-4;
 
@@ -24,6 +26,7 @@ impl Tolerance {
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Element {
+    place: usize,
     pub expected: f64,
     /// How far a right kernel is from that.
     pub difference: f64,
@@ -40,6 +43,11 @@ pub struct Comparison {
     format: Option<Format>,
     /// Both tensors are rounded to that format, so they differ by whole steps.
     pub(super) is_shared: bool,
+    /// Some element is rounded.
+    rounds: bool,
+    /// The mean size of an element.
+    typical: f64,
+    expected: Tensor,
 }
 
 impl Comparison {
@@ -50,17 +58,21 @@ impl Comparison {
         let (own, other) = (right.dtype().format(), expected.dtype().format());
         let rounded = truth.cast(right.dtype()).to_vec();
         let values = expected.to_vec().into_iter().zip(right.to_vec()).zip(truth.to_vec().into_iter().zip(rounded));
-        let element = |((expected, right), (truth, rounded)): ((f64, f64), (f64, f64))| {
+        let element = |(place, ((expected, right), (truth, rounded))): (usize, ((f64, f64), (f64, f64)))| {
             let difference = (right - expected).abs();
             Element {
+                place,
                 expected,
                 difference,
                 worst: difference.max((rounded - expected).abs()),
                 rounds: rounded != truth,
             }
         };
-        let elements = values.map(element).filter(|own| own.difference.is_finite() && own.worst.is_finite()).collect();
-        Ok(Self { elements, format: own.min(other), is_shared: own == other })
+        let elements: Vec<Element> = values.enumerate().map(element).filter(|own| own.difference.is_finite() && own.worst.is_finite()).collect();
+        let rounds = elements.iter().any(|own| own.rounds || own.worst > 0.0);
+        let typical = elements.iter().map(|own| own.expected.abs()).sum::<f64>() / elements.len() as f64;
+        let (format, is_shared) = (own.min(other), own == other);
+        Ok(Self { elements, format, is_shared, rounds, typical, expected: expected.clone() })
     }
 
     /// How far the last rounding alone can part the two tensors, at a value.
@@ -79,12 +91,10 @@ impl Comparison {
 
     /// The tightest tolerance that right kernels meet, of two digits. A test may have only one of the two terms.
     pub fn tightest(&self, has_atol: bool, has_rtol: bool) -> Tolerance {
-        let headroom = if self.elements.len() < FEW { 2.0 * HEADROOM } else { HEADROOM };
-        let needed = |own: &Element| (headroom * own.worst).max(if own.rounds { self.step(own.expected) } else { 0.0 });
-        let typical = self.elements.iter().map(|own| own.expected.abs()).sum::<f64>() / self.elements.len() as f64;
+        let needed = |own: &Element| (self.headroom() * own.worst).max(self.least(own));
         // Small results are often what is left of a cancellation, so their errors are absolute.
         let is_relative =
-            |own: &&Element| has_rtol && own.expected != 0.0 && (!has_atol || own.expected.abs() >= typical);
+            |own: &&Element| has_rtol && own.expected != 0.0 && (!has_atol || own.expected.abs() >= self.typical);
         let relative = self.elements.iter().filter(is_relative).map(|own| needed(own) / own.expected.abs());
         let rtol = relative.fold(0.0, f64::max);
         let absolute = self.elements.iter().filter(|own| has_atol && needed(own) > rtol * own.expected.abs());
@@ -108,11 +118,28 @@ impl Comparison {
         (1.0 + DEVIATIONS * variance.sqrt()).sqrt()
     }
 
-    /// For such a measure: the factor on this run's error that its limit should allow.
-    pub fn headroom(&self) -> f64 {
-        let squares = |of: fn(&Element) -> f64| self.elements.iter().map(|own| of(own).powi(2)).sum::<f64>();
-        let beyond = (squares(|own| own.worst) / squares(|own| own.difference)).sqrt();
-        HEADROOM * self.spread() * if beyond.is_finite() { beyond } else { 1.0 }
+    /// For such a measure: a float64 result with as much error as its limit should allow.
+    pub fn roughest(&self) -> Tensor {
+        /// The root mean square of one rounding's error, in steps, and a little more.
+        const ROUNDING: f64 = 0.3;
+        let (mut errors, factor) = (vec![0.0; self.expected.count()], self.headroom() * self.spread().max(1.0));
+        for (nth, own) in self.elements.iter().enumerate() {
+            let error = (factor * own.worst).max(ROUNDING * self.least(own));
+            errors[own.place] = if nth.count_ones() % 2 == 0 { error } else { -error };
+        }
+        self.expected.map(DType::Float64, |place, value| value + errors[place])
+    }
+
+    fn headroom(&self) -> f64 {
+        if self.elements.len() < FEW { 2.0 * HEADROOM } else { HEADROOM }
+    }
+
+    /// The difference that another right kernel may have, however small this one's is: a step of the result's dtype,
+    /// or what another order of float32 sums gives.
+    fn least(&self, own: &Element) -> f64 {
+        let inside = self.format.filter(|_| self.rounds).map(|format| format.max(Format::Float32).ulp(1.0));
+        let size = own.expected.abs().max(self.typical);
+        inside.map_or(0.0, |unit| self.step(own.expected).max(INNER_STEPS * unit * size))
     }
 }
 

@@ -92,7 +92,7 @@ impl Assertion {
             let own = self.resolution.filter(|own| (f64::MIN_POSITIVE..passed).contains(own));
             let own = own.map(|own| format!("; lastbit would see {}", share(own))).unwrap_or_default();
             remarks.push(match passed >= 1.0 {
-                true => format!("passes twice the right result{own}"),
+                true => format!("passes an error of 100% in the scale{own}"),
                 false => format!("passes an error of {} in the scale{own}", share(passed)),
             });
         }
