@@ -9,7 +9,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from types import FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -31,10 +31,22 @@ UNRECORDED = (
     "torch.testing._internal.optests",
 )
 # With a reading, these give a reading.
-NUMERIC = (float, math.sqrt, math.log, math.log10, math.fabs)
+NUMERIC = frozenset(map(id, (float, math.sqrt, math.log, math.log10, math.fabs)))
 
 # That of the running test.
 WATCHERS: list[Watcher] = []
+
+
+@functools.cache
+def is_plumbing(module: str) -> bool:
+    return module.partition(".")[0] in PLUMBING and not module.startswith(UNRECORDED)
+
+
+def module_of(function: Any) -> str:
+    """A method belongs to the module of its object's class, unless it is written in Python."""
+    if type(function) not in (FunctionType, MethodType, BuiltinFunctionType):
+        return str(type(function).__module__)
+    return str(function.__module__ or type(getattr(function, "__self__", None)).__module__)
 
 
 def on_call(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
@@ -42,33 +54,33 @@ def on_call(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
     if not callable(function):
         return function  # type: ignore[no-any-return]
     run = functools.partial(function, *args, **kwargs)
-    if not WATCHERS or not (watcher := WATCHERS[-1]).recorder.is_on:
+    if not WATCHERS:
         return run
-    # A partial function is taken apart.
-    function, args, kwargs = run.func, run.args, run.keywords
-    if len(args) == 1 and not kwargs and any(function is own for own in NUMERIC):
+    # This takes a partial function apart.
+    function, args, kwargs, watcher = run.func, run.args, run.keywords, WATCHERS[-1]
+    if id(function) in NUMERIC and len(args) == 1 and not kwargs:
         if isinstance(args[0], readings.Reading):
             return functools.partial(readings.applied, function, args[0])
         if function is float and type(args[0]) is torch.Tensor:
             return functools.partial(watcher.follow, args[0], run(), sys._getframe(1))
-    owner = getattr(function, "__self__", None) if inspect.isroutine(function) else function
+    module, owner = module_of(function), function.__self__ if type(function) is MethodType else None
+    is_layer = isinstance(function, torch.nn.Module) or (isinstance(owner, torch.nn.Module) and function.__name__ == "forward")
+    is_compiled = type(function) is FunctionType and "_torchdynamo_orig_callable" in vars(function)
+    if (is_plumbing(module) and not (is_layer or is_compiled)) or not watcher.recorder.is_on:
+        return run
     if isinstance(function, type) or isinstance(owner, (torch.Tensor, type)):
         return run
-    inner = function.__func__ if isinstance(function, MethodType) else function
-    module = str((getattr(inner, "__module__", None) if inspect.isroutine(inner) else None) or type(owner).__module__)
-    if not (isinstance(owner, torch.nn.Module) and (owner is function or function.__name__ == "forward")):
-        if isinstance(inner, FunctionType) and module.startswith(UNRECORDED):
-            return functools.partial(unrecorded_call, watcher, run)
-        if module.partition(".")[0] in PLUMBING and not hasattr(inner, "_torchdynamo_orig_callable"):
-            return run
-    is_own = isinstance(inner, FunctionType) and inner.__code__.co_filename == watcher.path
-    if is_own:
+    inner = function if owner is None else function.__func__
+    if type(inner) is FunctionType and module.startswith(UNRECORDED) and not (is_layer or is_compiled):
+        return functools.partial(unrecorded_call, watcher, run)
+    is_own = type(inner) is FunctionType and inner.__code__.co_filename == watcher.path
+    if is_own and not is_layer:
         with watcher.recorder.noting():
             hooked = rewriting.hooked_copy(inner, on_call)
-            run = functools.partial(hooked if inner is function else MethodType(hooked, owner), *args, **kwargs)
+            run = functools.partial(hooked if owner is None else MethodType(hooked, owner), *args, **kwargs)
     fields: dict[str, Any] = {"site": calling_site(1)}
-    if inner is not function and not (is_own or isinstance(owner, torch.nn.Module)):
-        fields["obstacle"] = f"{inner.__qualname__} may change its object"
+    if owner is not None and not (is_own or is_layer):
+        fields["obstacle"] = f"{type(owner).__name__}.{function.__name__} may change its object"
     return functools.partial(watcher.recorder.call, function, args, kwargs, run, **fields)
 
 

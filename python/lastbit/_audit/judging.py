@@ -99,8 +99,7 @@ class Case:
         own = program.steps if program is self.sides.kernel else self.sides.calls
         calls = [call for call in own if isinstance(call, Call)]
         if program is self.sides.kernel:
-            references = {call for step in self.sides.reference.steps for call in step.around()}
-            calls += references - {call for step in program.steps for call in step.around()}
+            calls += self.sides.references_calls
         reads = [ref for time, ref in self.tape.reads if time <= end if not any(own.time < time <= (own.end or 0) for own in calls)]
         if not reads:
             return []
@@ -220,9 +219,9 @@ class Case:
             value.source == "drawn" for step in steps_inside(self.tape, sides.kernel) for ref in step.results if ref for value in [ref.value]
         ):
             return "the kernel uses random values that the reference does not"
-        reads = self.reads_into(sides.reference, set(self.leaves))
-        if any(ref.view.dtype.is_floating_point and ref.value not in self.leaves for ref in reads):
-            return "the reference reads a rounded number into Python, so its true result is not known"
+        reads = self.reads_into(sides.reference, {*self.leaves, *sides.kernel.leaves})
+        if any(ref.view.dtype.is_floating_point for ref in reads):
+            return "the reference computes with numbers that it read into Python, so its formula lacks those steps"
         if any(finding["kind"] == "quantisation" for finding in verdict.record["findings"]) and self.got.is_floating_point() and not any(dtype.itemsize == 1 and dtype != torch.bool for dtype in dtypes_in(sides.reference.steps)):
             return "the kernel seems to quantise where the reference does not"
         return None

@@ -28,6 +28,12 @@ class Sides:
     # The outermost calls that have a part in the kernel's result, and none in the reference's.
     calls: tuple[Call, ...]
 
+    @property
+    def references_calls(self) -> set[Call]:
+        """Those that have a part in the reference's result, and none in the kernel's."""
+        own, others = ({call for step in side.steps for call in step.around()} for side in (self.reference, self.kernel))
+        return own - others
+
 
 def by_aten(value: Value) -> list[Value]:
     return step.reads if (step := aten_step(value)) is not None else []
@@ -138,16 +144,16 @@ def obstacle_in(sides: Sides) -> str | None:
 def reference_score(sides: Sides, test_file: str) -> tuple[int, ...]:
     """Where both sides are made of PyTorch's operators, the higher one is the reference."""
     steps = [step for step in sides.reference.steps if step.reads]
-    calls = {call for step in steps for call in step.around()} - {own for call in sides.calls for own in call.around()}
-    is_named = any(REFERENCE_WORDS.search(words_of(call.name)) for call in calls)
+    is_named = is_named_reference(sides.references_calls)
     files = [(step.origin.source or test_file).rpartition(":")[0] or test_file for step in steps]
     is_in_test = all(name == test_file for name in files)
     sizes = (ref.view.dtype.itemsize for step in steps for ref in step.results if ref and ref.view.dtype.is_floating_point)
-    return sides.expected.view.dtype.itemsize, is_named, is_in_test, max(sizes, default=0)
+    return is_named, sides.expected.view.dtype.itemsize, is_in_test, max(sizes, default=0)
 
 
-def words_of(name: str) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+def is_named_reference(calls: Iterable[Call]) -> bool:
+    names = (re.sub(r"(?<=[a-z])(?=[A-Z])", "_", call.name.rpartition(">.")[2]).lower() for call in calls)
+    return any(map(REFERENCE_WORDS.search, names))
 
 
 def sides_of(pair: Pair, is_open: set[Call], test_file: str) -> Sides:
@@ -161,7 +167,7 @@ def sides_of(pair: Pair, is_open: set[Call], test_file: str) -> Sides:
     obstacles = []
     for sides in orders:
         if (obstacle := obstacle_in(sides)) is None:
-            if any(REFERENCE_WORDS.search(words_of(call.name)) for call in sides.calls) and obstacles:
+            if is_named_reference(sides.calls) and not is_named_reference(sides.references_calls):
                 raise Undecided("the reference is not made of PyTorch's operators, so it has no formula")
             return sides
         obstacles.append(obstacle)
