@@ -15,7 +15,7 @@ from lastbit._audit import measures
 from lastbit._audit.measures import ORDERS, Pair, peeled
 from lastbit._audit.readings import Expression, reading
 from lastbit._audit.recorder import Recorder
-from lastbit._audit.statements import Role, asserts_at, role_in, users_frame
+from lastbit._audit.statements import Role, asserts_at, is_pytorchs, role_in, users_frame
 from lastbit._audit.tape import Call, Ref, Site, has_memory
 from lastbit._lowering.origins import names_in
 
@@ -128,10 +128,9 @@ class Watcher:
 
     def on_read(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         """An ATen call has given Python a number."""
-        name, caller = op.overloadpacket.__name__, sys._getframe(2)
-        role = role_in(frame := users_frame(caller))
+        name, role = op.overloadpacket.__name__, role_in(frame := users_frame(sys._getframe()))
         if name in ("allclose", "equal"):
-            is_own = not caller.f_code.co_filename.startswith(torch.__path__[0]) and role is Role.REQUIRED
+            is_own = role is Role.REQUIRED and not is_pytorchs(sys._getframe(), frame)
             given = dict(zip(("rtol", "atol"), args[2:], strict=False)) | kwargs
             limits = (given.get("atol", 1e-8), given.get("rtol", 1e-5)) if name == "allclose" else (0.0, 0.0, False)
             if is_own:
@@ -154,14 +153,15 @@ class Watcher:
                 if tensor.untyped_storage()._cdata in tape.current:
                     tape.reads.append((len(tape.steps), tape.ref(tensor)))
 
-    def follow(self, tensor: torch.Tensor, number: Any, frame: FrameType) -> Any:
+    def follow(self, tensor: torch.Tensor, number: Any, frame: FrameType | None) -> Any:
         """What `tensor.item()` returns: a reading, if the number may be on its way to an assertion."""
-        if not self.recorder.is_on or isinstance(number, bool) or self.in_kernel or not has_memory(tensor):
+        if not self.recorder.is_on or type(number) not in (int, float) or self.in_kernel or not has_memory(tensor):
             return number
         with self.recorder.noting():
             ref = self.recorder.tape.ref(tensor)
             found = measures.pair_behind([ref])
-            if found is not None or frame.f_code.co_filename == self.path:
+            is_own = frame is not None and frame.f_code.co_filename == self.path and role_in(frame) is not Role.NONE
+            if found is not None or (is_own and isinstance(number, float)):
                 self.keep(found[0] if found else [ref])
                 return reading(number, Expression.of_tensor(ref, number), self.on_comparison)
         return number

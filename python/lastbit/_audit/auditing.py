@@ -9,26 +9,26 @@ import os
 import random
 import warnings
 from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
-from lastbit import _native
 from lastbit._audit import tolerances
 from lastbit._audit.assertions import Assertion, Watcher
-from lastbit._audit.criteria import Helper, Known
+from lastbit._audit.criteria import Helper, Known, criterion_of
 from lastbit._audit.judging import Case, Verdict
 from lastbit._audit.replay import tensor_of
 from lastbit._audit.sides import Sides, sides_of
 from lastbit._audit.statements import statement_at
-from lastbit._audit.tape import Ref, Site, Undecided, same_layout
+from lastbit._audit.tape import Site, Undecided, same_layout
 from lastbit._audit.tolerances import Worth
 from lastbit._call import limits
 from lastbit._call.faults import raising_faults
 
 # A larger case that passes is not called again.
-MOST_PROBED = 1 << 22
+MOST_PROBED = 1 << 20
 
 
 @contextlib.contextmanager
@@ -45,8 +45,41 @@ def leaving_no_trace() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
+@dataclass
+class Line:
+    """What is known of one assertion so far."""
+
+    test: str
+    site: Site
+    held: bool = True
+    verdict: Verdict | None = None
+    is_vacuous: bool = False
+    worth: Worth = field(default_factory=Worth)
+    # It has turned out to be no assertion that two tensors are close.
+    is_dropped: bool = False
+
+    def written(self, root: str) -> dict[str, Any]:
+        assert self.verdict is not None
+        record, figures = self.verdict.record, dataclasses.asdict(self.worth)
+        flags = {"vacuous": self.is_vacuous, "flaky": (self.worth.failure_chance or 0) >= tolerances.FLAKY}
+        return {
+            "test": self.test,
+            "file": os.path.relpath(self.site.file, root),
+            "line": self.site.line,
+            "code": statement_at(*self.site)[1],
+            "verdict": record["verdict"],
+            "flags": [flag for flag, is_set in flags.items() if is_set],
+            "reason": record["reason"],
+            "details": list(self.verdict.details),
+            "held": self.held,
+            "one_run": self.verdict.one_run,
+            "resolution": record.get("resolution"),
+            **{name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in figures.items()},
+        }
+
+
 class Auditor:
-    """It remembers which kinds of case have passed the whole method."""
+    """It remembers which kinds of case of the running test function have passed the whole method."""
 
     def __init__(self, root: str, time_limit: float) -> None:
         self.root, self.time_limit = root, time_limit
@@ -55,89 +88,68 @@ class Auditor:
     def lines(self, watcher: Watcher, test: str, has_passed: bool) -> list[dict[str, Any]]:
         if (function := test.partition("[")[0]) != self.function:
             self.function, self.passed = function, {}
-        with leaving_no_trace():
-            found = [self.line(watcher, assertion, test, has_passed) for assertion in watcher.assertions]
-        lines = [line for line in found if line is not None]
-        if (obstacle := watcher.recorder.obstacle) is not None and not any(own["reason"] == obstacle for own in lines):
-            lines.append(self.written(test, watcher.start, Verdict.undecided(obstacle), True, [], Worth()))
-        return lines
+        lines = [Line(test, assertion.site, assertion.held) for assertion in watcher.assertions]
+        with leaving_no_trace() if lines else contextlib.nullcontext():
+            for line, assertion in zip(lines, watcher.assertions, strict=True):
+                self.complete(line, assertion, watcher, has_passed)
+        obstacle = watcher.recorder.obstacle
+        if obstacle is not None and all(own.obstacle != obstacle for own in watcher.assertions):
+            lines.append(Line(test, watcher.start, verdict=Verdict.undecided(obstacle)))
+        # A test that passes although two tensors differ wants them to.
+        return [line.written(self.root) for line in lines if not line.is_dropped and (line.held or not has_passed)]
 
-    def written(self, test: str, site: Site, verdict: Verdict, held: bool, flags: list[str], worth: Worth) -> dict[str, Any]:
-        figures = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in dataclasses.asdict(worth).items()}
-        return {
-            "test": test,
-            "file": os.path.relpath(site.file, self.root),
-            "line": site.line,
-            "code": statement_at(*site)[1],
-            "verdict": verdict.record["verdict"],
-            "flags": flags,
-            "reason": verdict.record["reason"],
-            "details": list(verdict.details),
-            "held": held,
-            "one_run": verdict.one_run,
-            "resolution": verdict.record.get("resolution"),
-            **figures,
-        }
-
-    def line(self, watcher: Watcher, assertion: Assertion, test: str, has_passed: bool) -> dict[str, Any] | None:
-        """None for what turns out to be no assertion that two tensors are close."""
-        held, flags, worth, verdict = assertion.held, list[str](), Worth(), None
+    def complete(self, line: Line, assertion: Assertion, watcher: Watcher, has_passed: bool) -> None:
+        """No fault of lastbit's own may end the tests."""
         try:
-            if assertion.pair is None:
-                raise Undecided(assertion.obstacle)
-            sides: Sides | Undecided
-            try:
-                sides = sides_of(assertion.pair, assertion.around, os.path.basename(watcher.path))
-            except Undecided as reason:
-                sides = reason
-            got, expected = assertion.pair if isinstance(sides, Undecided) else (sides.got, sides.expected)
-            criterion = criterion_of(assertion, got, expected) if got.count == expected.count else None
-            if isinstance(criterion, Helper):
-                held = criterion.held
-                if not criterion.tests_closeness():
-                    return None
-            if (has_passed and not held) or (isinstance(sides, Undecided) and not assertion.is_certain):
-                return None
-            if isinstance(sides, Undecided):
-                raise sides
-            flags += ["vacuous"] if criterion is not None and tolerances.is_vacuous(criterion) else []
             with raising_faults(), limits.limited(self.time_limit, None):
-                case = Case(sides, watcher.recorder.tape)
-                verdict = case.with_truth(case.fair(self.verdict(case, assertion.site, test)))
-            if criterion is not None and verdict.truth is not None and case.got.is_floating_point():
-                worth = tolerances.worth_of(criterion, tensor_of(expected), case.got, verdict.truth, verdict.passes)
-                flags += ["flaky"] if (worth.failure_chance or 0) >= tolerances.FLAKY else []
+                self.examine(line, assertion, watcher, has_passed)
         except Undecided as reason:
-            verdict = Verdict.undecided(str(reason))
+            line.verdict = Verdict.undecided(str(reason))
         except limits.OutOfTime:
-            verdict = Verdict.undecided(f"the test is too large: its reference takes over {self.time_limit:g} s to trace")
+            line.verdict = Verdict.undecided(f"the test is too large: its reference took over {self.time_limit:g} s")
         except Exception as error:
-            fault = f"lastbit could not follow it: {type(error).__name__}: {error}"[:500]
-            verdict = dataclasses.replace(verdict, details=[*verdict.details, fault]) if verdict else Verdict.undecided(fault)
-        return None if has_passed and not held else self.written(test, assertion.site, verdict, held, flags, worth)
 
-    def verdict(self, case: Case, site: Site, test: str) -> Verdict:
-        """Of the cases of one test that are alike, the first gets the whole method. So does any that fails without."""
-        sides = case.sides
+            fault, own = f"lastbit could not follow it: {type(error).__name__}: {error}"[:500], line.verdict
+            line.verdict = dataclasses.replace(own, details=[*own.details, fault]) if own else Verdict.undecided(fault)
+
+    def examine(self, line: Line, assertion: Assertion, watcher: Watcher, has_passed: bool) -> None:
+        if assertion.pair is None:
+            raise Undecided(assertion.obstacle)
+        if has_passed and not line.held:
+            return
+        sides = sides_of(assertion.pair, assertion.around, os.path.basename(watcher.path))
+        if isinstance(sides, str) and (assertion.closeness is not None or not assertion.is_certain):
+            line.is_dropped = not assertion.is_certain
+            raise Undecided(sides)
+        criterion = criterion_of(
+            assertion, *(assertion.pair if isinstance(sides, str) else (sides.got, sides.expected))
+        )
+        if isinstance(criterion, Helper):
+            line.held, line.is_dropped = criterion.held, not criterion.tests_closeness()
+        if isinstance(sides, str):
+            raise Undecided(sides)
+        if not line.is_dropped and (line.held or not has_passed):
+            self.judge(line, sides, criterion, watcher)
+
+    def judge(self, line: Line, sides: Sides, criterion: Known | Helper, watcher: Watcher) -> None:
+        line.is_vacuous = tolerances.is_vacuous(criterion)
         if sides.got.value is sides.expected.value and same_layout(sides.got.view, sides.expected.view):
-            return Verdict({"verdict": _native.decide("no_arithmetic")[1], "reason": "it is a copy of the expected tensor"})
-        dtypes = frozenset(x.dtype for x in case.inputs.values())
-        kind = site, dtypes, frozenset(step.op for step in sides.reference.steps), frozenset(call.name for call in sides.calls)
-        why = f"its reruns are those of {self.passed[kind]}" if kind in self.passed else None
-        why = why or ("it is large" if case.elements > MOST_PROBED else None)
-        if why is not None:
-            once = case.once(case.obstacle or why)
-            if once.passes or case.obstacle is not None:
-                return once
+            line.verdict = Verdict.by("no_arithmetic", "it is a copy of the expected tensor")
+            return
+        case = Case(sides, watcher.recorder.tape)
+        line.verdict = verdict = case.fair(self.verdict(case, line))
+        has_verdict = verdict.passes or verdict.accuses
+        if has_verdict and case.got.is_floating_point() and (truth := case.truth()) is not None:
+            line.worth = tolerances.worth_of(criterion, tensor_of(sides.expected), case.got, truth, verdict.passes)
+
+    def verdict(self, case: Case, line: Line) -> Verdict:
+        """Of a test's cases that are alike, the first gets the whole method. So does any that does not pass without."""
+        dtypes, ops = (x.dtype for x in case.inputs.values()), (step.op for step in case.sides.reference.steps)
+        kind = line.site, frozenset(dtypes), frozenset(ops), frozenset(call.name for call in case.sides.calls)
+        why = self.passed.get(kind) or ("it is large" if case.elements > MOST_PROBED else None)
+        if why is not None and case.obstacle is None and (once := case.once(why)).passes:
+            return once
         verdict = case.whole()
         if verdict.passes and verdict.one_run is None:
-            self.passed[kind] = test[len(self.function) :] or "the first time"
+            self.passed[kind] = f"a case like it passed the other runs {line.test[len(self.function) :]}".rstrip()
         return verdict
-
-
-def criterion_of(assertion: Assertion, got: Ref, expected: Ref) -> Known | Helper:
-    if assertion.closeness is None:
-        return Helper(assertion.conditions, got, expected)
-    values = tensor_of(expected).cpu()
-    is_swapped = assertion.pair is not None and got is assertion.pair[1]
-    return Known(assertion.closeness, values.to(torch.complex128 if values.is_complex() else torch.float64), is_swapped)

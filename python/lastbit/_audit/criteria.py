@@ -11,13 +11,13 @@ from typing import NamedTuple
 import torch
 
 from lastbit._audit import measures
-from lastbit._audit.assertions import Closeness, Condition
+from lastbit._audit.assertions import Assertion, Closeness, Condition
 from lastbit._audit.readings import COMPARISONS, Expression, Numbers
 from lastbit._audit.replay import Program, contents, seen_through, tensor_of
 from lastbit._audit.statements import Role
 from lastbit._audit.tape import Ref, Step, Value
 
-WIDE = dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64)
+WIDE = {own: torch.float64 for own in vars(torch).values() if isinstance(own, torch.dtype) and own.is_floating_point}
 MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 NEGATED = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
 
@@ -47,7 +47,9 @@ class Helper:
     def __init__(self, conditions: Sequence[Condition], got: Ref, expected: Ref) -> None:
         self.conditions, self.got, self.other = conditions, got, expected
         self.expected = wide(tensor_of(expected))
-        self.reads = {ref: x for own in conditions for side in (own.left, own.right) if side for ref, x in side.reads.items()}
+        self.reads = {
+            ref: x for own in conditions for side in (own.left, own.right) if side for ref, x in side.reads.items()
+        }
         # The last that is required decides; without one, the first.
         required = [nth for nth, own in enumerate(conditions) if own.role is Role.REQUIRED]
         self.main = required[-1] if required else 0
@@ -76,10 +78,16 @@ class Helper:
         outputs = self.program.run(self.leaves | {value: whole}, WIDE, "cpu")
         numbers = {ref: x.item() for ref, x in zip(self.reads, outputs, strict=False)}
         pairs = [(evaluated(own.left, numbers), evaluated(own.right, numbers)) for own in self.conditions]
-        outcomes = [getattr(operator, own.order)(*pair) if own.order else bool(pair[0]) for own, pair in zip(self.conditions, pairs, strict=True)]
+        outcomes = [
+            getattr(operator, own.order)(*pair) if own.order else bool(pair[0])
+            for own, pair in zip(self.conditions, pairs, strict=True)
+        ]
         if self.inner is not None:
             tensors = iter(outputs[len(self.reads) :])
-            left, right = (next(tensors) if isinstance(x, Ref) else torch.tensor(float(x), dtype=torch.float64) for x in self.inner.args)
+            left, right = (
+                next(tensors) if isinstance(x, Ref) else torch.tensor(float(x), dtype=torch.float64)
+                for x in self.inner.args
+            )
             return Reading(outcomes, (left, right))
         left, right = torch.tensor(pairs[self.main], dtype=torch.float64)
         # NaN is never close, whichever way the comparison is written.
@@ -138,6 +146,14 @@ class Helper:
         order = MIRRORED[main.order] if side else main.order
         order = order if self.perfect.outcomes[self.main] else NEGATED[order]
         return side, COMPARISONS[order], float(sides[1 - side])
+
+
+def criterion_of(assertion: Assertion, got: Ref, expected: Ref) -> Known | Helper:
+    if assertion.closeness is None:
+        return Helper(assertion.conditions, got, expected)
+    values = tensor_of(expected).cpu()
+    is_swapped = assertion.pair is not None and got is assertion.pair[1]
+    return Known(assertion.closeness, values.to(torch.complex128 if values.is_complex() else torch.float64), is_swapped)
 
 
 def wide(tensor: torch.Tensor) -> torch.Tensor:

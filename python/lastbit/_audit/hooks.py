@@ -15,12 +15,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch.autograd.function import BackwardCFunction, Function
-from torch.testing._comparison import TensorLikePair
+from torch.testing._comparison import NumberPair, TensorLikePair
 
 from lastbit._audit import readings, rewriting
 from lastbit._audit.assertions import Closeness, Watcher
 from lastbit._audit.recorder import calling_site
 from lastbit._audit.statements import Role, role_in, users_frame
+from lastbit._call.patches import patched
 
 # A call into these is no kernel's.
 PLUMBING = frozenset({*sys.stdlib_module_names, "torch", "numpy", "pytest", "_pytest"})
@@ -49,6 +50,13 @@ def module_of(function: Any) -> str:
     return str(function.__module__ or type(getattr(function, "__self__", None)).__module__)
 
 
+def takes_readings(function: Any, watcher: Watcher) -> bool:
+    """Other code gets plain numbers, since it may look at their types."""
+    path = getattr(getattr(function, "__code__", None), "co_filename", None)
+    is_builtin = any(function is own for own in (abs, max, min))
+    return is_builtin or path == watcher.path or module_of(function).startswith(("unittest.case", "_pytest.python_api"))
+
+
 def on_call(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
     """What a test's `function(*args, **kwargs)` becomes. Most calls get no frame of lastbit's around them."""
     if not callable(function):
@@ -63,8 +71,15 @@ def on_call(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
             return functools.partial(readings.applied, function, args[0])
         if function is float and type(args[0]) is torch.Tensor:
             return functools.partial(watcher.follow, args[0], run(), sys._getframe(1))
+    if any(isinstance(x, readings.Reading) for x in (*args, *kwargs.values())) and not takes_readings(
+        function, watcher
+    ):
+        args, kwargs = tuple(map(readings.plain, args)), {name: readings.plain(x) for name, x in kwargs.items()}
+        run = functools.partial(function, *args, **kwargs)
     module, owner = module_of(function), function.__self__ if type(function) is MethodType else None
-    is_layer = isinstance(function, torch.nn.Module) or (isinstance(owner, torch.nn.Module) and function.__name__ == "forward")
+    is_layer = isinstance(function, torch.nn.Module) or (
+        isinstance(owner, torch.nn.Module) and function.__name__ == "forward"
+    )
     is_compiled = type(function) is FunctionType and "_torchdynamo_orig_callable" in vars(function)
     if (is_plumbing(module) and not (is_layer or is_compiled)) or not watcher.recorder.is_on:
         return run
@@ -142,7 +157,7 @@ def on_numpy(watcher: Watcher, original: Any, *args: Any, **kwargs: Any) -> Any:
 
 def on_item(watcher: Watcher, original: Any, tensor: torch.Tensor) -> Any:
     __tracebackhide__ = True
-    return watcher.follow(tensor, original(tensor), sys._getframe(2))
+    return watcher.follow(tensor, original(tensor), users_frame(sys._getframe()))
 
 
 def on_escape(watcher: Watcher, original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -167,8 +182,31 @@ def on_backward(watcher: Watcher, original: Any, context: Any, *args: Any) -> An
 
 def on_launch(watcher: Watcher, original: Any, kernel: Any, grid: Any) -> Any:
     """A library may put its Triton kernels in the place of ATen's."""
-    watcher.recorder.launches += 1
-    return original(kernel, grid)
+    watcher.recorder.tape.launches += 1
+    return functools.partial(launch, watcher, original(kernel, grid))
+
+
+def launch(watcher: Watcher, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """What Triton does to compile, tune or emulate a kernel is no part of the test."""
+    __tracebackhide__ = True
+    watcher.recorder.pauses += 1
+    try:
+        return run(*args, **kwargs)
+    finally:
+        watcher.recorder.pauses -= 1
+
+
+def on_new(watcher: Watcher, original: Any, kind: type, *args: Any, **kwargs: Any) -> Any:
+    """Under a dispatch mode, PyTorch cannot make a subclass's tensor from another."""
+    __tracebackhide__ = True
+    with contextlib.nullcontext() if kind is torch.Tensor else watcher.recorder.paused():
+        return original(kind, *args, **kwargs)
+
+
+def on_numbers(watcher: Watcher, original: Any, pair: Any, actual: Any, expected: Any, **kwargs: Any) -> Any:
+    """It knows no subclass of a number."""
+    __tracebackhide__ = True
+    return original(pair, readings.plain(actual), readings.plain(expected), **kwargs)
 
 
 def replace(undo: ExitStack, owner: Any, name: str, hook: Callable[..., Any]) -> None:
@@ -183,8 +221,8 @@ def replace(undo: ExitStack, owner: Any, name: str, hook: Callable[..., Any]) ->
             return original(*args, **kwargs)
         return hook(WATCHERS[-1], original, *args, **kwargs)
 
-    undo.callback(setattr, owner, name, stored) if name in vars(owner) else undo.callback(delattr, owner, name)
-    setattr(owner, name, classmethod(replacement) if isinstance(stored, classmethod) else replacement)
+    binding: Any = classmethod if isinstance(stored, classmethod) else staticmethod if name == "__new__" else None
+    undo.enter_context(patched(owner, name, binding(replacement) if binding else replacement))
 
 
 def install(undo: ExitStack) -> None:
@@ -193,6 +231,7 @@ def install(undo: ExitStack) -> None:
         replace(undo, np.testing, name, on_numpy)
     replace(undo, np, "allclose", on_numpy)
     replace(undo, TensorLikePair, "_compare_values", on_close)
+    replace(undo, NumberPair, "__init__", on_numbers)
     replace(undo, Function, "apply", on_forward)
     replace(undo, BackwardCFunction, "apply", on_backward)
 
@@ -201,6 +240,7 @@ def install(undo: ExitStack) -> None:
 def watching(watcher: Watcher, test: Any) -> Iterator[None]:
     with ExitStack() as undo:
         replace(undo, torch.Tensor, "item", on_item)
+        replace(undo, torch.Tensor, "__new__", on_new)
         for name in ("numpy", "tolist"):
             replace(undo, torch.Tensor, name, on_escape)
         if (triton := sys.modules.get("triton.runtime.jit")) is not None:

@@ -56,7 +56,9 @@ class Audit:
         setattr(report, PROPERTY, lines)
         faults = [line for line in lines if line["verdict"] in ("wrong", "lossy")]
         if self.is_enforced and faults and report.passed:
-            said = ([f"{own['file']}:{own['line']}: {own['verdict']}: {own['reason']}", *own["details"]] for own in faults)
+            said = (
+                [f"{own['file']}:{own['line']}: {own['verdict']}: {own['reason']}", *own["details"]] for own in faults
+            )
             report.outcome, report.longrepr = "failed", "\n".join("\n  ".join(own) for own in said)
 
     # After pytest-xdist has sent the report on.

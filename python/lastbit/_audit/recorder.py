@@ -90,7 +90,7 @@ class Recorder(TorchDispatchMode):
         self.tape, self.on_read = Tape(), on_read
         self.obstacle: str | None = None
         self.open: Call | None = None
-        self.pauses = self.launches = 0
+        self.pauses = 0
         self.thread = threading.get_ident()
         self.origins = Origins(Recorder.__init__.__code__)
         # The forward pass of each node of autograd that a `Function` made.
@@ -161,7 +161,7 @@ class Recorder(TorchDispatchMode):
             return result
         if self.obstacle is not None or (kind.is_view and kind.name != "lift_fresh"):
             return op(*args, **kwargs)
-        step, written, launches = None, [], self.launches
+        step, written, launches = None, [], self.tape.launches
         try:
             with INTERNALS.DisableTorchFunction():
                 step, written = self.before(op, kind, args, kwargs)
@@ -175,7 +175,7 @@ class Recorder(TorchDispatchMode):
             self.pauses -= is_custom
         try:
             if step is not None:
-                if self.launches != launches and not step.is_opaque:
+                if self.tape.launches != launches and not step.is_opaque:
                     step.is_opaque, step.obstacle = True, f"the kernel stands in for {op} only inside the test"
                 with INTERNALS.DisableTorchFunction():
                     self.after(step, kind, written, tensors_in(result))
@@ -193,7 +193,9 @@ class Recorder(TorchDispatchMode):
             tape.fill(args[0], tape.view(args[0]), None, "literal")
             return None, []
         backward = INTERNALS._current_graph_task_id() != -1
-        step = Step(op, (), (), [], len(tape.steps), self.open, backward, is_opaque=op.namespace not in ("aten", "prims"))
+        step = Step(
+            op, (), (), [], len(tape.steps), self.open, backward, is_opaque=op.namespace not in ("aten", "prims")
+        )
         written = tensors_in([args[nth] if nth < len(args) else kwargs.get(own) for nth, own in kind.writes])
         if name.endswith("batch_norm") and len(args) == 8 and args[5]:
             # Its schema does not say so.
@@ -224,7 +226,9 @@ class Recorder(TorchDispatchMode):
             if view != ref.view:
                 # It was resized, so it is all new.
                 step.obstacle = step.obstacle or (f"{step.op} resizes a tensor" if ref.count else None)
-                step.args, step.kwargs = each(Ref, lambda x: Ref(x.value, view) if x is ref else x, (step.args, step.kwargs))  # noqa: B023
+                step.args, step.kwargs = each(
+                    Ref, lambda x: Ref(x.value, view) if x is ref else x, (step.args, step.kwargs)
+                )  # noqa: B023
             step.writes.append((Ref(ref.value, view), tape.fill(tensor, view, maker, source)))
         for tensor in results:
             view = tape.view(tensor)

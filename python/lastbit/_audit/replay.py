@@ -70,7 +70,9 @@ class Program:
         leaves = sorted((value for value, step in makers.items() if step is None), key=lambda value: value.time)
         return cls(sorted(steps, key=lambda step: step.time), leaves, outputs)
 
-    def run(self, leaves: Mapping[Value, torch.Tensor], dtypes: Dtypes, device: str | None = None) -> list[torch.Tensor]:
+    def run(
+        self, leaves: Mapping[Value, torch.Tensor], dtypes: Dtypes, device: str | None = None
+    ) -> list[torch.Tensor]:
         """It changes no leaf. `dtypes` and `device` take the place of the recorded ones."""
         run, needed = Run(dict(leaves), set(leaves), dtypes, device), {ref.value for ref in self.outputs}
         last_use = {value: step for step in self.steps for value in step.reads}
@@ -91,7 +93,9 @@ class Program:
 
 
 class Run:
-    def __init__(self, values: dict[Value, torch.Tensor], given: set[Value], dtypes: Dtypes, device: str | None) -> None:
+    def __init__(
+        self, values: dict[Value, torch.Tensor], given: set[Value], dtypes: Dtypes, device: str | None
+    ) -> None:
         self.values, self.given, self.dtypes, self.device = values, given, dtypes, device
         # A result of each forward pass, which keeps what that saved.
         self.outputs: dict[Call, Any] = {}
@@ -126,7 +130,9 @@ class Run:
         if step.op is torch.ops.aten.empty.memory_format:
             # So that a result which was written unseen cannot come out right by chance.
             options = dict(kwargs)
-            result = torch.full(args[0], 107, **options) if options["dtype"].itemsize > 1 else torch.ones(args[0], **options)
+            result = (
+                torch.full(args[0], 107, **options) if options["dtype"].itemsize > 1 else torch.ones(args[0], **options)
+            )
         else:
             result = step.op(*args, **dict(kwargs))
         self.store(step, tensors_in(result), targets)
@@ -148,7 +154,11 @@ class Run:
                 result = self.outputs[call.forward].grad_fn.apply(*args)
             else:
                 module = getattr(call.op, "__self__", call.op)
-                with torch.nn.utils.stateless._reparametrize_module(module, state, tie_weights=True) if state else torch.set_grad_enabled(call.has_grad):
+                with (
+                    torch.nn.utils.stateless._reparametrize_module(module, state, tie_weights=True)
+                    if state
+                    else torch.set_grad_enabled(call.has_grad)
+                ):
                     result = call.op(*args, **kwargs)
         results = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
         if call.is_function:
@@ -166,7 +176,9 @@ class Run:
                 made[ref.value] = laid_out(result, ref.value.cover)
             else:
                 whole = made.get(ref.value)
-                whole = made[ref.value] = zeros(ref.value.cover, result.dtype, result.device) if whole is None else whole
+                whole = made[ref.value] = (
+                    zeros(ref.value.cover, result.dtype, result.device) if whole is None else whole
+                )
                 seen_through(ref.view, ref.value.cover, whole).copy_(result)
         self.values.update((value, tensor) for value, tensor in made.items() if value not in self.given)
 

@@ -30,7 +30,9 @@ class Hooking(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.Call:
         self.generic_visit(node)
-        hook = ast.copy_location(ast.Attribute(ast.copy_location(ast.Constant(PLACEHOLDER), node), "__call__", ast.Load()), node)
+        hook = ast.copy_location(
+            ast.Attribute(ast.copy_location(ast.Constant(PLACEHOLDER), node), "__call__", ast.Load()), node
+        )
         prepared = ast.copy_location(ast.Call(hook, [node.func, *node.args], node.keywords), node)
         return ast.copy_location(ast.Call(prepared, [], []), node)
 
@@ -43,7 +45,11 @@ def part_around(body: list[ast.stmt], line: int) -> list[ast.stmt]:
             if not isinstance(statement, ast.ClassDef):
                 return [copy.deepcopy(statement)]
             part = copy.copy(statement)
-            part.body, part.bases, part.decorator_list = part_around(statement.body, line) or [ast.copy_location(ast.Pass(), statement)], [], []
+            part.body, part.bases, part.decorator_list = (
+                part_around(statement.body, line) or [ast.copy_location(ast.Pass(), statement)],
+                [],
+                [],
+            )
             return [part]
     return []
 

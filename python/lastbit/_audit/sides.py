@@ -11,7 +11,7 @@ import torch
 
 from lastbit._audit.measures import Pair
 from lastbit._audit.replay import Program, contents, tensor_of
-from lastbit._audit.tape import Call, Ref, Step, Undecided, Value, ancestry, aten_step, same_bytes, same_layout
+from lastbit._audit.tape import Call, Ref, Step, Value, ancestry, aten_step, same_bytes, same_layout
 
 NO_ANCESTRY = "the expected tensor is not computed from the kernel's inputs, so there is no reference to follow"
 REFERENCE_WORDS = re.compile(r"(?<![a-z])(ref|reference|expected|naive|golden|baseline|oracle)(?![a-z])")
@@ -29,9 +29,15 @@ class Sides:
     calls: tuple[Call, ...]
 
     @property
+    def behind_both(self) -> Collection[Value]:
+        return ancestry(self.shared.values(), by_aten)
+
+    @property
     def references_calls(self) -> set[Call]:
         """Those that have a part in the reference's result, and none in the kernel's."""
-        own, others = ({call for step in side.steps for call in step.around()} for side in (self.reference, self.kernel))
+        own, others = (
+            {call for step in side.steps for call in step.around()} for side in (self.reference, self.kernel)
+        )
         return own - others
 
 
@@ -147,7 +153,9 @@ def reference_score(sides: Sides, test_file: str) -> tuple[int, ...]:
     is_named = is_named_reference(sides.references_calls)
     files = [(step.origin.source or test_file).rpartition(":")[0] or test_file for step in steps]
     is_in_test = all(name == test_file for name in files)
-    sizes = (ref.view.dtype.itemsize for step in steps for ref in step.results if ref and ref.view.dtype.is_floating_point)
+    sizes = (
+        ref.view.dtype.itemsize for step in steps for ref in step.results if ref and ref.view.dtype.is_floating_point
+    )
     return is_named, sides.expected.view.dtype.itemsize, is_in_test, max(sizes, default=0)
 
 
@@ -156,11 +164,11 @@ def is_named_reference(calls: Iterable[Call]) -> bool:
     return any(map(REFERENCE_WORDS.search, names))
 
 
-def sides_of(pair: Pair, is_open: set[Call], test_file: str) -> Sides:
-    """Raises `Undecided` if neither side is a reference."""
+def sides_of(pair: Pair, is_open: set[Call], test_file: str) -> Sides | str:
+    """Or why neither side is a reference."""
     first, second = pair
     if first.count != second.count or not math.prod(first.view.shape):
-        raise Undecided("one side is broadcast, so it is no reference for each element")
+        return "one side is broadcast, so it is no reference for each element"
     # By custom the expected tensor comes second.
     orders = [split(first, second, is_open), split(second, first, is_open)]
     orders.sort(key=lambda sides: (bool(sides.shared), *reference_score(sides, test_file)), reverse=True)
@@ -168,9 +176,9 @@ def sides_of(pair: Pair, is_open: set[Call], test_file: str) -> Sides:
     for sides in orders:
         if (obstacle := obstacle_in(sides)) is None:
             if is_named_reference(sides.calls) and not is_named_reference(sides.references_calls):
-                raise Undecided("the reference is not made of PyTorch's operators, so it has no formula")
+                return "the reference is not made of PyTorch's operators, so it has no formula"
             return sides
         obstacles.append(obstacle)
     if obstacles[0] == NO_ANCESTRY and all(ref.value.calls and aten_step(ref.value) is None for ref in pair):
-        raise Undecided("both sides are kernels: neither is made of PyTorch's own operators")
-    raise Undecided(obstacles[0])
+        return "both sides are kernels: neither is made of PyTorch's own operators"
+    return obstacles[0]

@@ -86,6 +86,15 @@ def users_frame(frame: FrameType | None) -> FrameType | None:
     return frame
 
 
+def is_pytorchs(frame: FrameType | None, users: FrameType | None) -> bool:
+    """Whether PyTorch's own Python code lies between the two frames."""
+    while frame is not None and frame is not users:
+        if frame.f_code.co_filename.startswith(LIBRARIES[0]):
+            return True
+        frame = frame.f_back
+    return False
+
+
 def role_in(frame: FrameType | None) -> Role:
     return Role.NONE if frame is None else statement_at(frame.f_code.co_filename, frame.f_lineno)[0]
 

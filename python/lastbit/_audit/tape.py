@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from lastbit._lowering.trace import NOWHERE, Origin, View, is_dense
 
 # Past either limit a test is too large, and is recorded no further.
-MOST_STEPS = 200_000
+MOST_STEPS = 100_000
 MOST_BYTES = 2 << 30
 
 INTERNALS: Any = torch._C
@@ -42,7 +42,7 @@ class Value:
     step: Step | None = None
     # The calls that returned or wrote it, innermost first.
     calls: tuple[Call, ...] = ()
-    # A copy of its bytes, where they may be needed and could not be computed again.
+    # A copy of its bytes on the host, where they may be needed and could not be computed again.
     content: torch.Tensor | None = None
     # "drawn", "literal", "outside" or "unseen", for a value without a step.
     source: str = ""
@@ -51,7 +51,7 @@ class Value:
         if self.content is None:
             raise Undecided("the values of a tensor were not kept")
         cover = self.cover
-        return self.content[: math.prod(cover.shape) * cover.dtype.itemsize].view(cover.dtype).as_strided(*cover[1:4])
+        return self.content[: size_of(self)].to(self.device).view(cover.dtype).as_strided(*cover[1:4])
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,8 +155,9 @@ def size_of(value: Value) -> int:
 
 
 def same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if a.shape != b.shape or a.device != b.device:
+    if a.shape != b.shape:
         return False
+    a, b = a.cpu(), b.cpu()
     is_aligned = len(a) > 0 and not (len(a) % 8 or a.data_ptr() % 8 or b.data_ptr() % 8)
     return torch.equal(a.view(torch.int64), b.view(torch.int64)) if is_aligned else torch.equal(a, b)
 
@@ -175,6 +176,8 @@ class Tape:
         self.reads: list[tuple[int, Ref]] = []
         self.kept: list[Value] = []
         self.kept_bytes = 0
+        # Of Triton kernels.
+        self.launches = 0
 
     def clear(self) -> None:
         for value in self.kept:
@@ -218,7 +221,7 @@ class Tape:
         self.kept_bytes += storage.nbytes()
         if self.kept_bytes > MOST_BYTES:
             raise Undecided(f"the test is too large: its inputs and results take over {MOST_BYTES >> 30} GiB")
-        value.content = bytes_in(storage).clone()
+        value.content = bytes_in(storage).to("cpu", copy=True)
         self.kept.append(value)
 
     def ref(self, tensor: torch.Tensor) -> Ref:

@@ -142,7 +142,9 @@ def of_helper(helper: Helper, comparison: _native.Comparison, right: torch.Tenso
     return worth
 
 
-def worth_of(criterion: Known | Helper, expected: torch.Tensor, got: torch.Tensor, truth: _native.Tensor, is_right: bool) -> Worth:
+def worth_of(
+    criterion: Known | Helper, expected: torch.Tensor, got: torch.Tensor, truth: _native.Tensor, is_right: bool
+) -> Worth:
     """For a float result with a verdict."""
     right = to_native(got) if is_right else truth.cast(to_native(got).dtype)
     comparison = _native.Comparison(to_native(expected), right, truth)

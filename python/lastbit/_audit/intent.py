@@ -1,0 +1,73 @@
+"""What a test shows of its intent. A kernel is not accused of a difference that the test itself asks for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+
+from lastbit._adapters.torch_adapter import dtype_name
+from lastbit._audit.inputs import reads_by
+from lastbit._audit.replay import Program
+from lastbit._audit.sides import Sides
+from lastbit._audit.tape import Call, Step, Tape, Value
+
+
+def steps_in(program: Program, tape: Tape) -> list[Step]:
+    """Its ATen calls, also those inside its Python calls."""
+    spans = (tape.steps[step.time : step.end] if isinstance(step, Call) else [step] for step in program.steps)
+    return [step for span in spans for step in span if not isinstance(step, Call)]
+
+
+def values_in(steps: Iterable[Step]) -> set[Value]:
+    return {own for step in steps for own in (*step.reads, *(ref.value for ref in step.results if ref))}
+
+
+def dtypes_in(program: Program, tape: Tape) -> set[torch.dtype]:
+    return {value.cover.dtype for value in values_in([*program.steps, *steps_in(program, tape)]) | set(program.leaves)}
+
+
+def narrowest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    floats = (dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1)
+    return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float64)
+
+
+def precision_of(sides: Sides) -> str | None:
+    """The narrowest dtype that the test gives the kernel, if the reference's inputs have none as narrow."""
+    calls = {call for call in sides.calls if not call.backward}
+    outside = [step for step in sides.kernel.steps if not isinstance(step, Call) and calls.isdisjoint(step.around())]
+    given = {value.cover.dtype for value in values_in(outside).union(*(call.reads for call in sides.calls))}
+    own = [leaf.cover.dtype for leaf in sides.reference.leaves]
+    dtype = narrowest([*own, *given, *(call.autocast for call in sides.calls if call.autocast is not None)])
+    return None if dtype == narrowest(own) else dtype_name(dtype)
+
+
+def codes_in(program: Program, tape: Tape) -> set[torch.dtype]:
+    """The dtypes that it quantises to. Rounding to whole numbers counts as int8."""
+    rounds = any(step.name.startswith("round") for step in steps_in(program, tape))
+    narrow = {dtype for dtype in dtypes_in(program, tape) if dtype.itemsize == 1 and dtype != torch.bool}
+    return narrow | {torch.int8} if rounds else narrow
+
+
+def scheme_of(sides: Sides, tape: Tape) -> str | None:
+    """What the kernel's side is seen to quantise by, where the reference does not."""
+    codes = codes_in(sides.kernel, tape) - codes_in(sides.reference, tape)
+    return None if not codes else "fp8" if any(dtype.is_floating_point for dtype in codes) else "int8"
+
+
+def doubt_of(sides: Sides, tape: Tape, seems_quantised: bool) -> str | None:
+    """Why a difference from the reference need not be the kernel's fault."""
+    reference, kernel = sides.reference, sides.kernel
+    if not any(step.reads for step in reference.steps):
+        return "the expected tensor is an input itself, so the difference may be meant"
+    if any(leaf not in sides.shared and leaf.source != "literal" for leaf in reference.leaves):
+        return "the reference uses values that the kernel was not seen to get"
+    own = values_in(steps_in(kernel, tape)).union(kernel.leaves) - set(sides.shared.values())
+    if any(value.source == "drawn" and value not in sides.behind_both for value in own):
+        return "the kernel uses random values that the reference does not"
+    reads = reads_by(reference, sides, {*reference.leaves, *kernel.leaves}, tape)
+    if any(ref.view.dtype.is_floating_point for ref in reads):
+        return "the reference computes with numbers that it read into Python, so its formula lacks those steps"
+    if seems_quantised and not codes_in(reference, tape):
+        return "the kernel seems to quantise where the reference does not"
+    return None
