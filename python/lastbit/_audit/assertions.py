@@ -17,7 +17,7 @@ from lastbit._audit.readings import Expression, reading
 from lastbit._audit.recorder import Recorder
 from lastbit._audit.statements import Role, asserts_at, is_pytorchs, role_in, users_frame
 from lastbit._audit.tape import Call, Ref, Site, has_memory
-from lastbit._lowering.origins import names_in
+from lastbit._lowering.origins import line_of, names_in
 
 # Of one line in one test, as in a loop, this many are audited.
 MOST_OF_A_LINE = 8
@@ -171,7 +171,9 @@ class Watcher:
         if self.recorder.is_on and frame.f_code.co_code[frame.f_lasti] == COMPARE and not self.in_kernel:
             with self.recorder.noting():
                 own = users_frame(frame)
-                self.note_condition(Condition(left, order, right, outcome, role_in(own), name_of(right, own)))
+                # `pytest.approx` and `assertAlmostEqual` try equality first.
+                role = Role.SHORTCUT if order == "eq" and own is not frame and role_in(own) is not Role.NONE else role_in(own)
+                self.note_condition(Condition(left, order, right, outcome, role, name_of(right, own)))
 
     def condition_on(self, ref: Ref, outcome: bool, role: Role, frame: FrameType | None) -> Condition:
         """A comparison of one-element tensors is taken apart, since it has the limit."""
@@ -180,19 +182,17 @@ class Watcher:
             return Condition(Expression.of_tensor(ref, outcome), None, None, outcome, role)
         sides = (Expression.of_tensor(x, float("nan")) if isinstance(x, Ref) else Expression.of(x) for x in step.args)
         left, right = sides
-        names = [name for _, name in step.origin.names if is_users(name)]
+        is_own = frame is not None and step.origin.source == line_of(frame)
+        names = [name for _, name in step.origin.names if is_own and is_users(name)]
         return Condition(left, step.name, right, outcome, role, names[0] if len(names) == 1 else None)
 
     def note_condition(self, condition: Condition) -> None:
         if condition.role is Role.NONE:
             return
-        sides = [side.reads for side in (condition.left, condition.right) if side is not None]
-        found = next(filter(None, map(measures.pair_behind, sides)), None)
-        scalars = [peeled(ref) for side in sides for ref in side]
-        if len(scalars) == 2 and all(ref.view.dtype.is_floating_point for ref in scalars):
-            # Two numbers that are subtracted in Python, unless they are parts of one measure.
-            is_measure = sum(bool(measures.pair_behind([ref])) for ref in scalars) == 1
-            found = found if is_measure else ((scalars[0], scalars[1]), False)
+        sides = [list(side.reads) for side in (condition.left, condition.right) if side is not None and side.reads]
+        # Where one error is compared with another, the kernel's is the smaller.
+        is_greater = (condition.order in ("gt", "ge")) == condition.outcome
+        found = next(filter(None, map(measures.pair_among, sides[::-1] if is_greater else sides)), None)
         if found is None:
             return
         pair, is_certain = found

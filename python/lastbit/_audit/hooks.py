@@ -9,6 +9,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
@@ -19,7 +20,7 @@ from torch.testing._comparison import NumberPair, TensorLikePair
 
 from lastbit._audit import readings, rewriting
 from lastbit._audit.assertions import Closeness, Watcher
-from lastbit._audit.recorder import calling_site
+from lastbit._audit.recorder import Recorder, calling_site
 from lastbit._audit.statements import Role, role_in, users_frame
 from lastbit._call.patches import patched
 
@@ -54,7 +55,7 @@ def takes_readings(function: Any, watcher: Watcher) -> bool:
     """Other code gets plain numbers, since it may look at their types."""
     path = getattr(getattr(function, "__code__", None), "co_filename", None)
     is_builtin = any(function is own for own in (abs, max, min))
-    return is_builtin or path == watcher.path or module_of(function).startswith(("unittest.case", "_pytest.python_api"))
+    return is_builtin or path == watcher.path or module_of(function).startswith(("unittest.case", "_pytest"))
 
 
 def on_call(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
@@ -183,17 +184,23 @@ def on_backward(watcher: Watcher, original: Any, context: Any, *args: Any) -> An
 def on_launch(watcher: Watcher, original: Any, kernel: Any, grid: Any) -> Any:
     """A library may put its Triton kernels in the place of ATen's."""
     watcher.recorder.tape.launches += 1
-    return functools.partial(launch, watcher, original(kernel, grid))
+    return Launch(watcher.recorder, original(kernel, grid))
 
 
-def launch(watcher: Watcher, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+@dataclass(frozen=True)
+class Launch:
     """What Triton does to compile, tune or emulate a kernel is no part of the test."""
-    __tracebackhide__ = True
-    watcher.recorder.pauses += 1
-    try:
-        return run(*args, **kwargs)
-    finally:
-        watcher.recorder.pauses -= 1
+
+    recorder: Recorder
+    run: Callable[..., Any]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        self.recorder.pauses += 1
+        try:
+            return self.run(*args, **kwargs)
+        finally:
+            self.recorder.pauses -= 1
 
 
 def on_new(watcher: Watcher, original: Any, kind: type, *args: Any, **kwargs: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from lastbit._audit.tape import Ref, Step, Value, same_layout, size_of
 from lastbit._lowering.trace import View
@@ -105,3 +105,12 @@ def pair_behind(refs: Iterable[Ref]) -> tuple[Pair, bool] | None:
     meeting = last if is_product else next((step for step in steps if step.name in DIFFERENCES), last)
     pair = pair_in(meeting)
     return pair and (pair, meeting.name not in PRODUCTS)
+
+
+def pair_among(numbers: Sequence[Ref]) -> tuple[Pair, bool] | None:
+    """For the one-element tensors that Python has made one number of."""
+    found = [own for ref in numbers if (own := pair_behind([ref])) is not None]
+    differences = [own for own in found if own[1]]
+    if len(numbers) == 2 and len(differences) != 1 and all(ref.view.dtype.is_floating_point for ref in numbers):
+        return (peeled(numbers[0]), peeled(numbers[1])), False
+    return next(iter(differences or found), None)

@@ -104,5 +104,6 @@ for kind, base in ((Float, float), (Integer, int)):
         setattr(kind, f"__r{name}__", arithmetic(getattr(operator, name), is_reflected=True))
     for name in ("abs", "neg"):
         setattr(kind, f"__{name}__", arithmetic(getattr(operator, name)))
+    kind.__round__ = arithmetic(round)  # type: ignore[method-assign]
     for name in COMPARISONS:
         setattr(kind, f"__{name}__", comparison(name))

@@ -139,6 +139,9 @@ def obstacle_in(sides: Sides) -> str | None:
         return NO_ANCESTRY
     if opaque := next((step for step in reference.steps if step.is_opaque), None):
         return f"both sides are kernels: the expected tensor comes from {opaque.op}, which has no formula"
+    unseen = (leaf for leaf in reference.leaves if leaf.calls and leaf not in sides.shared and leaf.source != "drawn")
+    if own := next((leaf for leaf in unseen if set(leaf.calls).isdisjoint(sides.calls)), None):
+        return f"both sides are kernels: the expected tensor comes from {own.calls[-1].name}, whose steps are unseen"
     if sides.got.value in sides.shared and sides.got.value is not sides.expected.value:
         return "one side is computed from the other, so there is no kernel beside a reference"
     again = reference.run({leaf: contents(leaf) for leaf in reference.leaves}, {})[0]
