@@ -70,7 +70,9 @@ def line(audited):
 def test_it_changes_no_outcome_tensor_or_random_number(audited, tmp_path):
     plain = run_pytest(suite_in(tmp_path))
     assert outcomes(audited[1]) == outcomes(plain)
-    assert [own for own in outcomes(plain) if "PASSED" not in own] == ["FAILED test_suite.py::test_fails_a_right_kernel"]
+    assert [own for own in outcomes(plain) if "PASSED" not in own] == [
+        "FAILED test_suite.py::test_fails_a_right_kernel"
+    ]
     assert (audited[0] / "left.txt").read_text() == (tmp_path / "left.txt").read_text()
 
 
@@ -238,6 +240,8 @@ def test_the_example_prints_what_the_docs_show(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     printed = run_pytest(tmp_path, "examples/audit", "--lastbit-audit").stdout
     for page in ("README.md", "README.zh-CN.md"):
-        (shown,) = re.findall(r"^\$ pytest examples/audit --lastbit-audit\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
+        (shown,) = re.findall(
+            r"^\$ pytest examples/audit --lastbit-audit\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M
+        )
         # Another processor's last bits may move a figure.
         assert re.sub(r"[\d.e-]{2,}", "", shown) in re.sub(r"[\d.e-]{2,}", "", printed)

@@ -83,9 +83,10 @@ class Watcher:
         call = self.recorder.open
         if pair is not None and call is not None:
             made = max(peeled(ref).value.time for ref in pair)
-            helpers = [own.site for own in (call, *call.around()) if own.site is not None and own.time >= made]
-            if helpers:
-                return helpers[-1]
+            helpers = [own for own in (call, *call.around()) if own.site is not None and own.time >= made]
+            if helpers and (site := helpers[-1].site) is not None:
+                self.recorder.tape.helpers.add(helpers[-1])
+                return site
         frame = first = users_frame(sys._getframe())
         while frame is not None and frame.f_code.co_filename != self.path:
             frame = frame.f_back
@@ -172,7 +173,11 @@ class Watcher:
             with self.recorder.noting():
                 own = users_frame(frame)
                 # `pytest.approx` and `assertAlmostEqual` try equality first.
-                role = Role.SHORTCUT if order == "eq" and own is not frame and role_in(own) is not Role.NONE else role_in(own)
+                role = (
+                    Role.SHORTCUT
+                    if order == "eq" and own is not frame and role_in(own) is not Role.NONE
+                    else role_in(own)
+                )
                 self.note_condition(Condition(left, order, right, outcome, role, name_of(right, own)))
 
     def condition_on(self, ref: Ref, outcome: bool, role: Role, frame: FrameType | None) -> Condition:
@@ -193,9 +198,12 @@ class Watcher:
         # Where one error is compared with another, the kernel's is the smaller.
         is_greater = (condition.order in ("gt", "ge")) == condition.outcome
         found = next(filter(None, map(measures.pair_among, sides[::-1] if is_greater else sides)), None)
+        if found is None and condition.order == "eq" and len(sides) == 2:
+            found = measures.pair_among([*sides[0], *sides[1]])
         if found is None:
             return
         pair, is_certain = found
+        self.recorder.tape.measured.update(ref.value for side in sides for ref in side)
         key = (site := self.site(pair), frozenset(pair))
         if key not in self.of_helpers:
             self.keep(pair)

@@ -20,9 +20,9 @@ from lastbit._audit.assertions import Assertion, Watcher
 from lastbit._audit.criteria import Helper, Known, criterion_of
 from lastbit._audit.judging import Case, Verdict
 from lastbit._audit.replay import tensor_of
-from lastbit._audit.sides import Sides, sides_of
+from lastbit._audit.sides import Sides, is_copy, sides_of
 from lastbit._audit.statements import statement_at
-from lastbit._audit.tape import Site, Undecided, same_layout
+from lastbit._audit.tape import Site, Undecided
 from lastbit._audit.tolerances import Worth
 from lastbit._call import limits
 from lastbit._call.faults import raising_faults
@@ -117,6 +117,9 @@ class Auditor:
             raise Undecided(assertion.obstacle)
         if has_passed and not line.held:
             return
+        if is_copy(assertion.pair):
+            line.verdict = Verdict.by("no_arithmetic", "the two tensors are copies of one")
+            return
         sides = sides_of(assertion.pair, assertion.around, os.path.basename(watcher.path))
         if isinstance(sides, str) and (assertion.closeness is not None or not assertion.is_certain):
             line.is_dropped = not assertion.is_certain
@@ -133,9 +136,6 @@ class Auditor:
 
     def judge(self, line: Line, sides: Sides, criterion: Known | Helper, watcher: Watcher) -> None:
         line.is_vacuous = tolerances.is_vacuous(criterion)
-        if sides.got.value is sides.expected.value and same_layout(sides.got.view, sides.expected.view):
-            line.verdict = Verdict.by("no_arithmetic", "it is a copy of the expected tensor")
-            return
         case = Case(sides, watcher.recorder.tape)
         line.verdict = verdict = case.fair(self.verdict(case, line))
         has_verdict = verdict.passes or verdict.accuses

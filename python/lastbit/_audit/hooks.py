@@ -10,12 +10,12 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from types import BuiltinFunctionType, FunctionType, MethodType
+from types import BuiltinFunctionType, ClassMethodDescriptorType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd.function import BackwardCFunction, Function
+from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.testing._comparison import NumberPair, TensorLikePair
 
 from lastbit._audit import readings, rewriting
@@ -55,7 +55,7 @@ def takes_readings(function: Any, watcher: Watcher) -> bool:
     """Other code gets plain numbers, since it may look at their types."""
     path = getattr(getattr(function, "__code__", None), "co_filename", None)
     is_builtin = any(function is own for own in (abs, max, min))
-    return is_builtin or path == watcher.path or module_of(function).startswith(("unittest.case", "_pytest"))
+    return is_builtin or path == watcher.path or module_of(function).startswith(("unittest.case", "pytest", "_pytest"))
 
 
 def on_call(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
@@ -218,8 +218,7 @@ def on_numbers(watcher: Watcher, original: Any, pair: Any, actual: Any, expected
 
 def replace(undo: ExitStack, owner: Any, name: str, hook: Callable[..., Any]) -> None:
     """During a test, `hook` gets the watcher and the original first."""
-    stored = inspect.getattr_static(owner, name)
-    original = stored.__func__ if isinstance(stored, classmethod) else stored
+    original = inspect.getattr_static(owner, name)
 
     @functools.wraps(original)
     def replacement(*args: Any, **kwargs: Any) -> Any:
@@ -228,18 +227,24 @@ def replace(undo: ExitStack, owner: Any, name: str, hook: Callable[..., Any]) ->
             return original(*args, **kwargs)
         return hook(WATCHERS[-1], original, *args, **kwargs)
 
-    binding: Any = classmethod if isinstance(stored, classmethod) else staticmethod if name == "__new__" else None
+    binding: Any = (
+        classmethod if isinstance(original, ClassMethodDescriptorType) else staticmethod if name == "__new__" else None
+    )
     undo.enter_context(patched(owner, name, binding(replacement) if binding else replacement))
 
 
 def install(undo: ExitStack) -> None:
-    """For the whole run, since a test module may import these by name, or keep `Function.apply` in a variable."""
+    """For the whole run, since a test module may import these by name."""
     for name in ("assert_allclose", "assert_array_equal", "assert_array_almost_equal"):
-        replace(undo, np.testing, name, on_numpy)
+        original = getattr(np.testing, name)
+        # A conftest.py may have imported it by name.
+        for module in [own for own in list(sys.modules.values()) if getattr(own, "__dict__", {}).get(name) is original]:
+            replace(undo, module, name, on_numpy)
     replace(undo, np, "allclose", on_numpy)
     replace(undo, TensorLikePair, "_compare_values", on_close)
     replace(undo, NumberPair, "__init__", on_numbers)
-    replace(undo, Function, "apply", on_forward)
+    # `Function.apply` ends in this one. It may itself be in a variable already.
+    replace(undo, _SingleLevelFunction, "apply", on_forward)
     replace(undo, BackwardCFunction, "apply", on_backward)
 
 

@@ -51,8 +51,9 @@ def reads_by(side: Program, sides: Sides, inputs: Collection[Value], tape: Tape)
     calls = (
         [*(own for own in side.steps if isinstance(own, Call)), *sides.references_calls] if is_kernel else sides.calls
     )
-    spans = [range(call.time + 1, (call.end or 0) + 1) for call in calls]
+    spans = [range(call.time + 1, (call.end or 0) + 1) for call in (*calls, *tape.helpers)]
     reads = [ref for time, ref in tape.reads if time <= end and not any(time in span for span in spans)]
+    reads = [ref for ref in reads if ref.value not in tape.measured]
     if not reads:
         return []
     following, others = set(inputs), set() if is_kernel else set(sides.kernel.steps)

@@ -121,7 +121,7 @@ class Case:
 
     def fair(self, verdict: Verdict) -> Verdict:
         """The verdict, unless it accuses the kernel of what the test may mean it to do."""
-        if not verdict.accuses:
+        if verdict.passes:
             return verdict
         seems_quantised = any(finding["kind"] == "quantisation" for finding in verdict.record["findings"])
         doubt = intent.doubt_of(self.sides, self.tape, seems_quantised)
@@ -130,7 +130,7 @@ class Case:
                 return quantised
             doubt = "the kernel quantises where the reference does not, by a scheme that the test does not name"
         details = [f"otherwise {verdict.record['verdict']}: {verdict.record['reason']}"]
-        return verdict if doubt is None else replace(Verdict.undecided(doubt), details=details)
+        return verdict if doubt is None or not verdict.accuses else replace(Verdict.undecided(doubt), details=details)
 
     def truth(self) -> _native.Tensor | None:
         # A reference without a formula need not run in float64.

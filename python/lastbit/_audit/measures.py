@@ -40,9 +40,16 @@ def operands(step: Step) -> list[Ref]:
     return [x for x in step.args if isinstance(x, Ref)]
 
 
-def peeled(ref: Ref) -> Ref:
-    """The tensor before it was widened, moved to another device or packed. Its elements keep their order."""
-    while (step := ref.value.step) is not None and not ref.value.calls and step.name in ("_to_copy", "clone"):
+def peeled(ref: Ref, past_calls: bool = False) -> Ref:
+    """The tensor before it was widened, moved to another device or packed. Its elements keep their order.
+
+    A call that returned the copy may have changed it unseen.
+    """
+    while (
+        (step := ref.value.step) is not None
+        and (past_calls or not ref.value.calls)
+        and step.name in ("_to_copy", "clone")
+    ):
         source, cover = step.args[0], ref.value.cover
         is_whole = ref.count * ref.view.dtype.itemsize == size_of(ref.value) and ref.view.dtype == cover.dtype
         is_in_order = same_layout(ref.view, cover) or (is_row_major(ref.view) and is_row_major(cover))

@@ -282,7 +282,11 @@ class Recorder(TorchDispatchMode):
         backward = INTERNALS._current_graph_task_id() != -1
         call = Call(function, (), {}, [ref.value for _, ref in given], len(tape.steps), self.open, backward, **fields)
         call.has_grad, call.autocast = torch.is_grad_enabled(), autocast_dtype()
-        odd = [x for x in leaves if not (isinstance(x, (torch.Tensor, *PLAIN)) or (callable(x) and not isinstance(x, torch.nn.Module)))]
+        odd = [
+            x
+            for x in leaves
+            if not (isinstance(x, (torch.Tensor, *PLAIN)) or (callable(x) and not isinstance(x, torch.nn.Module)))
+        ]
         odd += [x for x in tensors if type(x) not in (torch.Tensor, torch.nn.Parameter) or id(x) not in refs]
         if odd:
             call.obstacle = f"{call.name} takes a {type(odd[0]).__name__}, which cannot be copied"

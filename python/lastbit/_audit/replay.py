@@ -101,6 +101,8 @@ class Run:
         self.outputs: dict[Call, Any] = {}
 
     def tensor(self, ref: Ref) -> torch.Tensor:
+        if ref.value not in self.values:
+            raise ValueError("a result has another shape than it had in the test")
         return seen_through(ref.view, ref.value.cover, self.values[ref.value])
 
     def setting(self, value: Any) -> Any:
@@ -168,10 +170,9 @@ class Run:
     def store(self, step: Step, results: list[torch.Tensor], targets: dict[int, tuple[View, torch.Tensor]]) -> None:
         made = {after: seen_through(after.cover, *targets[ref.view.storage]) for ref, after in step.writes}
         for ref, result in zip(step.results, results, strict=True):
-            if ref is None:
+            # A by-product may have another shape on another device.
+            if ref is None or tuple(result.shape) != ref.view.shape:
                 continue
-            if tuple(result.shape) != ref.view.shape:
-                raise ValueError(f"the shape of a result of {step.name} depends on the values")
             if same_layout(ref.view, ref.value.cover):
                 made[ref.value] = laid_out(result, ref.value.cover)
             else:

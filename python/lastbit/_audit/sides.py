@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lastbit._audit.measures import Pair
+from lastbit._audit.measures import Pair, peeled
 from lastbit._audit.replay import Program, contents, tensor_of
 from lastbit._audit.tape import Call, Ref, Step, Value, ancestry, aten_step, same_bytes, same_layout
 
@@ -167,6 +167,14 @@ def is_named_reference(calls: Iterable[Call]) -> bool:
     return any(map(REFERENCE_WORDS.search, names))
 
 
+def is_copy(pair: Pair) -> bool:
+    first, second = (peeled(ref, past_calls=True) for ref in pair)
+    if first.value is not second.value or not same_layout(first.view, second.view):
+        return False
+    source = tensor_of(first)
+    return all(agrees(source.to(own.device, own.dtype).reshape(own.shape), own) for own in map(tensor_of, pair))
+
+
 def sides_of(pair: Pair, is_open: set[Call], test_file: str) -> Sides | str:
     """Or why neither side is a reference."""
     first, second = pair
@@ -182,6 +190,7 @@ def sides_of(pair: Pair, is_open: set[Call], test_file: str) -> Sides | str:
                 return "the reference is not made of PyTorch's operators, so it has no formula"
             return sides
         obstacles.append(obstacle)
-    if obstacles[0] == NO_ANCESTRY and all(ref.value.calls and aten_step(ref.value) is None for ref in pair):
+    first_inputs, second_inputs = (values_behind(ref, is_open).keys() for ref in pair)
+    if obstacles[0] == NO_ANCESTRY and first_inputs & second_inputs:
         return "both sides are kernels: neither is made of PyTorch's own operators"
     return obstacles[0]

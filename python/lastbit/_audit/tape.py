@@ -172,8 +172,11 @@ class Tape:
         # By address. A weak reference to each storage keeps its address from being used again.
         self.current: dict[int, Value] = {}
         self.storages: dict[int, StorageWeakRef] = {}
-        # What Python read outside an assertion, and when.
+        # What Python read, and when.
         self.reads: list[tuple[int, Ref]] = []
+        # The calls that make assertions, and the numbers that assertions compare. Reading these steers nothing.
+        self.helpers: set[Call] = set()
+        self.measured: set[Value] = set()
         self.kept: list[Value] = []
         self.kept_bytes = 0
         # Of Triton kernels.
