@@ -4,6 +4,7 @@ import argparse
 import os
 
 import accuracy
+import auditing
 import checks
 import explaining
 import grading
@@ -37,6 +38,7 @@ SECTIONS = {
     "models": lambda _: models.models(),
     "served": lambda _: models.served(),
     "invariance": lambda options: invariances.invariances(options.verbose),
+    "audit": lambda _: auditing.memory(),
     "kernels": lambda options: own_kernels.kernels(options.rounds, options.verbose),
     "sweep": lambda _: sweeps.supervisor(),
     "diff": lambda _: sweeps.diff(),

@@ -75,6 +75,6 @@ def test_one_passing_run_tells_whether_other_seeds_fail(case, atol, rtol, is_fla
 @pytest.mark.parametrize("has_rtol", [True, False])
 def test_the_suggested_tolerance_holds_on_other_seeds_and_is_tight(case, has_rtol):
     every = list(runs(case, 200))
-    atol, rtol = comparison(every[0]).tightest(True, has_rtol)
+    atol, rtol = comparison(every[0]).tightest(has_rtol)
     assert sum(not passes(run, atol, rtol) for run in every) <= 1
     assert not all(passes(run, atol / 20, rtol / 20) for run in every)

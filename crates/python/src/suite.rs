@@ -27,9 +27,13 @@ impl Comparison {
         self.0.scale_passed(Tolerance { atol, rtol })
     }
 
-    fn tightest(&self, has_atol: bool, has_rtol: bool) -> (f64, f64) {
-        let Tolerance { atol, rtol } = self.0.tightest(has_atol, has_rtol);
+    fn tightest(&self, has_rtol: bool) -> (f64, f64) {
+        let Tolerance { atol, rtol } = self.0.tightest(has_rtol);
         (atol, rtol)
+    }
+
+    fn factor_on(&self, atol: f64, rtol: f64) -> f64 {
+        self.0.factor_on(Tolerance { atol, rtol })
     }
 
     fn spread(&self) -> f64 {

@@ -74,6 +74,7 @@ class Line:
             "held": self.held,
             "one_run": self.verdict.one_run,
             "resolution": record.get("resolution"),
+            "suggested": tolerances.text_of(self.worth.limits),
             **{name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in figures.items()},
         }
 

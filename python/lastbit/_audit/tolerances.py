@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,20 +19,30 @@ SLIGHT = 1e-9
 
 
 @dataclass
+class Limit:
+    """The fields of `suite::Limit`."""
+
+    prefix: str
+    value: float
+    is_minimum: bool = False
+
+
+def text_of(limits: Sequence[Limit]) -> str | None:
+    return ", ".join(f"{own.prefix}{own.value:.10g}".replace("e-0", "e-") for own in limits) or None
+
+
+@dataclass
 class Worth:
     tolerance: str | None = None
-    suggested: str | None = None
+    # The suggested ones.
+    limits: Sequence[Limit] = ()
     scale_passed: float | None = None
     failure_chance: float | None = None
 
 
-def number(value: float) -> str:
-    return f"{value:.10g}".replace("e-0", "e-")
-
-
-def both(atol: float, rtol: float, has_atol: bool = True, has_rtol: bool = True) -> str:
-    terms = (("atol", atol, has_atol), ("rtol", rtol, has_rtol))
-    return ", ".join(f"{name}={float(f'{value:.3g}'):g}".replace("e-0", "e-") for name, value, has in terms if has)
+def both(atol: float, rtol: float, has_rtol: bool = True) -> list[Limit]:
+    """To three digits, since a helper's are measured."""
+    return [Limit(prefix, float(f"{x:.3g}")) for prefix, x in (("atol=", atol), ("rtol=", rtol))][: 1 + has_rtol]
 
 
 def is_vacuous(criterion: Known | Helper) -> bool:
@@ -47,10 +58,10 @@ def of_known(known: Known, comparison: _native.Comparison) -> Worth:
     atol, rtol, has_tolerance = known.closeness
     worth = of_elements(comparison, atol, rtol)
     if has_tolerance:
-        worth.tolerance = both(atol, rtol)
+        worth.tolerance = text_of(both(atol, rtol))
         # A test that asks for equal bits, and gets them, means that.
         if atol or rtol or (worth.failure_chance or 0) >= FLAKY:
-            worth.suggested = both(*comparison.tightest(True, True))
+            worth.limits = both(*comparison.tightest(True))
     return worth
 
 
@@ -110,35 +121,36 @@ def outward(value: float, perfect: float) -> float:
     return sign * math.ceil(sign * value / unit) * unit
 
 
-def limit_text(helper: Helper, order: str, limit: float) -> str:
+def limit_of(helper: Helper, order: str, value: float) -> list[Limit]:
     name = helper.conditions[helper.main].name
-    return f"{name}={number(limit)}" if name else f"{order} {number(limit)}"
+    return [Limit(f"{name}=" if name else f"{order} ", float(f"{value:.10g}"), order.startswith(">"))]
 
 
 def of_helper(helper: Helper, comparison: _native.Comparison, right: torch.Tensor) -> Worth:
     if not helper.is_complete:
         return Worth(scale_passed=largest_scale(helper))
     limit, expected = helper.limit(), helper.expected
-    if (terms := elementwise(helper)) is not None:
-        (atol, rtol), worth = terms, of_elements(comparison, *terms)
-        if limit is None and (atol or rtol):
-            worth.tolerance = both(atol, rtol, True, bool(rtol))
-            worth.suggested = both(*comparison.tightest(True, bool(rtol)), True, bool(rtol))
-        if limit is None or not (atol or rtol):
-            return worth
-        if not rtol:
-            suggested = outward(limit[2] * comparison.tightest(True, False)[0] / atol * (1 - 1e-4), 0)
-            worth.tolerance, worth.suggested = (limit_text(helper, limit[1], own) for own in (limit[2], suggested))
-            return worth
-    else:
+    if (terms := elementwise(helper)) is None:
         is_flaky = helper.passes(expected + comparison.spread() * (right - expected)) is False
         worth = Worth(scale_passed=largest_scale(helper), failure_chance=FLAKY if is_flaky else 0.0)
+    else:
+        (atol, rtol), worth = terms, of_elements(comparison, *terms)
+        if not (atol or rtol):
+            return worth
+        if limit is None:
+            worth.tolerance = text_of(both(atol, rtol, bool(rtol)))
+            worth.limits = both(*comparison.tightest(bool(rtol)), bool(rtol))
+        else:
+            # The limit is a factor on both terms.
+            suggested = outward(limit[2] * comparison.factor_on(atol, rtol), 0)
+            worth.limits = limit_of(helper, limit[1], suggested) if math.isfinite(suggested) else ()
     if limit is not None:
         side, order, now = limit
-        sides, perfect = helper.read(from_native(comparison.roughest(), "cpu")).sides, helper.perfect.sides
-        worth.tolerance = limit_text(helper, order, now)
-        if sides is not None and perfect is not None and sides[side].isfinite():
-            worth.suggested = limit_text(helper, order, outward(float(sides[side]), float(perfect[side])))
+        worth.tolerance = text_of(limit_of(helper, order, now))
+        if terms is None:
+            sides, perfect = helper.read(from_native(comparison.roughest(), "cpu")).sides, helper.perfect.sides
+            if sides is not None and perfect is not None and sides[side].isfinite():
+                worth.limits = limit_of(helper, order, outward(float(sides[side]), float(perfect[side])))
     return worth
 
 

@@ -68,7 +68,8 @@ impl Comparison {
                 rounds: rounded != truth,
             }
         };
-        let elements: Vec<Element> = values.enumerate().map(element).filter(|own| own.difference.is_finite() && own.worst.is_finite()).collect();
+        let elements: Vec<Element> =
+            values.enumerate().map(element).filter(|own| own.difference.is_finite() && own.worst.is_finite()).collect();
         let rounds = elements.iter().any(|own| own.rounds || own.worst > 0.0);
         let typical = elements.iter().map(|own| own.expected.abs()).sum::<f64>() / elements.len() as f64;
         let (format, is_shared) = (own.min(other), own == other);
@@ -89,22 +90,30 @@ impl Comparison {
         self.elements.iter().map(|own| own.expected.abs()).fold(f64::MIN_POSITIVE, f64::max)
     }
 
-    /// The tightest tolerance that right kernels meet, of two digits. A test may have only one of the two terms.
-    pub fn tightest(&self, has_atol: bool, has_rtol: bool) -> Tolerance {
-        let needed = |own: &Element| (self.headroom() * own.worst).max(self.least(own));
+    /// The tightest tolerance that right kernels meet, of two digits. A test may have no relative term.
+    pub fn tightest(&self, has_rtol: bool) -> Tolerance {
         // Small results are often what is left of a cancellation, so their errors are absolute.
-        let is_relative =
-            |own: &&Element| has_rtol && own.expected != 0.0 && (!has_atol || own.expected.abs() >= self.typical);
-        let relative = self.elements.iter().filter(is_relative).map(|own| needed(own) / own.expected.abs());
-        let rtol = relative.fold(0.0, f64::max);
-        let absolute = self.elements.iter().filter(|own| has_atol && needed(own) > rtol * own.expected.abs());
-        let atol = absolute.map(needed).fold(0.0, f64::max);
-        let widened = (0..24).map(|nth| {
-            let factor = 1.25f64.powi(nth);
-            Tolerance { atol: rounded_up(atol * factor), rtol: rounded_up(rtol * factor) }
-        });
-        let is_safe = |tolerance: &Tolerance| self.failure_chance(*tolerance) < SAFE;
-        widened.clone().find(is_safe).or(widened.last()).unwrap_or(Tolerance { atol, rtol })
+        let large = self.elements.iter().filter(|own| has_rtol && own.expected.abs() >= self.typical);
+        let rtol = large.map(|own| self.needed(own) / own.expected.abs()).fold(0.0, f64::max);
+        let absolute = self.elements.iter().filter(|own| self.needed(own) > rtol * own.expected.abs());
+        let atol = absolute.map(|own| self.needed(own)).fold(0.0, f64::max);
+        let factor = self.factor_on(Tolerance { atol, rtol });
+        Tolerance { atol: rounded_up(atol * factor), rtol: rounded_up(rtol * factor) }
+    }
+
+    /// The smallest factor on both terms with which right kernels meet a tolerance.
+    pub fn factor_on(&self, tolerance: Tolerance) -> f64 {
+        const GROWTH: f64 = 1.25;
+        let least = self.elements.iter().map(|own| self.needed(own) / tolerance.at(own.expected)).fold(0.0, f64::max);
+        let times = |factor| Tolerance { atol: tolerance.atol * factor, rtol: tolerance.rtol * factor };
+        let mut factors = (0..64).map(|nth| least * GROWTH.powi(nth));
+        factors.find(|&factor| self.failure_chance(times(factor)) < SAFE).unwrap_or(least)
+    }
+
+    /// What a tolerance must allow an element. The last rounding is bounded, and needs no headroom.
+    fn needed(&self, own: &Element) -> f64 {
+        let inner = if own.worst > self.step(own.expected) { self.headroom() * own.worst } else { 0.0 };
+        inner.max(self.least(own))
     }
 
     /// For a measure of all elements together, such as a ratio of norms: by what factor the error is larger on one seed

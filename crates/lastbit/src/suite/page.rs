@@ -2,7 +2,7 @@
 
 use quick_xml::escape::escape;
 
-use super::summary::{Assertion, Counts, FINE, Function, LABELS, Site, Suite};
+use super::summary::{Advice, Assertion, Counts, FINE, Function, LABELS, Site, Suite};
 use crate::report::printable;
 
 const MEANINGS: [&str; LABELS.len()] = [
@@ -22,10 +22,10 @@ summary .tag, header .tag, td .tag { margin-right: 8px; }
 header p .tag { font-size: 17px; }
 .tag.vacuous, .tag.flaky { color: var(--mark); }
 td { overflow-wrap: anywhere; }
-td:first-child { width: 26%; min-width: 130px; }
+td:first-child { width: 20%; min-width: 130px; }
 td:last-child { width: 24%; min-width: 150px; }
 td + td small { white-space: normal; }
-td code { user-select: all; }
+code { user-select: all; }
 ";
 
 fn text(own: &str) -> String {
@@ -55,9 +55,14 @@ fn site(site: &Site) -> String {
         0 => String::new(),
         count => format!("<p class=\"muted\">And {count} more, none of them worse. audit.jsonl has all.</p>"),
     };
+    let entry = |(now, advice): (&String, &Advice)| {
+        let (cases, suggested) = (advice.cases, text(&advice.text()));
+        format!("<p>In the {cases} cases with {}, right kernels meet <code>{suggested}</code></p>\n", text(now))
+    };
+    let advice: String = site.advice.iter().filter(|(_, advice)| advice.cases > 1).map(entry).collect();
     format!(
-        "<pre><span class=\"muted\">{}:{}</span>  {}</pre>\n<div class=\"scroll\"><table>\
-         <tr><th>Case<th>What was found<th>Tolerance that right kernels meet\n{rows}</table></div>{rest}\n",
+        "<pre><span class=\"muted\">{}:{}</span>  {}</pre>\n{advice}<div class=\"scroll\"><table>\
+         <tr><th>Case<th>What was found<th>Right kernels meet\n{rows}</table></div>{rest}\n",
         text(&worst.file),
         worst.line,
         text(&worst.code)

@@ -43,6 +43,41 @@ pub struct Assertion {
     pub failure_chance: Option<f64>,
     pub tolerance: Option<String>,
     pub suggested: Option<String>,
+    pub limits: Vec<Limit>,
+}
+
+/// One number of a suggested tolerance.
+#[derive(Debug, Clone, Deserialize)]
+pub struct Limit {
+    /// What stands before it, such as `atol=` or `> `.
+    prefix: String,
+    value: f64,
+    /// A result passes above it, as a cosine does.
+    is_minimum: bool,
+}
+
+/// What right kernels meet in all the cases of an assertion that have one tolerance now.
+#[derive(Debug, Default)]
+pub struct Advice {
+    pub cases: usize,
+    limits: Vec<Limit>,
+}
+
+impl Advice {
+    fn add(&mut self, limits: &[Limit]) {
+        self.cases += 1;
+        for limit in limits {
+            match self.limits.iter_mut().find(|own| own.prefix == limit.prefix) {
+                Some(own) if (limit.value < own.value) == limit.is_minimum => own.value = limit.value,
+                Some(_) => {}
+                None => self.limits.push(limit.clone()),
+            }
+        }
+    }
+
+    pub fn text(&self) -> String {
+        self.limits.iter().map(|own| format!("{}{}", own.prefix, Short(own.value, 10))).collect::<Vec<_>>().join(", ")
+    }
 }
 
 /// From worst to best.
@@ -101,12 +136,6 @@ impl Assertion {
         }
         remarks
     }
-
-    pub fn advice(&self) -> Option<String> {
-        let now = self.tolerance.as_ref().map(|now| format!(" (now {now})")).unwrap_or_default();
-        let suggested = self.suggested.as_ref().filter(|_| self.suggested != self.tolerance)?;
-        Some(format!("right kernels meet {suggested}{now}"))
-    }
 }
 
 /// How many assertions have each label.
@@ -137,6 +166,8 @@ pub struct Site {
     pub counts: Counts,
     /// Worst first, and never empty.
     pub cases: Vec<Assertion>,
+    /// By the present tolerance.
+    pub advice: BTreeMap<String, Advice>,
 }
 
 #[derive(Debug, Default)]
@@ -184,6 +215,9 @@ impl Suite {
         let site = function.sites.entry((assertion.file.clone(), assertion.line)).or_default();
         [&mut self.counts, &mut function.counts, &mut site.counts].into_iter().for_each(|own| own.add(&assertion));
         self.one_run += usize::from(assertion.one_run.is_some() && assertion.verdict != Verdict::Undecided);
+        if let Some(now) = assertion.tolerance.clone().filter(|_| !assertion.limits.is_empty()) {
+            site.advice.entry(now).or_default().add(&assertion.limits);
+        }
         let key = |own: &Assertion| (own.rank(), own.test.clone());
         let place = site.cases.partition_point(|own| key(own) <= key(&assertion));
         site.cases.insert(place, assertion);

@@ -20,7 +20,12 @@ fn site_lines(site: &Site) -> Vec<String> {
     };
     let mut lines = vec![format!("  line {}: {} {}", worst.line, labels.join(", "), cases).trim_end().to_string()];
     let reason = (worst.verdict > Verdict::Rounded || !worst.held).then(|| worst.reason.clone());
-    lines.extend(reason.into_iter().chain(worst.remarks()).chain(worst.advice()).map(|line| format!("    {line}")));
+    let advice = worst.tolerance.as_ref().and_then(|now| {
+        let advice = site.advice.get(now)?;
+        let cases = if advice.cases > 1 { format!(" in {} cases", advice.cases) } else { String::new() };
+        Some(format!("right kernels meet {} (now {now}{cases})", advice.text()))
+    });
+    lines.extend(reason.into_iter().chain(worst.remarks()).chain(advice).map(|line| format!("    {line}")));
     lines
 }
 
