@@ -2,7 +2,7 @@
 
     python benchmarks/auditing.py [--cases N] [--report DIR] -- PYTEST_ARGUMENTS
 
-runs any suite with and without the flag, from that suite's own folder. This file is also the plugin that samples its cases.
+runs any suite with and without the flag, from that suite's folder. This file is also the plugin that samples its cases.
 """
 
 import argparse

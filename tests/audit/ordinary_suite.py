@@ -2,6 +2,7 @@
 
 import copy
 import math
+import types
 import unittest
 
 import numpy as np
@@ -215,6 +216,24 @@ def test_what_a_mode_could_break(x):
     assert x.to_sparse().to_dense().sum().isfinite()
     with pytest.raises(TypeError, match="'int' object is not callable"):
         x.numel()()
+
+
+def test_compiled(x):
+    graphs = []
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    def kernel(x):
+        y = x.exp()
+        return y / (y + y.new_ones(()).item())
+
+    assert_close(kernel(x), x.sigmoid())
+    assert len(graphs) == 2
+
+
+def test_tensors_in_an_object(x):
+    plan = types.SimpleNamespace(x=x, out=torch.zeros_like(x))
+    unseen(lambda plan: plan.out.add_(plan.x.cos()))(plan)
+    assert_close(plan.out, x.cos())
 
 
 def test_text_stays_text(x):

@@ -98,6 +98,8 @@ def test_it_changes_no_outcome_tensor_or_random_number(audited, tmp_path):
         ("vacuous", "sound", ["vacuous"], True),
         ("flaky", "sound", ["flaky"], True),
         ("zeros_are_right", "sound", [], True),
+        ("compiled", "sound", [], True),
+        ("tensors_in_an_object", "sound", [], False),
         ("quantised", "rounded", [], False),
         ("fails_a_right_kernel", "sound", ["flaky"], True),
     ],

@@ -17,10 +17,10 @@ import torch
 
 from lastbit._audit import tolerances
 from lastbit._audit.assertions import Assertion, Watcher
-from lastbit._audit.criteria import Helper, Known, criterion_of
-from lastbit._audit.judging import Case, Verdict
+from lastbit._audit.criteria import Helper, criterion_of
+from lastbit._audit.judging import MOST_ELEMENTS, Case, Verdict
 from lastbit._audit.replay import tensor_of
-from lastbit._audit.sides import Sides, is_copy, sides_of
+from lastbit._audit.sides import is_copy, sides_of
 from lastbit._audit.statements import statement_at
 from lastbit._audit.tape import Site, Undecided
 from lastbit._audit.tolerances import Worth
@@ -122,26 +122,26 @@ class Auditor:
             line.verdict = Verdict.by("no_arithmetic", "the two tensors are copies of one")
             return
         sides = sides_of(assertion.pair, assertion.around, os.path.basename(watcher.path))
-        if isinstance(sides, str) and (assertion.closeness is not None or not assertion.is_certain):
-            line.is_dropped = not assertion.is_certain
-            raise Undecided(sides)
-        criterion = criterion_of(
-            assertion, *(assertion.pair if isinstance(sides, str) else (sides.got, sides.expected))
-        )
-        if isinstance(criterion, Helper):
-            line.held, line.is_dropped = criterion.held, not criterion.tests_closeness()
+        got, expected = assertion.pair if isinstance(sides, str) else (sides.got, sides.expected)
+        line.is_dropped = isinstance(sides, str) and not assertion.is_certain
         if isinstance(sides, str):
-            raise Undecided(sides)
-        if not line.is_dropped and (line.held or not has_passed):
-            self.judge(line, sides, criterion, watcher)
-
-    def judge(self, line: Line, sides: Sides, criterion: Known | Helper, watcher: Watcher) -> None:
-        line.is_vacuous = tolerances.is_vacuous(criterion)
-        case = Case(sides, watcher.recorder.tape)
-        line.verdict = verdict = case.fair(self.verdict(case, line))
-        has_verdict = verdict.passes or verdict.accuses
-        if has_verdict and case.got.is_floating_point() and (truth := case.truth()) is not None:
-            line.worth = tolerances.worth_of(criterion, tensor_of(sides.expected), case.got, truth, verdict.passes)
+            line.verdict = Verdict.undecided(sides)
+        if line.is_dropped or got.count != expected.count:
+            return
+        if (elements := got.count) > MOST_ELEMENTS // 2:
+            raise Undecided(f"the test is too large: it compares {elements:,} elements")
+        if isinstance(criterion := criterion_of(assertion, got, expected), Helper):
+            line.held, line.is_dropped = criterion.held, not criterion.tests_closeness()
+        if line.is_dropped or (has_passed and not line.held):
+            return
+        line.is_vacuous, truth = tolerances.is_vacuous(criterion), None
+        if not isinstance(sides, str):
+            case = Case(sides, watcher.recorder.tape)
+            line.verdict = case.fair(self.verdict(case, line))
+            truth = case.truth() if line.verdict.passes or line.verdict.accuses else None
+        if line.verdict is not None and got.view.dtype.is_floating_point and expected.view.dtype.is_floating_point:
+            tensors = tensor_of(expected), tensor_of(got).reshape(expected.view.shape)
+            line.worth = tolerances.worth_of(criterion, *tensors, truth, line.verdict.passes)
 
     def verdict(self, case: Case, line: Line) -> Verdict:
         """Of a test's cases that are alike, the first gets the whole method. So does any that does not pass without."""

@@ -20,8 +20,10 @@ from torch.testing._comparison import NumberPair, TensorLikePair
 
 from lastbit._audit import readings, rewriting
 from lastbit._audit.assertions import Closeness, Watcher
-from lastbit._audit.recorder import Recorder, calling_site
+from lastbit._audit.calls import recorded
+from lastbit._audit.recorder import Recorder, never_compile
 from lastbit._audit.statements import Role, role_in, users_frame
+from lastbit._audit.tape import Site
 from lastbit._call.patches import patched
 
 # A call into these is no kernel's.
@@ -94,10 +96,11 @@ def on_call(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
         with watcher.recorder.noting():
             hooked = rewriting.hooked_copy(inner, on_call)
             run = functools.partial(hooked if owner is None else MethodType(hooked, owner), *args, **kwargs)
-    fields: dict[str, Any] = {"site": calling_site(1)}
+    frame = sys._getframe(1)
+    fields: dict[str, Any] = {"site": Site(frame.f_code.co_filename, frame.f_lineno)}
     if owner is not None and not (is_own or is_layer):
         fields["obstacle"] = f"{type(owner).__name__}.{function.__name__} may change its object"
-    return functools.partial(watcher.recorder.call, function, args, kwargs, run, **fields)
+    return functools.partial(recorded, watcher.recorder, function, (args, kwargs), run, **fields)
 
 
 def unrecorded_call(watcher: Watcher, run: Callable[[], Any]) -> Any:
@@ -170,7 +173,7 @@ def on_escape(watcher: Watcher, original: Any, tensor: torch.Tensor, *args: Any,
 def on_forward(watcher: Watcher, original: Any, kind: Any, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     run = functools.partial(original, kind, *args, **kwargs)
-    return watcher.recorder.call(kind.apply, args, kwargs, run, is_function=True)
+    return recorded(watcher.recorder, kind.apply, (args, kwargs), run, is_function=True)
 
 
 def on_backward(watcher: Watcher, original: Any, context: Any, *args: Any) -> Any:
@@ -178,7 +181,7 @@ def on_backward(watcher: Watcher, original: Any, context: Any, *args: Any) -> An
     run, recorder = functools.partial(original, context, *args), watcher.recorder
     forward = recorder.forwards.get(context)
     fields = {"forward": forward} if forward else {"obstacle": "its forward pass was not recorded"}
-    return recorder.call(type(context), args, {}, run, **fields)
+    return recorded(recorder, type(context), (args, {}), run, **fields)
 
 
 def on_launch(watcher: Watcher, original: Any, kernel: Any, grid: Any) -> Any:
@@ -227,6 +230,7 @@ def replace(undo: ExitStack, owner: Any, name: str, hook: Callable[..., Any]) ->
             return original(*args, **kwargs)
         return hook(WATCHERS[-1], original, *args, **kwargs)
 
+    never_compile(replacement.__code__)
     binding: Any = (
         classmethod if isinstance(original, ClassMethodDescriptorType) else staticmethod if name == "__new__" else None
     )

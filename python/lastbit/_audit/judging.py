@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -80,7 +82,8 @@ class Case:
         leaves, dtypes = self.given(tensors)
         own = {leaf: x.to(dtypes.get(x.dtype, x.dtype)) for leaf, x in self.kernels_own.items()}
         own |= {twin: leaves[leaf] for leaf, twin in self.sides.shared.items()}
-        return self.sides.kernel.run(own, dtypes)[0].reshape(self.got.shape)
+        with compiling_nothing():
+            return self.sides.kernel.run(own, dtypes)[0].reshape(self.got.shape)
 
     def problem(self, precision: str | None) -> Problem:
         held = (nth for nth, leaf in enumerate(self.leaves) if self.obstacle is None and leaf not in self.varied)
@@ -137,6 +140,12 @@ class Case:
         with contextlib.suppress(ValueError):
             return self.posed.native.truth()[0]
         return None
+
+
+def compiling_nothing() -> AbstractContextManager[Any]:
+    """A kernel under `torch.compile` refuses what it was not compiled for. Later tests may count its graphs."""
+    is_loaded = "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance")
+    return torch.compiler.set_stance("fail_on_recompile") if is_loaded else contextlib.nullcontext()
 
 
 def details_of(message: str) -> list[str]:

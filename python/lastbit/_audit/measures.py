@@ -16,17 +16,13 @@ EQUALITIES = frozenset({"eq", "ne"})
 PRODUCTS = frozenset({"mul", "dot", "vdot", "mm", "bmm"})
 ORDERS = frozenset({"lt", "le", "gt", "ge"})
 # What may lie between the meeting and the number.
-BETWEEN = (
-    DIFFERENCES
-    | EQUALITIES
-    | PRODUCTS
-    | ORDERS
-    | set(
-        """_to_copy clone abs pow sqrt rsqrt reciprocal neg add div log log2 log10 clamp clamp_min clamp_max maximum
-        minimum where masked_fill nan_to_num sum nansum mean max min amax amin median std var norm linalg_vector_norm
-        count_nonzero any all logical_or logical_and logical_not bitwise_or bitwise_and bitwise_not bitwise_xor
-        logical_xor""".split()
-    )
+BETWEEN = frozenset().union(
+    DIFFERENCES | EQUALITIES | PRODUCTS | ORDERS,
+    ("_to_copy", "clone", "abs", "pow", "sqrt", "rsqrt", "reciprocal", "neg", "add", "div", "log", "log2", "log10"),
+    ("clamp", "clamp_min", "clamp_max", "maximum", "minimum", "where", "masked_fill", "nan_to_num"),
+    ("sum", "nansum", "mean", "max", "min", "amax", "amin", "median", "std", "var", "norm", "linalg_vector_norm"),
+    ("count_nonzero", "any", "all"),
+    (f"{kind}_{name}" for kind in ("logical", "bitwise") for name in ("or", "and", "not", "xor")),
 )
 MOST_BETWEEN = 48
 

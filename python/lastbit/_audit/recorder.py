@@ -1,30 +1,25 @@
-"""Writes a running test's ATen calls, and the Python calls around them, to a tape."""
+"""Writes a running test's ATen calls to a tape."""
 
 from __future__ import annotations
 
 import contextlib
-import enum
 import functools
-import numbers
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lastbit._audit.tape import (
     INTERNALS,
     Call,
     Ref,
-    Site,
     Step,
     Tape,
     Undecided,
-    Value,
     covers,
     has_memory,
     same_layout,
@@ -32,7 +27,7 @@ from lastbit._audit.tape import (
     unrecorded,
 )
 from lastbit._lowering.origins import Origins
-from lastbit._lowering.trace import EMPTY, each, tensors_in, traits
+from lastbit._lowering.trace import EMPTY, View, each, tensors_in, traits
 from lastbit._models.watching import is_composite
 
 aten = torch.ops.aten
@@ -42,8 +37,6 @@ FILLS = {"zeros_like": 0, "new_zeros": 0, "ones_like": 1, "new_ones": 1}
 COPIES = frozenset({"clone", "_to_copy", "copy_", "lift_fresh_copy"})
 OVERWRITES = frozenset({"copy_", "fill_", "zero_"})
 READS = frozenset({"_local_scalar_dense", "equal", "allclose", "is_nonzero"})
-# A call with only such arguments and tensors can be made again, and changes nothing else.
-PLAIN = (numbers.Number, str, type(None), enum.Enum, torch.dtype, torch.device, torch.memory_format, slice, range, type)
 
 
 class Kind(NamedTuple):
@@ -67,16 +60,6 @@ def is_compiling() -> bool:
     """Whether PyTorch is tracing, with tensors that stand for others."""
     keys = INTERNALS._TorchDispatchModeKey
     return any(INTERNALS._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY, keys.FUNCTIONAL))
-
-
-def state_of(function: Any) -> dict[str, torch.Tensor]:
-    if not isinstance(module := getattr(function, "__self__", function), torch.nn.Module):
-        return {}
-    return dict(module.named_parameters()) | dict(module.named_buffers())
-
-
-def autocast_dtype() -> torch.dtype | None:
-    return next((torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind)), None)
 
 
 class Recorder(TorchDispatchMode):
@@ -223,11 +206,7 @@ class Recorder(TorchDispatchMode):
         for tensor, ref in written:
             view = tape.view(tensor)
             if view != ref.view:
-                # It was resized, so it is all new.
-                step.obstacle = step.obstacle or (f"{step.op} resizes a tensor" if ref.count else None)
-                step.args, step.kwargs = each(
-                    Ref, lambda x: Ref(x.value, view) if x is ref else x, (step.args, step.kwargs)
-                )  # noqa: B023
+                resized(step, ref, view)
             step.writes.append((Ref(ref.value, view), tape.fill(tensor, view, maker, source)))
         for tensor in results:
             view = tape.view(tensor)
@@ -253,72 +232,18 @@ class Recorder(TorchDispatchMode):
         step.args = (tuple(result.shape),) if name in EMPTY else (tuple(result.shape), FILLS[name])
         step.kwargs = (("dtype", result.dtype), ("device", result.device))
 
-    def call(self, function: Any, args: Any, kwargs: Any, run: Callable[[], Any], **fields: Any) -> Any:
-        """Returns `run()`, and records it as a call of `function`."""
-        __tracebackhide__ = True
-        outer, call, given = self.open, None, list[tuple[torch.Tensor, Ref]]()
-        if self.is_on and not is_compiling():
-            with self.noting():
-                call, given = self.begin(function, args, kwargs, fields)
-        if call is None:
-            return run()
-        self.open = call
-        try:
-            result = run()
-        finally:
-            self.open, call.end = outer, len(self.tape.steps)
-        if self.is_on:
-            with self.noting():
-                self.finish(call, given, result)
-        return result
 
-    def begin(self, function: Any, args: Any, kwargs: Any, fields: dict[str, Any]) -> tuple[Call | None, list[Any]]:
-        tape, leaves, state = self.tape, tree_leaves((args, kwargs)), state_of(function)
-        tensors = [x for x in (*leaves, *state.values()) if isinstance(x, torch.Tensor)]
-        if not tensors:
-            return None, []
-        given = [(x, tape.keep(x)) for x in tensors if has_memory(x)]
-        refs = {id(x): ref for x, ref in given}
-        backward = INTERNALS._current_graph_task_id() != -1
-        call = Call(function, (), {}, [ref.value for _, ref in given], len(tape.steps), self.open, backward, **fields)
-        call.has_grad, call.autocast = torch.is_grad_enabled(), autocast_dtype()
-        odd = [
-            x
-            for x in leaves
-            if not (isinstance(x, (torch.Tensor, *PLAIN)) or (callable(x) and not isinstance(x, torch.nn.Module)))
-        ]
-        odd += [x for x in tensors if type(x) not in (torch.Tensor, torch.nn.Parameter) or id(x) not in refs]
-        if odd:
-            call.obstacle = f"{call.name} takes a {type(odd[0]).__name__}, which cannot be copied"
-        else:
-            call.args, call.kwargs = tree_map_only(torch.Tensor, lambda x: refs[id(x)], (args, kwargs))
-            call.state = {name: refs[id(x)] for name, x in state.items()}
-        if call.forward is not None:
-            call.reads += call.forward.reads
-        tape.add(call)
-        return call, given
-
-    def finish(self, call: Call, given: list[tuple[torch.Tensor, Ref]], result: Any) -> None:
-        made: dict[Value, None] = {}
-        for tensor, ref in given:
-            if has_memory(tensor) and (now := self.tape.keep(tensor)).value is not ref.value:
-                if now.view.storage == ref.view.storage:
-                    call.writes.append((ref, now.value))
-                    made[now.value] = None
-        for tensor in (x for x in tree_leaves(result) if isinstance(x, torch.Tensor)):
-            if call.is_function and isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction):
-                self.forwards[tensor.grad_fn] = call
-            earlier = self.tape.current.get(tensor.untyped_storage()._cdata) if has_memory(tensor) else None
-            was_kept = earlier is not None and earlier.content is not None
-            ref = self.tape.keep(tensor) if has_memory(tensor) else None
-            is_new = ref is not None and (ref.value.time > call.time or not was_kept)
-            is_written = ref is not None and any(ref.value is value for _, value in call.writes)
-            call.results.append(ref if is_new and not is_written else None)
-            made |= {ref.value: None} if ref is not None and is_new else {}
-        for value in made:
-            value.calls += (call,)
+def resized(step: Step, ref: Ref, view: View) -> None:
+    """For a tensor that the call gave another size, as it does an empty `out`."""
+    step.obstacle = step.obstacle or (f"{step.op} resizes a tensor" if ref.count else None)
+    step.args, step.kwargs = each(Ref, lambda x: Ref(x.value, view) if x is ref else x, (step.args, step.kwargs))
 
 
-def calling_site(depth: int) -> Site:
-    frame = sys._getframe(depth + 1)
-    return Site(frame.f_code.co_filename, frame.f_lineno)
+def never_compile(code: CodeType) -> None:
+    """Where a compiled function falls back to Python, Dynamo would try this code and what it calls."""
+    frames = INTERNALS._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+
+
+never_compile(Recorder.__torch_dispatch__.__code__)

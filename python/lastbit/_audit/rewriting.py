@@ -5,7 +5,6 @@ runs, its function has other code, in which `f(x)` is `hook(f, x)()`.
 """
 
 from __future__ import annotations
-
 import __future__
 
 import ast

@@ -192,5 +192,9 @@ def sides_of(pair: Pair, is_open: set[Call], test_file: str) -> Sides | str:
         obstacles.append(obstacle)
     first_inputs, second_inputs = (values_behind(ref, is_open).keys() for ref in pair)
     if obstacles[0] == NO_ANCESTRY and first_inputs & second_inputs:
-        return "both sides are kernels: neither is made of PyTorch's own operators"
+        functions = [
+            {call.name for call in sides.kernel.steps if getattr(call, "is_function", False)} for sides in orders
+        ]
+        is_itself = functions[0] == functions[1] != set()
+        return "both sides are kernels: " + ("it is compared with itself" if is_itself else "neither has a formula")
     return obstacles[0]

@@ -117,7 +117,8 @@ class Call(Step):
 
     @property
     def name(self) -> str:
-        return str(getattr(self.op, "__qualname__", type(self.op).__name__))
+        named = self.op.__self__ if self.is_function else self.op
+        return str(getattr(named, "__qualname__", type(named).__name__))
 
 
 @contextlib.contextmanager

@@ -155,11 +155,14 @@ def of_helper(helper: Helper, comparison: _native.Comparison, right: torch.Tenso
 
 
 def worth_of(
-    criterion: Known | Helper, expected: torch.Tensor, got: torch.Tensor, truth: _native.Tensor, is_right: bool
+    criterion: Known | Helper, expected: torch.Tensor, got: torch.Tensor, truth: _native.Tensor | None, is_right: bool
 ) -> Worth:
-    """For a float result with a verdict."""
-    right = to_native(got) if is_right else truth.cast(to_native(got).dtype)
-    comparison = _native.Comparison(to_native(expected), right, truth)
+    """For float results. Without a truth, nothing is known of right kernels."""
+    own = to_native(expected)
+    right = own if truth is None else to_native(got) if is_right else truth.cast(to_native(got).dtype)
+    comparison = _native.Comparison(own, right, own if truth is None else truth)
     if isinstance(criterion, Known):
-        return of_known(criterion, comparison)
-    return of_helper(criterion, comparison, from_native(right.cast("float64"), "cpu"))
+        worth = of_known(criterion, comparison)
+    else:
+        worth = of_helper(criterion, comparison, from_native(right.cast("float64"), "cpu"))
+    return Worth(worth.tolerance, scale_passed=worth.scale_passed) if truth is None else worth
