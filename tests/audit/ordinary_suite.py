@@ -143,6 +143,36 @@ def test_scalars(x):
     assert unseen(torch.logsumexp)(x, (0, 1)).item() == pytest.approx(x.logsumexp((0, 1)).item(), rel=1e-3)
 
 
+def numpy_error(a, b):
+    return np.abs(a.numpy() - b.numpy()).max()
+
+
+def numpy_close(a, b, limit):
+    assert np.linalg.norm(a - b) <= limit * np.linalg.norm(b)
+
+
+def test_measured_in_numpy(x):
+    assert numpy_error(via_numpy(x, np.sin), x.sin()) < 0.01
+
+
+def test_asserted_in_numpy(x):
+    numpy_close(via_numpy(x, np.sin).numpy(), x.sin().numpy(), 0.03)
+
+
+def test_copied_arrays(x):
+    got, expected = fast_norm(x.half(), 1e-6), norm(x.half(), 1e-6)
+    np.testing.assert_allclose(got.numpy().astype(np.float64), (expected * 1).numpy().astype(np.float64), 1e-2, 1e-3)
+
+
+def test_isclose(x):
+    assert torch.isclose(via_numpy(x, np.sin), x.sin(), atol=1e-3, rtol=1e-2).all()
+
+
+def test_cosine_of_tensors(x):
+    a, b = via_numpy(x, np.sin), x.sin()
+    assert 1 - (a * b).sum() / (a.norm() * b.norm()) < 1e-3
+
+
 class TestOfUnittest(unittest.TestCase):
     def test_largest(self):
         x = torch.randn(32, 128)

@@ -98,8 +98,11 @@ def test_it_changes_no_outcome_tensor_or_random_number(audited, tmp_path):
         ("vacuous", "sound", ["vacuous"], True),
         ("flaky", "sound", ["flaky"], True),
         ("zeros_are_right", "sound", [], True),
-        ("compiled", "sound", [], True),
+        ("compiled", "sound", [], False),
         ("tensors_in_an_object", "sound", [], False),
+        ("measured_in_numpy", "sound", [], True),
+        ("asserted_in_numpy", "sound", [], True),
+        ("copied_arrays", "sound", [], True),
         ("quantised", "rounded", [], False),
         ("fails_a_right_kernel", "sound", ["flaky"], True),
     ],
@@ -149,6 +152,10 @@ def test_a_wanted_difference_is_no_assertion(audited):
         ("cosine", "> 0.99", 1),
         ("decibels", "> 20", 0.1),
         ("largest", "< 0.01", 0.01),
+        ("measured_in_numpy", "< 0.01", 0.01),
+        ("asserted_in_numpy", None, 0.03),
+        ("isclose", "atol=0.001, rtol=0.01", 0.011),
+        ("cosine_of_tensors", "< 0.001", 1),
     ],
 )
 def test_tolerances_are_read_in_the_tests_own_form(line, name, tolerance, scale):

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import dis
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from lastbit._audit import measures
+from lastbit._audit import arrays, measures
 from lastbit._audit.measures import ORDERS, Pair, peeled
 from lastbit._audit.readings import Expression, reading
 from lastbit._audit.recorder import Recorder
-from lastbit._audit.statements import Role, asserts_at, is_pytorchs, role_in, users_frame
+from lastbit._audit.statements import Role, asserts_at, has_assertion, is_pytorchs, role_in, users_frame
 from lastbit._audit.tape import Call, Ref, Site, has_memory
 from lastbit._lowering.origins import line_of, names_in
 
 # Of one line in one test, as in a loop, this many are audited.
 MOST_OF_A_LINE = 8
+TEST_FOLDERS = ("test", "tests")
 COMPARE = dis.opmap["COMPARE_OP"]
 
 
@@ -64,9 +68,18 @@ class Watcher:
     def __init__(self, start: Site) -> None:
         """`start` is the test's first line."""
         self.start, self.path, self.recorder = start, start.file, Recorder(self.on_read)
+        folders = Path(self.path).parents
+        self.tree = next((f"{own}{os.sep}" for own in folders if own.name in TEST_FOLDERS), self.path)
         self.assertions: list[Assertion] = []
+        # How many comparisons were noticed, audited or not.
+        self.noticed = 0
         self.counts: dict[Site, int] = {}
         self.of_helpers: dict[tuple[Site, frozenset[Ref]], Assertion | None] = {}
+
+    def owns(self, path: str) -> bool:
+        """Whether a file is the tests' own code, as a helper beside the test is."""
+        is_near = path.startswith(self.tree) or os.path.dirname(path) == os.path.dirname(self.path)
+        return is_near and "site-packages" not in path[len(self.tree) :]
 
     def clear(self) -> None:
         """Frees the tape's tensors now. Its steps and values point at each other, and would wait for the collector."""
@@ -84,8 +97,8 @@ class Watcher:
         if pair is not None and call is not None:
             made = max(peeled(ref).value.time for ref in pair)
             helpers = [own for own in (call, *call.around()) if own.site is not None and own.time >= made]
-            if helpers and (site := helpers[-1].site) is not None:
-                self.recorder.tape.helpers.add(helpers[-1])
+            self.recorder.tape.helpers.update(helpers)
+            if helpers and (site := helpers[-1].site) is not None and site.file == self.path:
                 return site
         frame = first = users_frame(sys._getframe())
         while frame is not None and frame.f_code.co_filename != self.path:
@@ -107,20 +120,17 @@ class Watcher:
         recorder = self.recorder
         if recorder.pauses or self.in_kernel:
             return
-        obstacle = recorder.obstacle
+        obstacle, self.noticed = recorder.obstacle, self.noticed + 1
         with recorder.noting():
-            if not all(isinstance(x, torch.Tensor) for x in (first, second)):
-                obstacle = obstacle or "one side was not computed by PyTorch, so it has no ancestry"
-            elif not (has_memory(first) and has_memory(second)):
+            a, b = (None if obstacle else arrays.ref_of(x, recorder.tape) for x in (first, second))
+            if a is not None and b is not None:
+                self.keep(pair := (peeled(a), peeled(b)))
+                if a.count:
+                    self.add(Assertion(self.site(pair), pair, closeness, held))
+                return
+            if all(isinstance(x, torch.Tensor) for x in (first, second)):
                 obstacle = obstacle or "sparse, quantised and wrapped tensors are not followed"
-            elif first.numel() == 0:
-                return
-            elif obstacle is None:
-                refs = [peeled(recorder.tape.keep(x)) for x in (first, second)]
-                pair = refs[0], refs[1]
-                self.keep(pair)
-                self.add(Assertion(self.site(pair), pair, closeness, held))
-                return
+            obstacle = obstacle or "one side was not computed by PyTorch, so it has no ancestry"
         self.add(Assertion(self.site(None), None, closeness, held, obstacle=obstacle or recorder.obstacle))
 
     def keep(self, refs: Sequence[Ref]) -> None:
@@ -161,11 +171,30 @@ class Watcher:
         with self.recorder.noting():
             ref = self.recorder.tape.ref(tensor)
             found = measures.pair_behind([ref])
-            is_own = frame is not None and frame.f_code.co_filename == self.path and role_in(frame) is not Role.NONE
+            is_own = frame is not None and self.owns(frame.f_code.co_filename) and role_in(frame) is not Role.NONE
             if found is not None or (is_own and isinstance(number, float)):
                 self.keep(found[0] if found else [ref])
                 return reading(number, Expression.of_tensor(ref, number), self.on_comparison)
         return number
+
+    def follow_helper(self, function: Any, arguments: Any, result: Any, frame: FrameType) -> Any:
+        """What a helper returns in which no assertion and no reading was seen, since it left PyTorch."""
+        role, code = role_in(frame), function.__code__
+        asserts = result is None and has_assertion(code.co_filename, code.co_firstlineno)
+        # Outside an `assert`, a NumPy number must stay one.
+        is_number = (
+            result is not None and role is not Role.NONE and (type(result) in (float, bool) or asserts_at(frame))
+        )
+        if not (asserts or is_number) or not self.recorder.is_on or self.in_kernel:
+            return result
+        with self.recorder.noting():
+            if (ref := arrays.measure_of(function, arguments, result, self.recorder.tape)) is None:
+                return result
+            if not (asserts or isinstance(result, (bool, np.bool_))):
+                return reading(float(result), Expression.of_tensor(ref, float(result)), self.on_comparison)
+            outcome = asserts or bool(result)
+            self.note_condition(Condition(Expression.of_tensor(ref, outcome), None, None, outcome, Role.REQUIRED))
+        return result
 
     def on_comparison(self, order: str, left: Expression, right: Expression, outcome: bool, frame: FrameType) -> None:
         # `max` and `sorted` compare too.
@@ -202,7 +231,7 @@ class Watcher:
             found = measures.pair_among([*sides[0], *sides[1]])
         if found is None:
             return
-        pair, is_certain = found
+        (pair, is_certain), self.noticed = found, self.noticed + 1
         self.recorder.tape.measured.update(ref.value for side in sides for ref in side)
         key = (site := self.site(pair), frozenset(pair))
         if key not in self.of_helpers:

@@ -15,7 +15,7 @@ from lastbit._audit.assertions import Assertion, Closeness, Condition
 from lastbit._audit.readings import COMPARISONS, Expression, Numbers
 from lastbit._audit.replay import Program, contents, seen_through, tensor_of
 from lastbit._audit.statements import Role
-from lastbit._audit.tape import Ref, Step, Value
+from lastbit._audit.tape import Ref, Step, Value, same_layout
 
 WIDE = {own: torch.float64 for own in vars(torch).values() if isinstance(own, torch.dtype) and own.is_floating_point}
 MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
@@ -70,7 +70,7 @@ class Helper:
 
     def read(self, result: torch.Tensor) -> Reading:
         value, view = self.got.value, self.got.view
-        if measures.same_layout(view, value.cover) and measures.is_row_major(view):
+        if same_layout(view, value.cover) and measures.is_row_major(view):
             whole = result.reshape(view.shape).contiguous()
         else:
             whole = self.leaves[value].clone()

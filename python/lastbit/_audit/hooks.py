@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from types import BuiltinFunctionType, ClassMethodDescriptorType, FunctionType, MethodType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -55,9 +55,9 @@ def module_of(function: Any) -> str:
 
 def takes_readings(function: Any, watcher: Watcher) -> bool:
     """Other code gets plain numbers, since it may look at their types."""
-    path = getattr(getattr(function, "__code__", None), "co_filename", None)
+    path = getattr(getattr(function, "__code__", None), "co_filename", "")
     is_builtin = any(function is own for own in (abs, max, min))
-    return is_builtin or path == watcher.path or module_of(function).startswith(("unittest.case", "pytest", "_pytest"))
+    return is_builtin or watcher.owns(path) or module_of(function).startswith(("unittest.case", "pytest", "_pytest"))
 
 
 def on_call(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
@@ -91,7 +91,7 @@ def on_call(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
     inner = function if owner is None else function.__func__
     if type(inner) is FunctionType and module.startswith(UNRECORDED) and not (is_layer or is_compiled):
         return functools.partial(unrecorded_call, watcher, run)
-    is_own = type(inner) is FunctionType and inner.__code__.co_filename == watcher.path
+    is_own = type(inner) is FunctionType and watcher.owns(inner.__code__.co_filename)
     if is_own and not is_layer:
         with watcher.recorder.noting():
             hooked = rewriting.hooked_copy(inner, on_call)
@@ -100,24 +100,26 @@ def on_call(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
     fields: dict[str, Any] = {"site": Site(frame.f_code.co_filename, frame.f_lineno)}
     if owner is not None and not (is_own or is_layer):
         fields["obstacle"] = f"{type(owner).__name__}.{function.__name__} may change its object"
-    return functools.partial(recorded, watcher.recorder, function, (args, kwargs), run, **fields)
+    run = functools.partial(recorded, watcher.recorder, function, (args, kwargs), run, **fields)
+    may_measure = type(inner) is FunctionType and sum(isinstance(x, (torch.Tensor, np.ndarray)) for x in args) == 2
+    return functools.partial(measuring, watcher, function, (args, kwargs), run) if may_measure else run
+
+
+def measuring(watcher: Watcher, function: Any, arguments: Any, run: Callable[[], Any]) -> Any:
+    """A function of two tensors may be a helper that compares them outside PyTorch."""
+    __tracebackhide__ = True
+    tape, seen = watcher.recorder.tape, watcher.noticed
+    reads, launches, result = len(tape.reads), tape.launches, run()
+    has_left = len(tape.reads) > reads or any(isinstance(x, np.ndarray) for x in arguments[0])
+    if not has_left or seen != watcher.noticed or launches != tape.launches or isinstance(result, readings.Reading):
+        return result
+    return watcher.follow_helper(function, arguments, result, sys._getframe(1))
 
 
 def unrecorded_call(watcher: Watcher, run: Callable[[], Any]) -> Any:
     __tracebackhide__ = True
     with watcher.recorder.paused():
         return run()
-
-
-def tensor_behind(array: Any) -> Any:
-    """The tensor that an array from `Tensor.numpy` is a view of."""
-    base = array
-    while isinstance(base, np.ndarray):
-        base = base.base
-    if not isinstance(base, torch.Tensor) or base.element_size() != array.itemsize or min(array.strides, default=0) < 0:
-        return array
-    offset = base.storage_offset() + (array.ctypes.data - base.data_ptr()) // array.itemsize
-    return base.as_strided(array.shape, [stride // array.itemsize for stride in array.strides], offset)
 
 
 def asserting(watcher: Watcher, run: Callable[[], Any], first: Any, second: Any, closeness: Closeness) -> Any:
@@ -130,8 +132,6 @@ def asserting(watcher: Watcher, run: Callable[[], Any], first: Any, second: Any,
         held = result is None or bool(result)
         return result
     finally:
-        with watcher.recorder.noting():
-            first, second = (tensor_behind(x) if isinstance(x, np.ndarray) else x for x in (first, second))
         watcher.note_close(first, second, closeness, held)
 
 
@@ -230,7 +230,7 @@ def replace(undo: ExitStack, owner: Any, name: str, hook: Callable[..., Any]) ->
             return original(*args, **kwargs)
         return hook(WATCHERS[-1], original, *args, **kwargs)
 
-    never_compile(replacement.__code__)
+    never_compile(cast(FunctionType, replacement).__code__)
     binding: Any = (
         classmethod if isinstance(original, ClassMethodDescriptorType) else staticmethod if name == "__new__" else None
     )

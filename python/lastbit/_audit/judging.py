@@ -116,7 +116,8 @@ class Case:
         try:
             first = runner.observed_run(problem.native.inputs)
         except Exception as error:
-            return self.once(f"called again, it raises {type(error).__name__}: {error}"[:200])
+            cause = str(error).partition("\n")[0][:200]
+            return self.once(f"called again, it raises {type(error).__name__}: {cause}")
         if not agrees(*(from_native(x, "cpu") for x in (first.outputs[0], to_native(self.got).parts()))):
             return self.once("called again, it gives another result")
         record, message = judged(problem, first._replace(layout=None), runner, check_dtype=False)

@@ -13,7 +13,7 @@ Pair = tuple[Ref, Ref]
 # The calls in which two tensors meet, from the surest sign of a comparison to the least sure.
 DIFFERENCES = frozenset({"sub", "sub_", "rsub", "mse_loss", "dist"})
 EQUALITIES = frozenset({"eq", "ne"})
-PRODUCTS = frozenset({"mul", "dot", "vdot", "mm", "bmm"})
+PRODUCTS = frozenset({"mul", "dot", "vdot", "mm", "bmm", "Remeasuring"})
 ORDERS = frozenset({"lt", "le", "gt", "ge"})
 # What may lie between the meeting and the number.
 BETWEEN = frozenset().union(
@@ -21,7 +21,7 @@ BETWEEN = frozenset().union(
     ("_to_copy", "clone", "abs", "pow", "sqrt", "rsqrt", "reciprocal", "neg", "add", "div", "log", "log2", "log10"),
     ("clamp", "clamp_min", "clamp_max", "maximum", "minimum", "where", "masked_fill", "nan_to_num"),
     ("sum", "nansum", "mean", "max", "min", "amax", "amin", "median", "std", "var", "norm", "linalg_vector_norm"),
-    ("count_nonzero", "any", "all"),
+    ("count_nonzero", "any", "all", "index", "masked_select"),
     (f"{kind}_{name}" for kind in ("logical", "bitwise") for name in ("or", "and", "not", "xor")),
 )
 MOST_BETWEEN = 48
@@ -69,6 +69,8 @@ def pair_in(step: Step) -> Pair | None:
     if len(refs := operands(step)) != 2 or refs[0].count != refs[1].count or not refs[0].count:
         return None
     if step.name in PRODUCTS:
+        if refs[0].count == 1 or not refs[0].view.dtype.is_floating_point:
+            return None
         refs = [unnormalised(ref, step.origin.source) for ref in refs]
     a, b = map(peeled, refs)
     is_same = a.value is b.value and a.view.storage == b.view.storage and a.view.offset == b.view.offset
@@ -103,9 +105,8 @@ def pair_behind(refs: Iterable[Ref]) -> tuple[Pair, bool] | None:
     last = next((step for step in steps if step.name in DIFFERENCES | EQUALITIES | PRODUCTS and pair_in(step)), None)
     if last is None:
         return None
-    # A difference further back, in another line, belongs to one of the two sides.
-    is_product = last.name in PRODUCTS and last.args[0].count > 1 and last.args[0].view.dtype.is_floating_point
-    meeting = last if is_product else next((step for step in steps if step.name in DIFFERENCES), last)
+    # A difference that comes before a product belongs to one of the two sides.
+    meeting = last if last.name in PRODUCTS else next((step for step in steps if step.name in DIFFERENCES), last)
     pair = pair_in(meeting)
     return pair and (pair, meeting.name not in PRODUCTS)
 

@@ -29,7 +29,8 @@ class Audit:
         self.auditor = Auditor(str(config.rootpath), config.getoption("--lastbit-audit-time"))
         self.is_enforced = config.getoption("--lastbit-audit") == "enforce"
         self.pending: list[dict[str, Any]] = []
-        self.summary, self.page = "", None
+        self.summary = ""
+        self.page: Path | None = None
         config.add_cleanup((undo := contextlib.ExitStack()).close)
         self.lines = Path(undo.enter_context(tempfile.TemporaryDirectory()), "audit.jsonl")
         self.lines.touch()
@@ -66,7 +67,8 @@ class Audit:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # pytest keeps every report to the end.
         lines = vars(report).pop(PROPERTY, ())
-        if lines and report.outcome != "rerun":
+        # pytest-rerunfailures reports each attempt.
+        if lines and str(report.outcome) != "rerun":
             with self.lines.open("a", encoding="utf-8") as file:
                 file.writelines(json.dumps(line) + "\n" for line in lines)
 

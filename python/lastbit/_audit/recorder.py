@@ -143,7 +143,7 @@ class Recorder(TorchDispatchMode):
             return result
         if self.obstacle is not None or (kind.is_view and kind.name != "lift_fresh"):
             return op(*args, **kwargs)
-        step, written, launches = None, [], self.tape.launches
+        step, written, launches = None, list[Any](), self.tape.launches
         try:
             with INTERNALS.DisableTorchFunction():
                 step, written = self.before(op, kind, args, kwargs)

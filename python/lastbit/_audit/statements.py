@@ -80,6 +80,14 @@ def statement_at(path: str, line: int) -> tuple[Role, str]:
     return role_of(statement, function), ast.unparse(statement).partition("\n")[0][:300]
 
 
+@functools.lru_cache(maxsize=1024)
+def has_assertion(path: str, line: int) -> bool:
+    """Whether the function that begins on a line asserts something itself."""
+    tree = tree_of(path)
+    functions = (own for own in ast.walk(tree) if isinstance(own, FUNCTIONS)) if tree else ()
+    return any(own.lineno == line and any(map(fails, ast.walk(own))) for own in functions)
+
+
 def users_frame(frame: FrameType | None) -> FrameType | None:
     while frame is not None and frame.f_code.co_filename.startswith(SERVANTS):
         frame = frame.f_back

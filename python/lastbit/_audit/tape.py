@@ -92,7 +92,7 @@ class Step:
 
     @property
     def name(self) -> str:
-        return str(self.op.overloadpacket.__name__)
+        return str(getattr(self.op, "overloadpacket", type(self.op)).__name__)
 
     def around(self) -> Iterator[Call]:
         call = self.parent
@@ -246,7 +246,7 @@ class Tape:
 
     def keep_if_alive(self, ref: Ref) -> None:
         if ref.value.content is None and self.current.get(ref.view.storage) is ref.value:
-            storage = torch.UntypedStorage._new_with_weak_ptr(self.storages[ref.view.storage].cdata)  # type: ignore[no-untyped-call]
+            storage = torch.UntypedStorage._new_with_weak_ptr(self.storages[ref.view.storage].cdata)
             if storage is not None:
                 self.copy(ref.value, storage)
 
