@@ -10,6 +10,7 @@ import collections
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -50,7 +51,7 @@ def run(arguments: list[str], cases: int) -> Run:
     with subprocess.Popen([*command, "--tb=no", *arguments], env=environment, stdout=subprocess.PIPE, text=True) as own:
         lines = own.stdout.read().splitlines()
         usage = os.wait4(own.pid, 0)[2]
-    said = (line.split(" - ")[0].split(" ", 1) for line in lines if line.startswith(("PASSED ", "FAILED ", "ERROR ")))
+    said = (line.split(" - ")[0].split(" ", 1) for line in lines if re.match(r"(PASSED|FAILED|ERROR) \S+::", line))
     return Run({test: outcome for outcome, test in said}, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
 
 

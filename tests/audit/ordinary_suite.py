@@ -204,6 +204,16 @@ def test_reference_reads_a_number(x):
     assert_close(unseen(lambda x: x / x.std())(x), x / x.bfloat16().std().item(), atol=0.1, rtol=0.1)
 
 
+def test_input_for_another_result(x):
+    weight = torch.randn(128).half()
+    _, mean = unseen(lambda x, weight: (x * weight, x[:, 1:].mean(-1)))(x, weight)
+    assert_close(mean, x.mean(-1), atol=0.1, rtol=0.1)
+
+
+def test_noise_of_its_own(x):
+    assert_close(via_numpy(x + 1e-3 * torch.randn_like(x), np.tanh), x.tanh(), atol=0.1, rtol=0.1)
+
+
 def test_inputs_with_structure(x):
     p = x.softmax(-1)
     # It relies on rows that sum to one.

@@ -103,6 +103,7 @@ def test_it_changes_no_outcome_tensor_or_random_number(audited, tmp_path):
         ("measured_in_numpy", "sound", [], True),
         ("asserted_in_numpy", "sound", [], True),
         ("copied_arrays", "sound", [], True),
+        ("input_for_another_result", "wrong", [], True),
         ("quantised", "rounded", [], False),
         ("fails_a_right_kernel", "sound", ["flaky"], True),
     ],
@@ -118,6 +119,7 @@ def test_verdicts_and_flags(line, name, verdict, flags, is_rerun):
         ("no_ancestry", "not computed from the kernel's inputs"),
         ("two_kernels", "both sides are kernels"),
         ("reference_reads_a_number", "read into Python"),
+        ("noise_of_its_own", "random values"),
         ("too_large", "too large"),
     ],
 )
@@ -192,9 +194,9 @@ def test_suggested_tolerances_can_be_pasted(line, tmp_path):
 def test_the_worst_comes_first_in_the_terminal_and_the_page(audited):
     summary = audited[1].stdout.partition(" lastbit audit ")[2]
     labels = re.findall(r"^  line \d+: (\w+)", summary, re.MULTILINE)
-    assert labels == ["wrong"] * 3 + ["vacuous"] + ["flaky"] * 2
+    assert labels == ["wrong"] * 4 + ["vacuous"] + ["flaky"] * 2
     page = (audited[0] / "out/report.html").read_text()
-    assert re.findall(r"<h3>(.*?)</h3>", page)[:6] == re.findall(r"^test_suite.py::\S+$", summary, re.MULTILINE)
+    assert re.findall(r"<h3>(.*?)</h3>", page)[:7] == re.findall(r"^test_suite.py::\S+$", summary, re.MULTILINE)
     assert "&lt;script&gt;" in page
     assert "<script" not in page
 
@@ -202,7 +204,8 @@ def test_the_worst_comes_first_in_the_terminal_and_the_page(audited):
 def test_enforce_under_xdist_fails_only_what_is_wrong(audited, tmp_path):
     run = run_pytest(suite_in(tmp_path), "--lastbit-audit=enforce", "--lastbit-report", "out", "-n", 2)
     failed = {own.rpartition("::test_")[2] for own in outcomes(run) if own.startswith("FAILED")}
-    assert failed == {"reference_first", "only_a_probe_shows_it", "gradient[1.002]", "fails_a_right_kernel"}
+    wrong = {"reference_first", "only_a_probe_shows_it", "gradient[1.002]", "input_for_another_result"}
+    assert failed == wrong | {"fails_a_right_kernel"}
     assert "1e-05 in place of 1e-06" in run.stdout.partition(" lastbit audit ")[0]
     verdicts = ({(own["test"], own["verdict"]) for own in lines_in(x / "out")} for x in (tmp_path, audited[0]))
     assert next(verdicts) == next(verdicts)

@@ -9,8 +9,9 @@ import torch
 from lastbit._adapters.torch_adapter import dtype_name
 from lastbit._audit.inputs import reads_by
 from lastbit._audit.replay import Program
-from lastbit._audit.sides import Sides
-from lastbit._audit.tape import Call, Step, Tape, Value
+from lastbit._audit.sides import Sides, by_aten
+from lastbit._audit.tape import Call, Step, Tape, Value, ancestry, size_of
+from lastbit._lowering.trace import is_whole
 
 
 def steps_in(program: Program, tape: Tape) -> list[Step]:
@@ -55,6 +56,27 @@ def scheme_of(sides: Sides, tape: Tape) -> str | None:
     return None if not codes else "fp8" if any(dtype.is_floating_point for dtype in codes) else "int8"
 
 
+def has_own_randomness(sides: Sides, tape: Tape) -> bool:
+    """An input that only the kernel gets is none, since it may be for another of its results."""
+    kernel, shared = sides.kernel, set(sides.shared.values())
+    drawn = {own for own in kernel.leaves if own.source == "drawn"}.difference(ancestry(shared, by_aten))
+    inside = (ref.value for step in steps_in(kernel, tape) for ref in step.results if ref)
+    # A lone integer is a seed.
+    if any(own.source == "drawn" for own in inside) or any(
+        size_of(own) <= 8 and is_whole(own.cover.dtype) for own in drawn
+    ):
+        return True
+    for step in kernel.steps:
+        made = {ref.value for ref in step.results if ref} | {value for _, value in step.writes}
+        if not shared.isdisjoint(step.reads):
+            if not (isinstance(step, Call) or step.is_opaque or drawn.isdisjoint(step.reads)):
+                return True
+            shared |= made
+        elif not drawn.isdisjoint(step.reads):
+            drawn |= made
+    return False
+
+
 def doubt_of(sides: Sides, tape: Tape, seems_quantised: bool) -> str | None:
     """Why a difference from the reference need not be the kernel's fault."""
     reference, kernel = sides.reference, sides.kernel
@@ -62,8 +84,7 @@ def doubt_of(sides: Sides, tape: Tape, seems_quantised: bool) -> str | None:
         return "the expected tensor is an input itself, so the difference may be meant"
     if any(leaf not in sides.shared and leaf.source != "literal" for leaf in reference.leaves):
         return "the reference uses values that the kernel was not seen to get"
-    own = values_in(steps_in(kernel, tape)).union(kernel.leaves) - set(sides.shared.values())
-    if any(value.source == "drawn" and value not in sides.behind_both for value in own):
+    if has_own_randomness(sides, tape):
         return "the kernel uses random values that the reference does not"
     reads = reads_by(reference, sides, {*reference.leaves, *kernel.leaves}, tape)
     if any(ref.view.dtype.is_floating_point for ref in reads):

@@ -29,10 +29,6 @@ class Sides:
     calls: tuple[Call, ...]
 
     @property
-    def behind_both(self) -> Collection[Value]:
-        return ancestry(self.shared.values(), by_aten)
-
-    @property
     def references_calls(self) -> set[Call]:
         """Those that have a part in the reference's result, and none in the kernel's."""
         own, others = (
