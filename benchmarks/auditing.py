@@ -65,7 +65,7 @@ def pytest_runtest_setup() -> None:
 
 
 def compare(arguments: list[str], cases: int, report: str) -> None:
-    plain, audited = (run([*arguments, *own], cases) for own in ([], ["--lastbit-audit", "--lastbit-report", report]))
+    plain, audited = (run([*arguments, *own], cases) for own in ([], ["--lastbit-audit", f"--lastbit-report={report}"]))
     lines = [json.loads(line) for line in Path(report, "audit.jsonl").read_text().splitlines()]
     changed = sorted({test for test, _ in plain.outcomes.items() ^ audited.outcomes.items()})
     counts = collections.Counter(label for line in lines for label in (line["verdict"], *line["flags"]))

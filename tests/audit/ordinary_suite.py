@@ -136,7 +136,7 @@ def test_cosine(x):
 
 def test_decibels(x):
     got, expected = fast_norm(x.half(), 1e-6), norm(x.half().float(), 1e-6)
-    assert 20 * math.log10((expected.norm() / (expected - got).norm()).item()) > 20
+    assert 20 * math.log10(expected.norm().item() / (expected - got).norm().item()) > 20
 
 
 def test_scalars(x):

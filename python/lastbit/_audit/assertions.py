@@ -202,11 +202,8 @@ class Watcher:
             with self.recorder.noting():
                 own = users_frame(frame)
                 # `pytest.approx` and `assertAlmostEqual` try equality first.
-                role = (
-                    Role.SHORTCUT
-                    if order == "eq" and own is not frame and role_in(own) is not Role.NONE
-                    else role_in(own)
-                )
+                if (role := role_in(own)) is not Role.NONE and order == "eq" and own is not frame:
+                    role = Role.SHORTCUT
                 self.note_condition(Condition(left, order, right, outcome, role, name_of(right, own)))
 
     def condition_on(self, ref: Ref, outcome: bool, role: Role, frame: FrameType | None) -> Condition:
@@ -239,6 +236,10 @@ class Watcher:
             self.of_helpers[key] = self.add(Assertion(site, pair, is_certain=is_certain))
         if (assertion := self.of_helpers[key]) is not None:
             assertion.conditions.append(condition)
+
+
+# That of the running test.
+WATCHERS: list[Watcher] = []
 
 
 def name_of(limit: Expression, frame: FrameType | None) -> str | None:

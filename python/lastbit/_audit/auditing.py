@@ -57,6 +57,12 @@ class Line:
     worth: Worth = field(default_factory=Worth)
     # It has turned out to be no assertion that two tensors are close.
     is_dropped: bool = False
+    # It may be what failed the test.
+    may_fail: bool = False
+
+    @property
+    def counts(self) -> bool:
+        return not self.is_dropped and (self.held or self.may_fail)
 
     def written(self, root: str) -> dict[str, Any]:
         assert self.verdict is not None
@@ -92,18 +98,20 @@ class Auditor:
         lines = [Line(test, assertion.site, assertion.held) for assertion in watcher.assertions]
         with leaving_no_trace() if lines else contextlib.nullcontext():
             for line, assertion in zip(lines, watcher.assertions, strict=True):
-                self.complete(line, assertion, watcher, has_passed)
+                # Tensors that differ are meant to, unless that has ended the test.
+                is_negated = statement_at(*line.site)[1].startswith(("assert not torch.", "assert not np."))
+                line.may_fail = not (has_passed or is_negated) and line is lines[-1]
+                self.complete(line, assertion, watcher)
         obstacle = watcher.recorder.obstacle
         if obstacle is not None and all(own.obstacle != obstacle for own in watcher.assertions):
             lines.append(Line(test, watcher.start, verdict=Verdict.undecided(obstacle)))
-        # A test that passes although two tensors differ wants them to.
-        return [line.written(self.root) for line in lines if not line.is_dropped and (line.held or not has_passed)]
+        return [line.written(self.root) for line in lines if line.counts]
 
-    def complete(self, line: Line, assertion: Assertion, watcher: Watcher, has_passed: bool) -> None:
+    def complete(self, line: Line, assertion: Assertion, watcher: Watcher) -> None:
         """No fault of lastbit's own may end the tests."""
         try:
             with raising_faults(), limits.limited(self.time_limit, None):
-                self.examine(line, assertion, watcher, has_passed)
+                self.examine(line, assertion, watcher)
         except Undecided as reason:
             line.verdict = Verdict.undecided(str(reason))
         except limits.OutOfTime:
@@ -113,10 +121,10 @@ class Auditor:
             fault, own = f"lastbit could not follow it: {type(error).__name__}: {error}"[:500], line.verdict
             line.verdict = dataclasses.replace(own, details=[*own.details, fault]) if own else Verdict.undecided(fault)
 
-    def examine(self, line: Line, assertion: Assertion, watcher: Watcher, has_passed: bool) -> None:
+    def examine(self, line: Line, assertion: Assertion, watcher: Watcher) -> None:
         if assertion.pair is None:
             raise Undecided(assertion.obstacle)
-        if has_passed and not line.held:
+        if not line.counts:
             return
         if is_copy(assertion.pair):
             line.verdict = Verdict.by("no_arithmetic", "the two tensors are copies of one")
@@ -131,8 +139,8 @@ class Auditor:
         if (elements := got.count) > MOST_ELEMENTS // 2:
             raise Undecided(f"the test is too large: it compares {elements:,} elements")
         if isinstance(criterion := criterion_of(assertion, got, expected), Helper):
-            line.held, line.is_dropped = criterion.held, not criterion.tests_closeness()
-        if line.is_dropped or (has_passed and not line.held):
+            line.held, line.is_dropped = criterion.held, not any(criterion.telling)
+        if not line.counts:
             return
         line.is_vacuous, truth = tolerances.is_vacuous(criterion), None
         if not isinstance(sides, str):

@@ -33,7 +33,7 @@ class Known(NamedTuple):
         return bool(torch.isclose(first, second, self.closeness.rtol, self.closeness.atol, equal_nan=True).all())
 
 
-class Reading(NamedTuple):
+class Response(NamedTuple):
     """What a helper makes of one result."""
 
     outcomes: list[bool]
@@ -45,7 +45,7 @@ class Helper:
     """Repeats a project's own measure in float64, with its comparisons."""
 
     def __init__(self, conditions: Sequence[Condition], got: Ref, expected: Ref) -> None:
-        self.conditions, self.got, self.other = conditions, got, expected
+        self.conditions, self.got = conditions, got
         self.expected = wide(tensor_of(expected))
         self.reads = {
             ref: x for own in conditions for side in (own.left, own.right) if side for ref, x in side.reads.items()
@@ -67,8 +67,11 @@ class Helper:
         self.program = Program.of(refs, maker)
         self.leaves = {leaf: wide(contents(leaf)) for leaf in self.program.leaves}
         self.perfect = self.read(self.expected)
+        if self.inner is None and any(side.isnan() for side in self.perfect.sides or ()):
+            # It divides by the error.
+            self.perfect = self.read(self.expected * (1 + 1e-14))
 
-    def read(self, result: torch.Tensor) -> Reading:
+    def read(self, result: torch.Tensor) -> Response:
         value, view = self.got.value, self.got.view
         if same_layout(view, value.cover) and measures.is_row_major(view):
             whole = result.reshape(view.shape).contiguous()
@@ -88,17 +91,16 @@ class Helper:
                 next(tensors) if isinstance(x, Ref) else torch.tensor(float(x), dtype=torch.float64)
                 for x in self.inner.args
             )
-            return Reading(outcomes, (left, right))
+            return Response(outcomes, (left, right))
         left, right = torch.tensor(pairs[self.main], dtype=torch.float64)
-        # NaN is never close, whichever way the comparison is written.
-        outcomes = [own if pair[0] == pair[0] else False for own, pair in zip(outcomes, pairs, strict=True)]
-        return Reading(outcomes, (left, right) if self.conditions[self.main].order in MIRRORED else None)
+        return Response(outcomes, (left, right) if self.conditions[self.main].order in MIRRORED else None)
 
     def verdict_on(self, outcomes: Sequence[bool]) -> bool | None:
         """None where the helper would take a path that was not seen."""
         close = [a == b for a, b in zip(outcomes, self.perfect.outcomes, strict=True)]
         roles = [own.role for own in self.conditions]
-        if any(is_close for is_close, role in zip(close, roles, strict=True) if role is Role.SHORTCUT):
+        shortcuts = (nth for nth, role in enumerate(roles) if role is Role.SHORTCUT and self.telling[nth])
+        if any(close[nth] for nth in shortcuts):
             return True
         if Role.REQUIRED in roles:
             return all(is_close for is_close, role in zip(close, roles, strict=True) if role is Role.REQUIRED)
@@ -108,11 +110,12 @@ class Helper:
     def passes(self, result: torch.Tensor) -> bool | None:
         return self.verdict_on(self.read(result).outcomes)
 
-    def tests_closeness(self) -> bool:
-        """Whether a result that is far off changes any of its comparisons."""
+    @functools.cached_property
+    def telling(self) -> list[bool]:
+        """For each comparison, whether a result that is far off changes it."""
         expected = self.expected
         far = ~expected if expected.dtype == torch.bool else (expected + 1) * -101
-        return self.read(far).outcomes != self.perfect.outcomes
+        return [a != b for a, b in zip(self.read(far).outcomes, self.perfect.outcomes, strict=True)]
 
     @property
     def held(self) -> bool:

@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from types import BuiltinFunctionType, ClassMethodDescriptorType, FunctionType, MethodType
+from types import BuiltinFunctionType, ClassMethodDescriptorType, FunctionType
 from typing import Any, cast
 
 import numpy as np
@@ -19,107 +18,15 @@ from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.testing._comparison import NumberPair, TensorLikePair
 
 from lastbit._audit import readings, rewriting
-from lastbit._audit.assertions import Closeness, Watcher
+from lastbit._audit.assertions import WATCHERS, Closeness, Watcher
+from lastbit._audit.callees import on_call
 from lastbit._audit.calls import recorded
 from lastbit._audit.recorder import Recorder, never_compile
 from lastbit._audit.statements import Role, role_in, users_frame
-from lastbit._audit.tape import Site
 from lastbit._call.patches import patched
 
-# A call into these is no kernel's.
-PLUMBING = frozenset({*sys.stdlib_module_names, "torch", "numpy", "pytest", "_pytest"})
-# These trace the test's code or call it many times, and make assertions of their own.
-UNRECORDED = (
-    "lastbit",
-    *(f"torch.{name}" for name in ("autograd.gradcheck", "jit", "export", "onnx", "fx", "library", "_dynamo")),
-    "torch.testing._internal.optests",
-)
-# With a reading, these give a reading.
-NUMERIC = frozenset(map(id, (float, math.sqrt, math.log, math.log10, math.fabs)))
-
-# That of the running test.
-WATCHERS: list[Watcher] = []
-
-
-@functools.cache
-def is_plumbing(module: str) -> bool:
-    return module.partition(".")[0] in PLUMBING and not module.startswith(UNRECORDED)
-
-
-def module_of(function: Any) -> str:
-    """A method belongs to the module of its object's class, unless it is written in Python."""
-    if type(function) not in (FunctionType, MethodType, BuiltinFunctionType):
-        return str(type(function).__module__)
-    return str(function.__module__ or type(getattr(function, "__self__", None)).__module__)
-
-
-def takes_readings(function: Any, watcher: Watcher) -> bool:
-    """Other code gets plain numbers, since it may look at their types."""
-    path = getattr(getattr(function, "__code__", None), "co_filename", "")
-    is_builtin = any(function is own for own in (abs, max, min))
-    return is_builtin or watcher.owns(path) or module_of(function).startswith(("unittest.case", "pytest", "_pytest"))
-
-
-def on_call(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
-    """What a test's `function(*args, **kwargs)` becomes. Most calls get no frame of lastbit's around them."""
-    if not callable(function):
-        return function  # type: ignore[no-any-return]
-    run = functools.partial(function, *args, **kwargs)
-    if not WATCHERS:
-        return run
-    # This takes a partial function apart.
-    function, args, kwargs, watcher = run.func, run.args, run.keywords, WATCHERS[-1]
-    if id(function) in NUMERIC and len(args) == 1 and not kwargs:
-        if isinstance(args[0], readings.Reading):
-            return functools.partial(readings.applied, function, args[0])
-        if function is float and type(args[0]) is torch.Tensor:
-            return functools.partial(watcher.follow, args[0], run(), sys._getframe(1))
-    if any(isinstance(x, readings.Reading) for x in (*args, *kwargs.values())) and not takes_readings(
-        function, watcher
-    ):
-        args, kwargs = tuple(map(readings.plain, args)), {name: readings.plain(x) for name, x in kwargs.items()}
-        run = functools.partial(function, *args, **kwargs)
-    module, owner = module_of(function), function.__self__ if type(function) is MethodType else None
-    is_layer = isinstance(function, torch.nn.Module) or (
-        isinstance(owner, torch.nn.Module) and function.__name__ == "forward"
-    )
-    is_compiled = type(function) is FunctionType and "_torchdynamo_orig_callable" in vars(function)
-    if (is_plumbing(module) and not (is_layer or is_compiled)) or not watcher.recorder.is_on:
-        return run
-    if isinstance(function, type) or isinstance(owner, (torch.Tensor, type)):
-        return run
-    inner = function if owner is None else function.__func__
-    if type(inner) is FunctionType and module.startswith(UNRECORDED) and not (is_layer or is_compiled):
-        return functools.partial(unrecorded_call, watcher, run)
-    is_own = type(inner) is FunctionType and watcher.owns(inner.__code__.co_filename)
-    if is_own and not is_layer:
-        with watcher.recorder.noting():
-            hooked = rewriting.hooked_copy(inner, on_call)
-            run = functools.partial(hooked if owner is None else MethodType(hooked, owner), *args, **kwargs)
-    frame = sys._getframe(1)
-    fields: dict[str, Any] = {"site": Site(frame.f_code.co_filename, frame.f_lineno)}
-    if owner is not None and not (is_own or is_layer):
-        fields["obstacle"] = f"{type(owner).__name__}.{function.__name__} may change its object"
-    run = functools.partial(recorded, watcher.recorder, function, (args, kwargs), run, **fields)
-    may_measure = type(inner) is FunctionType and sum(isinstance(x, (torch.Tensor, np.ndarray)) for x in args) == 2
-    return functools.partial(measuring, watcher, function, (args, kwargs), run) if may_measure else run
-
-
-def measuring(watcher: Watcher, function: Any, arguments: Any, run: Callable[[], Any]) -> Any:
-    """A function of two tensors may be a helper that compares them outside PyTorch."""
-    __tracebackhide__ = True
-    tape, seen = watcher.recorder.tape, watcher.noticed
-    reads, launches, result = len(tape.reads), tape.launches, run()
-    has_left = len(tape.reads) > reads or any(isinstance(x, np.ndarray) for x in arguments[0])
-    if not has_left or seen != watcher.noticed or launches != tape.launches or isinstance(result, readings.Reading):
-        return result
-    return watcher.follow_helper(function, arguments, result, sys._getframe(1))
-
-
-def unrecorded_call(watcher: Watcher, run: Callable[[], Any]) -> Any:
-    __tracebackhide__ = True
-    with watcher.recorder.paused():
-        return run()
+# How a function stands in for a class method, and for `__new__`, that are written in C.
+BINDINGS: dict[type, Any] = {ClassMethodDescriptorType: classmethod, BuiltinFunctionType: staticmethod}
 
 
 def asserting(watcher: Watcher, run: Callable[[], Any], first: Any, second: Any, closeness: Closeness) -> Any:
@@ -231,9 +138,7 @@ def replace(undo: ExitStack, owner: Any, name: str, hook: Callable[..., Any]) ->
         return hook(WATCHERS[-1], original, *args, **kwargs)
 
     never_compile(cast(FunctionType, replacement).__code__)
-    binding: Any = (
-        classmethod if isinstance(original, ClassMethodDescriptorType) else staticmethod if name == "__new__" else None
-    )
+    binding = BINDINGS.get(type(original))
     undo.enter_context(patched(owner, name, binding(replacement) if binding else replacement))
 
 

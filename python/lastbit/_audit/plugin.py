@@ -72,10 +72,12 @@ class Audit:
             with self.lines.open("a", encoding="utf-8") as file:
                 file.writelines(json.dumps(line) + "\n" for line in lines)
 
-    # After the checks' own reports are written.
-    @pytest.hookimpl(trylast=True)
-    def pytest_sessionfinish(self) -> None:
-        collector = self.collector
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_sessionfinish(self) -> Generator[None, Any, None]:
+        # A suite that never calls `check` gets no reports on checks. Those come first.
+        if not (collector := self.collector).records:
+            collector.failures = []
+        yield
         if hasattr(self.config, "workerinput") or not collector.has_started:
             return
         checks, is_verbose = collector.page if collector.records else None, self.config.getoption("verbose") > 0
