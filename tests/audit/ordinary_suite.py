@@ -230,6 +230,8 @@ def test_quantised(x):
 def test_wants_a_difference(x):
     assert not torch.allclose(via_numpy(x, np.sin), x.cos())
     assert (via_numpy(x, np.sin) - x.cos()).abs().max() > 0.1
+    assert (via_numpy(x, np.exp) - x.sin().clamp(max=0) >= 0).all()
+    assert (via_numpy(x, np.tanh) * x.sign() >= 0).all()
     assert not (x - x.flip(0)).isnan().any()
     with pytest.raises(AssertionError):
         assert_close(via_numpy(x, np.sin), x.cos())

@@ -55,6 +55,9 @@ class Helper:
         self.main = required[-1] if required else 0
         main, since = conditions[self.main], max(got.value.time, expected.value.time)
         behind = measures.steps_behind(ref.value for side in (main.left, main.right) if side for ref in side.reads)
+        self.is_cosine = got.count > 1 and not any(
+            step.name in measures.DIFFERENCES and measures.pair_in(step) for step in behind
+        )
         inner = (step for step in behind if step.name in measures.ORDERS and step.time >= since)
         # A comparison of each element with its tolerance.
         self.inner = next((step for step in inner if step.results[0] and step.results[0].count == got.count), None)
@@ -112,10 +115,17 @@ class Helper:
 
     @functools.cached_property
     def telling(self) -> list[bool]:
-        """For each comparison, whether a result that is far off changes it."""
-        expected = self.expected
-        far = ~expected if expected.dtype == torch.bool else (expected + 1) * -101
-        return [a != b for a, b in zip(self.read(far).outcomes, self.perfect.outcomes, strict=True)]
+        """For each comparison, whether results that are far off change it. `a - b >= 0` is no test of closeness."""
+        expected, outcomes = self.expected, self.perfect.outcomes
+        if not expected.is_floating_point():
+            others = [~expected]
+        elif self.is_cosine:
+            others = [-expected]
+        else:
+            far = 100 * (1 + expected.abs())
+            others = [expected + far, expected - far]
+        responses = [self.read(other).outcomes for other in others]
+        return [all(own[nth] != outcome for own in responses) for nth, outcome in enumerate(outcomes)]
 
     @property
     def held(self) -> bool:

@@ -22,7 +22,7 @@ from lastbit._audit.assertions import WATCHERS, Closeness, Watcher
 from lastbit._audit.callees import on_call
 from lastbit._audit.calls import recorded
 from lastbit._audit.recorder import Recorder, never_compile
-from lastbit._audit.statements import Role, role_in, users_frame
+from lastbit._audit.statements import Role, is_pytorchs, role_in, users_frame
 from lastbit._call.patches import patched
 
 # How a function stands in for a class method, and for `__new__`, that are written in C.
@@ -68,7 +68,8 @@ def on_numpy(watcher: Watcher, original: Any, *args: Any, **kwargs: Any) -> Any:
 
 def on_item(watcher: Watcher, original: Any, tensor: torch.Tensor) -> Any:
     __tracebackhide__ = True
-    return watcher.follow(tensor, original(tensor), users_frame(sys._getframe()))
+    number, frame = original(tensor), users_frame(sys._getframe())
+    return number if is_pytorchs(sys._getframe(), frame) else watcher.follow(tensor, number, frame)
 
 
 def on_escape(watcher: Watcher, original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -108,7 +109,7 @@ class Launch:
         __tracebackhide__ = True
         self.recorder.pauses += 1
         try:
-            return self.run(*args, **kwargs)
+            return self.run(*map(readings.plain, args), **{name: readings.plain(x) for name, x in kwargs.items()})
         finally:
             self.recorder.pauses -= 1
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
+import torch
+
 from lastbit._audit.tape import Ref, Step, Value, same_layout, size_of
 from lastbit._lowering.trace import View
 
@@ -99,11 +101,21 @@ def steps_behind(values: Iterable[Value]) -> list[Step]:
     return found
 
 
+def is_kernels(ref: Ref) -> bool:
+    """Whether a call returned it that got no two tensors to compare."""
+    sizes = ([size_of(own) // own.cover.dtype.itemsize for own in call.reads] for call in ref.value.calls)
+    return any(len(set(own)) == len(own) for own in sizes)
+
+
 def pair_behind(refs: Iterable[Ref]) -> tuple[Pair, bool] | None:
     """Also whether they meet in a difference."""
     steps = steps_behind(ref.value for ref in refs)
     last = next((step for step in steps if step.name in DIFFERENCES | EQUALITIES | PRODUCTS and pair_in(step)), None)
     if last is None:
+        return None
+    # Products that are compared one by one, or that a kernel returns, are no cosine.
+    later = (ref for step in steps if step.time >= last.time for ref in step.results if ref and ref.count > 1)
+    if last.name in PRODUCTS and any(ref.view.dtype == torch.bool or is_kernels(ref) for ref in later):
         return None
     # A difference that comes before a product belongs to one of the two sides.
     meeting = last if last.name in PRODUCTS else next((step for step in steps if step.name in DIFFERENCES), last)

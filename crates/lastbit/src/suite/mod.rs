@@ -15,6 +15,8 @@ pub use summary::Suite;
 pub use terminal::summary;
 
 use crate::owned;
+use crate::sweep::store::FILE_NAME;
+use crate::text::in_file;
 
 /// The audit's page, and that of the suite's own checks.
 pub type Pages = (PathBuf, Option<PathBuf>);
@@ -30,6 +32,10 @@ pub fn write(folder: &Path, lines: &Path, suite: &Suite, checks: Option<&Path>) 
     let checks = checks.map(|page| copy(page, "checks.html")).transpose()?;
     if checks.is_none() {
         owned::clear(folder);
+        let results = folder.join(FILE_NAME);
+        if results.metadata().is_ok_and(|file| file.len() == 0) {
+            in_file(&results, std::fs::remove_file(&results))?;
+        }
     }
     copy(lines, "audit.jsonl")?;
     Ok((owned::write(&folder.join("report.html"), page::page(suite))?, checks))
