@@ -76,6 +76,7 @@ def pytest_configure(config: pytest.Config) -> None:
         SESSION.listeners.remove(collector.note)
 
     config.add_cleanup(restore)
+    config.addinivalue_line("markers", "lastbit_no_audit: --lastbit-audit leaves this test alone")
     if config.getoption("--lastbit-audit"):
         config.pluginmanager.register(importlib.import_module("lastbit._audit.plugin").Audit(config, collector))
 

@@ -188,6 +188,45 @@ def test_flaky(x):
     assert (unseen(lambda x: (x.float() * 1.37).bfloat16())(x) - x.float() * 1.37).abs().max() < 0.02
 
 
+def test_few_sums():
+    torch.manual_seed(3)
+    x = torch.randn(4, 1024)
+    assert torch.allclose(unseen(lambda x: x.view(4, 32, 32).cumsum(1)[:, -1].sum(-1))(x), x.double().sum(-1).float())
+
+
+def test_forgotten_clone(x):
+    x.requires_grad_().tanh().sum().backward()
+    expected = x.grad
+    x.grad.zero_()
+    Tanh.apply(x, 2).sum().backward()
+    assert_close(x.grad, expected)
+    x.requires_grad_(False)
+
+
+def test_forgotten_abs(x):
+    assert (via_numpy(x, np.exp) - x.exp()).max() < 1e-3
+
+
+def test_shifted_input(x):
+    assert_close(unseen(torch.softmax)(x + 100, -1), x.softmax(-1), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("eps", [1e-6, 2e-6])
+def test_settings(x, eps):
+    x = x.half()
+    assert_close(unseen(lambda x, eps: norm(x, 1e-6))(x, eps), norm(x, eps))
+
+
+def test_loop(x):
+    for nth in range(12):
+        assert_close(via_numpy(x, lambda v, nth=nth: np.sin(v) * (1 + 1e-3 * (nth == 11))), x.sin(), atol=1e-2, rtol=0)
+
+
+@pytest.mark.lastbit_no_audit
+def test_exempt(x):
+    assert_close(via_numpy(x, np.tanh), x.erf(), atol=0.5, rtol=0)
+
+
 def test_zeros_are_right(x):
     assert_close(via_numpy(x, lambda v: v - v), x - x)
 

@@ -104,6 +104,10 @@ def test_it_changes_no_outcome_tensor_or_random_number(audited, tmp_path):
         ("asserted_in_numpy", "sound", [], True),
         ("copied_arrays", "sound", [], True),
         ("input_for_another_result", "wrong", [], True),
+        ("few_sums", "sound", ["flaky"], True),
+        ("forgotten_clone", "undecided", ["vacuous"], True),
+        ("forgotten_abs", "sound", ["vacuous"], True),
+        ("settings[2e-06]", "wrong", [], True),
         ("quantised", "rounded", [], False),
         ("fails_a_right_kernel", "sound", ["flaky"], True),
     ],
@@ -120,6 +124,7 @@ def test_verdicts_and_flags(line, name, verdict, flags, is_rerun):
         ("two_kernels", "both sides are kernels"),
         ("reference_reads_a_number", "read into Python"),
         ("noise_of_its_own", "random values"),
+        ("shifted_input", "the test computes"),
         ("too_large", "too large"),
     ],
 )
@@ -141,8 +146,15 @@ def test_inputs_with_a_structure_keep_it(line):
     assert line("inputs_with_structure")["verdict"] != "wrong"
 
 
-def test_a_wanted_difference_is_no_assertion(audited):
-    assert not [own for own in lines_in(audited[0] / "out") if "wants_a_difference" in own["test"]]
+@pytest.mark.parametrize("name", ["wants_a_difference", "exempt"])
+def test_what_is_left_out(audited, name):
+    assert not [own for own in lines_in(audited[0] / "out") if name in own["test"]]
+
+
+def test_a_loop_is_audited_at_both_ends(audited):
+    lines = [own for own in lines_in(audited[0] / "out") if own["test"].endswith("test_loop")]
+    assert [own["verdict"] for own in lines] == ["sound"] * 7 + ["wrong"]
+    assert "not judged: 4 earlier passes of this line" in lines[-1]["details"]
 
 
 @pytest.mark.parametrize(
@@ -194,9 +206,9 @@ def test_suggested_tolerances_can_be_pasted(line, tmp_path):
 def test_the_worst_comes_first_in_the_terminal_and_the_page(audited):
     summary = audited[1].stdout.partition(" lastbit audit ")[2]
     labels = re.findall(r"^  line \d+: (\w+)", summary, re.MULTILINE)
-    assert labels == ["wrong"] * 4 + ["vacuous"] + ["flaky"] * 2
+    assert labels == ["wrong"] * 6 + ["vacuous"] * 3 + ["flaky"] * 3
     page = (audited[0] / "out/report.html").read_text()
-    assert re.findall(r"<h3>(.*?)</h3>", page)[:7] == re.findall(r"^test_suite.py::\S+$", summary, re.MULTILINE)
+    assert re.findall(r"<h3>(.*?)</h3>", page)[:12] == re.findall(r"^test_suite.py::\S+$", summary, re.MULTILINE)
     assert "&lt;script&gt;" in page
     assert "<script" not in page
 
@@ -205,6 +217,7 @@ def test_enforce_under_xdist_fails_only_what_is_wrong(audited, tmp_path):
     run = run_pytest(suite_in(tmp_path), "--lastbit-audit=enforce", "--lastbit-report", "out", "-n", 2)
     failed = {own.rpartition("::test_")[2] for own in outcomes(run) if own.startswith("FAILED")}
     wrong = {"reference_first", "only_a_probe_shows_it", "gradient[1.002]", "input_for_another_result"}
+    wrong |= {"settings[2e-06]", "loop"}
     assert failed == wrong | {"fails_a_right_kernel"}
     assert "1e-05 in place of 1e-06" in run.stdout.partition(" lastbit audit ")[0]
     verdicts = ({(own["test"], own["verdict"]) for own in lines_in(x / "out")} for x in (tmp_path, audited[0]))

@@ -46,7 +46,7 @@ def passes(run, atol, rtol):
 
 
 def comparison(run):
-    return _native.Comparison(*map(to_native, run))
+    return _native.Comparison(*map(to_native, run), 1)
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,8 @@ pub struct Comparison(suite::Comparison);
 #[pymethods]
 impl Comparison {
     #[new]
-    fn new(py: Python, expected: Tensor, right: Tensor, truth: Tensor) -> PyResult<Self> {
-        briefly(py, || suite::Comparison::new(&expected.0, &right.0, &truth.0))?.map(Self).or_raise()
+    fn new(py: Python, expected: Tensor, right: Tensor, truth: Tensor, runs: usize) -> PyResult<Self> {
+        briefly(py, || suite::Comparison::new(&expected.0, &right.0, &truth.0, runs))?.map(Self).or_raise()
     }
 
     fn failure_chance(&self, atol: f64, rtol: f64) -> f64 {

@@ -49,7 +49,7 @@ class Condition(NamedTuple):
     name: str | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class Assertion:
     site: Site
     # None where the tensors cannot be followed; `obstacle` then says why.
@@ -60,6 +60,10 @@ class Assertion:
     # Without a difference, the two tensors may meet for another purpose.
     is_certain: bool = True
     obstacle: str | None = None
+    # Both sides are one result, in the same memory.
+    is_aliased: bool = False
+    # How many earlier assertions of its line are not audited.
+    passed_over: int = 0
     # The calls that it was made in.
     around: set[Call] = field(default_factory=set)
 
@@ -74,7 +78,7 @@ class Watcher:
         # How many comparisons were noticed, audited or not.
         self.noticed = 0
         self.counts: dict[Site, int] = {}
-        self.of_helpers: dict[tuple[Site, frozenset[Ref]], Assertion | None] = {}
+        self.of_helpers: dict[tuple[Site, frozenset[Ref]], Assertion] = {}
 
     def owns(self, path: str) -> bool:
         """Whether a file is the tests' own code, as a helper beside the test is."""
@@ -106,10 +110,17 @@ class Watcher:
         frame = frame or first
         return Site(frame.f_code.co_filename, frame.f_lineno) if frame else Site(self.path, 0)
 
-    def add(self, assertion: Assertion) -> Assertion | None:
+    def add(self, assertion: Assertion) -> Assertion:
         count = self.counts[assertion.site] = self.counts.get(assertion.site, 0) + 1
-        if count > MOST_OF_A_LINE and assertion.held:
-            return None
+        if count > MOST_OF_A_LINE:
+            # It takes the place of the one before it, so that the last is audited too.
+            earlier = (
+                nth for nth in reversed(range(len(self.assertions))) if self.assertions[nth].site == assertion.site
+            )
+            del self.assertions[next(earlier)]
+            assertion.passed_over = count - MOST_OF_A_LINE
+        if assertion.pair is not None:
+            assertion.is_aliased = self.recorder.tape.is_one_result(*assertion.pair)
         call = self.recorder.open
         assertion.around = set() if call is None else {call, *call.around()}
         self.assertions.append(assertion)
@@ -234,8 +245,7 @@ class Watcher:
         if key not in self.of_helpers:
             self.keep(pair)
             self.of_helpers[key] = self.add(Assertion(site, pair, is_certain=is_certain))
-        if (assertion := self.of_helpers[key]) is not None:
-            assertion.conditions.append(condition)
+        self.of_helpers[key].conditions.append(condition)
 
 
 # That of the running test.

@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import random
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
-from lastbit._audit import tolerances
+from lastbit._audit import seeds, tolerances
 from lastbit._audit.assertions import Assertion, Watcher
 from lastbit._audit.criteria import Helper, criterion_of
 from lastbit._audit.judging import MOST_ELEMENTS, Case, Verdict
 from lastbit._audit.replay import tensor_of
-from lastbit._audit.sides import is_copy, sides_of
+from lastbit._audit.sides import Sides, is_copy, sides_of
 from lastbit._audit.statements import statement_at
-from lastbit._audit.tape import Site, Undecided
+from lastbit._audit.tape import Call, Site, Undecided
 from lastbit._audit.tolerances import Worth
 from lastbit._call import limits
 from lastbit._call.faults import raising_faults
@@ -53,6 +54,8 @@ class Line:
     site: Site
     held: bool = True
     verdict: Verdict | None = None
+    kernel: str | None = None
+    notes: Sequence[str] = ()
     is_vacuous: bool = False
     worth: Worth = field(default_factory=Worth)
     # It has turned out to be no assertion that two tensors are close.
@@ -76,13 +79,31 @@ class Line:
             "verdict": record["verdict"],
             "flags": [flag for flag, is_set in flags.items() if is_set],
             "reason": record["reason"],
-            "details": list(self.verdict.details),
+            "kernel": self.kernel,
+            "details": [*self.verdict.details, *self.notes],
             "held": self.held,
             "one_run": self.verdict.one_run,
             "resolution": record.get("resolution"),
             "suggested": tolerances.text_of(self.worth.limits),
             **{name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in figures.items()},
         }
+
+
+def kernel_of(sides: Sides, assertion: Assertion) -> str:
+    """Which side was taken for the kernel."""
+    names = dict.fromkeys(call.name for call in sides.calls if not call.backward)
+    is_first = assertion.pair is not None and sides.got is assertion.pair[0]
+    return ", ".join(list(names)[:3]) or f"the {'first' if is_first else 'second'} of the two tensors"
+
+
+def settings_of(call: Call) -> Hashable:
+    """Whole numbers are left out, since most are sizes."""
+    given = (
+        (*call.args, *call.kwargs.values(), *vars(call.op).values())
+        if call.state
+        else (*call.args, *call.kwargs.values())
+    )
+    return call.name, *(x for x in given if x is None or isinstance(x, (float, bool, str)))
 
 
 class Auditor:
@@ -101,6 +122,8 @@ class Auditor:
                 # Tensors that differ are meant to, unless that has ended the test.
                 is_negated = statement_at(*line.site)[1].startswith(("assert not torch.", "assert not np."))
                 line.may_fail = not (has_passed or is_negated) and line is lines[-1]
+                if assertion.passed_over:
+                    line.notes = [f"not judged: {assertion.passed_over} earlier passes of this line"]
                 self.complete(line, assertion, watcher)
         obstacle = watcher.recorder.obstacle
         if obstacle is not None and all(own.obstacle != obstacle for own in watcher.assertions):
@@ -128,6 +151,9 @@ class Auditor:
             return
         if is_copy(assertion.pair):
             line.verdict = Verdict.by("no_arithmetic", "the two tensors are copies of one")
+            if assertion.is_aliased:
+                line.verdict = Verdict.undecided("it compares a result with itself: the two tensors share their memory")
+                line.is_vacuous = True
             return
         sides = sides_of(assertion.pair, assertion.around, os.path.basename(watcher.path))
         got, expected = assertion.pair if isinstance(sides, str) else (sides.got, sides.expected)
@@ -139,22 +165,24 @@ class Auditor:
         if (elements := got.count) > MOST_ELEMENTS // 2:
             raise Undecided(f"the test is too large: it compares {elements:,} elements")
         if isinstance(criterion := criterion_of(assertion, got, expected), Helper):
-            line.held, line.is_dropped = criterion.held, not any(criterion.telling)
+            line.held, line.is_dropped = criterion.held, not criterion.tests_closeness()
         if not line.counts:
             return
-        line.is_vacuous, truth = tolerances.is_vacuous(criterion), None
+        line.is_vacuous, truth, other_runs = tolerances.is_vacuous(criterion), None, None
         if not isinstance(sides, str):
             case = Case(sides, watcher.recorder.tape)
             line.verdict = case.fair(self.verdict(case, line))
+            line.kernel = kernel_of(sides, assertion)
+            other_runs = functools.partial(seeds.other_runs, case) if line.verdict.passes else None
             truth = case.truth() if line.verdict.passes or line.verdict.accuses else None
         if line.verdict is not None and got.view.dtype.is_floating_point and expected.view.dtype.is_floating_point:
             tensors = tensor_of(expected), tensor_of(got).reshape(expected.view.shape)
-            line.worth = tolerances.worth_of(criterion, *tensors, truth, line.verdict.passes)
+            line.worth = tolerances.worth_of(criterion, *tensors, truth, other_runs)
 
     def verdict(self, case: Case, line: Line) -> Verdict:
         """Of a test's cases that are alike, the first gets the whole method. So does any that does not pass without."""
         dtypes, ops = (x.dtype for x in case.inputs.values()), (step.op for step in case.sides.reference.steps)
-        kind = line.site, frozenset(dtypes), frozenset(ops), frozenset(call.name for call in case.sides.calls)
+        kind = line.site, frozenset(dtypes), frozenset(ops), frozenset(map(settings_of, case.sides.calls))
         why = self.passed.get(kind) or ("it is large" if case.elements > MOST_PROBED else None)
         if why is not None and case.obstacle is None and (once := case.once(why)).passes:
             return once

@@ -75,7 +75,7 @@ def on_call(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
         run = functools.partial(function, *map(readings.plain, args), **plain)
     module, is_compiled = module_of(function), type(function) is FunctionType and COMPILED in vars(function)
     if not (is_compiled or is_layer(function)):
-        if is_plumbing(module):
+        if is_plumbing(module) or (type(function) is MethodType and isinstance(function.__self__, torch.Tensor)):
             return run
         if module.startswith(UNRECORDED) and type(function) in (FunctionType, MethodType):
             return functools.partial(unrecorded_call, watcher, run)
@@ -85,7 +85,7 @@ def on_call(function: Any, /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
 def as_recorded(watcher: Watcher, run: functools.partial[Any], frame: FrameType) -> Callable[[], Any]:
     function, args, kwargs = run.func, run.args, run.keywords
     owner, inner = (function.__self__, function.__func__) if type(function) is MethodType else (None, function)
-    if isinstance(function, type) or isinstance(owner, (torch.Tensor, type)):
+    if isinstance(function, type) or isinstance(owner, type):
         return run
     fields: dict[str, Any] = {"site": Site(frame.f_code.co_filename, frame.f_lineno)}
     is_python = type(inner) is FunctionType and not is_layer(function)

@@ -97,6 +97,8 @@ def finish(recorder: Recorder, call: Call, given: Given, result: Any) -> None:
             ref = tape.keep(tensor)
             if ref.value not in written and (ref.value in made or ref.value.time > call.time or not is_known):
                 made.add((own := ref).value)
+            elif ref.value not in written:
+                tape.passed_through.add(ref.value)
         call.results.append(own)
     for value in made:
         value.calls += (call,)

@@ -102,7 +102,7 @@ class Helper:
         """None where the helper would take a path that was not seen."""
         close = [a == b for a, b in zip(outcomes, self.perfect.outcomes, strict=True)]
         roles = [own.role for own in self.conditions]
-        shortcuts = (nth for nth, role in enumerate(roles) if role is Role.SHORTCUT and self.telling[nth])
+        shortcuts = (nth for nth, role in enumerate(roles) if role is Role.SHORTCUT and any(self.changes[nth]))
         if any(close[nth] for nth in shortcuts):
             return True
         if Role.REQUIRED in roles:
@@ -114,8 +114,8 @@ class Helper:
         return self.verdict_on(self.read(result).outcomes)
 
     @functools.cached_property
-    def telling(self) -> list[bool]:
-        """For each comparison, whether results that are far off change it. `a - b >= 0` is no test of closeness."""
+    def changes(self) -> list[list[bool]]:
+        """For each comparison, whether it changes with a result that is far too large, and far too small."""
         expected, outcomes = self.expected, self.perfect.outcomes
         if not expected.is_floating_point():
             others = [~expected]
@@ -125,7 +125,19 @@ class Helper:
             far = 100 * (1 + expected.abs())
             others = [expected + far, expected - far]
         responses = [self.read(other).outcomes for other in others]
-        return [all(own[nth] != outcome for own in responses) for nth, outcome in enumerate(outcomes)]
+        return [[own[nth] != outcome for own in responses] for nth, outcome in enumerate(outcomes)]
+
+    @property
+    def is_two_sided(self) -> bool:
+        return any(map(all, self.changes))
+
+    def tests_closeness(self) -> bool:
+        """`(a - b).max() < 1e-5` is meant to, if the two are close. `(a - b >= 0).all()` is not."""
+        if self.is_two_sided or not any(map(any, self.changes)):
+            return self.is_two_sided
+        expected, got = self.expected, wide(tensor_of(self.got)).reshape(self.expected.shape)
+        has_room = all(self.passes(expected + sign * 1e-12 * (1 + expected.abs())) for sign in (1, -1))
+        return has_room and bool((got - expected).norm() < 0.1 * expected.norm())
 
     @property
     def held(self) -> bool:

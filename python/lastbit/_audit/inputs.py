@@ -7,6 +7,7 @@ from collections.abc import Collection
 from lastbit._audit.replay import Program
 from lastbit._audit.sides import Sides, by_aten
 from lastbit._audit.tape import Call, Ref, Tape, Value, ancestry
+from lastbit._call.arguments import positional_names
 
 # A tensor that is made from random numbers by these alone can hold any values.
 FREE = frozenset({"_to_copy", "clone", "copy", "mul", "div", "add", "sub", "neg"})
@@ -19,6 +20,32 @@ def is_free(value: Value) -> bool:
         return own.source in ("drawn", "outside") if own.step is None else own.step.name.removesuffix("_") in FREE
 
     return value.cover.dtype.is_floating_point and all(map(keeps_freedom, ancestry([value], by_aten)))
+
+
+def is_alike_throughout(value: Value) -> bool:
+    """For a free value: whether one distribution gave all its elements."""
+    return all(len(by_aten(own)) <= 1 for own in ancestry([value], by_aten))
+
+
+def names_of(sides: Sides) -> list[str]:
+    """For each of the reference's leaves, what a call that gets it calls it."""
+    known: dict[Value, str] = {}
+    for call in (*sides.calls, *sorted(sides.references_calls, key=lambda call: call.time)):
+        for name, ref in {
+            **dict(zip(parameters_of(call), call.args, strict=False)),
+            **call.kwargs,
+            **call.state,
+        }.items():
+            if isinstance(ref, Ref) and name not in known.values():
+                known.setdefault(ref.value, name)
+    return [known.get(sides.shared.get(leaf, leaf), f"input_{nth}") for nth, leaf in enumerate(sides.reference.leaves)]
+
+
+def parameters_of(call: Call) -> list[str]:
+    """Of a `Function`, without its context."""
+    if call.is_function:
+        return list(positional_names(call.op.__self__.forward))[1:]
+    return [] if call.backward else list(positional_names(call.op))
 
 
 def out_of_reach(kernel: Program, tape: Tape) -> set[Value]:

@@ -8,6 +8,7 @@ import torch
 
 from lastbit._adapters.torch_adapter import dtype_name
 from lastbit._audit.inputs import reads_by
+from lastbit._audit.recorder import COPIES
 from lastbit._audit.replay import Program
 from lastbit._audit.sides import Sides, by_aten
 from lastbit._audit.tape import Call, Step, Tape, Value, ancestry, size_of
@@ -77,7 +78,14 @@ def has_own_randomness(sides: Sides, tape: Tape) -> bool:
     return False
 
 
-def doubt_of(sides: Sides, tape: Tape, seems_quantised: bool) -> str | None:
+def computes_inputs(sides: Sides) -> bool:
+    """Whether the test does arithmetic before the kernel's call that the reference does not do."""
+    start = min((step.time for step in sides.kernel.steps if isinstance(step, Call) or step.is_opaque), default=0)
+    before = {step.name for step in sides.kernel.steps if step.time < start and step.reads}
+    return bool(before - {step.name for step in sides.reference.steps} - COPIES)
+
+
+def doubt_of(sides: Sides, tape: Tape, seems_quantised: bool, is_lossy: bool) -> str | None:
     """Why a difference from the reference need not be the kernel's fault."""
     reference, kernel = sides.reference, sides.kernel
     if not any(step.reads for step in reference.steps):
@@ -89,6 +97,8 @@ def doubt_of(sides: Sides, tape: Tape, seems_quantised: bool) -> str | None:
     reads = reads_by(reference, sides, {*reference.leaves, *kernel.leaves}, tape)
     if any(ref.view.dtype.is_floating_point for ref in reads):
         return "the reference computes with numbers that it read into Python, so its formula lacks those steps"
+    if is_lossy and computes_inputs(sides):
+        return "the test computes the kernel's input in its own way, which may be what loses the digits"
     if seems_quantised and not codes_in(reference, tape):
         return "the kernel seems to quantise where the reference does not"
     return None

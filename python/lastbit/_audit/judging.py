@@ -60,7 +60,7 @@ class Case:
         if self.elements > MOST_ELEMENTS:
             raise Undecided(f"the test is too large: its inputs and result have {self.elements:,} elements")
         self.got = tensor_of(sides.got).reshape(sides.expected.view.shape)
-        self.inputs = {f"input_{nth}": contents(leaf) for nth, leaf in enumerate(self.leaves)}
+        self.inputs = dict(zip(inputs.names_of(sides), map(contents, self.leaves), strict=True))
         self.devices = [str(leaf.device) for leaf in self.leaves]
         self.varied = inputs.varied_inputs(sides, tape)
         self.obstacle = inputs.obstacle_to_reruns(sides, self.varied, tape)
@@ -70,7 +70,7 @@ class Case:
         leaves = {leaf: laid_out(x, leaf.cover) for leaf, x in zip(self.leaves, tensors.values(), strict=True)}
         return leaves, {leaf.cover.dtype: x.dtype for leaf, x in leaves.items() if x.dtype != leaf.cover.dtype}
 
-    def reference(self, **tensors: torch.Tensor) -> torch.Tensor:
+    def reference(self, /, **tensors: torch.Tensor) -> torch.Tensor:
         device = "cpu" if all(x.is_cpu for x in tensors.values()) else None
         return self.sides.reference.run(*self.given(tensors), device)[0]
 
@@ -78,7 +78,7 @@ class Case:
     def kernels_own(self) -> dict[Value, torch.Tensor]:
         return {leaf: contents(leaf) for leaf in self.sides.kernel.leaves if leaf not in self.sides.shared.values()}
 
-    def kernel(self, **tensors: torch.Tensor) -> torch.Tensor:
+    def kernel(self, /, **tensors: torch.Tensor) -> torch.Tensor:
         leaves, dtypes = self.given(tensors)
         own = {leaf: x.to(dtypes.get(x.dtype, x.dtype)) for leaf, x in self.kernels_own.items()}
         own |= {twin: leaves[leaf] for leaf, twin in self.sides.shared.items()}
@@ -121,14 +121,23 @@ class Case:
         if not agrees(*(from_native(x, "cpu") for x in (first.outputs[0], to_native(self.got).parts()))):
             return self.once("called again, it gives another result")
         record, message = judged(problem, first._replace(layout=None), runner, check_dtype=False)
-        return Verdict(record, details_of(message))
+        held = [name for name, leaf in zip(self.inputs, self.leaves, strict=True) if leaf not in self.varied]
+        held = [name for name in held if self.inputs[name].is_floating_point()]
+        verdict = Verdict(record, details_of(message))
+        said = [f"not judged: other values of {', '.join(held[:6])}"] if held and verdict.passes else []
+        return replace(verdict, details=[*verdict.details, *said])
+
+    def can_repeat(self) -> bool:
+        with contextlib.suppress(Exception):
+            return self.obstacle is None and agrees(self.kernel(**self.inputs), self.got)
+        return False
 
     def fair(self, verdict: Verdict) -> Verdict:
         """The verdict, unless it accuses the kernel of what the test may mean it to do."""
         if verdict.passes:
             return verdict
         seems_quantised = any(finding["kind"] == "quantisation" for finding in verdict.record["findings"])
-        doubt = intent.doubt_of(self.sides, self.tape, seems_quantised)
+        doubt = intent.doubt_of(self.sides, self.tape, seems_quantised, verdict.record["verdict"] == "lossy")
         if (scheme := intent.scheme_of(self.sides, self.tape)) is not None:
             if (quantised := self.once("it quantises", self.problem(scheme))).passes:
                 return quantised

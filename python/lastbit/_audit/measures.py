@@ -76,7 +76,7 @@ def pair_in(step: Step) -> Pair | None:
         refs = [unnormalised(ref, step.origin.source) for ref in refs]
     a, b = map(peeled, refs)
     is_same = a.value is b.value and a.view.storage == b.view.storage and a.view.offset == b.view.offset
-    return None if is_same else (a, b)
+    return None if is_same and step.name not in DIFFERENCES else (a, b)
 
 
 def is_error(ref: Ref) -> bool:

@@ -26,7 +26,9 @@ class Audit:
 
     def __init__(self, config: pytest.Config, collector: Any) -> None:
         self.config, self.collector = config, collector
-        self.auditor = Auditor(str(config.rootpath), config.getoption("--lastbit-audit-time"))
+        if not (seconds := config.getoption("--lastbit-audit-time")) > 0:
+            raise pytest.UsageError(f"--lastbit-audit-time is {seconds:g}; it must be a number of seconds above zero")
+        self.auditor = Auditor(str(config.rootpath), seconds)
         self.is_enforced = config.getoption("--lastbit-audit") == "enforce"
         self.pending: list[dict[str, Any]] = []
         self.summary = ""
@@ -39,6 +41,9 @@ class Audit:
     # Innermost, so that what other plugins set up for a test still holds when its kernels are called again.
     @pytest.hookimpl(hookwrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, Any, None]:
+        if item.get_closest_marker("lastbit_no_audit") is not None:
+            yield
+            return
         test = inspect.unwrap(getattr(item, "function", len))
         code = getattr(test, "__code__", None)
         watcher = Watcher(Site(code.co_filename, code.co_firstlineno) if code else Site(str(item.path), 0))
@@ -78,7 +83,8 @@ class Audit:
         if not (collector := self.collector).records:
             collector.failures = []
         yield
-        if hasattr(self.config, "workerinput") or not collector.has_started:
+        is_refused = collector.folder is None and self.config.getoption("--lastbit-report")
+        if hasattr(self.config, "workerinput") or not collector.has_started or is_refused:
             return
         checks, is_verbose = collector.page if collector.records else None, self.config.getoption("verbose") > 0
         self.summary, pages = _native.report_audit(self.lines, collector.folder, checks, is_verbose)

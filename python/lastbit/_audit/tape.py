@@ -178,6 +178,8 @@ class Tape:
         # The calls that make assertions, and the numbers that assertions compare. Reading these steers nothing.
         self.helpers: set[Call] = set()
         self.measured: set[Value] = set()
+        # What a call returned as it got it.
+        self.passed_through: set[Value] = set()
         self.kept: list[Value] = []
         self.kept_bytes = 0
         # Of Triton kernels.
@@ -243,6 +245,12 @@ class Tape:
         elif value.content is None or not same_bytes(value.content, bytes_in(storage)):
             value = self.fill(tensor, view, None, "unseen")
         return Ref(value, view, tensor.requires_grad)
+
+    def is_one_result(self, a: Ref, b: Ref) -> bool:
+        """Whether both are the memory that a kernel or a backward pass wrote, and that no call only passed on."""
+        value = a.value
+        is_result = bool(value.calls) or (value.step is not None and (value.step.is_opaque or value.step.backward))
+        return a == b and is_result and value not in self.passed_through
 
     def keep_if_alive(self, ref: Ref) -> None:
         if ref.value.content is None and self.current.get(ref.view.storage) is ref.value:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +16,12 @@ from lastbit._audit.criteria import Helper, Known
 FLAKY = 0.01
 # A change that float64 shows with many digits, and that no tolerance is below.
 SLIGHT = 1e-9
+# One run with fewer elements is too small a sample.
+FEW = 256
+
+# The elements to go by, for an `atol` and an `rtol`.
+Evidence = Callable[[float, float], _native.Comparison]
+OtherRuns = Callable[[], Sequence[tuple[torch.Tensor, ...]]]
 
 
 @dataclass
@@ -50,18 +56,18 @@ def is_vacuous(criterion: Known | Helper) -> bool:
     return bool(expected.ne(0).any() and criterion.passes(torch.zeros_like(expected)))
 
 
-def of_elements(comparison: _native.Comparison, atol: float, rtol: float) -> Worth:
-    return Worth(scale_passed=comparison.scale_passed(atol, rtol), failure_chance=comparison.failure_chance(atol, rtol))
+def of_elements(own: _native.Comparison, pooled: _native.Comparison, atol: float, rtol: float) -> Worth:
+    return Worth(scale_passed=own.scale_passed(atol, rtol), failure_chance=pooled.failure_chance(atol, rtol))
 
 
-def of_known(known: Known, comparison: _native.Comparison) -> Worth:
+def of_known(known: Known, comparison: _native.Comparison, evidence: Evidence) -> Worth:
     atol, rtol, has_tolerance = known.closeness
-    worth = of_elements(comparison, atol, rtol)
+    worth = of_elements(comparison, pooled := evidence(atol, rtol), atol, rtol)
     if has_tolerance:
         worth.tolerance = text_of(both(atol, rtol))
         # A test that asks for equal bits, and gets them, means that.
         if atol or rtol or (worth.failure_chance or 0) >= FLAKY:
-            worth.limits = both(*comparison.tightest(True))
+            worth.limits = both(*pooled.tightest(True))
     return worth
 
 
@@ -126,43 +132,68 @@ def limit_of(helper: Helper, order: str, value: float) -> list[Limit]:
     return [Limit(f"{name}=" if name else f"{order} ", float(f"{value:.10g}"), order.startswith(">"))]
 
 
-def of_helper(helper: Helper, comparison: _native.Comparison, right: torch.Tensor) -> Worth:
-    if not helper.is_complete:
+def limit_for_all(helper: Helper, roughest: torch.Tensor, side: int, order: str) -> list[Limit]:
+    """For a measure of all elements together. In a mean the errors cancel, but only as far as chance lets them."""
+    bias = 3 * (roughest - helper.expected).nan_to_num(0).norm() / roughest.numel()
+    responses = [helper.perfect, helper.read(roughest), helper.read(helper.expected + bias)]
+    perfect, *others = (float(own.sides[side]) if own.sides else math.nan for own in responses)
+    worst = min(others) if order.startswith(">") else max(others)
+    return limit_of(helper, order, outward(worst, perfect)) if math.isfinite(worst) else []
+
+
+def of_helper(helper: Helper, comparison: _native.Comparison, evidence: Evidence, right: torch.Tensor) -> Worth:
+    if not (helper.is_complete and helper.is_two_sided):
         return Worth(scale_passed=largest_scale(helper))
     limit, expected = helper.limit(), helper.expected
     if (terms := elementwise(helper)) is None:
         is_flaky = helper.passes(expected + comparison.spread() * (right - expected)) is False
         worth = Worth(scale_passed=largest_scale(helper), failure_chance=FLAKY if is_flaky else 0.0)
     else:
-        (atol, rtol), worth = terms, of_elements(comparison, *terms)
+        (atol, rtol), worth = terms, of_elements(comparison, pooled := evidence(*terms), *terms)
         if not (atol or rtol):
             return worth
         if limit is None:
-            worth.tolerance = text_of(both(atol, rtol, bool(rtol)))
-            worth.limits = both(*comparison.tightest(bool(rtol)), bool(rtol))
+            # One element does not show how its tolerance is split between the two terms.
+            is_split = expected.numel() > 1
+            worth.tolerance = text_of(both(atol, rtol, bool(rtol))) if is_split else None
+            worth.limits = both(*pooled.tightest(bool(rtol) or not is_split), bool(rtol) or not is_split)
         else:
             # The limit is a factor on both terms.
-            suggested = outward(limit[2] * comparison.factor_on(atol, rtol), 0)
+            suggested = outward(limit[2] * pooled.factor_on(atol, rtol), 0)
             worth.limits = limit_of(helper, limit[1], suggested) if math.isfinite(suggested) else ()
     if limit is not None:
         side, order, now = limit
         worth.tolerance = text_of(limit_of(helper, order, now))
         if terms is None:
-            sides, perfect = helper.read(from_native(comparison.roughest(), "cpu")).sides, helper.perfect.sides
-            if sides is not None and perfect is not None and sides[side].isfinite():
-                worth.limits = limit_of(helper, order, outward(float(sides[side]), float(perfect[side])))
+            worth.limits = limit_for_all(helper, from_native(comparison.roughest(), "cpu"), side, order)
     return worth
 
 
 def worth_of(
-    criterion: Known | Helper, expected: torch.Tensor, got: torch.Tensor, truth: _native.Tensor | None, is_right: bool
+    criterion: Known | Helper,
+    expected: torch.Tensor,
+    got: torch.Tensor,
+    truth: _native.Tensor | None,
+    other_runs: OtherRuns | None,
 ) -> Worth:
-    """For float results. Without a truth, nothing is known of right kernels."""
+    """For float results. Without a truth, nothing is known of right kernels. Only a right one has `other_runs`."""
     own = to_native(expected)
-    right = own if truth is None else to_native(got) if is_right else truth.cast(to_native(got).dtype)
-    comparison = _native.Comparison(own, right, own if truth is None else truth)
+    right = own if truth is None else to_native(got) if other_runs else truth.cast(to_native(got).dtype)
+    comparison = _native.Comparison(own, right, own if truth is None else truth, 1)
+
+    def evidence(atol: float, rtol: float) -> _native.Comparison:
+        """One run says little if it has few elements, or if it passes a tolerance that is tighter than it should be."""
+        is_clear = expected.numel() >= FEW and comparison.factor_on(atol, rtol) <= 1
+        if other_runs is None or truth is None or is_clear or not (atol or rtol):
+            return comparison
+        if comparison.failure_chance(atol, rtol) > 10 * FLAKY and expected.numel() >= FEW:
+            return comparison
+        runs = [(expected.cpu(), got.cpu(), from_native(truth, "cpu")), *other_runs()]
+        a, b, c = (to_native(torch.stack(column)) for column in zip(*runs, strict=True))
+        return _native.Comparison(a, b, c, len(runs))
+
     if isinstance(criterion, Known):
-        worth = of_known(criterion, comparison)
+        worth = of_known(criterion, comparison, evidence)
     else:
-        worth = of_helper(criterion, comparison, from_native(right.cast("float64"), "cpu"))
+        worth = of_helper(criterion, comparison, evidence, from_native(right.cast("float64"), "cpu"))
     return Worth(worth.tolerance, scale_passed=worth.scale_passed) if truth is None else worth

@@ -5,7 +5,7 @@ use lastbit_core::{DType, Format, Result, Tensor, ensure};
 /// A suggested tolerance is this many times the largest difference that was seen, since other seeds give larger ones.
 const HEADROOM: f64 = 1.5;
 /// With fewer elements the largest difference says little of the next seed's, so the headroom is doubled.
-const FEW: usize = 64;
+const FEW: usize = 1024;
 /// In float32 steps, how far right kernels that add in another order, or have another `exp`, may differ.
 const INNER_STEPS: f64 = 8.0;
 /// A suggested tolerance fails right kernels on fewer seeds than this.
@@ -47,12 +47,15 @@ pub struct Comparison {
     rounds: bool,
     /// The mean size of an element.
     typical: f64,
+    /// How many runs of the test the elements come from.
+    pub(super) runs: usize,
     expected: Tensor,
 }
 
 impl Comparison {
-    /// `right` is the result of a right kernel: the one under test if it passed, or else the rounded truth.
-    pub fn new(expected: &Tensor, right: &Tensor, truth: &Tensor) -> Result<Self> {
+    /// `right` is the result of a right kernel: the one under test if it passed, or else the rounded truth. The
+    /// tensors may hold the results of several `runs`, on other seeds.
+    pub fn new(expected: &Tensor, right: &Tensor, truth: &Tensor, runs: usize) -> Result<Self> {
         let shapes = [expected, right, truth].map(Tensor::shape);
         ensure!(shapes.iter().all(|shape| *shape == shapes[0]), "the tensors have different shapes: {shapes:?}");
         let (own, other) = (right.dtype().format(), expected.dtype().format());
@@ -73,7 +76,7 @@ impl Comparison {
         let rounds = elements.iter().any(|own| own.rounds || own.worst > 0.0);
         let typical = elements.iter().map(|own| own.expected.abs()).sum::<f64>() / elements.len() as f64;
         let (format, is_shared) = (own.min(other), own == other);
-        Ok(Self { elements, format, is_shared, rounds, typical, expected: expected.clone() })
+        Ok(Self { elements, format, is_shared, rounds, typical, runs, expected: expected.clone() })
     }
 
     /// How far the last rounding alone can part the two tensors, at a value.
@@ -87,7 +90,7 @@ impl Comparison {
     }
 
     fn largest(&self) -> f64 {
-        self.elements.iter().map(|own| own.expected.abs()).fold(f64::MIN_POSITIVE, f64::max)
+        self.elements.iter().map(|own| own.expected.abs()).fold(0.0, f64::max)
     }
 
     /// The tightest tolerance that right kernels meet, of two digits. A test may have no relative term.

@@ -16,7 +16,7 @@ impl Comparison {
         let failed = self.elements.iter().filter(|own| own.difference > tolerance.at(own.expected)).count();
         let estimates = [self.by_last_rounding(tolerance), self.near_zero(tolerance), self.in_the_tail(tolerance)];
         let expected: f64 = estimates.into_iter().filter(|count| *count < REFUTED).sum();
-        -(-expected.max(failed as f64)).exp_m1()
+        -(-expected.max(failed as f64) / self.runs as f64).exp_m1()
     }
 
     /// The dtype's steps are wider than the tolerance.

@@ -62,7 +62,7 @@ fn site(site: &Site) -> String {
     let advice: String = site.advice.iter().filter(|(_, advice)| advice.cases > 1).map(entry).collect();
     format!(
         "<pre><span class=\"muted\">{}:{}</span>  {}</pre>\n{advice}<div class=\"scroll\"><table>\
-         <tr><th>Case<th>What was found<th>Right kernels meet\n{rows}</table></div>{rest}\n",
+         <tr><th>Verdict and case<th>What was found<th>Right kernels meet\n{rows}</table></div>{rest}\n",
         text(&worst.file),
         worst.line,
         text(&worst.code)

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
+use std::ops::Range;
 use std::path::Path;
 
 use indexmap::IndexMap;
@@ -35,6 +36,7 @@ pub struct Assertion {
     pub verdict: Verdict,
     pub flags: Vec<Flag>,
     pub reason: String,
+    pub kernel: Option<String>,
     pub details: Vec<String>,
     pub held: bool,
     pub one_run: Option<String>,
@@ -82,6 +84,7 @@ impl Advice {
 
 /// From worst to best.
 pub const LABELS: [&str; 7] = ["wrong", "lossy", "vacuous", "flaky", "undecided", "rounded", "sound"];
+const FLAGS: Range<usize> = 2..4;
 /// The labels before this one need a look.
 pub const FINE: usize = 4;
 
@@ -99,7 +102,8 @@ impl Assertion {
             Verdict::Rounded => 5,
             Verdict::Sound => 6,
         };
-        let mut labels: Vec<usize> = self.flags.iter().map(|&flag| 2 + flag as usize).chain([verdict]).collect();
+        let mut labels: Vec<usize> =
+            self.flags.iter().map(|&flag| FLAGS.start + flag as usize).chain([verdict]).collect();
         labels.sort_unstable();
         labels
     }
@@ -121,13 +125,15 @@ impl Assertion {
         if !self.held {
             remarks.push("the assertion failed in this run".into());
         }
+        let accused = self.kernel.as_ref().filter(|_| self.verdict >= Verdict::Lossy);
+        remarks.extend(accused.map(|kernel| format!("the kernel is {kernel}")));
         if self.flags.contains(&Flag::Vacuous) {
             remarks.push("zeros would pass".into());
-        } else if let Some(passed) = self.scale_passed.filter(|passed| *passed > 0.0) {
+        } else if let Some(passed) = self.scale_passed.filter(|passed| *passed > 0.0 && self.held) {
             let own = self.resolution.filter(|own| (f64::MIN_POSITIVE..passed).contains(own));
             let own = own.map(|own| format!("; lastbit would see {}", share(own))).unwrap_or_default();
             remarks.push(match passed >= 1.0 {
-                true => format!("passes an error of 100% in the scale{own}"),
+                true => format!("passes an error of 100% or more in the scale{own}"),
                 false => format!("passes an error of {} in the scale{own}", share(passed)),
             });
         }
@@ -156,7 +162,12 @@ impl Counts {
     }
 
     pub fn text(&self) -> String {
-        self.each().map(|(label, count)| format!("{count} {label}")).collect::<Vec<_>>().join(", ")
+        let list = |are_flags: bool| {
+            let own = self.each().filter(|(label, _)| LABELS[FLAGS].contains(label) == are_flags);
+            own.map(|(label, count)| format!("{count} {label}")).collect::<Vec<_>>().join(", ")
+        };
+        let flags = list(true);
+        if flags.is_empty() { list(false) } else { format!("{}; of these, {flags}", list(false)) }
     }
 }
 

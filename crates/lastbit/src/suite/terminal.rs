@@ -18,7 +18,8 @@ fn site_lines(site: &Site) -> Vec<String> {
         1 => worst.case().into(),
         total => format!("in {alike} of {total} cases, such as {}", worst.case()),
     };
-    let mut lines = vec![format!("  line {}: {} {}", worst.line, labels.join(", "), cases).trim_end().to_string()];
+    let runs = if worst.one_run.is_some() && worst.verdict != Verdict::Undecided { " (one run)" } else { "" };
+    let mut lines = vec![format!("  line {}: {}{runs} {cases}", worst.line, labels.join(", ")).trim_end().to_string()];
     let reason = (worst.verdict > Verdict::Rounded || !worst.held).then(|| worst.reason.clone());
     let advice = worst.tolerance.as_ref().and_then(|now| {
         let advice = site.advice.get(now)?;
