@@ -251,7 +251,7 @@ def test_with_check():
 
 
 def test_together_with_emulation_and_with_checks(tmp_path, monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     (tmp_path / "test_triton.py").write_text(TRITON_SUITE)
     run = run_pytest(tmp_path, "--lastbit-audit", "--lastbit-emulate", "h100", "--lastbit-report", "out")
     assert run.returncode == 0, run.stdout

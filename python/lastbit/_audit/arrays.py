@@ -28,7 +28,7 @@ def ref_of(thing: Any, tape: Tape) -> Ref | None:
     if isinstance(base, torch.Tensor) and base.element_size() == thing.itemsize and min(thing.strides, default=0) >= 0:
         offset = base.storage_offset() + (thing.ctypes.data - base.data_ptr()) // thing.itemsize
         return tape.keep(base.as_strided(thing.shape, [stride // thing.itemsize for stride in thing.strides], offset))
-    read = (ref for _, ref in tape.reads[: -MOST_SEARCHED - 1 : -1] if ref.view.shape == thing.shape != ())
+    read = (ref for _, ref, _ in tape.reads[: -MOST_SEARCHED - 1 : -1] if ref.view.shape == thing.shape != ())
     for ref in read:
         tape.keep_if_alive(ref)
         if thing.dtype.kind == "f" and np.array_equal(tensor_of(ref).cpu().double().numpy(), thing, equal_nan=True):

@@ -165,7 +165,7 @@ class Watcher:
             if isinstance(result, bool) and len(args) == 1 and role is not Role.NONE and not self.in_kernel:
                 self.note_condition(self.condition_on(ref, result, role, frame))
             if not (isinstance(result, bool) and asserts_at(frame)):
-                self.recorder.tape.reads.append((len(self.recorder.tape.steps), ref))
+                self.recorder.tape.reads.append((len(self.recorder.tape.steps), ref, self.recorder.open))
 
     def note_escape(self, tensor: torch.Tensor) -> None:
         """Its values leave PyTorch."""
@@ -173,7 +173,7 @@ class Watcher:
             with self.recorder.noting():
                 tape = self.recorder.tape
                 if tensor.untyped_storage()._cdata in tape.current:
-                    tape.reads.append((len(tape.steps), tape.ref(tensor)))
+                    tape.reads.append((len(tape.steps), tape.ref(tensor), self.recorder.open))
 
     def follow(self, tensor: torch.Tensor, number: Any, frame: FrameType | None) -> Any:
         """What `tensor.item()` returns: a reading, if the number may be on its way to an assertion."""

@@ -74,13 +74,18 @@ def varied_inputs(sides: Sides, tape: Tape) -> set[Value]:
 def reads_by(side: Program, sides: Sides, inputs: Collection[Value], tape: Tape) -> list[Ref]:
     """What Python read of the inputs before a side's last step, and may have used in that side as a constant."""
     is_kernel, end = side is sides.kernel, max((step.time for step in side.steps), default=0)
-    # A call that is made again reads again, and what the other side reads is its own affair.
-    calls = (
-        [*(own for own in side.steps if isinstance(own, Call)), *sides.references_calls] if is_kernel else sides.calls
-    )
-    spans = [range(call.time + 1, (call.end or 0) + 1) for call in (*calls, *tape.helpers)]
-    reads = [ref for time, ref in tape.reads if time <= end and not any(time in span for span in spans)]
-    reads = [ref for ref in reads if ref.value not in tape.measured]
+    around = {call for step in side.steps for call in step.around()}
+
+    def stays_inside(call: Call) -> bool:
+        """What a helper or another call with tensor results reads steers nothing. A repeated call reads again."""
+        return call in tape.helpers or (call not in around and bool(call.results or call.writes))
+
+    reads = [
+        ref
+        for time, ref, call in tape.reads
+        if time <= end and ref.value not in tape.measured
+        if call is None or not any(map(stays_inside, (call, *call.around())))
+    ]
     if not reads:
         return []
     following, others = set(inputs), set() if is_kernel else set(sides.kernel.steps)

@@ -214,7 +214,7 @@ class Recorder(TorchDispatchMode):
             step.results.append(Ref(tape.fill(tensor, view, maker, source), view) if is_new else None)
         if kind.reads_values:
             # The shape of its result follows its values.
-            tape.reads += [(step.time, ref) for ref in step.results if ref is not None]
+            tape.reads += [(step.time, ref, self.open) for ref in step.results if ref is not None]
 
     def is_plain_copy(self, step: Step, result: torch.Tensor) -> bool:
         """If so, the result's storage gets the value of its source."""

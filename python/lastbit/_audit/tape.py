@@ -173,8 +173,8 @@ class Tape:
         # By address. A weak reference to each storage keeps its address from being used again.
         self.current: dict[int, Value] = {}
         self.storages: dict[int, StorageWeakRef] = {}
-        # What Python read, and when.
-        self.reads: list[tuple[int, Ref]] = []
+        # When Python read a tensor, and in which call.
+        self.reads: list[tuple[int, Ref, Call | None]] = []
         # The calls that make assertions, and the numbers that assertions compare. Reading these steers nothing.
         self.helpers: set[Call] = set()
         self.measured: set[Value] = set()
