@@ -235,6 +235,10 @@ def test_no_ancestry():
     assert_close(via_numpy(torch.tensor([0.0, 1.0]), np.exp), torch.tensor([1.0, math.e]))
 
 
+def test_reference_in_numpy(x):
+    np.testing.assert_allclose(via_numpy(x, np.tanh).numpy(), np.tanh(x.numpy()))
+
+
 def test_two_kernels(x):
     assert_close(via_numpy(x, np.tanh), unseen(torch.tanh)(x))
 

@@ -125,6 +125,7 @@ def test_verdicts_and_flags(line, name, verdict, flags, is_rerun):
         ("reference_reads_a_number", "read into Python"),
         ("noise_of_its_own", "random values"),
         ("shifted_input", "the test computes"),
+        ("reference_in_numpy", "not computed by PyTorch"),
         ("too_large", "too large"),
     ],
 )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lastbit._audit.measures import peeled
+from lastbit._audit.measures import Pair, peeled
 from lastbit._audit.replay import tensor_of
 from lastbit._audit.tape import Ref, Step, Tape, has_memory
 
@@ -17,23 +17,35 @@ from lastbit._audit.tape import Ref, Step, Tape, has_memory
 MOST_SEARCHED = 4
 
 
-def ref_of(thing: Any, tape: Tape) -> Ref | None:
-    """For a tensor, a view of `Tensor.numpy()`, or a copy of that in any dtype."""
-    if isinstance(thing, torch.Tensor):
+def viewed(thing: Any, tape: Tape) -> Ref | None:
+    """For a tensor, or a view of `Tensor.numpy()`."""
+    if isinstance(base := thing, torch.Tensor):
         return tape.keep(thing) if has_memory(thing) else None
-    if not isinstance(base := thing, np.ndarray):
-        return None
     while isinstance(base, np.ndarray):
         base = base.base
-    if isinstance(base, torch.Tensor) and base.element_size() == thing.itemsize and min(thing.strides, default=0) >= 0:
-        offset = base.storage_offset() + (thing.ctypes.data - base.data_ptr()) // thing.itemsize
-        return tape.keep(base.as_strided(thing.shape, [stride // thing.itemsize for stride in thing.strides], offset))
-    read = (ref for _, ref, _ in tape.reads[: -MOST_SEARCHED - 1 : -1] if ref.view.shape == thing.shape != ())
-    for ref in read:
-        tape.keep_if_alive(ref)
-        if thing.dtype.kind == "f" and np.array_equal(tensor_of(ref).cpu().double().numpy(), thing, equal_nan=True):
-            return ref
+    if not isinstance(base, torch.Tensor) or base.element_size() != thing.itemsize or min(thing.strides, default=0) < 0:
+        return None
+    offset = base.storage_offset() + (thing.ctypes.data - base.data_ptr()) // thing.itemsize
+    return tape.keep(base.as_strided(thing.shape, [stride // thing.itemsize for stride in thing.strides], offset))
+
+
+def copied(thing: Any, tape: Tape, other: Ref | None) -> Ref | None:
+    """For a copy of `Tensor.numpy()` in any float dtype. It may equal the `other` side without being its copy."""
+    if not isinstance(thing, np.ndarray) or thing.dtype.kind != "f" or not thing.ndim:
+        return None
+    for _, ref, _ in tape.reads[: -MOST_SEARCHED - 1 : -1]:
+        if ref.view.shape == thing.shape and (other is None or peeled(ref).value is not peeled(other).value):
+            tape.keep_if_alive(ref)
+            if np.array_equal(tensor_of(ref).cpu().double().numpy(), thing, equal_nan=True):
+                return ref
     return None
+
+
+def refs_of(first: Any, second: Any, tape: Tape) -> Pair | None:
+    a, b = viewed(first, tape), viewed(second, tape)
+    b = b or copied(second, tape, a)
+    a = a or copied(first, tape, b)
+    return None if a is None or b is None else (a, b)
 
 
 class Remeasuring:
@@ -61,8 +73,10 @@ def measure_of(function: Callable[..., Any], arguments: Any, result: Any, tape: 
     places = [place for place, x in enumerate(args) if isinstance(x, (torch.Tensor, np.ndarray))]
     if len(places) != 2 or not (result is None or isinstance(result, (numbers.Real, np.bool_))):
         return None
-    first, second = (ref_of(args[place], tape) for place in places)
-    if first is None or second is None or first.view.shape != second.view.shape or peeled(first) == peeled(second):
+    if (pair := refs_of(args[places[0]], args[places[1]], tape)) is None:
+        return None
+    first, second = pair
+    if first.view.shape != second.view.shape or peeled(first) == peeled(second):
         return None
     # A kernel that writes to one of them is no helper.
     if any(ref.value.calls and ref.value.calls[-1].op == function for ref in (first, second)):

@@ -133,10 +133,9 @@ class Watcher:
             return
         obstacle, self.noticed = recorder.obstacle, self.noticed + 1
         with recorder.noting():
-            a, b = (None if obstacle else arrays.ref_of(x, recorder.tape) for x in (first, second))
-            if a is not None and b is not None:
-                self.keep(pair := (peeled(a), peeled(b)))
-                if a.count:
+            if obstacle is None and (refs := arrays.refs_of(first, second, recorder.tape)) is not None:
+                self.keep(pair := (peeled(refs[0]), peeled(refs[1])))
+                if refs[0].count:
                     self.add(Assertion(self.site(pair), pair, closeness, held))
                 return
             if all(isinstance(x, torch.Tensor) for x in (first, second)):

@@ -140,7 +140,6 @@ class Auditor:
         except limits.OutOfTime:
             line.verdict = Verdict.undecided(f"the test is too large: its reference took over {self.time_limit:g} s")
         except Exception as error:
-
             fault, own = f"lastbit could not follow it: {type(error).__name__}: {error}"[:500], line.verdict
             line.verdict = dataclasses.replace(own, details=[*own.details, fault]) if own else Verdict.undecided(fault)
 
@@ -182,7 +181,8 @@ class Auditor:
     def verdict(self, case: Case, line: Line) -> Verdict:
         """Of a test's cases that are alike, the first gets the whole method. So does any that does not pass without."""
         dtypes, ops = (x.dtype for x in case.inputs.values()), (step.op for step in case.sides.reference.steps)
-        kind = line.site, frozenset(dtypes), frozenset(ops), frozenset(map(settings_of, case.sides.calls))
+        calls = (*case.sides.calls, *case.sides.references_calls)
+        kind = line.site, frozenset(dtypes), frozenset(ops), frozenset(map(settings_of, calls))
         why = self.passed.get(kind) or ("it is large" if case.elements > MOST_PROBED else None)
         if why is not None and case.obstacle is None and (once := case.once(why)).passes:
             return once
