@@ -11,7 +11,7 @@ from lastbit._call import limits
 
 MOST_RUNS = 32
 # Of all runs together, inputs included.
-MOST_ELEMENTS = 1 << 21
+MOST_ELEMENTS = 1 << 20
 
 
 def other_runs(case: Case) -> list[tuple[torch.Tensor, ...]]:

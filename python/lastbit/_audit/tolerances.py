@@ -18,6 +18,8 @@ FLAKY = 0.01
 SLIGHT = 1e-9
 # One run with fewer elements is too small a sample.
 FEW = 256
+# Unless its errors are this small a share of `atol`.
+AMPLE = 0.1
 
 # The elements to go by, for an `atol` and an `rtol`.
 Evidence = Callable[[float, float], _native.Comparison]
@@ -183,10 +185,13 @@ def worth_of(
 
     def evidence(atol: float, rtol: float) -> _native.Comparison:
         """One run says little if it has few elements, or if it passes a tolerance that is tighter than it should be."""
-        is_clear = expected.numel() >= FEW and comparison.factor_on(atol, rtol) <= 1
-        if other_runs is None or truth is None or is_clear or not (atol or rtol):
+        if other_runs is None or truth is None or not (atol or rtol):
             return comparison
-        if comparison.failure_chance(atol, rtol) > 10 * FLAKY and expected.numel() >= FEW:
+        if expected.numel() < FEW:
+            is_clear = atol > 0 and comparison.factor_on(atol, 0) <= AMPLE
+        else:
+            is_clear = comparison.factor_on(atol, rtol) <= 1 or comparison.failure_chance(atol, rtol) > 10 * FLAKY
+        if is_clear:
             return comparison
         runs = [(expected.cpu(), got.cpu(), from_native(truth, "cpu")), *other_runs()]
         a, b, c = (to_native(torch.stack(column)) for column in zip(*runs, strict=True))
