@@ -87,6 +87,8 @@ def finish(recorder: Recorder, call: Call, given: Given, result: Any) -> None:
     call.writes = [(a, b.value) for a, b in left if b.value is not a.value and b.view.storage == a.view.storage]
     written = {value for _, value in call.writes}
     made: set[Value] = set(written)
+    if result is not None and call not in tape.helpers:
+        tape.passed_through.update(ref.value for _, ref in given)
     for tensor in (x for x in tree_leaves(result) if isinstance(x, torch.Tensor)):
         if call.is_function and isinstance(tensor.grad_fn, BackwardCFunction):
             recorder.forwards[tensor.grad_fn] = call
@@ -97,8 +99,6 @@ def finish(recorder: Recorder, call: Call, given: Given, result: Any) -> None:
             ref = tape.keep(tensor)
             if ref.value not in written and (ref.value in made or ref.value.time > call.time or not is_known):
                 made.add((own := ref).value)
-            elif ref.value not in written:
-                tape.passed_through.add(ref.value)
         call.results.append(own)
     for value in made:
         value.calls += (call,)

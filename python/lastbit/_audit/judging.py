@@ -120,7 +120,9 @@ class Case:
             return self.once(f"called again, it raises {type(error).__name__}: {cause}")
         if not agrees(*(from_native(x, "cpu") for x in (first.outputs[0], to_native(self.got).parts()))):
             return self.once("called again, it gives another result")
-        record, message = judged(problem, first._replace(layout=None), runner, check_dtype=False)
+        # The search for a Triton kernel's faulty line takes seconds for each assertion.
+        first = first._replace(layout=None, inspector=first.inspector and replace(first.inspector, names_lines=False))
+        record, message = judged(problem, first, runner, check_dtype=False)
         held = [name for name, leaf in zip(self.inputs, self.leaves, strict=True) if leaf not in self.varied]
         held = [name for name in held if self.inputs[name].is_floating_point()]
         verdict = Verdict(record, details_of(message))

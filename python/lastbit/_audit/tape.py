@@ -178,7 +178,7 @@ class Tape:
         # The calls that make assertions, and the numbers that assertions compare. Reading these steers nothing.
         self.helpers: set[Call] = set()
         self.measured: set[Value] = set()
-        # What a call returned as it got it.
+        # What a call got, and so may have returned as it was.
         self.passed_through: set[Value] = set()
         self.kept: list[Value] = []
         self.kept_bytes = 0
@@ -247,7 +247,7 @@ class Tape:
         return Ref(value, view, tensor.requires_grad)
 
     def is_one_result(self, a: Ref, b: Ref) -> bool:
-        """Whether both are the memory that a kernel or a backward pass wrote, and that no call only passed on."""
+        """Whether both are the memory that a kernel or a backward pass wrote, and that no call has passed on."""
         value = a.value
         is_result = bool(value.calls) or (value.step is not None and (value.step.is_opaque or value.step.backward))
         return a == b and is_result and value not in self.passed_through

@@ -14,6 +14,8 @@ const REFUTED: f64 = 7.0;
 impl Comparison {
     pub fn failure_chance(&self, tolerance: Tolerance) -> f64 {
         let failed = self.elements.iter().filter(|own| own.difference > tolerance.at(own.expected)).count();
+        // Among several runs, a single failure may be a rare one.
+        let failed = failed.saturating_sub(usize::from(self.runs > 1));
         let estimates = [self.by_last_rounding(tolerance), self.near_zero(tolerance), self.in_the_tail(tolerance)];
         let expected: f64 = estimates.into_iter().filter(|count| *count < REFUTED).sum();
         -(-expected.max(failed as f64) / self.runs as f64).exp_m1()
