@@ -18,12 +18,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 MANY_TESTS = """
-import pytest, torch
+import numpy, pytest, torch
+
+def kernel(x):
+    e = numpy.exp(x.numpy())
+    return torch.from_numpy(e / e.sum(-1, keepdims=True))
 
 @pytest.mark.parametrize("nth", range({count}))
 def test_softmax(nth):
     x = torch.randn(32 + nth % 40, 512 + nth // 40)
-    torch.testing.assert_close(torch.from_numpy(x.softmax(-1).numpy().copy()), x.exp() / x.exp().sum(-1, keepdim=True))
+    torch.testing.assert_close(kernel(x), x.softmax(-1))
 """
 
 

@@ -262,6 +262,27 @@ def test_together_with_emulation_and_with_checks(tmp_path, monkeypatch):
     assert "lastbit audit" in (tmp_path / "out/report.html").read_text()
 
 
+NO_LEAK = """
+import gc, pytest, torch
+
+@pytest.mark.parametrize("rows", [1, 2, 3])
+def test_exp(rows):
+    x = torch.randn(rows, 977)
+    torch.testing.assert_close(torch.exp2(x * 1.4426950408889634), x.exp())
+
+def test_nothing_is_kept():
+    gc.collect()
+    assert not [x.shape for x in gc.get_objects() if type(x) is torch.Tensor and x.numel() % 977 == 0 < x.numel()]
+"""
+
+
+def test_no_tensor_outlives_its_test(tmp_path):
+    (tmp_path / "test_leak.py").write_text(NO_LEAK)
+    run = run_pytest(tmp_path, "--lastbit-audit")
+    assert "3 sound" in run.stdout
+    assert run.returncode == 0, run.stdout
+
+
 def test_the_example_prints_what_the_docs_show(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     printed = run_pytest(tmp_path, "examples/audit", "--lastbit-audit").stdout

@@ -133,8 +133,8 @@ class Auditor:
     def complete(self, line: Line, assertion: Assertion, watcher: Watcher) -> None:
         """No fault of lastbit's own may end the tests."""
         try:
-            with raising_faults(), limits.limited(self.time_limit, None):
-                self.examine(line, assertion, watcher)
+            with raising_faults(), limits.limited(self.time_limit, None), contextlib.ExitStack() as undo:
+                self.examine(line, assertion, watcher, undo)
         except Undecided as reason:
             line.verdict = Verdict.undecided(str(reason))
         except limits.OutOfTime:
@@ -143,7 +143,7 @@ class Auditor:
             fault, own = f"lastbit could not follow it: {type(error).__name__}: {error}"[:500], line.verdict
             line.verdict = dataclasses.replace(own, details=[*own.details, fault]) if own else Verdict.undecided(fault)
 
-    def examine(self, line: Line, assertion: Assertion, watcher: Watcher) -> None:
+    def examine(self, line: Line, assertion: Assertion, watcher: Watcher, undo: contextlib.ExitStack) -> None:
         if assertion.pair is None:
             raise Undecided(assertion.obstacle)
         if not line.counts:
@@ -169,7 +169,7 @@ class Auditor:
             return
         line.is_vacuous, truth, other_runs = tolerances.is_vacuous(criterion), None, None
         if not isinstance(sides, str):
-            case = Case(sides, watcher.recorder.tape)
+            case = undo.enter_context(contextlib.closing(Case(sides, watcher.recorder.tape)))
             line.verdict = case.fair(self.verdict(case, line))
             line.kernel = kernel_of(sides, assertion)
             other_runs = functools.partial(seeds.other_runs, case) if line.verdict.passes else None

@@ -65,6 +65,10 @@ class Case:
         self.varied = inputs.varied_inputs(sides, tape)
         self.obstacle = inputs.obstacle_to_reruns(sides, self.varied, tape)
 
+    def close(self) -> None:
+        """Its problem points back at it from Rust, where Python's collector cannot look."""
+        vars(self).pop("posed", None)
+
     def given(self, tensors: dict[str, torch.Tensor]) -> tuple[dict[Value, torch.Tensor], dict[Any, Any]]:
         """The leaves of a run, and the dtypes that it has in place of the recorded ones."""
         leaves = {leaf: laid_out(x, leaf.cover) for leaf, x in zip(self.leaves, tensors.values(), strict=True)}
