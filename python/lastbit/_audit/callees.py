@@ -7,7 +7,7 @@ import math
 import sys
 from collections.abc import Callable
 from types import BuiltinFunctionType, FrameType, FunctionType, MethodType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -91,7 +91,7 @@ def as_recorded(watcher: Watcher, run: functools.partial[Any], frame: FrameType)
     is_python = type(inner) is FunctionType and not is_layer(function)
     if is_python and watcher.owns(inner.__code__.co_filename):
         with watcher.recorder.noting():
-            hooked = rewriting.hooked_copy(inner, on_call)
+            hooked = rewriting.hooked_copy(cast(FunctionType, inner), on_call)
             run = functools.partial(hooked if owner is None else MethodType(hooked, owner), *args, **kwargs)
     elif owner is not None and not is_layer(function):
         fields["obstacle"] = f"{type(owner).__name__}.{function.__name__} may change its object"

@@ -21,7 +21,7 @@ def other_runs(case: Case) -> list[tuple[torch.Tensor, ...]]:
     """
     drawn = [leaf in case.varied and is_alike_throughout(leaf) for leaf in case.leaves]
     count = min(MOST_RUNS, MOST_ELEMENTS // case.elements) if any(drawn) and case.can_repeat() else 0
-    generator, runs = torch.Generator().manual_seed(0), []
+    generator, runs = torch.Generator().manual_seed(0), list[tuple[torch.Tensor, ...]]()
 
     def again(x: torch.Tensor) -> torch.Tensor:
         places = torch.randint(x.numel(), x.shape, generator=generator, device="cpu")

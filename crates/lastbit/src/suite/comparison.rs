@@ -59,9 +59,9 @@ impl Comparison {
         let shapes = [expected, right, truth].map(Tensor::shape);
         ensure!(shapes.iter().all(|shape| *shape == shapes[0]), "the tensors have different shapes: {shapes:?}");
         let (own, other) = (right.dtype().format(), expected.dtype().format());
-        let rounded = truth.cast(right.dtype()).to_vec();
-        let values = expected.to_vec().into_iter().zip(right.to_vec()).zip(truth.to_vec().into_iter().zip(rounded));
-        let element = |(place, ((expected, right), (truth, rounded))): (usize, ((f64, f64), (f64, f64)))| {
+        let columns = [expected, right, truth, &truth.cast(right.dtype())].map(Tensor::to_vec);
+        let element = |place: usize| {
+            let [expected, right, truth, rounded] = columns.each_ref().map(|column| column[place]);
             let difference = (right - expected).abs();
             Element {
                 place,
@@ -71,8 +71,10 @@ impl Comparison {
                 rounds: rounded != truth,
             }
         };
-        let elements: Vec<Element> =
-            values.enumerate().map(element).filter(|own| own.difference.is_finite() && own.worst.is_finite()).collect();
+        let elements: Vec<Element> = (0..expected.count())
+            .map(element)
+            .filter(|own| own.difference.is_finite() && own.worst.is_finite())
+            .collect();
         let rounds = elements.iter().any(|own| own.rounds || own.worst > 0.0);
         let typical = elements.iter().map(|own| own.expected.abs()).sum::<f64>() / elements.len() as f64;
         let (format, is_shared) = (own.min(other), own == other);
