@@ -138,7 +138,7 @@ def test_a_bug_is_named_at_the_references_line(line):
     own = line("only_a_probe_shows_it")
     assert "1e-05 in place of 1e-06 (eps)" in own["reason"]
     source = (HERE / "ordinary_suite.py").read_text().splitlines()
-    assert "rsqrt" in source[int(own["details"][0].removeprefix("at test_suite.py:")) - 1]
+    assert "rsqrt" in source[int(re.match(r"at test_suite.py:(\d+)", own["details"][0])[1]) - 1]
     assert "assert_close" in source[own["line"] - 1]
 
 
