@@ -160,7 +160,8 @@ def test_asserted_in_numpy(x):
 
 
 def test_copied_arrays(x):
-    got, expected = fast_norm(x.half(), 1e-6), norm(x.half(), 1e-6)
+    x = x.half()
+    got, expected = fast_norm(x, 1e-6), norm(x, 1e-6)
     np.testing.assert_allclose(got.numpy().astype(np.float64), (expected * 1).numpy().astype(np.float64), 1e-2, 1e-3)
 
 
