@@ -7,12 +7,15 @@ mod ir;
 mod launch;
 mod memory;
 mod ops;
+mod pointers;
 mod program;
+mod schedule;
+mod types;
 mod value;
 
 pub use ir::{Kernel, Line};
-pub use launch::{Argument, Fill, Host, Launch, Report, Rounding};
-pub use memory::{Buffer, Fault, FaultKind};
+pub use launch::{Argument, Launch, Report, Rounding};
+pub use memory::{Buffer, Fault, FaultKind, Fill, Host};
 
 /// Why a kernel was not run to its end. Each message starts with the line, where there is one.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]

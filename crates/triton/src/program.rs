@@ -5,11 +5,12 @@ use std::rc::Rc;
 
 use lastbit_core::Format;
 
-use crate::ir::{Element, Instruction, Kernel, Op, Region, Type, unsigned};
+use crate::ir::{Instruction, Kernel, Op, Region};
 use crate::launch::{Launch, Report, Rounding};
 use crate::memory::{Clock, Memory, Place, loses_digits, program_name};
-use crate::ops::{self, Atomic, DotPrecision, IntOp, Pointwise, Signature, Window, movement};
-use crate::value::Value;
+use crate::ops::{self, Atomic, DotPrecision, IntOp, Pointwise, Signature, movement};
+use crate::types::{Element, Type, unsigned};
+use crate::value::{Value, Window};
 use crate::{Error, Result};
 
 /// What an instruction costs beside its lanes, counted in lanes.

@@ -5,7 +5,17 @@ use std::rc::Rc;
 
 use lastbit_core::{Format, vectorised};
 
-use crate::ops::Window;
+/// A block pointer or a tensor descriptor.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Window {
+    pub base: u64,
+    pub shape: Vec<i64>,
+    /// In elements.
+    pub strides: Vec<i64>,
+    pub offsets: Vec<i64>,
+    pub pads_nan: bool,
+    pub rounds_to_tf32: bool,
+}
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Value {

@@ -27,5 +27,5 @@ def emulate(gpu: str = DEFAULT_GPU) -> Iterator[None]:
         raise ImportError("emulation needs Triton {}.{} or later".format(*OLDEST_TRITON))
     cuda = importlib.import_module("lastbit._triton.cuda")
     poison = importlib.import_module("lastbit._adapters.torch_poison")
-    with patched(STATE, "gpu", gpu.lower()), launching_on_cpu(), cuda.pretending(), poison.poisoning():
+    with patched(STATE, "gpu", gpu.lower()), launching_on_cpu(is_asked_for=True), cuda.pretending(), poison.poisoning():
         yield

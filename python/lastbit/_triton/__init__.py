@@ -95,11 +95,11 @@ def launchers() -> set[str]:
     return sys.modules.keys() & {"triton", INDUCTOR}
 
 
-def launching_on_cpu() -> AbstractContextManager[None]:
+def launching_on_cpu(is_asked_for: bool = False) -> AbstractContextManager[None]:
     """Emulates the launches on CPU tensors, where it can. Those on a GPU's tensors go to the GPU."""
     if not can_emulate():
         return contextlib.nullcontext()
-    hooks: AbstractContextManager[None] = importlib.import_module("lastbit._triton.hooks").installed()
+    hooks: AbstractContextManager[None] = importlib.import_module("lastbit._triton.hooks").installed(is_asked_for)
     return hooks
 
 

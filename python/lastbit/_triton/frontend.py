@@ -9,7 +9,6 @@ import contextlib
 import functools
 import os
 import threading
-import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -138,15 +137,16 @@ class Frontend:
     """The kernels of one function for one GPU."""
 
     def __init__(self, function: JITFunction) -> None:
-        self.backend = backend_for(STATE.gpu)
+        # It is held, so that no other function gets its `id`.
+        self.function, self.backend = function, backend_for(STATE.gpu)
         self.bind = create_function_from_signature(function.signature, function.params, self.backend)
         self.kernels: dict[Hashable, Compiled] = {}
 
-    def compile(self, function: JITFunction, bound: Any, kinds: Any, keywords: dict[str, Any], edit: Edit) -> Compiled:
+    def compile(self, bound: Any, kinds: Any, keywords: dict[str, Any], edit: Edit) -> Compiled:
         # Checks for overflow would be dead code without `debug`.
         keywords = {"sanitize_overflow": bool(keywords["debug"]), **keywords}
-        options, signature, constants, attributes = function._pack_args(self.backend, keywords, bound, kinds, None)
-        source = ASTSource(function, signature, {path: compilable(x) for path, x in constants.items()}, attributes)
+        options, signature, constants, attributes = self.function._pack_args(self.backend, keywords, bound, kinds, None)
+        source = ASTSource(self.function, signature, {path: compilable(x) for path, x in constants.items()}, attributes)
         context, backend, seen = ir.context(), self.backend, dict[int, JITFunction]()
         ir.load_dialects(context)
         backend.load_dialects(context)
@@ -177,7 +177,6 @@ def kernel_for(
     function = compilable(function)
     if (place := (id(function), STATE.gpu)) not in FRONTENDS:
         FRONTENDS[place] = Frontend(function)
-        weakref.finalize(function, FRONTENDS.pop, place)
     frontend = FRONTENDS[place]
     keywords = {**keywords, "debug": keywords.get("debug", function.debug) or knobs.runtime.debug}
     bound, kinds, options = frontend.bind(*args, **keywords)
@@ -186,7 +185,7 @@ def kernel_for(
     used = [scope.get(name) for (name, _), (_, scope) in function.used_global_vals.items()]
     key = source, hashable([*used, *options.items()]), tuple((kind, constants_in(kind, x)) for kind, x in kinds)
     if edit:
-        kernel = frontend.compile(function, bound, kinds, keywords, edit)
+        kernel = frontend.compile(bound, kinds, keywords, edit)
     elif (kernel := frontend.kernels.get(key)) is None:  # type: ignore[assignment]
-        kernel = frontend.kernels[key] = frontend.compile(function, bound, kinds, keywords, ())
+        kernel = frontend.kernels[key] = frontend.compile(bound, kinds, keywords, ())
     return kernel, bound, [kind for kind, _ in kinds]

@@ -110,7 +110,11 @@ TRITONS, INDUCTORS = Patches(patch_triton), Patches(patch_inductor)
 
 
 @contextlib.contextmanager
-def installed() -> Iterator[None]:
+def installed(is_asked_for: bool) -> Iterator[None]:
+    """Where Triton has a backend for the CPU, that is the kernel under test, unless emulation is asked for."""
+    if "cpu" in backends and not is_asked_for:
+        yield
+        return
     config = sys.modules.get("torch._inductor.config")
     has_inductor = INDUCTOR in sys.modules or getattr(config, "cpu_backend", None) == "triton"
     with TRITONS, INDUCTORS if has_inductor else contextlib.nullcontext():

@@ -153,6 +153,11 @@ pub fn memory_allowed() -> usize {
     CURRENT.with_borrow(|current| current.0.limits.memory.unwrap_or(USUAL_MEMORY))
 }
 
+/// Unwinds if the current computation is cancelled, or past its time limit.
+pub fn stop_if_due() {
+    Supervisor::current().stop_if_due();
+}
+
 pub(crate) fn report_progress(change: impl FnOnce(&mut Progress)) {
     CURRENT.with_borrow(|current| change(&mut current.0.progress.lock().unwrap_or_else(PoisonError::into_inner)));
 }

@@ -10,9 +10,9 @@ mod signature;
 use std::sync::Arc;
 
 use lastbit_core::is_neutral;
-use lastbit_core::machine::supervisor::within_limits;
+use lastbit_core::machine::supervisor::{stop_if_due, within_limits};
 use lastbit_core::verdict::{Basis, Implementation, Judgement, Problem, Row, Verdict, kept};
-use lastbit_core::{DType, Executor, Result, Tensor, bail};
+use lastbit_core::{DType, Error, Executor, Result, Tensor, bail};
 
 use inside::{Fault, Inside, Inspected};
 pub use signature::{Role, Signature, Slot};
@@ -188,9 +188,13 @@ fn verdict(
     if let Some(inspector) = inspector {
         let constants = &signature.constants();
         let mut kernel = Inspected { problem: &mut problem, inside, inspector, left_out, constants, outputs: &outputs };
-        if let Err(limit) = within_limits(|| kernel.add_evidence(&mut judgement, &mut |problem| judge(problem, &casts)))
-        {
-            judgement.skipped.push(format!("the search inside the kernel: {limit}"));
+        let finished = within_limits(|| {
+            kernel.add_evidence(&mut judgement, &mut |problem| judge(problem, &casts));
+            stop_if_due();
+        });
+        // What was left undone might have shown a bug.
+        if let (Err(limit), true) = (finished, judgement.verdict() <= Verdict::Rounded) {
+            judgement = Judgement::stopped(&Error::Limit(format!("{limit} before its exact run was judged")));
         }
     }
     let basis = problem.basis.clone();

@@ -5,8 +5,9 @@ use rustc_hash::FxHashMap;
 use crate::ir::lines::Lines;
 use crate::ir::select::{self, Selected};
 use crate::ir::syntax::{Block, File, MOST_DEPTH, Operation};
-use crate::ir::{Element, Instruction, Kernel, Label, Op, Region, Slot, Type};
+use crate::ir::{Instruction, Kernel, Label, Op, Region, Slot};
 use crate::ops::{Comparison, IntOp, Pointwise};
+use crate::types::{Element, Type};
 use crate::{Error, Result};
 
 /// Inlining can double the code at each level of calls.

@@ -6,13 +6,12 @@ mod lines;
 mod passes;
 mod select;
 mod syntax;
-mod types;
 
 pub use lines::Line;
-pub use types::{Element, Type, signed, unsigned};
 
 use crate::Result;
 use crate::ops::{Atomic, Dot, Pointwise, Ptx, ScaledDot};
+use crate::types::Type;
 
 pub type Slot = usize;
 pub type Label = usize;

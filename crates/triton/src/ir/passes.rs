@@ -1,7 +1,8 @@
 //! What is worked out once for a kernel. Nothing is folded, so every rounding keeps its line.
 
-use crate::ir::{Element, Instruction, Kernel, Op, Slot};
+use crate::ir::{Instruction, Kernel, Op, Slot};
 use crate::ops::{FloatOp, Pointwise};
+use crate::types::Element;
 
 pub fn run(kernel: &mut Kernel) {
     add_in_matrix_unit(kernel);

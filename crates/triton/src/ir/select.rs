@@ -3,8 +3,9 @@
 use lastbit_core::{Format, Mode};
 
 use crate::ir::syntax::Operation;
-use crate::ir::{Op, Region, Type};
+use crate::ir::{Op, Region};
 use crate::ops::{Atomic, Comparison, Dot, DotPrecision, FloatOp, IntOp, Pointwise, Ptx, ScaledDot, library};
+use crate::types::Type;
 
 pub enum Selected {
     /// A hint to the compiler, or a barrier between the threads of one program.

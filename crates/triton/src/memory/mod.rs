@@ -3,7 +3,7 @@
 
 mod buffer;
 mod faults;
-mod pointers;
+mod host;
 mod races;
 
 use std::ops::Range;
@@ -12,16 +12,16 @@ use lastbit_core::{Format, vectorised};
 
 pub use buffer::Buffer;
 pub use faults::{Fault, FaultKind, program_name};
-pub use pointers::{address_of, pointer_into};
+pub use host::{Fill, Host};
 pub use races::Clock;
 
-use crate::ir::{Element, Kernel, Type};
-use crate::launch::{Fill, Host};
+use crate::ir::Kernel;
 use crate::ops::{decode, encode};
+use crate::pointers::{MOST_BUFFERS, address_of, run_length, tag_of};
+use crate::types::{Element, Type};
 use crate::value::Value;
 use crate::{Error, Result};
 use buffer::{Watched, with_size, word_of};
-use pointers::{MOST_BUFFERS, run_length, tag_of};
 use races::{Access, Kind, Marks, Races};
 
 /// Neighbouring lanes with neighbouring addresses, all inside one buffer.

@@ -3,7 +3,7 @@
 use lastbit_core::machine::simd::widen_half;
 use lastbit_core::{Format, vectorised};
 
-use crate::ir::{Element, signed, unsigned};
+use crate::types::{Element, signed, unsigned};
 
 #[inline(always)]
 fn each(words: &mut [u64], function: impl Fn(u64) -> u64) {

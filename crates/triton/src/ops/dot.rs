@@ -3,7 +3,7 @@
 use lastbit_core::gpu::{Gpu, Product, add_exact_product};
 use lastbit_core::{Format, vectorised};
 
-use crate::ir::{Element, Type, signed, unsigned};
+use crate::types::{Element, Type, signed, unsigned};
 use crate::value::Value;
 
 /// What becomes of float32 factors.

@@ -7,8 +7,8 @@ use lastbit_core::Mode;
 use lastbit_core::numbers::math;
 use spec_math::cephes64;
 
-use crate::ir::unsigned;
 use crate::ops::{FloatOp, IntOp, Pointwise};
+use crate::types::unsigned;
 
 fn erfinv(x: f64) -> f64 {
     // One step of Newton's method gives back the digits that the sum with 1 has lost.

@@ -14,7 +14,6 @@ pub use dot::{Dot, DotPrecision, ScaledDot};
 pub use folds::{map, reduce, scan};
 pub use pointwise::{Comparison, FloatOp, IntOp, Pointwise, Signature};
 pub use ptx::Ptx;
-pub use window::Window;
 
 #[derive(Debug, Clone, Copy)]
 pub enum Atomic {

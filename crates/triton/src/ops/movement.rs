@@ -1,6 +1,6 @@
 //! Operations that only move lanes.
 
-use crate::ir::Type;
+use crate::types::Type;
 use crate::value::Value;
 
 fn append(out: &mut Vec<u64>, lanes: &[u64], axes: &[(usize, usize)]) {

@@ -6,9 +6,9 @@ use std::f64::consts::{LN_2, LOG2_E};
 use lastbit_core::numbers::math;
 use lastbit_core::{Cast, Format, Mode};
 
-use crate::ir::{Element, signed, unsigned};
-use crate::memory::address_of;
 use crate::ops::{decode, encode};
+use crate::pointers::address_of;
+use crate::types::{Element, signed, unsigned};
 use crate::value::Value;
 
 #[derive(Debug, Clone, Copy, PartialEq)]

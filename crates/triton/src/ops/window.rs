@@ -1,18 +1,7 @@
 //! Block pointers and tensor descriptors: a block that moves over a strided tensor.
 
-use crate::ir::{Element, Type};
-use crate::value::Value;
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct Window {
-    pub base: u64,
-    pub shape: Vec<i64>,
-    /// In elements.
-    pub strides: Vec<i64>,
-    pub offsets: Vec<i64>,
-    pub pads_nan: bool,
-    pub rounds_to_tf32: bool,
-}
+use crate::types::{Element, Type};
+use crate::value::{Value, Window};
 
 impl Window {
     /// From a pointer, sizes, strides and perhaps offsets.

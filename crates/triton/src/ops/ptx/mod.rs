@@ -2,8 +2,8 @@
 
 mod opcodes;
 
-use crate::ir::{Element, Type, unsigned};
 use crate::ops::{decode, encode};
+use crate::types::{Element, Type, unsigned};
 use crate::value::Value;
 use opcodes::Opcode;
 

@@ -2,9 +2,9 @@
 
 use lastbit_core::{Cast, Format, Mode};
 
-use crate::ir::{signed, unsigned};
 use crate::ops::Comparison;
 use crate::ops::library::permute_bytes;
+use crate::types::{signed, unsigned};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Kind {
