@@ -27,9 +27,12 @@ def state_without(module: Any, hooks: set[int]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def record(model: Any, folder: str | os.PathLike[str], *, weights: bool = True) -> Iterator[None]:
-    """Dumps each forward call of `model` and its modules into `folder`, which must hold no dump yet.
+    """Dumps what each module gets and gives in the `with` block, for `locate` on another machine.
 
-    With `weights`, each module's parameters and buffers are saved too, so that a wrong one can be named.
+    Args:
+        model: A PyTorch module. Only its forward calls are recorded.
+        folder: Where to write, in msprobe's layout. It must hold no dump yet.
+        weights: Also save each module's parameters and buffers, so that a wrong one can be named.
     """
     import torch
 

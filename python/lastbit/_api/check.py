@@ -69,27 +69,42 @@ def check(
 ) -> Result:
     """Judges `candidate(*inputs, **kwargs)` against the true result of `reference`.
 
+    Your tensors and modules are left as they were. Your `no_grad` or `inference_mode` changes no verdict. Checks may
+    run in several threads, where the kernels take turns.
+
     Args:
-        candidate: The kernel. It gets copies of the inputs, and may be called again with other values
-            and a wider dtype; it may refuse those by raising.
-        reference: A PyTorch function or module, or the name of a built-in operator.
-        inputs: A tuple of arguments, or a dict of keyword arguments. Tensors may lie in lists, dicts, dataclasses
-            and Hugging Face's caches. An argument that the reference changes is judged like an output.
-        grad: Also judge gradients: of each float input and parameter that the reference uses, or of the named ones.
-        strict: Fail `rounded` too, and a candidate that changes an input which the reference leaves alone.
-        precision: The format that intermediates may be rounded to, if not the narrowest in the call. Or the scheme
-            that the kernel quantises by where the reference does not, such as "fp8", "mxfp4" or "int8".
+        candidate: The kernel. It gets copies of the inputs, with their strides. It is called again with other values
+            and a wider dtype, and may refuse those by raising.
+        reference: A PyTorch function or module. Or a built-in operator: "p_norm", "adaptive_avg_pool2d" or
+            "group_norm".
+        inputs: A tuple of arguments, or a dict of keyword arguments. Tensors may be PyTorch, Paddle, JAX, NumPy or
+            DLPack, on any device. They may lie in lists, dicts, dataclasses and Hugging Face's caches. An argument that
+            the reference changes is judged like an output.
+        grad: True also judges the gradient of each float input and of each weight that requires one. Or give names:
+            "batch.x" reaches into an argument, and "layers.0" means all the weights of a submodule.
+        strict: Fail `rounded` too, and a kernel that changes an input which the reference leaves alone.
+        precision: The format that every intermediate may be rounded to. "tf32" allows TF32 on any device, and
+            `torch.float32` on none. Or the scheme that the kernel quantises by where the reference does not, such as
+            "fp8", "mxfp4" or "int8".
         kwargs: Keyword arguments for both functions.
-        hold: The names of inputs that keep their values in every run.
-        check_dtype: With False a result of another dtype than the reference's is judged, in that dtype.
-        reruns: With False the candidate is called once, and only those outputs are judged.
+        hold: The names of inputs that keep their values in every run, such as a table that the kernel relies on.
+        check_dtype: With False, a result may have another dtype than the reference's. It is judged in its own dtype,
+            and if that is narrower, every step may be rounded to it.
+        reruns: With False the kernel is called only once. A bug that these inputs hide then passes.
         outputs: The results to judge, as indices into what the reference returns or as names in `Result.outputs`.
-            Gradients flow from these alone, and the candidate need not return the others. All by default.
-        upstream: The gradient that flows into each returned result, or None for a result that gets none. Random
-            ones by default. It needs `grad`.
-        time_limit: In seconds. At the limit the result is the failure that was found so far, or else `undecided`.
-        memory_limit: The same for the host's memory beyond the tensors, in bytes or as text such as "8G". The work
-            is planned to fit it.
+            Gradients flow from these alone, and the kernel need not return the others. All by default.
+        upstream: The gradient that flows into each returned result, or None for a result that gets none. It needs
+            `grad`. By default the gradients are judged twice: under random values, and under all ones.
+        time_limit: In seconds. At the limit the result is the failure that was found so far, or else `undecided`. One
+            call of the kernel is never interrupted, so the check can end that much later.
+        memory_limit: The same for lastbit's own memory on the host, in bytes or as text such as "8G". It does not count
+            what the kernel and the reference allocate. The work is planned to fit it, or to fit 12 GiB by default. The
+            inputs and outputs may take a third of it, or a sixth if the kernel rounds inside.
+
+    Raises:
+        ValueError: An argument cannot be used, as when `grad` finds nothing to differentiate.
+        RuntimeError: The device had a fault, such as an illegal memory access. Start a new process.
+        MemoryError: The system has no more memory to give.
     """
     __tracebackhide__ = True
     strict, arguments = strict or SESSION.strict, Arguments.of(inputs, kwargs)

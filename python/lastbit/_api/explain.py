@@ -66,6 +66,7 @@ class Plan:
         Path(path).write_text(self.to_json(), encoding="utf-8")
 
     def to_json(self) -> str:
+        """The plan as JSON text, which every later release can read."""
         return self._plan.to_json()
 
     def differences(self, other: Plan) -> list[str]:
@@ -99,12 +100,16 @@ def attributes_of(arguments: Arguments) -> dict[str, Any]:
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """The simplest plan that was found to reproduce a kernel's bits, or the nearest one."""
+    """The simplest plan that was found to reproduce a kernel's bits, or the nearest one. It prints as a report.
+
+    Attributes:
+        plan: The plan.
+        matched: The share of elements with equal bits, on inputs that the search never saw.
+        ambiguities: What the data cannot tell, in sentences.
+    """
 
     plan: Plan
-    # The share of bit-equal elements, on inputs that the search never saw.
     matched: float
-    # What the data cannot tell.
     ambiguities: tuple[str, ...]
     _summary: str
     # The formula's inputs: the arguments, weights, upstream gradients and captured tensors.
@@ -166,11 +171,15 @@ def explain(
     kwargs: Mapping[str, Any] | None = None,
     borrow: bool = False,
 ) -> Explanation:
-    """Finds the rounding plan that reproduces the bits of `candidate`.
+    """Finds the simplest rounding plan that reproduces the bits of `candidate`.
 
-    The arguments are those of `check`. In place of a function, `candidate` may be its saved output or a
-    tuple of them; part of them then confirms the plan. With `borrow`, the plan calls the framework's own `exp`
-    or the like where that gives the candidate's bits.
+    The arguments that are not listed here are those of `check`.
+
+    Args:
+        candidate: The kernel. Or its saved output, or a tuple of them: a part of those then confirms the plan.
+        reference: As in `check`. It must have a formula.
+        borrow: Let the plan call the framework's own `exp` or the like, where that gives the kernel's bits. Such a plan
+            runs only from Python.
     """
     if grad and not callable(candidate):
         raise TypeError("grad=True needs a function; for a saved gradient, give the backward pass as the reference")

@@ -24,16 +24,18 @@ def invariance(
     max_batch: int | None = None,
     seconds: float = 20,
 ) -> InvarianceResult:
-    """Finds out whether a row's bits depend on the batch around it, and on what. It needs no reference.
+    """Finds out whether a row's bits depend on the batch around it, and at which sizes. It needs no reference.
 
     Args:
-        function: A kernel, or a PyTorch module. The first axis of its first tensor is the batch.
-        inputs: A tuple of arguments, or a dict of keyword arguments.
-        sequence: The tokens' axis in that tensor. A token's result must then be the same in every prefix that has it.
+        function: A function of PyTorch, NumPy, JAX or Paddle tensors, or a PyTorch module. It runs without autograd.
+        inputs: One example, as a tuple of arguments or a dict of keyword arguments. Axis 0 of the first tensor is the
+            batch. Other tensors of that length grow with it, if the function accepts that.
+        sequence: The tokens' axis in the first tensor. A token's result must then be the same in every prefix that has
+            it. With 0 the batch is axis 1, or there is none if the tensor has two axes.
         kwargs: Keyword arguments.
         hold: The names of tensors that are no part of the batch, though their sizes would fit.
         max_batch: The largest batch to try, at any cost. By default up to 4097, as time and memory allow.
-        seconds: About how long to search. A least search is made however long it takes.
+        seconds: About how long to search. Batches of up to 257 tokens are tried however long they take.
     """
     __tracebackhide__ = True
     if not callable(function):

@@ -66,5 +66,10 @@ def quantize(x: Any, format: Any, *, rounding: str | None = None, saturate: bool
 
 
 def dequantize(codes: Any, format: Any) -> Any:
-    """The float32 values that bit patterns have in `format`. `codes` is an integer tensor, one code an element."""
+    """The float32 values that bit patterns have in a format.
+
+    Args:
+        codes: An integer tensor, with one bit pattern in each element.
+        format: A dtype or a name, as in `quantize`.
+    """
     return call("decode", decoded, codes, format)

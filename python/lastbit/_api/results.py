@@ -17,14 +17,21 @@ def notebook_text(text: str) -> str:
 
 @dataclass(frozen=True)
 class Finding:
-    """A cause or a pattern, with its evidence."""
+    """One cause of an error, or one pattern in it.
+
+    Attributes:
+        kind: Its name, such as "edit" or "narrow_accumulator". The manual's page on verdicts lists them all.
+        output: The output or gradient that shows it.
+        evidence: What was seen, in a sentence.
+        source: The line that it is about, as "file.py:42". It is the kernel's line where that is known, and else the
+            reference's.
+        fix: A change to the kernel that was tried and passes, as the lines of a diff.
+    """
 
     kind: str
     output: str
     evidence: str
-    # The line that it is about, as "file.py:42".
     source: str | None = None
-    # A change to the kernel that was tried and passes, as the lines of a diff.
     fix: str | None = None
 
     def __str__(self) -> str:
@@ -33,30 +40,39 @@ class Finding:
 
 @dataclass(frozen=True, repr=False)
 class Result:
-    """A verdict on one candidate. It is true if it passed, and prints as a short report."""
+    """The verdict on one kernel. It is true if the kernel passed, and prints as a short report.
+
+    Attributes:
+        verdict: "sound", "rounded", "lossy", "wrong" or "undecided". It is the worst over all outputs and gradients.
+        passed: Whether the verdict is "sound", or "rounded" without `strict`.
+        reason: Why, in a sentence. It is for people: do not parse it.
+        findings: The causes and patterns for which there is evidence.
+        outputs: The verdict on each output and gradient, by name.
+        resolution: Of a pass, the smallest relative error of a whole output that would have failed. It is an upper
+            bound, and zero for integers. None if the kernel did not pass.
+        weak: Whether zeros, or an unchanged input, would pass on the given inputs too.
+        unjudged: The share of elements that could not be judged, since rounding alone can change them completely.
+        basis: Where the truth came from: "formula", or "sampled" from the reference's own runs. It is "none" if time
+            ran out before either.
+        row: The row of the decision table that gave the verdict.
+        steps: The steps of the method that ran.
+        skipped: The steps and results that were left out, each with its reason.
+        emulated: The GPU that the kernel's Triton launches were emulated for, or None.
+    """
 
     verdict: str
     passed: bool
-    # Zeros, or an unchanged input, would have passed too.
     weak: bool
     findings: tuple[Finding, ...]
-    # "formula", or "sampled" from the reference's own runs. "none" if time ran out before either.
     basis: str
     reason: str
-    # The verdict on each output and gradient, by name.
     outputs: dict[str, str]
-    # The steps of the method that ran.
     steps: tuple[str, ...]
     _message: str
-    # The share of elements that could not be judged, since rounding alone can move them as far as they are large.
     unjudged: float = 0.0
-    # The row of the decision table that gave the verdict.
     row: str = ""
-    # The steps that were left out, each with its reason.
     skipped: tuple[str, ...] = ()
-    # Of a pass: the smallest relative error of a whole output that it rules out.
     resolution: float | None = None
-    # The GPU that its Triton launches were emulated for.
     emulated: str | None = None
 
     def __bool__(self) -> bool:
@@ -98,7 +114,31 @@ def result_of(record: dict[str, Any], message: str, strict: bool) -> Result:
 
 @dataclass(frozen=True, repr=False)
 class Metrics:
-    """How two tensors differ. Errors are over the elements that are finite on both sides."""
+    """How two tensors differ. It is true if they pass the rule. Errors are over the elements that are finite in both.
+
+    Attributes:
+        passed: Whether they pass the rule.
+        rule: The rule's name.
+        failures: The rule's conditions that failed, in sentences.
+        note: What the rule had to assume, such as which limits apply to two dtypes.
+        max_abs_diff: The largest absolute difference.
+        mean_abs_diff: The mean absolute difference.
+        max_rel_diff: The largest relative difference.
+        mere: The mean relative difference.
+        max_ulp_diff: The largest difference in units in the last place.
+        rmse: The root mean square of the differences.
+        cosine: The cosine similarity.
+        bit_equal_ratio: The share of elements with equal bits.
+        matched_ratio: The share of elements that match by the rule's limits.
+        allclose: Whether the rule's `atol` and `rtol` hold.
+        total_elements: How many elements each tensor has.
+        finite_count: How many of them are finite in both.
+        nan_mismatches: How many are NaN in one tensor only.
+        inf_mismatches: How many are infinite in one tensor, and not the same in the other.
+        worst_index: The index of the first such mismatch, or else of the largest error. None if there is neither.
+        worst_actual: The value of `actual` there.
+        worst_expected: The value of `expected` there.
+    """
 
     passed: bool
     max_abs_diff: float
@@ -115,13 +155,11 @@ class Metrics:
     cosine: float
     nan_mismatches: int
     inf_mismatches: int
-    # The first NaN or infinity mismatch, or else the largest error. None if there is neither.
     worst_index: tuple[int, ...] | None
     worst_actual: float | None
     worst_expected: float | None
     rule: str
     failures: tuple[str, ...] = ()
-    # What the rule had to assume, such as the limits for two dtypes.
     note: str | None = None
 
     def __bool__(self) -> bool:

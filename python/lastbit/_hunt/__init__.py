@@ -62,19 +62,24 @@ def hunt(
     timeout: float = DEFAULT_TIMEOUT,
     isolate: bool = True,
 ) -> HuntResult:
-    """Checks the example, and then calls like it, for every distinct fault. The other arguments are those of `check`.
+    """Checks the example call, then looks for other calls like it on which the kernel fails.
+
+    The arguments that are not listed here are those of `check`. A hunt goes on after a fault, and ends early after 8
+    faults. If the example itself is `wrong`, it is only made smaller.
 
     Args:
-        tries: The most calls to try. Explaining each fault takes some more.
+        tries: The most calls to try. Shrinking each fault and testing its trigger take some more.
         seed: The same seed tries the same calls.
-        vary: What may change: "shapes", "layouts", "values", "specials" (NaN and infinities), "scalars",
-            "parameters", and "calls" (earlier calls on the same tensors).
-        max_elements: How many elements a call's inputs may have. Above 2**31, a tensor of that size is tried.
+        vary: What may change: "shapes", "layouts", "values", "specials" (NaN and infinities), "scalars", "parameters",
+            and "calls" (earlier calls on the same tensors). All by default.
+        max_elements: How many elements a call's inputs may have. Two calls for each dimension may have 16 times as
+            many, to pass the size of a tile. Above 2**31, one tensor of that size is tried.
+        hold: The names of inputs that keep their values, sizes and layout.
         upstream: A gradient is used wherever its result has the example's shape. Elsewhere a random one is.
-        time_limit: In seconds, for the whole hunt. At a limit it gives the faults found so far, or `undecided`.
-        timeout: A call hangs if it takes this many seconds more than the example's time lets one expect.
-        isolate: On a CPU the calls run in a copy of the process, so that a crash or a hang costs one try. With False
-            they run in this one, as a debugger or a kernel that counts its calls needs.
+        time_limit: In seconds, for the whole hunt. At the limit it gives the faults found so far, or else `undecided`.
+        timeout: A call hangs if it takes this many seconds more than 20 times the example's time, scaled by its size.
+        isolate: On Linux, calls on CPU tensors run in a copy of the process, so that a crash or a hang costs one try.
+            With False they run in this one, as a debugger or a kernel that counts its calls needs.
     """
     __tracebackhide__ = True
     if unknown := set(names_in(vary)) - set(KINDS):

@@ -31,27 +31,39 @@ UNEXAMINED = "not_examined"
 
 @dataclass(frozen=True, repr=False)
 class Fault(Result):
-    """One way in which a hunt made a kernel fail. A crash is `wrong`, and a hang `undecided`."""
+    """One way in which a hunt made a kernel fail. It also has the fields of `Result`.
 
-    # The smallest failing call: its positional and its keyword arguments.
+    A crash is `wrong`, and a hang is `undecided`.
+
+    Attributes:
+        trigger: What makes the kernel fail, in words.
+        inputs: The positional arguments of the smallest failing call.
+        kwargs: Its keyword arguments.
+        test: The Python source of a test that makes this call. You supply the kernel and the reference.
+    """
+
     inputs: Any = None
     kwargs: Mapping[str, Any] = field(default_factory=dict)
-    # What makes it fail, and Python source that makes the call.
     trigger: str | None = None
     test: str | None = None
 
 
 @dataclass(frozen=True, repr=False)
 class HuntResult(Fault):
-    """The worst verdict of a hunt. It is true if that passes, and prints as a short report."""
+    """What a hunt found. It is true if nothing failed, and prints as a short report.
 
-    # Each distinct fault, the worst first. The fields above are that one's.
+    It also has the fields of `Fault`, for the worst fault. After a pass, `trigger` and `inputs` are None.
+
+    Attributes:
+        faults: Each distinct fault: wrong results first, then crashes, hangs and lost digits.
+        tried: How many calls of each kind were judged.
+        limits: The calls that the kernel refused by raising. They fail nothing.
+        notes: What was left alone or not counted, and why.
+    """
+
     faults: tuple[Fault, ...] = ()
-    # How many calls of each kind got a verdict that counts.
     tried: Mapping[str, int] = field(default_factory=dict)
-    # The calls that the kernel refused by raising.
     limits: tuple[str, ...] = ()
-    # What was left alone or not counted, and why.
     notes: tuple[str, ...] = ()
     _record: Mapping[str, Any] = field(default_factory=dict)
 

@@ -14,24 +14,28 @@ MOST_SHOWN = 12
 
 @dataclass(frozen=True, repr=False)
 class VaryingPart:
-    """An operator, in one module's own code, that gives a row other bits than the row has alone."""
+    """An operator that gives a row other bits in a batch than the row has alone.
 
-    # As in `named_modules()`. The model itself, and a function, is "".
+    Attributes:
+        path: The path of the module that calls it, as in `named_modules()`. The model itself, or a function, is "".
+        kind: The module's class, or the function's name.
+        op: The ATen operator. None where no ATen call shows the change, as in a custom kernel.
+        source: The line that calls it, as "file.py:42", or None.
+        verdict: "rounded" or "wrong".
+        trigger: When it varies, such as "x.shape[0] is 256 or more".
+        thresholds: The batch sizes at which its bits change.
+        change: The largest change of a row, as a share of the row's norm.
+        explanation: How its arithmetic changes, in sentences.
+    """
+
     path: str
-    # The module's class, or the function's name.
     kind: str
-    # The ATen operator, and the line that calls it. None where no ATen call shows the change, as in a custom kernel.
     op: str | None
     source: str | None
-    # "rounded" or "wrong".
     verdict: str
-    # When it varies, such as "x.shape[0] is 256 or more".
     trigger: str
-    # The sizes of the batch at which its bits change.
     thresholds: tuple[int, ...]
-    # The largest change of a row, as a share of its norm.
     change: float
-    # How its arithmetic changes, in sentences.
     explanation: tuple[str, ...] = ()
 
     def _lines(self, names: str) -> list[str]:
@@ -50,13 +54,21 @@ class VaryingPart:
 
 @dataclass(frozen=True, repr=False)
 class InvarianceResult:
-    """It is true if no row's bits changed, and prints as a short report."""
+    """Whether a row's bits depend on its batch. It is true if they do not, and prints as a short report.
 
-    # Those that are wrong first, and otherwise in the order of execution.
+    Attributes:
+        verdict: "invariant" for equal bits, "rounded" for a change by rounding, and "wrong" for a larger one.
+        passed: Whether the verdict is "invariant".
+        parts: Each operator that varies. Those that are wrong come first, and otherwise they are in the order of
+            execution.
+        first: The first part, or None.
+        trigger: When the first part varies, or None.
+        gap: Of a model that returns logits, the largest change in the log-probability of a token.
+        notes: What was tried and what was not, in sentences.
+    """
+
     parts: tuple[VaryingPart, ...]
-    # Of a model that returns logits: the largest change in the log-probability of a token.
     gap: float | None
-    # What was tried and what was not, in sentences.
     notes: tuple[str, ...]
     _subject: str = ""
 

@@ -23,27 +23,35 @@ MOST_LISTED = 5
 
 @dataclass(frozen=True, repr=False)
 class ModuleResult:
-    """The verdict on one call of a module, or on one operator in it."""
+    """The verdict on one call of a module, or on one operator in it. It is true if that passed.
 
-    # As in `named_modules()`; the model itself is "".
+    Attributes:
+        path: The module's path, as in `named_modules()`. The model itself is "".
+        kind: The module's class.
+        original: The path of its partner in the original.
+        op: From `watch`, the ATen operator.
+        source: The line of the model's code, as "file.py:42". For a backward call it is the forward call's line.
+        phase: "forward", "backward" or "optimizer".
+        verdict: As in `Result`, or "error" if the module raises.
+        passed: Whether the verdict passes.
+        reason: Why, in a sentence.
+        findings: The causes and patterns for which there is evidence.
+        inherited: How far its input is from the one in the original's run, as a share of the norm.
+        own: How far its outputs are from the original's on the same inputs, as a share of the norm.
+        cost: With a `precision`, how far its error alone moves the model's result, as a share of the norm.
+        repeats: The path of the fault that this one repeats in another layer, or None.
+    """
+
     path: str
-    # The module's class.
     kind: str
     _outcome: Outcome
-    # The path of its partner in the original.
     original: str | None = None
-    # From `watch` and `invariance`: the ATen operator.
     op: str | None = None
-    # The line of the model's code, as "file.py:42".
     source: str | None = None
-    # "forward", "backward" or "optimizer".
     phase: str = "forward"
-    # Relative differences between the two models: of its inputs, and of its outputs on the same inputs.
     inherited: float | None = None
     own: float | None = None
-    # With a `precision`: how far this module's difference alone moves the model's result, as a share of the norm.
     cost: float | None = None
-    # The path of the fault that this one repeats in another layer.
     repeats: str | None = None
     # When it began and ended, and how many judged calls lie around it.
     _place: tuple[int, int, int] = (0, 0, 0)
@@ -93,13 +101,22 @@ class ModuleResult:
 
 @dataclass(repr=False)
 class ModelResult:
-    """The verdicts on a model's parts. It is true if all passed, and prints as a short report."""
+    """The verdicts on a model's parts. It is true if all passed, and prints as a short report.
 
-    # In the order of execution.
+    Attributes:
+        passed: Whether every part was judged and passed.
+        first: The first fault, or else the first part that was not judged. None if all passed.
+        faults: The parts that fail or raise. Forward faults come in the order of execution, then backward ones. From
+            `watch`, the places where NaN or infinity begins come first.
+        unjudged: The parts that are `undecided`.
+        parts: Every judged call, in the order of execution.
+        ranking: The quantised modules, the costliest first.
+        unpaired: The paths of the modules that were called and have no partner: the port's, and the original's.
+        notes: What else you should know, in sentences.
+    """
+
     parts: tuple[ModuleResult, ...] = ()
-    # The paths of the modules that were called and have no partner: the port's, and the original's.
     unpaired: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
-    # What else a reader should know, in sentences.
     notes: tuple[str, ...] = ()
     _noun: str = "module call"
     # The models, by their classes.

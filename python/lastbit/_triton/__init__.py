@@ -26,11 +26,16 @@ class Variant(NamedTuple):
 
 
 class KernelFault(RuntimeError):
-    """An emulated kernel went outside a tensor, raced, or can never end."""
+    """Raised under `emulate` when a kernel goes outside a tensor, races, or can never end.
+
+    Attributes:
+        kind: "out_of_bounds", "race" or "hang".
+        source: The kernel's line, as "file.py:42".
+        evidence: What was seen, in a sentence.
+    """
 
     def __init__(self, kind: str, source: str, evidence: str) -> None:
         super().__init__(kind, source, evidence)
-        # "out_of_bounds", "race" or "hang", and the line as "file.py:42".
         self.kind, self.source, self.evidence = kind, source, evidence
 
     def __str__(self) -> str:
