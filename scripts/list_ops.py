@@ -12,7 +12,7 @@ PAGE = """\
 A PyTorch reference gets a formula if each ATen operator that it calls is a view, has a rule below, or has a
 decomposition in PyTorch that ends in those. Decompositions cover most activations, losses and their backward
 passes. In-place and `out=` variants go with their operator. Anything else is judged on the
-[sampled basis](verdicts.md#without-a-formula), and the result names the operator that stood in the way.
+[sampled basis](method.md#without-a-formula), and the result names the operator that stood in the way.
 
 ## Operators that take functions
 

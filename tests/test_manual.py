@@ -1,6 +1,7 @@
 """The docs' examples run, their links lead somewhere, and what is generated or declared is not stale."""
 
 import ast
+import inspect
 import re
 import shlex
 import shutil
@@ -9,8 +10,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
+import lastbit
 from lastbit import _native
 from lastbit._lowering.table import RULES
 
@@ -20,46 +21,62 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 # The exit status of each command on a page, in order.
 STATUSES = {
-    "README.md": [1],
+    "README.md": [0, 1],
     "explaining.md": [0, 0],
-    "hunting.md": [1],
+    "fair-case.md": [0, 1],
+    "grading.md": [1],
     "models.md": [1, 1],
     "operators.md": [0],
     "paddle.md": [1, 0],
-    "rules-and-formats.md": [0, 0, 1],
-    "sweeps.md": [1, 0, 1, 1, 1],
+    "saved-tensors.md": [0, 0, 1],
+    "sweeps.md": [1, 0, 1, 1],
+    "tutorial.md": [0],
 }
+TRANSLATIONS = [page for page in PAGES if ".zh-CN" in page.name]
+# These pages quote the output of their examples, so each quoted line must be one that was printed.
+QUOTING = {"README.md", "tutorial.md", "fair-case.md", "match-pytorch.md", "wrong-gradient.md"}
+PROGRAMS = {"lastbit": "lastbit", "cargo run --release --": "lastbit", "pytest": "pytest"}
 
 
-@each_page
-def test_examples_run(page, tmp_path, monkeypatch):
+def blocks_of(page):
+    return list(re.finditer(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+
+
+@pytest.mark.parametrize("page", [x for x in PAGES if x not in TRANSLATIONS], ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch, capsys):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
-    namespace, statuses = {"__name__": "example"}, []
-    for found in re.finditer(r"^```(python|console)\n(.*?)^```", text := page.read_text(), re.DOTALL | re.MULTILINE):
+    namespace, statuses, quoted = {"__name__": "example"}, [], []
+    for found in blocks_of(page):
         language, block = found.groups()
         if language == "python":
             # Triton reads a kernel's source from the page, by its line numbers.
-            exec(compile("\n" * text.count("\n", 0, found.start(2)) + block, str(page), "exec"), namespace)
-            continue
-        for arguments in re.findall(r"^\$ (?:lastbit|cargo run --release --) (.*)", block, re.MULTILINE):
-            run = subprocess.run([sys.executable, "-m", "lastbit", *shlex.split(arguments)], capture_output=True)
-            assert b"Traceback" not in run.stderr, (arguments, run.stderr)
-            statuses.append(run.returncode)
+            exec(compile("\n" * found.string.count("\n", 0, found.start(2)) + block, str(page), "exec"), namespace)
+        elif language in ("console", "text"):
+            quoted += [line for line in block.splitlines() if not line.startswith("$") and "example.py" not in line]
+            for program, arguments in re.findall(rf"^\$ ({'|'.join(PROGRAMS)}) (.*)", block, re.MULTILINE):
+                command = [sys.executable, "-m", PROGRAMS[program], *shlex.split(arguments)]
+                run = subprocess.run(command, capture_output=True, text=True)
+                assert "Traceback" not in run.stderr, (arguments, run.stderr)
+                statuses.append(run.returncode)
+                print(run.stdout)
+    for name in [name for name in namespace if name.startswith("test_")]:
+        namespace[name]()
     assert statuses == STATUSES.get(page.name, [])
+    if page.name in QUOTING:
+        printed = without_numbers(capsys.readouterr().out)
+        assert [line for line in quoted if without_numbers(line) not in printed] == []
 
 
-@pytest.mark.parametrize("name", ["README.md", "README.zh-CN.md"])
-def test_the_first_example_fails_as_the_readme_says(name):
-    code, message = re.findall(r"^```(?:python|text)\n(.*?)^```", (ROOT / name).read_text(), re.DOTALL | re.MULTILINE)[
-        :2
-    ]
-    exec(code, example := {})
-    with pytest.raises(AssertionError) as failure:
-        example["test_my_kernel"]()
-    assert f"AssertionError: {failure.value}".startswith(message.strip())
-    x = torch.randn(64, 512).half()
-    torch.testing.assert_close(example["my_kernel"](x), example["rms_norm"](x))
+def without_numbers(text):
+    """Their last digits depend on the processor."""
+    return re.sub(r"\d[\d.e-]*", "0", text)
+
+
+@pytest.mark.parametrize("page", TRANSLATIONS, ids=lambda page: page.name)
+def test_a_translation_has_the_same_examples(page):
+    original = page.with_name(page.name.replace(".zh-CN", ""))
+    assert [block[0] for block in blocks_of(page)] == [block[0] for block in blocks_of(original)]
 
 
 def anchors(page):
@@ -79,6 +96,32 @@ def test_the_list_of_operators_is_current(load_module):
     listed = (ROOT / "docs/ops.md").read_text()
     assert listed == load_module(ROOT / "scripts/list_ops.py").page()
     assert all(f"`{name}`" in listed for name in RULES)
+
+
+def test_the_reference_is_current(load_module):
+    for path, page in load_module(ROOT / "scripts/write_reference.py").pages().items():
+        assert path.read_text() == page, "run `python scripts/write_reference.py`"
+
+
+@pytest.mark.parametrize("name", [name for name in lastbit.__all__ if name != "ops"])
+def test_each_argument_and_field_is_described(name):
+    thing = getattr(lastbit, name)
+    if inspect.isclass(thing):
+        fields = {
+            *vars(thing).get("__annotations__", ()),
+            *(x for x in vars(thing) if not callable(getattr(thing, x, None))),
+        }
+        described = "".join(inspect.getdoc(kind) for kind in thing.__mro__)
+    else:
+        fields = inspect.signature(thing).parameters
+        described = thing.__doc__ + (lastbit.check.__doc__ if "`check`" in thing.__doc__ else "")
+    assert [x for x in fields if not x.startswith("_") and f"    {x}: " not in described] == []
+
+
+def test_each_kind_of_finding_has_advice():
+    kinds = re.findall(r'Self::\w+ => "(\w+)"', (ROOT / "crates/core/src/verdict/diagnose/finding.rs").read_text())
+    rows = "".join(re.findall(r"^\|[^|]*", (ROOT / "docs/verdicts.md").read_text(), re.MULTILINE))
+    assert kinds and [kind for kind in kinds if f"`{kind}`" not in rows] == []
 
 
 def declared(body):

@@ -1,4 +1,4 @@
-//! An organisation's acceptance rule, as a set of gates. `docs/rules.md` describes each field.
+//! An organisation's acceptance rule, as a set of gates. `docs/rules-and-formats.md` describes each field.
 
 use serde::Deserialize;
 

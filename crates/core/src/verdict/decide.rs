@@ -156,7 +156,7 @@ mod tests {
 
     #[test]
     fn the_manual_has_each_row() {
-        let manual = include_str!("../../../../docs/verdicts.md");
+        let manual = include_str!("../../../../docs/method.md");
         for &(row, name, verdict, _) in TABLE {
             let has_it = |line: &str| {
                 line.starts_with(&format!("| `{name}` |")) && line.contains(&format!("`{}`", verdict.name()))

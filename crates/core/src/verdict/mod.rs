@@ -1,4 +1,4 @@
-//! Judges an implementation against the truth, with no tolerance to choose. `docs/verdicts.md` gives the method.
+//! Judges an implementation against the truth, with no tolerance to choose. `docs/method.md` gives the method.
 //!
 //! Each stage uses only the ones before it: `runs`, `measure`, `facts`, `decide`, `inquiry`, `diagnose`, `report`.
 //! `problem` takes a case through them. `limits` and `effort` have the numbers that they share.
