@@ -21,7 +21,7 @@ from lastbit._api.results import passes
 from lastbit._triton import DEFAULT_GPU
 
 PROPERTY = "lastbit_results"
-MOST_LISTED = 20
+MAX_LISTED = 20
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -194,9 +194,9 @@ class Collector:
             (pair for pair in verdicts if pair[0] != "sound" or pair[1]["weak"]),
             key=lambda pair: pair[0] in ("sound", "rounded"),
         )
-        for verdict, record in notable[:MOST_LISTED]:
+        for verdict, record in notable[:MAX_LISTED]:
             terminalreporter.line(f"{verdict:10}{record['id']}{' (weak)' if record['weak'] else ''}")
-        if len(notable) > MOST_LISTED:
-            terminalreporter.line(f"and {len(notable) - MOST_LISTED} more")
+        if len(notable) > MAX_LISTED:
+            terminalreporter.line(f"and {len(notable) - MAX_LISTED} more")
         if self.page is not None:
             terminalreporter.line(f"report: {self.page}")

@@ -17,7 +17,7 @@ import hashlib, random
 import numpy as np, pytest, torch
 import lastbit._audit.tape
 
-lastbit._audit.tape.MOST_STEPS = 1000
+lastbit._audit.tape.MAX_STEPS = 1000
 random.seed(0), np.random.seed(0)
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ import torch
 
 # Every value is a whole number of 2^-POINT.
 POINT = 400
-LEAST_EXPONENT = {
+MIN_EXPONENT = {
     torch.float32: -126,
     torch.bfloat16: -126,
     torch.float16: -14,
@@ -22,7 +22,7 @@ def whole(x):
 
 
 def exponent(n, dtype):
-    return max(abs(n).bit_length() - 1 - POINT, LEAST_EXPONENT[dtype])
+    return max(abs(n).bit_length() - 1 - POINT, MIN_EXPONENT[dtype])
 
 
 def down(n, place):
@@ -60,7 +60,7 @@ def widened(pairs, total, dtype, wide):
 
 
 def mi200(pairs, total, dtype, wide):
-    least = 1 << LEAST_EXPONENT[dtype] + POINT
+    least = 1 << MIN_EXPONENT[dtype] + POINT
     terms = [nearest(a * b >> POINT) * (min(abs(a), abs(b)) >= least) for a, b in pairs]
     return nearest(total + nearest(nearest(sum(terms[:2])) + nearest(sum(terms[2:]))))
 

@@ -6,8 +6,8 @@ use std::collections::HashMap;
 use serde::Deserialize;
 
 /// How many calls the reference is asked about, in all and for the parts of one group of sizes.
-const MOST_PROBES: usize = 1500;
-const MOST_SUBSETS: usize = 200;
+const MAX_PROBES: usize = 1500;
+const MAX_SUBSETS: usize = 200;
 
 /// From here on a size is probed at its half, which is cheaper than its double.
 const HALVED_FROM: usize = 64;
@@ -73,7 +73,7 @@ fn subsets<T: Clone>(items: &[T], count: usize) -> Vec<Vec<T>> {
     let starting_at = |first: usize| {
         subsets(&items[first + 1..], count - 1).into_iter().map(move |rest| [vec![items[first].clone()], rest].concat())
     };
-    (0..(items.len() + 1).saturating_sub(count)).flat_map(starting_at).take(MOST_SUBSETS).collect()
+    (0..(items.len() + 1).saturating_sub(count)).flat_map(starting_at).take(MAX_SUBSETS).collect()
 }
 
 fn common_divisor(a: usize, b: usize) -> usize {
@@ -93,7 +93,7 @@ impl Learner<'_> {
         moved.iter().for_each(|&site| sizes[site] = change(sizes[site]));
         match self.answers.get(&sizes) {
             Some(&answer) => answer,
-            None if self.answers.len() >= MOST_PROBES => false,
+            None if self.answers.len() >= MAX_PROBES => false,
             None => {
                 let answer = (self.accepts)(&sizes);
                 self.answers.insert(sizes, answer);
@@ -117,7 +117,7 @@ impl Learner<'_> {
     /// The fewest of `others` that must move with `lead`. None if no few of them will do, nor all.
     fn fewest(&mut self, lead: usize, others: &[usize], probe: Probe) -> Option<Vec<usize>> {
         let with_lead = |rest: &[usize]| [&[lead], rest].concat();
-        let few = (0..=others.len().min(5)).flat_map(|count| subsets(others, count)).take(MOST_SUBSETS);
+        let few = (0..=others.len().min(5)).flat_map(|count| subsets(others, count)).take(MAX_SUBSETS);
         if let Some(found) = few.map(|rest| with_lead(&rest)).find(|moved| self.allows(moved, probe)) {
             return Some(found);
         }

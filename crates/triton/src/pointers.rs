@@ -5,7 +5,7 @@ use lastbit_core::vectorised;
 /// A pointer is an address, with the number of its buffer in the bits from here on. Buffers count from 1. A pointer that
 /// was made from an integer has none, and is looked up by its address.
 const TAG_SHIFT: u32 = 52;
-pub const MOST_BUFFERS: usize = (1 << (64 - TAG_SHIFT)) - 1;
+pub const MAX_BUFFERS: usize = (1 << (64 - TAG_SHIFT)) - 1;
 
 /// An address may be a little below zero.
 #[inline(always)]

@@ -16,11 +16,11 @@ use crate::{Error, Result};
 /// What an instruction costs beside its lanes, counted in lanes.
 const OVERHEAD: u64 = 64;
 /// A launch is stopped after so much work in which no program has ended. That is some seconds.
-const MOST_WORK: u64 = 1 << 34;
+const MAX_WORK: u64 = 1 << 34;
 const WORK_BETWEEN_POLLS: u64 = 1 << 24;
 /// A program that may be waiting for another lets it run after so many rounds of a `while` loop.
 const ROUNDS_IN_A_TURN: usize = 1024;
-const MOST_PRINTED: usize = 1 << 16;
+const MAX_PRINTED: usize = 1 << 16;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Pause {
@@ -95,7 +95,7 @@ impl<'a, 'h> Machine<'a, 'h> {
 
     fn poll(&mut self, line: usize) -> Result<()> {
         self.work_at_poll = self.report.work;
-        let most = self.launch.most_work.unwrap_or(MOST_WORK);
+        let most = self.launch.most_work.unwrap_or(MAX_WORK);
         if self.report.work - self.work_at_end > most {
             let (line, who) = (&self.kernel.lines[line], program_name(self.memory.program));
             return Err(Error::TooLong(format!("{line}: {who} was stopped after {most} operations; it may never end")));
@@ -237,7 +237,7 @@ impl<'a, 'h> Machine<'a, 'h> {
             Element::Int(bits) if sign == 0 || bits == 1 => unsigned(value.at(lane), bits).to_string(),
             _ => (value.at(lane) as i64).to_string(),
         };
-        for lane in 0..args.first().map_or(1, |arg| arg.1.count()).min(MOST_PRINTED - self.report.printed.len()) {
+        for lane in 0..args.first().map_or(1, |arg| arg.1.count()).min(MAX_PRINTED - self.report.printed.len()) {
             let numbers: Vec<String> = args.iter().zip(signs).map(|arg| number(arg, lane % arg.0.1.count())).collect();
             self.report.printed.push(format!("pid ({x}, {y}, {z}) idx ({lane}){prefix}{}", numbers.join(" ")));
         }

@@ -9,7 +9,7 @@ use crate::memory::{Buffer, FaultKind, Host, Memory, program_name};
 use crate::program::{Machine, Pause, Program};
 
 /// No GPU keeps more programs alive at once, so none may wait for one beyond these.
-const MOST_ALIVE: usize = 8192;
+const MAX_ALIVE: usize = 8192;
 
 impl Launch {
     /// Runs the programs in the order of their numbers. One that waits for another is set aside until the rest have run.
@@ -26,7 +26,7 @@ impl Launch {
         // `idle` counts the turns in a row in which a program only waited.
         let (mut alive, mut spare, mut idle) = (VecDeque::<Program>::new(), None, 0);
         loop {
-            let mut program = match (alive.len() < MOST_ALIVE).then(|| ids.next()).flatten() {
+            let mut program = match (alive.len() < MAX_ALIVE).then(|| ids.next()).flatten() {
                 Some(id) => machine.start(id, spare.take().unwrap_or_else(|| first_values.clone())),
                 None if idle > 2 * alive.len() => {
                     let (waiting, others) = (&alive[0], alive.len() - 1);

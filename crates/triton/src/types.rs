@@ -3,7 +3,7 @@
 use lastbit_core::Format;
 
 /// Triton's own limit is 2^20.
-const MOST_LANES: usize = 1 << 24;
+const MAX_LANES: usize = 1 << 24;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Element {
@@ -122,7 +122,7 @@ impl Type {
         }
         shape
             .iter()
-            .try_fold(1usize, |count, &size| count.checked_mul(size).filter(|n| (1..=MOST_LANES).contains(n)))?;
+            .try_fold(1usize, |count, &size| count.checked_mul(size).filter(|n| (1..=MAX_LANES).contains(n)))?;
         let (is_window, is_unsigned) = (window.is_some(), rest.starts_with('u'));
         Some(Self { element: Element::parse(rest)?, shape, is_window, is_unsigned })
     }

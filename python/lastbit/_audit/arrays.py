@@ -14,7 +14,7 @@ from lastbit._audit.replay import tensor_of
 from lastbit._audit.tape import Ref, Step, Tape, has_memory
 
 # A copied array is looked for among this many of the last tensors that Python read.
-MOST_SEARCHED = 4
+MAX_SEARCHED = 4
 
 
 def viewed(thing: Any, tape: Tape) -> Ref | None:
@@ -33,7 +33,7 @@ def copied(thing: Any, tape: Tape, other: Ref | None) -> Ref | None:
     """For a copy of `Tensor.numpy()` in any float dtype. It may equal the `other` side without being its copy."""
     if not isinstance(thing, np.ndarray) or thing.dtype.kind != "f" or not thing.ndim:
         return None
-    for _, ref, _ in tape.reads[: -MOST_SEARCHED - 1 : -1]:
+    for _, ref, _ in tape.reads[: -MAX_SEARCHED - 1 : -1]:
         if ref.view.shape == thing.shape and (other is None or peeled(ref).value is not peeled(other).value):
             tape.keep_if_alive(ref)
             if np.array_equal(tensor_of(ref).cpu().double().numpy(), thing, equal_nan=True):

@@ -23,7 +23,7 @@ from lastbit._audit.tape import Call, Ref, Site, has_memory
 from lastbit._lowering.origins import line_of, names_in
 
 # Of one line in one test, as in a loop, this many are audited.
-MOST_OF_A_LINE = 8
+MAX_PER_LINE = 8
 TEST_FOLDERS = ("test", "tests")
 COMPARE = dis.opmap["COMPARE_OP"]
 
@@ -112,13 +112,13 @@ class Watcher:
 
     def add(self, assertion: Assertion) -> Assertion:
         count = self.counts[assertion.site] = self.counts.get(assertion.site, 0) + 1
-        if count > MOST_OF_A_LINE:
+        if count > MAX_PER_LINE:
             # It takes the place of the one before it, so that the last is audited too.
             earlier = (
                 nth for nth in reversed(range(len(self.assertions))) if self.assertions[nth].site == assertion.site
             )
             del self.assertions[next(earlier)]
-            assertion.passed_over = count - MOST_OF_A_LINE
+            assertion.passed_over = count - MAX_PER_LINE
         if assertion.pair is not None:
             assertion.is_aliased = self.recorder.tape.is_one_result(*assertion.pair)
         call = self.recorder.open

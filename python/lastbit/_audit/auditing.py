@@ -19,17 +19,17 @@ import torch
 from lastbit._audit import seeds, tolerances
 from lastbit._audit.assertions import Assertion, Watcher
 from lastbit._audit.criteria import Helper, criterion_of
-from lastbit._audit.judging import MOST_ELEMENTS, Case, Verdict
+from lastbit._audit.judging import MAX_ELEMENTS, Case, Verdict
 from lastbit._audit.replay import tensor_of
 from lastbit._audit.sides import Sides, is_copy, sides_of
 from lastbit._audit.statements import statement_at
 from lastbit._audit.tape import Call, Site, Undecided
-from lastbit._audit.tolerances import Worth
+from lastbit._audit.tolerances import ToleranceQuality
 from lastbit._call import limits
 from lastbit._call.faults import raising_faults
 
 # A larger case that passes is not called again.
-MOST_PROBED = 1 << 20
+MAX_PROBED = 1 << 20
 
 
 @contextlib.contextmanager
@@ -57,7 +57,7 @@ class Line:
     kernel: str | None = None
     notes: Sequence[str] = ()
     is_vacuous: bool = False
-    worth: Worth = field(default_factory=Worth)
+    worth: ToleranceQuality = field(default_factory=ToleranceQuality)
     # It has turned out to be no assertion that two tensors are close.
     is_dropped: bool = False
     # It may be what failed the test.
@@ -161,7 +161,7 @@ class Auditor:
             line.verdict = Verdict.undecided(sides)
         if line.is_dropped or got.count != expected.count:
             return
-        if (elements := got.count) > MOST_ELEMENTS // 2:
+        if (elements := got.count) > MAX_ELEMENTS // 2:
             raise Undecided(f"the test is too large: it compares {elements:,} elements")
         if isinstance(criterion := criterion_of(assertion, got, expected), Helper):
             line.held, line.is_dropped = criterion.held, not criterion.tests_closeness()
@@ -183,7 +183,7 @@ class Auditor:
         dtypes, ops = (x.dtype for x in case.inputs.values()), (step.op for step in case.sides.reference.steps)
         calls = (*case.sides.calls, *case.sides.references_calls)
         kind = line.site, frozenset(dtypes), frozenset(ops), frozenset(map(settings_of, calls))
-        why = self.passed.get(kind) or ("it is large" if case.elements > MOST_PROBED else None)
+        why = self.passed.get(kind) or ("it is large" if case.elements > MAX_PROBED else None)
         if why is not None and case.obstacle is None and (once := case.once(why)).passes:
             return once
         verdict = case.whole()

@@ -18,7 +18,7 @@ from lastbit._audit.calls import recorded
 from lastbit._audit.tape import Site
 
 # A call into these is no kernel's.
-PLUMBING = frozenset({*sys.stdlib_module_names, "torch", "numpy", "pytest", "_pytest"})
+UNRECORDED_PACKAGES = frozenset({*sys.stdlib_module_names, "torch", "numpy", "pytest", "_pytest"})
 # These trace the test's code or call it many times, and make assertions of their own.
 UNRECORDED = (
     "lastbit",
@@ -33,7 +33,7 @@ NUMERIC = frozenset(map(id, (float, math.sqrt, math.log, math.log10, math.fabs))
 
 @functools.cache
 def is_plumbing(module: str) -> bool:
-    return module.partition(".")[0] in PLUMBING and not module.startswith(UNRECORDED)
+    return module.partition(".")[0] in UNRECORDED_PACKAGES and not module.startswith(UNRECORDED)
 
 
 def module_of(function: Any) -> str:

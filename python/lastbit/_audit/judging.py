@@ -24,7 +24,7 @@ from lastbit._call.problem import Options, Problem, Reference, on_cpu_first
 from lastbit._call.runner import FirstRun, Runner
 
 # A case with more elements in its inputs and result is not judged.
-MOST_ELEMENTS = 1 << 26
+MAX_ELEMENTS = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Case:
     def __init__(self, sides: Sides, tape: Tape) -> None:
         self.sides, self.tape, self.leaves = sides, tape, sides.reference.leaves
         self.elements = sides.got.count + sum(Ref(leaf, leaf.cover).count for leaf in self.leaves)
-        if self.elements > MOST_ELEMENTS:
+        if self.elements > MAX_ELEMENTS:
             raise Undecided(f"the test is too large: its inputs and result have {self.elements:,} elements")
         self.got = tensor_of(sides.got).reshape(sides.expected.view.shape)
         self.inputs = dict(zip(inputs.names_of(sides), map(contents, self.leaves), strict=True))

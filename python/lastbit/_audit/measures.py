@@ -26,7 +26,7 @@ BETWEEN = frozenset().union(
     ("count_nonzero", "any", "all", "index", "masked_select"),
     (f"{kind}_{name}" for kind in ("logical", "bitwise") for name in ("or", "and", "not", "xor")),
 )
-MOST_BETWEEN = 48
+MAX_BETWEEN = 48
 
 
 def is_row_major(view: View) -> bool:
@@ -88,7 +88,7 @@ def is_error(ref: Ref) -> bool:
 def steps_behind(values: Iterable[Value]) -> list[Step]:
     """The latest first. A difference ends a path."""
     pending, found = {value.step for value in values}, list[Step]()
-    while len(found) < MOST_BETWEEN and (steps := [step for step in pending if step is not None]):
+    while len(found) < MAX_BETWEEN and (steps := [step for step in pending if step is not None]):
         pending.remove(step := max(steps, key=lambda step: step.time))
         if step.name.removesuffix("_") not in BETWEEN or step.is_opaque:
             continue

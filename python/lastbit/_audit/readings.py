@@ -13,7 +13,7 @@ from lastbit._audit.tape import Ref
 Numbers = Mapping[Ref, float]
 COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 # A running total of many readings is not followed.
-MOST_STEPS = 64
+MAX_STEPS = 64
 
 
 class Expression(NamedTuple):
@@ -58,7 +58,7 @@ def plain(number: Any) -> Any:
 
 
 def reading(number: Any, expression: Expression, listener: Listener) -> Any:
-    if type(number) not in (int, float) or expression.steps > MOST_STEPS:
+    if type(number) not in (int, float) or expression.steps > MAX_STEPS:
         return number
     own = Float(number) if isinstance(number, float) else Integer(number)
     own.expression, own.listener = expression, listener

@@ -9,9 +9,9 @@ from lastbit._audit.inputs import is_alike_throughout
 from lastbit._audit.judging import Case
 from lastbit._call import limits
 
-MOST_RUNS = 32
+MAX_RUNS = 32
 # Of all runs together, inputs included.
-MOST_ELEMENTS = 1 << 20
+MAX_ELEMENTS = 1 << 20
 
 
 def other_runs(case: Case) -> list[tuple[torch.Tensor, ...]]:
@@ -20,7 +20,7 @@ def other_runs(case: Case) -> list[tuple[torch.Tensor, ...]]:
     An input whose elements were all drawn alike is drawn again from those elements.
     """
     drawn = [leaf in case.varied and is_alike_throughout(leaf) for leaf in case.leaves]
-    count = min(MOST_RUNS, MOST_ELEMENTS // case.elements) if any(drawn) and case.can_repeat() else 0
+    count = min(MAX_RUNS, MAX_ELEMENTS // case.elements) if any(drawn) and case.can_repeat() else 0
     generator, runs = torch.Generator().manual_seed(0), list[tuple[torch.Tensor, ...]]()
 
     def again(x: torch.Tensor) -> torch.Tensor:

@@ -16,7 +16,7 @@ import numpy as np
 from lastbit._lowering.origins import LIBRARIES
 
 # Their comparisons are made for whoever called them.
-SERVANTS = (*LIBRARIES, *(os.path.dirname(own.__file__ or "") + os.sep for own in (_pytest, unittest, np)))
+LIBRARY_FOLDERS = (*LIBRARIES, *(os.path.dirname(own.__file__ or "") + os.sep for own in (_pytest, unittest, np)))
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -89,7 +89,7 @@ def has_assertion(path: str, line: int) -> bool:
 
 
 def users_frame(frame: FrameType | None) -> FrameType | None:
-    while frame is not None and frame.f_code.co_filename.startswith(SERVANTS):
+    while frame is not None and frame.f_code.co_filename.startswith(LIBRARY_FOLDERS):
         frame = frame.f_back
     return frame
 

@@ -14,8 +14,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from lastbit._lowering.trace import NOWHERE, Origin, View, is_dense
 
 # Past either limit a test is too large, and is recorded no further.
-MOST_STEPS = 100_000
-MOST_BYTES = 2 << 30
+MAX_STEPS = 100_000
+MAX_BYTES = 2 << 30
 
 INTERNALS: Any = torch._C
 
@@ -194,8 +194,8 @@ class Tape:
         self.steps, self.current, self.storages, self.reads, self.kept = [], {}, {}, [], []
 
     def add(self, step: Step) -> None:
-        if len(self.steps) >= MOST_STEPS:
-            raise Undecided(f"the test is too large: it makes over {MOST_STEPS:,} PyTorch calls")
+        if len(self.steps) >= MAX_STEPS:
+            raise Undecided(f"the test is too large: it makes over {MAX_STEPS:,} PyTorch calls")
         self.steps.append(step)
 
     def view(self, tensor: torch.Tensor) -> View:
@@ -225,8 +225,8 @@ class Tape:
 
     def copy(self, value: Value, storage: torch.UntypedStorage) -> None:
         self.kept_bytes += storage.nbytes()
-        if self.kept_bytes > MOST_BYTES:
-            raise Undecided(f"the test is too large: its inputs and results take over {MOST_BYTES >> 30} GiB")
+        if self.kept_bytes > MAX_BYTES:
+            raise Undecided(f"the test is too large: its inputs and results take over {MAX_BYTES >> 30} GiB")
         value.content = bytes_in(storage).to("cpu", copy=True)
         self.kept.append(value)
 

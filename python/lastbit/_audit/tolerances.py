@@ -19,7 +19,7 @@ SLIGHT = 1e-9
 # One run with fewer elements is too small a sample.
 FEW = 256
 # Unless its errors are this small a share of `atol`.
-AMPLE = 0.1
+CLEAR_MARGIN = 0.1
 
 # The elements to go by, for an `atol` and an `rtol`.
 Evidence = Callable[[float, float], _native.Comparison]
@@ -40,7 +40,7 @@ def text_of(limits: Sequence[Limit]) -> str | None:
 
 
 @dataclass
-class Worth:
+class ToleranceQuality:
     tolerance: str | None = None
     # The suggested ones.
     limits: Sequence[Limit] = ()
@@ -58,11 +58,11 @@ def is_vacuous(criterion: Known | Helper) -> bool:
     return bool(expected.ne(0).any() and criterion.passes(torch.zeros_like(expected)))
 
 
-def of_elements(own: _native.Comparison, pooled: _native.Comparison, atol: float, rtol: float) -> Worth:
-    return Worth(scale_passed=own.scale_passed(atol, rtol), failure_chance=pooled.failure_chance(atol, rtol))
+def of_elements(own: _native.Comparison, pooled: _native.Comparison, atol: float, rtol: float) -> ToleranceQuality:
+    return ToleranceQuality(scale_passed=own.scale_passed(atol, rtol), failure_chance=pooled.failure_chance(atol, rtol))
 
 
-def of_known(known: Known, comparison: _native.Comparison, evidence: Evidence) -> Worth:
+def of_known(known: Known, comparison: _native.Comparison, evidence: Evidence) -> ToleranceQuality:
     atol, rtol, has_tolerance = known.closeness
     worth = of_elements(comparison, pooled := evidence(atol, rtol), atol, rtol)
     if has_tolerance:
@@ -143,13 +143,15 @@ def limit_for_all(helper: Helper, roughest: torch.Tensor, side: int, order: str)
     return limit_of(helper, order, outward(worst, perfect)) if math.isfinite(worst) else []
 
 
-def of_helper(helper: Helper, comparison: _native.Comparison, evidence: Evidence, right: torch.Tensor) -> Worth:
+def of_helper(
+    helper: Helper, comparison: _native.Comparison, evidence: Evidence, right: torch.Tensor
+) -> ToleranceQuality:
     if not (helper.is_complete and helper.is_two_sided):
-        return Worth(scale_passed=largest_scale(helper))
+        return ToleranceQuality(scale_passed=largest_scale(helper))
     limit, expected = helper.limit(), helper.expected
     if (terms := elementwise(helper)) is None:
         is_flaky = helper.passes(expected + comparison.spread() * (right - expected)) is False
-        worth = Worth(scale_passed=largest_scale(helper), failure_chance=FLAKY if is_flaky else 0.0)
+        worth = ToleranceQuality(scale_passed=largest_scale(helper), failure_chance=FLAKY if is_flaky else 0.0)
     else:
         (atol, rtol), worth = terms, of_elements(comparison, pooled := evidence(*terms), *terms)
         if not (atol or rtol):
@@ -177,7 +179,7 @@ def worth_of(
     got: torch.Tensor,
     truth: _native.Tensor | None,
     other_runs: OtherRuns | None,
-) -> Worth:
+) -> ToleranceQuality:
     """For float results. Without a truth, nothing is known of right kernels. Only a right one has `other_runs`."""
     own = to_native(expected)
     right = own if truth is None else to_native(got) if other_runs else truth.cast(to_native(got).dtype)
@@ -188,7 +190,7 @@ def worth_of(
         if other_runs is None or truth is None or not (atol or rtol):
             return comparison
         if expected.numel() < FEW:
-            is_clear = atol > 0 and comparison.factor_on(atol, 0) <= AMPLE
+            is_clear = atol > 0 and comparison.factor_on(atol, 0) <= CLEAR_MARGIN
         else:
             is_clear = comparison.factor_on(atol, rtol) <= 1 or comparison.failure_chance(atol, rtol) > 10 * FLAKY
         if is_clear:
@@ -201,4 +203,4 @@ def worth_of(
         worth = of_known(criterion, comparison, evidence)
     else:
         worth = of_helper(criterion, comparison, evidence, from_native(right.cast("float64"), "cpu"))
-    return Worth(worth.tolerance, scale_passed=worth.scale_passed) if truth is None else worth
+    return ToleranceQuality(worth.tolerance, scale_passed=worth.scale_passed) if truth is None else worth

@@ -236,7 +236,7 @@ class Placement:
         made = [tensors[n] if view is None else adapter.view(tensors[n], view) for n, view, _ in self.sources]
         return [adapter.detached(x) if source.detached else x for x, source in zip(made, self.sources, strict=True)]
 
-    def oddity(self, names: Sequence[str]) -> str | None:
+    def unusual_layout(self, names: Sequence[str]) -> str | None:
         """How the tensors differ from packed copies, in words."""
         said = [f"{' and '.join(names[nth] for nth in group)} share memory" for group in self.members if len(group) > 1]
         for nth, view in self.views.items():

@@ -215,14 +215,14 @@ def results_of(runner: Runner, inputs: Sequence[Tensor], traced: Any) -> tuple[S
         return signature, wide
 
 
-def with_habits(runner: Runner, traced: Any) -> Signature:
+def with_side_effects(runner: Runner, traced: Any) -> Signature:
     """The signature with what the reference changes beside its arguments' tensors."""
-    signature, habits = runner.signature, runner.habits
+    signature, observed = runner.signature, runner.observed
     writes_weights = traced is not None and not traced.written.isdisjoint(signature.places(Role.WEIGHT))
     unjudged = ["what the reference changes inside a module or other object: pass a dataclass, or the tensors"]
-    skipped = (*signature.skipped, *(unjudged if habits.changes_objects else ()))
+    skipped = (*signature.skipped, *(unjudged if observed.changes_objects else ()))
     return replace(
-        signature, is_stateful=habits.changes_itself or writes_weights or bool(signature.updated), skipped=skipped
+        signature, is_stateful=observed.changes_itself or writes_weights or bool(signature.updated), skipped=skipped
     )
 
 
@@ -288,7 +288,7 @@ def of_reference(reference: Reference, arguments: Arguments, options: Options, c
     signature, outputs = results_of(runner, inputs, traced)
     if not outputs and options.effects:
         raise ValueError("there is nothing to judge: the reference returns no tensor and changes no argument")
-    signature = with_habits(replace(runner, signature=signature), traced)
+    signature = with_side_effects(replace(runner, signature=signature), traced)
     signature, inputs = effects.poisoned(replace(runner, signature=signature), inputs)
     if lowering is not None and traced is not None:
         # Not every operator runs in 16 bits.
@@ -325,7 +325,7 @@ def of_reference(reference: Reference, arguments: Arguments, options: Options, c
             whole, has_gradient = differentiated(signature)
         if not has_gradient:
             raise NothingToDifferentiate("no result of the reference has a gradient for the chosen inputs")
-        signature = replace(signature, detached=runner.habits.detached)
+        signature = replace(signature, detached=runner.observed.detached)
     # The reference gives every output, and the kernel's runner leaves out those that are not judged.
     unjudged = selection.with_outputs(signature, options.outputs, options.is_variant).unjudged
     runner = replace(runner, signature=signature)
@@ -383,7 +383,7 @@ def carried_by_dlpack(candidate: Callable[..., Any], arguments: Arguments) -> tu
     return call, arguments.with_tensors([carried(x) for x in given])
 
 
-def whereabouts(arguments: Arguments, function: Callable[..., Any]) -> tuple[str, list[str]]:
+def framework_and_devices(arguments: Arguments, function: Callable[..., Any]) -> tuple[str, list[str]]:
     """The framework of the caller's tensors, and the device of each."""
     tensors = [value for _, value in arguments.tensors()] or list(weights_of(function).values())
     frameworks = {_adapters.framework_of(tensor) or "numpy" for tensor in tensors} or {"torch"}
@@ -411,7 +411,7 @@ def prepare(
 ) -> tuple[Problem, Runner]:
     """The problem and the candidate's runner, for a call from Python."""
     candidate, arguments = carried_by_dlpack(candidate, arguments)
-    framework, devices = whereabouts(arguments, candidate)
+    framework, devices = framework_and_devices(arguments, candidate)
     if set(devices) != {"cpu"} and arguments.tensors():
         devices = [devices[members[0]] for members in Signature.of(arguments).placement.members]
     precision = None if precision is None else getattr(precision, "__name__", str(precision))

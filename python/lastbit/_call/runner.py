@@ -55,7 +55,7 @@ class FirstRun(NamedTuple):
 
 
 @dataclass
-class Habits:
+class ObservedSideEffects:
     """What earlier runs have shown."""
 
     has_run: bool = False
@@ -103,7 +103,7 @@ class Runner:
     counterparts: Counterparts = field(default_factory=Counterparts)
     # The other modules that it can reach. Those that turn out to be unrelated are dropped after the first run.
     reached: list[Borrowed] = field(default_factory=list)
-    habits: Habits = field(default_factory=Habits)
+    observed: ObservedSideEffects = field(default_factory=ObservedSideEffects)
 
     @functools.cached_property
     def adapter(self) -> _adapters.Adapter:
@@ -141,8 +141,8 @@ class Runner:
                     stack.enter_context(borrowed.running(held))
                 yield
             self.reached[:] = [borrowed for borrowed in self.reached if not borrowed.may_be_unrelated]
-            self.habits.changes_itself |= any(borrowed.was_changed for borrowed in (self.modules, *self.reached))
-            self.habits.changes_objects |= self.objects.was_changed
+            self.observed.changes_itself |= any(borrowed.was_changed for borrowed in (self.modules, *self.reached))
+            self.observed.changes_objects |= self.objects.was_changed
 
     def call(self, tensors: Sequence[Any], weights: Collection[int]) -> Called:
         """The forward pass, given the framework's tensor for each input. It reports on the inputs in `weights`."""
@@ -241,7 +241,7 @@ class Runner:
 
         with self.counterparts.holding(tensors, signature):
             if signature.leaves is None:
-                return self.adapter.run(forward, autograd=self.habits.uses_autograd or not self.is_kernel), []
+                return self.adapter.run(forward, autograd=self.observed.uses_autograd or not self.is_kernel), []
             return self.differentiated(forward, tensors, ones)
 
     def differentiated(
@@ -269,7 +269,9 @@ class Runner:
         for place, weight in (counterparts.gradients or {}).items():
             if isinstance(weight, Weight) and place in others:
                 gradients[place] = _adapters.to_parts(of_held[weight])
-        self.habits.detached = frozenset(n for n, y in zip(seeded, roots, strict=True) if not self.adapter.is_marked(y))
+        self.observed.detached = frozenset(
+            n for n, y in zip(seeded, roots, strict=True) if not self.adapter.is_marked(y)
+        )
         return outputs, [gradients.get(leaf) for leaf in signature.leaves or ()]
 
     def or_zeros(self, gradients: Sequence[Any | None], tensors: Sequence[Any]) -> list[Any]:
@@ -306,8 +308,8 @@ class Runner:
                 return exact[: len(outputs)], exact[len(outputs) :], tensors, placed
         except RuntimeError as error:
             # A backward kernel may use autograd inside.
-            if not self.habits.uses_autograd and self.signature.leaves is None and "require grad" in str(error):
-                self.habits.uses_autograd = True
+            if not self.observed.uses_autograd and self.signature.leaves is None and "require grad" in str(error):
+                self.observed.uses_autograd = True
             elif launchers() == loaded:
                 raise
         return self.attempt(inputs, ones, log)
@@ -320,9 +322,9 @@ class Runner:
         signature = self.signature
         if self.guard is not None:
             self.guard(inputs)
-        with UNTUNED if self.habits.has_run else contextlib.nullcontext(), self.running():
+        with UNTUNED if self.observed.has_run else contextlib.nullcontext(), self.running():
             outputs, gradients, tensors, placed = self.attempt(inputs, ones=False, log=log)
-            self.habits.has_run = True
+            self.observed.has_run = True
             results = [_adapters.to_native(y) for y in (*outputs, *self.or_zeros(gradients, tensors))]
             results = [
                 y.cast("int64") if nth in self.indices and y.dtype == "int32" else y for nth, y in enumerate(results)
@@ -334,7 +336,7 @@ class Runner:
             changes = list(self.changes(inputs, tensors, placed)) if observe and signature.has_effects else []
             if observe:
                 pairs = zip(signature.leaves or (), gradients, strict=True)
-                self.habits.without_gradient = frozenset(leaf for leaf, gradient in pairs if gradient is None)
+                self.observed.without_gradient = frozenset(leaf for leaf, gradient in pairs if gradient is None)
             if self.wants_ones and not self.once:
                 results = [y.copied() for y in results]
                 del outputs, gradients, tensors, placed
@@ -356,7 +358,7 @@ class Runner:
     def detached(self) -> frozenset[int]:
         """The outputs that have a gradient in the reference but had none here, unless that goes for all."""
         flowing = frozenset(self.signature.seeded) - self.signature.detached
-        found = flowing & self.habits.detached
+        found = flowing & self.observed.detached
         return found if found != flowing and self.signature.has_effects else frozenset()
 
     def excused_gradients(self) -> dict[int, str]:
@@ -365,7 +367,7 @@ class Runner:
         if self.detached:
             names = ", ".join(signature.output_names()[place] for place in sorted(self.detached))
             return dict.fromkeys(signature.leaves or (), f"the kernel gives {names} no gradient, unlike the reference")
-        unasked = (leaf for leaf in sorted(self.habits.without_gradient) if not signature.slots[leaf].marked)
+        unasked = (leaf for leaf in sorted(self.observed.without_gradient) if not signature.slots[leaf].marked)
         excused = dict.fromkeys(unasked, "the kernel gives none, and the caller did not ask for it")
         return excused | {leaf: why for leaf, why in sorted(settled.items()) if isinstance(why, str)}
 
@@ -398,7 +400,7 @@ class Runner:
         return first._replace(executor=executors.executor_on(self.main_device))
 
     def observed_run(self, inputs: Sequence[Tensor]) -> FirstRun:
-        layout = self.signature.placement.oddity(self.signature.argument_names())
+        layout = self.signature.placement.unusual_layout(self.signature.argument_names())
         log = Log(keeps_faults=True, is_first=True)
         first = self.with_device(self.run(inputs, observe=True, log=log)._replace(layout=layout))
         if self.framework != "torch":

@@ -15,7 +15,7 @@ from lastbit._call import limits
 from lastbit._call.arguments import Arguments
 from lastbit._call.faults import raising_faults
 from lastbit._call.gradients import Grad, names_in
-from lastbit._call.problem import Reference, carried_by_dlpack, native, prepare, whereabouts
+from lastbit._call.problem import Reference, carried_by_dlpack, framework_and_devices, native, prepare
 from lastbit._call.selection import Outputs
 from lastbit._hunt.attempts import Attempt, in_full
 from lastbit._hunt.drafts import KINDS
@@ -28,7 +28,7 @@ from lastbit._worker import builtins
 MAX_ELEMENTS = 1 << 18
 
 # A longer test is left out of the printed report.
-LONGEST_PRINTED = 3000
+MAX_PRINTED = 3000
 
 
 def ways_to_run(reference: Callable[..., Any] | str, framework: str, devices: Sequence[str]) -> list[Reference]:
@@ -111,7 +111,7 @@ def hunt(
 
     def search() -> tuple[Attempt, list[Found]]:
         kernel, arguments = carried_by_dlpack(candidate, given)
-        framework, devices = whereabouts(arguments, kernel)
+        framework, devices = framework_and_devices(arguments, kernel)
         pose = functools.partial(
             prepare,
             precision=precision,
@@ -173,7 +173,7 @@ def hunt(
     story, tensors = worst.record["hunt"], [native(x) for _, x in shown.tensors()[:1]]
     message = "\n  ".join([worst.message, *story["summary"]])
     if test := story.get("test"):
-        message += f"\n\n{test}" if len(test) <= LONGEST_PRINTED else "\n  `.test` has a test that makes this call"
+        message += f"\n\n{test}" if len(test) <= MAX_PRINTED else "\n  `.test` has a test that makes this call"
     faults = (fields_of(x.attempt, f"{x.attempt.message}\n  it fails when {x.entry['trigger']}", x) for x in found)
     record = {"seed": seed, "shape": tensors[0].shape if tensors else (), "dtype": tensors[0].dtype if tensors else ""}
     record |= {"weak": worst.record.get("weak", False), "impls": {"candidate": worst.record}, "run": {"strict": strict}}

@@ -81,7 +81,7 @@ def in_full(
 
 def has_meaning(subject: Subject, call: Call) -> bool:
     """Whether the reference accepts the call, and its answer is more than a habit of PyTorch's."""
-    quirks = subject.new_survey("meaning", "Quirks") if call.draft.operands else None
+    quirks = subject.new_survey("meaning", "FrameworkConventions") if call.draft.operands else None
     if quirks is not None and subject.answer(call, quirks) is not None:
         return not quirks.found
     return subject.answer(call) is not None

@@ -25,10 +25,10 @@ from lastbit._native import Tensor
 
 # Fresh values come from a sample of the example's, and beyond this many they repeat.
 SAMPLE = 1 << 14
-MOST_DRAWN = (1 << 22) - 3
+MAX_DRAWN = (1 << 22) - 3
 
 # A smaller integer that equals a size is more likely an axis or a stride.
-LEAST_FOLLOWED = 5
+MIN_FOLLOWED = 5
 
 
 @dataclass
@@ -70,7 +70,7 @@ class Source:
 
     def fresh(self, shape: Shape, random: Random) -> Any:
         count = math.prod(shape)
-        places = random.random(min(count, MOST_DRAWN)) * (self.sample.size - (not self.is_discrete))
+        places = random.random(min(count, MAX_DRAWN)) * (self.sample.size - (not self.is_discrete))
         if self.is_discrete:
             return np.resize(self.sample[places.astype(int)], shape)
         return np.resize(np.interp(places, np.arange(self.sample.size), self.sample), shape)
@@ -215,7 +215,7 @@ class Example:
         for site, key in self.counts.items():
             size = self.sizes[site]
             is_free = key[0] == "init" and len(key) == 2 and size not in axes
-            kinds.append("partner" if size < LEAST_FOLLOWED else "free" if is_free else "follower")
+            kinds.append("partner" if size < MIN_FOLLOWED else "free" if is_free else "follower")
         # A batch of 1 grows in every tensor that has it, though the reference would broadcast.
         first = self.sources[0].tensor.shape if self.sources else ()
         self.batch = [

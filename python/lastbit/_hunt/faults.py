@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING
 from lastbit._hunt import chance, triggers, values
 from lastbit._hunt.attempts import Attempt
 from lastbit._hunt.drafts import Recipe, Shape
-from lastbit._hunt.shapes import HANDY
+from lastbit._hunt.shapes import QUICK_CALL_WORK
 
 if TYPE_CHECKING:
     from lastbit._hunt.search import Search
 
 # The calls that shrinking and finding the trigger may take for each fault, beyond the tries.
-MOST_FOLLOW_UPS = 160
+MAX_FOLLOW_UPS = 160
 # And those that test the trigger at other sizes, and with other values.
-MOST_TRIGGER_TESTS = 64
+MAX_TRIGGER_TESTS = 64
 
 # The worst first.
 OUTCOMES = ("wrong", "crashed", "timeout", "lossy")
@@ -55,7 +55,7 @@ class Inquiry:
 
     def __init__(self, search: Search, recipe: Recipe) -> None:
         self.search, self.example, self.shapes, self.base = search, search.example, search.shapes, search.base
-        self.outcome, self.budget = search.attempts[recipe].outcome, MOST_FOLLOW_UPS
+        self.outcome, self.budget = search.attempts[recipe].outcome, MAX_FOLLOW_UPS
         self.earlier = list(search.failures)
 
     def follow_up(self, recipe: Recipe) -> Attempt:
@@ -64,7 +64,7 @@ class Inquiry:
             return Attempt("undecided")
         is_new, found = recipe not in search.attempts, search.run(recipe, self.outcome)
         # A large call that does not pass takes as long to judge as many that do.
-        is_slow = found.record and found.status != "passed" and self.shapes.work(recipe.sizes) > 8 * HANDY
+        is_slow = found.record and found.status != "passed" and self.shapes.work(recipe.sizes) > 8 * QUICK_CALL_WORK
         self.budget -= is_new * (12 if is_slow else 4 if found.outcome == "timeout" else 1)
         is_alike = found.outcome == self.outcome or (
             {found.outcome, self.outcome} <= {"wrong", "lossy"} and not covering
@@ -140,7 +140,7 @@ class Inquiry:
             answers = (self.fails(replace(own, draw=draw, thorough=False)) for draw in range(4 * chance.MAX_DRAWS))
             return next((answer for answer in answers if answer is not False), False)
 
-        self.budget = 8 * MOST_FOLLOW_UPS
+        self.budget = 8 * MAX_FOLLOW_UPS
         probes = triggers.Probes(self.shapes, recipe, control.sizes, ever_fails)
         clauses = probes.clauses(recipe.sizes)
         if len(clauses) != 1 or clauses[0].fit.is_loose:
@@ -155,10 +155,10 @@ class Inquiry:
 
     def by_chance(self, recipe: Recipe, control: Recipe) -> Failure:
         """It fails on some draws only. More elements give chance more room, so no size is blamed for being large."""
-        self.budget = MOST_FOLLOW_UPS
+        self.budget = MAX_FOLLOW_UPS
         rate, usual = (chance.Rate.of(self.fails, own, chance.MAX_DRAWS) for own in (recipe, control))
         share = f"on {rate.failed + 1} of {rate.judged + 1} draws of the values"
-        failure, self.budget = self.unexplained(recipe), MOST_FOLLOW_UPS
+        failure, self.budget = self.unexplained(recipe), MAX_FOLLOW_UPS
         failure = replace(failure, smallest=self.shrunk(recipe))
         if rate.exceeds(usual) and recipe.sizes == control.sizes and recipe.changes:
             return replace(
@@ -176,19 +176,19 @@ class Inquiry:
         # The whole method shows a bug on values that hide it from one run.
         choices = (replace(given, thorough=thorough) for thorough in (False, True))
         steady = (x for x in choices if chance.is_steady(self.fails, x, Recipe(usual, thorough=x.thorough), draws))
-        self.budget = 4 * MOST_FOLLOW_UPS
+        self.budget = 4 * MAX_FOLLOW_UPS
         if (recipe := next(steady, None)) is None or not self.fails(recipe):
             return self.by_chance(given, Recipe(usual))
-        self.budget = MOST_FOLLOW_UPS
+        self.budget = MAX_FOLLOW_UPS
         smallest = self.shrunk(recipe)
-        self.budget = max(self.budget, MOST_TRIGGER_TESTS)
+        self.budget = max(self.budget, MAX_TRIGGER_TESTS)
         probes = triggers.Probes(self.shapes, recipe, usual, self.fails)
         clauses = probes.clauses(smallest.sizes)
         # The search for a limit may have met a smaller size that fails.
         alike = (sizes for sizes, failed in probes.failed.items() if failed)
         least = replace(recipe, sizes=tuple(map(min, zip(smallest.sizes, *alike, strict=True))))
         smallest = least if self.fails_alike(least) else smallest
-        self.budget = 2 * MOST_TRIGGER_TESTS
+        self.budget = 2 * MAX_TRIGGER_TESTS
         if any(map(probes.is_chance, clauses)):
             return replace(self.by_chance(recipe, Recipe(usual, thorough=recipe.thorough)), recipe=given)
         rule = probes.tested(clauses, smallest.sizes)

@@ -35,7 +35,7 @@ MAX_COMPILE_SECONDS = 300
 FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 # It prints the last line that it got, unless that is empty.
-WITNESS = "import sys\nlast = ''\nfor last in sys.stdin: pass\nsys.stderr.write(last.lstrip())"
+CRASH_REPORTER = "import sys\nlast = ''\nfor last in sys.stdin: pass\nsys.stderr.write(last.lstrip())"
 
 
 class Death(NamedTuple):
@@ -224,7 +224,7 @@ def line_in(stack: str) -> str:
 @contextlib.contextmanager
 def witness() -> Iterator[Callable[[str], None]]:
     """Where no copy can run the kernel: a small process that names the last call if this one dies."""
-    command = [sys.executable, "-I", "-S", "-c", WITNESS]
+    command = [sys.executable, "-I", "-S", "-c", CRASH_REPORTER]
     with subprocess.Popen(command, stdin=subprocess.PIPE, text=True, bufsize=1, start_new_session=True) as process:
 
         def tell(line: str) -> None:

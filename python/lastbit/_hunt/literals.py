@@ -58,7 +58,7 @@ def definition_of(function: FunctionType) -> ast.Lambda | ast.FunctionDef | None
     return found[0] if len(found) == 1 else None
 
 
-class Speller:
+class LiteralWriter:
     """Collects the imports and the definitions that the spelt values need."""
 
     def __init__(self, tensor_source: Any, taken: set[str]) -> None:

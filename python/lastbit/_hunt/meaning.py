@@ -34,7 +34,7 @@ def keeps_every_write(name: str, result: torch.Tensor, args: Sequence[Any], kwar
     return not kept.numel() or bool(((kept == written) | (kept != kept)).all())
 
 
-class Quirks(Interceptor):
+class FrameworkConventions(Interceptor):
     def __init__(self) -> None:
         super().__init__()
         self.found = self.has_empty_input = False

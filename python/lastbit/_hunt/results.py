@@ -23,7 +23,7 @@ from lastbit._hunt.faults import Failure, Inquiry
 from lastbit._hunt.search import Search
 from lastbit._hunt.subject import Call, Subject, quietly
 
-MOST_LISTED = 4
+MAX_LISTED = 4
 
 # The row of the decision table for a call whose judging a limit has ended.
 UNEXAMINED = "not_examined"
@@ -129,7 +129,7 @@ def grouped(search: Search, attempts: Mapping[Recipe, Attempt], status: str) -> 
             for recipe, words in reversed(list(zip(recipes, said, strict=True)))
             if " and " not in words
         }
-        shown = list(simplest.values())[::-1][:MOST_LISTED] or said[:1]
+        shown = list(simplest.values())[::-1][:MAX_LISTED] or said[:1]
         count = f"{len(recipes)} call{'s' * (len(recipes) > 1)}"
         lines.append(f"{count}, as when {', or '.join(shown)}: {firsts[kind]}")
     return lines
@@ -221,7 +221,7 @@ def story_of(search: Search, found: list[Found], example: Attempt) -> dict[str, 
         kinds = ", ".join(f"{count} {kind}" for kind, count in story["tried"].items())
         summary.append(f"other calls judged: {sum(story['tried'].values())}" + f" ({kinds})" * bool(kinds))
         summary[-1] += f"; not counted: {others}" * bool(others)
-    summary += [f"it refuses {line}" for line in story["limits"][:MOST_LISTED]] + story["notes"]
+    summary += [f"it refuses {line}" for line in story["limits"][:MAX_LISTED]] + story["notes"]
     return {**story, "summary": summary}
 
 

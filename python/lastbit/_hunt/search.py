@@ -25,7 +25,7 @@ from lastbit._hunt.shapes import Shapes
 from lastbit._hunt.subject import surveyed
 
 # A call that cannot be made smaller still gets this many tries, whatever they cost.
-FEWEST_TRIES = 32
+MIN_TRIES = 32
 # A failure takes long to judge. So a hunt ends after this many faults, or failures that only repeat one.
 MAX_FAULTS, MAX_REPEATS = 8, 12
 # Where digits are lost there may also be a bug, which is looked for until this many more calls have lost digits.
@@ -255,7 +255,7 @@ class Search:
                 if len(self.failures) >= MAX_FAULTS or self.repeats.total() >= MAX_REPEATS:
                     self.notes.append(f"so many calls fail that the hunt ended after {len(self.tries)} tries")
                     return
-                if work > tries * self.max_elements and len(self.tries) >= FEWEST_TRIES:
+                if work > tries * self.max_elements and len(self.tries) >= MIN_TRIES:
                     self.notes.append(
                         f"the calls are large, so only {len(self.tries)} were made; max_elements allows more"
                     )

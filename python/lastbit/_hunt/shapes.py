@@ -17,11 +17,11 @@ LARGE = (1025, 1024 + 128, 4099, 8192 + 256, (1 << 16) + 7, (1 << 16) + 1024)
 PAST_TILES, PAST_TILES_ROOM = (129, 257), 16
 
 # A call with about this many elements is judged in milliseconds, and has room for every kind of value.
-HANDY = 1 << 13
+QUICK_CALL_WORK = 1 << 13
 # Intermediate results may have this many times the elements that the inputs may.
 WORK_PER_ELEMENT = 8
 # A reference that loops over a size in Python gets no more than this.
-LONGEST_LOOP = 129
+MAX_LOOP = 129
 
 
 class Shapes:
@@ -96,14 +96,14 @@ class Shapes:
         return sizes
 
     def handy(self, sizes: Shape, dimensions: list[int]) -> Shape:
-        sizes = self.halved(sizes, dimensions, 16, HANDY)
-        return self.halved(sizes, dimensions, 2, 2 * HANDY)
+        sizes = self.halved(sizes, dimensions, 16, QUICK_CALL_WORK)
+        return self.halved(sizes, dimensions, 2, 2 * QUICK_CALL_WORK)
 
     def fitted(self, base: Shape, sizes: Shape, kept: int | None) -> Shape | None:
         """With the other dimensions cut down, if that makes the call affordable."""
         others = [nth for nth in self.example.movable if nth != kept]
-        sizes = self.halved(sizes, others, 2, max(self.work(base) * 2, HANDY * 4))
-        is_slow = any(self.size(sizes, nth) > max(LONGEST_LOOP, 2 * self.size(base, nth)) for nth in self.loops)
+        sizes = self.halved(sizes, others, 2, max(self.work(base) * 2, QUICK_CALL_WORK * 4))
+        is_slow = any(self.size(sizes, nth) > max(MAX_LOOP, 2 * self.size(base, nth)) for nth in self.loops)
         is_cheap = self.example.elements(sizes) <= max(self.max_elements, 2 * self.example.elements(base))
         is_light = self.work(sizes) <= max(WORK_PER_ELEMENT * self.max_elements, 2 * self.work(base))
         return sizes if is_cheap and is_light and not is_slow else None

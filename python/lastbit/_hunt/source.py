@@ -16,11 +16,11 @@ from lastbit._call.selection import entries_of
 from lastbit._call.signature import Role
 from lastbit._hunt.drafts import Layout, Operand, values_of
 from lastbit._hunt.example import Example
-from lastbit._hunt.literals import Code, Speller
+from lastbit._hunt.literals import Code, LiteralWriter
 from lastbit._hunt.subject import Call, surroundings
 
 # A test spells out no more values than this.
-MOST_SPELT = 1 << 18
+MAX_LITERAL_VALUES = 1 << 18
 
 
 def identifier(name: Any, otherwise: str) -> str:
@@ -78,7 +78,7 @@ def test_of(example: Example, call: Call, names: tuple[str, str], options: Mappi
     """`names` are what the test calls the two sides. None if the call is too large to spell out."""
     subject, draft, lines = example.subject, call.draft, []
     variables: list[str] = []
-    if sum(math.prod(x.shape) for _, x in call.arguments.tensors()) > MOST_SPELT:
+    if sum(math.prod(x.shape) for _, x in call.arguments.tensors()) > MAX_LITERAL_VALUES:
         return None
     for nth, source in enumerate(example.sources):
         variables.append(identifier(source.name if source.name not in (*names, *variables) else "", f"input_{nth}"))
@@ -98,13 +98,13 @@ def test_of(example: Example, call: Call, names: tuple[str, str], options: Mappi
         text = tensor_source(Operand(own.dtype, values_of(own), Layout()), subject.framework, "cpu")
         return f"torch.nn.Parameter({text}, {tensor.requires_grad})" if type(tensor).__name__ == "Parameter" else text
 
-    speller = Speller(captured, {*names, *variables, "candidate", "reference"})
+    writer = LiteralWriter(captured, {*names, *variables, "candidate", "reference"})
     if subject.conversion is not None:
         sides = ["candidate", "reference"]
         for side, name in zip(sides, names, strict=True):
             lines += [
                 f"torch.manual_seed({example.seed})",
-                f"{side} = {speller.call(name, *call.init)}{subject.conversion}",
+                f"{side} = {writer.call(name, *call.init)}{subject.conversion}",
             ]
     if draft.parameters:
         helpers.append(surroundings().draw_parameters)
@@ -119,11 +119,11 @@ def test_of(example: Example, call: Call, names: tuple[str, str], options: Mappi
     options = {**options, "grad": False if draft.forward_only else subject.grad, "kwargs": dict(spelt.kwargs)}
     options |= {"outputs": outputs, "upstream": tuple(x and Code(gradients[n]) for n, x in enumerate(upstream))}
     given = "".join(
-        f", {name}={speller.spell(value)}"
+        f", {name}={writer.spell(value)}"
         for name, value in options.items()
         if value not in (None, {}, (), []) and value is not (name in ("check_dtype", "reruns"))
     )
-    lines.append(f"lastbit.assert_accurate({', '.join(sides)}, {speller.spell(tuple(spelt.args))}{given})")
+    lines.append(f"lastbit.assert_accurate({', '.join(sides)}, {writer.spell(tuple(spelt.args))}{given})")
     body = "\n".join(
         textwrap.fill(line, 116, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
         if "], " in line and "assert_accurate" not in line
@@ -133,8 +133,8 @@ def test_of(example: Example, call: Call, names: tuple[str, str], options: Mappi
     imports = ["from functools import partial"] * (draft.through is not None or draft.after_other_calls)
     imports += ["from math import inf, nan"] * bool(re.search(r"\b(inf|nan)\b", body))
     imports += ["import lastbit", {"numpy": "import numpy as np"}.get(subject.framework, f"import {subject.framework}")]
-    imports += sorted(speller.imports - set(imports))
-    imports += [f"# Define {name}, which was {what}" for name, what in speller.missing.items()]
+    imports += sorted(writer.imports - set(imports))
+    imports += [f"# Define {name}, which was {what}" for name, what in writer.missing.items()]
     test = f"def test_hunted_call():\n{textwrap.indent(body, '    ')}\n"
-    definitions = [text.rstrip() for text in (*map(quoted, helpers), *speller.definitions)]
+    definitions = [text.rstrip() for text in (*map(quoted, helpers), *writer.definitions)]
     return "\n\n\n".join(["\n".join(imports), *definitions, test])

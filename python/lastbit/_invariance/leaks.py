@@ -17,10 +17,10 @@ from lastbit._invariance.batches import Batched, Rows, chosen, scaled
 # second it is not. Between them the judge is asked, for at most this many seconds.
 HARMLESS, BEYOND, SECONDS = 2, 16, 5
 # The same two limits are never below these shares of the norm, for a long sum in float32 and for TF32.
-LEAST_HARMLESS, LEAST_BEYOND = 2.0**-17, 2.0**-9
+MIN_HARMLESS, MIN_BEYOND = 2.0**-17, 2.0**-9
 NUDGES = 6
 # Where a call cannot be made on other inputs, a change past both this share and so many roundings is no rounding.
-LEAST_UNNUDGED, ROUNDINGS = 2.0**-12, 16
+MIN_UNNUDGED, ROUNDINGS = 2.0**-12, 16
 
 
 def change(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
@@ -62,14 +62,14 @@ def is_leak(batched: Batched, batch: Rows, place: int, alone: int) -> tuple[bool
         return False, 0.0
     size = float(changes(chosen(results, slice(place, place + 1)), usual))
     noise = step = step_of(row, usual)
-    for _ in range(NUDGES if size > max(HARMLESS * step, LEAST_HARMLESS) else 0):
+    for _ in range(NUDGES if size > max(HARMLESS * step, MIN_HARMLESS) else 0):
         factors = {
             name: 1 + step * torch.randn(row[name].shape, generator=generator).double() for name in batched.floats
         }
         if (nudged := by_itself(row | {name: scaled(row[name], x) for name, x in factors.items()})) is not None:
             noise = max(noise, float(changes(nudged, usual)))
-    if size <= max(HARMLESS * noise, LEAST_HARMLESS) or size > max(BEYOND * noise, LEAST_BEYOND):
-        return size > max(BEYOND * noise, LEAST_BEYOND), size
+    if size <= max(HARMLESS * noise, MIN_HARMLESS) or size > max(BEYOND * noise, MIN_BEYOND):
+        return size > max(BEYOND * noise, MIN_BEYOND), size
     return is_judged_wrong(batched, batch, place, alone), size
 
 
@@ -109,4 +109,4 @@ def token_change(now: torch.Tensor, usual: torch.Tensor) -> float:
 
 
 def is_beyond_rounding(size: float, step: float) -> bool:
-    return size > max(LEAST_UNNUDGED, ROUNDINGS * step)
+    return size > max(MIN_UNNUDGED, ROUNDINGS * step)

@@ -21,7 +21,7 @@ from lastbit._models.values import is_same
 
 MAX_STEPS = 4000
 # A sum is explained if no input has more elements, since probing it takes thousands of calls.
-LARGEST_EXPLAINED = 1 << 19
+MAX_EXPLAINED = 1 << 19
 SUMS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "sum", "mean", "linalg_vector_norm", "_softmax")
 COPIES = (
     "clone",
@@ -139,7 +139,7 @@ def explanation(operator: Operator, may_probe: bool) -> tuple[str, ...]:
         return ()
     if torch.Tag.pointwise in usual.call.op.tags:
         return ("it is elementwise, so its vector loop and the tail of that loop give other bits",)
-    is_small = all(x.numel() <= LARGEST_EXPLAINED for x in (*now.inputs, *usual.inputs))
+    is_small = all(x.numel() <= MAX_EXPLAINED for x in (*now.inputs, *usual.inputs))
     if may_probe and is_small and usual.call.name in SUMS:
         with contextlib.suppress(ValueError, TypeError, RuntimeError):
             first, second = ("; ".join(sums_of(step)) for step in operator.steps)

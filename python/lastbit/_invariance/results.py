@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from lastbit._api.results import notebook_text
 from lastbit._models.results import listed
 
-MOST_SHOWN = 12
+MAX_SHOWN = 12
 
 
 @dataclass(frozen=True, repr=False)
@@ -103,11 +103,11 @@ class InvarianceResult:
             "wrong": "a row's result depends on the batch, by more than rounding",
         }
         lines = [f"{self.verdict}: in {self._subject}, {said[self.verdict]}"]
-        for group in list(groups.values())[:MOST_SHOWN]:
+        for group in list(groups.values())[:MAX_SHOWN]:
             paths = list(dict.fromkeys(part.path for part in group))
             shown = max(group, key=lambda part: (len(part.explanation), part.change))
             lines += shown._lines(paths[0] + f" and {len(paths) - 1} more" * (len(paths) > 1))
-        lines += [f"`parts` has {len(groups) - MOST_SHOWN} more kinds."] if len(groups) > MOST_SHOWN else []
+        lines += [f"`parts` has {len(groups) - MAX_SHOWN} more kinds."] if len(groups) > MAX_SHOWN else []
         return "\n".join([*lines, *self.notes])
 
     def _repr_html_(self) -> str:

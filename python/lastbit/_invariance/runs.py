@@ -26,7 +26,7 @@ from lastbit._models.values import Store, found
 
 # How many rows are tried, as time allows: of a model, and of a function.
 MODEL_ROWS, FUNCTION_ROWS = 2, 32
-LEAST_BISECTIONS = 6
+MIN_BISECTIONS = 6
 AMONG_OTHERS = (2, 5)
 
 
@@ -111,7 +111,7 @@ class Runs:
             for nth in range(length):
                 dense = range(1, min(length, DENSE)) if self.model is None else ()
                 end = next((n for n in (*triggers.between(seen), *dense) if n not in asked), 0)
-                if not end or (nth >= LEAST_BISECTIONS and not self.has_time()):
+                if not end or (nth >= MIN_BISECTIONS and not self.has_time()):
                     return
                 yield end
 

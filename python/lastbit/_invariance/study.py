@@ -15,7 +15,7 @@ from lastbit._invariance.batches import Batched, Rows, bits, chosen, count, diff
 from lastbit._invariance.leaks import changes, is_leak, step_of
 
 # Batches grow to this size, or until they have this many elements. They reach the third many tokens at any cost.
-LARGEST, MAX_ELEMENTS, LEAST_TOKENS = 4097, 1 << 23, 257
+LARGEST, MAX_ELEMENTS, MIN_TOKENS = 4097, 1 << 23, 257
 # The search costs about this many calls of the largest size.
 CALLS_OF_LARGEST = 40
 # As time allows: every size up to the first, those at and after each multiple of the second, and all up to the third.
@@ -71,10 +71,8 @@ class Study:
         for size in sorted({*triggers.sparse_sizes(largest), min(self.batched.size, largest)}):
             is_needed = max_batch or size <= max(3, self.batched.size) or size & (size - 1) != 0
             last = max(self.times, default=0)
-            is_slow = last * self.tokens >= LEAST_TOKENS and 2 * CALLS_OF_LARGEST * self.times[last] > self.seconds
-            if not is_needed and (
-                is_slow or size * row > MAX_ELEMENTS * (2 if last * self.tokens < LEAST_TOKENS else 1)
-            ):
+            is_slow = last * self.tokens >= MIN_TOKENS and 2 * CALLS_OF_LARGEST * self.times[last] > self.seconds
+            if not is_needed and (is_slow or size * row > MAX_ELEMENTS * (2 if last * self.tokens < MIN_TOKENS else 1)):
                 break
             rows, start = chosen(self.batched.rows, torch.arange(size) % self.batched.size), time.monotonic()
             if (results := self.batched(rows)) is not None:

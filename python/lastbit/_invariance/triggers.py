@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping
 
 from lastbit._hunt.triggers import listed, tile_rule
 
-MAX_RANGES, LARGEST_TILE = 3, 256
+MAX_RANGES, MAX_TILE = 3, 256
 
 
 def sparse_sizes(largest: int) -> list[int]:
@@ -42,5 +42,5 @@ def words(seen: Mapping[int, bool]) -> str:
     failing, passing = ([n for n in sizes if seen[n] == fails] for fails in (True, False))
     if all(seen[n] == (n % failing[0] == 0) for n in sizes):
         return f"is a multiple of {failing[0]}"
-    fit = tile_rule(failing, [n for n in passing if n > 1], LARGEST_TILE)
+    fit = tile_rule(failing, [n for n in passing if n > 1], MAX_TILE)
     return fit.words if fit else f"is {listed(failing)} (but not {listed(passing)})"

@@ -49,7 +49,7 @@ from lastbit._native import Tensor
 CACHED_FORMULAS = 256
 
 # A larger formula is confirmed only before it accuses: a kernel that agrees with it confirms it too.
-LARGEST_CONFIRMED_AT_ONCE = 1 << 20
+MAX_CONFIRMED_AT_ONCE = 1 << 20
 
 
 @dataclass
@@ -221,6 +221,6 @@ def problem(
         inputs, signature = inputs + constants, specialised.adding([Slot("constant", Role.CONSTANT)] * len(constants))
     result = _native.Problem(inputs, signature.for_core(), names, lowered.basis, for_reruns(runner, traced), precision)
     elements = sum(math.prod(view.shape) for view in (*trace.inputs, *trace.captured, *trace.outputs))
-    if not lowered.confirmed and elements <= LARGEST_CONFIRMED_AT_ONCE:
+    if not lowered.confirmed and elements <= MAX_CONFIRMED_AT_ONCE:
         lowered.confirmed = result.confirm(limits.for_core())
     return result, signature

@@ -13,7 +13,7 @@ from lastbit._lowering.trace import View
 from lastbit._native import Builder, Term
 
 # A search compares each value with every boundary.
-MOST_BOUNDARIES = 1024
+MAX_BOUNDARIES = 1024
 
 
 def bitwise(name: str, on_booleans: Rule) -> Rule:
@@ -60,7 +60,7 @@ RULES["ldexp"] = lambda f, x, other, **_: x * f.map("exp2", other)
 def search(f: Builder, values: Term | float, boundaries: Term, right: bool) -> Any:
     """For each value, how many boundaries of its row lie before it. NaN lies after all."""
     *rows, count = boundaries.shape
-    if count > MOST_BOUNDARIES or not isinstance(values, Term):
+    if count > MAX_BOUNDARIES or not isinstance(values, Term):
         return NotImplemented
     values, boundaries = values.reshape([*(values.shape or [1]), 1]), boundaries.reshape([*rows, 1, count])
     after = f.map("lt" if right else "le", values, boundaries)

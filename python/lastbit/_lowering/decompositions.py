@@ -23,7 +23,7 @@ D = TypeVar("D", bound=Callable[..., Any])
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
 
 # A scatter that is no sum compares each update with each place.
-MOST_COMPARISONS = 1 << 28
+MAX_COMPARISONS = 1 << 28
 
 
 def decomposes(*names: str) -> Callable[[D], D]:
@@ -124,9 +124,9 @@ def scatter_reduce(x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str,
         return (total if reduce == "sum" else total.div((counts + include_self).clamp(min=1), rounding_mode=mode)).view(
             shape
         )
-    if x.numel() * index.shape[dim] > MOST_COMPARISONS or not x.is_floating_point():
+    if x.numel() * index.shape[dim] > MAX_COMPARISONS or not x.is_floating_point():
         raise Unsupported(
-            f"scatter with reduce={reduce!r} has a formula only for floats, up to {MOST_COMPARISONS} pairs"
+            f"scatter with reduce={reduce!r} has a formula only for floats, up to {MAX_COMPARISONS} pairs"
         )
     margins = [
         n for axis in reversed(range(x.ndim)) for n in (0, 0 if axis == dim else x.shape[axis] - index.shape[axis])

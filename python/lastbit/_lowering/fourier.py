@@ -12,8 +12,8 @@ from lastbit._lowering.trace import Unsupported
 from lastbit._native import Builder, Term
 
 # A transform of up to this length is one matrix product. A longer one is split, unless its length is a prime.
-LONGEST_DIRECT = 32
-LONGEST_PRIME = 1 << 14
+MAX_DIRECT_LENGTH = 32
+MAX_PRIME = 1 << 14
 
 # Of the root mean square, for each halving of the length. Bluestein's algorithm has three transforms, each longer.
 ROUNDINGS_PER_STAGE = 1.5
@@ -29,8 +29,8 @@ def along_last(x: Pair, sign: int) -> Pair:
     """The transform of each row of a matrix."""
     f, (count, length) = x.builder, x.shape
     first = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
-    if length <= LONGEST_DIRECT or first == 1:
-        if length > LONGEST_PRIME:
+    if length <= MAX_DIRECT_LENGTH or first == 1:
+        if length > MAX_PRIME:
             raise Unsupported(f"a Fourier transform of the prime length {length} has no formula")
         return x @ twiddles(f, length, length, length, sign)
     second = length // first

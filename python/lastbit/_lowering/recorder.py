@@ -37,9 +37,9 @@ from lastbit._lowering.trace import (
 aten = torch.ops.aten
 
 # Shaping a call on the meta device costs as much as computing about this many elements.
-LARGEST_COMPUTED = 1 << 18
+MAX_COMPUTED_PER_CALL = 1 << 18
 # The same for all that a long loop reads. The C library keeps the memory of its many small tensors.
-MOST_COMPUTED = 1 << 24
+MAX_COMPUTED_IN_ALL = 1 << 24
 
 ESCAPES = frozenset({"numpy", "__array__", "tolist", "data_ptr", "__dlpack__"})
 # These come undecomposed only from what the recorder itself spells out.
@@ -148,7 +148,7 @@ class Recorder(Interceptor):
         )
         self.foreign |= set() if is_own else {number}
         self.captured.append(View(number, (size,), (1,), 0, tensor.dtype))
-        may_change = is_own or size <= LARGEST_COMPUTED or not is_inexact(whole)
+        may_change = is_own or size <= MAX_COMPUTED_PER_CALL or not is_inexact(whole)
         self.captured_values.append(whole.clone() if may_change else whole)
 
     def is_unknown(self, tensor: torch.Tensor) -> bool:
@@ -313,7 +313,9 @@ class Recorder(Interceptor):
         numbers = {number for number in map(self.number, read) if number is not None}
         self.written |= set(map(self.number, written))
         self.elements_read += (largest := max((tensor.numel() for tensor in read), default=0))
-        is_large = not self.computes_all and (largest > LARGEST_COMPUTED or self.elements_read > MOST_COMPUTED)
+        is_large = not self.computes_all and (
+            largest > MAX_COMPUTED_PER_CALL or self.elements_read > MAX_COMPUTED_IN_ALL
+        )
         if dependent and is_large and self.origins and may_need_a_device(op, read):
             raise NeedsValues(f"{op} may not run here")
         is_real = not (

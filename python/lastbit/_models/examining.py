@@ -23,7 +23,7 @@ from lastbit._models.values import INSIDE, broken_elements, distance, is_same
 from lastbit._models.weights import Weights
 
 # Several modules are judged as one up to this many weights.
-LARGEST_GROUP = 1 << 28
+MAX_GROUP = 1 << 28
 # A bug in one of so many modules with weights can hide in the rounding of the others, unless that is this small.
 MANY_MODULES, FINE_RESOLUTION = 8, 1e-3
 
@@ -86,7 +86,7 @@ def examine(
             Outcome.plain("no_arithmetic", "its own code only passes tensors along, as the original's does"), own=0
         )
     size = sum(weight.value.numel() for weight in unit.weights.values())
-    if size > LARGEST_GROUP and len(unit.calls[ORIGINAL]) > 1:
+    if size > MAX_GROUP and len(unit.calls[ORIGINAL]) > 1:
         reason = (
             f"{len(unit.calls[ORIGINAL]) - 1} calls inside it have no partner, too many to judge as one: give a mapping"
         )

@@ -15,7 +15,7 @@ from lastbit._models.sides import Side, is_within, joined
 from lastbit._models.values import INSIDE, Stored, distance, is_mask, is_same
 
 # A smaller share of equal weights may be norms and biases that are still ones and zeros.
-LEAST_OVERLAP = 0.1
+MIN_OVERLAP = 0.1
 
 
 class Partners:
@@ -80,7 +80,7 @@ class Partners:
             for marks, own in (sized[size] if size else ())
         ]
         for share, own, path in sorted(overlaps, key=lambda overlap: -overlap[0]):
-            if LEAST_OVERLAP < share < 1:
+            if MIN_OVERLAP < share < 1:
                 self.add(own, path)
 
     def by_order(self, ours: Call, theirs: Call) -> None:

@@ -20,7 +20,7 @@ from lastbit._models.values import Stored, distance, mapped
 UNDONE = 4
 
 # A right module is within this many roundings of the original. A long float32 sum has about the smallest.
-NEAR, SMALLEST_ROUNDING = 16, 1e-6
+NEAR, MIN_ROUNDING = 16, 1e-6
 
 
 class Around:
@@ -29,7 +29,7 @@ class Around:
     def __init__(self, unit: Unit) -> None:
         self.unit, self.outputs = unit, Replay(unit, ORIGINAL).once()
         self.left = max((distance(unit.recorded(x, PORT), y) for x, y in self.outputs.items()), default=math.inf)
-        self.rounding = max(rounding_of(unit), SMALLEST_ROUNDING)
+        self.rounding = max(rounding_of(unit), MIN_ROUNDING)
 
     def is_near(self) -> bool:
         return self.left <= NEAR * self.rounding

@@ -17,8 +17,8 @@ from lastbit._api.check import SESSION
 from lastbit._api.results import Finding, notebook_text
 from lastbit._models.outcome import FAULTS, PASSES, Outcome
 
-MOST_SHOWN = 3
-MOST_LISTED = 5
+MAX_SHOWN = 3
+MAX_LISTED = 5
 
 
 @dataclass(frozen=True, repr=False)
@@ -170,11 +170,9 @@ class ModelResult:
             is_compared = len(comparable) == len(self.parts) and any(part.own is not None for part in self.parts)
             is_compared &= not self.unjudged
             return ["On the same inputs, every module gives the original's values."] if is_compared else []
-        kinds = ", ".join(
-            f"{n} {kind}" for kind, n in Counter(part.kind for part in differing).most_common(MOST_LISTED)
-        )
+        kinds = ", ".join(f"{n} {kind}" for kind, n in Counter(part.kind for part in differing).most_common(MAX_LISTED))
         lines = [f"On the same inputs, these differ from the original's by rounding: {kinds}. Most of all:"]
-        lines += [f"  {part.own:8.2g}  {part._name()}" for part in differing[:MOST_LISTED]]
+        lines += [f"  {part.own:8.2g}  {part._name()}" for part in differing[:MAX_LISTED]]
         for part in (part for part in differing if "plan" in part._outcome.record):
             plan = part._outcome.record["plan"]
             steps = [f"  {step}" for step in plan.get("differences", ())]
@@ -188,8 +186,8 @@ class ModelResult:
     def __repr__(self) -> str:
         lines = [self._headline()]
         for parts, what in ((self.faults, "at fault"), (self.unjudged, "not judged")):
-            lines += [repr(part) for part in parts[:MOST_SHOWN]]
-            if rest := parts[MOST_SHOWN:]:
+            lines += [repr(part) for part in parts[:MAX_SHOWN]]
+            if rest := parts[MAX_SHOWN:]:
                 lines.append(f"Also {what}: {listed(list(dict.fromkeys(part._name() for part in rest)), '; ')}.")
         for fault in self.faults:
             if paths := list(dict.fromkeys(part.path for part in self.parts if part.repeats == fault.path)):
@@ -200,7 +198,7 @@ class ModelResult:
             lines.append(
                 "What quantisation costs, as a share of the norm: in the model's result, and in the module's own."
             )
-            lines += [f"  {part.cost:8.2g} {part.own:8.2g}  {part._name()}" for part in self.ranking[:MOST_LISTED]]
+            lines += [f"  {part.cost:8.2g} {part.own:8.2g}  {part._name()}" for part in self.ranking[:MAX_LISTED]]
         text = "\n".join([*lines, *([] if self.faults else self._differences()), *self.notes])
         return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
 
@@ -249,8 +247,8 @@ class ModelResult:
 
 
 def listed(names: list[str], separator: str = ", ") -> str:
-    more = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
-    return separator.join(names[:MOST_LISTED]) + more
+    more = f" and {len(names) - MAX_LISTED} more" if len(names) > MAX_LISTED else ""
+    return separator.join(names[:MAX_LISTED]) + more
 
 
 def record_of(part: ModuleResult, name: str, number: int) -> dict[str, Any]:

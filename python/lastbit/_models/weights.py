@@ -17,7 +17,7 @@ from lastbit._models.sides import Model, Side, is_within, joined
 from lastbit._models.values import address, distance, is_same
 
 PADDLE_NAMES = {"running_mean": "_mean", "running_var": "_variance"}
-MOST_JOINED = 12
+MAX_JOINED = 12
 # No scheme moves a row of a weight by this share of its norm.
 BEYOND_QUANTISATION = 0.6
 NARROW = (torch.bfloat16, torch.float16, torch.float32)
@@ -172,7 +172,7 @@ class Weights:
         if not marks:
             return False
         sums = {(0, 0)}
-        for count, total in filter(None, (fingerprint(x.value, marks[0][0]) for x in list(weights)[:MOST_JOINED])):
+        for count, total in filter(None, (fingerprint(x.value, marks[0][0]) for x in list(weights)[:MAX_JOINED])):
             sums |= {(count + a, total + b) for a, b in sums}
         together = sum(mark[0] for _, mark in marks), sum(mark[1] for _, mark in marks)
         return together not in sums and any(mark not in sums for _, mark in marks)

@@ -17,7 +17,7 @@ from lastbit._call.patches import patch_methods, patched
 from lastbit._triton import gpus
 
 # These would go on to use the CUDA runtime, so they are told the truth.
-INFORMED = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
+UNPATCHED_CALLERS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
 CPU = torch.device("cpu")
 
 
@@ -65,7 +65,7 @@ class Stream(contextlib.nullcontext[None]):
 def for_users(pretended: Callable[..., Any], real: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(real)
     def answer(*args: Any, **kwargs: Any) -> Any:
-        is_informed = sys._getframe(1).f_code.co_filename.startswith(INFORMED)
+        is_informed = sys._getframe(1).f_code.co_filename.startswith(UNPATCHED_CALLERS)
         return (real if is_informed else pretended)(*args, **kwargs)
 
     return answer

@@ -18,7 +18,7 @@ from lastbit._triton.arguments import Memory, tensors_in
 from lastbit._triton.frontend import Compiled, kernel_for
 
 # CUDA's limits.
-LARGEST_GRID = ((1 << 31) - 1, (1 << 16) - 1, (1 << 16) - 1)
+MAX_GRID = ((1 << 31) - 1, (1 << 16) - 1, (1 << 16) - 1)
 # Compiling takes about as long for each character of the IR as this many element operations do.
 WORK_PER_CHARACTER = 1 << 12
 
@@ -46,8 +46,8 @@ class Launched:
 
 def grid_of(grid: Any, arguments: dict[str, Any]) -> tuple[int, ...]:
     sizes = (*map(int, grid(arguments) if callable(grid) else grid), 1, 1)[:3]
-    if any(not 0 <= size <= most for size, most in zip(sizes, LARGEST_GRID, strict=True)):
-        raise RuntimeError(f"a GPU refuses the grid {sizes}: its sizes must lie between 0 and {LARGEST_GRID}")
+    if any(not 0 <= size <= most for size, most in zip(sizes, MAX_GRID, strict=True)):
+        raise RuntimeError(f"a GPU refuses the grid {sizes}: its sizes must lie between 0 and {MAX_GRID}")
     return sizes
 
 

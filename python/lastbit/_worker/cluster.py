@@ -19,7 +19,7 @@ from typing import Any, NoReturn, TextIO
 from unittest import mock
 
 # A job that takes its actor down this many times is blamed for it.
-MOST_LOSSES = 3
+MAX_LOSSES = 3
 # Marks the address of a cluster that `cluster` started.
 LOCAL = "local:"
 THREAD_COUNTS = ("RAYON_NUM_THREADS", "OMP_NUM_THREADS")
@@ -147,13 +147,13 @@ def relay(address: str, resource: str) -> None:
 
     print('"Ready"', file=output)
     for job in iter(jobs.get, None):
-        for losses in range(1, MOST_LOSSES + 1):
+        for losses in range(1, MAX_LOSSES + 1):
             try:
                 actor = actor or remote.remote(os.getcwd(), resource, chosen_threads)
                 run(actor, job)
                 break
             except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
-                if losses == MOST_LOSSES:
+                if losses == MAX_LOSSES:
                     die_like(1, str(error))
                 actor = None
                 print('"Restarted"', file=output)

@@ -32,10 +32,10 @@ pub const FOCUS_WORK: usize = 1 << 21;
 /// The test of an error's sign looks at windows of about this many element operations in all. Where one window takes
 /// more than the second number, only a factor on the whole result is tested.
 pub const SIGN_WORK: usize = 1 << 21;
-pub const MOST_SIGN_WORK: usize = 1 << 27;
+pub const MAX_SIGN_WORK: usize = 1 << 27;
 
 /// The inputs that are tried as the one which a stale kernel ignores.
-pub const MOST_IGNORED: usize = 8;
+pub const MAX_IGNORED: usize = 8;
 
 /// The nudges that a large case gets, and one that fails whatever they show.
 pub const FEW_NUDGES: u64 = 5;
@@ -45,15 +45,15 @@ pub const GROSS_NUDGES: u64 = 2;
 pub const SAMPLES: usize = 1 << 12;
 
 /// Up to this many elements of an output, and its worst one, are weighed against a quantisation scheme's cost.
-pub const MOST_WEIGHED: usize = 1 << 22;
+pub const MAX_WEIGHED: usize = 1 << 22;
 
 /// A random reference runs three times this often, for outputs of up to so many elements.
 pub const CHANCE_RUNS: usize = 32;
-pub const MOST_BY_CHANCE: usize = 1 << 24;
+pub const MAX_RANDOM_ELEMENTS: usize = 1 << 24;
 
 /// A sampler is run until it has made about this many draws, but no more often than the second number.
 pub const SAMPLER_DRAWS: usize = 1 << 15;
-pub const MOST_SAMPLER_RUNS: usize = 8192;
+pub const MAX_SAMPLER_RUNS: usize = 8192;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Step {

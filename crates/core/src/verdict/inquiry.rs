@@ -9,7 +9,7 @@ use crate::formula::quantisers;
 use crate::formula::schemes::Known;
 use crate::variations::Variation;
 use crate::verdict::decide::{Row, Verdict, decide};
-use crate::verdict::effort::{LARGE, MOST_IGNORED, Step};
+use crate::verdict::effort::{LARGE, MAX_IGNORED, Step};
 use crate::verdict::facts::{
     Answer, Case, Examined, Fact, Facts, Holes, Size, Wider, doubtful, for_holes, for_ties, harmless_allowance, holds,
     holds_in_slices, note_level, usual_probes,
@@ -210,7 +210,7 @@ fn ignored_input(given: &Examined, fresh: &Trial) -> Option<usize> {
     let budget =
         (case.harmless(case.storage), harmless_allowance(fresh, output, case.storage, given.tight.power.scale));
     let wrong = case.budgets.measure_once(None, (fresh, output), budget).ok()?.offenders;
-    case.trials.variable.iter().copied().take(MOST_IGNORED).find(|&kept| {
+    case.trials.variable.iter().copied().take(MAX_IGNORED).find(|&kept| {
         let variation = Variation::ShakeAllBut { kept };
         let is_same =
             |other: Rc<Trial>| wrong.iter().all(|sample| other.outputs[output].get(sample.index) == sample.actual);

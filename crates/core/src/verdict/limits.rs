@@ -5,16 +5,16 @@ use crate::arithmetic::Model;
 // How large an error may be. `z` is an element's error, beyond the output's own rounding, in deviations of a budget.
 
 /// The largest `z` among up to [`MANY_ELEMENTS`]: chance gives more about once in a billion elements.
-const LARGEST_Z: f64 = 6.0;
+const MAX_Z: f64 = 6.0;
 const MANY_ELEMENTS: f64 = 1e4;
 
 /// The largest `z` among `count` elements. It grows as the largest of so many normal values does.
 pub fn z_limit(count: usize) -> f64 {
-    LARGEST_Z * ((count as f64).ln() / MANY_ELEMENTS.ln()).max(1.0).sqrt()
+    MAX_Z * ((count as f64).ln() / MANY_ELEMENTS.ln()).max(1.0).sqrt()
 }
 
 /// The largest root mean square of `z`. One rounded statistic that moves a whole output reaches the root of 3.
-pub const LARGEST_RMS: f64 = 2.0;
+pub const MAX_RMS: f64 = 2.0;
 
 /// Kernels that round as the reference does stay under this root mean square, so more asks for a cause.
 pub const USUAL_RMS: f64 = 1.0;
@@ -38,7 +38,7 @@ pub const TAIL: f64 = 0.25;
 // Power.
 
 /// With more than this share of its elements unjudged, an output proves nothing.
-pub const MOST_UNJUDGED: f64 = 0.5;
+pub const MAX_UNJUDGED: f64 = 0.5;
 
 /// A pass must rule out a whole output that is off by this share.
 pub const COARSEST_RESOLUTION: f64 = 0.1;
@@ -85,7 +85,7 @@ pub const PASSING: f64 = 0.65;
 pub const NUDGES: u64 = 12;
 
 /// A rounding that no nudge moves, as that of a constant, leaves at most the root of 3 deviations.
-pub const LARGEST_BIAS: f64 = 1.732;
+pub const MAX_BIAS: f64 = 1.732;
 
 /// Rounding alone leaves less than this share of an error's energy the same from one nudged run to the next.
 pub const STEADY_SHARE: f64 = 0.15;
@@ -141,10 +141,10 @@ pub const NAMED_LEAVES_OF_NOISE: f64 = 0.03;
 pub const SLACK_DEVIATIONS: f64 = 3.0;
 
 /// One of dozens of hypotheses can reproduce fewer elements than this by chance.
-pub const FEWEST_REPRODUCED: usize = 8;
+pub const MIN_REPRODUCED: usize = 8;
 
 /// A name needs this many wrong elements in all runs together, as a scalar has in four.
-pub const FEWEST_NAMED: usize = 4;
+pub const MIN_NAMED: usize = 4;
 
 /// A fitted number is a rounded constant if it is within this share of a rounding of one.
 pub const SAME_ROUNDING: f64 = 1.0 / 32.0;
@@ -153,12 +153,12 @@ pub const SAME_ROUNDING: f64 = 1.0 / 32.0;
 pub const WIDER_BUDGET: f64 = 1.5;
 
 /// An error that fills less of a form's budget than this, as a root mean square of `z`, is no evidence for it.
-pub const LEAST_FILL: f64 = 0.003;
+pub const MIN_FILL: f64 = 0.003;
 
 /// TF32 passes, so an error must fill more of its budget.
-pub const LEAST_TF32_FILL: f64 = 0.05;
+pub const MIN_TF32_FILL: f64 = 0.05;
 
-/// A total that has stalled is short of the truth by a tenth or more.
+/// A saturated accumulator gives at most this share of the true sum.
 pub const STALLED: f64 = 0.9;
 
 /// A form such as `1 + tanh(x)` errs by up to this many wide roundings of a typical result.
@@ -176,10 +176,10 @@ pub const SAME_LEVEL: f64 = 1.5;
 pub const ROUNDING_LEVEL: f64 = 0.4;
 
 /// Fewer elements than this give no level of their own, and no correlation.
-pub const FEWEST_AVERAGED: usize = 64;
+pub const MIN_AVERAGED: usize = 64;
 
 /// Where more than this share of a probe's elements have a budget as large as themselves, a closer budget is needed.
-pub const MOST_WIDE: f64 = 0.9;
+pub const MAX_WIDE_SHARE: f64 = 0.9;
 
 /// Inputs show an edit if it moves an element by this many roundings, or by this share, whichever is more.
 pub const VISIBLE_ROUNDINGS: f64 = 16.0;
@@ -199,10 +199,10 @@ pub const NOISE_LIMIT: f64 = 1.4;
 pub const LINE_LIMIT: f64 = 1.75;
 
 /// A simulation that happens to be nearly exact, as on few or round values, still counts as this cost.
-pub const LEAST_COST: f64 = 0.6;
+pub const MIN_COST: f64 = 0.6;
 
 /// An error under this share of a scheme's cost is no sign of that scheme. One factor alone costs 0.7.
-pub const LEAST_COST_SHARE: f64 = 0.5;
+pub const MIN_COST_SHARE: f64 = 0.5;
 
 /// Clipping and flushing shrink results. Other right kernels shrink them by up to this share of their noise more.
 pub const SLOPE_SHARE: f64 = 0.25;
@@ -224,7 +224,7 @@ pub const LOSSY_BREACH: f64 = 300.0;
 pub const CHANCE_DEVIATIONS: f64 = 8.0;
 
 /// With fewer random elements the statistics are too far from normal to accuse.
-pub const FEWEST_RANDOM: usize = 256;
+pub const MIN_RANDOM: usize = 256;
 
 /// A value is a possible one within this many roundings of itself, and this many wide ones of a typical value.
 pub const RANDOM_ROUNDINGS: f64 = 6.0;

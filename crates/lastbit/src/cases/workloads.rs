@@ -14,7 +14,7 @@ use crate::text::{self, in_file};
 
 /// The longest definition, in bytes.
 const LONGEST: u64 = 1 << 20;
-const MOST_AXES: usize = 32;
+const MAX_AXES: usize = 32;
 
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "lowercase")]
@@ -139,7 +139,7 @@ impl Definition {
             let value = match shape.as_ref().filter(|_| !matches!(origin, Some(Origin::Scalar { .. }))) {
                 None => scalar(name, dtype, origin)?,
                 Some(axes) => {
-                    ensure!(axes.len() <= MOST_AXES, "{name} has more than {MOST_AXES} axes");
+                    ensure!(axes.len() <= MAX_AXES, "{name} has more than {MAX_AXES} axes");
                     shapes.insert(name.clone(), axes.clone());
                     let shape = axes.iter().map(|axis| sizes[axis].0).collect();
                     Value::Tensor(TensorSpec { dtype: dtype.clone(), shape, ..TensorSpec::default() })

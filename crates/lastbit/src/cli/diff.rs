@@ -18,11 +18,11 @@ use crate::report::{plural, printable};
 use crate::rules::Rule;
 
 /// Twins are looked for up to this many axes, and among same-shaped tensors up to this many elements.
-const MOST_AXES: usize = 5;
-const MOST_ELEMENTS: usize = 1 << 26;
+const MAX_AXES: usize = 5;
+const MAX_ELEMENTS: usize = 1 << 26;
 
 /// How many values that are no tensors get named.
-const MOST_LISTED: usize = 100;
+const MAX_LISTED: usize = 100;
 
 fn permutations(rank: usize) -> Vec<Vec<usize>> {
     let extend = |orders: Vec<Vec<usize>>, axis: usize| {
@@ -51,8 +51,8 @@ fn twin(actual: &Tensor, expected: &Tensor) -> Option<String> {
     let same_shape = actual.shape() == expected.shape();
     if rank != expected.shape().len()
         || actual.count() == 0
-        || !(2..=MOST_AXES).contains(&rank)
-        || (same_shape && actual.count() > MOST_ELEMENTS)
+        || !(2..=MAX_AXES).contains(&rank)
+        || (same_shape && actual.count() > MAX_ELEMENTS)
     {
         return None;
     }
@@ -153,8 +153,8 @@ pub fn diff(options: &Diff) -> Result<u8> {
     let omitted = matching::omissions(&actual, &expected);
     let others: IndexSet<&String> = actual.contents.others.iter().chain(&expected.contents.others).collect();
     if !others.is_empty() {
-        let names: Vec<&str> = others.iter().take(MOST_LISTED).map(|name| &name[..]).collect();
-        let more = (others.len() > MOST_LISTED).then(|| format!(" and {} more", others.len() - MOST_LISTED));
+        let names: Vec<&str> = others.iter().take(MAX_LISTED).map(|name| &name[..]).collect();
+        let more = (others.len() > MAX_LISTED).then(|| format!(" and {} more", others.len() - MAX_LISTED));
         let list = names.join(", ") + &more.unwrap_or_default();
         super::warn(&format!("values that are no tensors are not compared: {list}"));
     }

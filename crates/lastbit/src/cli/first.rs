@@ -19,7 +19,7 @@ use crate::report::printable;
 const JUMP: f64 = 5.0;
 
 /// A long float32 sum errs by about this much, so no rounding counts as smaller.
-const SMALLEST_ROUNDING: f64 = 2e-6;
+const MIN_ROUNDING: f64 = 2e-6;
 
 /// A name as its stretches of text, each with the number that follows it. Layer 2 sorts before layer 10.
 fn natural(name: &str) -> Vec<(&str, Option<u128>)> {
@@ -92,7 +92,7 @@ impl Growth {
         let size = size.mean.hypot(size.deviation);
         let error = if pair.rmse.0 > 0.0 { pair.rmse.0 / if size > 0.0 { size } else { pair.rmse.0 } } else { 0.0 };
         let formats = [actual, expected].into_iter().filter_map(|tensor| tensor.dtype().format());
-        let rounding = formats.map(|format| format.unit_roundoff()).fold(SMALLEST_ROUNDING, f64::max);
+        let rounding = formats.map(|format| format.unit_roundoff()).fold(MIN_ROUNDING, f64::max);
         let (mismatches, before) = (pair.nan_mismatches + pair.inf_mismatches, Short(self.largest, 2));
         let event = match () {
             _ if mismatches > 0 => Some(format!("NaN or infinity starts here, in {mismatches} elements")),

@@ -8,9 +8,9 @@ use zip::{CompressionMethod, ZipArchive};
 
 use super::Bytes;
 
-/// An archive may always inflate to this many bytes, and beyond that to `MOST_INFLATION` times its size.
+/// An archive may always inflate to this many bytes, and beyond that to `MAX_INFLATION` times its size.
 const ALWAYS_INFLATED: u64 = 256 << 20;
-const MOST_INFLATION: u64 = 100;
+const MAX_INFLATION: u64 = 100;
 
 /// How the record that ends an archive begins.
 const END: &[u8] = b"PK\x05\x06\0\0\0\0";
@@ -47,10 +47,10 @@ impl Archive {
         if stored > bytes.range.len() as u64 {
             return Err(damaged(format!("its members claim {stored} bytes, more than it has")));
         }
-        let allowance = ALWAYS_INFLATED.max(MOST_INFLATION * bytes.range.len() as u64);
+        let allowance = ALWAYS_INFLATED.max(MAX_INFLATION * bytes.range.len() as u64);
         ensure!(
             inflated <= allowance,
-            "it would inflate to {} MiB, over {MOST_INFLATION} times its size: save it uncompressed",
+            "it would inflate to {} MiB, over {MAX_INFLATION} times its size: save it uncompressed",
             inflated >> 20
         );
         Ok(Self { bytes, zip, names, allowance })

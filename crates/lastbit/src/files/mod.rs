@@ -25,7 +25,7 @@ use crate::text::in_file;
 const DTYPE_FLAGS: &str = "--dtype (diff) or --raw-dtype (judge)";
 
 /// A tensor may have this many axes.
-const MOST_AXES: usize = 64;
+const MAX_AXES: usize = 64;
 
 mod mapping {
     //! Unsafe because another process may change a mapped file.
@@ -94,7 +94,7 @@ impl Bytes {
 }
 
 fn byte_count(dtype: DType, shape: &[usize]) -> Result<usize> {
-    ensure!(shape.len() <= MOST_AXES, TooLarge: "a tensor has {} axes; the limit is {MOST_AXES}", shape.len());
+    ensure!(shape.len() <= MAX_AXES, TooLarge: "a tensor has {} axes; the limit is {MAX_AXES}", shape.len());
     checked_count(shape)
         .and_then(|count| count.checked_mul(dtype.size()))
         .ok_or_else(|| Error::Invalid(format!("the shape {shape:?} overflows")))

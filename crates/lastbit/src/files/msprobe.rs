@@ -14,7 +14,7 @@ const FILE_NAME: &str = "dump.json";
 /// The limits on a dump's JSON files: their bytes, their nesting, and the bytes of a tensor's name.
 const LONGEST: u64 = 1 << 30;
 const DEEPEST: usize = 64;
-const LONGEST_NAME: usize = 4096;
+const MAX_NAME: usize = 4096;
 
 /// A call's fields in the order that their tensors arise. Any other holds a parameter's gradient.
 const FIELDS: [(&str, &str); 5] = [
@@ -68,7 +68,7 @@ fn with_quoted_specials(text: &str) -> String {
 }
 
 fn collect(name: String, value: &Value, entries: &mut Vec<(String, Map<String, Value>)>) -> Result<()> {
-    ensure!(name.len() <= LONGEST_NAME, TooLarge: "the name {name:.40}... is longer than {LONGEST_NAME} bytes");
+    ensure!(name.len() <= MAX_NAME, TooLarge: "the name {name:.40}... is longer than {MAX_NAME} bytes");
     match value {
         Value::Object(fields) => match fields.get("type").and_then(Value::as_str) {
             // Also a subclass, such as `DTensor`.

@@ -11,10 +11,10 @@ use super::archive::Archive;
 use super::{Bytes, Contents, DTYPE_FLAGS, Hints, Omission, byte_count, is_binary};
 
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
-const LONGEST_HEADER: usize = 1 << 16;
+const MAX_HEADER: usize = 1 << 16;
 
 /// A header of numbers opens two brackets. Each further one can double the time to parse it.
-const MOST_BRACKETS: usize = 4;
+const MAX_BRACKETS: usize = 4;
 
 pub(super) fn dtype_of(code: &str, hints: &Hints) -> Result<DType> {
     let hinted = |size: usize| hints.dtype.filter(|dtype| dtype.size() == size && dtype.unpacked().is_float());
@@ -54,12 +54,12 @@ pub(super) fn parse(bytes: &Bytes, hints: &Hints) -> Result<Tensor> {
         Some(&[2 | 3, _, a, b, c, d, ..]) => (12, u32::from_le_bytes([a, b, c, d]) as usize),
         _ => bail!("it is truncated, or not of .npy version 1, 2 or 3"),
     };
-    ensure!(len <= LONGEST_HEADER, TooLarge: "its header claims {len} bytes; the limit is {LONGEST_HEADER}");
+    ensure!(len <= MAX_HEADER, TooLarge: "its header claims {len} bytes; the limit is {MAX_HEADER}");
     let mut rest = bytes.clone();
     rest.split_off(start)?;
     // Python 2 wrote sizes as `3L`, and some writers in C pad with zeros.
     let header = String::from_utf8_lossy(rest.split_off(len)?.as_ref()).replace(['L', '\0', '\n'], " ");
-    ensure!(header.matches(['(', '[', '{']).count() <= MOST_BRACKETS, "it holds records, not numbers");
+    ensure!(header.matches(['(', '[', '{']).count() <= MAX_BRACKETS, "it holds records, not numbers");
     let Ok(Value::Dict(fields)) = header.trim().parse() else { bail!("its header is no Python dict") };
     let field = |key: &str| {
         let field = fields.iter().find(|field| field.0.as_string().is_some_and(|own| own == key));

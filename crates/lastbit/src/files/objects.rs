@@ -12,11 +12,11 @@ use crate::cases::Value;
 use crate::record::Real;
 
 const DEEPEST: usize = 32;
-const MOST_VISITS: usize = 1 << 18;
+const MAX_VISITS: usize = 1 << 18;
 
-/// Views may repeat a storage: all tensors together may show this many bytes, plus `MOST_REPEATS` times the file's.
+/// Views may repeat a storage: all tensors together may show this many bytes, plus `MAX_REPEATS` times the file's.
 const ALWAYS_SHOWN: usize = 1 << 30;
-const MOST_REPEATS: usize = 200;
+const MAX_REPEATS: usize = 200;
 
 /// The key under which `paddle.save` adds its own names to a state dict.
 const PADDLE_NAMES: &str = "StructuredToParameterName@@";
@@ -63,7 +63,7 @@ pub(super) fn contents(pickle: &Pickle, storages: Storages, file_size: usize, hi
         barren: HashSet::new(),
         visits: 0,
         reached: vec![false; pickle.objects.len()],
-        allowance: ALWAYS_SHOWN + MOST_REPEATS * file_size,
+        allowance: ALWAYS_SHOWN + MAX_REPEATS * file_size,
         contents: Contents::default(),
     };
     walker.walk(pickle.root, "")?;
@@ -91,8 +91,8 @@ impl Walker<'_> {
     fn spend(&mut self, visits: usize) -> Result<()> {
         self.visits += visits;
         ensure!(
-            self.ancestors.len() <= DEEPEST && self.visits <= MOST_VISITS,
-            "it nests deeper than {DEEPEST}, or holds over {MOST_VISITS} objects"
+            self.ancestors.len() <= DEEPEST && self.visits <= MAX_VISITS,
+            "it nests deeper than {DEEPEST}, or holds over {MAX_VISITS} objects"
         );
         Ok(())
     }

@@ -9,14 +9,14 @@ use lastbit_core::{Error, Result, bail};
 use super::Bytes;
 
 /// A pickle may make this many objects and references.
-const MOST_STEPS: usize = 1 << 21;
+const MAX_STEPS: usize = 1 << 21;
 
-/// Arrays may ask for this many bytes of data, plus `MOST_REPEATS` times the pickle's.
+/// Arrays may ask for this many bytes of data, plus `MAX_REPEATS` times the pickle's.
 const ALWAYS_ASKED: usize = 64 << 20;
-const MOST_REPEATS: usize = 8;
+const MAX_REPEATS: usize = 8;
 
 /// Only keys and names are read as text, so longer texts are cut.
-const LONGEST_TEXT: usize = 400;
+const MAX_TEXT: usize = 400;
 
 /// An object's place in the arena. Indices, unlike pointers, make sharing and depth harmless.
 pub(super) type Ref = usize;
@@ -63,17 +63,17 @@ impl Pickle {
     /// The pickle that `bytes` begin with.
     pub fn parse(bytes: &Bytes) -> Result<Self> {
         let mut machine = Machine { bytes: bytes.as_ref(), ..Machine::default() };
-        for _ in 0..MOST_STEPS {
+        for _ in 0..MAX_STEPS {
             match machine.number(1)? as u8 {
                 b'.' => {
                     let (root, bytes) = (machine.pop()?, bytes.part(0, machine.at)?);
-                    let allowance = Cell::new(ALWAYS_ASKED + MOST_REPEATS * bytes.len());
+                    let allowance = Cell::new(ALWAYS_ASKED + MAX_REPEATS * bytes.len());
                     return Ok(Self { bytes, objects: machine.objects, root, allowance });
                 }
                 code => machine.step(code)?,
             }
         }
-        bail!(TooLarge: "its pickle has more than {MOST_STEPS} steps")
+        bail!(TooLarge: "its pickle has more than {MAX_STEPS} steps")
     }
 
     /// Those of a list, tuple or set; nothing else has any.
@@ -85,7 +85,7 @@ impl Pickle {
     pub fn text(&self, object: Ref) -> String {
         match &self.objects[object] {
             Object::Text(range) | Object::Global(range) => {
-                String::from_utf8_lossy(&self.bytes.as_ref()[range.start..][..range.len().min(LONGEST_TEXT)]).into()
+                String::from_utf8_lossy(&self.bytes.as_ref()[range.start..][..range.len().min(MAX_TEXT)]).into()
             }
             Object::Int(number) => number.to_string(),
             _ => String::new(),

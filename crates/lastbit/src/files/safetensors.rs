@@ -14,7 +14,7 @@ use crate::owned;
 use crate::text::in_file;
 
 /// The limit of the format's own library.
-const LONGEST_HEADER: u64 = 100_000_000;
+const MAX_HEADER: u64 = 100_000_000;
 
 /// A dtype that the format lacks is stored as bytes, and named in the metadata under this and the tensor's name.
 const DTYPE_OF: &str = "lastbit.dtype.";
@@ -41,7 +41,7 @@ pub(super) fn parse(bytes: &Bytes) -> Result<Contents> {
     let Some(len) = bytes.as_ref().first_chunk().copied().map(u64::from_le_bytes) else {
         bail!("it is truncated before its header")
     };
-    ensure!(len <= LONGEST_HEADER, TooLarge: "its header claims {len} bytes; the limit is {LONGEST_HEADER}");
+    ensure!(len <= MAX_HEADER, TooLarge: "its header claims {len} bytes; the limit is {MAX_HEADER}");
     let mut data = bytes.part(8, bytes.len() - 8)?;
     let header: Metadata = serde_json::from_slice(data.split_off(len as usize)?.as_ref())
         .map_err(|cause| Error::Invalid(format!("bad header: {cause}")))?;

@@ -17,7 +17,7 @@ use crate::record::Record;
 use crate::text::in_file;
 
 /// Without `--save`, larger tensors are left to the reproducer, which draws them again.
-const LARGEST_SAVED: usize = 16 << 20;
+const MAX_SAVED: usize = 16 << 20;
 
 /// A name from a user's file as one harmless, distinct part of a path.
 pub fn folder_name(name: &str) -> String {
@@ -194,8 +194,7 @@ pub(super) fn write<'a>(mut session: Session<'a>, context: &'a Context<'a>, reco
     }
     record.shrunk = shrunk.as_ref().map(|shrunk| shrunk.call.clone()).or(smaller_task);
     if !job.save
-        && session.problem.inputs.iter().map(|input| input.count() * input.dtype().size()).sum::<usize>()
-            <= LARGEST_SAVED
+        && session.problem.inputs.iter().map(|input| input.count() * input.dtype().size()).sum::<usize>() <= MAX_SAVED
     {
         save_tensors(&mut session, &folder)?;
     }

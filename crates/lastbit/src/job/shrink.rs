@@ -8,8 +8,8 @@ use crate::sizes::{self, Kind, Site};
 
 /// How many smaller calls are judged, and how many bytes of inputs they may have in all. The calls that only
 /// show which sizes are tied get as much again.
-const MOST_ATTEMPTS: usize = 120;
-const MOST_BYTES: usize = 64 << 20;
+const MAX_ATTEMPTS: usize = 120;
+const MAX_BYTES: usize = 64 << 20;
 
 /// Offers each size in a value, and puts the answer in its place.
 fn visit(value: &mut Value, integers: Kind, change: &mut dyn FnMut(Site) -> usize) {
@@ -75,7 +75,7 @@ struct Allowance {
 
 impl Allowance {
     fn covers(&mut self, call: &Call) -> bool {
-        let is_covered = self.tried.len() < MOST_ATTEMPTS && self.bytes.saturating_add(call.bytes()) <= MOST_BYTES;
+        let is_covered = self.tried.len() < MAX_ATTEMPTS && self.bytes.saturating_add(call.bytes()) <= MAX_BYTES;
         if is_covered {
             self.tried.push(call.clone());
             self.bytes += call.bytes();

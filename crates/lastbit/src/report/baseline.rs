@@ -11,7 +11,7 @@ use super::{plural, printable};
 use crate::record::{Record, Status};
 use crate::sweep::store;
 
-const MOST_LISTED: usize = 50;
+const MAX_LISTED: usize = 50;
 
 /// Higher is worse. A skip says nothing about the kernel, so it has no rank.
 fn rank(label: &str) -> Option<usize> {
@@ -113,8 +113,8 @@ pub fn compare(new: &Path, old: &Path) -> Result<(String, u8)> {
     .filter(|(_, lines)| !lines.is_empty())
     {
         let _ = writeln!(text, "\n{title}:");
-        text.extend(lines.iter().take(MOST_LISTED).map(|line| format!("  {}\n", printable(line))));
-        text.extend((lines.len() > MOST_LISTED).then(|| format!("  and {} more\n", lines.len() - MOST_LISTED)));
+        text.extend(lines.iter().take(MAX_LISTED).map(|line| format!("  {}\n", printable(line))));
+        text.extend((lines.len() > MAX_LISTED).then(|| format!("  and {} more\n", lines.len() - MAX_LISTED)));
     }
     Ok((text, exit_status))
 }

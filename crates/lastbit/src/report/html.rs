@@ -12,7 +12,7 @@ use super::{Summary, each_record, message, shell_command};
 use crate::record::Record;
 
 /// Of each urgency, this many cases get their details; the rest get a row.
-const MOST_DETAILED: usize = 500;
+const MAX_DETAILED: usize = 500;
 
 pub fn write(file: impl Write, results: &Path, summary: &Summary) -> Result<()> {
     let mut page = Page::begin(file)?;
@@ -46,7 +46,7 @@ impl<W: Write> Page<W> {
     fn add(&mut self, record: &Record) -> Result<()> {
         let is_notable = record.needs_a_look() || record.has_answer();
         let rank = if is_notable { usize::from(urgency(record)) } else { self.detailed.len() };
-        let details = self.detailed.get_mut(rank).filter(|count| **count < MOST_DETAILED).map(|count| {
+        let details = self.detailed.get_mut(rank).filter(|count| **count < MAX_DETAILED).map(|count| {
             *count += 1;
             let lines: Vec<Vec<String>> = record.impls.values().map(message::details).collect();
             let command = (!record.reproduce.is_empty()).then(|| shell_command(&record.reproduce));

@@ -7,7 +7,7 @@ use super::summary::LABELS;
 use super::{Summary, figures, message, plural, printable, shell_command};
 use crate::record::Record;
 
-const MOST_SHOWN: usize = 3;
+const MAX_SHOWN: usize = 3;
 
 /// Text that stays text: no markup, no link, no end of a table's cell.
 pub(super) fn escaped(text: &str) -> String {
@@ -83,12 +83,12 @@ pub fn report(summary: &Summary) -> String {
         summary.ranked().into_iter().map(|(name, own)| row(&escaped(name), &|nth| own.counts[nth].to_string())),
     );
     text.push('\n');
-    for record in summary.shown.iter().take(MOST_SHOWN) {
+    for record in summary.shown.iter().take(MAX_SHOWN) {
         let _ = writeln!(text, "### {}\n", escaped(&record.id));
         case(&mut text, record, false);
     }
-    if summary.notable > MOST_SHOWN {
-        let _ = writeln!(text, "report.html has {}.\n", plural(summary.notable - MOST_SHOWN, "more case"));
+    if summary.notable > MAX_SHOWN {
+        let _ = writeln!(text, "report.html has {}.\n", plural(summary.notable - MAX_SHOWN, "more case"));
     }
     text + &escaped(&summary.provenance()) + "\n"
 }

@@ -3,7 +3,7 @@
 use indexmap::{IndexMap, IndexSet};
 
 use super::markdown::escaped;
-use super::summary::gravity;
+use super::summary::severity;
 use crate::cases::opinfo;
 use crate::record::Record;
 
@@ -21,7 +21,7 @@ impl Matrix {
         let Some(operator) = opinfo::operator_in(record) else { return };
         self.dtypes.insert(record.dtype.clone());
         for (name, outcomes) in &record.impls {
-            let (rank, label) = (gravity(outcomes.label()), outcomes.label());
+            let (rank, label) = (severity(outcomes.label()), outcomes.label());
             let row = self.cells.entry(name.clone()).or_default().entry(operator.into()).or_default();
             let cell = row.entry(record.dtype.clone()).or_insert((rank, label));
             *cell = (rank, label).max(*cell);

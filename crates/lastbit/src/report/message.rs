@@ -5,10 +5,10 @@ use lastbit_core::verdict::Kind;
 
 use crate::record::{Excess, Finding, Outcomes, Status};
 
-const MOST_FINDINGS: usize = 3;
+const MAX_FINDINGS: usize = 3;
 
 /// The source of every other finding is a line of the reference.
-const KERNELS_LINES: [Kind; 6] =
+const KERNEL_LINE_KINDS: [Kind; 6] =
     [Kind::OutOfBounds, Kind::Race, Kind::Hang, Kind::Unwritten, Kind::WrongLine, Kind::LossyLine];
 
 fn worst_element(excess: &Excess) -> String {
@@ -34,7 +34,8 @@ pub fn details(outcomes: &Outcomes) -> Vec<String> {
     let hunted = outcomes.hunt.iter().flat_map(|hunt| hunt.summary.clone());
     let Some(worst) = outcomes.worst().filter(|_| outcomes.status == Status::Done) else { return hunted.collect() };
     let passes = outcomes.passes(false);
-    let is_kernels = |own: &&Finding| own.source.is_some() && KERNELS_LINES.iter().any(|kind| kind.name() == own.kind);
+    let is_kernels =
+        |own: &&Finding| own.source.is_some() && KERNEL_LINE_KINDS.iter().any(|kind| kind.name() == own.kind);
     let place = |own: &Finding| {
         Some(format!("at {}{}", own.source.as_ref()?, if is_kernels(&own) { "" } else { ", in the reference" }))
     };
@@ -55,7 +56,7 @@ pub fn details(outcomes: &Outcomes) -> Vec<String> {
     lines.extend(worst.wider.clone().filter(|_| !passes));
     let mut kinds = Vec::new();
     for finding in outcomes.findings.iter().filter(|finding| !outcomes.reason.starts_with(&finding.evidence)) {
-        if !kinds.contains(&&finding.kind) && kinds.len() < MOST_FINDINGS {
+        if !kinds.contains(&&finding.kind) && kinds.len() < MAX_FINDINGS {
             kinds.push(&finding.kind);
             let place = if finding.output == worst.name { String::new() } else { format!(" in {}", finding.output) };
             lines.push(format!("{}{place}: {}", finding.kind, finding.evidence));

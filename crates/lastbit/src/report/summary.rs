@@ -13,7 +13,7 @@ pub const LABELS: [&str; 9] =
     ["sound", "rounded", "lossy", "wrong", "undecided", "error", "crashed", "timeout", "skipped"];
 
 /// How many cases are kept to be shown in full.
-const MOST_SHOWN: usize = 10;
+const MAX_SHOWN: usize = 10;
 
 /// How one implementation fared over all cases.
 #[derive(Default)]
@@ -34,7 +34,7 @@ pub struct Example {
 }
 
 /// Higher is worse.
-pub(super) fn gravity(label: &str) -> usize {
+pub(super) fn severity(label: &str) -> usize {
     let order = ["sound", "skipped", "rounded", "undecided", "error", "timeout", "crashed", "lossy", "wrong"];
     order.iter().position(|known| *known == label).unwrap_or(0)
 }
@@ -44,21 +44,21 @@ impl Standing {
         let label = outcomes.label();
         self.counts[LABELS.iter().position(|known| *known == label).unwrap_or(0)] += 1;
         self.failing += usize::from(record.fails(outcomes));
-        if self.worst.is_none() || gravity(label) > self.gravity() {
+        if self.worst.is_none() || severity(label) > self.severity() {
             let why = outcomes.findings.first().map_or(&outcomes.reason, |finding| &finding.evidence);
             let why = format!("{:.300}", why.lines().next().unwrap_or_default());
             self.worst = Some(Example { id: record.id.clone(), label, why });
         }
     }
 
-    fn gravity(&self) -> usize {
-        self.worst.as_ref().map_or(0, |worst| gravity(worst.label))
+    fn severity(&self) -> usize {
+        self.worst.as_ref().map_or(0, |worst| severity(worst.label))
     }
 
     /// What follows the implementation's name in a sentence.
     fn tally(&self) -> String {
         let mut present: Vec<_> = LABELS.iter().zip(self.counts).filter(|(_, count)| *count > 0).collect();
-        present.sort_by_key(|(label, _)| Reverse(gravity(label)));
+        present.sort_by_key(|(label, _)| Reverse(severity(label)));
         match present[..] {
             [(label, count)] if LABELS[..5].contains(label) => match count {
                 1 => format!(" is {label}"),
@@ -156,7 +156,7 @@ impl Summary {
         if record.needs_a_look() || record.has_answer() {
             self.notable += 1;
             self.shown.insert(self.shown.partition_point(|known| urgency(known) <= urgency(&record)), record);
-            self.shown.truncate(MOST_SHOWN);
+            self.shown.truncate(MAX_SHOWN);
         }
     }
 
@@ -191,7 +191,7 @@ impl Summary {
     /// The implementations, the worst first.
     pub fn ranked(&self) -> Vec<(&String, &Standing)> {
         let mut ranked: Vec<_> = self.standings.iter().collect();
-        ranked.sort_by_key(|(_, standing)| Reverse((standing.failing > 0, standing.gravity())));
+        ranked.sort_by_key(|(_, standing)| Reverse((standing.failing > 0, standing.severity())));
         ranked
     }
 

@@ -10,7 +10,7 @@ use super::{Summary, message, plural, printable};
 use crate::record::{Explanation, Record};
 
 /// Cases shown in full, unless they carry a plan or an audit.
-const MOST_SHOWN: usize = 3;
+const MAX_SHOWN: usize = 3;
 
 fn coloured(label: &str) -> StyledObject<&str> {
     match label {
@@ -85,7 +85,7 @@ pub fn text(summary: &Summary, folder: Option<&Path>) -> String {
         let _ = writeln!(text, "{lead}  {}", printable(sentence));
     }
     let shown: Vec<_> =
-        summary.shown.iter().enumerate().filter(|(nth, record)| *nth < MOST_SHOWN || record.has_answer()).collect();
+        summary.shown.iter().enumerate().filter(|(nth, record)| *nth < MAX_SHOWN || record.has_answer()).collect();
     shown.iter().for_each(|(_, record)| case(&mut text, record, summary.cases == 1));
     text.push('\n');
     if summary.notable > shown.len() {

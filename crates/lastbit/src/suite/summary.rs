@@ -17,7 +17,7 @@ use crate::report::plural;
 use crate::text::in_file;
 
 /// Of one assertion in the source, this many cases are kept: the worst.
-const MOST_CASES: usize = 40;
+const MAX_CASES: usize = 40;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -232,7 +232,7 @@ impl Suite {
         let key = |own: &Assertion| (own.rank(), own.test.clone());
         let place = site.cases.partition_point(|own| key(own) <= key(&assertion));
         site.cases.insert(place, assertion);
-        site.cases.truncate(MOST_CASES);
+        site.cases.truncate(MAX_CASES);
     }
 
     pub fn headline(&self) -> String {

@@ -5,10 +5,10 @@ use crate::record::Verdict;
 use crate::report::{plural, printable};
 
 /// Without `-v`, this many test functions are shown, and this many assertions of each.
-const MOST_FUNCTIONS: usize = 12;
-const MOST_SITES: usize = 3;
+const MAX_FUNCTIONS: usize = 12;
+const MAX_SITES: usize = 3;
 /// The fewest test functions that are shown, even if nothing is amiss in them.
-const FEWEST_FUNCTIONS: usize = 5;
+const MIN_FUNCTIONS: usize = 5;
 
 fn site_lines(site: &Site) -> Vec<String> {
     let worst = &site.cases[0];
@@ -33,7 +33,7 @@ fn site_lines(site: &Site) -> Vec<String> {
 fn function_lines(name: &str, function: &Function, is_verbose: bool) -> Vec<String> {
     let sites = function.ranked();
     let notable = sites.iter().filter(|site| site.cases[0].labels()[0] < FINE).count();
-    let shown = if is_verbose { sites.len() } else { notable.clamp(1, MOST_SITES) };
+    let shown = if is_verbose { sites.len() } else { notable.clamp(1, MAX_SITES) };
     let rest = (notable > shown).then(|| format!("  and {} more", notable - shown));
     [name.into()].into_iter().chain(sites[..shown].iter().flat_map(|site| site_lines(site))).chain(rest).collect()
 }
@@ -41,7 +41,7 @@ fn function_lines(name: &str, function: &Function, is_verbose: bool) -> Vec<Stri
 pub fn summary(suite: &Suite, is_verbose: bool) -> String {
     let count = suite.functions.len();
     let notable = suite.functions.values().filter(|function| function.worst().labels()[0] < FINE).count();
-    let shown = if is_verbose { count } else { notable.clamp(FEWEST_FUNCTIONS, MOST_FUNCTIONS).min(count) };
+    let shown = if is_verbose { count } else { notable.clamp(MIN_FUNCTIONS, MAX_FUNCTIONS).min(count) };
     let functions = suite.functions.iter().take(shown);
     let mut lines: Vec<String> = functions.flat_map(|(name, own)| function_lines(name, own, is_verbose)).collect();
     if shown < count {

@@ -22,7 +22,7 @@ fn record_mentions(record: &Record, job: &Job, is_such: fn(&str) -> bool) -> boo
 }
 
 /// The first implementation whose error left the worker unfit for those after it.
-fn spoiler<'a>(record: &'a Record, job: &Job) -> Option<(&'a String, &'a Outcomes)> {
+fn poisoning_outcome<'a>(record: &'a Record, job: &Job) -> Option<(&'a String, &'a Outcomes)> {
     record.impls.iter().find(|(name, outcomes)| {
         outcomes.status == Status::Error
             && !job.lost.contains_key(*name)
@@ -102,7 +102,7 @@ impl Pool {
                         break *record;
                     }
                     *worker = None;
-                    match spoiler(&record, &job) {
+                    match poisoning_outcome(&record, &job) {
                         // The memory may have gone to earlier cases.
                         _ if !is_spoiled && !is_fresh => {}
                         Some((name, outcomes)) => drop(job.lost.insert(name.clone(), outcomes.clone())),

@@ -21,7 +21,7 @@ const TAIL: usize = 1500;
 const MARK: u8 = 0;
 
 /// A worker may be killed as it starts this many times in a row.
-const MOST_STARTS: usize = 50;
+const MAX_STARTS: usize = 50;
 const KILLED: &str = "killed by";
 
 /// In a worker: what was printed so far has no place in the reason for a later crash.
@@ -118,7 +118,7 @@ impl Worker {
     /// Tries again after a signal, since a machine that is short of memory kills whatever starts.
     pub fn start(launch: &Launch, stopping: &AtomicBool) -> Result<Self> {
         let mut started = Self::greet(launch);
-        for _ in 1..MOST_STARTS {
+        for _ in 1..MAX_STARTS {
             if matches!(started, Err(Error::Killed(_))) && !stopping.load(Ordering::Relaxed) {
                 started = Self::greet(launch);
             }

@@ -4,14 +4,14 @@ use rustc_hash::FxHashMap;
 
 use crate::ir::lines::Lines;
 use crate::ir::select::{self, Selected};
-use crate::ir::syntax::{Block, File, MOST_DEPTH, Operation};
+use crate::ir::syntax::{Block, File, MAX_DEPTH, Operation};
 use crate::ir::{Instruction, Kernel, Label, Op, Region, Slot};
 use crate::ops::{Comparison, IntOp, Pointwise};
 use crate::types::{Element, Type};
 use crate::{Error, Result};
 
 /// Inlining can double the code at each level of calls.
-const MOST_OPERATIONS: usize = 1 << 21;
+const MAX_OPERATIONS: usize = 1 << 21;
 
 type Names<'a> = FxHashMap<(&'a str, usize), Slot>;
 
@@ -109,7 +109,7 @@ impl<'a> Flattener<'_, 'a> {
         self.depth += 1;
         for (nth, block) in blocks.iter().enumerate() {
             let slots = if nth == 0 { given.to_vec() } else { self.parameters(Some(block))? };
-            if slots.len() != block.parameters.len() || self.depth > 2 * MOST_DEPTH {
+            if slots.len() != block.parameters.len() || self.depth > 2 * MAX_DEPTH {
                 return Err(self.malformed("region"));
             }
             names.extend(block.parameters.iter().map(|parameter| (parameter.0, 0)).zip(slots.iter().copied()));
@@ -124,8 +124,8 @@ impl<'a> Flattener<'_, 'a> {
             for op in &block.operations {
                 self.line = self.lines.place_of(op.location).unwrap_or(line);
                 self.operations += 1;
-                if self.operations > MOST_OPERATIONS {
-                    return Err(Error::Unsupported(format!("a kernel of over {MOST_OPERATIONS} operations")));
+                if self.operations > MAX_OPERATIONS {
+                    return Err(Error::Unsupported(format!("a kernel of over {MAX_OPERATIONS} operations")));
                 }
                 let args: Option<Vec<Slot>> = op.operands.iter().map(|name| names.get(name).copied()).collect();
                 let args = args.ok_or_else(|| self.malformed(op.name))?;

@@ -7,7 +7,7 @@ use winnow::Parser;
 use winnow::ascii::digit1;
 use winnow::combinator::separated_pair;
 
-use crate::ir::syntax::{MOST_DEPTH, name, string, unescaped};
+use crate::ir::syntax::{MAX_DEPTH, name, string, unescaped};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct Line {
@@ -39,7 +39,7 @@ impl<'a> Lines<'a> {
 
     /// A location is a line, an alias, or a variable's name around another location.
     fn resolve(&self, mut location: &'a str) -> Option<Line> {
-        for _ in 0..MOST_DEPTH {
+        for _ in 0..MAX_DEPTH {
             if let Ok((file, number)) = separated_pair(string, ':', digit1.parse_to()).parse_peek(location).map(|r| r.1)
             {
                 return Some(Line { file: unescaped(file), number });

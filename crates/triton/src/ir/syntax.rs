@@ -9,7 +9,7 @@ use winnow::{ModalResult, Parser};
 use crate::{Error, Result};
 
 /// Regions and brackets are read by recursion.
-pub const MOST_DEPTH: usize = 64;
+pub const MAX_DEPTH: usize = 64;
 
 #[derive(Debug)]
 pub struct Operation<'a> {
@@ -149,7 +149,7 @@ fn block<'a>(input: &mut &'a str, depth: usize) -> ModalResult<Block<'a>> {
 
 fn operation<'a>(input: &mut &'a str, depth: usize) -> ModalResult<Operation<'a>> {
     let results = opt(terminated(separated(1.., value(':', 1), sign(",")), sign("="))).parse_next(input)?;
-    let name = preceded(space, string).verify(|_: &str| depth < MOST_DEPTH).parse_next(input)?;
+    let name = preceded(space, string).verify(|_: &str| depth < MAX_DEPTH).parse_next(input)?;
     let rest = |input: &mut &'a str| -> ModalResult<_> {
         let operands = list(["(", ")"], value('#', 0)).parse_next(input)?;
         let successors = opt(list(["[", "]"], preceded(sign("^"), self::name))).parse_next(input)?;

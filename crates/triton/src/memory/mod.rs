@@ -17,7 +17,7 @@ pub use races::Clock;
 
 use crate::ir::Kernel;
 use crate::ops::{decode, encode};
-use crate::pointers::{MOST_BUFFERS, address_of, run_length, tag_of};
+use crate::pointers::{MAX_BUFFERS, address_of, run_length, tag_of};
 use crate::types::{Element, Type};
 use crate::value::Value;
 use crate::{Error, Result};
@@ -85,8 +85,8 @@ impl<'a, 'h> Memory<'a, 'h> {
     }
 
     pub fn add(&mut self, buffer: Buffer<'a>, may_be_written: bool) -> Result<()> {
-        if self.buffers.len() == MOST_BUFFERS {
-            return Err(Error::Unsupported(format!("a launch with over {MOST_BUFFERS} tensors")));
+        if self.buffers.len() == MAX_BUFFERS {
+            return Err(Error::Unsupported(format!("a launch with over {MAX_BUFFERS} tensors")));
         }
         let mark_shift = buffer.element_size.min(self.kernel.smallest_cast).trailing_zeros();
         let marks = (self.checks_races && may_be_written).then(|| Marks::new((buffer.len() >> mark_shift) + 1));

@@ -12,7 +12,7 @@ use crate::verdict::limits::{CAP, LOST_SHARE, SCHEME_REPRODUCES};
 use crate::verdict::measure::{dot, energy, median, spread_within};
 use crate::{Format, Tensor};
 
-const FEWEST_ELEMENTS: usize = 64;
+const MIN_ELEMENTS: usize = 64;
 
 /// `formula` has one output.
 pub fn scheme_to_name(formula: &Formula, inputs: &[Tensor], actual: &Tensor) -> Option<Finding> {
@@ -21,7 +21,7 @@ pub fn scheme_to_name(formula: &Formula, inputs: &[Tensor], actual: &Tensor) -> 
     let mut sizes = Windows::from_small(formula, root).into_iter();
     let windows = sizes.find(|windows| windows.around(0).len() >= SAMPLES / 4).unwrap_or(Windows::whole(formula, root));
     let replay = Replay::new(formula, 0, spread_within(&windows.ends()[..1], SAMPLES), windows);
-    let truth = replay.values(Exact, inputs).ok().filter(|truth| truth.len() >= FEWEST_ELEMENTS)?;
+    let truth = replay.values(Exact, inputs).ok().filter(|truth| truth.len() >= MIN_ELEMENTS)?;
     let finite = |value: f64| if value.is_finite() { value } else { 0.0 };
     let errors =
         |values: Vec<f64>| values.iter().zip(&truth).map(|(value, truth)| finite(value - truth)).collect::<Vec<_>>();

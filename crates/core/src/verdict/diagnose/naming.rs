@@ -8,7 +8,7 @@ use crate::variations::Variation;
 use crate::verdict::diagnose::noisy_names::edits_under_noise;
 use crate::verdict::effort::{LARGE, Step};
 use crate::verdict::facts::{Evidence, Examined, Match, Size, Wider};
-use crate::verdict::limits::{FEWEST_NAMED, NOTHING_LEFT, z_limit};
+use crate::verdict::limits::{MIN_NAMED, NOTHING_LEFT, z_limit};
 use crate::verdict::measure::energy;
 use crate::verdict::runs::Recipe;
 
@@ -24,7 +24,7 @@ pub fn name_bug<'a>(evidence: &Examined<'a>, given: &Examined<'a>) -> Option<Edi
     (first.is_some() || !noisy.is_empty()).then_some(())?;
     let others = other_witnesses(evidence);
     let shown_by: usize = others.iter().chain([evidence]).map(|witness| witness.tight.score.outside).sum();
-    (shown_by >= FEWEST_NAMED).then_some(())?;
+    (shown_by >= MIN_NAMED).then_some(())?;
     let holds = |found: &&Match| {
         is_pinned_down(&found.edit, evidence)
             && is_absent_somewhere(&found.edit, evidence) != Some(true)

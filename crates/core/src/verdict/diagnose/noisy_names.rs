@@ -16,10 +16,10 @@ use crate::verdict::measure::{Residual, dot, energy, steady_energy};
 use crate::verdict::runs::Trial;
 
 const RUNS: u64 = 6;
-const FEWEST_ELEMENTS: usize = 64;
+const MIN_ELEMENTS: usize = 64;
 
 /// Only so many of the edits that do best on one run are tried on all.
-const MOST_TRIED: usize = 10;
+const MAX_TRIED: usize = 10;
 
 /// Gauss-Newton steps.
 const STEPS: usize = 6;
@@ -94,7 +94,7 @@ pub fn edits_under_noise(evidence: &Evidence) -> Vec<Match> {
     let search = || {
         let (replay, residual) = evidence.focus().filter(|_| evidence.case.oracle.has_steps())?;
         let has_values =
-            residual.points.len() >= FEWEST_ELEMENTS && residual.points.iter().any(|point| point.actual != 0.0);
+            residual.points.len() >= MIN_ELEMENTS && residual.points.iter().any(|point| point.actual != 0.0);
         let run = |round| {
             evidence.nudged(Variation::Nudge(round)).map(|(trial, residual)| Run {
                 trial,
@@ -136,7 +136,7 @@ pub fn edits_under_noise(evidence: &Evidence) -> Vec<Match> {
             steady + chance < NAMED_LEAVES_OF_NOISE * signal && steady < MARGIN * chance + rounding
         };
         let refined =
-            best.into_iter().take(MOST_TRIED).filter_map(|(_, _, edit, start)| search.refined(edit, start, &runs));
+            best.into_iter().take(MAX_TRIED).filter_map(|(_, _, edit, start)| search.refined(edit, start, &runs));
         Some(refined.filter(leaves_only_noise).map(|(edit, _)| Match::under_noise(edit, evidence.storage)).collect())
     };
     search().unwrap_or_default()

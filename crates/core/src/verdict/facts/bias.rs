@@ -17,10 +17,10 @@ use crate::verdict::measure::{Coupling, Measure, Place, Projections, dot, energy
 use crate::verdict::runs::{Recipe, Trial};
 
 /// So many whole steps are tried, and as many parts of steps.
-const MOST_SUSPECTS: usize = 4;
+const MAX_SUSPECTS: usize = 4;
 
 /// The fewest fresh runs that can accuse.
-const FEWEST_RUNS: usize = 4;
+const MIN_RUNS: usize = 4;
 
 /// A term that moves an element by fewer units of its budget than this may be rounded away whole.
 const ABSORBED: f64 = 3.0;
@@ -124,7 +124,7 @@ impl Test<'_, '_> {
             let (count, mean) = (sizes.len() as f64, sizes.iter().sum::<f64>() / sizes.len() as f64);
             let spread = ((energy(&sizes) - count * mean * mean) / (count - 1.0).max(1.0)).max(0.0).sqrt();
             let error = spread.max(chance) / count.sqrt();
-            if sizes.len() >= FEWEST_RUNS && mean > (SIGN_ERRORS * error).max(limit + MARGIN * error) {
+            if sizes.len() >= MIN_RUNS && mean > (SIGN_ERRORS * error).max(limit + MARGIN * error) {
                 return Some(first.signum() * mean);
             }
             (mean + error > limit).then_some(())?;
@@ -174,7 +174,7 @@ pub fn test_sign(case: &Case, (trial, output): (&Trial, usize), measure: &Measur
     }
     let errors = projections.errors(trial, &projections.truth);
     let (couplings, suspects) =
-        rayon::join(|| projections.couplings(&slope), || projections.suspects(&errors, MOST_SUSPECTS));
+        rayon::join(|| projections.couplings(&slope), || projections.suspects(&errors, MAX_SUSPECTS));
     let test = Test { case, trial, model: measure.model, projections, errors, varies };
     let reach = test.reach(&slope, couplings);
     let (limit, chance) = (reach.steady[0].max(reach.steady[1]), reach.chance);

@@ -3,10 +3,10 @@
 //! The reference runs many times on the same inputs. Some runs show which values each element takes, and how often.
 //! The others are held out, and are scored as the kernel is. A right kernel's run is just one more of them.
 
-use crate::verdict::effort::{CHANCE_RUNS, MOST_BY_CHANCE};
+use crate::verdict::effort::{CHANCE_RUNS, MAX_RANDOM_ELEMENTS};
 use crate::verdict::facts::answer::{Answer, Fact, Facts};
 use crate::verdict::facts::outcomes::{Outcomes, Scored, Statistic};
-use crate::verdict::limits::{CHANCE_DEVIATIONS, COARSEST_RESOLUTION, FEWEST_RANDOM};
+use crate::verdict::limits::{CHANCE_DEVIATIONS, COARSEST_RESOLUTION, MIN_RANDOM};
 use crate::verdict::runs::{Implementation, same_shapes};
 use crate::{Format, Result, Tensor, ensure};
 
@@ -68,8 +68,8 @@ pub fn compare_by_chance(
 ) -> Result<Vec<Chance>> {
     let count: usize = random.iter().map(|&nth| outputs[nth].count()).sum();
     ensure!(
-        count <= MOST_BY_CHANCE,
-        "the reference is random, and that is judged only up to {MOST_BY_CHANCE} elements"
+        count <= MAX_RANDOM_ELEMENTS,
+        "the reference is random, and that is judged only up to {MAX_RANDOM_ELEMENTS} elements"
     );
     let formats = inputs.iter().chain(outputs).filter_map(|tensor| tensor.dtype().format());
     let storage = formats.filter(|format| !format.is_narrow()).min().unwrap_or(Format::Float32);
@@ -106,7 +106,7 @@ pub fn compare_by_chance(
         let mut draws: Vec<u64> = held_out.iter().map(|run| run[place].signature.to_bits()).collect();
         draws.sort_unstable();
         draws.dedup();
-        let is_rich = known[place].random >= FEWEST_RANDOM && 2 * draws.len() > CHANCE_RUNS;
+        let is_rich = known[place].random >= MIN_RANDOM && 2 * draws.len() > CHANCE_RUNS;
         conclude(&known[place], &compared, is_rich)
     };
     Ok(own.iter().enumerate().map(report).collect())

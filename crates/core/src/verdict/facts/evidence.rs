@@ -17,8 +17,8 @@ use crate::verdict::facts::case::Case;
 use crate::verdict::facts::forms::Prediction;
 use crate::verdict::facts::regions::region_of;
 use crate::verdict::limits::{
-    COLLAPSE, EDIT_LEAVES, FAR_WORSE, FEW_ULPS, LARGEST_BIAS, LASTING, LOST_SHARE, MARGIN, NOTHING_LEFT, NUDGES,
-    PASSING, TAIL, USUAL_RMS, z_limit,
+    COLLAPSE, EDIT_LEAVES, FAR_WORSE, FEW_ULPS, LASTING, LOST_SHARE, MARGIN, MAX_BIAS, NOTHING_LEFT, NUDGES, PASSING,
+    TAIL, USUAL_RMS, z_limit,
 };
 use crate::verdict::measure::{Allowance, Focus, Measure, Residual, Sample, energy, root_mean_square, steady_energy};
 use crate::verdict::runs::{Recipe, Trial};
@@ -69,7 +69,7 @@ pub enum Persistence {
 
 impl Persistence {
     pub fn is_beyond_bias(self) -> bool {
-        matches!(self, Self::Stays(size) if size > LARGEST_BIAS)
+        matches!(self, Self::Stays(size) if size > MAX_BIAS)
     }
 }
 

@@ -14,7 +14,7 @@ use crate::verdict::facts::forms::{Form, Prediction, Standing};
 use crate::verdict::facts::matching::{Match, best_edit, may_accuse};
 use crate::verdict::facts::prediction::best_form;
 use crate::verdict::facts::simulations::best_simulation;
-use crate::verdict::limits::{COARSEST_RESOLUTION, FEWEST_REPRODUCED, FLIPS_RMS, HARMLESS_ROUNDINGS, STEADY_SHARE};
+use crate::verdict::limits::{COARSEST_RESOLUTION, FLIPS_RMS, HARMLESS_ROUNDINGS, MIN_REPRODUCED, STEADY_SHARE};
 use crate::verdict::measure::Measure;
 use crate::verdict::runs::Trial;
 use crate::{Format, Result};
@@ -116,7 +116,7 @@ impl<'a> Examined<'a> {
     /// not: then the error must go away in a wider dtype, or have no part that stays under nudges.
     fn has_right_mathematics(&self) -> Option<bool> {
         let is_shown = |found: &Prediction| match found.form {
-            _ if found.left.is_some() => self.focus().is_some_and(|(_, own)| own.suspects >= FEWEST_REPRODUCED),
+            _ if found.left.is_some() => self.focus().is_some_and(|(_, own)| own.suspects >= MIN_REPRODUCED),
             Form::NaiveNearZero(_) => false,
             Form::Accumulator(_) | Form::NarrowResult(_) | Form::NarrowSteps(Format::Float16 | Format::BFloat16) => {
                 false

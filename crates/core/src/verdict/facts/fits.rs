@@ -8,7 +8,7 @@ use crate::verdict::effort::Step;
 use crate::verdict::facts::evidence::{Evidence, Persistence, Size, holds_all};
 use crate::verdict::facts::forms::{Form, Prediction};
 use crate::verdict::limits::{
-    FEWEST_REPRODUCED, LEAST_FILL, LEAST_TF32_FILL, LOST_ROUNDINGS, MARGIN, STALLED, WIDER_BUDGET, z_limit,
+    LOST_ROUNDINGS, MARGIN, MIN_FILL, MIN_REPRODUCED, MIN_TF32_FILL, STALLED, WIDER_BUDGET, z_limit,
 };
 use crate::verdict::measure::{Measure, Sample, median};
 use crate::verdict::runs::{Recipe, Trial};
@@ -92,7 +92,7 @@ fn narrow_result(evidence: &Evidence) -> Option<Prediction> {
     let (output, offenders) = (&evidence.trial.outputs[evidence.output], &evidence.broken().offenders);
     let is_narrow = |format: &Format| {
         let telling = offenders.iter().filter(|sample| sample.actual != 0.0 && !format.holds(sample.truth)).count();
-        output.dtype().format() > Some(*format) && telling >= FEWEST_REPRODUCED && holds_all(*format, output)
+        output.dtype().format() > Some(*format) && telling >= MIN_REPRODUCED && holds_all(*format, output)
     };
     let format = evidence.narrow_formats().into_iter().rev().find(is_narrow).filter(|_| !evidence.lasts())?;
     fits(evidence, None, Model::everywhere(format)).map(|_| Prediction::fitting(Form::NarrowResult(format)))
@@ -123,7 +123,7 @@ pub fn within_tf32(evidence: &Evidence) -> Option<Measure> {
 
 fn tf32(evidence: &Evidence) -> Option<Prediction> {
     let licence = (evidence.is_noise() != Some(false)).then(|| within_tf32(evidence))?;
-    let licence = licence.filter(|fit| fit.holds() && fit.score.rms_z() >= LEAST_TF32_FILL)?;
+    let licence = licence.filter(|fit| fit.holds() && fit.score.rms_z() >= MIN_TF32_FILL)?;
     Some(Prediction { form: Form::Tf32, left: None, licence: Some(licence) })
 }
 
@@ -224,7 +224,7 @@ fn narrow_accumulator(evidence: &Evidence) -> Option<Prediction> {
 fn narrow_steps(evidence: &Evidence) -> Option<Prediction> {
     // A bug is hardly ever as small as float32's rounding, so in float64 the error may last.
     let is_possible = |format: Format| format == Format::Float32 || evidence.is_noise() == Some(true);
-    let is_filled = |format: Format, fit: Measure| format == Format::Float32 || fit.score.rms_z() >= LEAST_FILL;
+    let is_filled = |format: Format, fit: Measure| format == Format::Float32 || fit.score.rms_z() >= MIN_FILL;
     let formats = evidence.narrow_formats().into_iter().filter(|_| evidence.tight.allowance.format.is_some());
     let mut fitting = formats
         .filter(|&f| is_possible(f) && fits(evidence, None, Model::everywhere(f)).is_some_and(|fit| is_filled(f, fit)));

@@ -14,8 +14,8 @@ use crate::verdict::facts::prediction::overflow;
 use crate::verdict::facts::simulations::best_simulation;
 use crate::verdict::facts::{fits, fitting};
 use crate::verdict::limits::{
-    CAP, EDIT_LEAD, EDIT_LEAVES, FEWEST_AVERAGED, FEWEST_REPRODUCED, FORM_LEAVES, LARGEST_RMS, MARGIN, NAMED_LEAVES,
-    NAMED_SHARE, NOTHING_LEFT, RANK_LEAD, SAME_ROUNDING, SCREENING_ERRORS, z_limit,
+    CAP, EDIT_LEAD, EDIT_LEAVES, FORM_LEAVES, MARGIN, MAX_RMS, MIN_AVERAGED, MIN_REPRODUCED, NAMED_LEAVES, NAMED_SHARE,
+    NOTHING_LEFT, RANK_LEAD, SAME_ROUNDING, SCREENING_ERRORS, z_limit,
 };
 use crate::verdict::measure::{Point, Residual, energy, root_mean_square};
 use crate::verdict::runs::Recipe;
@@ -36,7 +36,7 @@ pub struct Match {
 /// biases, but under a 16-bit rounding the very bits can show a bug.
 pub fn may_accuse(evidence: &Evidence) -> bool {
     let is_coarse = evidence.storage < Format::Float32 && evidence.case.oracle.has_steps();
-    let has_enough = evidence.tight.score.outside >= FEWEST_REPRODUCED || has_spare_digits(evidence);
+    let has_enough = evidence.tight.score.outside >= MIN_REPRODUCED || has_spare_digits(evidence);
     evidence.size >= Size::Marginal || (is_coarse && has_enough)
 }
 
@@ -53,7 +53,7 @@ fn has_spare_digits(evidence: &Evidence) -> bool {
 /// at least as far as it is beyond its own rounding, and moves it the same way again. Only at a jump need it not.
 fn is_plain_noise(evidence: &Evidence) -> Option<bool> {
     let has_jumps = evidence.has(|node| node.map().is_some_and(|map| map.curve() == Curve::Step));
-    let (_, first) = evidence.focus().filter(|(_, own)| own.suspects >= FEWEST_AVERAGED && !has_jumps)?;
+    let (_, first) = evidence.focus().filter(|(_, own)| own.suspects >= MIN_AVERAGED && !has_jumps)?;
     let (_, next) = (evidence.size < Size::Marginal).then(|| evidence.nudged(Variation::Nudge(1)))??;
     let is_off = |point: &&Point| next.excess(point, point.truth) > 0.0;
     let shortfall = |(first_point, point): (&Point, &Point)| {
@@ -62,7 +62,7 @@ fn is_plain_noise(evidence: &Evidence) -> Option<bool> {
     };
     let shortfalls: Vec<f64> = first.suspects().iter().zip(next.suspects()).map(shortfall).collect();
     let is_short = shortfalls.iter().sum::<f64>() > SCREENING_ERRORS * energy(&shortfalls).sqrt();
-    Some(is_short && next.suspects().iter().filter(is_off).count() >= FEWEST_REPRODUCED)
+    Some(is_short && next.suspects().iter().filter(is_off).count() >= MIN_REPRODUCED)
 }
 
 /// The edit that leaves least, if it leaves far less than any form.
@@ -91,16 +91,14 @@ pub fn best_edit(evidence: &Evidence) -> Option<Match> {
     let plain = plain_edits(formula, replay.output).into_iter().map(|edit| (edit, false));
     // A number can be fitted to any few elements.
     let with_numbers =
-        edits_with_numbers(formula, replay.root).into_iter().filter(|_| residual.suspects >= FEWEST_REPRODUCED);
+        edits_with_numbers(formula, replay.root).into_iter().filter(|_| residual.suspects >= MIN_REPRODUCED);
 
     let mut best: Option<Match> = None;
     for (edit, is_fitted) in plain.chain(with_numbers.filter_map(fitted)) {
         let Some(values) = values_of(&edit) else { continue };
         let left = residual.left_by(&values);
         let is_better = left < best.as_ref().map_or(EDIT_LEAVES, |best| best.left / RANK_LEAD);
-        if is_better
-            && root_mean_square(residual.beside(&values, CAP * evidence.storage.unit_roundoff())) <= LARGEST_RMS
-        {
+        if is_better && root_mean_square(residual.beside(&values, CAP * evidence.storage.unit_roundoff())) <= MAX_RMS {
             let matched = residual.share_matched(&values);
             best = Some(Match { edit, is_fitted, left, matched, storage: evidence.storage });
             if left < NOTHING_LEFT && matched == 1.0 {
@@ -161,7 +159,7 @@ impl Match {
             let [edited, unedited] =
                 [&values, &residual.truth()].map(|to| root_mean_square(residual.beside(to, roundoff)));
             let had_its_bits = self.matched >= NAMED_SHARE && self.storage == witness.storage;
-            let is_far = edited > LARGEST_RMS.min(RANK_LEAD * unedited + 1.0 / CAP)
+            let is_far = edited > MAX_RMS.min(RANK_LEAD * unedited + 1.0 / CAP)
                 || residual.beside(&values, roundoff).any(|z| z > z_limit(1));
             Some(match self.jumps() {
                 true => is_far && residual.left_by(&values) > FORM_LEAVES,
@@ -176,7 +174,7 @@ impl Match {
         let predicts = |round| {
             let (trial, moved) = evidence.nudged(Variation::Nudge(round))?;
             let values = self.edit.values(evidence.focus()?.0, &trial.operands, &Unedited::default())?;
-            let most = if moved.points.len() < FEWEST_REPRODUCED { NAMED_LEAVES } else { EDIT_LEAD * EDIT_LEAVES };
+            let most = if moved.points.len() < MIN_REPRODUCED { NAMED_LEAVES } else { EDIT_LEAD * EDIT_LEAVES };
             let left = Residual { suspects: moved.points.len(), ..moved }.left_by(&values);
             (!left.is_nan()).then_some(left < most)
         };
@@ -212,8 +210,7 @@ impl Match {
         };
         let (formula, format) = (evidence.case.formula, evidence.case.storage);
         // Where the values are few, as under an upstream of ones, any of them may be the rounded one.
-        let has_few_values =
-            evidence.focus().is_none_or(|(_, residual)| residual.distinct_truths() < FEWEST_REPRODUCED);
+        let has_few_values = evidence.focus().is_none_or(|(_, residual)| residual.distinct_truths() < MIN_REPRODUCED);
         if has_few_values && ratio.ln().abs() <= MARGIN * format.unit_roundoff() {
             return true;
         }

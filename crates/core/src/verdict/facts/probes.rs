@@ -15,15 +15,15 @@ use crate::verdict::measure::{root_mean_square, spread_within};
 use crate::verdict::runs::Recipe;
 
 /// How many inputs are varied one at a time.
-const MOST_INPUTS: usize = 4;
+const MAX_INPUTS: usize = 4;
 
 /// How many of the usual probes are tried. A kernel may be slow, as in an interpreter.
-const MOST_USUAL: usize = 19;
+const MAX_USUAL_PROBES: usize = 19;
 
 /// Variations that keep the inputs' structure, the mildest first.
 fn candidates(evidence: &Examined) -> Vec<Variation> {
     let trials = &evidence.case.trials;
-    let each = trials.variable.iter().copied().take(MOST_INPUTS);
+    let each = trials.variable.iter().copied().take(MAX_INPUTS);
     let targets: Vec<Option<usize>> =
         each.clone().map(Some).chain((trials.variable.len() > 1).then_some(None)).collect();
     let neutral =
@@ -191,7 +191,7 @@ pub fn usual_probes(evidence: &Examined) -> Vec<Variation> {
         }
     }
     ranked.sort_by_key(|entry| entry.0);
-    let mut probes: Vec<Variation> = ranked.into_iter().map(|entry| entry.1).take(MOST_USUAL).collect();
+    let mut probes: Vec<Variation> = ranked.into_iter().map(|entry| entry.1).take(MAX_USUAL_PROBES).collect();
     // The inputs that got no probe of their own share one.
     let is_left_out = |&input: &usize| {
         !is_scalar(&trials.given.inputs[input]) && probes.iter().all(|probe| probe.input() != Some(input))

@@ -3,10 +3,10 @@
 //! Some runs of the reference show how likely each value of each element is. Other runs, and the kernel's, are scored
 //! by how many of their draws are likely, unlikely, low and high. A right kernel's scores are those of the reference.
 
-use crate::verdict::effort::{CHANCE_RUNS, MOST_SAMPLER_RUNS, SAMPLER_DRAWS};
+use crate::verdict::effort::{CHANCE_RUNS, MAX_SAMPLER_RUNS, SAMPLER_DRAWS};
 use crate::verdict::facts::chance::{Chance, Difference};
 use crate::verdict::facts::outcomes::Statistic;
-use crate::verdict::limits::{CHANCE_DEVIATIONS, MOST_UNJUDGED, z_limit};
+use crate::verdict::limits::{CHANCE_DEVIATIONS, MAX_UNJUDGED, z_limit};
 use crate::verdict::measure::spread_widely;
 use crate::verdict::runs::{Implementation, same_shapes};
 use crate::{Error, Result, Tensor};
@@ -20,7 +20,7 @@ const MEAN: usize = REPEATS + 1;
 const SCORES: usize = MEAN + 1;
 
 /// No more elements than this are looked at. Every element of a smaller output is.
-const MOST_ELEMENTS: usize = 1 << 16;
+const MAX_ELEMENTS: usize = 1 << 16;
 
 /// Whether an output holds indices, and not the codes of a quantiser or a mask.
 pub fn is_sampled(output: &Tensor) -> bool {
@@ -48,8 +48,8 @@ pub fn compare_samplers(
     (inputs, outputs): (&[Tensor], &[Tensor]),
     output: usize,
 ) -> Result<Chance> {
-    let indices: Vec<usize> = spread_widely(outputs[output].count(), MOST_ELEMENTS).collect();
-    let runs = SAMPLER_DRAWS.div_ceil(indices.len()).clamp(CHANCE_RUNS, MOST_SAMPLER_RUNS);
+    let indices: Vec<usize> = spread_widely(outputs[output].count(), MAX_ELEMENTS).collect();
+    let runs = SAMPLER_DRAWS.div_ceil(indices.len()).clamp(CHANCE_RUNS, MAX_SAMPLER_RUNS);
     let draws_in = |all: &[Tensor]| indices.iter().map(|&index| all[output].get(index)).collect::<Vec<_>>();
     let run = |side: &mut dyn Implementation| {
         let own = side.run(inputs)?;
@@ -97,7 +97,7 @@ pub fn compare_samplers(
             Chance::Differs(Difference { statistic, own: all[worst].0, shift: all[worst].1, rates: None })
         }
         // Most draws are of values that no other run gave, so their likelihood is not known.
-        _ if all[0].0 > MOST_UNJUDGED => Chance::ManyValues,
+        _ if all[0].0 > MAX_UNJUDGED => Chance::ManyValues,
         _ => Chance::Agrees(limit * all.iter().map(|score| score.2).fold(0.0, f64::max)),
     })
 }

@@ -9,12 +9,12 @@ use crate::variations::Variation;
 use crate::verdict::effort::{LARGE, Step};
 use crate::verdict::facts::case::Case;
 use crate::verdict::facts::evidence::{Evidence, Size, harmless_allowance};
-use crate::verdict::limits::{FEWEST_AVERAGED, ROUNDING_LEVEL, SAME_LEVEL};
+use crate::verdict::limits::{MIN_AVERAGED, ROUNDING_LEVEL, SAME_LEVEL};
 use crate::verdict::measure::{Doubt, Look, Sample, level_of, median, root_mean_square};
-use crate::verdict::runs::{MOST_MIXED, Recipe, Slicing, Trial};
+use crate::verdict::runs::{MAX_MIXED, Recipe, Slicing, Trial};
 
 /// Levels are given up only after so many runs that they did not clear.
-const FEWEST_MISSES: usize = 2;
+const MIN_MISSES: usize = 2;
 
 fn is_large(case: &Case) -> bool {
     case.effort.work > LARGE / 4
@@ -40,7 +40,7 @@ pub fn note_level(given: &Evidence) {
         0.0
     });
     let own = SAME_LEVEL * root_mean_square(level_of(&measure.spread, Sample::error));
-    let level = if measure.spread.len() < FEWEST_AVERAGED { allowed } else { own.min(allowed) };
+    let level = if measure.spread.len() < MIN_AVERAGED { allowed } else { own.min(allowed) };
     case.screens.levels.borrow_mut().insert(given.output, level);
 }
 
@@ -102,7 +102,7 @@ fn first_look(given: &Evidence, recipe: Recipe, mix: Option<(&Slicing, usize)>) 
     let gets_budget = |look: &Look| (slicing(look.output).is_some() || is_large(case)) && !is_choice(look);
     // Where levels have seldom been enough, the budget comes first. Its truth then serves them too.
     let [cleared, missed] = case.screens.by_levels.get();
-    if missed < FEWEST_MISSES || missed <= cleared {
+    if missed < MIN_MISSES || missed <= cleared {
         narrow(case, &trial, &mut all, has_level, None);
         let is_clear = all.iter().all(|(look, left)| left.is_empty() || !has_level(look));
         case.screens.by_levels.set([cleared + usize::from(is_clear), missed + usize::from(!is_clear)]);
@@ -173,12 +173,12 @@ pub fn doubtful<'e>(
     usual: [Vec<Variation>; 2],
 ) -> impl Iterator<Item = Variation> + 'e {
     let (trials, slicing) = (&given.case.trials, given.case.trials.slicing());
-    let size = slicing.map_or(1, |own| own.count.min(MOST_MIXED));
+    let size = slicing.map_or(1, |own| own.count.min(MAX_MIXED));
     let (mut calls, mut alone) = (Vec::<Vec<Recipe>>::new(), holes);
     for all in usual {
         let (mut mixed, others): (Vec<_>, Vec<_>) =
             all.into_iter().partition(|&variation| slicing.is_some_and(|own| own.can_mix(variation, &trials.variable)));
-        mixed.retain(|&own| is_essential(own) || size == MOST_MIXED || !is_large(given.case));
+        mixed.retain(|&own| is_essential(own) || size == MAX_MIXED || !is_large(given.case));
         let slices = slicing.map_or(1, |own| own.count);
         mixed.chunks_mut(size).for_each(|probes| give_last_slice_large_values(probes, slices));
         calls.extend(mixed.chunks(size).map(|all| all.iter().copied().map(Recipe::probing).collect()));

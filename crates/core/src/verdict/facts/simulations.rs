@@ -10,11 +10,11 @@ use crate::verdict::effort::{LARGE, Step};
 use crate::verdict::facts::evidence::{Evidence, Persistence, Size};
 use crate::verdict::facts::fits;
 use crate::verdict::facts::forms::{Form, Prediction};
-use crate::verdict::limits::{EDIT_LEAVES, FEWEST_REPRODUCED, FORM_LEAVES, NAMED_LEAVES, NOTHING_LEFT, RANK_LEAD};
+use crate::verdict::limits::{EDIT_LEAVES, FORM_LEAVES, MIN_REPRODUCED, NAMED_LEAVES, NOTHING_LEFT, RANK_LEAD};
 
 /// How many constants, and how many single steps, are tried one at a time.
-const MOST_CONSTANTS: usize = 6;
-const MOST_STEPS: usize = 32;
+const MAX_CONSTANTS: usize = 6;
+const MAX_STEPS: usize = 32;
 
 const LONG_PRODUCT: usize = 256;
 
@@ -76,7 +76,7 @@ fn rounding_plans(evidence: &Evidence, accurate: &Plan) -> Vec<(Form, Plan)> {
     for format in evidence.narrow_formats() {
         let constants =
             evidence.nodes().filter(|(_, node)| !node.integer).filter_map(|(id, node)| Some((id, node.constant()?)));
-        for (id, value) in constants.filter(|(_, value)| !format.holds(*value)).take(MOST_CONSTANTS) {
+        for (id, value) in constants.filter(|(_, value)| !format.holds(*value)).take(MAX_CONSTANTS) {
             plans.push((Form::Constant(value, format), rounding(plain(), [id], format)));
         }
         let leaves = || ids_of(|node| node.args.is_empty() && !node.integer);
@@ -90,7 +90,7 @@ fn rounding_plans(evidence: &Evidence, accurate: &Plan) -> Vec<(Form, Plan)> {
             rounding(narrowed.clone(), ids_of(|node| node.op == Op::Contract), format),
         ));
         plans.push((Form::NarrowMatmul(format), narrowed));
-        let steps = ids_of(|node| node.rounds()).take(MOST_STEPS).filter(|_| format == evidence.case.storage);
+        let steps = ids_of(|node| node.rounds()).take(MAX_STEPS).filter(|_| format == evidence.case.storage);
         plans.extend(steps.map(|id| (Form::OneStep(id, format), rounding(plain(), [id], format))));
         let shared = evidence.nodes().filter(|(_, node)| node.rounds()).flat_map(|(_, node)| {
             let sources = node.args.iter().map(|&arg| formula.behind_views(arg));
@@ -158,7 +158,7 @@ fn truncating_plan(evidence: &Evidence, accurate: &Plan, format: Format) -> Opti
     let steps: Vec<Id> = evidence.nodes().filter(|(_, node)| node.rounds()).map(|(id, _)| id).collect();
     let mut plan = steps.iter().fold(accurate.clone(), |plan, &id| toggled(plan, id));
     let mut left = left_by(evidence, &plan)?;
-    for &id in steps.iter().cycle().take(2 * steps.len().min(MOST_STEPS)) {
+    for &id in steps.iter().cycle().take(2 * steps.len().min(MAX_STEPS)) {
         let other = toggled(plan.clone(), id);
         let Some(less) = left_by(evidence, &other) else { break };
         if less < left {
@@ -181,7 +181,7 @@ fn simulate(evidence: &Evidence) -> Option<Prediction> {
     let accurate = Plan::accurate(evidence.case.formula.clone());
     let mut plans = rounding_plans(evidence, &accurate);
     if evidence.size == Size::Beyond
-        || ((evidence.size >= Size::Full || evidence.bias().is_some()) && suspects >= FEWEST_REPRODUCED)
+        || ((evidence.size >= Size::Full || evidence.bias().is_some()) && suspects >= MIN_REPRODUCED)
     {
         plans.extend(accumulating_plans(evidence, &accurate));
     }

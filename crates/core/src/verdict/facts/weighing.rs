@@ -6,10 +6,10 @@ use crate::eval::{Evaluation, Replay, Unedited, Windows};
 use crate::formula::Formula;
 use crate::formula::schemes::Variant;
 use crate::tensor::{coordinates, row_major_strides};
-use crate::verdict::effort::{Effort, MOST_WEIGHED, Step};
+use crate::verdict::effort::{Effort, MAX_WEIGHED, Step};
 use crate::verdict::limits::{
-    EDIT_LEAVES_OF_NOISE, LEAST_COST, LEAST_COST_SHARE, LINE_LIMIT, LOST_SHARE, MARGIN, NOISE_LIMIT, SHALLOW,
-    SLOPE_SHARE, z_limit,
+    EDIT_LEAVES_OF_NOISE, LINE_LIMIT, LOST_SHARE, MARGIN, MIN_COST, MIN_COST_SHARE, NOISE_LIMIT, SHALLOW, SLOPE_SHARE,
+    z_limit,
 };
 use crate::verdict::measure::{
     Allowance, Sample, median, root_mean_square, samples, score, spread_over, spread_widely,
@@ -17,7 +17,7 @@ use crate::verdict::measure::{
 use crate::{Format, Result, Tensor};
 
 /// An edit is looked for only among at least this many elements.
-const FEWEST_FOR_EDITS: usize = 256;
+const MIN_FOR_EDITS: usize = 256;
 
 /// A formula with one output, and a kernel's values for it.
 pub struct QuantisedRun<'a> {
@@ -77,7 +77,7 @@ fn spread(samples: &[Sample], errors: impl Iterator<Item = f64>) -> f64 {
 impl Weighed {
     pub fn new(run: &QuantisedRun, variant: Variant) -> Result<Self> {
         let (budgeted, count) = (variant.budgeted(run.formula)?, run.actual.count());
-        let (root, mut indices) = (budgeted.outputs[0].node, spread_widely(count, MOST_WEIGHED).collect::<Vec<_>>());
+        let (root, mut indices) = (budgeted.outputs[0].node, spread_widely(count, MAX_WEIGHED).collect::<Vec<_>>());
         let detail = if budgeted.depth(root) > SHALLOW { Detail::Realistic } else { Detail::Quick };
         let model = Model { detail, ..Model::harmless(run.storage) };
         let budget = Evaluation::new(&budgeted, run.inputs, Budget::new(&budgeted, model), &[root])?;
@@ -101,7 +101,7 @@ impl Weighed {
         let counts = |(s, simulated): &(Sample, f64)| s.deviation.is_normal() && (s.error() + simulated).is_finite();
         let (samples, simulated): (Vec<Sample>, Vec<f64>) = all.iter().copied().zip(simulated).filter(counts).unzip();
 
-        let cost = spread(&samples, samples.iter().zip(&simulated).map(|(s, value)| value - s.truth)).max(LEAST_COST);
+        let cost = spread(&samples, samples.iter().zip(&simulated).map(|(s, value)| value - s.truth)).max(MIN_COST);
         let ratio = root_mean_square(samples.iter().map(|s| s.z)) / cost;
         // Where terms of one sign add up, few errors are shared by many elements, and chance evens out less.
         let signal = spread(&samples, samples.iter().map(|s| s.truth));
@@ -112,8 +112,7 @@ impl Weighed {
         let (own, usual) =
             (slope(&samples, samples.iter().map(|s| s.actual)), slope(&samples, simulated.iter().copied()));
         let scatter = spread(&samples, samples.iter().zip(simulated).map(|(s, value)| value - (1.0 + usual) * s.truth));
-        let margin =
-            scatter.max(LEAST_COST) / signal * (SLOPE_SHARE + chance(samples.len())) + usual.abs() * SLOPE_SHARE;
+        let margin = scatter.max(MIN_COST) / signal * (SLOPE_SHARE + chance(samples.len())) + usual.abs() * SLOPE_SHARE;
         // An error that is too large for other reasons has some slope by chance.
         let is_scaled = (own - own.clamp(usual.min(0.0), usual.max(0.0))).abs() > margin
             && (ratio <= NOISE_LIMIT || own.abs() * signal > LOST_SHARE * ratio * cost);
@@ -123,7 +122,7 @@ impl Weighed {
             let over = lines.filter(|&(.., own, count)| own > ratio.max(1.0) * (LINE_LIMIT + chance(count)));
             over.max_by(|a, b| a.2.total_cmp(&b.2)).map(|(axis, index, ratio, _)| Unlike::Line { axis, index, ratio })
         };
-        let is_all_over = median(samples.iter().map(|s| s.z)) > LEAST_COST_SHARE / 2.0 * ratio * cost;
+        let is_all_over = median(samples.iter().map(|s| s.z)) > MIN_COST_SHARE / 2.0 * ratio * cost;
         let noise = (ratio > NOISE_LIMIT + chance(samples.len())).then_some(Unlike::Noise);
         let is_lost = matches!(stray, Some(Unlike::Element(_, sample)) if !sample.error().is_finite());
         let fault = match () {
@@ -140,7 +139,7 @@ impl Weighed {
     /// The edit that takes away much of the error, and more than a mere factor does.
     pub fn edit(&self, run: &QuantisedRun) -> Option<Edit> {
         let samples: Vec<Sample> = spread_over(self.samples.len()).map(|nth| self.samples[nth]).collect();
-        (samples.len() >= FEWEST_FOR_EDITS).then_some(())?;
+        (samples.len() >= MIN_FOR_EDITS).then_some(())?;
         let windows = Windows::whole(run.formula, run.formula.outputs[0].node);
         let replay = Replay::new(run.formula, 0, samples.iter().map(|sample| sample.index).collect(), windows);
         let factor = 1.0 + slope(&samples, samples.iter().map(|s| s.actual));

@@ -20,16 +20,16 @@ use crate::verdict::limits::{MARGIN, z_limit};
 use crate::{Format, Result, Tensor, ensure};
 
 /// A device gains only on this many element operations: in all, for each node, and for each element that travels.
-const LEAST_WORK: usize = 1 << 26;
-const LEAST_NODE_WORK: usize = 1 << 18;
-const LEAST_WORK_PER_ELEMENT: usize = 16;
+const MIN_WORK: usize = 1 << 26;
+const MIN_NODE_WORK: usize = 1 << 18;
+const MIN_WORK_PER_ELEMENT: usize = 16;
 
 /// After the first evaluation, a sample is repeated only if that takes no more than this share of the work.
 const SAMPLE_SHARE: usize = 64;
 const SAMPLE: usize = 64;
 
 /// In float32, a larger variance may have come from an overflow.
-const LARGEST_NARROW: f64 = 1e30;
+const MAX_FLOAT32_VARIANCE: f64 = 1e30;
 
 pub struct Device<'a> {
     executor: &'a dyn Executor,
@@ -81,8 +81,7 @@ impl<'a> Device<'a> {
         let (demand, roots) = (Demand::windows(formula, windows.iter().cloned()), windows.iter().map(|own| own.0));
         let (roots, elements) = (roots.collect::<Vec<Id>>(), windows.iter().map(|own| own.1.len()).sum::<usize>());
         let work = demand.work_of_all(formula, &roots, 0);
-        let least =
-            LEAST_WORK.max(LEAST_NODE_WORK * formula.ancestry(&roots).count()).max(LEAST_WORK_PER_ELEMENT * elements);
+        let least = MIN_WORK.max(MIN_NODE_WORK * formula.ancestry(&roots).count()).max(MIN_WORK_PER_ELEMENT * elements);
         let has_one_stretch = |own: &Window| windows.iter().all(|other| other.0 != own.0 || other.1 == own.1);
         let is_possible = !model.is_some_and(Model::has_samples) && elements > 0 && windows.iter().all(has_one_stretch);
         (is_possible && (work >= least || self.traits.is_forced) && !self.has_raised.get() && !self.has_erred())
@@ -140,7 +139,7 @@ impl<'a> Device<'a> {
             let Some(model) = model else { return Ok(has_truth) };
             let own = read(Evaluation::resumed(formula, operands, Budget::new(formula, model), kept.clone()), &window);
             let is_alike = |(own, expected): (&f64, &f64)| {
-                let is_within = |a: f64, b: f64| a <= MARGIN * b + LARGEST_NARROW.recip();
+                let is_within = |a: f64, b: f64| a <= MARGIN * b + MAX_FLOAT32_VARIANCE.recip();
                 is_within(*own, *expected) && (purpose == Purpose::Sample || is_within(*expected, *own))
             };
             Ok(has_truth && own.span().plane(1).iter().zip(by_interpreter(model)?.span().plane(1)).all(is_alike))
@@ -169,8 +168,8 @@ impl<'a> Device<'a> {
             let has_shapes = results.iter().map(Tensor::count).eq(part.iter().map(|own| own.1.len()));
             ensure!(has_shapes, "the executor gave results of other sizes");
             for (nth, (result, (_, range))) in results.iter().zip(&part).enumerate() {
-                let is_lost =
-                    !self.traits.has_float64 && result.any(|value| value.is_nan() || value.abs() > LARGEST_NARROW);
+                let is_lost = !self.traits.has_float64
+                    && result.any(|value| value.is_nan() || value.abs() > MAX_FLOAT32_VARIANCE);
                 ensure!(!is_lost, "some values need more range than float32 has");
                 let to =
                     &mut blocks[nth / planes].plane_mut(nth % planes)[range.start - windows[nth / planes].1.start..];

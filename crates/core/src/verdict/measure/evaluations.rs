@@ -13,7 +13,7 @@ use crate::verdict::effort::cached_bytes;
 use crate::verdict::measure::device::{Device, Purpose, Task};
 use crate::verdict::runs::{Recipe, Trial};
 
-const MOST_RECENT: usize = 32;
+const MAX_RECENT: usize = 32;
 
 /// By windows and number of planes.
 type Stagings = HashMap<(Vec<Window>, usize), Rc<Staging>>;
@@ -53,7 +53,7 @@ impl<'a> Evaluations<'a> {
 
     fn staging(&self, windows: &[Window], planes: usize) -> Rc<Staging> {
         let stagings = &mut *self.stagings.borrow_mut();
-        if stagings.len() > MOST_RECENT {
+        if stagings.len() > MAX_RECENT {
             stagings.clear();
         }
         let new = || Rc::new(Staging::new(self.formula, windows, planes));
@@ -163,7 +163,7 @@ impl<'a> Evaluations<'a> {
     fn make_room(&self, least: usize) {
         let recent = &mut *self.recent.borrow_mut();
         let is_full = |recent: &VecDeque<Recent>| {
-            recent.len() > MOST_RECENT
+            recent.len() > MAX_RECENT
                 || recent.iter().map(|entry| entry.kept.bytes()).sum::<usize>() > 2 * cached_bytes()
         };
         while recent.len() > least && is_full(recent) {

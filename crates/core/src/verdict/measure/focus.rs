@@ -11,7 +11,7 @@ use crate::verdict::measure::score::{spread_widely, spread_within};
 use crate::verdict::measure::summary::Measure;
 
 /// Windows with fewer suspects than this say too little.
-const FEWEST_SUSPECTS: usize = 64;
+const MIN_SUSPECTS: usize = 64;
 
 pub struct Focus {
     /// The suspects, and after them other elements.
@@ -37,7 +37,7 @@ impl Focus {
             let chosen = telling_windows(broken, worst, windows, least.max(FOCUS_WORK / windows.work(formula, root)));
             let others = spread_within(&chosen, SAMPLES / 8);
             let suspects = if broken.fails_on_average() { others.clone() } else { offenders_in(broken, &chosen) };
-            let has_enough = suspects.len() >= FEWEST_SUSPECTS || suspects.len() >= broken.suspects().len();
+            let has_enough = suspects.len() >= MIN_SUSPECTS || suspects.len() >= broken.suspects().len();
             has_enough.then(|| Self::new(suspects, others, windows))
         });
         in_few.unwrap_or_else(|| {

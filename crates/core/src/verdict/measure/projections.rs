@@ -13,8 +13,8 @@ use crate::eval::{Linearised, Replay, Windows};
 use crate::formula::{Builder, Formula, Id};
 use crate::machine::simd::{total_of, vectorised};
 use crate::machine::supervisor::Supervisor;
-use crate::verdict::effort::{LARGE, MOST_SIGN_WORK, SIGN_WORK};
-use crate::verdict::limits::{FEWEST_REPRODUCED, SCREENING_ERRORS};
+use crate::verdict::effort::{LARGE, MAX_SIGN_WORK, SIGN_WORK};
+use crate::verdict::limits::{MIN_REPRODUCED, SCREENING_ERRORS};
 use crate::verdict::measure::budgets::Budgets;
 use crate::verdict::measure::residual::energy;
 use crate::verdict::measure::score::{Sample, median, spread_widely};
@@ -26,7 +26,7 @@ use crate::{Result, Tensor};
 const PARTS: usize = 64;
 
 /// No element counts as more than so many units off.
-const LARGEST_ERROR: f64 = 8.0;
+const MAX_ERROR: f64 = 8.0;
 
 /// A step, or those of its elements that have one index along an axis.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -65,9 +65,9 @@ pub struct Coupling {
 fn some_windows(formula: &Formula, root: Id, small: Windows, suspect: usize) -> Option<(Windows, Vec<Range<usize>>)> {
     let whole = Windows::whole(formula, root);
     let (all, one) = (whole.work(formula, root), small.work(formula, root));
-    let number = (SIGN_WORK / one).max(3).min(MOST_SIGN_WORK / one).min(small.number());
+    let number = (SIGN_WORK / one).max(3).min(MAX_SIGN_WORK / one).min(small.number());
     if all <= LARGE.max(number * one) || one > all / 2 {
-        return (all <= MOST_SIGN_WORK).then(|| (whole, whole.all()));
+        return (all <= MAX_SIGN_WORK).then(|| (whole, whole.all()));
     }
     let count = formula.nodes[root].count();
     let others = [count - 1, 0].into_iter().chain(spread_widely(count, number.saturating_sub(3)));
@@ -132,7 +132,7 @@ impl<'a> Projections<'a> {
     pub fn errors(&self, trial: &Trial, expected: &[f64]) -> Vec<f64> {
         let actual = trial.outputs[self.replay.output].at(&self.replay.indices).into_iter();
         let errors = self.in_units(actual.zip(expected).map(|(actual, expected)| actual - expected));
-        errors.into_iter().map(|error| error.clamp(-LARGEST_ERROR, LARGEST_ERROR)).collect()
+        errors.into_iter().map(|error| error.clamp(-MAX_ERROR, MAX_ERROR)).collect()
     }
 
     /// How the output moves with a factor at one place, in those units.
@@ -186,7 +186,7 @@ impl<'a> Projections<'a> {
         });
         let (mut whole, mut partial) = (Vec::new(), Vec::new());
         for (step, Sums { parts, along_axes }) in
-            all.into_iter().rev().filter(|(_, sums)| sums.parts.len() >= FEWEST_REPRODUCED)
+            all.into_iter().rev().filter(|(_, sums)| sums.parts.len() >= MIN_REPRODUCED)
         {
             let (total, count) = (parts.iter().sum::<f64>(), parts.len() as f64);
             let deviation = (energy(&parts) - total * total / count).max(0.0).sqrt();
@@ -196,7 +196,7 @@ impl<'a> Projections<'a> {
                 let spread = 1.5 * median(sums.iter().map(|own| (own.1 - usual).abs()));
                 let chance = deviation / (sums.len() as f64).sqrt();
                 let (chance, usual) =
-                    if sums.len() < FEWEST_REPRODUCED { (chance, 0.0) } else { (chance.max(spread), usual) };
+                    if sums.len() < MIN_REPRODUCED { (chance, 0.0) } else { (chance.max(spread), usual) };
                 let furthest = sums.into_iter().max_by(|a, b| (a.1 - usual).abs().total_cmp(&(b.1 - usual).abs()));
                 let suspect = |(index, sum): (usize, f64)| {
                     ((sum - usual).abs() / chance, sum, Place { step, within: Some((axis, index)) })
@@ -228,7 +228,7 @@ fn by_index(mut sums: Vec<(usize, f64)>) -> Vec<(usize, f64)> {
 /// Adds the values of consecutive elements to the sums for their indices along an axis.
 fn add_along(sums: &mut Vec<(usize, f64)>, (outer, size, inner): (usize, usize, usize), first: usize, values: &[f64]) {
     // A single element has no sign to speak of.
-    if size < 2 || outer * inner < FEWEST_REPRODUCED {
+    if size < 2 || outer * inner < MIN_REPRODUCED {
         return;
     }
     let (mut own, start) = (vec![0.0; size.min(values.len().div_ceil(inner) + 1)], first / inner);

@@ -12,7 +12,7 @@ use crate::formula::Id;
 use crate::machine::simd::{Aligned, pick, total_of, vectorised};
 use crate::tensor::BLOCK;
 use crate::tensor::block::Span;
-use crate::verdict::limits::{LARGEST_RMS, MOST_WIDE, TAIL, z_limit};
+use crate::verdict::limits::{MAX_RMS, MAX_WIDE_SHARE, TAIL, z_limit};
 use crate::verdict::measure::score::{Allowance, Sample, median};
 use crate::{Format, Tensor};
 
@@ -85,7 +85,7 @@ impl Look {
         let clears = |seen: Seen| {
             let tail = z_limit(1) * TAIL * storage.unit_roundoff() * (seen.truth_squares / seen.count).sqrt();
             let is_slight = seen.is_inside() || (seen.largest_outside <= tail && tail.is_finite());
-            is_slight && seen.averages_under(LARGEST_RMS) && (seen.wide <= MOST_WIDE * seen.count || !self.needs_power)
+            is_slight && seen.averages_under(MAX_RMS) && (seen.wide <= MAX_WIDE_SHARE * seen.count || !self.needs_power)
         };
         let doubt = |probe: usize| Doubt { probe, has_lost_range: all[probe].lost > 0 };
         (0..all.len()).filter(|&probe| !clears(all[probe])).map(doubt).collect()

@@ -14,7 +14,7 @@ use crate::verdict::runs::Trial;
 
 /// The windows that stand for an output take about this share of its work. There are at least three.
 const SHARE_OF_WORK: usize = 32;
-const MOST_WINDOWS: usize = 8;
+const MAX_WINDOWS: usize = 8;
 
 impl Budgets<'_> {
     /// Small windows, if each takes so many times less work than all of a large output.
@@ -36,7 +36,7 @@ impl Budgets<'_> {
         around: usize,
     ) -> Option<(Measure, f64)> {
         let ((small, saving), actual) = (self.cheap_windows(output, 12)?, &trial.outputs[output]);
-        let between = spread_widely(actual.count(), (saving / SHARE_OF_WORK).clamp(3, MOST_WINDOWS) - 2);
+        let between = spread_widely(actual.count(), (saving / SHARE_OF_WORK).clamp(3, MAX_WINDOWS) - 2);
         let mut ranges: Vec<_> = between.chain([0, actual.count() - 1, around]).map(|at| small.around(at)).collect();
         ranges.sort_by_key(|range| range.start);
         ranges.dedup();

@@ -7,7 +7,7 @@ use crate::eval::Evaluation;
 use crate::formula::Id;
 use crate::verdict::effort::SAMPLES;
 use crate::verdict::limits::{
-    FEWEST_REPRODUCED, LARGEST_RMS, MARGIN, MOST_UNJUDGED, USUAL_RMS, ZERO_DEVIATIONS, trusted_deviation, z_limit,
+    MARGIN, MAX_RMS, MAX_UNJUDGED, MIN_REPRODUCED, USUAL_RMS, ZERO_DEVIATIONS, trusted_deviation, z_limit,
 };
 use crate::verdict::measure::score::{
     Allowance, Sample, Score, median, root_mean_square, samples, score, spread_over, spread_widely,
@@ -97,12 +97,12 @@ impl Measure {
     }
 
     pub fn holds(&self) -> bool {
-        self.score.outside == 0 && (!self.model.loose || self.averages_under(LARGEST_RMS))
+        self.score.outside == 0 && (!self.model.loose || self.averages_under(MAX_RMS))
     }
 
     /// Outside by no more than the margin, and only here and there.
     pub fn nearly_holds(&self) -> bool {
-        self.score.max_z <= MARGIN * z_limit(self.score.count) && self.averages_under(LARGEST_RMS)
+        self.score.max_z <= MARGIN * z_limit(self.score.count) && self.averages_under(MAX_RMS)
     }
 
     /// Whether it holds, but would let the largest element have any value. A few such elements can carry a whole
@@ -114,7 +114,7 @@ impl Measure {
 
     /// Whether a wrong kernel would be outside. A truth of zeros leaves nothing to tell.
     pub fn has_power(&self) -> bool {
-        self.power.unjudged <= MOST_UNJUDGED && (self.score.zeros_fail || self.power.truth_is_zero)
+        self.power.unjudged <= MAX_UNJUDGED && (self.score.zeros_fail || self.power.truth_is_zero)
     }
 
     /// The smallest factor on the whole output, less 1, that would take it outside for certain. Zero for integers
@@ -132,7 +132,7 @@ impl Measure {
             |s: &Sample| (2.0 * half_ulp(s) + (z_limit(self.score.count) + MARGIN) * s.deviation) / s.truth.abs();
         let signal =
             root_mean_square(finite().map(|s| s.truth / (s.deviation + half_ulp(s))).filter(|z| z.is_finite()));
-        let on_average = (LARGEST_RMS.max(z_limit(1) / (self.score.count as f64).sqrt()) + USUAL_RMS) / signal;
+        let on_average = (MAX_RMS.max(z_limit(1) / (self.score.count as f64).sqrt()) + USUAL_RMS) / signal;
         finite()
             .chain(&self.largest)
             .map(of_element)
@@ -142,8 +142,8 @@ impl Measure {
     /// Whether it is the average that makes the budget fail, and not some elements.
     pub fn fails_on_average(&self) -> bool {
         // A few elements just outside are only the tip of an error that is unusually large all over.
-        let are_few = self.model.loose && self.offenders.len() < FEWEST_REPRODUCED;
-        !self.averages_under(if are_few { USUAL_RMS } else { LARGEST_RMS })
+        let are_few = self.model.loose && self.offenders.len() < MIN_REPRODUCED;
+        !self.averages_under(if are_few { USUAL_RMS } else { MAX_RMS })
             && self.score.max_z <= MARGIN * z_limit(self.score.count)
     }
 

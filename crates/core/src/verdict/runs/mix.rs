@@ -10,7 +10,7 @@ use crate::variations::Variation;
 use crate::verdict::runs::trial::Recipe;
 
 /// The most probes in one call. It is prime, so that each probe meets every place in a kernel's tiles.
-pub const MOST_MIXED: usize = 13;
+pub const MAX_MIXED: usize = 13;
 
 /// The distinct slices of each probe, where slices repeat. One is enough if it has so many elements.
 const DISTINCT: usize = 4;

@@ -7,7 +7,7 @@ use super::lines::passes;
 use super::{Inspected, Variant, add_fault, fitted, worst_output};
 
 /// Each one must be compiled.
-const MOST_TRIED: usize = 4;
+const MAX_TRIED: usize = 4;
 
 impl Inspected<'_, '_> {
     /// The judgement of a configuration that fails, and the words for it.
@@ -33,7 +33,7 @@ impl Inspected<'_, '_> {
         if count < 2 || judgement.verdict() > Verdict::Rounded {
             return;
         }
-        let tried = if self.inside.names_lines { count.min(MOST_TRIED) } else { 1 };
+        let tried = if self.inside.names_lines { count.min(MAX_TRIED) } else { 1 };
         // Spread over the list, with the last among them.
         match (1..tried).find_map(|nth| self.failure_of(nth * (count - 1) / (tried - 1), judgement)) {
             Some((mut failure, words)) => {

@@ -7,14 +7,14 @@ use super::exact::{error, exactly};
 use super::{Edit, Inspected, Line, Seen, Trouble, Variant, finding, fitted, source_of, worst_output};
 
 /// The work of all runs of one search, which is some ten seconds. A few are made whatever they cost.
-const MOST_WORK: u64 = 1 << 34;
-const FEWEST_RUNS: usize = 8;
+const MAX_WORK: u64 = 1 << 34;
+const MIN_RUNS: usize = 8;
 
 /// An edit may make a launch this many times as long.
 const LONGER: u64 = 4;
 
 /// If more lines than this must be exact, none of them is the cause.
-const MOST_LOSSY_LINES: usize = 3;
+const MAX_LOSSY_LINES: usize = 3;
 
 pub fn passes(problem: &Problem, outputs: &[Tensor]) -> bool {
     let within = problem.within_rounding(&fitted(outputs, problem));
@@ -31,7 +31,7 @@ impl Inspected<'_, '_> {
     ) -> Option<Edit> {
         let edits = self.inspector.edits(trouble).ok().filter(|edits| !edits.is_empty())?;
         let work = self.inspector.run(&problem.inputs, &usual).ok()?.work;
-        edits.into_iter().take(((MOST_WORK / work.max(1)) as usize).max(FEWEST_RUNS)).find(|edit| {
+        edits.into_iter().take(((MAX_WORK / work.max(1)) as usize).max(MIN_RUNS)).find(|edit| {
             let variant = Variant { edit: Some(edit.clone()), most_work: Some(LONGER * work), ..usual.clone() };
             self.run_on(&problem.inputs, &variant).is_ok_and(|seen| {
                 accepts(edit, &seen.outputs)
@@ -81,7 +81,7 @@ impl Inspected<'_, '_> {
             let seen = self.run(&Variant { rounding_at: Some(rounding_at.clone()), ..Variant::default() }).ok()?;
             match lines {
                 _ if passes(self.problem, &seen.outputs) => harmless = rounding_at,
-                [line] if lossy.len() < MOST_LOSSY_LINES => lossy.insert(0, line.clone()),
+                [line] if lossy.len() < MAX_LOSSY_LINES => lossy.insert(0, line.clone()),
                 [] | [_] => return None,
                 _ => pending.extend([&lines[lines.len() / 2..], &lines[..lines.len() / 2]]),
             }

@@ -18,8 +18,8 @@ use crate::verdict::runs::{Breach, Oracle, Trial};
 use crate::{DType, Error, Result, Tensor};
 
 /// The most other choices that are tried for one slice, and the longest selection that they are tried for.
-const MOST_TRIED: usize = 8;
-const LONGEST_SELECTION: usize = 16;
+const MAX_TRIED: usize = 8;
+const MAX_SELECTION: usize = 16;
 
 /// Slices are looked at together up to this many elements.
 const PIECE: usize = 1 << 22;
@@ -84,7 +84,7 @@ impl<'a> Ties<'a> {
         for (id, node) in original.ancestry(&original.roots()).filter(|(_, node)| node.count() > 0) {
             let key = match (&node.op, &node.args[..]) {
                 (Op::Map(map), &[a, b]) if node.backward && map.curve() == Curve::Comparison => [a.min(b), a.max(b)],
-                (Op::Select { axis, .. }, _) if node.shape[*axis] <= LONGEST_SELECTION => [id, id],
+                (Op::Select { axis, .. }, _) if node.shape[*axis] <= MAX_SELECTION => [id, id],
                 _ => continue,
             };
             groups.entry(key).or_default().push(id);
@@ -197,7 +197,7 @@ impl<'a> Ties<'a> {
                 places(line, kept).enumerate().map(|(rank, index)| (operand, index, at(rank) as f64)).collect()
             };
             let close = pairs.filter(|&(a, b)| budget.arithmetic.may_swap(id, keys, order[a].1, order[b].1));
-            let others: Vec<Writes> = close.take(MOST_TRIED + 1).map(swapped).collect();
+            let others: Vec<Writes> = close.take(MAX_TRIED + 1).map(swapped).collect();
             let as_reference: Writes = places(line, kept).map(|index| (operand, index, AS_REFERENCE)).collect();
             // Keys that all tie with the one that is kept have no order among themselves to get wrong.
             let is_complete = kept == 1 && self.formula.backward_start.is_none();
@@ -318,7 +318,7 @@ impl<'a> Ties<'a> {
             self.measured(&with_writes(operands, of_slice), outputs, count, &slices)
         };
         let mut best = under(&tried, usize::MAX)?;
-        for round in (0..MOST_TRIED).take_while(|&round| piece.iter().any(|(_, ties)| turns(ties, round).is_some())) {
+        for round in (0..MAX_TRIED).take_while(|&round| piece.iter().any(|(_, ties)| turns(ties, round).is_some())) {
             for (slice, other) in under(&tried, round)?.into_iter().enumerate() {
                 let Some((tie, nth)) = turns(&piece[slice].1, round) else { continue };
                 // The squared length of the change, and the error's projection on it.
@@ -363,7 +363,7 @@ impl<'a> Ties<'a> {
             let len = self.formula.nodes[self.groups[tie.group][0].node].count() / count;
             by_slice.entry(tie.index / len).or_default().push(tie);
         }
-        by_slice.retain(|_, ties| ties.iter().map(|tie| tie.others.len()).sum::<usize>() <= MOST_TRIED);
+        by_slice.retain(|_, ties| ties.iter().map(|tie| tie.others.len()).sum::<usize>() <= MAX_TRIED);
         let witnesses: Vec<(Id, &Tensor)> = shown.iter().map(|&output| (roots[output], &outputs[output])).collect();
         let (by_slice, len) =
             (Vec::from_iter(by_slice), witnesses.iter().map(|own| own.1.count() / count).sum::<usize>());
