@@ -20,7 +20,7 @@ from lastbit._models.judging import Run, Trial
 from lastbit._models.values import distance, viewed
 
 # How many of a model's faults are kept as cases.
-MAX_CASES = 10
+MOST_CASES = 10
 
 SOURCE = '''"""The original's calls, as traced."""
 

@@ -96,7 +96,7 @@ class Search:
                 entry.recorded = entry.recorded or recorded
             if entry.wrong and entry.wrong[0][3]:
                 entry.source = entry.wrong[0][0].port.source or entry.source
-            if sum(other.case is not None for other in self.entries.values()) < cases.MAX_CASES:
+            if sum(other.case is not None for other in self.entries.values()) < cases.MOST_CASES:
                 entry.case = cases.case_of(trial, entry.is_backward)
         return entry
 
