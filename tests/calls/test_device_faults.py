@@ -60,7 +60,7 @@ def test_a_harmless_cuda_error_is_a_refusal():
     assert lastbit.check(kernel, F.silu, (torch.randn(64),)).passed
 
 
-@pytest.mark.parametrize(("good_calls", "place"), [(0, "in 1"), (3, "in 1: in a rerun")])
+@pytest.mark.parametrize(("good_calls", "place"), [(0, "in 1"), (4, "in 1: in a rerun")])
 def test_locate_names_the_module_that_faults(good_calls, place):
     original = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.SiLU(), torch.nn.Linear(8, 8))
     port = copy.deepcopy(original)

@@ -24,10 +24,44 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
             setattr(owner, name, earlier)
 
 
+class Overrides:
+    """The replacements of one method. They may end in any order, since threads start and end them."""
+
+    def __init__(self, owner: type, name: str) -> None:
+        self.owner, self.name = owner, name
+        self.methods: list[Callable[..., Any]] = []
+        self.undo = contextlib.ExitStack()
+
+    def add(self, method: Callable[..., Any]) -> None:
+        with OVERRIDING:
+            self.methods.append(method)
+            self.install()
+
+    def remove(self, method: Callable[..., Any]) -> None:
+        with OVERRIDING:
+            self.methods.remove(method)
+            self.install()
+            if not self.methods:
+                del OVERRIDES[self.owner, self.name]
+
+    def install(self) -> None:
+        self.undo.close()
+        for method in self.methods:
+            inner = getattr(self.owner, self.name)
+            self.undo.enter_context(patched(self.owner, self.name, functools.partialmethod(method, inner)))
+
+
+OVERRIDES: dict[tuple[type, str], Overrides] = {}
+OVERRIDING = threading.RLock()
+
+
 def patch_methods(undo: contextlib.ExitStack, methods: Iterable[tuple[type, str, Callable[..., Any]]]) -> None:
     """Each new method gets the usual one after `self`."""
     for owner, name, method in methods:
-        undo.enter_context(patched(owner, name, functools.partialmethod(method, getattr(owner, name))))
+        with OVERRIDING:
+            overrides = OVERRIDES.setdefault((owner, name), Overrides(owner, name))
+            overrides.add(method)
+        undo.callback(overrides.remove, method)
 
 
 class Patches:

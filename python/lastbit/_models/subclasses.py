@@ -17,6 +17,13 @@ def is_wrapper(tensor: Any) -> bool:
     return isinstance(tensor, torch.Tensor) and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def wraps_plain_tensors(tensor: Any) -> bool:
+    """A subclass that implements a device of its own does not: its operators are that device's kernels."""
+    if not is_wrapper(tensor):
+        return False
+    return hasattr(tensor, "__tensor_flatten__") or tensor.device.type != torch._C._get_privateuse1_backend_name()
+
+
 def is_sharded(tensor: Any) -> bool:
     return is_instance(tensor, "torch.distributed.tensor", "DTensor")
 

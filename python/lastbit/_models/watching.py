@@ -27,7 +27,7 @@ from lastbit._models.operations import LOGARITHMS, UNSCALE, UPDATE_SCALE, Operat
 from lastbit._models.outcome import Outcome
 from lastbit._models.results import ModelResult, ModuleResult, listed
 from lastbit._models.sides import model_of
-from lastbit._models.subclasses import is_collective, is_wrapper
+from lastbit._models.subclasses import is_collective, wraps_plain_tensors
 from lastbit._models.training import Updates, underflow
 
 # They compute nothing.
@@ -80,7 +80,7 @@ class Watcher(Interceptor):
         # A data loader's worker is a copy of this process. Fake tensors, which DTensor plans with, have no values.
         if os.getpid() != self.process or torch._guards.active_fake_mode() is not None:
             return op(*args, **kwargs)
-        if any(map(is_wrapper, tensors_in((args, tuple(kwargs.values()))))):
+        if any(map(wraps_plain_tensors, tensors_in((args, tuple(kwargs.values()))))):
             # The subclass makes its own calls on plain tensors, which come back here.
             return NotImplemented
         if is_composite(op, next((x.device.type for x in tensors_in(args) if not x.is_cpu), "cpu")):
