@@ -194,6 +194,8 @@ class Reference:
     order: dict[str, Any] | None = None
     # The argument inputs, such as labels, that keep their values in reruns and have no gradient.
     held: frozenset[int] = frozenset()
+    # Entered around each of its forward passes.
+    intercepting: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
 
 def results_of(runner: Runner, inputs: Sequence[Tensor], traced: Any) -> tuple[Signature, list[Output]]:
@@ -248,6 +250,7 @@ def reference_runner(reference: Reference, arguments: Arguments, options: Option
         )
         inputs = [*signature.placement.inputs, *(native(x).parts() for x in state.values())]
         runner = Runner(function, signature, reference.framework, reference.devices, places, order=reference.order)
+        runner = replace(runner, intercepting=reference.intercepting)
         if reference.framework == "torch" and runner.main_device != "cpu":
             runner = replace(runner, surroundings=importlib.import_module("lastbit._lowering.ranges").RangeChecks)
         if not options.state or reference.framework != "torch":

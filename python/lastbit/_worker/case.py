@@ -72,6 +72,7 @@ class PreparedCase:
         # The order and defaults of the reference's parameters.
         self.usual: dict[str, Any] = {}
         self.reference: Reference | None = None
+        self.layer_seed: Any = None
         self.sample: Any = None
         body = self.job["case"]["body"]
         self.workload: dict[str, Any] | None = body.get("Workload") if isinstance(body, dict) else None
@@ -118,7 +119,8 @@ class PreparedCase:
         # A tensor file need not keep the order that its tensors were given in.
         if "Saved" in self.job["case"]["body"] and order and (len(order) > 1 or self.arguments.args):
             raise Refusal(f"the inputs are named {', '.join(order)}, but Model takes {', '.join(self.usual)}")
-        self.reference = Reference(model, order=order)
+        self.layer_seed = importlib.import_module("lastbit._worker.layers").LayerSeed(self.seed)
+        self.reference = Reference(model, order=order, intercepting=self.layer_seed.around_reference)
 
     def built(self, make: Any) -> Any:
         return tasks.built(make, self.init_inputs, self.seed, self.drops, self.settings.get("cast"))
@@ -239,6 +241,8 @@ class PreparedCase:
             runner = Runner(function, Signature.of(self.arguments), framework, [device])
         if not (self.api or self.sample):
             runner = replace(runner, order=positions(function, list(self.arguments.kwargs), self.usual))
+        if self.layer_seed:
+            runner = replace(runner, intercepting=self.layer_seed.around_kernel)
         if spec.get("compile"):
             runner = compiled(runner)
         if framework == "paddle":

@@ -5,13 +5,23 @@ use std::sync::Arc;
 use lastbit_core::verdict::{Basis, Problem};
 use lastbit_core::{DType, Format, Tensor};
 
-/// The dtype that each output should have. Nothing where that cannot be found out.
-pub fn expected(problem: &mut Problem) -> Vec<DType> {
+/// The dtype and shape that each output should have. Nothing where that cannot be found out.
+pub fn layouts(problem: &mut Problem) -> Vec<(DType, Vec<usize>)> {
     match (&problem.basis, problem.reference.as_deref_mut()) {
-        (Basis::Formula(formula), _) => formula.outputs().iter().map(|output| output.dtype).collect(),
-        (_, Some(reference)) => reference.run(&problem.inputs).unwrap_or_default().iter().map(Tensor::dtype).collect(),
+        (Basis::Formula(formula), _) => {
+            let outputs = formula.outputs().iter().enumerate();
+            outputs.map(|(nth, output)| (output.dtype, formula.output_shape(nth).into())).collect()
+        }
+        (_, Some(reference)) => {
+            let outputs = reference.run(&problem.inputs).unwrap_or_default();
+            outputs.iter().map(|output| (output.dtype(), output.shape().into())).collect()
+        }
         (_, None) => Vec::new(),
     }
+}
+
+pub fn expected(problem: &mut Problem) -> Vec<DType> {
+    layouts(problem).into_iter().map(|(dtype, _)| dtype).collect()
 }
 
 /// Makes a problem accept outputs of these dtypes. Returns for each the dtype that it must be cast to first, if any.

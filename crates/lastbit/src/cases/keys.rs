@@ -17,6 +17,21 @@ const OF_A_CASE: &[&str] = &[
     "expected_error_msg",
     "backward",
     "standard",
+    "triton_name",
+    "aclnn_api_type",
+    "triton_api_type",
+    "fusion_api_type",
+    "fusion_mode",
+    "dist_api_type",
+    "acl_json",
+    "method_inputs",
+    "tensor_input",
+    "save_name",
+    "uuid",
+    "downloaded",
+    "is_boundary",
+    "xrun_cs_name",
+    "xrun_data",
 ];
 const OF_ANY_INPUT: &[&str] =
     &["name", "type", "dtype", "shape", "range_values", "required", "backward", "align_32b", "outlier_values"];
@@ -54,8 +69,8 @@ pub(super) fn unknown_in_case(case: &Json) -> Vec<String> {
 
 pub(super) fn unknown_in_input(input: &Json) -> Vec<String> {
     let (place, own): (_, &[&str]) = match &kind(input)[..] {
-        "tensor" => ("a tensor", &["range"]),
-        "tensor_list" => ("a tensor_list", &["range", "shapes", "dim"]),
+        "tensor" => ("a tensor", &["range", "value"]),
+        "tensor_list" => ("a tensor_list", &["range", "shapes", "tensors", "dim"]),
         "attr" | "scalar" => ("an attribute", &["value"]),
         _ => ("an input", &["range", "shapes", "dim", "value"]),
     };

@@ -6,13 +6,13 @@ mod keys;
 pub mod npu;
 pub mod opinfo;
 pub mod paddle;
+mod ranges;
 pub mod workloads;
 
 use std::fmt;
 use std::io::{BufRead, Cursor, Read};
 use std::path::{Path, PathBuf};
 
-use lastbit_core::numbers::Short;
 use lastbit_core::tensor::checked_count;
 use lastbit_core::{DType, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -21,16 +21,18 @@ use crate::record::Real;
 use crate::text::{self, in_file};
 use crate::tree::Tree;
 pub use entries::Entries;
+pub use ranges::Range;
 
 /// Values may nest this deep.
 const DEEPEST: usize = 32;
+
+const ALL_CASES: &str = "_all_case";
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct TensorSpec {
     pub dtype: String,
     pub shape: Vec<usize>,
-    /// Both ends included.
-    pub range: Option<[f64; 2]>,
+    pub range: Option<Range>,
     pub strides: Option<Vec<usize>>,
 }
 
@@ -157,7 +159,7 @@ impl Call {
         let argument = |argument: &Argument| {
             let value = match &argument.value {
                 Value::Tensor(TensorSpec { dtype, shape, range, .. }) => {
-                    let range = range.map(|[low, high]| format!(" from {} to {}", Short(low, 8), Short(high, 8)));
+                    let range = range.as_ref().map(|range| format!(" {range}"));
                     format!("{dtype}{shape:?}{}", range.unwrap_or_default())
                 }
                 other => other.to_string(),
@@ -249,6 +251,13 @@ fn has_keys(path: &Path, keys: &[&str]) -> bool {
     let first = |text| serde_json::Deserializer::from_reader(text).into_iter::<Object>().next()?.ok();
     let object = path.is_file().then(|| text::open(path).ok()).flatten().and_then(|text| first(text.take(16 << 20)));
     object.is_some_and(|object| keys.iter().all(|key| object.contains_key(*key)))
+}
+
+/// The Python file beside a case file. NPUKernelBench keeps more cases for `NAME.py` in `NAME_all_case.json`.
+pub fn reference_beside(path: &Path) -> Option<PathBuf> {
+    let stem = path.file_stem()?.to_str()?;
+    let stems = [Some(stem), stem.strip_suffix(ALL_CASES)].into_iter().flatten();
+    stems.map(|stem| path.with_file_name(format!("{stem}.py"))).find(|file| file.is_file())
 }
 
 /// The case files among some files and folders.

@@ -1,10 +1,11 @@
 //! The JSON case format of NPUKernelBench, in both of its dialects.
 
+use lastbit_core::numbers::random::Key;
 use lastbit_core::tensor::checked_count;
 use lastbit_core::{DType, Error, Result, bail, ensure};
 use serde_json::{Value as Json, json};
 
-use super::{Argument, Call, DEEPEST, TensorSpec, Value, keys};
+use super::{Argument, Call, DEEPEST, Range, TensorSpec, Value, keys};
 use crate::record::Real;
 
 /// Python writes these bare words, which JSON lacks; they are read as text.
@@ -42,22 +43,22 @@ pub fn parse_noting(text: &str, warnings: &mut Vec<String>) -> Result<Call> {
         warnings.extend(keys::unknown_in_input(input));
         let Some(name) = input["name"].as_str().map(str::trim) else { bail!("input {} has no name", nth + 1) };
         ensure!(arguments.iter().all(|known| known.name.as_deref() != Some(name)), "{name} is given twice");
-        let value = argument(input).map_err(|cause| cause.within(name))?;
+        // Such an entry is a setting of the test, as a memory format is, and no argument.
+        if input["dtype"] == "non_param" {
+            continue;
+        }
+        let key = || Key::new(0).named(&Call { api: None, arguments: arguments.clone() }.to_string()).named(name);
+        let value = argument(input, key).map_err(|cause| cause.within(name))?;
         arguments.push(Argument { name: Some(name.into()), value });
     }
     Ok(Call { api: None, arguments })
 }
 
-fn range_of(input: &Json) -> Result<Option<[f64; 2]>> {
-    let range = if input["range"].is_null() { &input["range_values"] } else { &input["range"] };
-    match range.as_array().map(|ends| ends.iter().map(Json::as_f64).collect::<Vec<_>>()).as_deref() {
-        Some(&[Some(low), Some(high)]) if low <= high => Ok(Some([low, high])),
-        _ if range.is_null() => Ok(None),
-        _ => range
-            .as_f64()
-            .map(|only| Some([only; 2]))
-            .ok_or_else(|| Error::Invalid(format!("the range {range} is not [low, high]"))),
+fn range_of(input: &Json, count: usize) -> Result<Option<Range>> {
+    if !input["value"].is_null() {
+        return Range::of_elements(&input["value"], count).map(Some);
     }
+    [&input["range"], &input["range_values"]].into_iter().find(|range| !range.is_null()).map(Range::parse).transpose()
 }
 
 fn tensor(input: &Json, shape: &Json) -> Result<Value> {
@@ -71,24 +72,44 @@ fn tensor(input: &Json, shape: &Json) -> Result<Value> {
     let Some(shape) = sizes.filter(|sizes| sizes.len() <= DEEPEST) else {
         bail!("the shape {shape} is not a short list of sizes")
     };
-    ensure!(checked_count(&shape).is_some(), "the shape {shape:?} overflows");
-    Ok(Value::Tensor(TensorSpec { dtype: DType::parse(dtype)?.into(), shape, range: range_of(input)?, strides: None }))
+    let Some(count) = checked_count(&shape) else { bail!("the shape {shape:?} overflows") };
+    let (dtype, range) = (DType::parse(dtype)?.into(), range_of(input, count)?);
+    Ok(Value::Tensor(TensorSpec { dtype, shape, range, strides: None }))
 }
 
-fn argument(input: &Json) -> Result<Value> {
+/// One value of a distribution. It is part of the call, on which all draws depend, so no seed changes it.
+fn drawn_scalar(range: &Json, dtype: &str, key: Key) -> Result<Value> {
+    let dtype = if dtype == "int" { DType::Int64 } else { DType::parse(dtype)? };
+    let dtype = dtype.part().unwrap_or(dtype);
+    let value = Range::parse(range)?.tensor(key, dtype, &[])?.get(0);
+    Ok(match dtype {
+        DType::Bool => Value::Bool(value != 0.0),
+        _ if dtype.is_float() => Value::Float(Real(value)),
+        _ => Value::Int(value as i64),
+    })
+}
+
+/// `key` gives the key for a scalar that must be drawn.
+fn argument(input: &Json, key: impl Fn() -> Key) -> Result<Value> {
     let field = |name: &str| input.get(name).ok_or_else(|| Error::Invalid(format!("it has no {name:?}")));
     match &keys::kind(input)[..] {
         "tensor" if field("shape")?.is_null() => Ok(Value::None),
         "tensor" => tensor(input, &input["shape"]),
+        "tensor_list" if input["tensors"].is_array() => {
+            let member = |member| keys::normalised(member).and_then(|member| tensor(&member, &member["shape"]));
+            input["tensors"].as_array().into_iter().flatten().map(member).collect::<Result<_>>().map(Value::List)
+        }
         "tensor_list" => {
             let Some(shapes) = field("shapes")?.as_array() else { bail!("its shapes are not a list") };
             shapes.iter().map(|shape| tensor(input, shape)).collect::<Result<_>>().map(Value::List)
         }
         kind @ ("attr" | "scalar") => {
             let dtype = input["dtype"].as_str().unwrap_or_default().to_lowercase();
-            let value = match input.get("value").or(input.get("range_values")) {
-                Some(Json::Array(ends)) if kind == "scalar" && input.get("value").is_none() => ends.last(),
-                value => value,
+            let is_one_number = kind == "scalar" || dtype.starts_with("float");
+            let value = match (input.get("value"), input.get("range_values")) {
+                (None, Some(range @ Json::Object(_))) => return drawn_scalar(range, &dtype, key()),
+                (None, Some(Json::Array(ends))) if is_one_number => ends.last(),
+                (value, range) => value.or(range),
             };
             Ok(match attribute(value.map_or_else(|| field("value"), Ok)?, 0)? {
                 Value::List(items) if dtype == "tuple" => Value::Tuple(items),
@@ -131,16 +152,23 @@ pub fn attribute(value: &Json, depth: usize) -> Result<Value> {
     })
 }
 
+/// `entry` with the keys of a tensor.
+fn with_tensor(mut entry: Json, spec: &TensorSpec) -> Json {
+    (entry["dtype"], entry["shape"]) = (json!(spec.dtype), json!(spec.shape));
+    if let Some((key, value)) = spec.range.as_ref().map(Range::json) {
+        entry[key] = value;
+    }
+    entry
+}
+
 pub(super) fn line(call: &Call) -> String {
     let entry = |Argument { name, value }: &Argument| {
         let specs = Call { api: None, arguments: vec![Argument { name: None, value: value.clone() }] };
         match (value, &specs.tensors()[..]) {
-            (Value::Tensor(_), [spec]) => {
-                json!({"name": name, "type": "tensor", "dtype": spec.dtype, "shape": spec.shape, "range": spec.range})
-            }
-            (_, specs @ [first, ..]) => {
-                let shapes: Vec<_> = specs.iter().map(|spec| &spec.shape).collect();
-                json!({"name": name, "type": "tensor_list", "dtype": first.dtype, "shapes": shapes, "range": first.range})
+            (Value::Tensor(spec), _) => with_tensor(json!({"name": name, "type": "tensor"}), spec),
+            (_, specs @ [_, ..]) => {
+                let tensors: Vec<Json> = specs.iter().map(|spec| with_tensor(json!({}), spec)).collect();
+                json!({"name": name, "type": "tensor_list", "tensors": tensors})
             }
             (Value::Tuple(_), _) => json!({"name": name, "type": "attr", "dtype": "tuple", "value": value.json()}),
             (Value::Text(_), _) => json!({"name": name, "type": "attr", "dtype": "str", "value": value.json()}),

@@ -9,6 +9,7 @@ use lastbit_core::compare::rule::Sides;
 use lastbit_core::numbers::Short;
 use lastbit_core::{Result, Tensor, ensure};
 
+use super::dumps;
 use super::first::{self, Growth};
 use super::matching::{self, Side};
 use super::options::{self, Diff};
@@ -23,6 +24,9 @@ const MAX_ELEMENTS: usize = 1 << 26;
 
 /// How many values that are no tensors get named.
 const MAX_LISTED: usize = 100;
+
+const BY_STATISTICS: &str = "A dump holds no values, so tensors are compared by their statistics alone: shape, Max, Min, \
+                             Mean and Norm. Those can agree where elements differ.\n";
 
 fn permutations(rank: usize) -> Vec<Vec<usize>> {
     let extend = |orders: Vec<Vec<usize>>, axis: usize| {
@@ -96,7 +100,7 @@ fn pair(rule: &Rule, actual: Option<&Tensor>, expected: Option<&Tensor>, truth: 
     Ok(Pair { note: (!pair.passed).then(|| twin(actual, expected)).flatten().or(pair.note), ..pair })
 }
 
-fn headline(pairs: &IndexMap<String, Pair>, rule: &str, omitted: &[Omission]) -> String {
+fn headline(pairs: &IndexMap<String, Pair>, rule: &str, basis: &str, omitted: &[Omission]) -> String {
     let failing = pairs.values().filter(|pair| !pair.passed).count();
     let (tensors, rule) = (plural(pairs.len(), "tensor"), printable(rule));
     let mut text = match failing {
@@ -107,6 +111,7 @@ fn headline(pairs: &IndexMap<String, Pair>, rule: &str, omitted: &[Omission]) ->
         0 => format!("{}  The rule {rule} accepts {tensors}.\n", style("PASS").green().bold()),
         _ => format!("{}  The rule {rule} rejects {failing} of {tensors}.\n", style("FAIL").red().bold()),
     };
+    text += basis;
     if !omitted.is_empty() {
         text += "\nNot compared:\n";
         text.extend(omitted.iter().map(|Omission { name, cause, .. }| printable(&format!("  {name}: {cause}\n"))));
@@ -145,10 +150,8 @@ pub fn diff(options: &Diff) -> Result<u8> {
         "{} weighs two sides against the truth: give --truth FILE",
         rule.name
     );
-    let (actual, expected, order) = match options.first {
-        true => first::sides(options, &hints)?,
-        false => (Side::read(&options.actual, &hints)?, Side::read(&options.expected, &hints)?, ""),
-    };
+    let dumps::Sides { actual, expected, order, statistics } =
+        if options.first { first::sides(options, &hints)? } else { dumps::Sides::read(options, &hints)? };
     let truth = options.truth.as_deref().map(|path| Side::read(path, &hints)).transpose()?;
     let omitted = matching::omissions(&actual, &expected);
     let others: IndexSet<&String> = actual.contents.others.iter().chain(&expected.contents.others).collect();
@@ -163,18 +166,23 @@ pub fn diff(options: &Diff) -> Result<u8> {
         ensure!(options.truth.is_none() || actual.is_none() || truth.is_some(), "--truth has no tensor named {name}");
         let [actual, expected, truth] = [actual, expected, truth]
             .map(|side| side.map(|own| own.as_codes_of(options.dtype.unwrap_or(own.dtype())).unpacked()));
-        let pair = pair(&rule.for_output(&name), actual.as_ref(), expected.as_ref(), truth.as_ref())?;
+        let pair = match statistics.as_ref().and_then(|[ours, theirs]| ours.get(&name).zip(theirs.get(&name))) {
+            Some((ours, theirs)) => ours.pair(theirs, &rule)?,
+            None => pair(&rule.for_output(&name), actual.as_ref(), expected.as_ref(), truth.as_ref())?,
+        };
         growth.iter_mut().for_each(|growth| growth.add(&name, &pair, actual.as_ref().zip(expected.as_ref())));
         pairs.insert(name, pair);
     }
+    let basis = if statistics.is_some() { BY_STATISTICS } else { "" };
     if options.json {
+        statistics.iter().for_each(|_| super::warn(basis.trim()));
         omitted.iter().for_each(|Omission { name, cause, .. }| super::warn(&format!("not compared: {name}: {cause}")));
         let mut figures = serde_json::json!(pairs);
         growth.iter().for_each(|growth| growth.annotate(&mut figures));
         super::print(&format!("{figures:#}\n"));
     } else {
         let rows = growth.map_or_else(|| table(&pairs), |growth| format!("\n{}", growth.table(&pairs, order)));
-        super::print(&(headline(&pairs, &rule.name, &omitted) + &rows));
+        super::print(&(headline(&pairs, &rule.name, basis, &omitted) + &rows));
     }
     Ok(match pairs.values().all(|pair| pair.passed) {
         true if omitted.iter().any(|omission| omission.hides_tensors) => 2,

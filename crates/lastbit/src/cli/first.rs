@@ -6,12 +6,11 @@ use indexmap::IndexMap;
 use lastbit_core::compare::{Limits, compare};
 use lastbit_core::numbers::Short;
 use lastbit_core::variations::statistics;
-use lastbit_core::{DType, Result, Tensor, ensure};
+use lastbit_core::{DType, Result, Tensor};
 
-use super::matching::Side;
+use super::dumps::{self, Sides};
 use super::options::Diff;
 use crate::files::Hints;
-use crate::files::msprobe::Dump;
 use crate::record::{Pair, Real};
 use crate::report::printable;
 
@@ -42,27 +41,20 @@ fn counts_up<'a>(names: impl Iterator<Item = &'a String>) -> bool {
     })
 }
 
-/// Both sides, with ACTUAL's tensors in order, and what that order is.
-pub fn sides<'a>(options: &'a Diff, hints: &Hints) -> Result<(Side<'a>, Side<'a>, &'static str)> {
-    let (actual, expected) = (&options.actual, &options.expected);
-    if let (Some(ours), Some(theirs)) = (Dump::find(actual)?, Dump::find(expected)?) {
-        let only_statistics = !(ours.has_tensors() && theirs.has_tensors());
-        let [ours, theirs] = [ours, theirs].map(|dump| dump.contents(only_statistics, hints));
-        for (path, contents) in [(actual, &ours), (expected, &theirs)] {
-            let cause = contents.omitted.first().map_or(String::new(), |first| format!(": {}", first.cause));
-            ensure!(!contents.tensors.is_empty(), "{}: none of the dump's tensors can be used{cause}", path.display());
-        }
-        let order = if only_statistics { "of execution, by their statistics alone" } else { "of execution" };
-        return Ok((Side::of(actual, ours), Side::of(expected, theirs), order));
+/// Both sides, with ACTUAL's tensors in order.
+pub fn sides<'a>(options: &'a Diff, hints: &Hints) -> Result<Sides<'a>> {
+    if let Some(dumps) = dumps::find(options)? {
+        return Sides::of_dumps(options, hints, dumps);
     }
-    let (mut ours, theirs) = (Side::read(actual, hints)?, Side::read(expected, hints)?);
+    let mut sides = Sides::of_files(options, hints)?;
+    let ours = &mut sides.actual.contents;
     // A safetensors file sorts what it holds, and a folder has no order.
-    let keeps_order = !actual.is_dir() && ours.contents.origins.values().all(|origin| !origin.is_shard);
-    if keeps_order && counts_up(ours.contents.tensors.keys()) {
-        return Ok((ours, theirs, "that they were saved in"));
+    let keeps_order = !options.actual.is_dir() && ours.origins.values().all(|origin| !origin.is_shard);
+    if keeps_order && counts_up(ours.tensors.keys()) {
+        return Ok(Sides { order: "that they were saved in", ..sides });
     }
-    ours.contents.tensors.sort_by(|a, _, b, _| natural(a).cmp(&natural(b)));
-    Ok((ours, theirs, "of their names and numbers"))
+    ours.tensors.sort_by(|a, _, b, _| natural(a).cmp(&natural(b)));
+    Ok(Sides { order: "of their names and numbers", ..sides })
 }
 
 /// Follows the error from tensor to tensor.
@@ -84,7 +76,8 @@ impl Growth {
     pub fn add(&mut self, name: &str, pair: &Pair, tensors: Option<(&Tensor, &Tensor)>) {
         self.errors.insert(name.into(), None);
         let Some((actual, expected)) = tensors else { return };
-        if actual.shape() != expected.shape() {
+        // Their shapes differ.
+        if !pair.passed && pair.total_elements == 0 {
             self.first.get_or_insert((name.into(), pair.failures.join("; ")));
             return;
         }

@@ -1,6 +1,7 @@
 //! The `lastbit` command.
 
 mod diff;
+mod dumps;
 mod filter;
 mod first;
 mod locate;
@@ -21,7 +22,7 @@ pub use options::size;
 
 use crate::job::Mode;
 use crate::report;
-use options::{Cli, Command, Saved, Sweep};
+use options::{Cli, Command, Filter, Saved, Sweep};
 
 /// Writes to standard output. A reader that has gone away, as `head` does, is no error.
 fn print(text: &str) {
@@ -39,9 +40,11 @@ fn execute(command: Command, environment: run::Environment) -> Result<u8> {
         Command::Audit { sweep, seeds } => {
             run::run(sweep, Saved::default(), Mode::Audit { seeds: seeds as usize }, environment)
         }
-        Command::Judge { judging, saved } => {
+        Command::Judge { case, only, judging, saved } => {
             ensure!(saved.inputs.is_some(), "judge needs --inputs FILE and --output FILE");
-            run::run(Sweep { judging, ..Sweep::default() }, saved, Mode::Check, environment)
+            let filter = Filter { only: only.map(|line| line..=line).into_iter().collect(), ..Filter::default() };
+            let sweep = Sweep { cases: case.into_iter().collect(), filter, judging, ..Sweep::default() };
+            run::run(sweep, saved, Mode::Check, environment)
         }
         Command::Locate(options) => locate::locate(options, environment),
         Command::Diff(options) => diff::diff(&options),

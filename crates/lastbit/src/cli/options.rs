@@ -39,7 +39,8 @@ pub enum Command {
     /// Find the rounding points that reproduce an implementation's bits
     #[command(after_help = "Examples:
   lastbit explain cases.json --op p_norm --grad --only 2 --impl kernel.py --impl torch
-  lastbit explain --op group_norm --inputs inputs.safetensors --output y.npy --emit triton")]
+  lastbit explain --op group_norm --inputs inputs.safetensors --output y.npy --emit triton
+  lastbit explain 11_GroupNorm.json --only 63 --inputs input/ --output output/y.bin")]
     Explain {
         #[command(flatten)]
         sweep: Sweep,
@@ -77,8 +78,15 @@ The inputs come from --inputs, from the dump, or from `get_inputs()` or `inputs`
     /// Judge saved outputs against the truth
     #[command(after_help = "Examples:
   lastbit judge --op group_norm --inputs inputs.npz --attr num_groups=8 --output npu=y.npy --output cpu=y.pt
-  lastbit judge --reference model.py --inputs inputs.safetensors --output y.safetensors")]
+  lastbit judge --reference model.py --inputs inputs.safetensors --output y.safetensors
+  lastbit judge 11_GroupNorm.json --only 63 --inputs input/ --output output/y.bin")]
     Judge {
+        /// A JSON case file. It gives the attributes, and the dtypes and shapes of raw .bin files
+        #[arg(value_name = "CASE")]
+        case: Option<PathBuf>,
+        /// The line of the case, if the file has several
+        #[arg(long, value_name = "N", requires = "case")]
+        only: Option<usize>,
         #[command(flatten)]
         judging: Judging,
         #[command(flatten)]
@@ -219,7 +227,7 @@ pub struct Workers {
 #[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Saved tensors")]
 pub struct Saved {
-    /// The input tensors, by name
+    /// The input tensors, by name: a file, or a folder of files such as x.bin
     #[arg(long, value_name = "FILE", requires = "outputs")]
     pub inputs: Option<PathBuf>,
     /// One implementation's outputs
@@ -234,7 +242,7 @@ pub struct Saved {
     /// Take the weights of this module, such as model.layers.3.mlp, from a whole model's file
     #[arg(long, value_name = "PATH", requires = "weights")]
     pub weights_prefix: Option<String>,
-    /// The dtype of raw data
+    /// The dtype of raw data; with a case file, of the outputs alone [default there: the reference's]
     #[arg(long, value_name = "DTYPE", value_parser = DType::parse)]
     pub raw_dtype: Option<DType>,
     /// The shape of raw data
@@ -285,7 +293,7 @@ pub struct Locate {
 
 #[derive(Args)]
 pub struct Diff {
-    /// A file of NumPy, safetensors, torch.save or paddle.save, raw data, or a folder of them
+    /// A file of NumPy, safetensors, torch.save or paddle.save, raw data, a folder of them, or a dump of msprobe
     pub actual: PathBuf,
     /// The golden side
     pub expected: PathBuf,
@@ -313,7 +321,7 @@ pub struct Diff {
 pub struct Shape(pub Vec<usize>);
 
 pub fn hints(dtype: Option<DType>, shape: Option<&Shape>) -> Hints {
-    Hints { dtype, shape: shape.map(|shape| shape.0.clone()) }
+    Hints { dtype, shape: shape.map(|shape| shape.0.clone()), ..Hints::default() }
 }
 
 fn float_dtype(text: &str) -> Result<DType, String> {

@@ -21,7 +21,7 @@ use crate::implementations::solution::{self, Solution};
 use crate::implementations::{Named, Spec, split_name, stem};
 use crate::job::{Job, Mode, Settings, folder_name};
 use crate::record::Run;
-use crate::report;
+use crate::report::{self, Refusals};
 use crate::rules::Rule;
 use crate::sweep::store::{Existing, SOURCES, Store};
 use crate::sweep::{devices, helpers};
@@ -116,6 +116,12 @@ impl Agenda {
                     job.settings.cast.is_none() || !is_paddle,
                     "--cast needs a Model; a Paddle line names its dtypes"
                 );
+                ensure!(
+                    job.saved_inputs.is_none()
+                        || (!is_paddle && matches!(job.case.body, Body::Call(_) | Body::Invalid(_))),
+                    "{}: --inputs goes with a JSON case, or with no case file",
+                    path.display()
+                );
                 for draw in &self.draws {
                     job.draw = draw.clone();
                     job.id = format!("{name}-{}-{}", job.case.number, job.draw_name());
@@ -195,11 +201,12 @@ fn attribute(text: &str) -> Result<Argument> {
 fn sources(sweep: &Sweep, saved: &Saved, python: &Path) -> Result<Vec<Source>> {
     let absolute = |path: &Path| in_file(path, path.metadata()).and_then(|_| text::absolute(path));
     let reference = sweep.judging.reference.as_deref().map(absolute).transpose()?;
-    if let Some(path) = &saved.inputs {
-        ensure!(
-            sweep.cases.is_empty() && sweep.implementations.is_empty(),
-            "give either case files and --impl, or --inputs and --output"
-        );
+    ensure!(
+        saved.inputs.is_none()
+            || (sweep.implementations.is_empty() && (sweep.cases.is_empty() || sweep.draws.is_empty())),
+        "--inputs and --output are judged as they were saved, so they take no --impl or --draw"
+    );
+    if let Some(path) = saved.inputs.as_ref().filter(|_| sweep.cases.is_empty()) {
         text::absolute(path)?;
         let arguments = saved.attributes.iter().map(|text| attribute(text)).collect::<Result<_>>()?;
         return Ok(vec![Source {
@@ -216,7 +223,7 @@ fn sources(sweep: &Sweep, saved: &Saved, python: &Path) -> Result<Vec<Source>> {
     let paths = cases::case_files(&sweep.cases)?;
     let source = |(label, path): (String, PathBuf)| {
         text::absolute(&path)?;
-        let sibling = Some(path.with_extension("py")).filter(|sibling| sweep.judging.op.is_none() && sibling.is_file());
+        let sibling = cases::reference_beside(&path).filter(|_| sweep.judging.op.is_none());
         let definition = workloads::definition_of(&path);
         ensure!(
             definition.is_none() || (reference.is_none() && sweep.judging.op.is_none()),
@@ -251,7 +258,7 @@ fn implementations(sweep: &Sweep, saved: &Saved) -> Result<Vec<Named>> {
 fn agenda(sweep: &Sweep, saved: &Saved, mode: Mode, python: &Path) -> Result<Agenda> {
     let judging = &sweep.judging;
     ensure!(
-        saved.inputs.is_some() || saved.attributes.is_empty(),
+        (saved.inputs.is_some() && sweep.cases.is_empty()) || saved.attributes.is_empty(),
         "--attr goes with --inputs; a case file has its own"
     );
     judging.op.as_deref().map(builtin::parameters).transpose()?;
@@ -286,6 +293,7 @@ fn agenda(sweep: &Sweep, saved: &Saved, mode: Mode, python: &Path) -> Result<Age
     };
     let template = Job {
         seed: judging.seed,
+        saved_inputs: saved.inputs.clone().filter(|_| !sweep.cases.is_empty()),
         implementations: implementations(sweep, saved)?,
         settings,
         save: sweep.save,
@@ -323,6 +331,7 @@ pub fn run(sweep: Sweep, saved: Saved, mode: Mode, environment: Environment) -> 
         true
     })?;
     ensure!(total > 0, "there is no case to run: the files are empty, or no case passes the filters");
+    ensure!(total == 1 || saved.inputs.is_none(), "there are {total} cases: say with --only N which one was saved");
 
     let existing = if sweep.resume {
         Existing::Resume
@@ -380,7 +389,7 @@ pub fn run(sweep: Sweep, saved: Saved, mode: Mode, environment: Environment) -> 
         ProgressStyle::with_template("{bar:32} {pos}/{len}  {eta} left  {msg}").unwrap_or(ProgressStyle::default_bar());
     let progress = ProgressBar::new(run.planned as u64).with_style(style).with_position(agenda.done.len() as u64);
 
-    let (mut failures, mut noted) = (0, HashSet::new());
+    let (mut failures, mut noted, mut refusals) = (0, HashSet::new(), Refusals::default());
     let finished = pool.run(
         move |offer| drop(agenda.each_job(offer)),
         |mut record| {
@@ -390,7 +399,7 @@ pub fn run(sweep: Sweep, saved: Saved, mode: Mode, environment: Environment) -> 
                 .versions
                 .retain(|path, version| !helpers::is_digest(version) || noted.insert(format!("{path} {version}")));
             record.run = Run { versions: record.run.versions, threads: record.run.threads, ..run.clone() };
-            if let Some(message) = &record.invalid {
+            if let Some(message) = record.invalid.as_ref().filter(|_| !refusals.add(&record)) {
                 progress.suspend(|| super::warn(message));
             }
             failures += usize::from(record.impls.values().any(|outcomes| record.fails(outcomes)));

@@ -2,12 +2,14 @@
 
 mod archive;
 pub mod folder;
+mod mindspore;
 pub mod msprobe;
 mod ndarray;
 mod npy;
 mod objects;
 mod pickle;
 pub mod safetensors;
+pub mod statistics;
 mod torch;
 
 use std::collections::HashMap;
@@ -110,6 +112,9 @@ fn is_binary(bytes: &[u8]) -> bool {
 pub struct Hints {
     pub dtype: Option<DType>,
     pub shape: Option<Vec<usize>>,
+    /// Raw data is read as bytes, for a caller that learns its dtype and shape later and calls [`from_bytes`].
+    #[serde(skip)]
+    pub raw_as_bytes: bool,
 }
 
 /// A file or a tensor that was left out.
@@ -153,18 +158,15 @@ impl Contents {
     }
 }
 
-fn raw(bytes: Bytes, hints: &Hints) -> Result<Tensor> {
-    let Some(dtype) = hints.dtype else {
-        bail!("it is no known format; if it is raw data, name its dtype with {DTYPE_FLAGS}")
-    };
-    let len = bytes.len();
-    let shape = hints.shape.clone().unwrap_or(vec![len / dtype.size()]);
-    ensure!(
-        byte_count(dtype, &shape)? == len,
-        "it has {len} bytes, but {dtype} {shape:?} takes {}",
-        byte_count(dtype, &shape)?
-    );
-    Tensor::contiguous(dtype, &shape, bytes.in_native_order(dtype, false))
+fn raw(bytes: Bytes, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+    let (len, needed) = (bytes.len(), byte_count(dtype, shape)?);
+    ensure!(needed == len, "it has {len} bytes, but {dtype} {shape:?} takes {needed}");
+    Tensor::contiguous(dtype, shape, bytes.in_native_order(dtype, false))
+}
+
+/// Raw data that was read as bytes, now with its dtype and shape.
+pub fn from_bytes(bytes: &Tensor, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+    raw(Bytes::new(bytes.bytes(0, bytes.count()).into_owned()), dtype, shape)
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -180,7 +182,9 @@ impl Format {
     /// By the content. The extension only tells a damaged file from raw data.
     fn of(bytes: &[u8], path: &Path, hints: &Hints) -> Result<Option<Self>> {
         // Raw data may begin as a pickle does, by chance.
-        let may_be_raw = hints.dtype.is_some() && !bytes.ends_with(b".") && !has_extension(path, &["pt", "pth"]);
+        let may_be_raw = (hints.dtype.is_some() || hints.raw_as_bytes)
+            && !bytes.ends_with(b".")
+            && !has_extension(path, &["pt", "pth"]);
         Ok(Some(match bytes {
             _ if bytes.starts_with(npy::MAGIC) => Self::Npy,
             [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => Self::Zip,
@@ -208,8 +212,15 @@ fn parse_as(format: Option<Format>, bytes: Bytes, hints: &Hints) -> Result<Conte
         Some(Format::LegacyTorch) => torch::parse_legacy(&bytes, hints),
         Some(Format::Pickle) => objects::parse(&bytes, hints),
         None => {
-            let shapeless = hints.shape.is_none().then(String::new).into_iter().collect();
-            Ok(Contents { shapeless, ..unnamed(raw(bytes, hints)?) })
+            let Some(dtype) = hints.dtype.or(hints.raw_as_bytes.then_some(DType::UInt8)) else {
+                bail!(
+                    "it is no known format; if it is raw data, name its dtype with {DTYPE_FLAGS}, or give judge the case file"
+                )
+            };
+            let shape = hints.shape.as_deref().filter(|_| !hints.raw_as_bytes);
+            let (shapeless, flat) =
+                (shape.is_none().then(String::new).into_iter().collect(), [bytes.len() / dtype.size()]);
+            Ok(Contents { shapeless, ..unnamed(raw(bytes, dtype, shape.unwrap_or(&flat))?) })
         }
     }
 }

@@ -1,11 +1,13 @@
 //! A dump of msprobe or `lastbit.record`: `dump.json` lists each call's tensors, in the order of execution.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use lastbit_core::{DType, Error, Result, Tensor, bail, ensure};
+use lastbit_core::{Error, Result, Tensor, bail, ensure};
 use serde_json::{Map, Value};
 
-use super::{Contents, Hints, Omission};
+use super::statistics::{Statistics, float_dtype};
+use super::{Contents, Hints, Omission, mindspore};
 use crate::text::{self, in_file};
 use crate::tree::Tree;
 
@@ -88,15 +90,10 @@ fn file_of(entry: &Map<String, Value>) -> Option<&std::ffi::OsStr> {
     entry.get("data_name")?.as_str().filter(|name| *name != "-1").and_then(|name| Path::new(name).file_name())
 }
 
-/// The largest and smallest value, the mean and the root mean square, which are of one scale.
-fn statistics(entry: &Map<String, Value>) -> Option<Tensor> {
-    let number = |key: &str| entry.get(key).and_then(|value| value.as_f64().or_else(|| value.as_str()?.parse().ok()));
-    let count: f64 = entry.get("shape")?.as_array()?.iter().filter_map(Value::as_f64).product();
-    let rms = number("Norm").map_or(0.0, |norm| norm / count.max(1.0).sqrt());
-    let name = entry.get("dtype").and_then(Value::as_str).and_then(|name| name.rsplit('.').next());
-    let dtype = name.and_then(|name| DType::parse(&name.to_lowercase()).ok()).filter(|dtype| dtype.is_float());
-    let values = [number("Max")?, number("Min")?, number("Mean").unwrap_or(0.0), rms];
-    Tensor::from_values(dtype.unwrap_or(DType::Float64), &[4], &values).ok()
+/// NumPy has no bfloat16, so MindSpore's tensors of it are saved as float32.
+fn in_own_dtype(saved: Tensor, entry: &Map<String, Value>) -> Tensor {
+    let own = float_dtype(entry).filter(|own| saved.dtype().is_float() && own.size() < saved.dtype().size());
+    own.map_or(saved.clone(), |own| saved.cast(own))
 }
 
 impl Dump {
@@ -137,14 +134,41 @@ impl Dump {
         self.entries.iter().any(|(_, entry)| file_of(entry).is_some())
     }
 
+    fn is_of_mindspore(&self) -> bool {
+        self.entries.iter().any(|(_, entry)| entry["type"].as_str().is_some_and(|kind| kind.starts_with("mindspore")))
+    }
+
+    /// Whether both come from one framework.
+    pub fn is_named_like(&self, other: &Self) -> bool {
+        self.is_of_mindspore() == other.is_of_mindspore()
+    }
+
+    /// Where one dump is MindSpore's and the other PyTorch's, gives each tensor the name of its partner in `other`.
+    pub fn named_like(mut self, other: &Self) -> Self {
+        if !self.is_named_like(other) {
+            let [ours, theirs] =
+                [other, &self].map(|dump| dump.entries.iter().map(|entry| &entry.0[..]).collect::<Vec<_>>());
+            let mut partners = mindspore::partners(&ours, &theirs);
+            self.entries.iter_mut().for_each(|(name, _)| *name = partners.remove(name).unwrap_or(name.clone()));
+        }
+        self
+    }
+
+    pub fn statistics(&self) -> HashMap<String, Statistics> {
+        self.entries.iter().filter_map(|(name, entry)| Some((name.clone(), Statistics::of(entry)?))).collect()
+    }
+
     pub fn contents(&self, only_statistics: bool, hints: &Hints) -> Contents {
         let mut contents = Contents::default();
         for (name, entry) in &self.entries {
             let tensor = match file_of(entry) {
-                _ if only_statistics => statistics(entry).ok_or(Error::Invalid("it has no statistics".into())),
+                _ if only_statistics => {
+                    Statistics::of(entry).map(|own| own.tensor()).ok_or(Error::Invalid("it has no statistics".into()))
+                }
                 None => Err(Error::Invalid("it was not saved".into())),
                 Some(file) => super::read(&self.folder.join(file), hints).and_then(|file| {
-                    file.tensors.into_values().next().ok_or(Error::Invalid("its file holds no tensor".into()))
+                    let tensor = file.tensors.into_values().next().map(|tensor| in_own_dtype(tensor, entry));
+                    tensor.ok_or(Error::Invalid("its file holds no tensor".into()))
                 }),
             };
             match tensor {

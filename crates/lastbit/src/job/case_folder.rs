@@ -96,7 +96,7 @@ impl Job {
 
     /// The arguments of a command that runs this case alone.
     pub fn command(&self) -> Vec<String> {
-        if matches!(self.case.body, Body::Saved(_)) {
+        if self.is_saved() {
             return Vec::new();
         }
         let start =

@@ -11,8 +11,8 @@ use lastbit_core::{DType, Draw, Error, Result, Tensor, ensure};
 use super::Job;
 use crate::call::{Role, Signature, Slot};
 use crate::cases::workloads::{Origin, Workload};
-use crate::cases::{Argument, Body, Call, TensorSpec, Value, npu};
-use crate::files;
+use crate::cases::{Argument, Body, Call, Range, TensorSpec, Value, npu};
+use crate::files::{self, Contents};
 
 /// The key under which saved inputs carry their call's attributes, and its lists of tensors.
 pub(super) const ATTRIBUTES: &str = "lastbit.attributes";
@@ -27,6 +27,21 @@ fn is_upstream(name: &str) -> bool {
     })
 }
 
+/// Removes the upstream gradients, and returns them in order.
+pub(super) fn take_upstream(contents: &mut Contents) -> Vec<Tensor> {
+    let mut upstream: Vec<_> = contents.tensors.extract_if(.., |name, _| is_upstream(name)).collect();
+    upstream.sort_by_key(|(name, _)| (name.len(), name.clone()));
+    upstream.into_iter().map(|(_, tensor)| tensor).collect()
+}
+
+/// A saved upstream gradient for an output of this dtype and shape. Bytes are a raw file, since no gradient is uint8.
+fn upstream_for(saved: &Tensor, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+    match saved.dtype() {
+        DType::UInt8 => files::from_bytes(saved, dtype, shape).map_err(|cause| cause.within(UPSTREAM)),
+        _ => Ok(saved.clone()),
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Inputs {
     pub call: Call,
@@ -38,19 +53,12 @@ pub(super) struct Inputs {
 
 fn drawn(spec: &TensorSpec, key: Key, draw: Option<Draw>) -> Result<Tensor> {
     let dtype = DType::parse(&spec.dtype)?;
-    let draw = match (draw, dtype.integer_range(), spec.range) {
-        (Some(draw), ..) => draw,
-        (_, None, None) => Draw::NORMAL,
-        (_, None, Some([low, high])) => Draw::Uniform { low, high },
-        (_, Some((least, most)), range) => {
-            let [low, high] = range.unwrap_or([0.0, if dtype == dtype.unpacked() { 9.0 } else { most }]);
-            Draw::Integers { low: low.ceil().max(least), high: high.floor().min(most) }
-        }
+    let filled = |shape: &[usize]| match (draw, &spec.range) {
+        (None, Some(range)) => range.tensor(key, dtype, shape),
+        _ => Ok(draw.unwrap_or(Range::usual_draw(dtype)).tensor(key, dtype, shape)),
     };
-    let Some(strides) = spec.strides.as_ref().filter(|_| !spec.shape.contains(&0)) else {
-        return Ok(draw.tensor(key, dtype, &spec.shape));
-    };
-    let memory = draw.tensor(key, dtype, &[spec.extent()]).bytes(0, spec.extent()).into_owned();
+    let Some(strides) = spec.strides.as_ref().filter(|_| !spec.shape.contains(&0)) else { return filled(&spec.shape) };
+    let memory = filled(&[spec.extent()])?.bytes(0, spec.extent()).into_owned();
     Tensor::strided(
         dtype,
         &spec.shape,
@@ -86,7 +94,10 @@ fn with_lists(values: IndexMap<String, Value>) -> IndexMap<String, Value> {
 impl Inputs {
     pub fn of(job: &Job) -> Result<Self> {
         match &job.case.body {
-            Body::Call(call) => Self::draw(job, call),
+            Body::Call(call) => match &job.saved_inputs {
+                Some(path) => super::saved::inputs(path, call),
+                None => Self::draw(job, call),
+            },
             Body::Workload(workload) => Self::draw(job, &workload.call)?.with_saved(job, workload),
             Body::Saved(attributes) => Self::read(job, attributes),
             _ => Ok(Self::default()),
@@ -128,9 +139,7 @@ impl Inputs {
 
     fn read(job: &Job, attributes: &Call) -> Result<Self> {
         let mut contents = files::read(&job.case.path, &job.settings.hints)?;
-        let mut upstream: Vec<_> = contents.tensors.extract_if(.., |name, _| is_upstream(name)).collect();
-        upstream.sort_by_key(|(name, _)| (name.len(), name.clone()));
-        let upstream = upstream.into_iter().map(|(_, tensor)| tensor).collect();
+        let upstream = take_upstream(&mut contents);
         let seed = contents.metadata.get(SEED).and_then(|seed| seed.parse().ok());
         let stored = contents.metadata.get(ATTRIBUTES).map(|line| npu::parse(line)).transpose()?.unwrap_or_default();
         let mut named = contents.tensors;
@@ -192,9 +201,10 @@ impl Inputs {
         ensure!(saved == 0 || saved == wanted, "it holds {saved} upstream gradients, but the reference takes {wanted}");
         for (place, saved) in signature.places(Role::Upstream).zip(&self.upstream) {
             let drawn = &mut problem.inputs[place];
+            let saved = upstream_for(saved, drawn.dtype(), drawn.shape())?;
             let fits = (drawn.dtype(), drawn.shape()) == (saved.dtype(), saved.shape());
             ensure!(fits, "the upstream gradient is {saved:?}, but the output is {drawn:?}");
-            *drawn = saved.clone();
+            *drawn = saved;
         }
         Ok(())
     }
@@ -216,7 +226,8 @@ impl Inputs {
         let mut inputs = self.tensors.clone();
         if let Some(upstream) = formula.inputs().get(inputs.len()) {
             let drawn = || Draw::NORMAL.tensor(Key::new(job.seed).named("upstream 0"), upstream.dtype, &upstream.shape);
-            inputs.push(self.upstream.first().cloned().unwrap_or_else(drawn));
+            let saved = self.upstream.first().map(|saved| upstream_for(saved, upstream.dtype, &upstream.shape));
+            inputs.push(saved.transpose()?.unwrap_or_else(drawn));
         }
         let role = |nth: usize| if nth < self.tensors.len() { Role::Argument } else { Role::Upstream };
         let slots = formula.inputs().iter().enumerate();

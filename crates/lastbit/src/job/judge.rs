@@ -12,7 +12,7 @@ use super::inputs::{Inputs, position};
 use super::{Context, Event, Job, Prepared};
 use crate::call::{self, Dtypes, FirstRun, Kernel, Pure, Signature};
 use crate::cases::Body;
-use crate::files;
+use crate::files::{self, Hints};
 use crate::implementations::{self, Named, Spec};
 use crate::record::{Outcomes, Pair, Record, RuleResult, Status};
 
@@ -114,9 +114,9 @@ impl<'a> Session<'a> {
             (Some((builtin, problem, signature)), _) => (Some(builtin), problem, signature),
             (None, Some(prepared)) => {
                 let problem = watched(&*context.tell, None, (false, true), || prepared.problem());
-                let (mut problem, signature) = problem.map_err(|cause| match job.case.body {
-                    Body::Saved(_) => invalid(Error::Invalid(format!("the reference refuses these inputs: {cause}"))),
-                    _ => Box::new(refused(job, context, &**prepared, cause)),
+                let (mut problem, signature) = problem.map_err(|cause| match job.is_saved() {
+                    true => invalid(Error::Invalid(format!("the reference refuses these inputs: {cause}"))),
+                    false => Box::new(refused(job, context, &**prepared, cause)),
                 })?;
                 inputs.restore_upstream(&mut problem, &signature).map_err(invalid)?;
                 (None, problem, signature)
@@ -156,15 +156,14 @@ impl<'a> Session<'a> {
     }
 
     /// Saved outputs, matched to the problem's by name; a file with one tensor holds the first.
-    fn saved(&self, name: &str, path: &std::path::Path) -> Result<Runner> {
-        let (mut contents, names) = (files::read(path, &self.job.settings.hints)?, &self.problem.names);
-        if let Ok(formula) = self.problem.formula() {
-            for name in contents.shapeless.clone() {
-                let nth = names.iter().position(|known| *known == name).unwrap_or(0);
-                contents.suggest_shape(&name, formula.output_shape(nth));
-            }
-        }
-        let (mut tensors, shown) = (contents.tensors, path.display());
+    fn saved(&mut self, name: &str, path: &std::path::Path) -> Result<Runner> {
+        // With a case, raw data has the dtype of the reference's result, unless the user names another.
+        let given = &self.job.settings.hints;
+        let hints = Hints { raw_as_bytes: self.job.saved_inputs.is_some() && given.dtype.is_none(), ..given.clone() };
+        let contents = files::read(path, &hints)?;
+        let expected =
+            if contents.shapeless.is_empty() { Vec::new() } else { call::dtypes::layouts(&mut self.problem) };
+        let (mut tensors, shown, names) = (contents.tensors, path.display(), &self.problem.names);
         let is_gradient = |name: &str| name.starts_with("grad_");
         // A drawn upstream gradient is not the one that the saved gradient was computed under.
         let is_judged =
@@ -177,17 +176,27 @@ impl<'a> Session<'a> {
             bail!("{shown}: it holds {name}, which is none of {}", names.join(", "));
         }
         let mut kept: Vec<usize> = (0..names.len()).filter(|&nth| tensors.contains_key(&names[nth])).collect();
-        let outputs: Vec<Tensor> = if kept.is_empty() {
+        let saved: Vec<(String, Tensor)> = if kept.is_empty() {
             let by_position = tensors.len() <= names.len() && tensors.keys().all(|name| position(name).is_some());
             ensure!(by_position || tensors.len() == 1, "{shown}: none of its tensors is named {}", names.join(" or "));
             tensors.sort_by_cached_key(|name, _| position(name));
             kept = (0..tensors.len()).collect();
             let is_blind = kept.iter().any(|&nth| names.get(nth).is_none_or(|name| is_gradient(name)));
             ensure!(!is_blind, "{shown}: gradients must have their names: {}", names.join(", "));
-            tensors.into_values().collect()
+            tensors.into_iter().collect()
         } else {
-            kept.iter().map(|&nth| tensors[&names[nth]].clone()).collect()
+            kept.iter().map(|&nth| (names[nth].clone(), tensors[&names[nth]].clone())).collect()
         };
+        let shaped = |(&nth, (name, tensor)): (&usize, (String, Tensor))| match expected.get(nth) {
+            _ if !contents.shapeless.contains(&name) => Ok(tensor),
+            Some((dtype, shape)) if hints.raw_as_bytes => files::from_bytes(&tensor, *dtype, shape)
+                .map_err(|cause| cause.within(&format!("{shown}: {}", names[nth]))),
+            None if hints.raw_as_bytes => {
+                bail!("{shown}: the reference gives no dtype for it; name one with --raw-dtype")
+            }
+            known => Ok(known.and_then(|(_, shape)| tensor.reshaped(shape).ok()).unwrap_or(tensor)),
+        };
+        let outputs = kept.iter().zip(saved).map(shaped).collect::<Result<Vec<Tensor>>>()?;
         let narrow = || Problem::new(Arc::new(self.problem.formula()?.keeping(&kept)), self.problem.inputs.clone());
         let narrowed = (kept.len() < names.len())
             .then(narrow)
@@ -197,7 +206,7 @@ impl<'a> Session<'a> {
         Ok(Runner { name: name.into(), outputs, first, places: kept, implementation: None, device: None, narrowed })
     }
 
-    pub fn start(&self, Named { name, spec }: &Named) -> Result<Runner> {
+    pub fn start(&mut self, Named { name, spec }: &Named) -> Result<Runner> {
         if let Spec::Saved { path } = spec {
             return self.saved(name, path);
         }

@@ -6,6 +6,7 @@ mod explain;
 mod hunt;
 mod inputs;
 mod judge;
+mod saved;
 mod shrink;
 
 use std::path::{Path, PathBuf};
@@ -73,6 +74,8 @@ pub struct Job {
     /// Without one, tensors are normal unless the case gives their range.
     pub draw: Option<String>,
     pub seed: u64,
+    /// The file or folder with the tensors of a JSON case, which are then not drawn.
+    pub saved_inputs: Option<PathBuf>,
     pub reference: Option<PathBuf>,
     pub implementations: Vec<Named>,
     pub settings: Settings,
@@ -157,6 +160,11 @@ impl Job {
             || self.implementations.iter().any(|named| named.spec.needs_python())
     }
 
+    /// Whether its inputs and outputs come from files.
+    fn is_saved(&self) -> bool {
+        self.saved_inputs.is_some() || matches!(self.case.body, Body::Saved(_))
+    }
+
     fn rule(&self) -> Rule {
         // NPUKernelBench's tasks have groups of inputs, and keep their own rule.
         let is_kernelbench = || {
@@ -174,7 +182,7 @@ impl Job {
         self.draw.as_deref().unwrap_or(match self.case.body {
             Body::Task => "task",
             Body::Sample(_) => "sample",
-            Body::Saved(_) => "saved",
+            _ if self.is_saved() => "saved",
             _ => "normal",
         })
     }

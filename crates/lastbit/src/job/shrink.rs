@@ -2,7 +2,7 @@
 
 use super::judge::Session;
 use super::{Context, Job};
-use crate::cases::{Body, Call, Case, Value};
+use crate::cases::{Body, Call, Case, Range, Value};
 use crate::record::Outcomes;
 use crate::sizes::{self, Kind, Site};
 
@@ -45,7 +45,7 @@ fn sites(call: &Call) -> Vec<Site> {
 fn keep_in_range(value: &mut Value, changes: &[(usize, usize)]) {
     match value {
         Value::Tensor(spec) => {
-            if let Some([_, high]) = &mut spec.range
+            if let Some(Range::Between([_, high])) = &mut spec.range
                 && let Some((_, new)) = changes.iter().find(|(old, new)| old != new && *high + 1.0 == *old as f64)
             {
                 *high = *new as f64 - 1.0;

@@ -7,6 +7,7 @@ mod junit;
 pub mod markdown;
 mod matrix;
 pub mod message;
+mod refusals;
 mod story;
 mod summary;
 pub mod terminal;
@@ -20,6 +21,7 @@ use lastbit_core::{Error, Result};
 use crate::owned;
 use crate::record::{Pair, Record};
 use crate::sweep::store;
+pub use refusals::Refusals;
 pub use summary::Summary;
 
 /// Writes `report.md`, `report.html` and `junit.xml` beside the results.

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use indexmap::IndexMap;
 
-use super::plural;
+use super::{Refusals, plural};
 use crate::record::{Outcomes, Record, Run, Status};
 use crate::sweep::helpers;
 
@@ -82,6 +82,7 @@ pub struct Summary {
     pub unread: usize,
     /// Valid cases on which some implementation was skipped.
     pub skipped: usize,
+    refusals: Refusals,
     pub weak: usize,
     pub unfair: usize,
     /// Cases with a `wrong` or `lossy` verdict, an error, a crash or a time-out, whatever a rule says.
@@ -153,8 +154,9 @@ impl Summary {
             }
         }
         self.unfair += usize::from(record.audit.as_ref().is_some_and(|audit| audit.conclusion != "fair"));
-        if record.needs_a_look() || record.has_answer() {
-            self.notable += 1;
+        let is_notable = record.needs_a_look() || record.has_answer();
+        self.notable += usize::from(is_notable);
+        if is_notable && !self.refusals.add(&record) {
             self.shown.insert(self.shown.partition_point(|known| urgency(known) <= urgency(&record)), record);
             self.shown.truncate(MAX_SHOWN);
         }
@@ -254,6 +256,7 @@ impl Summary {
             .chain(of_rule)
             .filter(|remark| remark.0 > 0)
             .map(|remark| remark.1)
+            .chain(self.refusals.sentences())
             .collect()
     }
 
