@@ -186,6 +186,7 @@ repeat_interleave: f[4,3], 2, 1 | f[4,3], j[4], 0
 reshape T.reshape: f[4,6,5], [0,-1] | f[4,6,5], [i[],4,i[1]] | f[4,6,5], j[3]
 view: f[4,6], [3,8]
 view_as: f[4,6], f[3,8]
+assign: f[3,4], f[3,4]
 flatten: f[2,3,4], 1
 unflatten: f[2,12], 1, [3,4]
 squeeze unsqueeze: f[1,3,1], [0,2] | f[1,3,1], -1
@@ -216,16 +217,44 @@ arange: 7 | 1, 9, 3, "float32" | 0.3, 20.0, 0.2
 linspace: -1.5, 2.25, 9
 eye tril_indices triu_indices: 3, 4
 vander: f[4], 3
+fft.fftfreq fft.rfftfreq: 9, 0.5
+real imag angle as_real: c[3,4]
+as_complex frexp pdist: f[5,2]
+polar cdist: f[5,3], f[5,3]
+T.__rlshift__ T.__rrshift__: j[9], -37
+shard_index: i[16,1], 13, 3, 1
+combinations: f[4], 2 | f[3], 2, True
+as_strided: f[4,6], [3,2], [6,2]
+F.temporal_shift: f[6,8,2,2], 3 | f[4,2,2,7], 2, 0.2, data_format="NHWC"
+nn.utils.parameters_to_vector: [f[2,3], f[4]]
+mode: f[3,7] | j[5,3], 0, True
+unique: i[12] | f[9,2], True, True, True, 0
+unique_consecutive: i[3,4] | f[12,1], True, True, 0
+linalg.matrix_rank: f[3,6,4] | d[3,5,5], d[3], True
+signal.stft: f[2,40], 8 | f[40], 8, 3, 6, f[6], False, normalized=True
+F.feature_alpha_dropout: f[2,3,2], training=False
+incubate.softmax_mask_fuse: f[2,2,8,32], f[2,1,8,32]
+F.smooth_l1_loss: h[4,6], f[4,6]
+F.triplet_margin_loss F.triplet_margin_with_distance_loss: f[5,4], f[5,4], f[5,4], swap=True, reduction="none"
+F.cosine_embedding_loss: f[6,3], f[6,3], j[6], 0.25
+F.dice_loss: f[3,4,5], i[3,4,1]
+F.gather_tree: i[4,2,3], i[4,2,3]
+geometric.send_u_recv: f[5,2], j[6], j[6] | f[5,2], j[6], j[6], "mean", 3
+geometric.send_ue_recv: f[4,2], f[9], j[9], j[9], "mul", "max"
+geometric.send_uv: f[3,2], f[3,1], j[9], j[9], "div"
+vision.ops.roi_align: f[2,3,9,8], f[4,4], j[2], tuple(3,2), 0.5 | f[2,3,8,8], f[3,4], j[2], 2, 1.0, 2, False
+vision.ops.roi_pool: f[2,3,8,8], f[3,4], j[2], 2
+vision.ops.deform_conv2d: f[2,4,5,4], f[2,24,3,4], f[4,2,3,2], f[4], [2,1], 1, [1,2], 2, 2, f[2,12,3,4]
+vision.ops.distribute_fpn_proposals: f[24,4], 2, 5, 4, 224, rois_num=j[2]
+vision.ops.nms: f[30,4], 0.2, f[30]
+vision.ops.generate_proposals: f[2,3,5,6], f[2,12,5,6], f[2,2], f[90,4], f[90,4], 60, 40, 0.1, return_rois_num=True
+vision.ops.box_coder: f[5,4], f[5,4], f[3,5,4], "decode_center_size", False
 """
 
 # These rows only give valid values.
 UNREFERENCED = """
-geometric.send_u_recv: f[3,2], j[9], j[9]
-geometric.send_ue_recv: f[3,2], f[9,2], j[9], j[9]
-geometric.send_uv: f[3,2], f[3,2], j[9], j[9]
 geometric.sample_neighbors: i[12], i[5], i[3], 4
-vision.ops.roi_align vision.ops.roi_pool vision.ops.psroi_pool: f[2,8,8,8], f[3,4], j[2], 2
-vision.ops.distribute_fpn_proposals: f[6,4], 2, 5, 4, 224, rois_num=j[2]
+vision.ops.psroi_pool: f[2,8,8,8], f[3,4], j[2], 2
 F.rnnt_loss: f[2,4,3,5], j[2,2], j[2], j[2]
 bernoulli multinomial: f[2,5]
 """

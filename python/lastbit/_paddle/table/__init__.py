@@ -10,6 +10,7 @@ from lastbit._paddle.table import (
     activations,
     arithmetic,
     creation,
+    graphs,
     indexing,
     layers,
     linalg,
@@ -17,6 +18,7 @@ from lastbit._paddle.table import (
     movement,
     ordering,
     reductions,
+    regions,
     resizing,
     unreferenced,
     windows,
@@ -24,7 +26,7 @@ from lastbit._paddle.table import (
 
 TOPICS = (
     *(arithmetic, reductions, linalg, activations, layers, losses),
-    *(windows, resizing, ordering, indexing, movement, creation, unreferenced),
+    *(windows, resizing, ordering, indexing, movement, creation, regions, graphs, unreferenced),
 )
 ROWS: dict[str, Row] = {name: row for topic in TOPICS for name, row in topic.ROWS.items()}
 

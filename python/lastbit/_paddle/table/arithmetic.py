@@ -15,6 +15,7 @@ from lastbit._paddle.values import (
     as_drawn,
     at_least,
     below,
+    finite,
     held,
     nonzero,
     number,
@@ -90,6 +91,26 @@ def shift(function: Function) -> Row:
         return function(x, y)
 
     return Row(reference, x=as_drawn if function is operator.lshift else signed, y=shifts)
+
+
+def reflected_shift(function: Function) -> Row:
+    def reference(x: Any, y: Any) -> Any:
+        limits = torch.iinfo(x.dtype)
+        require(isinstance(y, int) and limits.min <= function(y, 3) <= limits.max, "a shift that may overflow")
+        require(limits.min <= y <= limits.max, "a number that the dtype cannot hold")
+        return function(torch.full_like(x, y), x)
+
+    return Row(reference, x=shifts)
+
+
+def frexp(x: Any) -> Any:
+    mantissa, power = torch.frexp(x)
+    return mantissa, power.to(x.dtype)
+
+
+def shard_index(x: Any, index_num: int, nshards: int, shard_id: int, ignore_value: int) -> Any:
+    size = -(-index_num // nshards)
+    return torch.where(x // size == shard_id, x - shard_id * size, ignore_value)
 
 
 def divide(x: Any, y: Any, rounding_mode: str | None) -> Any:
@@ -184,6 +205,13 @@ ROWS = {
     "bitwise_right_shift": shift(operator.rshift),
     "cast": Row(cast, x=castable),
     "complex": Row(lambda real, imag: torch.complex(real, imag)),
+    **{name: unary(getattr(torch, name)) for name in ("real", "angle")},
+    "imag": Row(lambda x: x.imag if x.is_complex() else torch.zeros_like(x)),
+    "as_real": unary(torch.view_as_real),
+    "as_complex": Row(lambda x: torch.complex(*x.unbind(-1))),
+    "polar": Row(lambda abs, angle: torch.complex(abs * angle.cos(), abs * angle.sin()), abs=positive),
+    "frexp": Row(frexp, x=held(finite)),
+    "shard_index": Row(shard_index, x=below(lambda call: call.index_num)),
     **under(
         "Tensor",
         {
@@ -211,6 +239,8 @@ ROWS = {
             "__rpow__": method(lambda x, y: y**x, x=exponent, y=positive),
             "__lshift__": shift(operator.lshift),
             "__rshift__": shift(operator.rshift),
+            "__rlshift__": reflected_shift(operator.lshift),
+            "__rrshift__": reflected_shift(operator.rshift),
             **dict.fromkeys(("__bool__", "__nonzero__"), Row(lambda x: x.reshape(()) != 0)),
             "astype": Row(lambda x, dtype: x.to(dtype_of(dtype)), x=castable),
         },

@@ -51,6 +51,10 @@ def linspace(start: Any, stop: Any, num: int, dtype: Any) -> Any:
     return first + torch.arange(num, dtype=kind) * ((last - first) / max(num - 1, 1))
 
 
+def frequencies(cycles: Function) -> Row:
+    return Row(lambda n, d, dtype: cycles(n).to(dtype_of(dtype, torch.float32)) / (n * d))
+
+
 def eye(num_rows: int, num_columns: int | None, dtype: Any) -> Any:
     return torch.eye(num_rows, num_rows if num_columns is None else num_columns, dtype=dtype_of(dtype))
 
@@ -81,6 +85,8 @@ ROWS = {
     "Tensor.zero_": Row(lambda x: full_like(x, 0)),
     "arange": Row(arange),
     "linspace": Row(linspace, start=number(lambda _: -1), stop=three, num=number(lambda _: 7)),
+    "fft.fftfreq": frequencies(lambda n: (torch.arange(n) + n // 2) % n - n // 2),
+    "fft.rfftfreq": frequencies(lambda n: torch.arange(n // 2 + 1)),
     "eye": Row(eye, num_rows=three, num_columns=three),
     "tril_indices": triangle(torch.tril_indices),
     "triu_indices": triangle(torch.triu_indices),

@@ -115,6 +115,15 @@ def cosine_similarity(x1: Any, x2: Any, axis: int, eps: float) -> Any:
     return (x1 * x2).sum(axis) / ((x1 * x1).sum(axis) * (x2 * x2).sum(axis)).clamp(min=eps * eps).sqrt()
 
 
+def distances(x: Any, y: Any, p: float) -> Any:
+    return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), p, -1)
+
+
+def pdist(x: Any, p: float) -> Any:
+    first, second = torch.triu_indices(len(x), len(x), 1)
+    return torch.linalg.vector_norm(x[first] - x[second], p, -1)
+
+
 def dropout(x: Any, p: float, training: bool, mode: str = "upscale_in_train", axis: Any = None) -> Any:
     """The axis only says which elements are dropped together, and here all are or none."""
     require(not training or p in (0, 1), "dropout")
@@ -145,7 +154,11 @@ ROWS = under(
         "dropout2d": Row(lambda x, p, training, data_format: dropout(x, p, training)),
         "dropout3d": Row(lambda x, p, training, data_format: dropout(x, p, training)),
         "alpha_dropout": Row(lambda x, p, training: dropout(x, p, training)),
+        "feature_alpha_dropout": Row(lambda x, p, training: dropout(x, p, training)),
     },
 ) | {
+    "cdist": Row(lambda x, y, p, compute_mode: distances(x, y, p)),
+    "pdist": Row(pdist),
+    "incubate.softmax_mask_fuse": Row(lambda x, mask: (x + mask).softmax(-1), mask=held()),
     "incubate.nn.functional.fused_dropout_add": Row(lambda x, y, p, training, mode: dropout(x, p, training, mode) + y),
 }

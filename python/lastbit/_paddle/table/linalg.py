@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lastbit._paddle.row import Row, binary, require, unary, under
-from lastbit._paddle.values import Slot, filled, finite, held, numbers
+from lastbit._paddle.values import Slot, filled, finite, held, numbers, within
 
 
 def transposed(x: Any, flag: bool) -> Any:
@@ -38,6 +38,21 @@ def tensordot(x: Any, y: Any, axes: Any) -> Any:
     return torch.tensordot(x, y, (ours, theirs))
 
 
+def stft(
+    x: Any,
+    n_fft: int,
+    hop_length: int | None,
+    win_length: int | None,
+    window: Any,
+    center: bool,
+    pad_mode: str,
+    normalized: bool,
+    onesided: bool | None,
+) -> Any:
+    window = x.real.new_ones(win_length or n_fft) if window is None else window
+    return torch.stft(x, n_fft, hop_length, win_length, window, center, pad_mode, normalized, onesided, True)
+
+
 def inner(x: Any, y: Any) -> Any:
     return x * y if x.ndim == 0 or y.ndim == 0 else torch.inner(x, y)
 
@@ -55,6 +70,22 @@ def dominant(slot: Slot, call: Any) -> Any:
 def definite(slot: Slot, call: Any) -> Any:
     values = dominant(slot, call)
     return (values + values.swapaxes(-1, -2)) / 2
+
+
+def of_lower_rank(slot: Slot, call: Any) -> Any:
+    """Singular values are 0 or at least 1, so that no tolerance is near one."""
+    rows, columns = slot.shape[-2:]
+    values = definite(slot, call) if rows == columns else dominant(slot, call) / 2 + np.eye(rows, columns)
+    is_kept = np.arange(max(rows, columns)) < slot.random.integers(1, min(rows, columns) + 1, (*slot.shape[:-2], 1))
+    return values * is_kept[..., :rows, None] * is_kept[..., None, :columns]
+
+
+def matrix_rank(x: Any, tol: Any, hermitian: bool, atol: Any, rtol: Any) -> Any:
+    limits = [limit for limit in (tol, atol, rtol) if limit is not None]
+    require(all(torch.is_tensor(limit) or 1e-5 < limit < 0.25 for limit in limits), "this tolerance")
+    require(x.numel() > 0, "an empty tensor")
+    shape = torch.broadcast_shapes(x.shape[:-2], *(limit.shape for limit in limits if torch.is_tensor(limit)))
+    return (torch.linalg.svdvals(x.detach()) > 0.5).sum(-1).expand(shape)
 
 
 def triangular(slot: Slot, call: Any) -> Any:
@@ -123,6 +154,7 @@ ROWS = {
             torch.einsum("bi,oij,bj->bo", x1, weight, x2) + (0 if bias is None else bias.flatten())
         )
     ),
+    "signal.stft": Row(stft, window=held()),
     **under(
         "linalg",
         {
@@ -151,6 +183,11 @@ ROWS = {
             "svdvals": unary(torch.linalg.svdvals, x=finite),
             "pinv": unary(torch.linalg.pinv, x=conditioned),
             "cond": Row(lambda x, p: torch.linalg.cond(x, p), x=conditioned),
+            "matrix_rank": Row(
+                matrix_rank,
+                x=held(filled(of_lower_rank)),
+                **dict.fromkeys(("tol", "atol", "rtol"), held(within(0.01, 0.1))),
+            ),
             "cov": Row(cov, x=finite),
             "corrcoef": Row(lambda x, rowvar: torch.corrcoef(transposed(x, not rowvar)), x=finite),
         },

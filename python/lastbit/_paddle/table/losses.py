@@ -84,7 +84,7 @@ def focal(x: Any, label: Any, normalizer: Any, alpha: float, gamma: float, reduc
 
 
 def smooth_l1(x: Any, label: Any, reduction: str, delta: float, is_huber: bool) -> Any:
-    require(x.dtype == label.dtype, "labels of another dtype")
+    x, label = (values.to(torch.result_type(x, label)) for values in (x, label))
     return (
         F.huber_loss(x, label, reduction, delta)
         if is_huber
@@ -110,6 +110,24 @@ def gaussian_nll(x: Any, label: Any, variance: Any, full: bool, epsilon: float, 
 def ctc(x: Any, labels: Any, input_lengths: Any, label_lengths: Any, blank: int, reduction: str) -> Any:
     """Paddle takes logits, despite the argument's name."""
     return F.ctc_loss(x.log_softmax(-1), labels.long(), input_lengths, label_lengths, blank, reduction)
+
+
+def triplet(
+    x: Any, positive: Any, negative: Any, margin: float, swap: bool, reduction: str, p: float = 2, epsilon: float = 1e-6
+) -> Any:
+    return F.triplet_margin_loss(x, positive, negative, margin, p, epsilon, swap, reduction=reduction)
+
+
+def dice(x: Any, label: Any, epsilon: float) -> Any:
+    hits = x.gather(-1, label.long()).flatten(1)
+    return (1 - 2 * hits.sum(1) / (x.flatten(1).sum(1) + hits.shape[1] + epsilon)).mean()
+
+
+def cosine_embedding(x: Any, input2: Any, label: Any, margin: float, reduction: str) -> Any:
+    """Paddle guards each squared norm with 1e-11, where PyTorch has 1e-12."""
+    require(x.ndim == 2, "a single pair")
+    cosines = (x * input2).sum(1) / (((x * x).sum(1) + 1e-11) * ((input2 * input2).sum(1) + 1e-11)).sqrt()
+    return reduced(torch.where(label == 1, 1 - cosines, (cosines - margin).relu()), reduction)
 
 
 def unblank(slot: Slot, classes: int, blank: int) -> Any:
@@ -185,6 +203,10 @@ ROWS = under(
             label=held(one_of(0, 1)),
             weight=weights,
         ),
+        "triplet_margin_loss": Row(triplet),
+        "triplet_margin_with_distance_loss": Row(triplet),
+        "cosine_embedding_loss": Row(cosine_embedding, label=signs),
+        "dice_loss": Row(dice, x=probabilities, label=below(lambda call: call.x.shape[-1])),
         "multi_margin_loss": Row(
             lambda x, label, p, margin, reduction: F.multi_margin_loss(x, label.long(), p, margin, reduction=reduction),
             x=finite,

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
 import torch
 
-from lastbit._paddle.row import Function, Row, listed, require, unary
+from lastbit._paddle.row import Function, Row, channels_first, listed, require, unary
 from lastbit._paddle.values import Slot, between, number, numbers, plain
 
 STACKS = ("hstack", "vstack", "dstack", "column_stack", "row_stack")
@@ -114,6 +115,28 @@ def as_python(x: Any) -> Any:
     )
 
 
+def temporal_shift(x: Any, seg_num: int, shift_ratio: float) -> Any:
+    """Some channels come from the frame before, and as many from the frame after."""
+    first, second = (x.shape[1] * shift_ratio * times for times in (1, 2))
+    is_clear = (end % 1 == 0 and shift_ratio * 1024 % 1 == 0 or 1e-4 < end % 1 < 1 - 1e-4 for end in (first, second))
+    require(all(is_clear), "a number of channels that rounding decides")
+    frames = x.unflatten(0, (len(x) // seg_num, seg_num))
+    padded = torch.nn.functional.pad(frames, [0, 0] * 3 + [1, 1])
+    parts = padded[:, :-2, : int(first)], padded[:, 2:, int(first) : int(second)], frames[:, :, int(second) :]
+    return torch.cat(parts, 2).flatten(0, 1)
+
+
+def as_strided(x: Any, shape: Any, stride: Any) -> Any:
+    require(x.is_contiguous(), "a tensor with gaps")
+    return x.flatten().clone().as_strided(shape, stride)
+
+
+def combinations(x: Any, r: int, with_replacement: bool) -> Any:
+    require(r > 0 and len(x) >= (1 if with_replacement else r), "no combinations")
+    choose = itertools.combinations_with_replacement if with_replacement else itertools.combinations
+    return x[torch.tensor(list(choose(range(len(x)), r)))]
+
+
 def view(x: Any, shape_or_dtype: Any) -> Any:
     require(not isinstance(shape_or_dtype, str), "a dtype")
     return reshape(x, shape_or_dtype)
@@ -167,8 +190,16 @@ ROWS = {
     "diagonal": Row(lambda x, offset, axis1, axis2: x.diagonal(offset, axis1, axis2)),
     "cartesian_prod": Row(lambda tensors: torch.cartesian_prod(*tensors)),
     "meshgrid": Row(meshgrid),
+    "combinations": Row(combinations),
+    "as_strided": Row(as_strided),
+    "nn.functional.temporal_shift": Row(
+        lambda x, seg_num, shift_ratio, data_format: channels_first(
+            lambda x: temporal_shift(x, seg_num, shift_ratio), x, data_format
+        )
+    ),
+    "nn.utils.parameters_to_vector": Row(lambda parameters: torch.cat([x.detach().flatten() for x in parameters])),
     **{f"atleast_{rank}d": at_least(getattr(torch, f"atleast_{rank}d")) for rank in (1, 2, 3)},
-    "assign": Row(copy),
+    "assign": Row(lambda x, output: copy(x)),
     "clone": Row(copy),
     "Tensor.clone": Row(copy),
     "Tensor.contiguous": Row(copy),

@@ -9,7 +9,7 @@ import torch
 
 from lastbit._paddle.row import Function, Row, dtype_of, listed, require
 from lastbit._paddle.table.reductions import over, scan
-from lastbit._paddle.values import as_drawn, held, mapped, number, untied
+from lastbit._paddle.values import Slot, as_drawn, filled, held, mapped, number, untied
 
 
 def last(axis: int | None) -> int:
@@ -105,6 +105,44 @@ def isin(x: Any, test_x: Any, assume_unique: bool, invert: bool) -> Any:
     return torch.isin(x, test_x, invert=invert)
 
 
+def runs(rows: Any, order: Any, dtype: str) -> tuple[Any, Any, Any]:
+    """Of the runs of equal rows in this order: the first row of each, the run of each row, and their lengths."""
+    ordered = rows[order]
+    begins = np.concatenate([[True], (ordered[1:] != ordered[:-1]).any(1)])
+    inverse = (begins.cumsum() - 1)[np.argsort(order)]
+    first, inverse, counts = (torch.as_tensor(part) for part in (order[begins], inverse, np.bincount(inverse)))
+    return first, inverse.to(dtype_of(dtype)), counts.to(dtype_of(dtype))
+
+
+def distinct(x: Any, axis: int | None, dtype: str, wanted: list[bool], is_sorted: bool) -> Any:
+    require(x.numel() > 0, "an empty tensor")
+    x, axis = (x.flatten(), 0) if axis is None else (x, axis)
+    rows = np.array(x.movedim(axis, 0).reshape(x.shape[axis], -1).tolist())
+    first, inverse, counts = runs(rows, np.lexsort(rows.T[::-1]) if is_sorted else np.arange(len(rows)), dtype)
+    extras = [
+        part for part, is_wanted in zip((first.to(counts.dtype), inverse, counts), wanted, strict=True) if is_wanted
+    ]
+    return (x.index_select(axis, first), *extras) if extras else x.index_select(axis, first)
+
+
+def mode(x: Any, axis: int, keepdim: bool) -> Any:
+    """The last place of the most frequent value."""
+    require(x.numel() > 0 and x.ndim > 0, "an empty tensor, or one without axes")
+    rows = x.movedim(axis, -1)
+    counts = (rows.unsqueeze(-1) == rows.unsqueeze(-2)).sum(-1)
+    places = (counts * rows.shape[-1] + torch.arange(rows.shape[-1])).argmax(-1, keepdim=True)
+    parts = (part.movedim(-1, axis) for part in (rows.gather(-1, places), places))
+    return tuple(part if keepdim else part.squeeze(axis) for part in parts)
+
+
+def with_majority(slot: Slot, call: Any) -> Any:
+    """One value fills more than half of each row, so no other is as frequent."""
+    rows = np.moveaxis(np.nan_to_num(slot.values()), call.axis, -1).copy()
+    rows[..., : rows.shape[-1] // 2 + 1] = rows[..., :1]
+    return np.moveaxis(slot.random.permuted(rows, axis=-1), -1, call.axis)
+
+
+repeating = held(filled(lambda slot, _: slot.random.integers(0, 3, slot.shape)))
 ascending = held(mapped(lambda x: np.sort(np.nan_to_num(x), -1)))
 
 ROWS = {
@@ -128,4 +166,17 @@ ROWS = {
     "nonzero": Row(nonzero),
     "bincount": Row(bincount, x=as_drawn, weights=held(), minlength=number(lambda _: 12)),
     "isin": Row(isin),
+    "mode": Row(mode, x=held(filled(with_majority))),
+    "unique": Row(
+        lambda x, return_index, return_inverse, return_counts, axis, dtype: distinct(
+            x, axis, dtype, [return_index, return_inverse, return_counts], is_sorted=True
+        ),
+        x=repeating,
+    ),
+    "unique_consecutive": Row(
+        lambda x, return_inverse, return_counts, axis, dtype: distinct(
+            x, axis, dtype, [False, return_inverse, return_counts], is_sorted=False
+        ),
+        x=repeating,
+    ),
 }
