@@ -11,6 +11,8 @@ class Sweep:
     status: int
     lines: list
     records: list
+    output: str
+    report: str
 
     def results(self, name="paddle"):
         """By line."""
@@ -19,13 +21,14 @@ class Sweep:
 
 @pytest.fixture(scope="session")
 def sweep(tmp_path_factory):
-    def run(lines, *options):
+    def run(lines, *options, verb="check"):
         folder = tmp_path_factory.mktemp("sweep")
         (folder / "calls.txt").write_text("\n".join(lines))
-        command = [sys.executable, "-m", "lastbit", "check", "calls.txt", "--out=results", "--case-folders=0", *options]
+        command = [sys.executable, "-m", "lastbit", verb, "calls.txt", "--out=results", "--case-folders=0", *options]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         assert (folder / "results").exists(), done.stderr
         records = [json.loads(line) for line in (folder / "results/results.jsonl").read_text().splitlines()]
-        return Sweep(done.returncode, lines, sorted(records, key=lambda record: record["case_idx"]))
+        records.sort(key=lambda record: record["case_idx"])
+        return Sweep(done.returncode, lines, records, done.stdout, (folder / "results/report.md").read_text())
 
     return run

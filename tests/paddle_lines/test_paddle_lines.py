@@ -11,7 +11,7 @@ FLAG = "FLAGS_use_accuracy_compatible_kernel"
 
 LINES = {
     "divisor": "F.avg_pool2d(f[1,2,16,16], 3, 2, 1, divisor_override=4)",
-    "no row": "linalg.matrix_rank(f[6,4])",
+    "no row": "reduce_as(f[3,6,4], f[6,4])",
     "complex result": "fft.rfft(f[4,6])",
     "unmodelled argument": "round(f[9], decimals=2)",
     "unmodelled value": "topk(f[9], 3, sorted=False)",
@@ -60,10 +60,22 @@ def test_the_divisor_of_average_pooling_is_wrong_in_paddle_only(run):
 )
 def test_a_line_without_a_reference_says_what_it_cannot_see(run, name, gap):
     own = result(run, name)
-    assert (own["verdict"], own["basis"]) == ("sound", "sampled")
-    assert gap in own["obstacle"]
-    assert "cannot show a logic error" in own["obstacle"]
+    assert (own["verdict"], own["basis"]) == ("undecided", "sampled")
+    assert own["no_reference"]
+    assert gap in own["reason"]
+    assert "cannot show a wrong formula" in own["reason"]
     assert gap in result(run, name, "torch")["reason"]
+
+
+def test_without_a_reference_a_pass_does_not_count_and_a_failure_does(sweep):
+    """Paddle adds up the long sum in float16."""
+    lines = [LINES["no row"], "add(f[9], f[9])", "LOSSY"]
+    run = sweep([config(line) for line in lines], "--rule=paddle-api-test")
+    own, judged, lossy = run.results().values()
+    assert [own["verdict"], judged["verdict"], lossy["verdict"]] == ["undecided", "sound", "lossy"]
+    assert "own float64" in lossy["obstacle"]
+    assert "rule" not in own
+    assert "1 case had no independent reference" in run.output
 
 
 @pytest.mark.parametrize("name", ["random", "dropout", "uninitialised"])

@@ -165,6 +165,9 @@ pub struct Outcomes {
     /// For a sampled basis: what stood in the way of a formula.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub obstacle: Option<String>,
+    /// It is `undecided` because the case has no independent reference: it only matches its own float64 run.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub no_reference: bool,
     pub reason: String,
     pub findings: Vec<Finding>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -352,11 +355,41 @@ pub struct Explanation {
     pub steps: Vec<String>,
     /// Other plans that the data cannot tell from this one.
     pub ambiguities: Vec<String>,
+    /// How many of its elements have the first implementation's bits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub equal_bits: Option<EqualBits>,
     /// Where it differs from the first implementation's plan.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub differences: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct EqualBits {
+    pub forward: Count,
+    pub gradient: Count,
+    /// False where all that can differ is the sign of zeros.
+    pub values_differ: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Count {
+    pub equal: usize,
+    pub elements: usize,
+}
+
+impl std::ops::AddAssign for Count {
+    fn add_assign(&mut self, other: Self) {
+        self.equal += other.equal;
+        self.elements += other.elements;
+    }
+}
+
+impl EqualBits {
+    pub fn elements(&self) -> usize {
+        self.forward.elements + self.gradient.elements
+    }
 }
 
 /// Whether a case is fair under a rule, over many seeds.
@@ -547,7 +580,7 @@ impl Record {
 
     /// Whether some implementation fails whatever the rule and the strictness.
     pub fn has_fault(&self) -> bool {
-        self.impls.values().any(|outcomes| outcomes.status != Status::Skipped && !outcomes.passes(false))
+        self.impls.values().any(|own| own.status != Status::Skipped && !own.passes(false) && !own.no_reference)
     }
 
     pub fn needs_a_look(&self) -> bool {

@@ -69,6 +69,11 @@ impl Prepared for Object {
         })
     }
 
+    fn missing_reference(&self) -> Option<String> {
+        attached(|py| self.0.call_method0(py, "missing_reference")?.extract(py))
+            .unwrap_or_else(|cause| Some(cause.to_string()))
+    }
+
     fn implementation(&self, spec: &Spec) -> Result<(Box<dyn Kernel>, String)> {
         let (runner, device) = attached(|py| {
             self.0.call_method1(py, "implementation", (serde_json::json!(spec).to_string(),))?.extract(py)

@@ -201,5 +201,5 @@ class Line:
             return Problem(
                 NativeProblem(inputs, signature.for_core(), ["output"], obstacle, None, precision), signature
             )
-        obstacle = f"{self.gap}, so the truth is Paddle's own float64 run, which cannot show a logic error"
+        obstacle = f"{self.gap}, so the truth is Paddle's own float64 run, which cannot show a wrong formula"
         return pose(Reference(own, "paddle", [device], obstacle=obstacle, held=self.held))

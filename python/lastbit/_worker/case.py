@@ -193,6 +193,9 @@ class PreparedCase:
             raise self.outcome
         return self.outcome.native
 
+    def missing_reference(self) -> str | None:
+        return self.line.gap if self.api and not self.settings["op"] else None
+
     def own_kernel(self, framework: str, device: str) -> Function:
         if self.settings["op"]:
             return builtins.kernel(framework, self.settings["op"])

@@ -34,7 +34,7 @@ use probe::Probed;
 use search::Search;
 
 /// A plan that reproduces less than this share of the bits is only the nearest one.
-const A_MATCH: f64 = 0.99;
+pub const A_MATCH: f64 = 0.99;
 
 /// The element operations that scoring one plan may cost, over all its trials; and confirming it.
 const SEARCH_WORK: usize = 1 << 20;
@@ -62,7 +62,7 @@ pub struct Borrowing {
 }
 
 /// Rounded down, so that 100 means all.
-fn percent(share: f64) -> f64 {
+pub fn percent(share: f64) -> f64 {
     (share * 1e4).floor() / 100.0
 }
 

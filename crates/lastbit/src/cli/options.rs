@@ -39,6 +39,7 @@ pub enum Command {
     /// Find the rounding points that reproduce an implementation's bits
     #[command(after_help = "Examples:
   lastbit explain cases.json --op p_norm --grad --only 2 --impl kernel.py --impl torch
+  lastbit explain paddle_lines.txt
   lastbit explain --op group_norm --inputs inputs.safetensors --output y.npy --emit triton
   lastbit explain 11_GroupNorm.json --only 63 --inputs input/ --output output/y.bin")]
     Explain {

@@ -85,7 +85,11 @@ impl Agenda {
                 let mut job =
                     Job { case, source: label.clone(), reference: reference.clone(), ..self.template.clone() };
                 let is_paddle = matches!(&job.case.body, Body::Call(call) if call.api.is_some());
-                if job.implementations.is_empty() {
+                let aligns = is_paddle && matches!(job.settings.mode, Mode::Explain { .. });
+                if job.implementations.is_empty() && aligns {
+                    job.implementations = vec![Named::parse("paddle")?, Named::parse("torch")?];
+                    job.settings.grad = true;
+                } else if job.implementations.is_empty() {
                     job.implementations.push(Named::parse(if job.settings.op.is_some() {
                         "lastbit"
                     } else if is_paddle {

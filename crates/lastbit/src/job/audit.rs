@@ -64,7 +64,9 @@ pub(super) fn audit(job: &Job, context: &Context, seeds: usize) -> Result<Record
     let worst = with_seed(
         trials.iter().rev().max_by(|a, b| severity(a).total_cmp(&severity(b))).map_or(job.seed, |trial| trial.seed),
     );
-    let mut record = Session::open(&worst, context)?.judge();
+    let mut session = Session::open(&worst, context)?;
+    let mut record = session.judge();
+    session.withhold_passes(&mut record);
     record.reproduce = worst.command();
     record.audit = Some(conclude(job, &trials, &record));
     Ok(record)

@@ -14,7 +14,7 @@ use crate::call::{self, Dtypes, FirstRun, Kernel, Pure, Signature};
 use crate::cases::Body;
 use crate::files::{self, Hints};
 use crate::implementations::{self, Named, Spec};
-use crate::record::{Outcomes, Pair, Record, RuleResult, Status};
+use crate::record::{Outcomes, Pair, Record, RuleResult, Status, Verdict};
 
 const THE_TRUTH: &str = "the truth";
 
@@ -307,10 +307,26 @@ impl<'a> Session<'a> {
                     *outcomes
                 }
             };
-            record.weak |= outcomes.weak && outcomes.verdict != Some(crate::record::Verdict::Undecided);
+            record.weak |= outcomes.weak && outcomes.verdict != Some(Verdict::Undecided);
             record.impls.insert(named.name.clone(), outcomes);
         }
         record
+    }
+
+    /// Paddle's own float64 run can show that Paddle loses digits, but never that its formula is right.
+    pub fn withhold_passes(&self, record: &mut Record) {
+        let Some(cause) = self.prepared.as_ref().and_then(|prepared| prepared.missing_reference()) else { return };
+        for named in self.job.implementations.iter().filter(|named| matches!(named.spec, Spec::Paddle { .. })) {
+            let own = &mut record.impls[&named.name];
+            own.rule.take_if(|rule| rule.passed && rule.against == THE_TRUTH);
+            if own.passes(false) {
+                (own.verdict, own.no_reference) = (Some(Verdict::Undecided), true);
+                own.reason =
+                    format!("{cause}. It matches Paddle's own float64 run, which cannot show a wrong formula.");
+                (own.outputs, own.resolution, own.row, own.weak) = Default::default();
+            }
+        }
+        record.weak &= record.impls.values().any(|own| own.weak);
     }
 
     /// Pairs a runner with the earlier ones. The rule holds it to the first; a lone one, to the truth.

@@ -135,6 +135,9 @@ pub trait Prepared {
     /// Or why the reference refuses the call.
     fn problem(&self) -> Result<(Problem<'static>, Signature)>;
 
+    /// Of a Paddle line whose truth is Paddle's own float64 run: why it has no other reference.
+    fn missing_reference(&self) -> Option<String>;
+
     /// With the device that it runs on.
     fn implementation(&self, spec: &Spec) -> Result<(Box<dyn Kernel>, String)>;
 
@@ -289,6 +292,7 @@ impl Job {
         if let Some(tries) = self.settings.hunt {
             hunt::hunt(&session, context, &mut record, tries);
         }
+        session.withhold_passes(&mut record);
         case_folder::write(session, context, &mut record).map(|()| record)
     }
 }

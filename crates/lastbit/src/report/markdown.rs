@@ -83,6 +83,7 @@ pub fn report(summary: &Summary) -> String {
         summary.ranked().into_iter().map(|(name, own)| row(&escaped(name), &|nth| own.counts[nth].to_string())),
     );
     text.push('\n');
+    text += &summary.alignment.markdown();
     for record in summary.shown.iter().take(MAX_SHOWN) {
         let _ = writeln!(text, "### {}\n", escaped(&record.id));
         case(&mut text, record, false);

@@ -1,5 +1,6 @@
 //! Every report is rendered from `results.jsonl`, a record at a time.
 
+mod alignment;
 pub mod baseline;
 mod html;
 pub mod json;

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use indexmap::IndexMap;
 
+use super::alignment::Alignment;
 use super::{Refusals, plural};
 use crate::record::{Outcomes, Record, Run, Status};
 use crate::sweep::helpers;
@@ -84,6 +85,8 @@ pub struct Summary {
     pub skipped: usize,
     refusals: Refusals,
     pub weak: usize,
+    /// Cases that are undecided for want of an independent reference.
+    pub no_reference: usize,
     pub unfair: usize,
     /// Cases with a `wrong` or `lossy` verdict, an error, a crash or a time-out, whatever a rule says.
     at_fault: usize,
@@ -105,12 +108,13 @@ pub struct Summary {
     pub run: Run,
     pub seed: u64,
     pub devices: Vec<String>,
+    pub alignment: Alignment,
 }
 
 /// Lower is more urgent.
 pub fn urgency(record: &Record) -> u8 {
     let has = |label: &str| record.impls.values().any(|outcomes| outcomes.label() == label);
-    let fails = record.impls.values().any(|outcomes| record.fails(outcomes));
+    let fails = record.impls.values().any(|outcomes| record.fails(outcomes) && !outcomes.no_reference);
     [has("wrong"), fails, record.pairs.values().any(|pair| !pair.passed), !has("skipped"), true]
         .iter()
         .position(|is| *is)
@@ -123,6 +127,7 @@ impl Summary {
             (self.run, self.seed) = (record.run.clone(), record.seed);
         }
         self.cases += 1;
+        self.alignment.add(&record);
         self.run.versions.extend(record.run.versions.clone());
         self.run.planned = record.run.planned;
         self.run.threads = self.run.threads.max(record.run.threads);
@@ -145,6 +150,7 @@ impl Summary {
         let is_broken = |own: &Outcomes| own.is_at_fault() || !matches!(own.status, Status::Done | Status::Skipped);
         self.at_fault += usize::from(record.impls.values().any(is_broken));
         self.weak += usize::from(record.weak);
+        self.no_reference += usize::from(record.impls.values().any(|outcomes| outcomes.no_reference));
         self.audits += usize::from(record.audit.is_some());
         self.parts += usize::from(record.module.is_some());
         for outcomes in record.impls.values().filter(|outcomes| record.module.is_some() && record.fails(outcomes)) {
@@ -238,6 +244,7 @@ impl Summary {
             (self.invalid, "could not be read or used"),
             (self.missing(), "never ran: the run was interrupted"),
             (self.skipped, "got skipped, which is no pass"),
+            (self.no_reference, "had no independent reference, which is undecided and no pass"),
             (self.weak, "proved little (weak): zeros or an unchanged input would pass too"),
         ];
         let of_cases = of_cases.map(|(count, remark)| (count, format!("{} {remark}.", plural(count, "case"))));

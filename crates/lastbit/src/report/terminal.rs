@@ -84,8 +84,14 @@ pub fn text(summary: &Summary, folder: Option<&Path>) -> String {
         let lead = if nth == 0 { coloured(status).to_string() } else { " ".repeat(status.len()) };
         let _ = writeln!(text, "{lead}  {}", printable(sentence));
     }
-    let shown: Vec<_> =
-        summary.shown.iter().enumerate().filter(|(nth, record)| *nth < MAX_SHOWN || record.has_answer()).collect();
+    let table = summary.alignment.text();
+    // The table stands for the plans of a whole file.
+    let is_shown = |(nth, record): &(usize, &Record)| match table.is_empty() || summary.cases == 1 {
+        true => *nth < MAX_SHOWN || record.has_answer(),
+        false => record.impls.values().any(|own| own.plan.as_ref().is_some_and(|plan| plan.source.is_some())),
+    };
+    let shown: Vec<_> = summary.shown.iter().enumerate().filter(is_shown).collect();
+    text += &table;
     shown.iter().for_each(|(_, record)| case(&mut text, record, summary.cases == 1));
     text.push('\n');
     if summary.notable > shown.len() {

@@ -118,7 +118,7 @@ def as_python(x: Any) -> Any:
 def temporal_shift(x: Any, seg_num: int, shift_ratio: float) -> Any:
     """Some channels come from the frame before, and as many from the frame after."""
     first, second = (x.shape[1] * shift_ratio * times for times in (1, 2))
-    is_clear = (end % 1 == 0 and shift_ratio * 1024 % 1 == 0 or 1e-4 < end % 1 < 1 - 1e-4 for end in (first, second))
+    is_clear = ((end % 1 == 0 and shift_ratio * 1024 % 1 == 0) or 1e-4 < end % 1 < 1 - 1e-4 for end in (first, second))
     require(all(is_clear), "a number of channels that rounding decides")
     frames = x.unflatten(0, (len(x) // seg_num, seg_num))
     padded = torch.nn.functional.pad(frames, [0, 0] * 3 + [1, 1])
