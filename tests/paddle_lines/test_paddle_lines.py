@@ -68,8 +68,8 @@ def test_a_line_without_a_reference_says_what_it_cannot_see(run, name, gap):
 
 
 def test_without_a_reference_a_pass_does_not_count_and_a_failure_does(sweep):
-    """Paddle adds up the long sum in float16."""
-    lines = [LINES["no row"], "add(f[9], f[9])", "LOSSY"]
+    """No row models a name that is a number, and Paddle's softplus loses its negative tail."""
+    lines = [LINES["no row"], "add(f[9], f[9])", "F.softplus(f[200], 50, 200, name=3)"]
     run = sweep([config(line) for line in lines], "--rule=paddle-api-test")
     own, judged, lossy = run.results().values()
     assert [own["verdict"], judged["verdict"], lossy["verdict"]] == ["undecided", "sound", "lossy"]
