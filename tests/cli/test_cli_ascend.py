@@ -34,6 +34,16 @@ REFERENCES = {
     def forward(self, x, channels):
         return torch.nn.Conv1d(x.shape[1], channels, 3)(x)
 """,
+    "groups": """
+    def forward(self, a, b, offsets=None):
+        return torch._grouped_mm(a, b, offs=offsets)
+
+def get_input_groups():
+    import json
+    with open(__file__[:-2] + "json") as file:
+        shapes = [[own["shape"] for own in json.loads(line)["inputs"]] for line in file]
+    return [[torch.ones(a), torch.ones(b), torch.arange(1, b[0] + 1).int() * a[0] // b[0]] for a, b, _ in shapes]
+""",
     "dropout": """
     def forward(self, x):
         return torch.nn.functional.dropout(torch.nn.LayerNorm(x.shape[1])(x), 0.5)
@@ -80,6 +90,10 @@ def swept(tmp_path_factory):
     write_cases(cases / "ranges_all_case.json", [ranges])
     write_cases(cases / "layer.json", [case(tensor([2, 4, 20]), channels=6)])
     write_cases(cases / "dropout.json", [case(tensor([100, 80]))])
+    b, offsets = tensor([8, 16, 8], name="b"), tensor([8], "int32", "offsets")
+    rows, batches = tensor([32, 16], name="a"), tensor([8, 4, 16], name="a")
+    calls = [case(rows, b, offsets), case(batches, b), case(rows, b, offsets | {"range": [0, 32]})]
+    write_cases(cases / "groups.json", calls)
     # Each kernel fits one reference, and raises on the cases of the others.
     kernels = [f"--impl=kernel.py{name}" for name in ("", ":without_bias", ":other_mask")]
     return lastbit(
@@ -110,6 +124,14 @@ def test_a_layer_built_in_forward_has_the_same_weights_on_both_sides(swept):
 
 def test_a_reference_that_is_random_otherwise_is_not_held_to_one_mask(swept):
     assert record_of(swept, "dropout.json")["impls"]["other_mask"]["verdict"] == "rounded"
+
+
+def test_integers_that_the_reference_refuses_come_from_the_task_unless_the_case_gives_their_range(swept):
+    results = [record["impls"]["torch"] for record in swept.records if record["source"] == "groups.json"]
+    assert [own.get("verdict") for own in results[:2]] == ["sound", "sound"]
+    assert ("get_input_groups()" in str(results[0]), "must not decrease" in results[2]["reason"]) == (True, True)
+    drawn = load_file(swept.folder / "cases/groups-1-normal/inputs.safetensors")
+    assert (drawn["offsets"].tolist(), drawn["a"].std() > 0.5) == (list(range(4, 33, 4)), True)
 
 
 def test_a_repeated_refusal_is_summed_up(tmp_path, command):

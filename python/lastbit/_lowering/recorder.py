@@ -263,9 +263,17 @@ class Recorder(Interceptor):
         """Spells out a product for each expert. None for a form that is not known."""
         given = dict(zip(("a", "b", "offs", "bias", "out_dtype"), args, strict=False)) | kwargs
         a, b, offsets = given["a"], given["b"], given.get("offs")
-        if offsets is None or a.ndim != 2 or given.get("bias") is not None or not self.specialise([offsets]):
+        if given.get("bias") is not None:
+            return None
+        if offsets is None and a.ndim == b.ndim == 3:
+            with self:
+                return a.bmm(b).to(given.get("out_dtype") or a.dtype)
+        if offsets is None or a.ndim != 2 or not self.specialise([offsets]):
             return None
         ends = offsets.tolist()
+        # PyTorch does not check this, and returns whatever its memory held.
+        if ends != sorted(ends):
+            raise RuntimeError(f"the offsets of a grouped product must not decrease, but are {ends}")
         parts = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
         with self:
             if b.ndim == 2:

@@ -20,7 +20,7 @@ from lastbit._call.problem import Options, Problem, Reference, native, of_builti
 from lastbit._call.runner import Runner
 from lastbit._call.signature import Signature
 from lastbit._native import Refusal, Tensor
-from lastbit._worker import builtins, files, tasks, workloads
+from lastbit._worker import builtins, files, groups, tasks, workloads
 
 Function = Callable[..., Any]
 
@@ -73,6 +73,8 @@ class PreparedCase:
         self.usual: dict[str, Any] = {}
         self.reference: Reference | None = None
         self.layer_seed: Any = None
+        # The drawn integers that the task may replace, if the reference refuses them.
+        self.open_integers: list[str] = []
         self.sample: Any = None
         body = self.job["case"]["body"]
         self.workload: dict[str, Any] | None = body.get("Workload") if isinstance(body, dict) else None
@@ -95,6 +97,8 @@ class PreparedCase:
             self.arguments = self.line.arguments
         else:
             self.open_reference(self.job["reference"])
+            if "Call" in body and not self.job["saved_inputs"]:
+                self.open_integers = groups.open_integers(described, self.arguments)
 
     def open_reference(self, path: str) -> None:
         task = files.load(path)
@@ -119,6 +123,9 @@ class PreparedCase:
         # A tensor file need not keep the order that its tensors were given in.
         if "Saved" in self.job["case"]["body"] and order and (len(order) > 1 or self.arguments.args):
             raise Refusal(f"the inputs are named {', '.join(order)}, but Model takes {', '.join(self.usual)}")
+        is_variadic = any(p.kind == p.VAR_POSITIONAL for p in parameters_of(model).values())
+        if order and 0 < len(self.usual) < len(order) and not is_variadic:
+            raise Refusal(f"the case gives {', '.join(order)}, but Model takes only {', '.join(self.usual)}")
         self.layer_seed = importlib.import_module("lastbit._worker.layers").LayerSeed(self.seed)
         self.reference = Reference(model, order=order, intercepting=self.layer_seed.around_reference)
 
@@ -164,6 +171,22 @@ class PreparedCase:
         model = copy.deepcopy(reference.function).to(device)  # type: ignore[attr-defined]
         return of_reference(replace(reference, function=model, devices=[device]), self.arguments, options)
 
+    def posed_with_valid_integers(self, reference: Reference, options: Options) -> Problem:
+        # A hunt's copies of the case keep the values that the hunt gives them.
+        names, self.open_integers = self.open_integers, []
+        try:
+            return self.posed(reference, options)
+        except Exception:
+            order = list(reference.order or self.usual)
+            made = names and groups.from_task(self.job["reference"], self.arguments, names, order, self.seed)
+            if not made:
+                raise
+        self.arguments = Arguments((), {**self.arguments.kwargs, **made})
+        self.skipped += (
+            f"the drawn {' and '.join(made)}: the reference refuses them, so get_input_groups() made others",
+        )
+        return self.posed(reference, replace(options, skipped=self.skipped))
+
     @functools.cached_property
     def outcome(self) -> Problem | Refusal:
         options = Options(
@@ -178,7 +201,7 @@ class PreparedCase:
             return of_builtin(self.settings["op"], self.arguments, options)
         try:
             if self.reference is not None:
-                return self.posed(self.reference, options)
+                return self.posed_with_valid_integers(self.reference, options)
             specs = (named["spec"] for named in self.job["implementations"])
             device = next((spec["device"] for spec in specs if spec["kind"] == "paddle"), "cpu")
             problem: Problem = self.line.problem(
