@@ -7,12 +7,12 @@ from lastbit._api.explain import Explanation, Plan, explain
 from lastbit._api.invariance import invariance
 from lastbit._api.locate import locate, watch
 from lastbit._api.quantize import dequantize, quantize
-from lastbit._api.results import Finding, Metrics, Result
 from lastbit._hunt import hunt
 from lastbit._hunt.results import Fault, HuntResult
 from lastbit._invariance.results import InvarianceResult, VaryingPart
 from lastbit._models.results import ModelResult, ModuleResult
 from lastbit._record import record
+from lastbit._results.public import Finding, Metrics, Result
 from lastbit._triton import KernelFault
 
 __version__ = _native.VERSION

@@ -6,18 +6,17 @@ import contextlib
 import importlib
 import json
 import os
-import sys
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from lastbit import _native
-from lastbit._api.check import SESSION
 from lastbit._api.emulate import emulate
-from lastbit._api.results import passes
+from lastbit._results.outcome import Outcome, Status
+from lastbit._results.records import SESSION, record_of
 from lastbit._triton import DEFAULT_GPU
 
 PROPERTY = "lastbit_results"
@@ -81,28 +80,20 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(importlib.import_module("lastbit._audit.plugin").Audit(config, collector))
 
 
-def record_of(outcomes: dict[str, Any], tensors: list[Any], strict: bool) -> dict[str, Any]:
+def record_of_call(outcome: Outcome, tensors: Sequence[Any], strict: bool) -> dict[str, Any]:
     described = [(str(getattr(x, "dtype", "")).rpartition(".")[2], list(getattr(x, "shape", ()))) for x in tensors]
     dtype, shape = next(iter(described), ("", []))
-    frameworks: list[str] = [name for name in ("lastbit", "torch", "paddle") if name in sys.modules]
-    versions = {name: str(sys.modules[name].__version__) for name in frameworks}
-    return {
-        "schema": 1,
-        "draw": "given",
-        "seed": 0,
-        "weak": outcomes.get("weak", False),
-        "pairs": {},
-        "run": {"versions": versions, "threads": os.cpu_count() or 1, "strict": strict},
-        "shape": shape,
-        "dtype": dtype,
-        "call": ", ".join(f"{dtype} {shape}" for dtype, shape in described),
-        "impls": {"candidate": outcomes},
-    }
+    call = ", ".join(f"{dtype} {shape}" for dtype, shape in described)
+    return record_of(outcome, strict, shape=shape, dtype=dtype, call=call)
 
 
-def without_verdict(test: str, status: str, reason: str) -> dict[str, Any]:
-    place = {"id": test, "source": test.partition("::")[0], "case_idx": 1}
-    return {**record_of({"status": status, "reason": reason}, [], False), **place}
+def without_verdict(test: str, status: Status, reason: str) -> dict[str, Any]:
+    record = record_of_call(Outcome.without_verdict(status, reason), [], False)
+    return {**record, "id": test, "source": test.partition("::")[0]}
+
+
+def outcome_in(record: dict[str, Any]) -> Outcome:
+    return Outcome(record["impls"]["candidate"])
 
 
 class Collector:
@@ -122,8 +113,8 @@ class Collector:
         self.has_started, self.finished = False, 0
         self.page: Path | None = None
 
-    def note(self, outcomes: dict[str, Any], tensors: list[Any], strict: bool) -> None:
-        self.pending.append(record_of(outcomes, tensors, strict))
+    def note(self, outcome: Outcome, tensors: Sequence[Any], strict: bool) -> None:
+        self.pending.append(record_of_call(outcome, tensors, strict))
 
     # The newer `wrapper=True` would break every pytest run under pluggy 1.0.
     @pytest.hookimpl(hookwrapper=True)
@@ -167,9 +158,9 @@ class Collector:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         own = getattr(report, PROPERTY, [])
         self.records += own
-        if report.failed and all(passes(record["impls"]["candidate"], record["run"]["strict"]) for record in own):
+        if report.failed and all(outcome_in(record).passes_when(record["run"]["strict"]) for record in own):
             # pytest-xdist reports the death of a worker outside the three phases.
-            status = "error" if report.when in ("setup", "call", "teardown") else "crashed"
+            status: Status = "error" if report.when in ("setup", "call", "teardown") else "crashed"
             cause = getattr(getattr(report.longrepr, "reprcrash", None), "message", report.longreprtext)
             self.failures.append(without_verdict(report.nodeid, status, cause[:2000]))
 
@@ -184,7 +175,7 @@ class Collector:
             terminalreporter.line(f"lastbit: no test ran, so {self.folder} is as it was")
         if not self.records:
             return
-        verdicts = [(record["impls"]["candidate"].get("verdict", "error"), record) for record in self.records]
+        verdicts = [(outcome_in(record).verdict, record) for record in self.records]
         counts = Counter(verdict for verdict, _ in verdicts) + Counter(
             weak=sum(record["weak"] for record in self.records)
         )
@@ -192,7 +183,7 @@ class Collector:
         terminalreporter.line(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
         notable = sorted(
             (pair for pair in verdicts if pair[0] != "sound" or pair[1]["weak"]),
-            key=lambda pair: pair[0] in ("sound", "rounded"),
+            key=lambda pair: outcome_in(pair[1]).passes,
         )
         for verdict, record in notable[:MAX_LISTED]:
             terminalreporter.line(f"{verdict:10}{record['id']}{' (weak)' if record['weak'] else ''}")

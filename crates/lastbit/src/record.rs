@@ -4,11 +4,15 @@
 use indexmap::IndexMap;
 use lastbit_core::compare::rule::Outcome;
 use lastbit_core::numbers::Short;
-use lastbit_core::verdict::{self, Basis, Judgement, OutputJudgement};
+use lastbit_core::verdict::{self, Basis, Judgement, Kind, OutputJudgement};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub const SCHEMA: u32 = 1;
+
+/// The kinds of finding that `call` adds to those of the core.
+pub const CHANGES_INPUT: &str = "changes_input";
+pub const STRIDES: &str = "strides";
 
 /// A number, or "NaN", "inf" or "-inf", which JSON has no numbers for.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -187,6 +191,12 @@ pub struct Outcomes {
     /// The row of the decision table that gave the verdict.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub row: Option<String>,
+    /// Why it is undecided, where the row says too little: a key in the table of next steps.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cause: Option<String>,
+    /// What else a reader should know, in sentences.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
     /// The share of elements that rounding alone can move as far as they are large, if there are any.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unjudged: Option<f64>,
@@ -274,6 +284,9 @@ pub struct Output {
     /// What a run in a wider dtype showed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub wider: Option<String>,
+    /// Why there was no such run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wider_refused: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub picture: Option<Picture>,
 }
@@ -482,7 +495,8 @@ impl From<&OutputJudgement> for Output {
             elements: output.elements,
             rms_error: Real(output.rms_error),
             excess,
-            wider: output.wider.clone(),
+            wider: output.wider.clone().and_then(Result::ok),
+            wider_refused: output.wider.clone().and_then(Result::err),
             picture: output.picture.as_ref().map(Picture::from),
         }
     }
@@ -517,10 +531,16 @@ impl Outcomes {
             not_judged: judgement.not_judged.clone(),
             resolution: judgement.resolution(),
             row: judgement.worst().map(|output| output.row.name().into()),
+            cause: judgement.worst().and_then(|output| output.cause).map(|cause| cause.name().into()),
             unjudged: Some(judgement.unjudged()).filter(|share| *share > 0.0),
             outputs: judgement.outputs.iter().map(Output::from).collect(),
             ..Self::default()
         }
+    }
+
+    /// For a judgement that ended before the reference gave any truth.
+    pub fn unmeasured(judgement: &Judgement) -> Self {
+        Self { basis: None, obstacle: None, ..Self::new(judgement, &Basis::Sampled(String::new())) }
     }
 
     pub fn without_verdict(status: Status, reason: impl Into<String>) -> Self {
@@ -543,20 +563,21 @@ impl Outcomes {
     }
 
     /// Unlike an error or an undecided result, these verdicts blame the implementation.
-    pub(crate) fn is_at_fault(&self) -> bool {
+    pub fn is_at_fault(&self) -> bool {
         self.status == Status::Done && matches!(self.verdict, Some(Verdict::Lossy | Verdict::Wrong))
     }
 
-    /// By its verdict.
+    /// The pass rule. `strict` also fails `rounded`, and a kernel that changes an input.
     pub fn passes(&self, strict: bool) -> bool {
-        let changes_input = self.findings.iter().any(|finding| finding.kind == "changes_input");
+        let changes_input = self.findings.iter().any(|finding| finding.kind == CHANGES_INPUT);
         (self.label() == "sound" && !(strict && changes_input)) || (self.label() == "rounded" && !strict)
     }
 
     /// The first output with the worst verdict, or the one of those whose bug has a name.
     pub fn worst(&self) -> Option<&Output> {
-        let is_named =
-            |name: &str| self.findings.iter().any(|finding| finding.kind == "edit" && finding.output == name);
+        let is_named = |name: &str| {
+            self.findings.iter().any(|finding| finding.kind == Kind::Edit.name() && finding.output == name)
+        };
         self.outputs.iter().rev().max_by_key(|output| (output.verdict, is_named(&output.name)))
     }
 }

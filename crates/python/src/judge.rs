@@ -3,14 +3,13 @@
 use std::sync::Arc;
 
 use lastbit::call::{self, Dtypes, FirstRun, Kernel, Role, Signature, Slot};
-use lastbit::record::Outcomes;
 use lastbit::rules::Rule;
 use lastbit_core::compare::rule::Sides;
 use lastbit_core::explain::{Borrowing, explain};
 use lastbit_core::formula::builtin::{self, Builtin};
-use lastbit_core::machine::supervisor::{Stop, within_limits};
+use lastbit_core::machine::supervisor::within_limits;
 use lastbit_core::verdict::{self, Basis, Implementation, Precision, kept};
-use lastbit_core::{DType, Error, Result};
+use lastbit_core::{DType, Result};
 use pyo3::prelude::*;
 
 use crate::OrRaise;
@@ -181,7 +180,7 @@ impl Problem {
         })
     }
 
-    /// The record of the result, and its message.
+    /// The result, as the JSON of its record.
     #[pyo3(signature = (first, runner, check_dtype, supervision = None))]
     fn judge(
         &mut self,
@@ -190,12 +189,13 @@ impl Problem {
         runner: Option<Py<PyAny>>,
         check_dtype: bool,
         supervision: Option<Supervision>,
-    ) -> PyResult<(String, String)> {
+    ) -> PyResult<String> {
         let signature = self.signature.clone();
         let dtypes = if check_dtype { Dtypes::Same { option: "check_dtype=False" } } else { Dtypes::Any };
-        with_message(self.solve(py, (runner, supervision.unwrap_or_default()), move |problem, runner, caller| {
+        let outcomes = self.solve(py, (runner, supervision.unwrap_or_default()), move |problem, runner, caller| {
             call::judge(problem, &signature, &first.open(caller), runner.map(|runner| runner as _), dtypes).outcomes
-        })?)
+        })?;
+        serde_json::to_string(&outcomes).or_raise()
     }
 
     fn named_plan(&self, name: &str) -> PyResult<Plan> {
@@ -234,31 +234,6 @@ impl Problem {
         let summary = found.summary();
         Ok((Plan(found.plan), found.matched, found.ambiguities, summary))
     }
-}
-
-fn with_message(outcomes: Outcomes) -> PyResult<(String, String)> {
-    Ok((serde_json::to_string(&outcomes).or_raise()?, lastbit::report::message::message(&outcomes)))
-}
-
-/// What [`Problem::judge`] gives, for a call that reached its time limit before it was posed.
-#[pyfunction]
-pub fn out_of_time(seconds: f64) -> PyResult<(String, String)> {
-    let limit = Stop::TimeLimit(std::time::Duration::from_secs_f64(seconds));
-    let judgement = verdict::Judgement::stopped(&Error::Limit(format!("{limit} while the reference was traced")));
-    with_message(Outcomes { obstacle: None, basis: None, ..Outcomes::new(&judgement, &Basis::Sampled(String::new())) })
-}
-
-/// Whether the record that [`Problem::judge`] gave is a pass.
-#[pyfunction]
-pub fn passes(record: &str, strict: bool) -> PyResult<bool> {
-    Ok(serde_json::from_str::<Outcomes>(record).or_raise()?.passes(strict))
-}
-
-/// The row of the table, and its verdict, for a case of which only one fact is known.
-#[pyfunction]
-pub fn decide(fact: String) -> PyResult<(&'static str, &'static str)> {
-    let row = verdict::decide_by(serde_json::from_value(fact.into()).or_raise()?);
-    Ok((row.name(), row.verdict().name()))
 }
 
 #[pyfunction]

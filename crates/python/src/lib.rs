@@ -6,6 +6,7 @@ mod explain;
 mod inspector;
 mod judge;
 mod ops;
+mod record;
 mod sizes;
 mod suite;
 mod tensor;
@@ -36,9 +37,11 @@ mod _native {
     #[pymodule_export]
     use crate::explain::Plan;
     #[pymodule_export]
-    use crate::judge::{Problem, builtin_formula, builtin_parameters, compare, decide, out_of_time, passes};
+    use crate::judge::{Problem, builtin_formula, builtin_parameters, compare};
     #[pymodule_export]
     use crate::ops::module;
+    #[pymodule_export]
+    use crate::record::{Entry, decide, out_of_time};
     #[pymodule_export]
     use crate::sizes::Dimensions;
     #[pymodule_export]

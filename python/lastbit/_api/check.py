@@ -2,52 +2,26 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from lastbit import _native
-from lastbit._api.results import Metrics, Result, metrics_of, passes, result_of
 from lastbit._call import limits
 from lastbit._call.arguments import Arguments
-from lastbit._call.faults import noticing_faults, raising_faults
+from lastbit._call.faults import raising_faults
 from lastbit._call.gradients import Grad
-from lastbit._call.problem import Problem, native, prepare
-from lastbit._call.runner import FirstRun, Runner
+from lastbit._call.judging import judged
+from lastbit._call.problem import native, prepare
 from lastbit._call.selection import Outputs
+from lastbit._results.outcome import Outcome
+from lastbit._results.public import Metrics, Result, metrics_of, result_of
+from lastbit._results.records import SESSION
 
 TPU_PRODUCTS = (
     'by default a TPU rounds the factors of a float32 product to bfloat16: precision="bfloat16" accepts that, '
     'and jax.default_matmul_precision("highest") prevents it'
 )
-
-
-@dataclass
-class Session:
-    """What the pytest plugin sets and collects."""
-
-    strict: bool = False
-    # Each gets a result's record, the call's tensors, and whether the check was strict.
-    listeners: list[Callable[[dict[str, Any], list[Any], bool], None]] = field(default_factory=list)
-
-
-SESSION = Session()
-
-
-def judged(problem: Problem, first: FirstRun, runner: Runner | None, check_dtype: bool) -> tuple[dict[str, Any], str]:
-    """The record and the message. A kernel may break a router's near ties in another way than the reference."""
-
-    def under(problem: Problem) -> tuple[dict[str, Any], str]:
-        with noticing_faults("in a rerun"):
-            text, message = problem.native.judge(first, runner, check_dtype, limits.for_core())
-        return json.loads(text), message
-
-    own = under(problem)
-    for record, message in map(under, problem.alternatives() if own[0]["verdict"] in ("wrong", "lossy") else ()):
-        if passes(record):
-            return record, f"{message}\n  it breaks near ties in the reference's choices another way, which is as right"
-    return own
 
 
 def check(
@@ -109,33 +83,29 @@ def check(
     __tracebackhide__ = True
     strict, arguments = strict or SESSION.strict, Arguments.of(inputs, kwargs)
 
-    def announce(record: dict[str, Any]) -> None:
-        for listener in SESSION.listeners:
-            listener(record, [tensor for _, tensor in arguments.tensors()], strict)
+    def announced(outcome: Outcome) -> Outcome:
+        SESSION.announce(outcome, [tensor for _, tensor in arguments.tensors()], strict)
+        return outcome
 
     try:
         options: dict[str, Any] = {"hold": hold, "check_dtype": check_dtype, "outputs": outputs, "upstream": upstream}
         with raising_faults(), limits.limited(time_limit, memory_limit):
             problem, runner = prepare(candidate, reference, arguments, grad, precision, state=True, **options)
             problem, runner, first = problem.first_run(runner if reruns else replace(runner, once=True))
-            record, message = judged(problem, first, runner if reruns else None, check_dtype)
+            outcome = judged(problem, first, runner if reruns else None, check_dtype)
     except limits.OutOfTime:
-        text, message = _native.out_of_time(time_limit or 0)
-        announce(record := json.loads(text))
-        return result_of(record, message, strict)
+        return result_of(announced(Outcome.from_json(_native.out_of_time(time_limit or 0))), strict)
     except Exception as error:
-        announce({"status": "error", "reason": f"{type(error).__name__}: {error}"})
+        announced(Outcome.of_error(error))
         raise
-    if (
-        runner.framework != "torch"
-        and callable(reference)
-        and (record["verdict"], record["basis"]) == ("wrong", "formula")
-    ):
-        message += f"\n  the reference was taken for PyTorch code, where {runner.framework} may have other defaults"
-    if runner.main_device.startswith("tpu") and precision is None and record["verdict"] == "lossy":
-        message += f"\n  {TPU_PRODUCTS}"
-    announce({**record, "device": runner.main_device})
-    return result_of(record, message, strict)
+    is_traced = callable(reference) and outcome.record.get("basis") == "formula"
+    if runner.framework != "torch" and is_traced and outcome.verdict == "wrong":
+        outcome = outcome.with_note(
+            f"the reference was taken for PyTorch code, where {runner.framework} may have other defaults"
+        )
+    if runner.main_device.startswith("tpu") and precision is None and outcome.verdict == "lossy":
+        outcome = outcome.with_note(TPU_PRODUCTS)
+    return result_of(announced(outcome.with_fields(device=runner.main_device)), strict)
 
 
 def assert_accurate(

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from lastbit import _adapters, _native
-from lastbit._api.results import notebook_text
 from lastbit._call.arguments import Arguments, is_tensor, leaves
 from lastbit._call.effects import same_bits
 from lastbit._call.faults import raising_faults
@@ -20,6 +19,7 @@ from lastbit._call.gradients import Grad
 from lastbit._call.placement import Placement
 from lastbit._call.problem import native, prepare
 from lastbit._call.signature import Role, Signature
+from lastbit._results.public import notebook_text
 
 
 def library_function(owner: str, name: str, arguments: _native.Tensor) -> _native.Tensor:

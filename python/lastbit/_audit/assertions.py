@@ -140,7 +140,7 @@ class Watcher:
                 return
             if all(isinstance(x, torch.Tensor) for x in (first, second)):
                 obstacle = obstacle or "sparse, quantised and wrapped tensors are not followed"
-            obstacle = obstacle or "one side was not computed by PyTorch, so it has no ancestry"
+            obstacle = obstacle or "one side was not computed by PyTorch, so its steps are not known"
         self.add(Assertion(self.site(None), None, closeness, held, obstacle=obstacle or recorder.obstacle))
 
     def keep(self, refs: Sequence[Ref]) -> None:

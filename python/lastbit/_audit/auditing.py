@@ -23,10 +23,11 @@ from lastbit._audit.judging import MAX_ELEMENTS, Case, Verdict
 from lastbit._audit.replay import tensor_of
 from lastbit._audit.sides import Sides, is_copy, sides_of
 from lastbit._audit.statements import statement_at
-from lastbit._audit.tape import Call, Site, Undecided
+from lastbit._audit.tape import Call, Site, TooLarge, Undecided
 from lastbit._audit.tolerances import ToleranceQuality
 from lastbit._call import limits
 from lastbit._call.faults import raising_faults
+from lastbit._results.outcome import Outcome
 
 # A larger case that passes is not called again.
 MAX_PROBED = 1 << 20
@@ -69,21 +70,22 @@ class Line:
 
     def written(self, root: str) -> dict[str, Any]:
         assert self.verdict is not None
-        record, figures = self.verdict.record, dataclasses.asdict(self.worth)
+        outcome, figures = self.verdict.outcome, dataclasses.asdict(self.worth)
         flags = {"vacuous": self.is_vacuous, "flaky": (self.worth.failure_chance or 0) >= tolerances.FLAKY}
         return {
             "test": self.test,
             "file": os.path.relpath(self.site.file, root),
             "line": self.site.line,
             "code": statement_at(*self.site)[1],
-            "verdict": record["verdict"],
+            "verdict": outcome.verdict,
             "flags": [flag for flag, is_set in flags.items() if is_set],
-            "reason": record["reason"],
+            "reason": outcome.reason,
             "kernel": self.kernel,
-            "details": [*self.verdict.details, *self.notes],
+            "details": [*outcome.evidence(), *self.notes],
+            "next_step": outcome.next_step(),
             "held": self.held,
             "one_run": self.verdict.one_run,
-            "resolution": record.get("resolution"),
+            "resolution": outcome.record.get("resolution"),
             "suggested": tolerances.text_of(self.worth.limits),
             **{name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in figures.items()},
         }
@@ -127,7 +129,7 @@ class Auditor:
                 self.complete(line, assertion, watcher)
         obstacle = watcher.recorder.obstacle
         if obstacle is not None and all(own.obstacle != obstacle for own in watcher.assertions):
-            lines.append(Line(test, watcher.start, verdict=Verdict.undecided(obstacle)))
+            lines.append(Line(test, watcher.start, verdict=Verdict.undecided("unfollowed_test", obstacle)))
         return [line.written(self.root) for line in lines if line.counts]
 
     def complete(self, line: Line, assertion: Assertion, watcher: Watcher) -> None:
@@ -136,12 +138,18 @@ class Auditor:
             with raising_faults(), limits.limited(self.time_limit, None), contextlib.ExitStack() as undo:
                 self.examine(line, assertion, watcher, undo)
         except Undecided as reason:
-            line.verdict = Verdict.undecided(str(reason))
+            line.verdict = Verdict.undecided(reason.cause, str(reason))
         except limits.OutOfTime:
-            line.verdict = Verdict.undecided(f"the test is too large: its reference took over {self.time_limit:g} s")
+            line.verdict = Verdict.undecided(
+                "large_test", f"the test is too large: its reference took over {self.time_limit:g} s"
+            )
         except Exception as error:
             fault, own = f"lastbit could not follow it: {type(error).__name__}: {error}"[:500], line.verdict
-            line.verdict = dataclasses.replace(own, details=[*own.details, fault]) if own else Verdict.undecided(fault)
+            line.verdict = (
+                Verdict(own.outcome.with_note(fault), own.one_run)
+                if own
+                else Verdict.undecided("unfollowed_test", fault)
+            )
 
     def examine(self, line: Line, assertion: Assertion, watcher: Watcher, undo: contextlib.ExitStack) -> None:
         if assertion.pair is None:
@@ -149,20 +157,22 @@ class Auditor:
         if not line.counts:
             return
         if is_copy(assertion.pair):
-            line.verdict = Verdict.by("no_arithmetic", "the two tensors are copies of one")
+            line.verdict = Verdict(Outcome.of_fact("no_arithmetic", "the two tensors are copies of one"))
             if assertion.is_aliased:
-                line.verdict = Verdict.undecided("it compares a result with itself: the two tensors share their memory")
+                line.verdict = Verdict.undecided(
+                    "aliased", "it compares a result with itself: the two tensors share their memory"
+                )
                 line.is_vacuous = True
             return
         sides = sides_of(assertion.pair, assertion.around, os.path.basename(watcher.path))
         got, expected = assertion.pair if isinstance(sides, str) else (sides.got, sides.expected)
         line.is_dropped = isinstance(sides, str) and not assertion.is_certain
         if isinstance(sides, str):
-            line.verdict = Verdict.undecided(sides)
+            line.verdict = Verdict.undecided("no_reference", sides)
         if line.is_dropped or got.count != expected.count:
             return
         if (elements := got.count) > MAX_ELEMENTS // 2:
-            raise Undecided(f"the test is too large: it compares {elements:,} elements")
+            raise TooLarge(f"the test is too large: it compares {elements:,} elements")
         if isinstance(criterion := criterion_of(assertion, got, expected), Helper):
             line.held, line.is_dropped = criterion.held, not criterion.tests_closeness()
         if not line.counts:
@@ -172,8 +182,8 @@ class Auditor:
             case = undo.enter_context(contextlib.closing(Case(sides, watcher.recorder.tape)))
             line.verdict = case.fair(self.verdict(case, line))
             line.kernel = kernel_of(sides, assertion)
-            other_runs = functools.partial(seeds.other_runs, case) if line.verdict.passes else None
-            truth = case.truth() if line.verdict.passes or line.verdict.accuses else None
+            other_runs = functools.partial(seeds.other_runs, case) if line.verdict.outcome.passes else None
+            truth = case.truth() if line.verdict.outcome.passes or line.verdict.outcome.is_at_fault else None
         if line.verdict is not None and got.view.dtype.is_floating_point and expected.view.dtype.is_floating_point:
             tensors = tensor_of(expected), tensor_of(got).reshape(expected.view.shape)
             line.worth = tolerances.worth_of(criterion, *tensors, truth, other_runs)
@@ -184,9 +194,9 @@ class Auditor:
         calls = (*case.sides.calls, *case.sides.references_calls)
         kind = line.site, frozenset(dtypes), frozenset(ops), frozenset(map(settings_of, calls))
         why = self.passed.get(kind) or ("it is large" if case.elements > MAX_PROBED else None)
-        if why is not None and case.obstacle is None and (once := case.once(why)).passes:
+        if why is not None and case.obstacle is None and (once := case.once(why)).outcome.passes:
             return once
         verdict = case.whole()
-        if verdict.passes and verdict.one_run is None:
+        if verdict.outcome.passes and verdict.one_run is None:
             self.passed[kind] = f"a case like it passed the other runs {line.test[len(self.function) :]}".rstrip()
         return verdict

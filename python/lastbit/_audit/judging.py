@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,14 +13,15 @@ import torch
 
 from lastbit import _native
 from lastbit._adapters.torch_adapter import from_native, to_native
-from lastbit._api.check import judged
 from lastbit._audit import inputs, intent
 from lastbit._audit.replay import contents, laid_out, tensor_of
 from lastbit._audit.sides import Sides, agrees
-from lastbit._audit.tape import Ref, Tape, Undecided, Value
+from lastbit._audit.tape import Ref, Tape, TooLarge, Value
 from lastbit._call.arguments import Arguments
+from lastbit._call.judging import judged
 from lastbit._call.problem import Options, Problem, Reference, on_cpu_first
 from lastbit._call.runner import FirstRun, Runner
+from lastbit._results.outcome import Cause, Outcome
 
 # A case with more elements in its inputs and result is not judged.
 MAX_ELEMENTS = 1 << 26
@@ -29,26 +29,13 @@ MAX_ELEMENTS = 1 << 26
 
 @dataclass(frozen=True)
 class Verdict:
-    record: dict[str, Any]
-    details: Sequence[str] = ()
+    outcome: Outcome
     # Why the kernel was not called again.
     one_run: str | None = None
 
     @classmethod
-    def by(cls, fact: str, reason: str) -> Verdict:
-        return cls({"verdict": _native.decide(fact)[1], "reason": reason})
-
-    @classmethod
-    def undecided(cls, reason: str) -> Verdict:
-        return cls.by("no_truth", reason)
-
-    @property
-    def passes(self) -> bool:
-        return self.record["verdict"] in ("sound", "rounded")
-
-    @property
-    def accuses(self) -> bool:
-        return self.record["verdict"] in ("lossy", "wrong")
+    def undecided(cls, cause: Cause, reason: str) -> Verdict:
+        return cls(Outcome.undecided(cause, reason))
 
 
 class Case:
@@ -58,7 +45,7 @@ class Case:
         self.sides, self.tape, self.leaves = sides, tape, sides.reference.leaves
         self.elements = sides.got.count + sum(Ref(leaf, leaf.cover).count for leaf in self.leaves)
         if self.elements > MAX_ELEMENTS:
-            raise Undecided(f"the test is too large: its inputs and result have {self.elements:,} elements")
+            raise TooLarge(f"the test is too large: its inputs and result have {self.elements:,} elements")
         self.got = tensor_of(sides.got).reshape(sides.expected.view.shape)
         self.inputs = dict(zip(inputs.names_of(sides), map(contents, self.leaves), strict=True))
         self.devices = [str(leaf.device) for leaf in self.leaves]
@@ -107,8 +94,8 @@ class Case:
         first = self.runner(problem).with_device(FirstRun([to_native(self.got).parts()], [], [], [], None))
         # A Triton kernel on CPU tensors stands for one on a GPU.
         first = first._replace(lacks_tf32=first.lacks_tf32 and not self.tape.launches)
-        record, message = judged(problem, first, None, check_dtype=False)
-        return Verdict(record, [line for line in details_of(message) if "not called again" not in line], why)
+        # `why` already says that other inputs were not judged.
+        return Verdict(judged(problem, first, None, check_dtype=False).with_fields(not_judged=[]), why)
 
     def whole(self) -> Verdict:
         """With every step of the method, if the kernel can be called again."""
@@ -126,12 +113,12 @@ class Case:
             return self.once("called again, it gives another result")
         # The search for a Triton kernel's faulty line takes seconds for each assertion.
         first = first._replace(layout=None, inspector=first.inspector and replace(first.inspector, names_lines=False))
-        record, message = judged(problem, first, runner, check_dtype=False)
+        outcome = judged(problem, first, runner, check_dtype=False)
         held = [name for name, leaf in zip(self.inputs, self.leaves, strict=True) if leaf not in self.varied]
         held = [name for name in held if self.inputs[name].is_floating_point()]
-        verdict = Verdict(record, details_of(message))
-        said = [f"not judged: other values of {', '.join(held[:6])}"] if held and verdict.passes else []
-        return replace(verdict, details=[*verdict.details, *said])
+        if held and outcome.passes:
+            outcome = outcome.with_note(f"not judged: other values of {', '.join(held[:6])}")
+        return Verdict(outcome)
 
     def can_repeat(self) -> bool:
         with contextlib.suppress(Exception):
@@ -140,16 +127,18 @@ class Case:
 
     def fair(self, verdict: Verdict) -> Verdict:
         """The verdict, unless it accuses the kernel of what the test may mean it to do."""
-        if verdict.passes:
+        if (outcome := verdict.outcome).passes:
             return verdict
-        seems_quantised = any(finding["kind"] == "quantisation" for finding in verdict.record["findings"])
-        doubt = intent.doubt_of(self.sides, self.tape, seems_quantised, verdict.record["verdict"] == "lossy")
+        doubt = intent.doubt_of(self.sides, self.tape, "quantisation" in outcome.kinds(), outcome.verdict == "lossy")
         if (scheme := intent.scheme_of(self.sides, self.tape)) is not None:
-            if (quantised := self.once("it quantises", self.problem(scheme))).passes:
+            if (quantised := self.once("it quantises", self.problem(scheme))).outcome.passes:
                 return quantised
             doubt = "the kernel quantises where the reference does not, by a scheme that the test does not name"
-        details = [f"otherwise {verdict.record['verdict']}: {verdict.record['reason']}"]
-        return verdict if doubt is None or not verdict.accuses else replace(Verdict.undecided(doubt), details=details)
+        if doubt is None or not outcome.is_at_fault:
+            return verdict
+        return Verdict(
+            Outcome.undecided("unclear_intent", doubt).with_note(f"otherwise {outcome.verdict}: {outcome.reason}")
+        )
 
     def truth(self) -> _native.Tensor | None:
         # A reference without a formula need not run in float64.
@@ -162,7 +151,3 @@ def compiling_nothing() -> AbstractContextManager[Any]:
     """A kernel under `torch.compile` refuses what it was not compiled for. Later tests may count its graphs."""
     is_loaded = "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance")
     return torch.compiler.set_stance("fail_on_recompile") if is_loaded else contextlib.nullcontext()
-
-
-def details_of(message: str) -> list[str]:
-    return [line.strip() for line in message.splitlines()[1:]]

@@ -12,6 +12,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from lastbit._lowering.trace import NOWHERE, Origin, View, is_dense
+from lastbit._results.outcome import Cause
 
 # Past either limit a test is too large, and is recorded no further.
 MAX_STEPS = 100_000
@@ -22,6 +23,12 @@ INTERNALS: Any = torch._C
 
 class Undecided(Exception):
     """Why an assertion gets no verdict."""
+
+    cause: Cause = "unfollowed_test"
+
+
+class TooLarge(Undecided):
+    cause = "large_test"
 
 
 class Site(NamedTuple):
@@ -195,7 +202,7 @@ class Tape:
 
     def add(self, step: Step) -> None:
         if len(self.steps) >= MAX_STEPS:
-            raise Undecided(f"the test is too large: it makes over {MAX_STEPS:,} PyTorch calls")
+            raise TooLarge(f"the test is too large: it makes over {MAX_STEPS:,} PyTorch calls")
         self.steps.append(step)
 
     def view(self, tensor: torch.Tensor) -> View:
@@ -226,7 +233,7 @@ class Tape:
     def copy(self, value: Value, storage: torch.UntypedStorage) -> None:
         self.kept_bytes += storage.nbytes()
         if self.kept_bytes > MAX_BYTES:
-            raise Undecided(f"the test is too large: its inputs and results take over {MAX_BYTES >> 30} GiB")
+            raise TooLarge(f"the test is too large: its inputs and results take over {MAX_BYTES >> 30} GiB")
         value.content = bytes_in(storage).to("cpu", copy=True)
         self.kept.append(value)
 

@@ -9,8 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from lastbit._api.check import SESSION
-from lastbit._api.results import result_of
 from lastbit._call import limits
 from lastbit._call.arguments import Arguments
 from lastbit._call.faults import raising_faults
@@ -23,6 +21,9 @@ from lastbit._hunt.executor import DEFAULT_TIMEOUT
 from lastbit._hunt.results import Fault, Found, HuntResult, Plan, hunted, out_of_time
 from lastbit._hunt.source import identifier
 from lastbit._hunt.subject import Subject
+from lastbit._results.outcome import Outcome
+from lastbit._results.public import result_of
+from lastbit._results.records import SESSION, record_of
 from lastbit._worker import builtins
 
 MAX_ELEMENTS = 1 << 18
@@ -105,9 +106,8 @@ def hunt(
         options,
     )
 
-    def announce(record: dict[str, Any], arguments: Arguments) -> None:
-        for listener in SESSION.listeners:
-            listener(record, [tensor for _, tensor in arguments.tensors()], strict)
+    def announce(outcome: Outcome, arguments: Arguments) -> None:
+        SESSION.announce(outcome, [tensor for _, tensor in arguments.tensors()], strict)
 
     def search() -> tuple[Attempt, list[Found]]:
         kernel, arguments = carried_by_dlpack(candidate, given)
@@ -152,13 +152,13 @@ def hunt(
     except limits.OutOfTime:
         worst, found = out_of_time(time_limit), []
     except Exception as error:
-        announce({"status": "error", "reason": f"{type(error).__name__}: {error}"}, given)
+        announce(Outcome.of_error(error), given)
         raise
 
-    def fields_of(attempt: Attempt, message: str, fault: Found | None) -> dict[str, Any]:
-        verdict = attempt.verdict or ("wrong" if attempt.outcome == "crashed" else "undecided")
-        result = result_of({"basis": "", "findings": [], **attempt.record, "verdict": verdict}, message, strict)
+    def fields_of(outcome: Outcome, fault: Found | None) -> dict[str, Any]:
+        result = result_of(outcome, strict)
         known = {own.name: getattr(result, own.name) for own in fields(result)}
+        known["verdict"] = {"crashed": "wrong", "timeout": "undecided"}.get(result.verdict, result.verdict)
         if fault is None:
             return known
         call = fault.call.arguments
@@ -169,16 +169,19 @@ def hunt(
         return known | {"trigger": fault.entry["trigger"], "test": fault.entry["test"]}
 
     shown = found[0].call.arguments if found else given
-    announce(worst.record, shown)
+    outcome = Outcome(worst.record)
+    announce(outcome, shown)
     story, tensors = worst.record["hunt"], [native(x) for _, x in shown.tensors()[:1]]
-    message = "\n  ".join([worst.message, *story["summary"]])
+    known = fields_of(outcome, found[0] if found else None)
     if test := story.get("test"):
-        message += f"\n\n{test}" if len(test) <= MAX_PRINTED else "\n  `.test` has a test that makes this call"
-    faults = (fields_of(x.attempt, f"{x.attempt.message}\n  it fails when {x.entry['trigger']}", x) for x in found)
-    record = {"seed": seed, "shape": tensors[0].shape if tensors else (), "dtype": tensors[0].dtype if tensors else ""}
-    record |= {"weak": worst.record.get("weak", False), "impls": {"candidate": worst.record}, "run": {"strict": strict}}
+        known["_message"] += (
+            f"\n\n{test}" if len(test) <= MAX_PRINTED else "\n  `.test` has a test that makes this call"
+        )
+    faults = (fields_of(Outcome(x.attempt.record).with_note(f"it fails when {x.entry['trigger']}"), x) for x in found)
+    shape, dtype = (tensors[0].shape, tensors[0].dtype) if tensors else ((), "")
+    record = record_of(outcome, strict, id="hunt", source="hunt", seed=seed, shape=shape, dtype=dtype)
     return HuntResult(
-        **fields_of(worst, message, found[0] if found else None),
+        **known,
         faults=tuple(Fault(**own) for own in faults),
         tried=story.get("tried", {}),
         limits=tuple(story.get("limits", ())),

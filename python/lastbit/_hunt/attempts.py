@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import json
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from lastbit._api.check import judged
 from lastbit._call import limits
 from lastbit._call.arguments import name_of
+from lastbit._call.judging import judged
 from lastbit._call.problem import Problem
 from lastbit._call.runner import FirstRun, Runner
 from lastbit._hunt.drafts import Draft, values_of
 from lastbit._hunt.subject import Call, Function, Subject
-
-FAILING = ("lossy", "wrong")
+from lastbit._results.outcome import Outcome
 
 
 class Trial(NamedTuple):
@@ -42,9 +40,14 @@ class Attempt:
 
     status: Literal["passed", "failed", "undecided", "refused", "invalid", "shared"]
     call: Call | None = None
-    record: dict[str, Any] = field(default_factory=dict)
-    # The verdict's report, or what was raised.
-    message: str = ""
+    # None where nothing was judged.
+    result: Outcome | None = None
+    # What was raised.
+    error: str = ""
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return self.result.record if self.result else {}
 
     @property
     def verdict(self) -> str:
@@ -53,18 +56,15 @@ class Attempt:
     @property
     def outcome(self) -> str:
         """The verdict, or else "crashed" or "timeout"."""
-        return self.verdict or str(self.record.get("status", ""))
+        return self.result.verdict if self.result else ""
 
 
 def first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".strip().removesuffix(":").partition("\n")[0][:120]
 
 
-def with_verdict(call: Call, record: dict[str, Any], message: str) -> Attempt:
-    verdict = record["verdict"]
-    return Attempt(
-        "failed" if verdict in FAILING else "undecided" if verdict == "undecided" else "passed", call, record, message
-    )
+def with_verdict(call: Call, result: Outcome) -> Attempt:
+    return Attempt("failed" if result.is_at_fault else "passed" if result.passes else "undecided", call, result)
 
 
 def in_full(
@@ -75,12 +75,12 @@ def in_full(
     if first is None:
         problem, runner, first = problem.first_run(runner)
     first = first._replace(inspector=first.inspector and replace(first.inspector, names_lines=names_lines))
-    record, message = judged(problem, first, runner if subject.reruns else None, subject.check_dtype)
-    return with_verdict(call, {**record, "device": runner.main_device}, message)
+    result = judged(problem, first, runner if subject.reruns else None, subject.check_dtype)
+    return with_verdict(call, result.with_fields(device=runner.main_device))
 
 
 def has_meaning(subject: Subject, call: Call) -> bool:
-    """Whether the reference accepts the call, and its answer is more than a habit of PyTorch's."""
+    """Whether the reference accepts the call, and its answer is more than a convention of PyTorch's."""
     quirks = subject.new_survey("meaning", "FrameworkConventions") if call.draft.operands else None
     if quirks is not None and subject.answer(call, quirks) is not None:
         return not quirks.found
@@ -112,16 +112,14 @@ def writes_to_expanded(call: Call, runner: Runner, first: FirstRun) -> bool:
     return any(operand.layout.expanded and names[nth] in written for nth, operand in call.draft.operands.items())
 
 
-def reference_fails(
-    subject: Subject, reference: Function | str, problem: Problem, reruns: bool
-) -> tuple[dict[str, Any], str] | None:
+def reference_fails(subject: Subject, reference: Function | str, problem: Problem, reruns: bool) -> Outcome | None:
     """Its own kernel, in the call's dtypes."""
     if (own := subject.own(reference)) is not None:
         with contextlib.suppress(Exception):
             runner = replace(problem.runner(own.function, own.framework, own.devices), order=own.order, is_kernel=False)
             first = runner.first_run(problem.native.inputs)
-            text, message = problem.native.judge(first, runner if reruns else None, True, limits.for_core())
-            return (json.loads(text), message) if json.loads(text)["verdict"] in FAILING else None
+            result = Outcome.from_json(problem.native.judge(first, runner if reruns else None, True, limits.for_core()))
+            return result if result.is_at_fault else None
     return None
 
 
@@ -138,7 +136,7 @@ def attempt(subject: Subject, call: Call, trial: Trial) -> Attempt:
         try:
             build(call.init)
         except Exception as error:
-            return Attempt("invalid" if build is subject.reference else "refused", call, message=first_line(error))
+            return Attempt("invalid" if build is subject.reference else "refused", call, error=first_line(error))
     with subject.sides(call) as (candidate, reference):
         try:
             problem, runner = subject.pose(candidate, reference, call.arguments, grad)
@@ -148,16 +146,16 @@ def attempt(subject: Subject, call: Call, trial: Trial) -> Attempt:
                 # A trace that stopped early has not met what the reference would refuse later.
                 subject.run_reference(call)
         except Exception as error:
-            return Attempt("invalid", call, message=str(error))
+            return Attempt("invalid", call, error=str(error))
         try:
             problem, runner, first = problem.first_run(replace(runner, once=True))
             runner = replace(runner, once=False)
         except Exception as error:
             # A large call is only shaped as it is traced, so the reference may refuse it too.
-            return Attempt("invalid" if subject.answer(call) is None else "refused", call, message=first_line(error))
+            return Attempt("invalid" if subject.answer(call) is None else "refused", call, error=first_line(error))
         if writes_to_expanded(call, runner, first):
             return Attempt("invalid", call)
-        quick = with_verdict(call, *judged(problem, first, None, subject.check_dtype))
+        quick = with_verdict(call, judged(problem, first, None, subject.check_dtype))
         if quick.status == "passed" and not trial.thorough:
             return quick
         try:
@@ -169,8 +167,8 @@ def attempt(subject: Subject, call: Call, trial: Trial) -> Attempt:
 
             def excuse(own: Attempt, reruns: bool) -> Attempt | None:
                 shared = reference_fails(subject, reference, problem, reruns) if own.status == "failed" else None
-                is_excused = shared and (is_extreme or "lossy" in (own.verdict, shared[0]["verdict"]))
-                return Attempt("shared", call, *shared) if shared and is_excused else None
+                is_excused = shared and (is_extreme or "lossy" in (own.verdict, shared.verdict))
+                return Attempt("shared", call, shared) if shared and is_excused else None
 
             if excused := excuse(quick, reruns=False):
                 return excused

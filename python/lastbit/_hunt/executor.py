@@ -14,6 +14,7 @@ from lastbit._hunt.attempts import Attempt, Trial, attempt, has_meaning
 from lastbit._hunt.drafts import Draft
 from lastbit._hunt.isolation import Copy, Death, Stopwatch, witness
 from lastbit._hunt.subject import Call, Subject
+from lastbit._results.outcome import Outcome
 
 DEFAULT_TIMEOUT = 10.0
 # Beyond the timeout, a run may take this many times as long for each element as on the example.
@@ -130,9 +131,8 @@ class Executor(contextlib.ExitStack):
         # The system kills a process that takes too much memory, which may be the judge's.
         is_killed = death.cause.startswith(signal.strsignal(signal.SIGKILL) or "")
         if is_killed or (death.is_hang and work > MAX_WORK_OF_A_HANG):
-            return Attempt("refused", message=death.cause)
+            return Attempt("refused", error=death.cause)
         if not has_meaning(self.subject, call):
             return Attempt("invalid")
-        status, verb = ("timeout", "hangs") if death.is_hang else ("crashed", "crashes")
-        reason = f"it {verb} in the hunt, on {described}: {death.cause}"
-        return Attempt("failed", call, {"status": status, "reason": reason, "findings": []}, f"{status}: {reason}")
+        reason = f"it {'hangs' if death.is_hang else 'crashes'} in the hunt, on {described}: {death.cause}"
+        return Attempt("failed", call, Outcome.without_verdict("timeout" if death.is_hang else "crashed", reason))

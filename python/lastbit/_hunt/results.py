@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from lastbit import _native
-from lastbit._api.results import Result
 from lastbit._call import limits
 from lastbit._call.autotuning import UNTUNED
 from lastbit._call.faults import DeviceFault
@@ -22,6 +20,8 @@ from lastbit._hunt.executor import Executor
 from lastbit._hunt.faults import Failure, Inquiry
 from lastbit._hunt.search import Search
 from lastbit._hunt.subject import Call, Subject, quietly
+from lastbit._results.outcome import Outcome
+from lastbit._results.public import Result
 
 MAX_LISTED = 4
 
@@ -76,21 +76,9 @@ class HuntResult(Fault):
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes `results.jsonl`, the reports, and a test for each fault: `test_hunted.py` for the worst."""
-        frameworks = (name for name in ("lastbit", "torch", "paddle") if name in sys.modules)
-        versions = {name: str(sys.modules[name].__version__) for name in frameworks}
-        record = {
-            "schema": 1,
-            "id": "hunt",
-            "source": "hunt",
-            "case_idx": 1,
-            "draw": "given",
-            "pairs": {},
-            **self._record,
-        }
-        record["run"] = {**record["run"], "versions": versions, "threads": os.cpu_count() or 1}
         names = ["test_hunted.py", *(f"test_hunted_fault_{nth + 2}.py" for nth in range(len(self.faults)))]
         tests = [(name, fault.test.encode()) for name, fault in zip(names, self.faults, strict=False) if fault.test]
-        _native.write_report(os.fspath(folder), [json.dumps(record)], tests)
+        _native.write_report(os.fspath(folder), [json.dumps(self._record)], tests)
 
 
 class Plan(NamedTuple):
@@ -116,7 +104,7 @@ def grouped(search: Search, attempts: Mapping[Recipe, Attempt], status: str) -> 
     firsts: dict[str, str] = {}
     for recipe, found in attempts.items():
         if found.status == status:
-            message = found.message.partition("\n")[0]
+            message = (found.result.message() if found.result else found.error).partition("\n")[0]
             kind = found.verdict or "".join(c for c in message if c.isalpha())[:40]
             groups.setdefault(kind, []).append(recipe)
             firsts.setdefault(kind, message)
@@ -143,22 +131,18 @@ class Found(NamedTuple):
     entry: dict[str, Any]
 
 
-def cut_short(record: dict[str, Any], message: str, notes: list[str]) -> Attempt:
-    story = {"notes": notes, "summary": notes, "faults": []}
-    return Attempt("undecided", None, {**record, "hunt": story}, message)
+def cut_short(result: Outcome, notes: list[str]) -> Attempt:
+    return Attempt("undecided", None, result.with_fields(hunt={"notes": notes, "summary": notes, "faults": []}))
 
 
 def out_of_time(limit: float | None) -> Attempt:
     reason = f"nothing failed within the time limit of {limit:g} s, but the hunt was not finished"
-    return cut_short({"verdict": "undecided", "reason": reason}, f"undecided: {reason}", [])
+    return cut_short(Outcome.undecided("hunt_time", reason), [])
 
 
 def in_doubt(names: list[str]) -> Attempt:
-    reason = (
-        f"it fails on other values of {', '.join(names)} that the reference takes: that is a bug, "
-        "or a precondition which the kernel should assert or `hold` should name"
-    )
-    return cut_short({"verdict": "undecided", "reason": reason}, f"undecided: {reason}", [])
+    reason = f"it fails on other values of {', '.join(names)} that the reference takes: a bug, or a precondition"
+    return cut_short(Outcome.undecided("precondition", reason), [])
 
 
 def is_beyond_memory(attempt: Attempt) -> bool:
@@ -233,10 +217,10 @@ def hunted(subject: Subject, given: Attempt | Callable[[Subject], Attempt], plan
     with quietly(), UNTUNED, Executor(subject, given) as executor:
         executor.isolate()
         example = executor.run(Trial(None, "the example")) if callable(given) else given
-        if example.record.get("row") == "no_truth" or not example.record:
-            record = example.record or {"verdict": "undecided", "reason": example.message or "the reference died"}
+        first = example.result or Outcome.undecided("reference_fails", example.error or "the reference crashed")
+        if first.row == "no_truth":
             said = ["nothing was hunted, since the example could not be judged", *executor.notes]
-            return cut_short(record, example.message, said), []
+            return cut_short(first, said), []
         search, unfinished = None, None
         try:
             search = Search(executor, plan.seed, plan.vary, plan.max_elements)
@@ -250,7 +234,7 @@ def hunted(subject: Subject, given: Attempt | Callable[[Subject], Attempt], plan
             raise
         if search is None:
             assert unfinished is not None
-            return (cut_short(example.record, example.message, []) if example.status == "failed" else unfinished), []
+            return (cut_short(first, []) if example.status == "failed" else unfinished), []
         search.drop_chance_failures()
         with limits.limited(None, None):
             found = [told(search, own, plan) for own in sorted(search.failures, key=lambda own: own.rank)]
@@ -263,5 +247,5 @@ def hunted(subject: Subject, given: Attempt | Callable[[Subject], Attempt], plan
     rounded = (own for own in attempts if own.status == "passed" == example.status and own.verdict == "rounded")
     worst = found[0].attempt if found else unfinished or next(rounded, example)
     # A pass is weak only if it is on the example too.
-    record = {**worst.record, "weak": worst.record.get("weak", False) and example.record.get("weak", False)}
-    return replace(worst, record={**record, "hunt": story}), found
+    is_weak = worst.record.get("weak", False) and example.record.get("weak", False)
+    return replace(worst, result=Outcome(worst.record).with_fields(weak=is_weak, hunt=story)), found

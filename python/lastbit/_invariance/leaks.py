@@ -7,9 +7,9 @@ import math
 
 import torch
 
-from lastbit._api.check import judged
 from lastbit._call import limits
 from lastbit._call.arguments import Arguments
+from lastbit._call.judging import judged
 from lastbit._call.problem import prepare
 from lastbit._invariance.batches import Batched, Rows, chosen, scaled
 
@@ -95,7 +95,7 @@ def is_judged_wrong(batched: Batched, batch: Rows, place: int, alone: int) -> bo
         arguments = Arguments(tuple(x[place].clone() for x in batch.values()), {})
         problem, runner = prepare(kernel, reference, arguments, False, None, effects=False)
         problem, runner, first = problem.first_run(runner)
-        return bool(judged(problem, first, runner, False)[0]["verdict"] == "wrong")
+        return judged(problem, first, runner, False).verdict == "wrong"
     return False
 
 

@@ -6,8 +6,9 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from lastbit._api.results import notebook_text
 from lastbit._models.results import listed
+from lastbit._results.outcome import Outcome
+from lastbit._results.public import notebook_text
 
 MAX_SHOWN = 12
 
@@ -108,7 +109,8 @@ class InvarianceResult:
             shown = max(group, key=lambda part: (len(part.explanation), part.change))
             lines += shown._lines(paths[0] + f" and {len(paths) - 1} more" * (len(paths) > 1))
         lines += [f"`parts` has {len(groups) - MAX_SHOWN} more kinds."] if len(groups) > MAX_SHOWN else []
-        return "\n".join([*lines, *self.notes])
+        step = Outcome.of_fact("leak", "").next_step() if self.verdict == "wrong" else None
+        return "\n".join([*lines, *self.notes, *([f"next: {step}"] if step else [])])
 
     def _repr_html_(self) -> str:
         return notebook_text(repr(self))

@@ -15,10 +15,10 @@ import torch
 
 import lastbit
 from lastbit import _native
-from lastbit._api.check import SESSION
 from lastbit._models.calls import described
 from lastbit._models.dumps import Dump
 from lastbit._models.values import viewed
+from lastbit._results.records import SESSION
 from lastbit._worker import files
 
 # Added to the exit status, which tells it from Python's own failures.

@@ -52,7 +52,7 @@ def of(entries: Sequence[Entry], original: Model, arguments: Callable[[], Argume
     pairs = [
         entry.pair
         for entry in entries
-        if entry.own and (entry.outcome.record.get("row") == "quantised" or "weights" in entry.outcome.kinds())
+        if entry.own and (entry.outcome.row == "quantised" or "weights" in entry.outcome.kinds())
     ]
     if not pairs or (usual := result_with(original, arguments(), None)) is None:
         return {}

@@ -12,10 +12,10 @@ import torch
 from lastbit._models.following import Pair
 from lastbit._models.joints import absent, joints_of
 from lastbit._models.layouts import padding_mask
-from lastbit._models.outcome import Outcome
 from lastbit._models.results import listed
 from lastbit._models.sides import Side
 from lastbit._models.weights import Weights, is_quantised_copy
+from lastbit._results.outcome import Outcome
 
 
 def place_of(path: str) -> str:
@@ -81,7 +81,8 @@ class Unreached:
             if said is not None and path not in seen:
                 seen.add(path)
                 said += ", and these inputs do not reach it"
-                yield path, Outcome.plain("other_weights" if is_alike else "no_truth", said).noting("weights", said)
+                outcome = Outcome.of_fact("other_weights", said) if is_alike else Outcome.undecided("not_reached", said)
+                yield path, outcome.with_finding("weights", said)
 
     def among_others(self, name: str) -> tuple[str, str | None]:
         port, path = self.weights.port, self.weights.holder(name)
@@ -100,7 +101,7 @@ class Unreached:
         if 2 * size > total:
             modules = list(dict.fromkeys(name.rpartition(".")[0] for name in unseen))
             share = f"{size / total:.0%} of the weights ({listed(modules)})"
-            return f"these inputs do not reach {share}: give other inputs, or skip them"
+            return f"these inputs do not reach {share}"
         return None
 
     def notes(self) -> Iterator[str]:

@@ -9,13 +9,13 @@ from collections.abc import Mapping
 import torch
 
 from lastbit._adapters.torch_adapter import dtype_name
-from lastbit._models.outcome import Outcome
 from lastbit._models.replay import Replay
 from lastbit._models.results import listed
 from lastbit._models.sides import Model
 from lastbit._models.unit import ORIGINAL, PORT, Unit
 from lastbit._models.values import distance, is_same, saturated
 from lastbit._models.weights import Weight, is_quantised_copy
+from lastbit._results.outcome import Outcome
 
 # Rounded weights are harmless if they move a result by one step of their dtype, or by this many times what a rounding
 # of the inputs does. Of a choice, such as a router's, they may change this share.
@@ -97,7 +97,7 @@ def with_weights(unit: Unit, outcome: Outcome, precision: str | None) -> Outcome
         is_square = value.ndim == 2 and value.shape[0] == value.shape[1] and not is_same(value, value.T)
         owner = (weight.partner or "").rpartition(".")[0]
         wants_transposed = port.framework == "paddle" and port.kinds.get(owner) == "Linear"
-        if weight.is_shared and is_square and weight.is_transposed != wants_transposed and outcome.accuses:
+        if weight.is_shared and is_square and weight.is_transposed != wants_transposed and outcome.is_at_fault:
             how = "unchanged, but Paddle's Linear needs its transpose" if wants_transposed else "transposed"
             said = f"{weight.partner} is the original's, {how}"
         if said is None or not value.is_floating_point():
@@ -109,12 +109,14 @@ def with_weights(unit: Unit, outcome: Outcome, precision: str | None) -> Outcome
                 advice = 'name the scheme to accept that, as in precision="int8"'
                 outcome = outcome.because("rounded_weights", "weights", f"{said}: {advice}")
             else:
-                outcome = outcome.noting("weights", said)
+                outcome = outcome.with_finding("weights", said)
             continue
         is_own = is_same_code and weight.name.rpartition(".")[0] == unit.pair.original.path
         # A choice that these inputs do not flip, others will.
-        matters = outcome.accuses or (is_own and any(not y.recorded[ORIGINAL].is_float for y in unit.outputs.values()))
-        is_cause = outcome.verdict == "wrong" and outcome.record.get("row") != "edit"
+        matters = outcome.is_at_fault or (
+            is_own and any(not y.recorded[ORIGINAL].is_float for y in unit.outputs.values())
+        )
+        is_cause = outcome.verdict == "wrong" and outcome.row != "edit"
         if weight.is_rounded and matters and all(x.is_rounded for x in unit.weights.values() if x.difference):
             outcome = outcome.because("rounded_weights", "weights", said)
         elif not weight.is_rounded and (is_own or (is_cause and (weight.is_shared or weight.missing is not None))):
@@ -122,10 +124,10 @@ def with_weights(unit: Unit, outcome: Outcome, precision: str | None) -> Outcome
         elif outcome.passes and is_unreached(unit, label, weight):
             outcome = outcome.because("other_weights", "weights", f"{said}, where these inputs do not reach")
         else:
-            outcome = outcome.noting("weights", said)
-    for name, joint in unit.joints.items() if outcome.accuses else ():
+            outcome = outcome.with_finding("weights", said)
+    for name, joint in unit.joints.items() if outcome.is_at_fault else ():
         if len(joint.names) > 1 and len(joint.shape) > 1:
             order = joint.order({weight.name: weight.value for weight in unit.weights.values()})
             parts = listed([x.removeprefix(unit.pair.original.path).strip(".") for x in order])
-            outcome = Outcome(outcome.record, [*outcome.details, f"{name} holds the rows of {parts}, in this order"])
+            outcome = outcome.with_note(f"{name} holds the rows of {parts}, in this order")
     return outcome

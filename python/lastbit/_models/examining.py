@@ -15,12 +15,12 @@ from lastbit._models.calls import described
 from lastbit._models.differences import with_rounded_weights, with_weights
 from lastbit._models.following import Pair
 from lastbit._models.judging import Trial
-from lastbit._models.outcome import Outcome
 from lastbit._models.replay import Replay
 from lastbit._models.sides import Model, assigned
 from lastbit._models.unit import ORIGINAL, PORT, Unit
 from lastbit._models.values import INSIDE, broken_elements, distance, is_same
 from lastbit._models.weights import Weights
+from lastbit._results.outcome import Outcome
 
 # Several modules are judged as one up to this many weights.
 MAX_GROUP = 1 << 28
@@ -39,27 +39,27 @@ class Examined:
 
 def obstacle(pair: Pair, is_parallel: bool) -> Outcome | None:
     port, original = pair.port, pair.original
-    if original.error or original.obstacle:
-        return Outcome.undecided(
-            f"the original raises {original.error}" if original.error else f"in the original, {original.obstacle}",
-        )
+    if original.error:
+        return Outcome.undecided("reference_fails", f"the original raises {original.error}")
+    if original.obstacle:
+        return Outcome.undecided("reference_fails", f"in the original, {original.obstacle}")
     if port.error:
-        return Outcome.error(f"it raises {port.error}")
+        return Outcome.without_verdict("error", f"it raises {port.error}")
     if port.obstacle:
-        return Outcome.undecided(port.obstacle)
+        return Outcome.undecided("other_module" if any(x.error for x in port.walk()) else "partial_dump", port.obstacle)
     if port.is_unrecorded:
         passed_on = {theirs for child in pair.children for _, _, theirs in child.results()}
         if any(x not in passed_on for name, x in original.outputs.items() if INSIDE not in name):
-            return Outcome.undecided("the dump is partial: it does not hold the model's result")
+            return Outcome.undecided("partial_dump", "the dump is partial: it does not hold the model's result")
     elif pair.is_misshapen or (original.outputs and next(iter(original.outputs)) not in pair.outputs):
         ours, theirs = (
             ", ".join(str(list(x.shape)) for x in list(call.outputs.values())[:3]) for call in (port, original)
         )
         if is_parallel:
-            return Outcome.undecided(f"it returns {ours}, and the original {theirs}: gather the ranks' results first")
+            return Outcome.undecided("not_gathered", f"it returns {ours}, and the original {theirs}")
         if all(x.dtype is not None for x in original.outputs.values()):
-            return Outcome.plain("malformed", f"it returns {ours or 'no tensor'}, and the original {theirs}")
-        return Outcome.undecided("it returns a complex or sparse tensor")
+            return Outcome.of_fact("malformed", f"it returns {ours or 'no tensor'}, and the original {theirs}")
+        return Outcome.undecided("result_type", "it returns a complex or sparse tensor")
     return None
 
 
@@ -83,14 +83,12 @@ def examine(
     unit = Unit(pair, weights, whole=whole, caches=caches)
     if not unit.outputs:
         return Examined(
-            Outcome.plain("no_arithmetic", "its own code only passes tensors along, as the original's does"), own=0
+            Outcome.of_fact("no_arithmetic", "its own code only passes tensors along, as the original's does"), own=0
         )
     size = sum(weight.value.numel() for weight in unit.weights.values())
     if size > MAX_GROUP and len(unit.calls[ORIGINAL]) > 1:
-        reason = (
-            f"{len(unit.calls[ORIGINAL]) - 1} calls inside it have no partner, too many to judge as one: give a mapping"
-        )
-        return Examined(Outcome.undecided(reason))
+        reason = f"{len(unit.calls[ORIGINAL]) - 1} calls inside it have no partner, too many to judge as one"
+        return Examined(Outcome.undecided("unpaired", reason))
     unit.ignored = padding.arbitrary_elements(unit)
     try:
         is_repeatable, plain = borrows or repeats_its_record(unit), None
@@ -104,14 +102,12 @@ def examine(
         # Its own code may need more of the modules inside it than their results.
         if unit.pinned and not borrows:
             return examine(pair, weights, grad, whole=True, precision=precision)
-        return Examined(Outcome.undecided(f"it cannot be run again by itself: {described(error)}"))
+        return Examined(Outcome.undecided("not_rerun", f"it cannot be run again by itself: {described(error)}"))
     # What it hands on may lie in an order that no formula fixes, as after a sort with ties.
-    is_open = outcome.record.get("row") in ("no_power", "no_truth") or (
-        is_right_inside and has_open_order(trial, weights)
-    )
+    is_open = outcome.row in ("no_power", "no_truth") or (is_right_inside and has_open_order(trial, weights))
     if is_open and unit.pinned and not (borrows or unit.is_mended):
         together = examine(pair, weights, grad, whole=True, precision=precision)
-        if together.outcome.passes or (is_right_inside and together.outcome.accuses):
+        if together.outcome.passes or (is_right_inside and together.outcome.is_at_fault):
             return together
     for name in trial.leaves if outcome.passes else ():
         if name in unit.weights and (other := weights.lost_tie(unit.weights[name])):
@@ -150,8 +146,9 @@ def unless_too_coarse(unit: Unit, outcome: Outcome) -> Outcome:
     resolution = outcome.record.get("resolution") or 0
     if outcome.passes and inside >= MANY_MODULES and 2 * inside > every and resolution > FINE_RESOLUTION:
         return Outcome.undecided(
+            "coarse",
             f"{inside} of the original's {every} calls with weights have no partner, and a bug in one of them can hide "
-            "in the rounding of the others: give a mapping, or run both models in float32"
+            "in the rounding of the others",
         )
     return outcome
 
@@ -203,16 +200,16 @@ def judged_by_record(
     unit.can_run = False
     trial, outcome = judged(unit, grad, borrows, probed)
     said = "it does not give its recorded result when it is run again, so only that was judged"
-    return trial, outcome.noting("not_rerun", said) if outcome.passes else outcome
+    return trial, outcome.with_finding("not_rerun", said) if outcome.passes else outcome
 
 
 def judged(unit: Unit, grad: bool, borrows: bool, probed: dict[Hashable, str] | None) -> tuple[Trial, Outcome]:
     port = unit.sides[PORT]
     trial = Trial(unit, grad and unit.can_run, borrows=borrows)
     if trial.is_random():
-        return trial, Outcome.undecided("its result is random, as with dropout left on: call eval() on both models")
+        return trial, Outcome.undecided("dropout", "its result is random, as with dropout left on")
     if unit.is_mended and not unit.can_run:
-        return trial, Outcome.undecided("its recorded inputs already hold NaN or infinity")
+        return trial, Outcome.undecided("not_finite_input", "its recorded inputs already hold NaN or infinity")
     key = None if borrows or probed is None else repeats.signature(trial)
     if probed and key in probed and (outcome := trial.recorded()).passes:
         outcome.record["skipped"] = [f"reruns: both sides make the same calls as in {probed[key]}, which passed them"]
@@ -224,16 +221,16 @@ def judged(unit: Unit, grad: bool, borrows: bool, probed: dict[Hashable, str] | 
         is_first = unit.can_run and all(call.nth == 0 for call in unit.calls[PORT])
         if is_first and not (borrows or unit.is_mended or trial.repeats_its_record()):
             in_model = Trial(unit, grad=False)
-            if (recorded := in_model.recorded()).accuses:
-                return in_model, recorded.noting(
+            if (recorded := in_model.recorded()).is_at_fault:
+                return in_model, recorded.with_finding(
                     "in_model", "it passes by itself, but not in the run of the whole model"
                 )
         return trial, outcome
     # In its own dtype the original has the range that the port lacks.
     lacks_range = unit.adapts and "overflow" in outcome.kinds()
-    if outcome.record.get("row") != "no_truth" and not lacks_range and (runs := trial.runs_alike()):
+    if outcome.row != "no_truth" and not lacks_range and (runs := trial.runs_alike()):
         said = f"it has the original's bits in {runs} of {runs} runs, and both are {outcome.verdict}"
-        return trial, outcome.because("shared_with_original", "shared", f"{said}: {outcome.record['reason']}")
+        return trial, outcome.because("shared_with_original", "shared", f"{said}: {outcome.reason}")
     if not isinstance(port, Model):
         return trial, outcome
     if port.framework == "torch" and unit.can_run and (surroundings := choices.pinning(unit)):
@@ -268,7 +265,7 @@ def depends_on_training(unit: Unit, port: Model) -> bool:
 
 def with_overflow(unit: Unit, outcome: Outcome) -> Outcome:
     """Infinity is the right rounding of a number that is too large. But the original has no such limit."""
-    for name in unit.outputs if not (unit.is_mended or outcome.accuses) else ():
+    for name in unit.outputs if not (unit.is_mended or outcome.is_at_fault) else ():
         ours, theirs = unit.recorded(name, PORT), unit.recorded(name, ORIGINAL)
         if count := broken_elements(ours, theirs):
             largest = float(theirs.double().nan_to_num(0, 0, 0).abs().max())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
@@ -11,16 +12,16 @@ from typing import Any, cast
 import torch
 
 from lastbit._adapters.torch_adapter import dtype_name, to_native
-from lastbit._api.check import judged
 from lastbit._call.arguments import Arguments
 from lastbit._call.effects import same_bits
+from lastbit._call.judging import judged
 from lastbit._call.problem import Options, Problem, Reference, on_cpu_first
 from lastbit._call.runner import FirstRun, Runner
-from lastbit._models.outcome import Outcome
 from lastbit._models.replay import Replay
 from lastbit._models.sides import Model
 from lastbit._models.unit import ORIGINAL, PORT, Unit
 from lastbit._native import Tensor
+from lastbit._results.outcome import Outcome
 
 # Of a judgement's runs, this many bytes of outputs are kept.
 LOGGED_BYTES = 256 << 20
@@ -54,6 +55,20 @@ class Logged:
 
     def run_packed(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return self.runner.run_packed(inputs)
+
+
+def renamed_outputs(outcome: Outcome, names: Mapping[str, str]) -> Outcome:
+    """With the names that the model's user knows."""
+
+    def renamed(value: Any) -> Any:
+        if isinstance(value, dict):
+            # In a model it is mostly lastbit's replay that refuses a wider dtype, and not the module.
+            return {key: renamed(item) for key, item in value.items() if key != "wider_refused"}
+        if isinstance(value, list):
+            return [renamed(item) for item in value]
+        return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), value) if isinstance(value, str) else value
+
+    return Outcome(renamed(outcome.record))
 
 
 class Trial:
@@ -129,9 +144,9 @@ class Trial:
         return not all(map(same_bits, *runs))
 
     def outcome(self, first: FirstRun, runner: Logged | None) -> Outcome:
-        record, message = judged(self.problem, first, cast("Runner | None", runner), check_dtype=False)
-        record["device"] = self.unit.sides[PORT].device
-        return Outcome.of(record, message, {f"output_{name}": name for name in self.unit.outputs})
+        outcome = judged(self.problem, first, cast("Runner | None", runner), check_dtype=False)
+        outcome = outcome.with_fields(device=self.unit.sides[PORT].device)
+        return renamed_outputs(outcome, {f"output_{name}": name for name in self.unit.outputs})
 
     def replayed(self) -> Outcome:
         """Runs the port, as often as the verdict needs."""

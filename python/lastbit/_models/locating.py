@@ -22,13 +22,13 @@ from lastbit._models.coverage import Selection, Unreached, result_obstacle
 from lastbit._models.dumps import Dump
 from lastbit._models.following import Following, Pair
 from lastbit._models.layouts import padding_mask
-from lastbit._models.outcome import Outcome
 from lastbit._models.results import ModelResult, ModuleResult, listed
 from lastbit._models.search import Entry, Search
 from lastbit._models.sides import Model, Side, model_of
 from lastbit._models.subclasses import is_wrapper
 from lastbit._models.values import INSIDE, Store, distance, mapped, on_host, saturated
 from lastbit._models.weights import Weights
+from lastbit._results.outcome import Outcome
 
 CAVEATS = {
     "weights": "These pass, with weights that are not the original's",
@@ -114,8 +114,11 @@ class Comparison:
             tuple(x for x in by_path(run) if x not in own) for run, own in zip(self.runs, paired, strict=True)
         )
         unreached, own = Unreached(self.weights, request.selection), search.entries.get(root)
-        if own and own.outcome.passes and (why := result_obstacle(root) or unreached.obstacle()):
-            own.outcome = Outcome.undecided(why)
+        if own and own.outcome.passes:
+            if why := result_obstacle(root):
+                own.outcome = Outcome.undecided("model_result", why)
+            elif why := unreached.obstacle():
+                own.outcome = Outcome.undecided("not_reached", why)
         others = [self.other_part(path, outcome) for path, outcome in unreached.faults(request.precision)]
         notes = [*self.notes(root, ours, theirs), *caveats(entries), *unreached.notes()]
         if isinstance(self.port, Model) and parallel.has_ranks(self.port):

@@ -11,8 +11,8 @@ import torch
 
 from lastbit._adapters.torch_adapter import dtype_name
 from lastbit._lowering.trace import each, tensors_in, traits
-from lastbit._models.outcome import Outcome
 from lastbit._models.values import address
+from lastbit._results.outcome import Outcome
 
 # They do not read the tensor that they write.
 OVERWRITES = ("copy_", "fill_", "normal_", "uniform_", "bernoulli_")
@@ -55,7 +55,7 @@ def is_among(tensor: torch.Tensor, tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def fault(fact: str, kind: str, evidence: str) -> Outcome:
-    return Outcome.plain(fact, evidence).noting(kind, evidence)
+    return Outcome.of_fact(fact, evidence).with_finding(kind, evidence)
 
 
 class Operation:

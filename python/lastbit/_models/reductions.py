@@ -16,12 +16,12 @@ from lastbit._models import backward
 from lastbit._models.calls import described
 from lastbit._models.following import Pair
 from lastbit._models.joints import joints_of
-from lastbit._models.outcome import Outcome
 from lastbit._models.parallel import cause, gathered
 from lastbit._models.results import listed
 from lastbit._models.sides import Model, is_within
 from lastbit._models.values import is_same
 from lastbit._models.weights import Weights
+from lastbit._results.outcome import Outcome
 
 # In units of the single model's own rounding error in the port's dtypes: up to the first a gradient passes, and past
 # the second it is wrong. Between them it is wrong only if a fault of reduction explains it.
@@ -61,8 +61,8 @@ def outcome_of(group: Sequence[Gradient], said: str | None, more: str = "") -> O
         size = worst.error / float(worst.truth.norm() or 1)
         said = f"off by up to {size:.2g} of its norm, {worst.roundings:.3g} times the single model's rounding error"
         if worst.roundings <= BEYOND:
-            return Outcome.undecided(f"{names} is {said}")
-    return Outcome.plain("other_reduction", reason := f"{names} is {said}{more}").noting("reduction", reason)
+            return Outcome.undecided("noisy_gradients", f"{names} is {said}")
+    return Outcome.of_fact("other_reduction", reason := f"{names} is {said}{more}").with_finding("reduction", reason)
 
 
 def faults_of(gradients: Sequence[Gradient]) -> Iterator[tuple[str, Outcome]]:
@@ -152,7 +152,7 @@ class Reductions:
             gradients = self.gradients(ours, theirs)
         except (RuntimeError, ValueError, KeyError) as error:
             reason = f"its gradients after their reduction cannot be judged: {described(error)}"
-            return [("", Outcome.undecided(reason))] if self.port.is_parallel else []
+            return [("", Outcome.undecided("reduction_failed", reason))] if self.port.is_parallel else []
         if not self.port.is_parallel:
             return []
         if faults := list(faults_of(gradients)):
@@ -164,6 +164,8 @@ class Reductions:
                 f"Gradients that were not judged after their reduction, since {why}: {listed(names)}."
             ] * bool(names)
         if (count := len(weights) - len(noisy)) <= len(noisy) + len(self.lone):
-            return [("", Outcome.undecided("most gradients could not be judged after their reduction"))]
+            return [
+                ("", Outcome.undecided("noisy_gradients", "most gradients could not be judged after their reduction"))
+            ]
         said = f"after their reduction, the gradients of {count} weights are the single model's"
-        return [("", Outcome.plain("same_reduction", said))]
+        return [("", Outcome.of_fact("same_reduction", said))]

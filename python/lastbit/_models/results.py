@@ -6,16 +6,15 @@ import itertools
 import json
 import os
 import re
-import sys
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lastbit import _native
-from lastbit._api.check import SESSION
-from lastbit._api.results import Finding, notebook_text
-from lastbit._models.outcome import FAULTS, PASSES, Outcome
+from lastbit._results.outcome import Outcome
+from lastbit._results.public import Finding, notebook_text
+from lastbit._results.records import SESSION, record_of
 
 MAX_SHOWN = 3
 MAX_LISTED = 5
@@ -68,11 +67,11 @@ class ModuleResult:
 
     @property
     def passed(self) -> bool:
-        return self.verdict in PASSES and not (SESSION.strict and self.verdict == "rounded")
+        return self._outcome.passes_when(SESSION.strict)
 
     @property
     def reason(self) -> str:
-        return str(self._outcome.record["reason"])
+        return self._outcome.reason
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -91,9 +90,10 @@ class ModuleResult:
         kind = f" ({', '.join(x for x in about if x)})" if any(about) else ""
         details = [
             re.sub(r"^at ", "in the original, at ", x) if self.original is not None else x
-            for x in self._outcome.details
+            for x in self._outcome.evidence(SESSION.strict)
         ]
         lines = [*([f"at {self.source}"] if self.source else []), *details]
+        lines += [f"next: {step}"] if (step := self._outcome.next_step(SESSION.strict)) else []
         return "\n  ".join([f"{self._name()}{kind} is {self.verdict}: {self.reason}", *lines]).replace(
             " is error: it ", " ", 1
         )
@@ -124,8 +124,9 @@ class ModelResult:
 
     @property
     def faults(self) -> tuple[ModuleResult, ...]:
-        blamed = (*FAULTS, "error", "rounded")
-        faults = (part for part in self.parts if part.verdict in blamed and not part.passed and part.repeats is None)
+        faults = (
+            part for part in self.parts if part.verdict != "undecided" and not part.passed and part.repeats is None
+        )
         # An operator that loses a few digits is not why a step went NaN.
         return tuple(sorted(faults, key=lambda part: part.op is not None and not part._is_breakage))
 
@@ -210,19 +211,16 @@ class ModelResult:
         if not self.parts:
             raise ValueError("there is nothing to save: nothing was judged")
         seen: Counter[str] = Counter()
-        frameworks = (name for name in ("lastbit", "torch", "paddle") if name in sys.modules)
-        versions = {name: str(sys.modules[name].__version__) for name in frameworks}
-        run = {"versions": versions, "threads": os.cpu_count() or 1, "strict": SESSION.strict}
         records, cases = [], []
         faults = set(map(id, self.faults))
         # A report leads with the first fault that it reads.
         for nth, part in enumerate((*self.faults, *(x for x in self.parts if id(x) not in faults))):
             seen[name := part._name()] += 1
-            record = record_of(part, name if seen[name] == 1 else f"{name}~{seen[name]}", nth + 1)
+            record = record_of_part(part, name if seen[name] == 1 else f"{name}~{seen[name]}", nth + 1)
             record["module"]["notes"] = (
                 [] if nth else [*([f"The model is {self._subject}."] if self._subject else []), *self.notes]
             )
-            records.append({**record, "run": run})
+            records.append(record)
             if part._case is not None:
                 cases.append((records[-1], part._case))
         files = []
@@ -240,10 +238,9 @@ class ModelResult:
         part = self.first
         if part is None:
             part = max(self.parts, key=lambda part: part.verdict == "rounded", default=None)
-        outcome = part._outcome if part is not None else Outcome.undecided("nothing was judged")
+        outcome = part._outcome if part is not None else Outcome.undecided("not_reached", "nothing was judged")
         reason = f"{part._name()}: {part.reason}" if part is not None and not self.passed else self._headline()
-        for listener in SESSION.listeners:
-            listener({**outcome.record, "reason": reason, "weak": False}, [], SESSION.strict)
+        SESSION.announce(outcome.with_fields(reason=reason, weak=False), [], SESSION.strict)
 
 
 def listed(names: list[str], separator: str = ", ") -> str:
@@ -251,7 +248,7 @@ def listed(names: list[str], separator: str = ", ") -> str:
     return separator.join(names[:MAX_LISTED]) + more
 
 
-def record_of(part: ModuleResult, name: str, number: int) -> dict[str, Any]:
+def record_of_part(part: ModuleResult, name: str, number: int) -> dict[str, Any]:
     (dtype, shape), (start, end, depth) = part._tensor, part._place
     module = {"path": part.path, "class": part.kind, "original": part.original, "op": part.op, "phase": part.phase}
     # JSON has no infinity.
@@ -259,18 +256,15 @@ def record_of(part: ModuleResult, name: str, number: int) -> dict[str, Any]:
         key: x if x is None or x < float("inf") else "inf"
         for key, x in (("inherited", part.inherited), ("own", part.own))
     }
-    return {
-        "schema": 1,
-        "id": name,
-        "source": part.source or "",
-        "case_idx": number,
-        "draw": "given",
-        "seed": 0,
-        "shape": shape,
-        "dtype": dtype,
-        "weak": part._outcome.record.get("weak", False),
-        "impls": {"model" if part.op else "port": part._outcome.record},
-        "pairs": {},
-        "call": f"{part.op or part.kind}({f'{dtype} {list(shape)}' if dtype else ''})",
-        "module": {**module, **sizes, "start": start, "end": end, "depth": depth},
-    }
+    return record_of(
+        part._outcome,
+        SESSION.strict,
+        side="model" if part.op else "port",
+        id=name,
+        source=part.source or "",
+        case_idx=number,
+        shape=shape,
+        dtype=dtype,
+        call=f"{part.op or part.kind}({f'{dtype} {list(shape)}' if dtype else ''})",
+        module={**module, **sizes, "start": start, "end": end, "depth": depth},
+    )

@@ -16,17 +16,17 @@ import torch
 import torch.nn.functional as F
 
 from lastbit._adapters.torch_adapter import to_native
-from lastbit._api.check import judged
 from lastbit._call.arguments import Arguments
+from lastbit._call.judging import judged
 from lastbit._call.problem import Options, Reference, on_cpu_first
 from lastbit._call.runner import FirstRun
 from lastbit._models.calls import Call, split
 from lastbit._models.judging import Trial
-from lastbit._models.outcome import Outcome
 from lastbit._models.sides import Model, is_within
 from lastbit._models.unit import PORT, Unit
 from lastbit._models.values import Stored, distance, mapped
 from lastbit._models.weights import is_near_in_every_row
+from lastbit._results.outcome import Outcome
 
 # Rows are matched by this many of their columns.
 COLUMNS = 256
@@ -54,10 +54,8 @@ class Projection:
         arguments = Arguments((), {name: to_native(value) for name, value in tensors.items()})
         reference = Reference(lambda x, weight, bias: F.linear(x, weight, bias))
         problem = on_cpu_first(reference, arguments, Options(precision=precision, effects=False))
-        outcome = Outcome.of(*judged(problem, FirstRun([to_native(y)], [], [], [], None), None, False), {})
-        return Outcome(
-            {**outcome.record, "reason": f"{self.calls[0].path}: {outcome.record['reason']}"}, outcome.details
-        )
+        outcome = judged(problem, FirstRun([to_native(y)], [], [], [], None), None, False)
+        return outcome.with_fields(reason=f"{self.calls[0].path}: {outcome.reason}")
 
 
 def first(tensors: dict[str, Stored]) -> Stored:
@@ -117,12 +115,12 @@ def with_precision(
     # Without a sign of quantisation, only a format may excuse it, or a scheme if it is one product.
     matrices = [x for x in unit.weights.values() if x.value.ndim > 1]
     has_sign = not products and (len(matrices) == 1 or not all(x.is_shared or x.is_joined for x in matrices))
-    if has_sign or "quantisation" in plain[1].kinds() or (outcome.passes and outcome.record["row"] != "quantised"):
+    if has_sign or "quantisation" in plain[1].kinds() or (outcome.passes and outcome.row != "quantised"):
         return trial, coarse(unit, outcome)
     return plain
 
 
 def coarse(unit: Unit, outcome: Outcome) -> Outcome:
-    if outcome.record.get("row") == "quantised" and sum(x.value.ndim > 1 for x in unit.weights.values()) != 1:
-        return outcome.noting("coarse", "it was judged as a whole under the scheme, whose error may hide a bug")
+    if outcome.row == "quantised" and sum(x.value.ndim > 1 for x in unit.weights.values()) != 1:
+        return outcome.with_finding("coarse", "it was judged as a whole under the scheme, whose error may hide a bug")
     return outcome

@@ -17,12 +17,12 @@ from lastbit._models.differences import has_same_code
 from lastbit._models.examining import Examined, examine
 from lastbit._models.following import Pair
 from lastbit._models.judging import Trial
-from lastbit._models.outcome import Outcome
 from lastbit._models.rearranging import Around
 from lastbit._models.sides import Model
 from lastbit._models.unit import ORIGINAL, OWN, PORT, Unit
 from lastbit._models.values import INSIDE, Stored, found
 from lastbit._models.weights import Weights
+from lastbit._results.outcome import Outcome
 
 
 @dataclass
@@ -73,7 +73,7 @@ class Search:
                         is_right = all(entry and entry.outcome.passes for entry in inside)
                         examined = self.examine(pair, probed=probed, is_right_inside=is_right)
                     self.entries[pair] = entry = self.entry(pair, examined)
-                    faulty |= {pair.port.path} if entry.outcome.accuses else set()
+                    faulty |= {pair.port.path} if entry.outcome.is_at_fault else set()
                 if pair.children:
                     self.excuse_rearrangement(pair, faulty)
         self.blame_callers()
@@ -84,7 +84,7 @@ class Search:
         entry, trial = Entry(pair, examined.outcome, examined.own, pair.port.end), examined.trial
         port = self.weights.port
         entry.source = (port.definition(pair.port.path) if isinstance(port, Model) else "") or pair.port.source
-        if trial is not None and entry.outcome.accuses:
+        if trial is not None and entry.outcome.is_at_fault:
             unit = trial.unit
             entry.is_own_code, entry.has_same_code = bool(unit.pinned), has_same_code(unit)
             calls = (unit.outputs[name].call for name in entry.outcome.failing() if name in unit.outputs)
@@ -102,7 +102,7 @@ class Search:
 
     def excuse_rearrangement(self, pair: Pair, faulty: set[str]) -> None:
         """Passes the faults inside a pair that cancel, if it is right as a whole."""
-        faults = [self.entries[x] for x in pair.walk() if x in self.entries and self.entries[x].outcome.accuses]
+        faults = [self.entries[x] for x in pair.walk() if x in self.entries and self.entries[x].outcome.is_at_fault]
         is_one_leaf = len(faults) == 1 and not faults[0].is_own_code
         is_reloaded = all(x.has_same_code and not x.is_own_code and "weights" not in x.outcome.kinds() for x in faults)
         if not faults or is_one_leaf or is_reloaded or pair.port.obstacle or pair.original.obstacle:
@@ -133,7 +133,7 @@ class Search:
                 groups[maker(pair, names), names, self.weights.port.kinds[pair.port.path]].append(entry)
         for (caller, names, _), group in groups.items():
             # A module that copes with the same arguments shows that they are right.
-            if caller not in self.entries or not all(entry.outcome.accuses for entry in group):
+            if caller not in self.entries or not all(entry.outcome.is_at_fault for entry in group):
                 continue
             if any(entry.pair.has_other_layout or entry.pair.port.is_distributed for entry in group):
                 continue
@@ -153,12 +153,12 @@ class Search:
         for pair, entry in self.entries.items():
             groups[place_of(pair.port.path), self.weights.port.kinds.get(pair.port.path)].append(entry)
         for group in groups.values():
-            faults = [entry for entry in group if entry.outcome.accuses]
+            faults = [entry for entry in group if entry.outcome.is_at_fault]
             is_other = any(
                 x.pair.has_other_layout or other_arguments(x.pair) or x.pair.port.is_distributed for x in group
             )
             # The first layer often has a way of its own, as with a carried residual.
-            for entry in faults[1:] if is_other and all(x.outcome.accuses for x in group[1:]) else ():
+            for entry in faults[1:] if is_other and all(x.outcome.is_at_fault for x in group[1:]) else ():
                 if (entry.is_backward, entry.outcome.verdict) == (faults[0].is_backward, faults[0].outcome.verdict):
                     entry.repeats = faults[0]
 
@@ -168,7 +168,7 @@ class Search:
             ", ".join(f"{x}={shown(call, x)}" for x in names) for call in (first.pair.port, first.pair.original)
         )
         said = f"{first.pair.port.path} is {first.outcome.verdict} with {ours}, and passes with the original's {theirs}"
-        if not caller.outcome.accuses:
+        if not caller.outcome.is_at_fault:
             caller.outcome = caller.outcome.with_row_of(first.outcome).caused_by("argument", said)
             caller.moment, caller.case = first.pair.port.start, first.case
         for entry, examined in zip(group, retried, strict=True):
@@ -191,7 +191,7 @@ class Search:
                     plan = Trial(Unit(entry.pair, self.weights), grad=False).explanation()
                 except Exception as error:
                     plan = {"summary": f"No plan was found: {described(error)}"}
-                entry.outcome = Outcome({**entry.outcome.record, "plan": plan}, entry.outcome.details)
+                entry.outcome = entry.outcome.with_fields(plan=plan)
 
 
 def is_undone(fault: Entry, around: Around) -> bool:

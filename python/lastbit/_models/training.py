@@ -11,10 +11,10 @@ import torch
 from lastbit._adapters.torch_adapter import dtype_name
 from lastbit._models.attribution import Origin
 from lastbit._models.operations import Operation, fault
-from lastbit._models.outcome import Outcome
 from lastbit._models.results import listed
 from lastbit._models.sides import Model
 from lastbit._models.values import distance
+from lastbit._results.outcome import Outcome
 
 # A gradient underflows if it loses this share of its norm, which takes elements under about the second in float16.
 LOST_TO_UNDERFLOW, SMALL_GRADIENT = 0.05, 1e-6
@@ -49,7 +49,7 @@ def underflow(call: Operation, results: Sequence[torch.Tensor]) -> Outcome | Non
                 "underflow",
                 "underflow",
                 f"a gradient of at most {size:.2g} underflows in float16: {share:.0%} of its elements become zero, and "
-                f"it loses {lost:.2g} of its norm; scale the loss, or use bfloat16",
+                f"it loses {lost:.2g} of its norm",
             )
     return None
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import os
 from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -23,12 +22,13 @@ from lastbit._models import compiled
 from lastbit._models.attribution import Attribution, Origin
 from lastbit._models.calls import described
 from lastbit._models.cases import MOST_CASES, Case, traced
+from lastbit._models.judging import renamed_outputs
 from lastbit._models.operations import LOGARITHMS, UNSCALE, UPDATE_SCALE, Operation, fault, is_finite
-from lastbit._models.outcome import Outcome
 from lastbit._models.results import ModelResult, ModuleResult, listed
 from lastbit._models.sides import model_of
 from lastbit._models.subclasses import is_collective, wraps_plain_tensors
 from lastbit._models.training import Updates, underflow
+from lastbit._results.outcome import Outcome
 
 # They compute nothing.
 ALLOCATIONS = ("empty", "new_empty", "resize", "set_", "zero", "new_zeros", "ones", "new_ones", "_foreach_zero")
@@ -170,11 +170,11 @@ class Watcher(Interceptor):
             arguments = Arguments((), {name: to_native(x) for name, x in named.items()})
             problem = on_cpu_first(reference, arguments, Options(effects=False))
             first = FirstRun(list(map(to_native, results)), [], [], [], None, executor=executor_on(devices[0]))
-            text, message = problem.native.judge(first, None, False)
+            text = problem.native.judge(first, None, False)
         except Exception as error:
-            return Outcome.undecided(f"it cannot be judged: {described(error)}"), None
-        outcome = Outcome.of(json.loads(text), message, {"output_0": "output"} if len(results) == 1 else {})
-        if outcome.accuses and sum(part._case is not None for part in self.parts) < MOST_CASES:
+            return Outcome.undecided("not_rerun", f"it cannot be judged: {described(error)}"), None
+        outcome = renamed_outputs(Outcome.from_json(text), {"output_0": "output"} if len(results) == 1 else {})
+        if outcome.is_at_fault and sum(part._case is not None for part in self.parts) < MOST_CASES:
             with contextlib.suppress(Exception):
                 given = {name: x.clone() for name, x in named.items()}
                 outputs = {f"output_{nth}": y.clone() for nth, y in enumerate(results)}

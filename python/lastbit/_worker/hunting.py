@@ -21,6 +21,7 @@ from lastbit._hunt.drafts import KINDS
 from lastbit._hunt.results import Plan, hunted
 from lastbit._hunt.subject import Function, Subject
 from lastbit._native import Tensor
+from lastbit._results.outcome import Outcome
 from lastbit._worker import files, workloads
 from lastbit._worker.imports import imports
 
@@ -130,4 +131,4 @@ def hunt(case: PreparedCase, spec: dict[str, Any], example: dict[str, Any], trie
     )
     options = {"strict": settings["strict"], "precision": settings["precision"], "check_dtype": subject.check_dtype}
     plan = Plan(tries, case.seed, settings.get("vary") or KINDS, MAX_ELEMENTS, names, options)
-    return json.dumps(hunted(subject, with_verdict(subject.example, example, ""), plan)[0].record)
+    return json.dumps(hunted(subject, with_verdict(subject.example, Outcome(example)), plan)[0].record)

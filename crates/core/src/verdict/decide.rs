@@ -91,6 +91,10 @@ pub fn decide_by(fact: Fact) -> Row {
 }
 
 impl Row {
+    pub fn all() -> impl Iterator<Item = Self> {
+        TABLE.iter().map(|row| row.0)
+    }
+
     pub fn name(self) -> &'static str {
         TABLE[self as usize].1
     }

@@ -3,6 +3,23 @@
 //! Each stage uses only the ones before it: `runs`, `measure`, `facts`, `decide`, `inquiry`, `diagnose`, `report`.
 //! `problem` takes a case through them. `limits` and `effort` have the numbers that they share.
 
+/// Declares an enum whose variants have the names that records store.
+macro_rules! named_enum {
+    ($(#[$doc:meta])* $name:ident { $($variant:ident $text:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+        pub enum $name { $($variant),* }
+
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $text),* }
+            }
+        }
+    };
+}
+
 mod decide;
 mod diagnose;
 mod effort;
@@ -21,7 +38,7 @@ pub use decide::{Row, Verdict, decide_by};
 pub use diagnose::{Finding, Kind};
 pub use facts::Fact;
 pub use problem::{Basis, Problem};
-pub use report::{Excess, Judgement, OtherInputs, OutputJudgement, Picture};
+pub use report::{Cause, Excess, Judgement, OtherInputs, OutputJudgement, Picture};
 pub use runs::{Implementation, kept};
 
 pub use crate::formula::schemes::{Known, Precision};

@@ -17,10 +17,7 @@ use lastbit_core::{DType, Error, Executor, Result, Tensor, bail};
 use inside::{Fault, Inside, Inspected};
 pub use signature::{Role, Signature, Slot};
 
-use crate::record::{Finding, Outcomes};
-
-pub const CHANGES_INPUT: &str = "changes_input";
-pub const STRIDES: &str = "strides";
+use crate::record::{CHANGES_INPUT, Finding, Outcomes, STRIDES};
 
 /// A kernel's run on the call's own inputs, and what was seen beside its outputs.
 #[derive(Clone, Default)]
@@ -242,7 +239,7 @@ pub fn judge(
         let packed = verdict(problem, (&outputs, &first.left_out), Some(&mut rerun), dtypes, unseen).0.verdict();
         if packed <= Verdict::Rounded {
             let output = judgement.worst().map(|output| output.name.clone()).unwrap_or_default();
-            let evidence = format!("it is {} on packed copies of the inputs; in this call {layout}", packed.name());
+            let evidence = format!("it is {} on contiguous copies of the inputs; in this call {layout}", packed.name());
             // It is the cause of a wrong result. Lost digits have their own.
             let place = if judgement.verdict() == Verdict::Wrong { 0 } else { outcomes.findings.len() };
             outcomes.findings.insert(place, Finding { kind: STRIDES.into(), output, evidence, ..Finding::default() });

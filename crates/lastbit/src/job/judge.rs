@@ -369,8 +369,7 @@ fn refused(job: &Job, context: &Context, prepared: &dyn Prepared, cause: Error) 
         let run = || prepared.implementation(spec)?.0.run(&prepared.inputs());
         if watched(&*context.tell, Some(name.clone()), (false, true), run).is_ok() {
             let judgement = Judgement::undecided(format!("it accepts a call that the reference refuses: {cause}"));
-            record.impls[name] =
-                Outcomes { basis: None, obstacle: None, ..Outcomes::new(&judgement, &Basis::Sampled(String::new())) };
+            record.impls[name] = Outcomes { cause: Some("invalid_call".into()), ..Outcomes::unmeasured(&judgement) };
         }
     }
     record

@@ -48,7 +48,7 @@ impl<W: Write> Page<W> {
         let rank = if is_notable { usize::from(urgency(record)) } else { self.detailed.len() };
         let details = self.detailed.get_mut(rank).filter(|count| **count < MAX_DETAILED).map(|count| {
             *count += 1;
-            let lines: Vec<Vec<String>> = record.impls.values().map(message::details).collect();
+            let lines: Vec<Vec<String>> = record.impls.values().map(|outcomes| message::details(outcomes, record.run.strict)).collect();
             let command = (!record.reproduce.is_empty()).then(|| shell_command(&record.reproduce));
             json!({"impls": record.impls, "pairs": record.pairs, "story": story(record), "lines": lines, "command": command,
                    "call": record.call, "invalid": record.invalid, "shrunk": record.shrunk, "audit": record.audit,

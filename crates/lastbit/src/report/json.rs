@@ -34,7 +34,7 @@ pub fn object(results: &Path, summary: &Summary) -> Result<Value> {
                 "implementation": name,
                 "status": status(&record, outcomes),
                 "verdict": outcomes.verdict,
-                "message": message::message(outcomes),
+                "message": message::message(outcomes, record.run.strict),
                 "faults": outcomes.hunt.as_ref().map_or(&[][..], |hunt| &hunt.faults),
             })
         }));

@@ -41,7 +41,8 @@ fn test_cases(xml: &mut Writer<impl Write>, record: &Record) -> io::Result<()> {
             }
             _ => "error",
         };
-        let whole = printable(&[vec![message::message(outcomes)], story(record)].concat().join("\n"));
+        let whole =
+            printable(&[vec![message::message(outcomes, record.run.strict)], story(record)].concat().join("\n"));
         test.write_inner_content(|xml| {
             let element =
                 xml.create_element(element).with_attribute(("message", whole.lines().next().unwrap_or_default()));

@@ -50,8 +50,11 @@ fn case(text: &mut String, record: &Record, in_full: bool) {
         record.impls.iter().filter(|(_, outcomes)| record.invalid.as_ref() != Some(&outcomes.reason))
     {
         let _ = writeln!(text, "- {}: **{}**, {}", escaped(name), outcomes.label(), escaped(&outcomes.reason));
-        let details =
-            if in_full || !outcomes.passes(record.run.strict) { message::details(outcomes) } else { Vec::new() };
+        let details = if in_full || !outcomes.passes(record.run.strict) {
+            message::details(outcomes, record.run.strict)
+        } else {
+            Vec::new()
+        };
         let plan = outcomes.plan.iter().flat_map(|plan| {
             [plan.summary.clone()].into_iter().chain(plan.differences.clone().unwrap_or(plan.steps.clone()))
         });

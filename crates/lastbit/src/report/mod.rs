@@ -8,6 +8,7 @@ mod junit;
 pub mod markdown;
 mod matrix;
 pub mod message;
+pub mod next_steps;
 mod refusals;
 mod story;
 mod summary;

@@ -21,7 +21,7 @@ fn nearer(sides: [(&String, &Outcomes); 2], pair: &Pair) -> Option<String> {
     Some(match () {
         _ if best_outcomes.label() == "undecided" || other_outcomes.label() == "undecided" => return None,
         _ if by_specials && best_outcomes.verdict < other_outcomes.verdict => {
-            format!("{best} is nearer the truth than {other}, whose NaN or infinities are not the truth's.")
+            format!("{best} is nearer the truth than {other}, which has NaN or infinity in the wrong places.")
         }
         _ if most <= 1.1 * least || by_specials => {
             format!("Neither is nearer the truth: their rms errors are {} and {}.", Short(least, 2), Short(most, 2))

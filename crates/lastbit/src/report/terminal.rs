@@ -71,7 +71,7 @@ fn case(text: &mut String, record: &Record, is_alone: bool) {
                 indented(text, 4, outcomes.findings.iter().take(1).map(|f| format!("{}: {}", f.kind, f.evidence)));
                 indented(text, 4, outcomes.hunt.iter().flat_map(|hunt| &hunt.summary));
             }
-            None => indented(text, 4, message::details(outcomes)),
+            None => indented(text, 4, message::details(outcomes, record.run.strict)),
         }
     }
     indented(text, 2, record.shrunk.iter().map(|call| format!("It also fails as small as {call}")));

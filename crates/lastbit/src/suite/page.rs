@@ -39,7 +39,8 @@ fn tags(counts: &Counts) -> String {
 fn row(case: &Assertion) -> String {
     let tag = |label: usize| format!("<span class=\"tag {0}\">{0}</span> ", LABELS[label]);
     let labels: String = case.labels().into_iter().map(tag).collect();
-    let remarks: String = case.remarks().iter().map(|remark| format!("<br>{}", text(remark))).collect();
+    let remarks: String =
+        case.remarks().into_iter().chain(case.next()).map(|remark| format!("<br>{}", text(&remark))).collect();
     let one_run = case.one_run.iter().map(|why| format!("judged on this run alone: {why}"));
     let small = |line: String| format!("<small>{}</small>", text(&line));
     let details: String = case.details.iter().cloned().chain(one_run).map(small).collect();

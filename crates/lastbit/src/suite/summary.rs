@@ -13,6 +13,7 @@ use lastbit_core::{Error, Result};
 use serde::Deserialize;
 
 use crate::record::Verdict;
+use crate::report::next_steps::step;
 use crate::report::plural;
 use crate::text::in_file;
 
@@ -38,6 +39,9 @@ pub struct Assertion {
     pub reason: String,
     pub kernel: Option<String>,
     pub details: Vec<String>,
+    /// What to do about the verdict.
+    #[serde(default)]
+    pub next_step: Option<String>,
     pub held: bool,
     pub one_run: Option<String>,
     pub resolution: Option<f64>,
@@ -141,6 +145,13 @@ impl Assertion {
             remarks.push(format!("a right kernel fails on about {}% of seeds", Short(100.0 * chance, 1)));
         }
         remarks
+    }
+
+    /// What to do: about the kernel if it is at fault, else about the assertion.
+    pub fn next(&self) -> Option<String> {
+        let label = self.labels()[0];
+        let step = if FLAGS.contains(&label) { step("other", LABELS[label]) } else { self.next_step.as_deref() };
+        step.map(|step| format!("next: {step}"))
     }
 }
 

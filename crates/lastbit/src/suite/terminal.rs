@@ -26,7 +26,8 @@ fn site_lines(site: &Site) -> Vec<String> {
         let cases = if advice.cases > 1 { format!(" in {} cases", advice.cases) } else { String::new() };
         Some(format!("right kernels meet {} (now {now}{cases})", advice.text()))
     });
-    lines.extend(reason.into_iter().chain(worst.remarks()).chain(advice).map(|line| format!("    {line}")));
+    let said = reason.into_iter().chain(worst.remarks()).chain(advice).chain(worst.next());
+    lines.extend(said.map(|line| format!("    {line}")));
     lines
 }
 

@@ -2,56 +2,30 @@
 
 use crate::formula::{Formula, Id};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    Edit,
-    NarrowAccumulator,
-    UnstableForm,
-    Overflow,
-    RoundedIntermediate,
-    Region,
-    Scale,
-    Offset,
-    Sign,
-    Unwritten,
-    Nondeterministic,
-    Adjoint,
-    GradientSum,
-    Quantisation,
-    Distribution,
-    Residual,
-    OutOfBounds,
-    Race,
-    Hang,
-    WrongLine,
-    LossyLine,
-}
-
-impl Kind {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Edit => "edit",
-            Self::NarrowAccumulator => "narrow_accumulator",
-            Self::UnstableForm => "unstable_form",
-            Self::Overflow => "overflow",
-            Self::RoundedIntermediate => "rounded_intermediate",
-            Self::Region => "region",
-            Self::Scale => "scale",
-            Self::Offset => "offset",
-            Self::Sign => "sign",
-            Self::Unwritten => "unwritten",
-            Self::Nondeterministic => "nondeterministic",
-            Self::Adjoint => "adjoint",
-            Self::GradientSum => "gradient_sum",
-            Self::Quantisation => "quantisation",
-            Self::Distribution => "distribution",
-            Self::Residual => "residual",
-            Self::OutOfBounds => "out_of_bounds",
-            Self::Race => "race",
-            Self::Hang => "hang",
-            Self::WrongLine => "wrong_line",
-            Self::LossyLine => "lossy_line",
-        }
+named_enum! {
+    /// Each has its next step in `next_steps.toml`, in the crate `lastbit`.
+    Kind {
+        Edit "edit",
+        NarrowAccumulator "narrow_accumulator",
+        UnstableForm "unstable_form",
+        Overflow "overflow",
+        RoundedIntermediate "rounded_intermediate",
+        Region "region",
+        Scale "scale",
+        Offset "offset",
+        Sign "sign",
+        Unwritten "unwritten",
+        Nondeterministic "nondeterministic",
+        Adjoint "adjoint",
+        GradientSum "gradient_sum",
+        Quantisation "quantisation",
+        Distribution "distribution",
+        Residual "residual",
+        OutOfBounds "out_of_bounds",
+        Race "race",
+        Hang "hang",
+        WrongLine "wrong_line",
+        LossyLine "lossy_line",
     }
 }
 

@@ -11,7 +11,7 @@ use crate::verdict::inquiry::{Found, Inquiry};
 use crate::verdict::limits::{LOSSY_BREACH, z_limit};
 use crate::verdict::measure::Measure;
 use crate::verdict::report::form_words::{form_in_words, harmless_in_words, unknown_form};
-use crate::verdict::report::judgement::{Excess, Judgement, OtherInputs, OutputJudgement};
+use crate::verdict::report::judgement::{Cause, Excess, Judgement, OtherInputs, OutputJudgement};
 use crate::verdict::report::{picture, wording};
 use crate::verdict::runs::Breach;
 
@@ -64,6 +64,7 @@ pub fn of_inquiry(inquiry: &Inquiry, row: Row, has_name: bool) -> OutputJudgemen
     } else {
         evidence.trial.recipe.probe.is_none()
     };
+    let can_be_called = given.case.trials.has_implementation();
     let drawn = if row.passes() { deciding } else { evidence.broken() };
     OutputJudgement {
         elements: count,
@@ -73,7 +74,12 @@ pub fn of_inquiry(inquiry: &Inquiry, row: Row, has_name: bool) -> OutputJudgemen
         weak: deciding.score.weak() || proof.is_some(),
         excess: excess(evidence, if row.passes() { &evidence.tight } else { evidence.broken() })
             .filter(|_| is_off && ![Row::NoPower, Row::NotProbed, Row::Systematic].contains(&row)),
-        wider: (given.size > Size::Tight && has_wider_run).then(|| wording::wider(given)),
+        wider: (given.size > Size::Tight && has_wider_run && can_be_called).then(|| wording::wider(given)),
+        cause: match row {
+            Row::NoTruth => Some(Cause::ReferenceOverflows),
+            Row::NoPower if given.has_unproved_flips => Some(Cause::FlippedCodes),
+            _ => None,
+        },
         picture: is_off.then(|| picture::picture(drawn, formula.output_shape(given.output))),
         findings,
         other_inputs: (evidence.trial.recipe != given.trial.recipe).then(|| OtherInputs(evidence.trial.inputs.clone())),

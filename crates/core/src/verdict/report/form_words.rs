@@ -9,8 +9,8 @@ use crate::verdict::facts::{Case, Form, Prediction};
 
 pub fn form_in_words(case: &Case, prediction: &Prediction) -> Finding {
     let formula = case.formula;
-    let verb = if prediction.left.is_some() { "reproduces" } else { "fits" };
-    let rounding = |what: String| (Kind::RoundedIntermediate, format!("{what} {verb} the error"));
+    let verb = if prediction.left.is_some() { "matches" } else { "fits" };
+    let rounding = |what: String| (Kind::RoundedIntermediate, format!("the error {verb} {what}"));
     let unstable = |what: &str| (Kind::UnstableForm, format!("the error fits {what}"));
     let (kind, evidence) = match prediction.form {
         Form::ReferencesSteps => rounding("rounding each step to the dtype that the reference gives it".into()),
@@ -26,22 +26,22 @@ pub fn form_in_words(case: &Case, prediction: &Prediction) -> Finding {
             Kind::RoundedIntermediate,
             "the error matches TF32, which this device does not have; if the kernel imitates it, give precision=\"tf32\"".into(),
         ),
-        Form::Tf32 => rounding("cutting the factors of matrix products to TF32".into()),
-        Form::MatrixUnit => rounding("a GPU's matrix unit, which cuts its total toward zero,".into()),
+        Form::Tf32 => rounding("TF32 in the matrix products".into()),
+        Form::MatrixUnit => rounding("a GPU's matrix unit, which truncates its running total".into()),
         Form::NarrowMatmul(format) => rounding(format!("a matrix product in {format}")),
         Form::NarrowSteps(format) => rounding(format!("rounding to {format} where the reference does not")),
         Form::NarrowResult(format) => (Kind::RoundedIntermediate, format!("its result holds only {format} values")),
         Form::Accumulator(format) => {
-            (Kind::NarrowAccumulator, format!("a running total kept in {format} {verb} the error"))
+            (Kind::NarrowAccumulator, format!("the error {verb} a running total kept in {format}"))
         }
         Form::Stall(format) => (
             Kind::NarrowAccumulator,
-            format!("a running total kept in {format} has grown so large that it loses its terms"),
+            format!("a running total kept in {format} is saturated: it has grown so large that new terms are rounded away"),
         ),
         Form::Unpromoted => (
             Kind::NarrowAccumulator,
             format!(
-                "a total of 8-bit products that is never promoted to float32 {verb} the error: the matrix unit keeps about 14 bits of it"
+                "the error {verb} a total of 8-bit products that is never promoted to float32: the matrix unit keeps about 14 bits of it"
             ),
         ),
         Form::LongChain(format) => (
@@ -80,7 +80,7 @@ pub fn form_in_words(case: &Case, prediction: &Prediction) -> Finding {
 
 pub fn harmless_in_words(storage: Format) -> Finding {
     let form = if storage >= Format::Float32 {
-        format!("a less careful {storage} form")
+        format!("ordinary {storage} rounding")
     } else {
         format!("intermediates rounded to {storage}")
     };
@@ -89,6 +89,9 @@ pub fn harmless_in_words(storage: Format) -> Finding {
 
 pub fn unknown_form(collapses: bool) -> Finding {
     let evidence =
-        if collapses { "collapses in a wider dtype" } else { "changes completely when the inputs are nudged" };
-    Finding::new(Kind::UnstableForm, format!("the error {evidence} and has no pattern in position; no known form fits"))
+        if collapses { "disappears in a wider dtype" } else { "changes completely when the inputs change slightly" };
+    Finding::new(
+        Kind::UnstableForm,
+        format!("the error {evidence} and has no pattern in position, so it is rounding; the step was not found"),
+    )
 }

@@ -7,6 +7,16 @@ use crate::verdict::facts::Fact;
 use crate::verdict::report::picture::Picture;
 use crate::{Error, Tensor};
 
+named_enum! {
+    /// Why an output is undecided, where its row says too little.
+    Cause {
+        ReferenceOverflows "reference_overflows",
+        FlippedCodes "flipped_codes",
+        FewRandomDraws "few_random_draws",
+        RandomValues "random_values",
+    }
+}
+
 /// The elements that broke a budget.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Excess {
@@ -28,6 +38,7 @@ pub struct OutputJudgement {
     pub verdict: Verdict,
     /// The row of the decision table that gave the verdict.
     pub row: Row,
+    pub cause: Option<Cause>,
     /// Why, in a clause.
     pub reason: String,
     pub elements: usize,
@@ -40,8 +51,8 @@ pub struct OutputJudgement {
     /// Zeros, or an unchanged input, would pass too.
     pub weak: bool,
     pub excess: Option<Excess>,
-    /// What running it in a wider dtype showed.
-    pub wider: Option<String>,
+    /// What running it in a wider dtype showed, or why it was not run so.
+    pub wider: Option<Result<String, String>>,
     pub findings: Vec<Finding>,
     pub picture: Option<Picture>,
     /// Those of the run that showed a bug, if that was not the user's.
@@ -66,6 +77,7 @@ impl OutputJudgement {
             name,
             verdict: row.verdict(),
             row,
+            cause: None,
             unjudged: 0.0,
             reason,
             elements: 0,

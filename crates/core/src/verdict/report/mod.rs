@@ -9,7 +9,7 @@ mod random;
 mod wording;
 
 pub use assemble::{add_breach, cut_short, of_inquiry};
-pub use judgement::{Excess, Judgement, OtherInputs, OutputJudgement};
+pub use judgement::{Cause, Excess, Judgement, OtherInputs, OutputJudgement};
 pub use picture::Picture;
 pub use quantised::under_scheme;
 pub use random::of_random_output;

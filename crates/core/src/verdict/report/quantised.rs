@@ -38,9 +38,7 @@ pub fn under_scheme(scheme: &str, run: &QuantisedRun) -> Result<OutputJudgement>
         (_, Some(Unlike::Noise)) => format!("it computes something else: {cost}"),
         (_, Some(_)) => format!("it computes something else: {scheme} quantisation does not explain the error"),
         _ if row.passes() => format!("{cost}, with no bias or pattern of its own"),
-        _ => format!(
-            "a pass would prove nothing: {scheme} quantisation can move these results about as far as they are large"
-        ),
+        _ => format!("a pass would prove nothing: {scheme} quantisation alone can change these results completely"),
     };
     Ok(OutputJudgement {
         elements: run.actual.count(),

@@ -1,10 +1,10 @@
 //! The result for an output that is random.
 
 use crate::numbers::Short;
-use crate::verdict::decide::decide;
+use crate::verdict::decide::{Verdict, decide};
 use crate::verdict::diagnose::{Finding, Kind};
 use crate::verdict::facts::{Chance, Difference, Statistic};
-use crate::verdict::report::judgement::OutputJudgement;
+use crate::verdict::report::judgement::{Cause, OutputJudgement};
 
 pub fn of_random_output(chance: &Chance, (names, output): (&[String], usize), elements: usize) -> OutputJudgement {
     let (row, undecided) = (decide(chance), |why: &str| format!("the reference is random, and {why}"));
@@ -13,16 +13,18 @@ pub fn of_random_output(chance: &Chance, (names, output): (&[String], usize), el
     let reason = match (chance, &finding) {
         (_, Some(finding)) => format!("{}, which the reference's own runs do not", finding.evidence),
         (Chance::TooFewDraws, _) => undecided("makes too few independent draws on these inputs to be judged"),
-        (Chance::ManyValues, _) => undecided(
-            "its elements take many values; their means and spreads agree, which proves little; pass the mask or the noise as an input",
-        ),
+        (Chance::ManyValues, _) => {
+            undecided("its elements take many values; their means and spreads agree, but that proves little")
+        }
         _ if row.passes() => "it takes the reference's random values at the same rates, with no bias".into(),
-        _ => undecided("so few elements could hide a wrong rate; give it some thousands"),
+        _ => undecided("so few elements could hide a wrong rate"),
     };
     let resolution = if let Chance::Agrees(unseen) = *chance { unseen } else { 0.0 };
+    let cause = if let Chance::ManyValues = chance { Cause::RandomValues } else { Cause::FewRandomDraws };
     OutputJudgement {
         elements,
         resolution,
+        cause: (row.verdict() == Verdict::Undecided).then_some(cause),
         findings: finding.into_iter().collect(),
         ..OutputJudgement::plain(&names[output], row, reason)
     }
@@ -46,11 +48,13 @@ fn describe(&Difference { statistic, own, shift, rates }: &Difference, (names, o
         Statistic::Size => {
             format!("it takes the value further from zero {}% of the time, not {}%", percent(rate), percent(usual))
         }
-        Statistic::Sign => format!("it leans {}", if shift > 0.0 { "upward" } else { "downward" }),
+        Statistic::Sign => format!("it is biased {}", if shift > 0.0 { "upward" } else { "downward" }),
         Statistic::Odds(quarter) if rates.is_some() && (quarter >= 2) == (shift > 0.0) => {
             "it takes the likelier value too often, as rounding to nearest does".into()
         }
-        Statistic::Odds(_) | Statistic::Spread | Statistic::Unseen => "it takes its values with other odds".into(),
+        Statistic::Odds(_) | Statistic::Spread | Statistic::Unseen => {
+            "it takes its values with other probabilities".into()
+        }
         Statistic::Neighbours { axis } => {
             format!(
                 "it makes {} random draws for neighbours along axis {axis}",

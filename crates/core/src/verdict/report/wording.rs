@@ -51,14 +51,14 @@ fn inputs(evidence: &Evidence, variation: Variation) -> String {
             "slightly different inputs".into()
         }
         Variation::Ends { axis, deviations, .. } => {
-            format!("values of {deviations} deviations at the ends of axis {axis} of {name}")
+            format!("values of {deviations} standard deviations at the ends of axis {axis} of {name}")
         }
         Variation::Times { exponent, .. } => format!("{name} {} times as large", f64::from(exponent).exp2()),
         Variation::Scaled { exponent, .. } => {
             format!("{name} scaled to about {}", Short(f64::from(exponent).exp2(), 1))
         }
         Variation::Shifted { deviations: 0, .. } => format!("{name} moved to a mean of zero"),
-        Variation::Shifted { deviations, .. } => format!("{name} moved to a mean of {deviations} deviations"),
+        Variation::Shifted { deviations, .. } => format!("{name} moved to a mean of {deviations} standard deviations"),
         Variation::Opposed => "the first input moved below zero and the others above".into(),
         Variation::Ramp { .. } => format!("{name} rising along its last axis"),
         Variation::ZeroRow { .. } => format!("a row of zeros in {name}"),
@@ -90,21 +90,22 @@ pub fn on_its_run(evidence: &Evidence, mut finding: Finding) -> Finding {
 fn errors(score: &Score) -> String {
     match score.lost {
         0 => format!("rms error {}", Short(score.rms_error(), 2)),
-        lost => format!("{lost} of them by NaN or infinity"),
+        lost => format!("{lost} of them with NaN or infinity"),
     }
 }
 
-pub fn wider(evidence: &Evidence) -> String {
+/// What a run in a wider dtype showed, or why there was none.
+pub fn wider(evidence: &Evidence) -> Result<String, String> {
     let (dtype, before) = (wider_format(evidence), &evidence.tight.score);
-    match evidence.wider() {
-        Wider::NotRun(cause) => format!("not run wider: {cause}"),
+    Ok(match evidence.wider() {
+        Wider::NotRun(cause) => return Err(cause.to_string()),
         Wider::Garbage => {
-            format!("run in {dtype} it is far worse, as if it took no other dtype; that run does not count")
+            format!("run in {dtype} it is far worse, so it seems not to support that dtype; that run was ignored")
         }
         Wider::Pinned => {
-            format!("run in {dtype} it is still off, and gives only values that {} holds", evidence.case.storage)
+            format!("run in {dtype} it is still off, and its results are still rounded to {}", evidence.case.storage)
         }
-        Wider::Collapses(_) => format!("run in {dtype}, the error collapses"),
+        Wider::Collapses(_) => format!("run in {dtype}, the error disappears"),
         Wider::Shrinks(_, after) => {
             let (before, after) = (Short(before.rms_error(), 2), Short(after.score.rms_error(), 2));
             format!("run in {dtype}, the rms error shrinks from {before} to {after}")
@@ -122,7 +123,7 @@ pub fn wider(evidence: &Evidence) -> String {
                 errors(&after.score)
             )
         }
-    }
+    })
 }
 
 /// Where a bug showed, if not on the user's own run.
@@ -150,7 +151,7 @@ fn lack_of_power(given: &Examined) -> String {
         }
         _ if unjudged == 0.0 => "zeros would pass too".into(),
         _ => format!(
-            "{about}{unjudged} of {count} elements could not be judged, since rounding alone can move them as far as they are large"
+            "{about}{unjudged} of {count} elements could not be judged, since rounding alone can change them completely"
         ),
     }
 }
@@ -158,7 +159,7 @@ fn lack_of_power(given: &Examined) -> String {
 pub fn cut_short(given: &Evidence, row: Row, limit: &Error) -> String {
     match row.verdict() {
         Verdict::Wrong => format!("it computes something else; {limit} before the bug was named"),
-        Verdict::Lossy => format!("it loses more digits than rounding should cost; {limit} before the cause was named"),
+        Verdict::Lossy => format!("it loses too many digits; {limit} before the cause was named"),
         _ if given.size >= Size::Marginal => {
             format!("its error is beyond the budget, but {limit} before the cause was found")
         }
@@ -184,50 +185,46 @@ pub fn reason(inquiry: &Inquiry, row: Row, first: Option<&Finding>) -> String {
         _ if given.deciding().power.unjudged > 0.0 => format!("{how}; but {}", lack_of_power(given)),
         _ => how.into(),
     };
+    let wide = storage.max(Format::Float32);
     let rounding = match storage {
-        Format::Float32 | Format::Float64 => format!("it rounds more than the best {storage} kernel would"),
+        Format::Float32 | Format::Float64 => format!("it has normal {storage} rounding inside"),
         _ => format!("it rounds to {storage} inside"),
     };
     match row {
-        Row::NoTruth => "a step of the reference overflows even in float64; give it in a stable form".into(),
+        Row::NoTruth => "a step of the reference overflows even in float64".into(),
         Row::Edit | Row::EditInOtherRun => bug(
-            "it computes something else: a change to one step of the reference explains most of the error, and no rounding does",
+            "it computes something else: most of the error matches a change to one step of the reference, and rounding cannot cause it",
         ),
         Row::Lasting | Row::LastingInOtherRun => {
-            bug("it computes something else: the error stays when the inputs are nudged, and no rounding explains it")
+            bug("it computes something else: the error stays when the inputs change slightly, so it is not rounding")
         }
-        Row::LossyForm => "it loses more digits than the reference's own rounding would cost".into(),
+        Row::LossyForm => "the formula is right, but it loses more digits than the reference's own dtypes would".into(),
         Row::LostDigits if given.case.known == Known::RightMathematics => {
-            "its exact run gives the truth, but it loses more digits than the reference's own rounding would cost"
+            "the formula is right, as a run in float64 shows, but it loses more digits than the reference's own dtypes would"
                 .into()
         }
         Row::LostDigits => {
-            "its error behaves like rounding, but is far more than the reference's own would cost".into()
+            "its error behaves like rounding, but is far larger than the reference's own dtypes would cause".into()
         }
-        Row::UnprovedLoss => format!(
-            "its error is far more than rounding should cost, and nothing shows whether it loses digits or has a bug{}",
-            if given.collapses().is_none() { "; let it run in a wider dtype" } else { "" }
-        ),
+        Row::UnprovedLoss => "its error is far larger than normal rounding, and nothing shows whether it loses digits or has a bug".into(),
         Row::NoPower if given.has_unproved_flips => {
-            "its error could be codes that rounding flips before the sum, or as well another quantisation; give both \
-             sides the same codes, or float32 inputs"
+            "its error could come from quantised codes that rounding flips, or from another quantisation"
                 .into()
         }
         Row::NoPower => format!("a pass would prove nothing: {}", lack_of_power(given)),
         Row::NotProbed => format!(
-            "only the given inputs were judged, and no fault shows on them: {}; or check a smaller shape, or give \
-             reruns=False to accept that",
+            "only the given inputs were judged, and no fault shows on them: {}; reruns=False accepts that",
             inquiry.lack_of_room().map_or_else(String::new, |cause| cause.to_string())
         ),
-        Row::Tight => passes("as accurate as wide intermediates with one final rounding"),
+        Row::Tight => passes(&format!("as accurate as {wide} arithmetic with one final rounding")),
         Row::Harmless => passes(&rounding),
-        Row::RightForm => passes("its error matches a right way to round"),
-        Row::MarginalNoise => passes(&format!("{rounding}, in another form than the reference")),
+        Row::RightForm => passes(first.map_or(&rounding, |form| &form.evidence)),
+        Row::MarginalNoise => passes(&format!("{rounding}, at other steps than the reference")),
         Row::MarginalUnknown => {
-            "its error is a little beyond harmless rounding, and no rerun could show whether it is rounding".into()
+            "its error is a little larger than normal rounding, and no other run could show why".into()
         }
         Row::WiderUnknown => format!(
-            "it is still off in {}, and with no float input to nudge a small bug cannot be told from a hard-coded cast",
+            "it is still off in {}, and that may be a small bug or a fixed cast; it has no float input that may change to tell which",
             wider_format(given)
         ),
         Row::Unrepeatable => "a later, identical call gives another result, by more than rounding".into(),
@@ -236,8 +233,8 @@ pub fn reason(inquiry: &Inquiry, row: Row, first: Option<&Finding>) -> String {
             format!("the output ignores changes to {name}; it looks cached; if it is meant to, give hold=\"{name}\"")
         }
         Row::Stale => {
-            "it is right on the first inputs that it gets, but does not follow others of the same kind".into()
+            "it is right on the first inputs that it gets, but wrong on new values of the same kind; its result looks cached".into()
         }
-        _ => bug("it computes something else: no rounding explains the error"),
+        _ => bug("it computes something else: rounding cannot explain the error"),
     }
 }

@@ -114,11 +114,11 @@ impl Inspected<'_, '_> {
                 decide_again(
                     own,
                     Fact::ExactMiss,
-                    format!("in its exact run, in float64 and without casts, {}", exact.reason),
+                    format!("when run in float64 and without its casts, {}", exact.reason),
                 );
                 (own.findings, own.picture, own.wider, own.excess) =
                     (exact.findings, exact.picture, None, exact.excess);
-                own.excess.iter_mut().for_each(|excess| excess.budget = "float32's budget, in the exact run".into());
+                own.excess.iter_mut().for_each(|excess| excess.budget = "the budget for float32, in that run".into());
             }
         }
         has_bug
@@ -145,7 +145,7 @@ impl Inspected<'_, '_> {
     fn say_undecided(&self, judgement: &mut Judgement, why: &str) {
         judgement.skipped.push(format!("{STEP}: {why}"));
         if self.inside.emulated.is_some() && judgement.verdict() <= Verdict::Rounded {
-            judgement.not_judged.push(format!("its mathematics, by an exact run: {why}"));
+            judgement.not_judged.push(format!("its mathematics, by an exact run in float64: {why}"));
         }
     }
 

@@ -68,7 +68,7 @@ impl Inspected<'_, '_> {
         let Some(output) = worst_output(judgement) else { return };
         let inputs = self.probe_inputs(output).unwrap_or(&self.problem.inputs);
         if let Some(edit) = self.edit_of_mathematics(inputs) {
-            let evidence = "with this change its exact run gives the truth";
+            let evidence = "with this change the kernel gives the true result";
             output.findings.insert(0, finding(Kind::WrongLine, &edit.0[0].0, evidence, Some(&edit)));
         }
     }
@@ -100,14 +100,16 @@ impl Inspected<'_, '_> {
         };
         let edit = self.edit_that_passes(&Trouble::Digits { lines: lines.clone() });
         let mut evidence = match &sources[..] {
-            [_] => "the rounding of this line loses the digits: with it alone exact, the kernel passes".into(),
+            [_] => {
+                "the rounding of this line loses the digits: with only this line in float64, the kernel passes".into()
+            }
             _ => format!(
-                "the rounding of {} loses the digits: with those lines exact, the kernel passes",
+                "the rounding of {} loses the digits: with those lines in float64, the kernel passes",
                 sources.join(" and ")
             ),
         };
         if let Some(source) = edit.as_ref().and_then(|edit| source_of(&edit.0[0].0)) {
-            evidence += &format!("; so it does with this change at {source}");
+            evidence += &format!("; it also passes with this change at {source}");
         }
         let findings = lines
             .iter()

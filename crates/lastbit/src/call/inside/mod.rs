@@ -161,6 +161,7 @@ fn finding(kind: Kind, line: &str, evidence: impl Into<String>, edit: Option<&Ed
 fn decide_again(output: &mut OutputJudgement, fact: Fact, reason: impl Into<String>) {
     let row = decide_by(fact);
     (output.row, output.verdict, output.reason, output.resolution) = (row, row.verdict(), reason.into(), 0.0);
+    output.cause = None;
 }
 
 fn worst_output(judgement: &mut Judgement) -> Option<&mut OutputJudgement> {

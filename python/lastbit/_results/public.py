@@ -7,7 +7,7 @@ import json
 from dataclasses import dataclass, fields
 from typing import Any
 
-from lastbit import _native
+from lastbit._results.outcome import Outcome
 
 
 def notebook_text(text: str) -> str:
@@ -85,27 +85,20 @@ class Result:
         return notebook_text(self._message)
 
 
-def passes(record: dict[str, Any], strict: bool = False) -> bool:
-    return _native.passes(json.dumps(record), bool(strict))
-
-
-def result_of(record: dict[str, Any], message: str, strict: bool) -> Result:
-    verdict, passed = record["verdict"], passes(record, strict)
-    if not passed and passes(record):
-        why = "which" if verdict == "rounded" else "but it changes an input, which"
-        message = message.replace(f"{verdict}:", f"{verdict}, {why} strict mode fails:", 1)
+def result_of(outcome: Outcome, strict: bool) -> Result:
+    record = outcome.record
     return Result(
-        verdict=verdict,
-        passed=passed,
+        verdict=outcome.verdict,
+        passed=outcome.passes_when(strict),
         weak=record.get("weak", False),
         findings=tuple(Finding(**finding) for finding in record["findings"]),
         basis=record.get("basis", "none"),
-        reason=record["reason"],
+        reason=outcome.reason,
         outputs={output["name"]: output["verdict"] for output in record.get("outputs", ())},
         steps=tuple(record.get("steps", ())),
-        _message=message,
+        _message=outcome.message(strict),
         unjudged=record.get("unjudged", 0.0),
-        row=record.get("row", ""),
+        row=outcome.row,
         skipped=tuple(record.get("skipped", ())),
         resolution=record.get("resolution"),
         emulated=record.get("emulated"),
