@@ -13,7 +13,7 @@ from lastbit._invariance.results import InvarianceResult, VaryingPart
 from lastbit._models.results import ModelResult, ModuleResult
 from lastbit._record import record
 from lastbit._results.public import Finding, Metrics, Result
-from lastbit._triton import KernelFault
+from lastbit._triton.state import KernelFault
 
 __version__ = _native.VERSION
 

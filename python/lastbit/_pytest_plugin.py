@@ -17,7 +17,7 @@ from lastbit import _native
 from lastbit._api.emulate import emulate
 from lastbit._results.outcome import Outcome, Status
 from lastbit._results.records import SESSION, record_of
-from lastbit._triton import DEFAULT_GPU
+from lastbit._triton.state import DEFAULT_GPU
 
 PROPERTY = "lastbit_results"
 MAX_LISTED = 20

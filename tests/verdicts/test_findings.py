@@ -59,7 +59,7 @@ BORDER = F.pad(torch.zeros(2, 6, 10, 12), (1, 1, 1, 1), value=1).bool()
 # The kernel, its reference and its input; then the verdict, a kind that it must get, and words of the evidence.
 FAULTS = [
     (running_total, row_sum, normal(8, 2000, dtype=BRAIN, mean=1), "lossy", "narrow_accumulator", "bfloat16"),
-    (running_total, row_sum, normal(64, 33, dtype=HALF), "lossy", "narrow_accumulator", "reproduces"),
+    (running_total, row_sum, normal(64, 33, dtype=HALF), "lossy", "narrow_accumulator", "the error matches a"),
     (long_chain, row_sum, normal(8, 1 << 20, mean=9), "rounded", "narrow_accumulator", "one long chain"),
     (mean_in_turn, layer_norm, normal(8, 400000, mean=50), "rounded", "narrow_accumulator", "one long chain"),
     (one_pass, layer_norm, normal(16, 512, mean=300), "lossy", "unstable_form", "one-pass"),

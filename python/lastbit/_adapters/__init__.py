@@ -29,6 +29,9 @@ class View(NamedTuple):
 
 
 class Adapter(Protocol):
+    # The framework may give int32 indices where PyTorch gives int64.
+    NARROWS_INT64: bool
+
     def to_native(self, tensor: Any) -> Tensor:
         """A view of the tensor's memory, or of a copy where it lies on a device."""
 

@@ -14,6 +14,7 @@ import numpy as np
 from lastbit._adapters import View, numpy_adapter
 from lastbit._native import Tensor
 
+NARROWS_INT64 = True
 WIDE = ("float64", "int64", "uint64", "complex128")
 
 # What lasts until the current run ends, and by the `id` of each leaf the tracer that stands for it.

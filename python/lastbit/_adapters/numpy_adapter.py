@@ -13,6 +13,8 @@ from numpy.lib.stride_tricks import as_strided
 from lastbit._adapters import View, dlpack, named
 from lastbit._native import Tensor
 
+NARROWS_INT64 = False
+
 
 def to_native(tensor: Any, dtype: str | None = None) -> Tensor:
     """`dtype` names the real type of an array that only carries its bits."""

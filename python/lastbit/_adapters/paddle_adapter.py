@@ -13,6 +13,7 @@ import paddle
 from lastbit._adapters import View, numpy_adapter
 from lastbit._native import Tensor
 
+NARROWS_INT64 = False
 TENSOR = paddle.Tensor
 CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
 

@@ -15,6 +15,7 @@ from lastbit._adapters import View, torch_compiler, torch_poison
 from lastbit._native import Memory, Tensor
 from lastbit._triton import launching_on_cpu
 
+NARROWS_INT64 = False
 FIRST_PROCESS = os.getpid()
 # The bytes that go to a device at once, so that the host needs no second copy of a large input.
 PIECE = 64 << 20

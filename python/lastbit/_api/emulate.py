@@ -7,7 +7,8 @@ import importlib
 from collections.abc import Iterator
 
 from lastbit._call.patches import patched
-from lastbit._triton import DEFAULT_GPU, OLDEST_TRITON, STATE, can_emulate, launching_on_cpu
+from lastbit._triton import OLDEST_TRITON, can_emulate, launching_on_cpu
+from lastbit._triton.state import DEFAULT_GPU, STATE
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from lastbit import _adapters
 from lastbit._native import Tensor
-from lastbit._triton import Log, Variant
+from lastbit._triton.state import Log, Variant
 
 
 class Seen(NamedTuple):

@@ -29,7 +29,7 @@ from lastbit._call.placement import is_marked
 from lastbit._call.reach import plain_name, reach_of, weights_in
 from lastbit._call.runner import FirstRun, Runner
 from lastbit._call.selection import Outputs
-from lastbit._call.signature import Role, Signature, Slot
+from lastbit._call.signature import Obstacle, Role, Signature, Slot
 from lastbit._native import Tensor
 
 native = _adapters.to_native
@@ -70,6 +70,8 @@ class Problem:
     without_upstream: Callable[[frozenset[int]], Problem] | None = None
     # Raises for inputs that the reference refuses, and that could make a device fault.
     guard: Callable[[Sequence[Tensor]], None] | None = None
+    # It has no formula because the reference draws random numbers.
+    is_random: bool = False
 
     @property
     def runs_on_cpu(self) -> bool:
@@ -100,7 +102,7 @@ class Problem:
         usual = next((device for device in (*devices, *homes.values()) if device != "cpu"), "cpu")
         given = dict(enumerate(devices[: len(signature.placement.members)]))
         everywhere = [(given | homes).get(index, usual) for index in range(len(signature.slots))]
-        dtypes = self.native.output_dtypes() if framework == "jax" else []
+        dtypes = self.native.output_dtypes() if _adapters.named(framework).NARROWS_INT64 else []
         indices = frozenset(nth for nth, dtype in enumerate(dtypes) if dtype == "int64")
         return Runner(
             candidate,
@@ -281,12 +283,13 @@ def of_reference(reference: Reference, arguments: Arguments, options: Options, c
 
     traced: Any = lowering and lowering.forward_trace(runner, inputs)
     alternatives: Callable[[], Iterable[Problem]] = tuple
-    if lowering and not isinstance(traced, str) and (own := traced.trace.choices):
+    if lowering and not isinstance(traced, Obstacle) and (own := traced.trace.choices):
         others = functools.partial(lowering.other_choices, runner, tuple(inputs), own)
         alternatives = lambda: (of_reference(reference, arguments, options, other) for other in others())  # noqa: E731
         runner = lowering.with_choices(runner, choices or own, traced.trace.pinned)
         traced = lowering.forward_trace(runner, inputs)
-    obstacle = traced if isinstance(traced, str) else reference.obstacle
+    obstacle = traced.reason if isinstance(traced, Obstacle) else reference.obstacle
+    is_random = isinstance(traced, Obstacle) and traced.is_random
     traced = None if obstacle else traced
     signature, outputs = results_of(runner, inputs, traced)
     if not outputs and options.effects:
@@ -344,7 +347,9 @@ def of_reference(reference: Reference, arguments: Arguments, options: Options, c
     else:
         posed, signature = lowering.problem(runner, inputs, whole, options.precision)
         guard = lowering.guard(runner, traced)
-    return Problem(posed, replace(signature, unjudged=unjudged), alternatives, runner, without_upstream, guard)
+    return Problem(
+        posed, replace(signature, unjudged=unjudged), alternatives, runner, without_upstream, guard, is_random
+    )
 
 
 def on_cpu_first(reference: Reference, arguments: Arguments, options: Options) -> Problem:

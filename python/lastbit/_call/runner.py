@@ -27,7 +27,8 @@ from lastbit._call.reach import Weight
 from lastbit._call.selection import in_places_of
 from lastbit._call.signature import Role, Signature
 from lastbit._native import Tensor
-from lastbit._triton import Log, launchers, logging_to
+from lastbit._triton import launchers
+from lastbit._triton.state import Log, logging_to
 
 
 class Called(NamedTuple):

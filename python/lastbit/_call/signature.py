@@ -137,3 +137,11 @@ class Signature:
 
     def for_core(self) -> tuple[list[tuple[str, str, bool]], Sequence[str]]:
         return [(slot.name, slot.role.value, slot.held) for slot in self.slots], self.skipped
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """What keeps a reference from being traced."""
+
+    reason: str
+    is_random: bool

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from lastbit._adapters.torch_poison import poison
 from lastbit._lowering.origins import users_file
 from lastbit._lowering.trace import EMPTY, Interceptor
-from lastbit._triton import Log
+from lastbit._triton.state import Log
 
 WIDER = dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64)
 WIDER |= dict.fromkeys((torch.complex32, torch.complex64), torch.complex128)

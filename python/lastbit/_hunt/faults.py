@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from lastbit._hunt import chance, triggers, values
 from lastbit._hunt.attempts import Attempt
 from lastbit._hunt.drafts import Recipe, Shape
-from lastbit._hunt.shapes import QUICK_CALL_WORK
-
-if TYPE_CHECKING:
-    from lastbit._hunt.search import Search
+from lastbit._hunt.example import Example
+from lastbit._hunt.shapes import QUICK_CALL_WORK, Shapes
 
 # The calls that shrinking and finding the trigger may take for each fault, beyond the tries.
 MAX_FOLLOW_UPS = 160
@@ -48,6 +46,18 @@ class Failure:
 
     def covers(self, recipe: Recipe) -> bool:
         return self.region is not None and self.region(recipe.sizes) and self.has_changes_in(recipe)
+
+
+class Search(Protocol):
+    """What an inquiry needs of the search that found its failure."""
+
+    example: Example
+    shapes: Shapes
+    base: Shape
+    attempts: dict[Recipe, Attempt]
+    failures: list[Failure]
+
+    def run(self, recipe: Recipe, expects: str = "") -> Attempt: ...
 
 
 class Inquiry:

@@ -91,11 +91,12 @@ class Plan(NamedTuple):
     options: Mapping[str, Any]
 
 
-def words_of(search: Search, recipe: Recipe) -> str:
+def changes_of(search: Search, recipe: Recipe) -> list[str]:
+    """How a call differs from the example, in words."""
     shapes = search.shapes
     moved = [nth for nth in search.example.movable if shapes.size(recipe.sizes, nth) != shapes.size(search.base, nth)]
     said = dict.fromkeys(f"{shapes.name(nth)} is {shapes.size(recipe.sizes, nth)}" for nth in moved)
-    return " and ".join([*said, *(change.words for change in recipe.changes[:2])]) or "the call is smaller"
+    return [*said, *(change.words for change in recipe.changes[:2])] or ["the call is smaller"]
 
 
 def grouped(search: Search, attempts: Mapping[Recipe, Attempt], status: str) -> list[str]:
@@ -110,14 +111,14 @@ def grouped(search: Search, attempts: Mapping[Recipe, Attempt], status: str) -> 
             firsts.setdefault(kind, message)
     lines = []
     for kind, recipes in sorted(groups.items(), key=lambda group: -len(group[1])):
-        said = [words_of(search, recipe) for recipe in recipes]
+        said = [changes_of(search, recipe) for recipe in recipes]
         # One for each tensor and kind of change, so that the list shows the range.
         simplest = {
-            (words.partition(" ")[0], *(c.kind for c in recipe.changes)): words
+            (words[0].partition(" ")[0], *(c.kind for c in recipe.changes)): words[0]
             for recipe, words in reversed(list(zip(recipes, said, strict=True)))
-            if " and " not in words
+            if len(words) == 1
         }
-        shown = list(simplest.values())[::-1][:MAX_LISTED] or said[:1]
+        shown = list(simplest.values())[::-1][:MAX_LISTED] or [" and ".join(said[0])]
         count = f"{len(recipes)} call{'s' * (len(recipes) > 1)}"
         lines.append(f"{count}, as when {', or '.join(shown)}: {firsts[kind]}")
     return lines

@@ -24,7 +24,7 @@ from lastbit._call import limits
 from lastbit._call.effects import Output, widened, with_results
 from lastbit._call.modules import TURN
 from lastbit._call.runner import Runner
-from lastbit._call.signature import Role, Signature, Slot
+from lastbit._call.signature import Obstacle, Role, Signature, Slot
 from lastbit._lowering import (  # noqa: F401  (they fill the table)
     cells,
     complexes,
@@ -42,7 +42,7 @@ from lastbit._lowering.eager import EAGER
 from lastbit._lowering.lower import Lowering
 from lastbit._lowering.ranges import check_ranges
 from lastbit._lowering.recorder import NeedsValues, record
-from lastbit._lowering.trace import Trace, Unsupported, is_dense
+from lastbit._lowering.trace import RandomOperator, Trace, Unsupported, is_dense
 from lastbit._lowering.undefined import undefined_elements as undefined_elements
 from lastbit._native import Tensor
 
@@ -105,7 +105,7 @@ def trace_of(runner: Runner, inputs: Sequence[Tensor], function: Callable[[list[
         return attempt(owned=True)
 
 
-def forward_trace(runner: Runner, inputs: Sequence[Tensor]) -> Traced | str:
+def forward_trace(runner: Runner, inputs: Sequence[Tensor]) -> Traced | Obstacle:
     """The forward pass as if it changed no argument in place, or what stands in the way of a trace."""
     signatures = []
 
@@ -117,7 +117,7 @@ def forward_trace(runner: Runner, inputs: Sequence[Tensor]) -> Traced | str:
     try:
         trace = trace_of(runner, inputs, forward)
     except Unsupported as obstacle:
-        return str(obstacle)
+        return Obstacle(str(obstacle), isinstance(obstacle, RandomOperator))
     return Traced(trace, signatures[-1], written=trace.written)
 
 

@@ -24,6 +24,7 @@ from lastbit._lowering.trace import (
     NOWHERE,
     Call,
     Interceptor,
+    RandomOperator,
     Trace,
     Unsupported,
     View,
@@ -209,7 +210,7 @@ class Recorder(Interceptor):
             self.made |= {StorageWeakRef(result.untyped_storage())} if name == "lift_fresh" else set()
             return result
         if kind.is_random:
-            raise Unsupported(f"{op} is random")
+            raise RandomOperator(f"{op} is random")
         if name.startswith("_assert") or name == "_linalg_check_errors":
             return None
         if name == "_to_copy" and not isinstance(args[0], torch.Tensor):

@@ -26,6 +26,10 @@ class Unsupported(Exception):
     """Something that has no formula. The message names it."""
 
 
+class RandomOperator(Unsupported):
+    """An operator that draws random numbers."""
+
+
 class Interceptor(TorchDispatchMode):
     """Its `__torch_dispatch__` gets ATen calls alone, also from inside `flex_attention`, `cond` and the loops."""
 

@@ -138,7 +138,7 @@ class Trial:
 
     def is_random(self) -> bool:
         """Whether two runs of the original differ, as they do with dropout."""
-        if "random" not in (self.problem.native.obstacle or ""):
+        if not self.problem.is_random:
             return False
         runs = ([y.copied() for y in self.original(self.problem.native.inputs)] for _ in range(2))
         return not all(map(same_bits, *runs))

@@ -9,6 +9,7 @@ import numpy as np
 
 from lastbit import _lowering
 from lastbit._adapters.torch_adapter import to_native
+from lastbit._call.signature import Obstacle
 from lastbit._models.judging import Trial
 from lastbit._models.sides import Model
 
@@ -33,7 +34,7 @@ def signature(trial: Trial) -> Hashable | None:
         except Exception:
             return None
         # Such a kernel also gets memory to fill, and settings that no trace shows.
-        if isinstance(traced, str) or any("empty" in str(call.op) for call in traced.trace.calls):
+        if isinstance(traced, Obstacle) or any("empty" in str(call.op) for call in traced.trace.calls):
             return None
         traces += [traced.trace, *(zlib.crc32(np.asarray(to_native(x)).data) for x in traced.trace.captured_values)]
     ours, theirs = (

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from triton.runtime.jit import TensorWrapper
 
-from lastbit._adapters.torch_adapter import dtype_name
 from lastbit._adapters.torch_poison import poison_bits
 
 MASK = (1 << 64) - 1
@@ -77,7 +76,7 @@ class Memory:
         own, memory, dtype = extent(tensor), extent(holder), tensor.dtype.to_real()
         self.held.append((tensor, holder))
         self.extents.append(own)
-        widened = dtype_name(dtype) if holder.dtype.to_real() != dtype else None
+        widened = str(dtype).removeprefix("torch.") if holder.dtype.to_real() != dtype else None
         return Storage(name, own.start, (memory.start, len(memory)), dtype.itemsize, widened, poison_bits(holder.dtype))
 
     def find(self, address: int) -> Storage | None:

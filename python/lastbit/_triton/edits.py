@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from lastbit._triton import Log
 from lastbit._triton.frontend import Edit, numbered_lines
+from lastbit._triton.state import Log
 
 # Numbers that people type from memory.
 KNOWN = (

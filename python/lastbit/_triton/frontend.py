@@ -24,7 +24,8 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from lastbit._call.autotuning import replaced
 from lastbit._native import TritonKernel
-from lastbit._triton import STATE, gpus
+from lastbit._triton import gpus
+from lastbit._triton.state import STATE
 
 LIBRARY = os.path.dirname(triton.__file__) + os.sep
 COMPILING = threading.RLock()

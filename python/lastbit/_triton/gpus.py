@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from triton.backends.compiler import GPUTarget
 
-from lastbit._triton import STATE
+from lastbit._triton.state import STATE
 
 
 class Gpu(NamedTuple):

@@ -17,8 +17,9 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from lastbit._call.autotuning import replaced, run_untuned
 from lastbit._call.patches import Patches, patch_methods, patched
-from lastbit._triton import INDUCTOR, STATE, Log, gpus
+from lastbit._triton import gpus
 from lastbit._triton.arguments import tensors_in
+from lastbit._triton.state import INDUCTOR, STATE, Log
 
 Run = Callable[..., Any]
 

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 import triton
 
-from lastbit._triton import STATE, KernelFault, Log, Variant, gpus
+from lastbit._triton import gpus
 from lastbit._triton.arguments import Memory, tensors_in
 from lastbit._triton.frontend import Compiled, kernel_for
+from lastbit._triton.state import STATE, KernelFault, Log, Variant
 
 # CUDA's limits.
 MAX_GRID = ((1 << 31) - 1, (1 << 16) - 1, (1 << 16) - 1)

@@ -41,7 +41,7 @@ def p_norm(
     if needs_autograd("p_norm", out, x):
         from lastbit.ops import _autograd
 
-        return _autograd.p_norm(x, p, dim, keepdim, is_compatible(compatible))
+        return _autograd.p_norm((p_norm, p_norm_backward), x, p, dim, keepdim, is_compatible(compatible))
     outputs = Outputs(x, out)
     _kernels.p_norm(outputs.allocate, describe(x), (p, _axes(dim), bool(keepdim)))
     return outputs.only()
@@ -79,7 +79,9 @@ def adaptive_avg_pool2d(
     if needs_autograd("adaptive_avg_pool2d", out, x):
         from lastbit.ops import _autograd
 
-        return _autograd.adaptive_avg_pool2d(x, output_size, is_compatible(compatible))
+        return _autograd.adaptive_avg_pool2d(
+            (adaptive_avg_pool2d, adaptive_avg_pool2d_backward), x, output_size, is_compatible(compatible)
+        )
     outputs, described = Outputs(x, out), describe(x)
     size = _height_and_width(output_size, described.shape)
     _kernels.adaptive_avg_pool2d(outputs.allocate, described, size, is_compatible(compatible))
@@ -109,7 +111,7 @@ def group_norm(
     if needs_autograd("group_norm", out, x, weight, bias):
         from lastbit.ops import _autograd
 
-        return _autograd.group_norm(x, num_groups, weight, bias, eps)
+        return _autograd.group_norm((group_norm, group_norm_backward), x, num_groups, weight, bias, eps)
     outputs = Outputs(x, out)
     _kernels.group_norm(
         outputs.allocate, describe(x), describe_optional(weight), describe_optional(bias), num_groups, eps
