@@ -1,15 +1,16 @@
-//! A plan as source code, for formulas that are pointwise but for reductions along rows.
+//! A plan as source code. `stages` turns it into a `program`, which `c` and `python` write out.
 
 mod c;
+mod index;
+mod limits;
 mod program;
+mod python;
 mod spelling;
-mod torch;
+mod stages;
 mod trees;
-mod triton;
 
 use crate::plan::Plan;
 use crate::{Result, bail};
-use program::Program;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Language {
@@ -30,6 +31,15 @@ impl Language {
         })
     }
 
+    fn is_c(self) -> bool {
+        matches!(self, Self::C | Self::Cuda)
+    }
+
+    /// The Python module that has its functions.
+    fn module(self) -> &'static str {
+        if self == Self::Triton { "tl" } else { "torch" }
+    }
+
     pub fn extension(self) -> &'static str {
         match self {
             Self::C => "c",
@@ -41,12 +51,23 @@ impl Language {
 }
 
 pub fn emit(plan: &Plan, language: Language) -> Result<String> {
-    let source = Program::new(plan).and_then(|program| match language {
+    let source = stages::program(plan).and_then(|program| match language {
         Language::C | Language::Cuda => c::source(&program, language),
-        Language::Triton => triton::source(&program),
-        Language::Torch => torch::source(&program),
+        Language::Triton | Language::Torch => python::source(&program, language),
     });
     source.map_err(|cause| cause.within("cannot emit this plan"))
+}
+
+/// A table's entries, to go between brackets on a line at this depth.
+fn listed(entries: &[i64], depth: usize) -> String {
+    let line = |entries: &[i64]| entries.iter().map(i64::to_string).collect::<Vec<_>>().join(", ");
+    match entries.chunks(16).map(line).collect::<Vec<_>>().as_slice() {
+        [only] => only.clone(),
+        lines => {
+            let start = format!("\n{}", "    ".repeat(depth));
+            lines.iter().map(|line| format!("{start}    {line},")).collect::<String>() + &start
+        }
+    }
 }
 
 /// Lines of source, indented.

@@ -1,11 +1,13 @@
 //! Expressions in each language.
 
 use super::Language::{self, C, Cuda, Torch, Triton};
-use super::program::{Buffer, Kind, Program};
+use super::index::Index;
+use super::program::{Kind, Program, Stage, Store, Value};
 use crate::explain::words::clauses;
 use crate::formula::{Accuracy, Map};
-use crate::tensor::layout::Layout;
-use crate::{Error, Format, Result};
+use crate::plan::order::{Order, Split};
+use crate::plan::{Narrowing, Summation};
+use crate::{Error, Format, Result, ensure};
 
 /// Functions in C, Triton and PyTorch: `A`, `B` and `C` stand for arguments, and `F` for C's float suffix.
 /// Library functions take and give float64; those without a row here go by their own names.
@@ -17,7 +19,7 @@ const FUNCTIONS: [(Map, [&str; 3]); 28] = [
     (Map::Neg, ["-A", "A * -1.0", "-A"]),
     (Map::Cast, ["A"; 3]),
     (Map::Div, ["A / B", "tl.div_rn(A, B)", "A / B"]),
-    (Map::Reciprocal, ["1 / A", "tl.div_rn(tl.full([1], 1.0, A.dtype), A)", "1 / A"]),
+    (Map::Reciprocal, ["1 / A", "tl.div_rn(tl.full([1, 1], 1.0, A.dtype), A)", "1 / A"]),
     (Map::Sqrt, ["sqrtF(A)", "tl.sqrt_rn(A)", "A.double().sqrt().to(A.dtype)"]),
     (Map::Abs, ["fabsF(A)", "tl.abs(A)", "A.abs()"]),
     (Map::Floor, ["floorF(A)", "tl.floor(A)", "A.floor()"]),
@@ -75,24 +77,19 @@ fn filled(template: &str, args: &[String], suffix: &str) -> String {
 #[derive(Clone, Copy)]
 pub(super) struct Spelling<'a> {
     pub program: &'a Program<'a>,
+    pub stage: &'a Stage,
     pub language: Language,
 }
 
 impl Spelling<'_> {
-    fn working(self) -> Format {
+    pub fn working(self) -> Format {
         self.program.plan.working
     }
 
+    /// Of float32 or float64.
     pub fn type_name(self, format: Format) -> String {
-        let (c, cuda) = match format {
-            Format::Float64 => ("double", "double"),
-            Format::Float16 => ("_Float16", "__half"),
-            Format::BFloat16 => ("uint16_t", "__nv_bfloat16"),
-            _ => ("float", "float"),
-        };
         match self.language {
-            C => c.into(),
-            Cuda => cuda.into(),
+            C | Cuda => if format == Format::Float64 { "double" } else { "float" }.into(),
             Triton => format!("tl.{format}"),
             Torch => format!("torch.{format}"),
         }
@@ -132,65 +129,94 @@ impl Spelling<'_> {
     pub fn constant(self, value: f64) -> String {
         match self.language {
             C | Cuda => self.literal(value),
-            Triton => format!("tl.full([1], {}, tl.{})", self.literal(value), self.working()),
+            Triton => format!("tl.full([1, 1], {}, tl.{})", self.literal(value), self.working()),
             Torch => format!("constant({})", self.literal(value)),
         }
     }
 
     pub fn term(self, value: usize) -> Result<String> {
-        self.program.values[value].name.clone().map_or_else(|| self.definition(value, ""), Ok)
+        self.stage.values[value].name.clone().map_or_else(|| self.definition(value, ""), Ok)
     }
 
-    /// The position that a layout gives to element `i`, which is in `row` and `col`.
-    pub fn position(self, layout: &Layout) -> String {
-        let program = self.program;
-        let simple = [(program.by_row(), "row"), (program.in_order(), "i"), (program.by_column(), "col")];
-        if let Some((_, name)) = simple.iter().find(|(known, _)| known == layout) {
-            return (*name).into();
+    fn index(self, index: &Index) -> Result<String> {
+        let (mut digits, divide) = (index.digits.clone(), if self.language.is_c() { "/" } else { "//" });
+        digits.sort_by_key(|digit| -digit.stride);
+        let mut text = if index.offset != 0 || digits.is_empty() { index.offset.to_string() } else { String::new() };
+        for digit in digits {
+            text += if digit.stride < 0 { " - " } else { " + " };
+            text += &operand(&self.term(digit.of)?);
+            let size = if digit.is_highest() { 1 } else { digit.size };
+            for (sign, number) in [(divide, digit.span), ("%", size), ("*", digit.stride.unsigned_abs())] {
+                text.extend((number != 1).then(|| format!(" {sign} {number}")));
+            }
         }
-        let (mut parts, mut span) = (vec![layout.position(0).to_string()], 1);
-        let (index, divide) =
-            (if program.columns() == 1 { "row" } else { "i" }, if self.language == Triton { "//" } else { "/" });
-        for &(size, stride) in layout.axes() {
-            let outer = if span == 1 { index.into() } else { format!("{index} {divide} {span}") };
-            let scaled = if stride == 1 { String::new() } else { format!(" * {stride}") };
-            parts.extend((stride != 0).then(|| format!("{outer} % {size}{scaled}")));
-            span *= size;
-        }
-        parts[usize::from(parts[0] == "0" && parts.len() > 1)..].join(" + ")
+        Ok(text.trim_start_matches([' ', '+']).into())
     }
 
-    /// The position of the element in `row` and `col`.
-    pub fn element(self) -> String {
-        let divide = if self.language == Triton { "//" } else { "/" };
-        match self.program.table[2] {
-            1 => "row * COLUMNS + col".into(),
-            inner => format!("(row {divide} {inner} * COLUMNS + col) * {inner} + row % {inner}"),
+    /// In Triton and PyTorch: the rows of a block.
+    pub fn block_rows(self) -> &'static str {
+        if self.language == Triton { "BLOCK" } else { "ROWS" }
+    }
+
+    /// In Triton and PyTorch: the numbers of a block's columns.
+    pub fn lanes(self, count: usize) -> String {
+        match self.language {
+            Triton => format!("tl.arange(0, {count}).to(tl.int64)[None, :]"),
+            _ => format!("torch.arange({count})[None, :]"),
         }
     }
 
-    fn load(self, buffer: &Buffer, layout: &Layout, per_row: bool) -> String {
-        let (name, at, format) = (&buffer.name, self.position(layout), buffer.dtype.format());
-        let stored = match self.language {
-            C if format == Some(Format::BFloat16) => return format!("from_bfloat16({name}[{at}])"),
-            C | Cuda => format!("{name}[{at}]"),
-            Triton if per_row && self.program.columns() > 1 => format!("tl.load({name} + {at})"),
-            Triton if at.parse::<usize>().is_ok() => format!("tl.load({name} + {at})"),
-            Triton => format!("tl.load({name} + {at}, inside)"),
-            Torch => super::torch::as_table(self.program, name, layout),
-        };
-        if format == Some(self.working()) { stored } else { self.cast(&stored, self.working()) }
+    /// In Triton and PyTorch: a block of partial results of reduction `nth`.
+    pub fn filled_block(self, columns: usize, value: f64, nth: usize) -> String {
+        let (module, rows, dtype) = (self.language.module(), self.block_rows(), self.type_name(self.kept(nth)));
+        format!("{module}.full([{rows}, {columns}], {}, dtype={dtype})", self.literal(value))
+    }
+
+    /// A buffer's element, in the buffer's own type.
+    fn element(self, buffer: usize, at: usize) -> Result<String> {
+        let (name, at) = (&self.program.buffers[buffer].name, self.term(at)?);
+        Ok(if self.language == Triton { format!("tl.load({name} + {at})") } else { format!("{name}[{at}]") })
+    }
+
+    fn load(self, buffer: usize, at: usize) -> Result<String> {
+        let stored = self.element(buffer, at)?;
+        Ok(match self.program.buffers[buffer].dtype.format() {
+            Some(Format::BFloat16) if self.language == C => format!("from_bfloat16({stored})"),
+            format if format == Some(self.working()) => stored,
+            _ => self.cast(&stored, self.working()),
+        })
+    }
+
+    /// What a store writes. A scatter may add its value to what is there.
+    pub fn stored(self, store: &Store) -> Result<String> {
+        let value = self.term(store.value)?;
+        let Some(accumulator) = self.stage.scatter.and_then(|scatter| scatter.accumulator) else { return Ok(value) };
+        let value = if accumulator > self.working() { self.cast(&value, accumulator) } else { value };
+        Ok(self.rounded(&self.call(Map::Add, &[self.element(store.buffer, store.at)?, value])?, accumulator))
+    }
+
+    pub fn fma_name(self) -> &'static str {
+        match self.language {
+            C | Cuda if self.working() == Format::Float32 => "fmaf",
+            Triton => "tl.fma",
+            _ => "fma",
+        }
     }
 
     /// `a * b + addend` with one rounding, if `product` is fused; `signs` go before the product and the addend.
     fn fused(self, product: usize, addend: &str, signs: [&str; 2]) -> Result<Option<String>> {
-        let value = &self.program.values[product];
-        let (Kind::Map(_, factors), true) = (&value.kind, value.step.fused) else { return Ok(None) };
+        let Value { kind: Kind::Map(_), args: factors, step, .. } = &self.stage.values[product] else {
+            return Ok(None);
+        };
+        if !step.fused {
+            return Ok(None);
+        }
+        let is_possible = (self.language, self.working()) != (Torch, Format::Float64);
+        ensure!(is_possible, "it has fused multiply-adds in float64, which PyTorch lacks. Use c, cuda or triton");
         let signed =
             |sign: &str, text: &str| if sign.is_empty() { text.into() } else { format!("{sign}{}", operand(text)) };
         let (a, b) = (signed(signs[0], &self.term(factors[0])?), self.term(factors[factors.len() - 1])?);
-        let name = if matches!(self.language, C | Cuda) { "fmaf" } else { "fma" };
-        Ok(Some(format!("{name}({a}, {b}, {})", signed(signs[1], addend))))
+        Ok(Some(format!("{}({a}, {b}, {})", self.fma_name(), signed(signs[1], addend))))
     }
 
     /// A function of the arguments, before any rounding beyond the working format's.
@@ -220,19 +246,19 @@ impl Spelling<'_> {
         Ok(if goes_wide || map == Map::Sign || is_test(map) { self.cast(&text, working) } else { text })
     }
 
-    fn condition(self, value: usize) -> Result<String> {
-        match &self.program.values[value] {
-            super::program::Value { kind: Kind::Map(map, args), name: None, .. } if is_test(*map) => {
+    pub fn condition(self, value: usize) -> Result<String> {
+        match &self.stage.values[value] {
+            Value { kind: Kind::Map(map), args, name: None, .. } if is_test(*map) => {
                 let template = FUNCTIONS.iter().find(|row| row.0 == *map).map_or("", |row| row.1[0]);
                 Ok(filled(template, &self.arguments(*map, args)?, ""))
             }
-            _ => Ok(format!("{} != 0", operand(&self.term(value)?))),
+            own => Ok(format!("{} {} 0", operand(&self.term(value)?), if own.is_integer() { ">=" } else { "!=" })),
         }
     }
 
     fn arguments(self, map: Map, args: &[usize]) -> Result<Vec<String>> {
         let constant =
-            |arg: usize| if let Kind::Constant(value) = self.program.values[arg].kind { Some(value) } else { None };
+            |arg: usize| if let Kind::Constant(value) = self.stage.values[arg].kind { Some(value.0) } else { None };
         let takes_numbers = (matches!(map, Map::Add | Map::Sub | Map::Mul) || is_test(map))
             && args.iter().any(|&arg| constant(arg).is_none())
             && (self.language, self.working()) != (Triton, Format::Float64);
@@ -246,39 +272,44 @@ impl Spelling<'_> {
 
     /// A value's expression. A reduction's result is read from `total`.
     fn definition(self, nth: usize, total: &str) -> Result<String> {
-        let value = &self.program.values[nth];
-        let text = match &value.kind {
-            Kind::Constant(constant) => return Ok(self.constant(*constant)),
-            Kind::Load(input, layout) => self.load(&self.program.inputs[*input], layout, value.per_row),
-            Kind::Map(map @ (Map::Add | Map::Sub), args)
-                if args.iter().any(|&arg| self.program.values[arg].step.fused) =>
-            {
-                let minus = if *map == Map::Sub { "-" } else { "" };
-                let first = self.fused(args[0], &self.term(args[1])?, ["", minus])?;
-                first.or(self.fused(args[1], &self.term(args[0])?, [minus, ""])?).unwrap_or_default()
+        let Value { kind, args, step, .. } = &self.stage.values[nth];
+        let first = || self.term(args[0]);
+        let text = match kind {
+            Kind::Counter => unreachable!("`row` and `col` have names"),
+            Kind::Index(index) => self.index(index)?,
+            Kind::Lookup(table) => self.element(*table, args[0])?,
+            Kind::Wrap(size) => format!("wrap_index({}, {size})", first()?),
+            Kind::Clamp => {
+                let templates = ["A < 0 ? 0 : A", "A < 0 ? 0 : A", "tl.maximum(A, 0)", "A.clamp(min=0)"];
+                filled(templates[self.language as usize], &[first()?], "")
             }
-            Kind::Map(map, args) => self.call(*map, &self.arguments(*map, args)?)?,
-            Kind::Reduce(..) => total.into(),
+            Kind::Float => self.cast(&first()?, self.working()),
+            Kind::Load(buffer) => self.load(*buffer, args[0])?,
+            Kind::Constant(constant) => self.constant(constant.0),
+            Kind::Narrow(Narrowing::Round(format)) => self.rounded(&first()?, *format),
+            Kind::Narrow(Narrowing::Truncate(format)) => format!("truncate_{format}({})", first()?),
+            Kind::Map(map @ (Map::Add | Map::Sub)) if args.iter().any(|&arg| self.stage.values[arg].step.fused) => {
+                let minus = if *map == Map::Sub { "-" } else { "" };
+                match self.stage.values[args[0]].step.fused {
+                    true => self.fused(args[0], &self.term(args[1])?, ["", minus])?,
+                    false => self.fused(args[1], &first()?, [minus, ""])?,
+                }
+                .unwrap_or_default()
+            }
+            Kind::Map(map) => self.call(*map, &self.arguments(*map, args)?)?,
+            Kind::Reduce { .. } if self.kept(nth) > self.working() => self.cast(total, self.working()),
+            Kind::Reduce { .. } => total.into(),
         };
-        let is_wide_sum =
-            matches!(value.kind, Kind::Reduce(..)) && self.program.reduction(nth, 1).0.accumulator > self.working();
-        let text = if is_wide_sum { self.cast(&text, self.working()) } else { text };
-        let exact_sum = value
-            .step
-            .sum
-            .filter(|sum| sum.order == crate::plan::order::Order::Exact && value.step.trees.is_none())
-            .map(|sum| sum.accumulator);
-        Ok(exact_sum.into_iter().chain(value.step.round).fold(text, |text, format| self.rounded(&text, format)))
+        let exact_sum = step.sum.filter(|sum| sum.order == Order::Exact && step.trees.is_none());
+        let formats = exact_sum.map(|sum| sum.accumulator).into_iter().chain(step.round);
+        Ok(formats.fold(text, |text, format| self.rounded(&text, format)))
     }
 
-    /// The line that defines a named value.
-    pub fn statement(self, nth: usize) -> Result<String> {
-        self.statement_from(nth, "total")
-    }
-
+    /// The line that defines a named value. A reduction's result is read from `total`.
     pub fn statement_from(self, nth: usize, total: &str) -> Result<String> {
         let (name, text) = (self.term(nth)?, self.definition(nth, total)?);
         Ok(match self.language {
+            C | Cuda if self.stage.values[nth].is_integer() => format!("long long {name} = {text};"),
             C | Cuda => format!("{} {name} = {text};", self.type_name(self.working())),
             Triton | Torch => format!("{name} = {text}"),
         })
@@ -286,20 +317,36 @@ impl Spelling<'_> {
 
     /// The statements of what `roots` need and varies along a row.
     pub fn along_row(self, roots: impl IntoIterator<Item = usize>) -> Result<Vec<String>> {
-        self.program.along_row(roots).into_iter().map(|nth| self.statement(nth)).collect()
+        self.stage.along_row(roots).into_iter().map(|nth| self.statement_from(nth, "")).collect()
+    }
+
+    pub fn reduction(self, nth: usize, lanes: usize) -> (Summation, Split) {
+        self.stage.reduction(nth, self.working(), lanes)
+    }
+
+    /// The format of the variables that hold the totals of reduction `nth`.
+    pub fn kept(self, nth: usize) -> Format {
+        self.reduction(nth, 1).0.accumulator.max(self.working())
+    }
+
+    /// What the total of reduction `nth` starts from, if not from zero.
+    pub fn bias(self, nth: usize) -> Result<Option<String>> {
+        let widened =
+            |text: String| if self.kept(nth) > self.working() { self.cast(&text, self.kept(nth)) } else { text };
+        self.stage.values[nth].args.get(2).map(|&bias| self.term(bias).map(widened)).transpose()
     }
 
     /// Two partial results of reduction `nth`, joined.
     pub fn joined(self, nth: usize, total: &str, other: &str) -> Result<String> {
-        let text = self.call(self.program.fold(nth).0.step().0, &[total.into(), other.into()])?;
-        Ok(self.rounded(&text, self.program.reduction(nth, 1).0.accumulator))
+        let text = self.call(self.stage.fold(nth).0.step().0, &[total.into(), other.into()])?;
+        Ok(self.rounded(&text, self.reduction(nth, 1).0.accumulator))
     }
 
     /// `total` with the current term of reduction `nth` in it.
     pub fn with_term(self, nth: usize, total: &str) -> Result<String> {
-        let (term, accumulator) = (self.program.fold(nth).1, self.program.reduction(nth, 1).0.accumulator);
-        match self.program.values[term].args() {
-            factors @ [first, ..] if self.program.values[term].step.fused && accumulator > self.working() => {
+        let (term, accumulator) = (self.stage.fold(nth).1, self.reduction(nth, 1).0.accumulator);
+        match &self.stage.values[term].args[..] {
+            factors @ [first, ..] if self.stage.values[term].step.fused && accumulator > self.working() => {
                 let [a, b] = [*first, factors[factors.len() - 1]].map(|factor| self.term(factor));
                 Ok(format!("{total} + {} * {}", self.cast(&a?, accumulator), self.cast(&b?, accumulator)))
             }
@@ -312,11 +359,8 @@ impl Spelling<'_> {
 
     /// A comment's words for a reduction.
     pub fn about(self, nth: usize) -> Result<String> {
-        Ok([self.term(nth)?]
-            .into_iter()
-            .chain(clauses(self.program.plan, self.program.values[nth].node))
-            .collect::<Vec<_>>()
-            .join(", "))
+        let how = self.stage.values[nth].node.map_or(Vec::new(), |node| clauses(self.program.plan, node));
+        Ok([self.term(nth)?].into_iter().chain(how).collect::<Vec<_>>().join(", "))
     }
 }
 

@@ -1,12 +1,13 @@
 //! A sum that follows trees, as nested loops in any language. Each level of the tree has a total of its own.
 
-use super::Language::{C, Cuda, Torch, Triton};
+use super::Language::Triton;
 use super::Source;
+use super::program::Kind;
 use super::spelling::{Spelling, operand};
+use crate::Result;
 use crate::formula::Map;
 use crate::plan::tree::{Run, Tree, Trees};
 use crate::plan::welford::{Calculator, State, Welford};
-use crate::{Format, Result};
 
 impl Calculator for Spelling<'_> {
     type Value = String;
@@ -20,7 +21,7 @@ impl Calculator for Spelling<'_> {
     }
 
     fn fused(&self, a: &String, b: &String, c: &String) -> String {
-        format!("{}({a}, {b}, {c})", if matches!(self.language, C | Cuda) { "fmaf" } else { "fma" })
+        format!("{}({a}, {b}, {c})", self.fma_name())
     }
 }
 
@@ -29,8 +30,12 @@ struct Writer<'a, 'b> {
     /// The reduction's value.
     nth: usize,
     welford: Option<Welford>,
+    is_compensated: bool,
     out: &'b mut Source,
 }
+
+/// The rounding errors of a compensated sum.
+const ERROR: &str = "total_error";
 
 fn total(depth: usize) -> String {
     format!("total_{depth}")
@@ -42,11 +47,7 @@ fn state(depth: usize) -> State<String> {
 
 impl Writer<'_, '_> {
     fn is_c(&self) -> bool {
-        matches!(self.spelling.language, C | Cuda)
-    }
-
-    fn kept(&self) -> Format {
-        self.spelling.program.reduction(self.nth, 1).0.accumulator.max(self.spelling.program.plan.working)
+        self.spelling.language.is_c()
     }
 
     fn assign(&mut self, name: &str, value: &str) {
@@ -54,13 +55,13 @@ impl Writer<'_, '_> {
     }
 
     fn declare(&mut self, name: &str, value: &str) {
-        let kind = if self.is_c() { self.spelling.type_name(self.kept()) + " " } else { String::new() };
+        let kind =
+            if self.is_c() { self.spelling.type_name(self.spelling.kept(self.nth)) + " " } else { String::new() };
         self.assign(&format!("{kind}{name}"), value);
     }
 
     fn zero(&self) -> String {
-        let zero = self.spelling.constant(0.0);
-        if self.kept() > self.spelling.program.plan.working { self.spelling.cast(&zero, self.kept()) } else { zero }
+        if self.is_c() { self.spelling.literal(0.0) } else { self.spelling.filled_block(1, 0.0, self.nth) }
     }
 
     /// Each part of a state is computed from the old parts that come before it, so the last is assigned first.
@@ -68,31 +69,20 @@ impl Writer<'_, '_> {
         state(depth).iter().zip(next).rev().for_each(|(name, value)| self.assign(name, value));
     }
 
-    fn add_term(&mut self, col: &str, depth: usize) -> Result<()> {
-        let (spelling, terms) = (self.spelling, self.spelling.program.fold(self.nth).1);
-        match spelling.language {
-            Torch => self.out.line(format!("col = {col}")),
-            Triton => self.out.lines(vec![
-                format!("col = {col} + tl.arange(0, 1)"),
-                format!("i, inside = {}, col < COLUMNS", spelling.element()),
-            ]),
-            C | Cuda => self.out.line(format!("long long col = {col}, i = {};", spelling.element())),
+    fn add_term(&mut self, col: &str, depth: usize, is_rounded: bool) -> Result<()> {
+        let (spelling, term) = (self.spelling, self.spelling.stage.fold(self.nth).1);
+        self.out.line(match self.is_c() {
+            true => format!("long long col = {col};"),
+            false => format!("col = {col} + {}", spelling.lanes(1)),
+        });
+        self.out.lines(spelling.along_row([term])?);
+        if self.is_compensated {
+            self.assign(ERROR, &format!("{ERROR} + rounding_error({}, {})", total(depth), spelling.term(term)?));
         }
-        let term = match spelling.language {
-            Torch => "terms[:, col : col + 1]".into(),
-            _ => {
-                self.out.lines(spelling.along_row([terms])?);
-                spelling.term(terms)?
-            }
-        };
         match self.welford {
-            Some(welford) => self.advance(depth, &welford.style(depth).update(&spelling, &state(depth), &term)),
-            None if spelling.language == Torch => {
-                let sum = spelling.cast(&format!("{} + {term}", total(depth)), self.kept());
-                self.assign(
-                    &total(depth),
-                    &spelling.rounded(&sum, spelling.program.reduction(self.nth, 1).0.accumulator),
-                );
+            Some(own) => self.advance(depth, &own.style(depth).update(&spelling, &state(depth), &spelling.term(term)?)),
+            None if is_rounded => {
+                self.assign(&total(depth), &spelling.joined(self.nth, &total(depth), &spelling.term(term)?)?)
             }
             None => self.assign(&total(depth), &spelling.with_term(self.nth, &total(depth))?),
         }
@@ -107,14 +97,22 @@ impl Writer<'_, '_> {
             (_, 1) => format!("{strides} + {counter}"),
             (_, step) => format!("{strides} + {counter} * {}", operand(&step.to_string())),
         };
+        // In Triton a variable keeps its shape until its loop ends, so a single step has a loop too.
+        let has_block = self.is_c() || count > 1 || self.spelling.language == Triton;
         match (self.is_c(), count) {
             (true, 1) => self.out.open("{"),
             (true, _) => self.out.open(format!("for (long long {counter} = 0; {counter} < {count}; {counter}++) {{")),
-            (false, 1) => {}
+            (false, _) if !has_block => {}
             (false, _) => self.out.open(format!("for {counter} in range({count}):")),
         }
-        match (&run.of, self.welford) {
-            (None, _) => self.add_term(format!("{first}{strides}").trim_start_matches("0 + "), depth)?,
+        // A sum of one term only rounds that term, as plain arithmetic does anyway.
+        let is_plain =
+            self.welford.is_none() && self.spelling.reduction(self.nth, 1).0.accumulator == self.spelling.working();
+        let is_lone = |tree: &&Tree| is_plain && matches!(tree.0[..], [Run { at: 0, count: 1, of: None, .. }]);
+        match (run.of.as_ref().filter(|tree| !is_lone(tree)), self.welford) {
+            (None, _) => {
+                self.add_term(format!("{first}{strides}").trim_start_matches("0 + "), depth, run.of.is_some())?
+            }
             (Some(inner), welford) => {
                 self.chain(inner, (first, &strides), depth + 1)?;
                 match welford {
@@ -126,7 +124,7 @@ impl Writer<'_, '_> {
                 }
             }
         }
-        if self.is_c() || count > 1 {
+        if has_block {
             self.out.close(self.is_c().then_some("}"));
         }
         Ok(())
@@ -134,41 +132,68 @@ impl Writer<'_, '_> {
 
     fn chain(&mut self, tree: &Tree, origin: (usize, &str), depth: usize) -> Result<()> {
         let names = if self.welford.is_some() { state(depth).to_vec() } else { vec![total(depth)] };
-        names.iter().for_each(|name| self.declare(name, &self.zero()));
+        let start = match self.spelling.bias(self.nth)?.filter(|_| depth == 0) {
+            Some(bias) if self.is_c() => bias,
+            Some(bias) => {
+                format!("{}.broadcast_to({bias}, [{}, 1])", self.spelling.language.module(), self.spelling.block_rows())
+            }
+            None => self.zero(),
+        };
+        names.iter().for_each(|name| self.declare(name, &start));
         tree.0.iter().try_for_each(|run| self.run(run, origin, depth))
     }
 
     /// Whether the row has tree `nth`.
-    fn has_tree(&self, trees: &Trees, nth: usize) -> String {
-        let (row, (both, either)) =
-            (format!("row % {}", trees.period()), if self.is_c() { ("&&", " || ") } else { ("&", " | ") });
+    fn has_tree(&self, trees: &Trees, nth: usize) -> Result<String> {
+        let result = operand(&self.spelling.term(self.spelling.stage.values[self.nth].args[1])?);
+        let (at, (both, either)) =
+            (format!("{result} % {}", trees.period()), if self.is_c() { ("&&", " || ") } else { ("&", " | ") });
         let within =
-            |range: std::ops::Range<usize>| format!("(({row} >= {}) {both} ({row} < {}))", range.start, range.end);
-        trees.ranges(nth).map(within).collect::<Vec<_>>().join(either)
+            |range: std::ops::Range<usize>| format!("(({at} >= {}) {both} ({at} < {}))", range.start, range.end);
+        Ok(trees.ranges(nth).map(within).collect::<Vec<_>>().join(either))
     }
 }
 
-/// Writes the lines of reduction `nth`, and returns the name of its result. In PyTorch the terms are in `terms`.
+/// Writes the lines of reduction `nth`, and returns the name of its result.
 pub(super) fn reduction(spelling: Spelling, nth: usize, trees: &Trees, out: &mut Source) -> Result<String> {
-    let (welford, result) = (spelling.program.values[nth].step.welford, format!("total_of_{}", spelling.term(nth)?));
-    let mut writer = Writer { spelling, nth, welford, out };
-    let own = welford.map_or(total(0), |welford| state(0)[welford.moment as usize].clone());
+    let (value, result) = (&spelling.stage.values[nth], format!("total_of_{}", spelling.term(nth)?));
+    let (welford, is_compensated) =
+        (value.step.welford, matches!(value.kind, Kind::Reduce { is_compensated: true, .. }));
+    let mut writer = Writer { spelling, nth, welford, is_compensated, out };
+    let own = match welford {
+        Some(welford) => state(0)[welford.moment as usize].clone(),
+        // An infinite total has an error of NaN.
+        None if is_compensated => {
+            spelling.call(Map::Where, &[format!("{ERROR} != {ERROR}"), total(0), format!("{} + {ERROR}", total(0))])?
+        }
+        None => total(0),
+    };
     writer.out.line(format!("{} {}", if writer.is_c() { "//" } else { "#" }, spelling.about(nth)?));
-    writer.declare(&result, &writer.zero());
-    if spelling.language == Torch && trees.trees.len() > 1 {
-        writer.out.line("row = torch.arange(ROWS, device=terms.device).reshape(ROWS, 1)");
+    // A result at a fixed position has one tree.
+    let fixed = match &spelling.stage.values[value.args[1]].kind {
+        Kind::Index(index) if index.digits.is_empty() => Some(index.offset as usize % trees.period()),
+        _ => None,
+    };
+    let is_choice = trees.trees.len() > 1 && fixed.is_none();
+    if writer.is_c() || is_choice {
+        writer.declare(&result, &writer.zero());
     }
-    for (which, tree) in trees.trees.iter().enumerate().filter(|&(which, _)| trees.ranges(which).next().is_some()) {
-        let condition = (trees.trees.len() > 1).then(|| writer.has_tree(trees, which));
+    let is_used = |which: usize| trees.ranges(which).any(|range| fixed.is_none_or(|at| range.contains(&at)));
+    for (which, tree) in trees.trees.iter().enumerate().filter(|&(which, _)| is_used(which)) {
+        let condition = is_choice.then(|| writer.has_tree(trees, which)).transpose()?;
         if writer.is_c() {
             writer.out.open(condition.as_ref().map_or("{".into(), |condition| format!("if ({condition}) {{")));
         }
+        if is_compensated {
+            writer.declare(ERROR, &writer.zero());
+        }
         writer.chain(tree, (0, ""), 0)?;
-        let module = if spelling.language == Torch { "torch" } else { "tl" };
-        let chosen = condition
-            .filter(|_| !writer.is_c())
-            .map(|condition| format!("{module}.where({condition}, {own}, {result})"));
-        writer.assign(&result, chosen.as_ref().unwrap_or(&own));
+        match condition.filter(|_| !writer.is_c()) {
+            Some(condition) => {
+                writer.assign(&result, &spelling.call(Map::Where, &[condition, own.clone(), result.clone()])?)
+            }
+            None => writer.assign(&result, &own),
+        }
         if writer.is_c() {
             writer.out.close(Some("}"));
         }
