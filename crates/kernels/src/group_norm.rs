@@ -2,10 +2,10 @@
 
 use crate::error::require;
 use crate::layout::image_order;
-use crate::{Layout, Result, Tensor, TensorMut, cpu, cuda};
+use crate::{Layout, Result, TensorMut};
 
-const FORWARD: &str = "group_norm";
-const BACKWARD: &str = "group_norm_backward";
+pub(crate) const FORWARD: &str = "group_norm";
+pub(crate) const BACKWARD: &str = "group_norm_backward";
 
 /// Normalises `[N, C, ...]` over groups of channels, like `torch.nn.functional.group_norm`.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -34,54 +34,7 @@ impl GroupNorm {
         Ok((image_layout(x)?, Layout::contiguous(x.dtype(), &[channels])?))
     }
 
-    pub fn forward(
-        &self,
-        x: &Tensor,
-        weight: Option<&Tensor>,
-        bias: Option<&Tensor>,
-        out: &mut TensorMut,
-    ) -> Result<()> {
-        let channels = self.channels(FORWARD, &x.layout)?;
-        let parameters = [weight.map(|weight| weight.operand("weight")), bias.map(|bias| bias.operand("bias"))];
-        for parameter in parameters.iter().flatten() {
-            parameter.require_like(FORWARD, x, &[channels])?;
-        }
-        out.operand("out").require_like(FORWARD, x, x.layout.shape())?;
-        if x.layout.element_count() == 0 {
-            return Ok(());
-        }
-        match x.memory.stream() {
-            Some(stream) => cuda::group_norm::forward(stream, self, x, weight, bias, out),
-            None => cpu::group_norm::forward(self, x, weight, bias, out),
-        }
-    }
-
-    /// Writes the gradients, given that of the result. The statistics are recomputed, so none is ever rounded.
-    pub fn backward(
-        &self,
-        grad: &Tensor,
-        x: &Tensor,
-        weight: Option<&Tensor>,
-        out: &mut GroupNormGradients,
-    ) -> Result<()> {
-        let channels = self.channels(BACKWARD, &x.layout)?;
-        grad.operand("grad").require_like(BACKWARD, x, x.layout.shape())?;
-        out.x.operand("the gradient of x").require_like(BACKWARD, x, x.layout.shape())?;
-        let parameters = [
-            weight.map(|weight| weight.operand("weight")),
-            out.weight.as_ref().map(|out| out.operand("the gradient of weight")),
-            out.bias.as_ref().map(|out| out.operand("the gradient of bias")),
-        ];
-        for parameter in parameters.iter().flatten() {
-            parameter.require_like(BACKWARD, x, &[channels])?;
-        }
-        match x.memory.stream() {
-            Some(stream) => cuda::group_norm::backward(stream, self, grad, x, weight, out),
-            None => cpu::group_norm::backward(self, grad, x, weight, out),
-        }
-    }
-
-    fn channels(&self, operator: &'static str, x: &Layout) -> Result<usize> {
+    pub(crate) fn channels(&self, operator: &'static str, x: &Layout) -> Result<usize> {
         let (Self { groups, eps }, shape) = (*self, x.shape());
         require!(operator, shape.len() >= 2, "x needs at least 2 axes, but has shape {shape:?}");
         require!(operator, groups > 0, "num_groups must be positive, but is {groups}");

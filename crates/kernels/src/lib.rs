@@ -22,6 +22,7 @@
 
 mod cpu;
 pub mod cuda;
+mod dispatch;
 mod error;
 mod group_norm;
 mod layout;

@@ -1,10 +1,10 @@
 //! The p-norm: its arguments, checked once for every device.
 
 use crate::error::require;
-use crate::{Layout, Mode, Result, Tensor, TensorMut, cpu, cuda};
+use crate::{Layout, Result};
 
-const FORWARD: &str = "p_norm";
-const BACKWARD: &str = "p_norm_backward";
+pub(crate) const FORWARD: &str = "p_norm";
+pub(crate) const BACKWARD: &str = "p_norm_backward";
 
 /// `sum(|x|^p)^(1/p)`, like `torch.linalg.vector_norm`. p = 0 counts non-zeros; p = ±inf takes the extreme `|x|`.
 #[derive(Debug, Clone, PartialEq)]
@@ -22,7 +22,7 @@ pub(crate) struct Plan {
     pub reduced: Vec<bool>,
     /// For each axis of the input, its place in the norm, if it has one.
     pub norm_axis: Vec<Option<usize>>,
-    norm_shape: Vec<usize>,
+    pub norm_shape: Vec<usize>,
 }
 
 impl PNorm {
@@ -36,35 +36,7 @@ impl PNorm {
         Layout::dense(x.dtype(), x.shape(), &x.memory_order())
     }
 
-    pub fn forward(&self, x: &Tensor, out: &mut TensorMut) -> Result<()> {
-        let plan = self.plan(FORWARD, &x.layout)?;
-        out.operand("out").require_like(FORWARD, x, &plan.norm_shape)?;
-        match x.memory.stream() {
-            Some(stream) => cuda::p_norm::forward(stream, &plan, x, out),
-            None => cpu::p_norm::forward(&plan, x, out),
-        }
-    }
-
-    /// Writes the gradient of `x`, given the gradient of its norm.
-    ///
-    /// Only the compatible mode reads the values of `norm`. The accurate mode recomputes it, since a
-    /// norm that was rounded to storage has lost digits, or has overflowed.
-    pub fn backward(&self, grad: &Tensor, x: &Tensor, norm: &Tensor, mode: Mode, out: &mut TensorMut) -> Result<()> {
-        let plan = self.plan(BACKWARD, &x.layout)?;
-        grad.operand("grad").require_like(BACKWARD, x, &plan.norm_shape)?;
-        norm.operand("norm").require_like(BACKWARD, x, &plan.norm_shape)?;
-        out.operand("out").require_like(BACKWARD, x, x.layout.shape())?;
-        if x.layout.element_count() == 0 {
-            return Ok(());
-        }
-        let saved_norm = mode.imitates(x.layout.dtype()).then_some(norm);
-        match x.memory.stream() {
-            Some(stream) => cuda::p_norm::backward(stream, &plan, grad, x, saved_norm, out),
-            None => cpu::p_norm::backward(&plan, grad, x, saved_norm, out),
-        }
-    }
-
-    fn plan(&self, operator: &'static str, x: &Layout) -> Result<Plan> {
+    pub(crate) fn plan(&self, operator: &'static str, x: &Layout) -> Result<Plan> {
         let (p, dims, shape) = (self.p, &self.dims, x.shape());
         require!(operator, !p.is_nan(), "p is NaN");
         // As in PyTorch, a scalar has axes 0 and -1.

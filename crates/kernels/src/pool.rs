@@ -2,10 +2,10 @@
 
 use crate::error::require;
 use crate::layout::image_order;
-use crate::{Layout, Mode, Result, Tensor, TensorMut, cpu, cuda};
+use crate::{Layout, Result};
 
-const FORWARD: &str = "adaptive_avg_pool2d";
-const BACKWARD: &str = "adaptive_avg_pool2d_backward";
+pub(crate) const FORWARD: &str = "adaptive_avg_pool2d";
+pub(crate) const BACKWARD: &str = "adaptive_avg_pool2d_backward";
 
 /// Averages `[N, C, H, W]` or `[C, H, W]` over windows, like `torch.nn.functional.adaptive_avg_pool2d`.
 ///
@@ -46,19 +46,7 @@ impl AdaptiveAvgPool2d {
         Layout::dense(x.dtype(), x.shape(), &image_order(x.shape().len(), is_channels_last(x)))
     }
 
-    pub fn forward(&self, x: &Tensor, mode: Mode, out: &mut TensorMut) -> Result<()> {
-        out.operand("out").require_like(FORWARD, x, &self.output_shape(FORWARD, &x.layout)?)?;
-        run(false, x, mode, x, out)
-    }
-
-    /// Writes the gradient of `x`, whose layout matters but whose values are not read.
-    pub fn backward(&self, grad: &Tensor, x: &Tensor, mode: Mode, out: &mut TensorMut) -> Result<()> {
-        grad.operand("grad").require_like(BACKWARD, x, &self.output_shape(BACKWARD, &x.layout)?)?;
-        out.operand("out").require_like(BACKWARD, x, x.layout.shape())?;
-        run(true, x, mode, grad, out)
-    }
-
-    fn output_shape(&self, operator: &'static str, x: &Layout) -> Result<Vec<usize>> {
+    pub(crate) fn output_shape(&self, operator: &'static str, x: &Layout) -> Result<Vec<usize>> {
         let (shape, size) = (x.shape(), self.output_size);
         require!(operator, matches!(shape.len(), 3 | 4), "x needs 3 or 4 axes, but has shape {shape:?}");
         require!(operator, !size.contains(&0), "the output size must be positive, but is {size:?}");
@@ -69,20 +57,8 @@ impl AdaptiveAvgPool2d {
     }
 }
 
-fn is_channels_last(x: &Layout) -> bool {
+pub(crate) fn is_channels_last(x: &Layout) -> bool {
     x.shape().len() == 4 && x.is_channels_last()
-}
-
-fn run(backward: bool, x: &Tensor, mode: Mode, source: &Tensor, out: &mut TensorMut) -> Result<()> {
-    if out.layout.element_count() == 0 {
-        return Ok(());
-    }
-    let plan =
-        Plan { backward, channels_last: is_channels_last(&x.layout), compatible: mode.imitates(x.layout.dtype()) };
-    match x.memory.stream() {
-        Some(stream) => cuda::pool::run(stream, plan, source, out),
-        None => cpu::pool::run(plan, source, out),
-    }
 }
 
 /// The height and width of a pooling operand.

@@ -11,8 +11,10 @@ use std::path::{Path, PathBuf};
 use lastbit_core::Result;
 use sha2::{Digest, Sha256};
 
-use crate::sweep::store::FILE_NAME;
-use crate::text::in_file;
+use crate::text::{in_file, warn};
+
+/// The file of a folder's results.
+pub const RESULTS: &str = "results.jsonl";
 
 /// The name of the list. Its lines are those of `sha256sum`.
 pub const LIST: &str = ".lastbit-files";
@@ -71,7 +73,7 @@ pub fn write_with(path: &Path, fill: impl FnOnce(&mut BufWriter<File>) -> io::Re
     in_file(path, attempt().inspect_err(|_| drop(std::fs::remove_file(&draft))))?;
     if target != path {
         let (kept, written) = (path.display(), target.display());
-        crate::cli::warn(&format!("{kept} is kept, since it is yours or you have edited it; the new one is {written}"));
+        warn(&format!("{kept} is kept, since it is yours or you have edited it; the new one is {written}"));
     }
     Ok(target)
 }
@@ -83,7 +85,7 @@ pub fn write(path: &Path, content: impl AsRef<[u8]>) -> Result<PathBuf> {
 fn aside(path: &Path) -> PathBuf {
     let old = path.with_added_extension("old");
     let free = names(&old).find(|name| name.symlink_metadata().is_err()).unwrap_or_default();
-    crate::cli::warn(&format!("{} may hold your edits, so it is kept as {}", path.display(), free.display()));
+    warn(&format!("{} may hold your edits, so it is kept as {}", path.display(), free.display()));
     free
 }
 
@@ -102,7 +104,7 @@ pub fn clear(folder: &Path) {
     let list = folder.join(LIST);
     let known = entries(&list);
     let names: HashSet<&str> =
-        known.iter().filter_map(|line| Some(line.split_once("  ")?.1)).filter(|&name| name != FILE_NAME).collect();
+        known.iter().filter_map(|line| Some(line.split_once("  ")?.1)).filter(|&name| name != RESULTS).collect();
     // The list is only compared with what is there, so it cannot name a file elsewhere.
     let files = std::fs::read_dir(folder).into_iter().flatten().flatten();
     let ours = files.filter(|file| names.contains(&*file.file_name().to_string_lossy())).map(|file| file.path());
@@ -117,7 +119,7 @@ pub fn remove_tree(folder: &Path) {
     let entries = || std::fs::read_dir(folder).into_iter().flatten().flatten();
     let (list, was_empty) = (folder.join(LIST), entries().next().is_none());
     // A folder with results of its own belongs to another run.
-    if was_empty || folder.is_symlink() || folder.join(FILE_NAME).exists() {
+    if was_empty || folder.is_symlink() || folder.join(RESULTS).exists() {
         return;
     }
     entries().filter(|entry| entry.path().is_dir()).for_each(|entry| remove_tree(&entry.path()));

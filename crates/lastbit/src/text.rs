@@ -1,7 +1,7 @@
 //! Text files as people save them: in any common encoding, with any line ends.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Seek};
+use std::io::{BufRead, BufReader, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
@@ -12,6 +12,17 @@ use lastbit_core::{Error, Result, ensure};
 /// Names the file in an error.
 pub fn in_file<T, E: std::fmt::Display>(path: &Path, result: Result<T, E>) -> Result<T> {
     result.map_err(|cause| Error::Invalid(format!("{}: {cause}", path.display())))
+}
+
+/// Text from a user's file without the control characters that a terminal or XML would act on.
+pub fn printable(text: &str) -> String {
+    let is_harmless = |c: char| (!c.is_control() || c == '\n' || c == '\t') && !matches!(c, '\u{fffe}' | '\u{ffff}');
+    text.chars().map(|c| if is_harmless(c) { c } else { '\u{fffd}' }).collect()
+}
+
+/// Writes a message to standard error.
+pub fn warn(text: &str) {
+    let _ = writeln!(std::io::stderr(), "lastbit: {}", printable(text));
 }
 
 /// A path that a worker can be sent. Those travel as JSON, which holds only Unicode.

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use super::totals::Compensated;
+use super::totals::{Compensated, plus};
 use super::{Arithmetic, Factors, MOST_PLANES, gemm, pieces, trees, unit, values_of};
 use crate::Format;
 use crate::formula::{Id, Map, Op};
@@ -30,15 +30,6 @@ pub(crate) struct Sum {
     /// With the result that this is. `partials` then holds every term.
     trees: Option<(Arc<Trees>, usize)>,
     welford: Option<Welford>,
-}
-
-/// A narrow accumulator takes its sum from float32 arithmetic, as hardware has it.
-#[inline(always)]
-pub(super) fn plus(accumulator: Format, a: f64, b: f64) -> f64 {
-    match accumulator {
-        Format::Float32 | Format::Float64 => accumulator.round_quickly(a + b),
-        _ => accumulator.round(Format::Float32.round_quickly(a + b)),
-    }
 }
 
 impl Sum {

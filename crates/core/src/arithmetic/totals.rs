@@ -1,12 +1,22 @@
-//! Totals of terms, for sums whose order does not matter.
+//! Additions: one in an accumulator's format, and totals of terms whose order does not matter.
 
 use std::ops::{Add, Sub};
 
 use fearless_simd::{SimdBase, f64x8};
 
 use super::MOST_PLANES;
+use crate::Format;
 use crate::machine::simd::vectorised;
 use crate::tensor::block::Span;
+
+/// A narrow accumulator takes its sum from float32 arithmetic, as hardware has it.
+#[inline(always)]
+pub(super) fn plus(accumulator: Format, a: f64, b: f64) -> f64 {
+    match accumulator {
+        Format::Float32 | Format::Float64 => accumulator.round_quickly(a + b),
+        _ => accumulator.round(Format::Float32.round_quickly(a + b)),
+    }
+}
 
 /// A sum with the rounding errors of its additions kept beside it.
 #[derive(Debug, Clone, Copy, Default)]

@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use super::simulated::plus;
+use super::totals::plus;
 use crate::Format;
 use crate::machine::simd::vectorised;
 use crate::plan::tree::{Tree, Trees};

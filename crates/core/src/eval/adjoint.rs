@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::indexing::{copies, wrapped};
+use super::indexing::copies;
 use super::tape::Tape;
 use super::{Demand, Evaluation, Schedule};
 use crate::Tensor;
@@ -16,7 +16,7 @@ use crate::machine::memory::Buffer;
 use crate::machine::simd::{Aligned, pick, position_of, total_of, vectorised};
 use crate::tensor::BLOCK;
 use crate::tensor::block::Block;
-use crate::tensor::layout::{Layout, Run};
+use crate::tensor::layout::{Layout, Run, wrapped};
 
 /// The most elements that the steps of a backward pass may have in all.
 const MOST_ELEMENTS: usize = 1 << 24;

@@ -11,14 +11,7 @@ use crate::formula::{Formula, Id, Segment};
 use crate::tensor::TASK;
 use crate::tensor::block::write_chunk;
 use crate::tensor::block::{Block, Span};
-use crate::tensor::layout::Run;
-
-/// An index along an axis, counted from the end if negative.
-#[inline]
-pub(super) fn wrapped(index: f64, size: usize) -> Option<usize> {
-    let index = if index < 0.0 { index + size as f64 } else { index };
-    (index >= 0.0 && index < size as f64).then_some(index as usize)
-}
+use crate::tensor::layout::{Run, wrapped};
 
 /// Orders floats as sorting does: zeros are equal, and NaN is the largest.
 fn ascending(a: f64, b: f64) -> Ordering {

@@ -13,7 +13,7 @@ use crate::machine::simd::{fill, vectorised};
 use crate::machine::supervisor::Supervisor;
 use crate::tensor::BLOCK;
 use crate::tensor::block::{Block, Span};
-use crate::tensor::layout::{Layout, Run, push_run, steps_within};
+use crate::tensor::layout::{Layout, Run, push_run, steps_within, wrapped};
 
 enum Instruction<'a> {
     View {
@@ -285,7 +285,7 @@ impl<A: Arithmetic> Machine<'_, A> {
                 let positions = runs.iter().flat_map(|run| run.indices());
                 let indices = self.borrowed[index].unwrap_or_else(|| self.registers[index].span());
                 for (position, &index) in positions.zip(indices.values()) {
-                    let along = super::indexing::wrapped(index, size).unwrap_or(0);
+                    let along = wrapped(index, size).unwrap_or(0);
                     out[0].push(Run::range((position / (picked * inner) * size + along) * inner + position % inner, 1));
                 }
             }

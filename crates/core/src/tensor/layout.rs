@@ -63,6 +63,13 @@ pub fn steps_within(position: usize, step: isize, size: usize) -> usize {
     }
 }
 
+/// An index along an axis, counted from the end if negative.
+#[inline]
+pub(crate) fn wrapped(index: f64, size: usize) -> Option<usize> {
+    let index = if index < 0.0 { index + size as f64 } else { index };
+    (index >= 0.0 && index < size as f64).then_some(index as usize)
+}
+
 pub fn row_major_strides(shape: &[usize]) -> Vec<isize> {
     let mut strides = vec![1isize; shape.len()];
     for axis in (1..shape.len()).rev() {

@@ -22,15 +22,12 @@ pub use options::size;
 
 use crate::job::Mode;
 use crate::report;
+use crate::text::warn;
 use options::{Cli, Command, Filter, Saved, Sweep};
 
 /// Writes to standard output. A reader that has gone away, as `head` does, is no error.
 fn print(text: &str) {
     let _ = std::io::stdout().lock().write_all(text.as_bytes());
-}
-
-pub(crate) fn warn(text: &str) {
-    let _ = writeln!(std::io::stderr(), "lastbit: {}", report::printable(text));
 }
 
 fn execute(command: Command, environment: run::Environment) -> Result<u8> {

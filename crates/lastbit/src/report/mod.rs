@@ -23,6 +23,7 @@ use lastbit_core::{Error, Result};
 use crate::owned;
 use crate::record::{Pair, Record};
 use crate::sweep::store;
+pub use crate::text::printable;
 pub use refusals::Refusals;
 pub use summary::Summary;
 
@@ -50,12 +51,6 @@ pub fn render(results: &Path) -> Result<Summary> {
 fn each_record(results: &Path, mut write: impl FnMut(&Record) -> io::Result<()>) -> io::Result<()> {
     let read = store::read(results, |record| write(&record).map_err(|cause| Error::System(cause.to_string())));
     read.map(drop).map_err(io::Error::other)
-}
-
-/// Text from a user's file without the control characters that a terminal or XML would act on.
-pub fn printable(text: &str) -> String {
-    let is_harmless = |c: char| (!c.is_control() || c == '\n' || c == '\t') && !matches!(c, '\u{fffe}' | '\u{ffff}');
-    text.chars().map(|c| if is_harmless(c) { c } else { '\u{fffd}' }).collect()
 }
 
 pub fn figures(pair: &Pair) -> String {

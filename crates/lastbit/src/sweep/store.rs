@@ -11,7 +11,7 @@ use crate::owned;
 use crate::record::{Record, SCHEMA};
 use crate::text::in_file;
 
-pub const FILE_NAME: &str = "results.jsonl";
+pub const FILE_NAME: &str = owned::RESULTS;
 /// Each report's name, and words that are near its start.
 const REPORTS: [(&str, &str); 3] =
     [("report.md", "## lastbit: "), ("report.html", "<title>lastbit"), ("junit.xml", "<testsuites name=\"lastbit\"")];
