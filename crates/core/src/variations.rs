@@ -6,19 +6,19 @@ use crate::numbers::random::Key;
 use crate::tensor::row_major_strides;
 use crate::{Cast, DType, Format, Mode, Tensor};
 
-/// Two more than any narrow format has, so that many values lie on its ties.
+/// Two more digits than any narrow format has, so that many values are rounding ties in it.
 const COARSE_DIGITS: i32 = 6;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Variation {
     /// Every value a few percent nearer zero. Equal values stay equal and zeros stay zero.
     Nudge(u64),
-    /// A nudge that leaves scalars as they are. Moved, two scales that a kernel mixes up would look like noise.
+    /// A nudge that leaves scalars as they are. If they changed, two swapped scales would look like noise.
     NudgeTensors(u64),
     /// A nudge that also moves each value by up to a quarter.
-    Shake(u64),
-    /// The first shake, of all inputs but one.
-    ShakeAllBut { kept: usize },
+    LargeNudge(u64),
+    /// The first large nudge, applied to all inputs but one.
+    LargeNudgeExcept { kept: usize },
     /// Large values at the ends of one axis of one input, where dropped tails and padded lanes hide.
     Ends { input: usize, axis: usize, deviations: u16 },
     /// One input, or all, scaled to a size near 2^exponent, where a wrong epsilon shows.
@@ -26,7 +26,7 @@ pub(crate) enum Variation {
     /// One input, or all, multiplied by 2^exponent, where a missing clamp shows.
     Times { input: Option<usize>, exponent: i32 },
     /// Noise added to one input, which breaks ties and moves it away from zeros or ones.
-    Spread { input: usize },
+    Noisy { input: usize },
     /// One input rounded to [`COARSE_DIGITS`] binary digits.
     Coarse { input: usize },
     /// One input with zeros at the first index of its first axis.
@@ -34,12 +34,12 @@ pub(crate) enum Variation {
     /// The same values in another order.
     Shuffled { input: Option<usize> },
     /// Every input rolled by one along its first axis, which keeps each row whole. Vectors stay.
-    Turned,
+    Rolled,
     /// One input moved to a mean of so many deviations.
     Shifted { input: usize, deviations: i8 },
     /// The first input moved below zero and the others above, so that their products are negative and a padded zero
     /// stands out. An input without negative values stays.
-    Opposed,
+    OppositeSigns,
     /// One input rising along its last axis, so that its tiles differ and a wrong merge of them shows.
     Ramp { input: usize },
 }
@@ -124,32 +124,32 @@ impl Variation {
         match self {
             Self::Nudge(_)
             | Self::NudgeTensors(_)
-            | Self::Shake(_)
-            | Self::ShakeAllBut { .. }
-            | Self::Turned
-            | Self::Opposed => None,
+            | Self::LargeNudge(_)
+            | Self::LargeNudgeExcept { .. }
+            | Self::Rolled
+            | Self::OppositeSigns => None,
             Self::Scaled { input, .. } | Self::Times { input, .. } | Self::Shuffled { input } => input,
             Self::Ends { input, .. }
             | Self::Shifted { input, .. }
-            | Self::Spread { input }
+            | Self::Noisy { input }
             | Self::Ramp { input }
             | Self::Coarse { input }
             | Self::ZeroRow { input } => Some(input),
         }
     }
 
-    /// Whether any right kernel can be expected to cope with it. Steps may leave float16's short range at other
+    /// Whether every right kernel must handle it. Intermediates may overflow or underflow float16 at other
     /// sizes, and an input of ones may be a mask.
     pub fn is_ordinary(self, storage: Format) -> bool {
         match self {
             Self::Scaled { exponent: ..0, .. } | Self::Times { .. } => storage != Format::Float16,
-            _ => !matches!(self, Self::Spread { .. }),
+            _ => !matches!(self, Self::Noisy { .. }),
         }
     }
 
     /// Whether it leaves each value near what it was.
     pub fn is_slight(self) -> bool {
-        matches!(self, Self::Nudge(_) | Self::NudgeTensors(_) | Self::Shake(_) | Self::ShakeAllBut { .. })
+        matches!(self, Self::Nudge(_) | Self::NudgeTensors(_) | Self::LargeNudge(_) | Self::LargeNudgeExcept { .. })
     }
 
     /// The same change for an input whose first `merged` axes have become one.
@@ -162,11 +162,11 @@ impl Variation {
 
     /// `variable` lists the inputs that may change.
     pub fn apply(self, inputs: &[Tensor], variable: &[usize]) -> Vec<Tensor> {
-        self.apply_knowing(inputs, variable, |input| statistics(&inputs[input]))
+        self.apply_with_statistics(inputs, variable, |input| statistics(&inputs[input]))
     }
 
     /// For a caller that knows the statistics of each input.
-    pub fn apply_knowing(
+    pub fn apply_with_statistics(
         self,
         inputs: &[Tensor],
         variable: &[usize],
@@ -174,7 +174,7 @@ impl Variation {
     ) -> Vec<Tensor> {
         let mut varied = inputs.to_vec();
         let is_changed = |&input: &usize| match self {
-            Self::ShakeAllBut { kept } => input != kept,
+            Self::LargeNudgeExcept { kept } => input != kept,
             Self::NudgeTensors(_) => !is_scalar(&inputs[input]),
             _ => true,
         };
@@ -182,10 +182,10 @@ impl Variation {
             let (old, is_later) = (&inputs[input], variable.first() != Some(&input));
             let stats = if matches!(self, Self::Times { .. }) { Statistics::default() } else { known(input) };
             let own = match self {
-                Self::Opposed | Self::Ramp { .. } | Self::Shifted { deviations: ..0, .. } if !stats.negative => {
+                Self::OppositeSigns | Self::Ramp { .. } | Self::Shifted { deviations: ..0, .. } if !stats.negative => {
                     continue;
                 }
-                Self::Opposed => Self::Shifted { input, deviations: if is_later { 1 } else { -4 } },
+                Self::OppositeSigns => Self::Shifted { input, deviations: if is_later { 1 } else { -4 } },
                 _ => self,
             };
             let changed = match old.dtype().format() {
@@ -210,7 +210,7 @@ impl Variation {
     /// A few percent are lost in a narrow format. There a nudge takes half of the values one step nearer zero.
     fn in_whole_steps(self, tensor: &Tensor, stats: Statistics, format: Format) -> Tensor {
         let saturating = Cast { saturates: true, ..Cast::plain(format) };
-        let (Self::Nudge(round) | Self::NudgeTensors(round) | Self::Shake(round)) = self else {
+        let (Self::Nudge(round) | Self::NudgeTensors(round) | Self::LargeNudge(round)) = self else {
             return self.kept_in(tensor, stats, |new, old| if old.is_finite() { saturating.apply(new) } else { old });
         };
         tensor.map(tensor.dtype(), |_, value| {
@@ -223,17 +223,17 @@ impl Variation {
     fn change(self, tensor: &Tensor, stats: Statistics) -> Tensor {
         let dtype = tensor.dtype();
         match self {
-            Self::Nudge(round) | Self::Shake(round) => {
+            Self::Nudge(round) | Self::LargeNudge(round) => {
                 // The common factor moves every mean, which a jitter alone would leave in place.
                 let (key, spread) = (Key::new(round), stats.spread());
                 let (factor, width) =
-                    (0.99 - 0.03 * key.uniform(0), if self == Self::Shake(round) { 0.5 } else { 0.02 });
+                    (0.99 - 0.03 * key.uniform(0), if self == Self::LargeNudge(round) { 0.5 } else { 0.02 });
                 tensor.map_values(|value| {
                     let jitter = width * (key.uniform(value.abs().to_bits() >> 20) - 0.5) * value.abs().min(spread);
                     if value == 0.0 { value } else { value * factor + jitter * value.signum() }
                 })
             }
-            Self::ShakeAllBut { .. } => Self::Shake(1).change(tensor, stats),
+            Self::LargeNudgeExcept { .. } => Self::LargeNudge(1).change(tensor, stats),
             Self::NudgeTensors(round) => Self::Nudge(round).change(tensor, stats),
             Self::Ends { axis, deviations, .. } => {
                 let (size, span) = (tensor.shape()[axis], row_major_strides(tensor.shape())[axis] as usize);
@@ -243,7 +243,8 @@ impl Variation {
                     let end = if line % 3 == 1 { 0 } else { size - 1 };
                     let index = (line / span * size + end) * span + line % span;
                     let sign = if stats.negative && line % 4 == 3 { -1.0 } else { 1.0 };
-                    // The first line has the whole reach, so that few lines go as far as many.
+                    // The first line gets the largest value, so that the extreme does not depend on the number of
+                    // lines.
                     let share = if line == 0 { 1.0 } else { 1.0 - 0.2 * key.uniform(line as u64) };
                     let (old, new) = (tensor.get(index), stats.mean + sign * reach * share);
                     (old != 0.0 && old.is_finite()).then_some((index, new))
@@ -255,7 +256,7 @@ impl Variation {
                 tensor.map_values(|value| value * factor)
             }
             Self::Times { exponent, .. } => tensor.map_values(|value| value * power_of_two(exponent)),
-            Self::Spread { .. } => tensor.map(dtype, |index, value| value + Key::new(0).uniform(index as u64) - 0.5),
+            Self::Noisy { .. } => tensor.map(dtype, |index, value| value + Key::new(0).uniform(index as u64) - 0.5),
             Self::ZeroRow { .. } => {
                 let row = tensor.shape().iter().skip(1).product::<usize>();
                 tensor.map(dtype, |index, value| if index < row || row == 1 { 0.0 } else { value })
@@ -274,9 +275,9 @@ impl Variation {
                 let rise = |index: usize| 8.0 * stats.spread() * ((index % size) as f64 / size as f64 - 0.5);
                 tensor.map(dtype, |index, value| if value == 0.0 { value } else { value + rise(index) })
             }
-            Self::Opposed => tensor.clone(),
-            Self::Turned if tensor.shape().len() < 2 => tensor.clone(),
-            Self::Turned => {
+            Self::OppositeSigns => tensor.clone(),
+            Self::Rolled if tensor.shape().len() < 2 => tensor.clone(),
+            Self::Rolled => {
                 let (values, row) = (tensor.to_vec(), tensor.count() / tensor.shape()[0]);
                 tensor.map(dtype, |index, _| values[(index + row) % values.len()])
             }

@@ -1,4 +1,4 @@
-//! Takes from another set of results what a factorization leaves open: signs, phases and order.
+//! Aligns a factorization with another in all that is not unique: signs, phases and order.
 
 use faer::{Mat, MatRef, Scale};
 
@@ -10,7 +10,7 @@ fn overlap(own: &Mat<Complex>, like: &Mat<Complex>, index: usize, is_row: bool) 
     (0..own.nrows()).filter(|_| index < own.ncols()).map(|at| own[(at, index)].conj() * like[(at, index)]).sum()
 }
 
-/// Each value takes the place of the nearest that is known and free.
+/// Matches each value to the nearest known one that is not matched yet.
 fn reorder(own: &mut [Mat<Complex>], like: &Mat<Complex>) {
     let (count, mut order) = (like.ncols(), Vec::new());
     for wanted in like.row(0).iter() {
@@ -26,7 +26,7 @@ impl Task {
     /// The same factorization, as near to `like` as it can be. Elements of `like` that are not known are zero.
     pub fn aligned(self, results: &[Complex], like: &[Complex]) -> Vec<Complex> {
         let (mut own, like) = (self.split(results), self.split(like));
-        // The result whose columns have a free phase, and the one whose rows make up for it.
+        // The result whose columns have a free phase, and the one whose rows take the opposite phase.
         let (columns, rows) = match self.kind {
             Kind::Qr | Kind::FullQr => (0, Some(1)),
             Kind::Svd | Kind::FullSvd => (0, Some(2)),

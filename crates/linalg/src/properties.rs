@@ -1,4 +1,4 @@
-//! What makes results right, whatever signs, pivots or bases they chose.
+//! The properties that define a right result, for any choice of signs, pivots or bases.
 
 use faer::{Mat, MatRef};
 
@@ -9,7 +9,7 @@ use crate::{Complex, Kind, ONE, Task, matrix, modulus, permutation, sources_afte
 pub struct Breach {
     pub property: &'static str,
     pub size: f64,
-    /// The residual points one way, which that of rounding errors does not.
+    /// The residual is systematic: it lies along one direction, unlike rounding error.
     pub is_directed: bool,
 }
 

@@ -83,7 +83,7 @@ impl Launch {
         })
     }
 
-    /// The slots as each program finds them.
+    /// The initial slots of each program.
     pub(crate) fn first_values(&self, kernel: &Kernel) -> Result<Vec<Value>> {
         let (given, wanted) = (self.arguments.len(), kernel.parameters.len());
         if given != wanted {

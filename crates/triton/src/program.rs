@@ -18,13 +18,13 @@ const OVERHEAD: u64 = 64;
 /// A launch is stopped after so much work in which no program has ended. That is some seconds.
 const MAX_WORK: u64 = 1 << 34;
 const WORK_BETWEEN_POLLS: u64 = 1 << 24;
-/// A program that may be waiting for another lets it run after so many rounds of a `while` loop.
+/// A program that may be waiting for another lets it run after this many iterations of a `while` loop.
 const ROUNDS_IN_A_TURN: usize = 1024;
 const MAX_PRINTED: usize = 1 << 16;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Pause {
-    /// A round of its loop changed nothing, so only another program can end that loop.
+    /// An iteration of its loop changed nothing, so only another program can end that loop.
     Waits,
     TurnIsOver,
 }

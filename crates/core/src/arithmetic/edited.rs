@@ -2,7 +2,7 @@
 
 use super::exact::add_first_terms;
 use super::totals::{Compensated, Totals};
-use super::{Arithmetic, Factors, MOST_PLANES, values_of};
+use super::{Arithmetic, Factors, MAX_PLANES, values_of};
 use crate::formula::{Id, Map};
 use crate::tensor::block::{Block, Span};
 
@@ -90,7 +90,7 @@ impl Arithmetic for Edited<'_> {
         sum.room -= kept.len();
     }
 
-    fn finish_sum(&self, id: Id, sum: &Sum, element: &mut [f64; MOST_PLANES]) {
+    fn finish_sum(&self, id: Id, sum: &Sum, element: &mut [f64; MAX_PLANES]) {
         element[0] = sum.total.value();
         self.scale(id, &mut element[..1]);
     }

@@ -1,7 +1,7 @@
 //! The truth: f64 with compensated sums.
 
 use super::totals::{Compensated, Totals};
-use super::{Arithmetic, Factors, MOST_PLANES, gemm, pieces, values_of};
+use super::{Arithmetic, Factors, MAX_PLANES, gemm, pieces, values_of};
 use crate::formula::{Id, Map};
 use crate::tensor::block::{Block, Span};
 
@@ -27,7 +27,7 @@ impl Arithmetic for Exact {
         Some(Compensated::merge)
     }
 
-    fn finish_sum(&self, _: Id, sum: &Compensated, element: &mut [f64; MOST_PLANES]) {
+    fn finish_sum(&self, _: Id, sum: &Compensated, element: &mut [f64; MAX_PLANES]) {
         element[0] = sum.value();
     }
 

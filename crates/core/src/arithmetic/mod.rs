@@ -10,7 +10,7 @@ mod trees;
 mod unit;
 mod unit_in_float32;
 
-pub(crate) use budget::{Budget, Detail, LONGEST_CHAIN, Model};
+pub(crate) use budget::{Budget, Detail, MAX_CHAIN_LENGTH, Model};
 pub(crate) use edited::{Change, Edited};
 pub(crate) use exact::Exact;
 pub(crate) use gemm::add_strided_product;
@@ -21,7 +21,7 @@ pub(crate) use unit::add_product as add_product_on_unit;
 use crate::formula::{Id, Map, Matrices};
 use crate::tensor::block::{Block, Span};
 
-pub(crate) const MOST_PLANES: usize = 10;
+pub(crate) const MAX_PLANES: usize = 10;
 
 /// The two factors of one tile of a matrix product.
 pub(crate) trait Factors {
@@ -75,15 +75,15 @@ pub(crate) trait Arithmetic: Sync {
         None
     }
 
-    fn finish_sum(&self, id: Id, sum: &Self::Sum, element: &mut [f64; MOST_PLANES]);
+    fn finish_sum(&self, id: Id, sum: &Self::Sum, element: &mut [f64; MAX_PLANES]);
 
-    /// What makes a sum of so many terms from their totals, if their order does not matter.
+    /// A function that builds the sum from its terms' totals, if their order does not matter.
     fn sum_of_totals(&self, _id: Id, _terms: usize) -> Option<impl Fn(Totals) -> Self::Sum + Sync> {
         None::<fn(Totals) -> Self::Sum>
     }
 
-    /// Of a line whose largest or smallest term is `best`: the other term that matters most to the result.
-    fn rival(&self, _terms: Span, best: usize) -> usize {
+    /// In a line whose largest or smallest term is `best`, the other term that matters most to the result.
+    fn runner_up(&self, _terms: Span, best: usize) -> usize {
         best
     }
 
@@ -93,7 +93,7 @@ pub(crate) trait Arithmetic: Sync {
     /// Completes the results of one matrix, whose values are in plane 0.
     fn factorized(&self, _id: Id, _matrices: Matrices, _matrix: Span, _out: &mut [&mut [f64]]) {}
 
-    /// Accounts for doubt about the indices that `out` was gathered by.
+    /// Adds the error that uncertain indices cause in the gathered values `out`.
     fn gathered(&self, _id: Id, _index: Span, _out: &mut Block) {}
 
     /// Gives `add` the variances that doubtful indices cause in a line of `size` places: for the place of one update,

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::totals::{Compensated, plus};
-use super::{Arithmetic, Factors, MOST_PLANES, gemm, pieces, trees, unit, values_of};
+use super::{Arithmetic, Factors, MAX_PLANES, gemm, pieces, trees, unit, values_of};
 use crate::Format;
 use crate::formula::{Id, Map, Op};
 use crate::plan::order::{Merge, Order, Split};
@@ -154,7 +154,7 @@ impl Arithmetic for Simulated<'_> {
         sum.add(terms.values());
     }
 
-    fn finish_sum(&self, id: Id, sum: &Sum, element: &mut [f64; MOST_PLANES]) {
+    fn finish_sum(&self, id: Id, sum: &Sum, element: &mut [f64; MAX_PLANES]) {
         element[0] = sum.value();
         self.round(id, &mut element[..1]);
     }

@@ -4,7 +4,7 @@ use std::ops::{Add, Sub};
 
 use fearless_simd::{SimdBase, f64x8};
 
-use super::MOST_PLANES;
+use super::MAX_PLANES;
 use crate::Format;
 use crate::machine::simd::vectorised;
 use crate::tensor::block::Span;
@@ -82,7 +82,7 @@ pub(crate) struct Totals {
     /// Zero in an arithmetic of one plane.
     pub squares: f64,
     /// Of each plane after the values.
-    pub errors: [f64; MOST_PLANES - 1],
+    pub errors: [f64; MAX_PLANES - 1],
 }
 
 /// The totals of sums that lie side by side, so that a row has one term of each.

@@ -1,5 +1,5 @@
 //! The usual matrix unit, several times as fast. Where no factor is very large or very small, each product is exact in
-//! float32, and its cut is a conversion to an integer. The bits are those of `unit`.
+//! float32, and truncating it is a conversion to an integer. The bits are those of `unit`.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i32x16};
@@ -14,13 +14,13 @@ const LANES: usize = 16;
 const EXPONENT: u32 = 0x7f80_0000;
 
 /// The exponents of factors and of first totals must be within these.
-const FACTORS_REACH: i32 = 40;
-const TOTALS_REACH: i32 = 100;
+const MAX_FACTOR_EXPONENT: i32 = 40;
+const MAX_TOTAL_EXPONENT: i32 = 100;
 
 /// Fewer products than this are not worth another thread.
 const TASK: usize = 1 << 21;
 
-/// None if a number other than zero is out of reach.
+/// None if the exponent of a number other than zero is out of range.
 fn singles(values: &[f64], reach: i32) -> Option<Vec<f32>> {
     let (least, most, mut out) = (power_of_two(-reach), power_of_two(reach), vec![0.0; values.len()]);
     let fits = vectorised!({
@@ -75,7 +75,8 @@ fn add_block<S: Simd>(
     }
 }
 
-/// `out += a * b` for factors that are values of their formats. None, and nothing is done, where this way does not apply.
+/// `out += a * b` for factors that are values of their formats. Returns None, with `out` unchanged, if this fast path
+/// does not apply.
 pub(super) fn add_product(how: &OnUnit, out: &mut [f64], [a, b]: [&[f64]; 2], terms: usize) -> Option<()> {
     let (unit, columns) = (how.unit(), b.len() / terms);
     let is_plain = matches!(unit.rule, Rule::Aligned { .. })
@@ -84,7 +85,7 @@ pub(super) fn add_product(how: &OnUnit, out: &mut [f64], [a, b]: [&[f64]; 2], te
     (is_plain && unit.block << (unit.bits + 2) <= 1 << 31 && columns.is_multiple_of(LANES) && terms.is_multiple_of(2))
         .then_some(())?;
     let (left, right, mut totals) =
-        (singles(a, FACTORS_REACH)?, singles(b, FACTORS_REACH)?, singles(out, TOTALS_REACH)?);
+        (singles(a, MAX_FACTOR_EXPONENT)?, singles(b, MAX_FACTOR_EXPONENT)?, singles(out, MAX_TOTAL_EXPONENT)?);
     let (left_scales, right_scales) = (scales(&left, how.factors[0]), scales(&right, how.factors[1]));
     let rows = TASK.div_ceil(b.len());
     let add_rows = |(task, totals): (usize, &mut [f32])| {

@@ -3,8 +3,8 @@
 use crate::Tensor;
 use crate::variations::statistics;
 
-/// A dependence is named only if chance would give it less often than this.
-const CHANCE: f64 = 1e-3;
+/// A dependence is reported only if its p-value is below this.
+const SIGNIFICANCE_LEVEL: f64 = 1e-3;
 
 /// The properties of an input that failures may depend on.
 pub fn features(input: &Tensor) -> Vec<(&'static str, f64)> {
@@ -19,7 +19,7 @@ pub fn features(input: &Tensor) -> Vec<(&'static str, f64)> {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Dependence {
     pub feature: &'static str,
-    /// Failures gather at high values, not low ones.
+    /// Failures occur at high values, not low ones.
     pub when_high: bool,
     pub threshold: f64,
     /// The trials at or beyond the threshold, and the failures among them.
@@ -32,11 +32,11 @@ fn ln_choose(n: usize, k: usize) -> f64 {
     ln_factorial(n) - ln_factorial(k) - ln_factorial(n - k)
 }
 
-/// The cut of one feature that best separates failures, by Fisher's exact test, if any does.
+/// The threshold on one feature that best separates failures, by Fisher's exact test, if any does.
 pub fn dependence(trials: &[(&[(&'static str, f64)], bool)]) -> Option<Dependence> {
     let (count, failed) = (trials.len(), trials.iter().filter(|trial| trial.1).count());
     let features = trials.first()?.0;
-    let mut best = (CHANCE / (2 * features.len() * count) as f64, None);
+    let mut best = (SIGNIFICANCE_LEVEL / (2 * features.len() * count) as f64, None);
     for (nth, when_high) in (0..features.len()).flat_map(|nth| [(nth, true), (nth, false)]) {
         let mut ranked: Vec<(f64, bool)> = trials.iter().map(|trial| (trial.0[nth].1, trial.1)).collect();
         ranked.sort_by(|a, b| if when_high { b.0.total_cmp(&a.0) } else { a.0.total_cmp(&b.0) });

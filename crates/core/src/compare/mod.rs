@@ -16,7 +16,7 @@ use crate::{DType, Result, Tensor, ensure};
 const CHUNK: usize = 2048;
 
 /// Added to the golden value's size in a relative error.
-const GUARD: f64 = 1e-7;
+const RELATIVE_ERROR_EPSILON: f64 = 1e-7;
 
 /// The thresholds behind `allclose` and `matched_ratio`. `a` is the actual value, `g` the golden one.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -141,7 +141,7 @@ impl Metrics {
     }
 }
 
-/// What both paths need to know.
+/// The settings that the scalar and the vector path share.
 #[derive(Clone, Copy)]
 struct Setting {
     limits: Limits,

@@ -1,6 +1,6 @@
 //! The specification of a comparison, one element at a time. It also serves float64 and integers.
 
-use super::{GUARD, Limits, Setting, Tally};
+use super::{Limits, RELATIVE_ERROR_EPSILON, Setting, Tally};
 use crate::tensor::layout::Run;
 use crate::{DType, Tensor};
 
@@ -39,7 +39,7 @@ pub(super) fn tally(actual: &Tensor, expected: &Tensor, run: Run, setting: Setti
             continue;
         }
         let (size, error) = (g.abs(), round(error));
-        let relative_error = round(error / round(size + round(GUARD)));
+        let relative_error = round(error / round(size + round(RELATIVE_ERROR_EPSILON)));
         let is_small = size < round(small);
         let matches = if is_small { error <= round(small_error) } else { relative_error <= round(relative) };
         tally.finite += 1;

@@ -3,7 +3,7 @@
 
 use fearless_simd::prelude::*;
 
-use super::{CHUNK, GUARD, Limits, Setting, Tally};
+use super::{CHUNK, Limits, RELATIVE_ERROR_EPSILON, Setting, Tally};
 use crate::Format;
 use crate::machine::simd::{Aligned, prefetch_on, vectorised};
 
@@ -109,7 +109,7 @@ fn total<S: Simd>(counts: S::i32s) -> usize {
     counts.as_slice().iter().sum::<i32>() as usize
 }
 
-/// Numbers that are not negative are in the order of their bits, and integers have more units to run on.
+/// Non-negative floats sort as their bits do, and the processor has more execution units for integers.
 #[inline(always)]
 fn bits<S: Simd>(numbers: S::f32s) -> S::i32s {
     numbers.to_bits().bitcast()
@@ -179,7 +179,8 @@ fn sums<S: Simd>(simd: S, pair: Pair, format: Format, ahead: &[u8]) -> Tally {
 #[inline(always)]
 fn relative_errors<S: Simd>(simd: S, pair: Pair, limits: Limits, ahead: &[u8]) -> Tally {
     let [small, small_error, relative, guard] =
-        [limits.small, limits.small_error, limits.relative, GUARD].map(|limit| S::f32s::splat(simd, limit as f32));
+        [limits.small, limits.small_error, limits.relative, RELATIVE_ERROR_EPSILON]
+            .map(|limit| S::f32s::splat(simd, limit as f32));
     let mut relatives = S::f32s::splat(simd, 0.0);
     let [mut max_relative, mut unmatched, mut small_errors] = [S::i32s::splat(simd, 0); 3];
     each(

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use crate::arithmetic::{Change, Exact};
 use crate::edits::masks::MaskEdge;
-use crate::edits::slips::Slip;
-use crate::edits::{masks, slips};
+use crate::edits::quantisation::QuantisationBug;
+use crate::edits::{bugs, masks};
 use crate::eval::{Replay, Unedited};
 use crate::formula::{Curve, Fold, Formula, Id, Map, Node, Op};
 use crate::numbers::math;
@@ -36,9 +36,9 @@ pub enum Edit {
         at: Use,
         amount: f64,
     },
-    Sibling {
+    Lookalike {
         nodes: Vec<Id>,
-        sibling: &'static Sibling,
+        lookalike: &'static Lookalike,
     },
     /// An epsilon that is added before a root comes after it, or the other way round.
     Epsilon {
@@ -64,13 +64,13 @@ pub enum Edit {
         times: f64,
     },
     Exchanged(usize, usize),
-    Slip(Slip),
+    QuantisationBug(QuantisationBug),
     MaskEdge(MaskEdge),
 }
 
-/// A function that people take for another.
+/// A function that is often used by mistake in place of another.
 #[derive(Debug)]
-pub struct Sibling {
+pub struct Lookalike {
     pub of: Map,
     pub words: &'static str,
     function: fn(f64, f64, f64) -> f64,
@@ -96,35 +96,35 @@ fn gelu_tanh_density(exponent: f64, _: f64, _: f64) -> f64 {
     (1.0 - gelu_tanh(x).powi(2)) * (1.0 + 3.0 * GELU_CUBIC * x * x)
 }
 
-const fn sibling(of: Map, words: &'static str, function: fn(f64, f64, f64) -> f64) -> Sibling {
-    Sibling { of, words, function }
+const fn lookalike(of: Map, words: &'static str, function: fn(f64, f64, f64) -> f64) -> Lookalike {
+    Lookalike { of, words, function }
 }
 
-static SIBLINGS: [Sibling; 24] = [
-    sibling(Map::Erf, "the tanh form of GELU in place of erf", |x, _, _| gelu_tanh(x * SQRT_2)),
-    sibling(Map::Erf, "the sigmoid form of GELU in place of erf", |x, _, _| math::tanh(0.851 * SQRT_2 * x)),
-    sibling(Map::Tanh, "erf in place of the tanh form of GELU", |x, _, _| gelu_erf(x)),
-    sibling(Map::Round, "truncation in place of rounding", |x, _, _| x.trunc()),
-    sibling(Map::Round, "floor in place of rounding", |x, _, _| x.floor()),
-    sibling(Map::Round, "ceil in place of rounding", |x, _, _| x.ceil()),
-    sibling(Map::Round, "ties rounded away from zero", |x, _, _| x.round()),
-    sibling(Map::Round, "ties rounded toward zero", |x, _, _| Mode::TiesTowardZero.to_whole(x)),
-    sibling(Map::Round, "ties rounded up", |x, _, _| (x + 0.5).floor()),
-    sibling(Map::Floor, "truncation in place of floor", |x, _, _| x.trunc()),
-    sibling(Map::Floor, "rounding in place of floor", |x, _, _| x.round_ties_even()),
-    sibling(Map::Trunc, "floor in place of truncation", |x, _, _| x.floor()),
-    sibling(Map::Trunc, "rounding in place of truncation", |x, _, _| x.round_ties_even()),
-    sibling(Map::Less, "<= in place of <", |a, b, _| f64::from(a <= b)),
-    sibling(Map::LessEqual, "< in place of <=", |a, b, _| f64::from(a < b)),
-    sibling(Map::Exp, "exp2 in place of exp", |x, _, _| x.exp2()),
-    sibling(Map::Log, "log2 in place of log", |x, _, _| x.log2()),
-    sibling(Map::Sin, "cos in place of sin", |x, _, _| x.cos()),
-    sibling(Map::Cos, "sin in place of cos", |x, _, _| x.sin()),
-    sibling(Map::Max, "a minimum in place of a maximum", |a, b, _| a.min(b)),
-    sibling(Map::Min, "a maximum in place of a minimum", |a, b, _| a.max(b)),
-    sibling(Map::Add, "a subtraction in place of an addition", |a, b, _| a - b),
-    sibling(Map::Sub, "an addition in place of a subtraction", |a, b, _| a + b),
-    sibling(Map::Div, "a product in place of a division", |a, b, _| a * b),
+static SIBLINGS: [Lookalike; 24] = [
+    lookalike(Map::Erf, "the tanh form of GELU in place of erf", |x, _, _| gelu_tanh(x * SQRT_2)),
+    lookalike(Map::Erf, "the sigmoid form of GELU in place of erf", |x, _, _| math::tanh(0.851 * SQRT_2 * x)),
+    lookalike(Map::Tanh, "erf in place of the tanh form of GELU", |x, _, _| gelu_erf(x)),
+    lookalike(Map::Round, "truncation in place of rounding", |x, _, _| x.trunc()),
+    lookalike(Map::Round, "floor in place of rounding", |x, _, _| x.floor()),
+    lookalike(Map::Round, "ceil in place of rounding", |x, _, _| x.ceil()),
+    lookalike(Map::Round, "ties rounded away from zero", |x, _, _| x.round()),
+    lookalike(Map::Round, "ties rounded toward zero", |x, _, _| Mode::TiesTowardZero.to_whole(x)),
+    lookalike(Map::Round, "ties rounded up", |x, _, _| (x + 0.5).floor()),
+    lookalike(Map::Floor, "truncation in place of floor", |x, _, _| x.trunc()),
+    lookalike(Map::Floor, "rounding in place of floor", |x, _, _| x.round_ties_even()),
+    lookalike(Map::Trunc, "floor in place of truncation", |x, _, _| x.floor()),
+    lookalike(Map::Trunc, "rounding in place of truncation", |x, _, _| x.round_ties_even()),
+    lookalike(Map::Less, "<= in place of <", |a, b, _| f64::from(a <= b)),
+    lookalike(Map::LessEqual, "< in place of <=", |a, b, _| f64::from(a < b)),
+    lookalike(Map::Exp, "exp2 in place of exp", |x, _, _| x.exp2()),
+    lookalike(Map::Log, "log2 in place of log", |x, _, _| x.log2()),
+    lookalike(Map::Sin, "cos in place of sin", |x, _, _| x.cos()),
+    lookalike(Map::Cos, "sin in place of cos", |x, _, _| x.sin()),
+    lookalike(Map::Max, "a minimum in place of a maximum", |a, b, _| a.min(b)),
+    lookalike(Map::Min, "a maximum in place of a minimum", |a, b, _| a.max(b)),
+    lookalike(Map::Add, "a subtraction in place of an addition", |a, b, _| a - b),
+    lookalike(Map::Sub, "an addition in place of a subtraction", |a, b, _| a + b),
+    lookalike(Map::Div, "a product in place of a division", |a, b, _| a * b),
 ];
 
 impl Edit {
@@ -137,7 +137,7 @@ impl Edit {
                 exchanged.swap(first, second);
                 replay.edited(&[], &exchanged, &Unedited::default()).ok()
             }
-            Self::Slip(ref slip) => rewritten(slip.applied_to(replay.formula)),
+            Self::QuantisationBug(ref bug) => rewritten(bug.applied_to(replay.formula)),
             Self::MaskEdge(ref edge) => rewritten(edge.applied_to(replay.formula)),
             _ => replay.edited(&self.changes(replay.formula), operands, unedited).ok(),
         }
@@ -151,9 +151,9 @@ impl Edit {
                 Some(*node)
             }
             Self::Added { at, .. } | Self::Index { at, .. } => Some(at.0),
-            Self::Sibling { nodes, .. } | Self::Shortened { sums: nodes, .. } => Some(nodes[0]),
+            Self::Lookalike { nodes, .. } | Self::Shortened { sums: nodes, .. } => Some(nodes[0]),
             Self::MaskEdge(edge) => Some(edge.choice),
-            Self::Exchanged(..) | Self::Slip(_) => None,
+            Self::Exchanged(..) | Self::QuantisationBug(_) => None,
         }
     }
 
@@ -172,9 +172,9 @@ impl Edit {
             Self::Constant { ref uses, old, new } => shifts(uses, new - old),
             Self::Factor { node, factor } => vec![(node, Change::Times(factor))],
             Self::Added { at, amount: by } | Self::Index { at, by } => shifts(&[at], by),
-            Self::Sibling { ref nodes, sibling } => {
+            Self::Lookalike { ref nodes, lookalike } => {
                 let function = |id: Id| {
-                    if formula.nodes[id].op == Op::Map(sibling.of) { sibling.function } else { gelu_tanh_density }
+                    if formula.nodes[id].op == Op::Map(lookalike.of) { lookalike.function } else { gelu_tanh_density }
                 };
                 nodes.iter().map(|&id| (id, Change::Function(function(id), 0.0))).collect()
             }
@@ -192,7 +192,7 @@ impl Edit {
                 .chain(shifts(counts, kept as f64 - terms as f64))
                 .collect(),
             Self::FirstTerm { sum, times } => vec![(sum, Change::Repeats(times - 1.0))],
-            Self::Exchanged(..) | Self::Slip(_) | Self::MaskEdge(_) => Vec::new(),
+            Self::Exchanged(..) | Self::QuantisationBug(_) | Self::MaskEdge(_) => Vec::new(),
         }
     }
 
@@ -251,15 +251,15 @@ impl<'a> Graph<'a> {
         matches!([a, b].map(|id| &self.formula.origin(id).call), [Some(a), Some(b)] if Arc::ptr_eq(a, b))
     }
 
-    /// The way from a node back to the first value that its call was given.
-    fn way_out(&self, id: Id) -> Option<Vec<Use>> {
+    /// The path from a node back to the first tensor argument of its call.
+    fn path_to_call_input(&self, id: Id) -> Option<Vec<Use>> {
         let node = &self.formula.nodes[id];
         let mut values = (0..node.args.len()).filter(|&which| self.is_a_value((id, which)));
         values.find_map(|which| match node.args[which] {
             arg if !self.same_call(arg, id) || !matches!(self.formula.nodes[arg].op, Op::Map(_)) => {
                 Some(vec![(id, which)])
             }
-            arg => Some([vec![(id, which)], self.way_out(arg)?].concat()),
+            arg => Some([vec![(id, which)], self.path_to_call_input(arg)?].concat()),
         })
     }
 
@@ -279,7 +279,7 @@ impl<'a> Graph<'a> {
         let has_parts = |id: Id, node: &Node| node.args.iter().any(|&arg| self.same_call(arg, id));
         let calls = steps()
             .filter(|&(id, _, node)| has_parts(id, node) && !is_inner(id))
-            .filter_map(|(id, ..)| self.way_out(id));
+            .filter_map(|(id, ..)| self.path_to_call_input(id));
         // Leaving out a factor can make a term vanish, but leaving out the term says that more plainly.
         let (terms, others): (Vec<_>, Vec<_>) = steps().partition(|(_, map, _)| [Map::Add, Map::Sub].contains(map));
         let singles = terms.into_iter().chain(others).flat_map(|(id, map, node)| {
@@ -297,22 +297,22 @@ impl<'a> Graph<'a> {
     }
 
     /// Every node of a function at once, and then each alone.
-    fn siblings(&self) -> Vec<Edit> {
+    fn lookalikes(&self) -> Vec<Edit> {
         let mut edits = Vec::new();
-        for sibling in &SIBLINGS {
-            let nodes: Vec<Id> = self.maps().filter(|(_, map, _)| *map == sibling.of).map(|(id, ..)| id).collect();
+        for lookalike in &SIBLINGS {
+            let nodes: Vec<Id> = self.maps().filter(|(_, map, _)| *map == lookalike.of).map(|(id, ..)| id).collect();
             let with_density = |nodes: &[Id]| {
                 let is_density = |&(id, map, _): &(Id, Map, &Node)| {
-                    std::ptr::eq(sibling, &SIBLINGS[0])
+                    std::ptr::eq(lookalike, &SIBLINGS[0])
                         && map == Map::Exp
                         && self.formula.origin(id).call.as_deref() == Some("gelu_backward")
                 };
-                Edit::Sibling {
+                Edit::Lookalike {
                     nodes: nodes.iter().copied().chain(self.maps().filter(is_density).map(|(id, ..)| id)).collect(),
-                    sibling,
+                    lookalike,
                 }
             };
-            if nodes.len() > 1 && sibling.of.arity() == 1 {
+            if nodes.len() > 1 && lookalike.of.arity() == 1 {
                 edits.push(with_density(&nodes));
             }
             edits.extend(nodes.iter().map(|&id| with_density(&[id])));
@@ -389,7 +389,7 @@ impl<'a> Graph<'a> {
         }
     }
 
-    /// Sums without what is left over after whole tiles: all sums of one length together, and each alone.
+    /// Sums that drop the tail after the last whole tile: all sums of one length together, and each alone.
     fn tails(&self) -> Vec<Edit> {
         // An edit of a count is only a factor, and no other input could tell it from one.
         let is_a_count =
@@ -450,23 +450,23 @@ impl<'a> Graph<'a> {
 
 /// The edits that a test's inputs should be able to show: a step or a call left out, and a usual epsilon in place
 /// of one too small to be missed.
-pub fn to_be_shown(formula: &Formula, output: usize) -> Vec<Edit> {
+pub fn detectable(formula: &Formula, output: usize) -> Vec<Edit> {
     let graph = Graph::new(formula, formula.outputs[output].node);
     let tiny = graph.constants().into_iter().filter(|(_, value)| (f64::MIN_POSITIVE..USUAL_EPSILON).contains(value));
     graph
         .omissions()
         .into_iter()
         .chain(tiny.map(|(uses, old)| Edit::Constant { uses, old, new: USUAL_EPSILON }))
-        .chain(slips::missing_saturations(formula, output).into_iter().map(Edit::Slip))
+        .chain(quantisation::missing_saturations(formula, output).into_iter().map(Edit::QuantisationBug))
         .collect()
 }
 
-/// The edits that have nothing to fit, the likeliest first.
+/// The edits without a free parameter, the likeliest first.
 pub fn plain_edits(formula: &Formula, output: usize) -> Vec<Edit> {
     let graph = Graph::new(formula, formula.outputs[output].node);
     [
-        slips::all_slips(formula, output).into_iter().map(Edit::Slip).collect(),
-        graph.siblings(),
+        quantisation::all_quantisation_bugs(formula, output).into_iter().map(Edit::QuantisationBug).collect(),
+        graph.lookalikes(),
         graph.omissions(),
         graph.counts(),
         graph.epsilons(),
@@ -478,7 +478,7 @@ pub fn plain_edits(formula: &Formula, output: usize) -> Vec<Edit> {
     .concat()
 }
 
-/// The edits that have a number to fit, the likeliest first. As they stand they change nothing.
+/// The edits with a free parameter, the likeliest first. Until it is fitted they change nothing.
 pub fn edits_with_numbers(formula: &Formula, root: Id) -> Vec<Edit> {
     let graph = Graph::new(formula, root);
     let constants = graph.constants().into_iter().map(|(uses, old)| Edit::Constant { uses, old, new: old });

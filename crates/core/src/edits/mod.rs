@@ -2,7 +2,7 @@
 
 pub(crate) mod catalogue;
 pub(crate) mod masks;
+pub(crate) mod quantisation;
+pub(crate) mod quantisation_words;
 pub(crate) mod scale_rules;
-pub(crate) mod slip_words;
-pub(crate) mod slips;
 pub(crate) mod words;

@@ -64,7 +64,8 @@ pub struct Scaling {
 }
 
 impl Scaling {
-    /// Finds the rule by trying maxima, so bit tricks do as well as logarithms. Some formats share their rules.
+    /// Finds the rule by evaluating the reference on sample maxima, so it works for bit tricks and for logarithms. Some
+    /// formats share their rules.
     pub fn all_of(formula: &Formula, maximum: Id) -> Vec<Self> {
         let Some(exponents) = shared_exponents(formula, maximum) else { return Vec::new() };
         let fits = |own: &Self| SIGNIFICANDS.map(|at| own.rule.exponent(own.element, at)) == exponents;
@@ -73,7 +74,7 @@ impl Scaling {
     }
 
     /// A maximum for which the reference's rule gives the scale that `other` gives for the real one.
-    pub fn in_disguise(self, f: &Builder, maximum: Id, other: Rule) -> Result<Id> {
+    pub fn maximum_under(self, f: &Builder, maximum: Id, other: Rule) -> Result<Id> {
         let (offset, threshold) = other.steps(self.element);
         let exponent = f.unary(Map::Floor, f.unary(Map::Log2, maximum)?)?;
         let significand = f.div(maximum, f.unary(Map::Exp2, exponent)?)?;
@@ -83,7 +84,7 @@ impl Scaling {
 }
 
 /// The value of each node that follows from one maximum alone. A lone number that the reference captured is NaN.
-fn consequences(formula: &Formula, maximum: Id, value: f64) -> HashMap<Id, f64> {
+fn values_given_maximum(formula: &Formula, maximum: Id, value: f64) -> HashMap<Id, f64> {
     let mut known = HashMap::from([(maximum, value)]);
     for (id, node) in formula.nodes.iter().enumerate().skip(maximum + 1) {
         let fixed = |arg: Id| {
@@ -107,7 +108,7 @@ fn consequences(formula: &Formula, maximum: Id, value: f64) -> HashMap<Id, f64> 
 /// For maxima of [`SIGNIFICANDS`], the exponent of their scale: from the last node that is it, or its inverse,
 /// or its exponent with or without a bias.
 fn shared_exponents(formula: &Formula, maximum: Id) -> Option<[f64; SIGNIFICANDS.len()]> {
-    let [low, high, doubled] = [1.1, 1.2, 2.2].map(|value| consequences(formula, maximum, value));
+    let [low, high, doubled] = [1.1, 1.2, 2.2].map(|value| values_given_maximum(formula, maximum, value));
     let reading = |id: Id| -> Option<fn(f64) -> f64> {
         match (*low.get(&id)?, doubled[&id]) {
             (value, _) if value != high[&id] || value == 0.0 || !value.is_finite() => None,
@@ -119,5 +120,5 @@ fn shared_exponents(formula: &Formula, maximum: Id) -> Option<[f64; SIGNIFICANDS
         }
     };
     let (id, read) = (0..formula.nodes.len()).rev().find_map(|id| Some((id, reading(id)?)))?;
-    Some(SIGNIFICANDS.map(|value| read(consequences(formula, maximum, value)[&id])))
+    Some(SIGNIFICANDS.map(|value| read(values_given_maximum(formula, maximum, value)[&id])))
 }

@@ -2,7 +2,7 @@
 
 use crate::edits::catalogue::Edit;
 use crate::edits::masks::MaskEdge;
-use crate::edits::slip_words::slip_in_words;
+use crate::edits::quantisation_words::bug_in_words;
 use crate::formula::names::{known_as, role};
 use crate::formula::{Formula, Id, Map, Op};
 use crate::numbers::Short;
@@ -130,7 +130,7 @@ pub fn edit_in_words(formula: &Formula, output: usize, edit: &Edit) -> String {
         Edit::Added { at: (id, _), amount } => {
             format!("with {} added inside the {}", number(amount), role(formula, id))
         }
-        Edit::Sibling { sibling, .. } => format!("with {}", sibling.words),
+        Edit::Lookalike { lookalike, .. } => format!("with {}", lookalike.words),
         Edit::Epsilon { epsilon, outside, .. } => {
             format!("with {} added {} the root", number(epsilon), if outside { "outside" } else { "inside" })
         }
@@ -145,7 +145,7 @@ pub fn edit_in_words(formula: &Formula, output: usize, edit: &Edit) -> String {
         }
         Edit::FirstTerm { sum: id, times: 0.0 } => format!("without the first term of {}", sum(formula, &[id])),
         Edit::FirstTerm { sum: id, .. } => format!("with the first term of {} counted twice", sum(formula, &[id])),
-        Edit::Slip(ref slip) => slip_in_words(formula, output, slip),
+        Edit::QuantisationBug(ref bug) => bug_in_words(formula, output, bug),
         Edit::MaskEdge(MaskEdge { keeps_more, at_start, .. }) => format!(
             "with its mask off by one: each row keeps one element {} at its {}",
             if keeps_more { "more" } else { "fewer" },

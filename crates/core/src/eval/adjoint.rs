@@ -19,10 +19,10 @@ use crate::tensor::block::Block;
 use crate::tensor::layout::{Layout, Run, wrapped};
 
 /// The most elements that the steps of a backward pass may have in all.
-const MOST_ELEMENTS: usize = 1 << 24;
+const MAX_ELEMENTS: usize = 1 << 24;
 
 /// An input counts as a step if no more than this many of its elements are read for each of the result's.
-const MOST_READ: usize = 8;
+const MAX_READS_PER_RESULT: usize = 8;
 
 /// The right factor of a matrix product is read in pieces of this many elements.
 const PIECE: usize = 1 << 20;
@@ -71,7 +71,7 @@ impl<'a> Linearised<'a> {
         for (id, node) in formula.ancestry(&[root]).filter(|(id, _)| !demand.0[*id].is_empty()) {
             is_step[id] = match node.op {
                 Op::Factorize(_) | Op::Scan { fold: Fold::Product | Fold::Max | Fold::Min, .. } => return None,
-                Op::Input(_) => !node.integer && demand.0[id].len() <= MOST_READ * range.len(),
+                Op::Input(_) => !node.integer && demand.0[id].len() <= MAX_READS_PER_RESULT * range.len(),
                 _ => node.rounds() || id == root,
             };
             follows_a_step[id] = is_step[id] || (!node.integer && node.args.iter().any(|&arg| follows_a_step[arg]));
@@ -79,7 +79,7 @@ impl<'a> Linearised<'a> {
                 elements += demand.0[id].len();
             }
         }
-        (elements <= MOST_ELEMENTS).then_some(())?;
+        (elements <= MAX_ELEMENTS).then_some(())?;
         let mut evaluation = Evaluation::empty(formula, inputs, Exact, demand.clone());
         for stage in Schedule::under(formula, &[root], &demand).stages {
             evaluation.stored[stage.node] = Some(Arc::new(evaluation.compute(stage.node)));
@@ -151,7 +151,7 @@ impl<'a> Linearised<'a> {
                     continue;
                 }
                 match map {
-                    // The slopes of these say how errors pass, and not how values do.
+                    // The derivatives of these functions describe errors, not values.
                     Map::Settled | Map::Doubted => slopes.fill(f64::from(which == 0)),
                     _ => map.slopes(which, &args, slopes),
                 }

@@ -20,11 +20,11 @@ const WHOLE: usize = 1 << 17;
 /// The most terms of a sum that one piece of the factors holds, unless an arithmetic asks for more.
 const DEPTH: usize = 256;
 
-/// Shorter columns are not worth reading as columns.
-const FEWEST_TURNED: usize = 16;
+/// A transposed factor with fewer rows is read by rows anyway.
+const MIN_TRANSPOSED_ROWS: usize = 16;
 
-/// How many nodes back the order of a factor in memory is looked for.
-const FURTHEST_SOURCE: usize = 8;
+/// How many nodes are searched to find a factor's memory order.
+const MAX_SOURCE_DEPTH: usize = 8;
 
 /// One thread's reader of a factor.
 struct Factor<'a, A> {
@@ -33,7 +33,7 @@ struct Factor<'a, A> {
     /// Its columns lie together in memory, as those of `weight.T` do.
     is_transposed: bool,
     piece: Block,
-    turned: Block,
+    transposed: Block,
 }
 
 impl<A: Arithmetic> Factor<'_, A> {
@@ -41,7 +41,7 @@ impl<A: Arithmetic> Factor<'_, A> {
     /// factor's rows are `width` long.
     fn read(&mut self, first: usize, width: usize, [rows, columns]: [usize; 2]) -> [usize; 2] {
         self.piece.reserve(self.planes, rows * columns);
-        if self.is_transposed && rows >= FEWEST_TURNED {
+        if self.is_transposed && rows >= MIN_TRANSPOSED_ROWS {
             let runs = (first..first + columns).map(|start| Run { start, step: width as isize, len: rows });
             self.machine.read_into(runs, &mut self.piece);
             return [1, rows];
@@ -54,9 +54,9 @@ impl<A: Arithmetic> Factor<'_, A> {
         if steps[1] == 1 {
             return self.piece.span();
         }
-        self.turned.reserve(self.planes, self.piece.len());
-        self.turned.transpose_from(self.piece.span(), steps[1]);
-        self.turned.span()
+        self.transposed.reserve(self.planes, self.piece.len());
+        self.transposed.transpose_from(self.piece.span(), steps[1]);
+        self.transposed.span()
     }
 }
 
@@ -106,15 +106,15 @@ impl<A: Arithmetic> Factors for Tile<'_, '_, A> {
 
 impl<A: Arithmetic> Evaluation<'_, A> {
     /// How far apart the sources of two elements of a node lie, if they are `step` apart in the node.
-    fn step_in_memory(&self, id: Id, step: isize, patience: usize) -> Option<usize> {
+    fn step_in_memory(&self, id: Id, step: isize, depth_left: usize) -> Option<usize> {
         let node = &self.formula.nodes[id];
         let through = |layout: &Layout| layout.position(step.unsigned_abs()) as isize - layout.position(0) as isize;
         match &node.op {
-            _ if step.unsigned_abs() >= node.count() || patience == 0 => None,
+            _ if step.unsigned_abs() >= node.count() || depth_left == 0 => None,
             _ if self.stored[id].is_some() => Some(step.unsigned_abs()),
             Op::Input(input) => Some(through(self.inputs[*input].layout()).unsigned_abs()),
-            Op::View(layout) => self.step_in_memory(node.args[0], through(layout), patience - 1),
-            Op::Map(_) => node.args.iter().filter_map(|&arg| self.step_in_memory(arg, step, patience - 1)).max(),
+            Op::View(layout) => self.step_in_memory(node.args[0], through(layout), depth_left - 1),
+            Op::Map(_) => node.args.iter().filter_map(|&arg| self.step_in_memory(arg, step, depth_left - 1)).max(),
             _ => None,
         }
     }
@@ -133,7 +133,7 @@ impl<A: Arithmetic> Evaluation<'_, A> {
         let width = if tall * n <= WHOLE { n } else { even(n, (TILE * 64 / tall).clamp(TILE, 4096)) };
         let (down, across) = (tall.div_ceil(height), n.div_ceil(width));
         let is_transposed = [(0, k), (1, n)].map(|(which, width)| {
-            let step = |step: usize| self.step_in_memory(node.args[which], step as isize, FURTHEST_SOURCE);
+            let step = |step: usize| self.step_in_memory(node.args[which], step as isize, MAX_SOURCE_DEPTH);
             step(width) == Some(1) && step(1).is_some_and(|step| step > 1)
         });
         let factor = |which: usize| Factor {
@@ -141,7 +141,7 @@ impl<A: Arithmetic> Evaluation<'_, A> {
             planes: self.arithmetic.planes_of(node.args[which]),
             is_transposed: is_transposed[which],
             piece: Block::default(),
-            turned: Block::default(),
+            transposed: Block::default(),
         };
         let start = || [0, 1].map(factor);
         let tile = |factors: &mut _, (batch, row, column): (usize, usize, usize), out: &mut [&mut [f64]]| {

@@ -105,7 +105,7 @@ impl<A: Arithmetic> Evaluation<'_, A> {
     }
 
     fn add_up(&self, id: Id, base: Span, value: Span, same: &[(usize, usize)], out: &mut [&mut [f64]], at: usize) {
-        // Exact zeros cost no rounding, and so do not lengthen the sum.
+        // Adding an exact zero does not round, so zeros do not count as terms.
         let counts = |term: &Span| (0..term.planes).any(|plane| term.plane(plane)[0] != 0.0);
         let terms = || [base].into_iter().chain(same.iter().map(|&(_, term)| value.slice(term, 1))).filter(counts);
         let mut sum = self.arithmetic.start_sum(id, terms().count());
@@ -113,7 +113,7 @@ impl<A: Arithmetic> Evaluation<'_, A> {
         self.write_sum(id, &sum, out, at);
     }
 
-    /// Of several writes to one place any may win, so their spread joins the variance.
+    /// Any of several writes to one place may win, so their spread is added to the variance.
     fn write_last(&self, value: Span, same: &[(usize, usize)], out: &mut [&mut [f64]], at: usize) {
         let last = same[same.len() - 1].1;
         write_chunk(out, at, value.slice(last, 1));
@@ -129,7 +129,7 @@ impl<A: Arithmetic> Evaluation<'_, A> {
         let (lines, kept) = (self.lines(node.args[0], axis), self.lines(id, axis));
         let slab = kept.size * kept.inner;
         let chunk = slab * (TASK / 4 / (lines.size * lines.inner)).max(1);
-        // Short lines are read many at a time.
+        // Short lines are read in batches.
         let together = (TASK / 16 / lines.size).max(1);
         let start =
             || (Reader::new(tape.machine(), lines, planes), Block::new(planes, together * lines.size), Vec::new());
@@ -143,7 +143,7 @@ impl<A: Arithmetic> Evaluation<'_, A> {
                     let keys = keys.span().slice(nth * lines.size, lines.size);
                     rank(keys.values(), kept.size, descending, order);
                     let may_swap = |a: usize, b: usize| self.arithmetic.may_swap(id, keys, order[a].1, order[b].1);
-                    // Any key that was left out may be a rival: the nearest may well be exact.
+                    // Check every key that was not selected: the nearest may be exact while a farther one is uncertain.
                     let rivals: Vec<usize> =
                         (kept.size..order.len()).filter(|&other| has_doubt && may_swap(kept.size - 1, other)).collect();
                     for (rank, at) in kept.run(line, 0, kept.size).indices().enumerate() {

@@ -161,7 +161,7 @@ impl<'a, A: Arithmetic> Evaluation<'a, A> {
             Op::Contract => self.contract(id),
             Op::Scatter { axis, add } => self.scatter(id, axis, add),
             Op::Select { axis, descending } => self.select(id, axis, descending),
-            Op::Splice { axis, ref segments } if self.formula.nodes[id].args.len() > schedule::MOST_JOINED => {
+            Op::Splice { axis, ref segments } if self.formula.nodes[id].args.len() > schedule::MAX_FUSED_PARTS => {
                 self.join(id, axis, segments)
             }
             _ if let Some(matrices) = Matrices::of(self.formula, id) => self.factorize(id, matrices),

@@ -68,13 +68,13 @@ impl Parts {
     }
 
     /// How many are computed side by side.
-    fn at_once(&self) -> usize {
+    fn parallel_count(&self) -> usize {
         (memory_allowed() / SHARE_OF_MEMORY / self.bytes.max(1)).clamp(1, self.all.len())
     }
 
     /// The most bytes that they store at once, with the kept nodes.
     pub fn bytes(&self, demand: &Demand, planes: usize) -> usize {
-        self.at_once() * self.bytes + 8 * planes * self.kept.iter().map(|&id| demand.0[id].len()).sum::<usize>()
+        self.parallel_count() * self.bytes + 8 * planes * self.kept.iter().map(|&id| demand.0[id].len()).sum::<usize>()
     }
 }
 
@@ -94,7 +94,7 @@ impl<A: Arithmetic + Clone> Evaluation<'_, A> {
                 block.lock().unwrap_or_else(PoisonError::into_inner).write(at, values.span());
             }
         };
-        for together in parts.all.chunks(parts.at_once()) {
+        for together in parts.all.chunks(parts.parallel_count()) {
             together.par_iter().for_each(|part| supervisor.covering(|| compute(part)));
         }
         for (&id, block) in kept.iter().zip(blocks) {
@@ -124,15 +124,16 @@ mod tests {
         let (roots, budget) = (formula.roots(), Budget::new(&formula, Model::harmless(Format::Float16)));
         let whole = Demand::whole(&formula);
         assert!(Parts::of(&formula, &Schedule::new(&formula, &roots), &whole, 2).unwrap().all.len() > 3);
-        let at_once = Evaluation::partial(&formula, &inputs, budget.clone(), &roots, whole, |_, all| all().into());
-        let [in_parts, at_once] =
-            [Evaluation::new(&formula, &inputs, budget.clone(), &roots), at_once].map(Result::unwrap);
+        let parallel_count =
+            Evaluation::partial(&formula, &inputs, budget.clone(), &roots, whole, |_, all| all().into());
+        let [in_parts, parallel_count] =
+            [Evaluation::new(&formula, &inputs, budget.clone(), &roots), parallel_count].map(Result::unwrap);
         let middle = 1001..4321;
         let window = Evaluation::window(&formula, &inputs, budget, (roots[0], middle.clone())).unwrap();
         for (evaluation, root, range) in
             [(&in_parts, roots[0], 0..4995), (&in_parts, roots[1], 0..999), (&window, roots[0], middle)]
         {
-            let [ours, expected] = [evaluation, &at_once].map(|all| all.stretch(root, range.clone(), 2));
+            let [ours, expected] = [evaluation, &parallel_count].map(|all| all.stretch(root, range.clone(), 2));
             // The variances of a product are summed in float32.
             for (plane, share) in [(0, 1e-9), (1, 1e-4)] {
                 let mut pairs = ours.span().plane(plane).iter().zip(expected.span().plane(plane));

@@ -12,7 +12,7 @@ use crate::formula::{Fold, Formula, Id, Map, Node, Number, Op};
 use crate::{Cast, DType, Result, Tensor, bail, ensure};
 
 /// Float32 holds every integer up to this one.
-const LARGEST_INDEX: usize = 1 << 24;
+const MAX_FLOAT32_INDEX: usize = 1 << 24;
 
 /// The dtypes that an executor can round to. One without float64 gets no case that has it.
 const PLAIN: [DType; 4] = [DType::Float16, DType::BFloat16, DType::Float32, DType::Float64];
@@ -214,7 +214,7 @@ impl Writer<'_> {
                 step(Action::Load { tensor }, Vec::new(), wanted.start)
             }
             Op::Position => {
-                ensure!(has_float64 || wanted.end <= LARGEST_INDEX, "its positions need float64");
+                ensure!(has_float64 || wanted.end <= MAX_FLOAT32_INDEX, "its positions need float64");
                 step(Action::Positions { first: wanted.start, len: wanted.len() }, Vec::new(), wanted.start)
             }
             Op::Map(Map::Quantize(cast))
@@ -279,7 +279,7 @@ fn portable(input: &Tensor, range: &Range<usize>, has_float64: bool) -> Result<T
         _ if has_float64 => Ok(flat.cast(DType::Float64)),
         dtype => {
             ensure!(
-                !dtype.is_float() && !flat.any(|value| value.abs() > LARGEST_INDEX as f64),
+                !dtype.is_float() && !flat.any(|value| value.abs() > MAX_FLOAT32_INDEX as f64),
                 "an input needs float64"
             );
             Ok(flat.cast(DType::Float32))

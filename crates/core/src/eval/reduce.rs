@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use super::Evaluation;
 use super::tape::{Machine, Tape};
-use crate::arithmetic::{Arithmetic, ColumnTotals, MOST_PLANES, Totals};
+use crate::arithmetic::{Arithmetic, ColumnTotals, MAX_PLANES, Totals};
 use crate::formula::{Fold, Id};
 use crate::machine::simd::{largest_of, pick, position_of};
 use crate::tensor::block::{Block, Span, write_chunk};
@@ -63,12 +63,12 @@ pub(super) struct Reader<'a, A> {
     machine: Machine<'a, A>,
     lines: Lines,
     runs: Vec<Run>,
-    turned: Block,
+    transposed: Block,
 }
 
 impl<'a, A: Arithmetic> Reader<'a, A> {
     pub fn new(machine: Machine<'a, A>, lines: Lines, planes: usize) -> Self {
-        Self { machine, lines, runs: Vec::new(), turned: Block::new(planes, BLOCK) }
+        Self { machine, lines, runs: Vec::new(), transposed: Block::new(planes, BLOCK) }
     }
 
     /// Whole lines, one after the other.
@@ -90,8 +90,8 @@ impl<'a, A: Arithmetic> Reader<'a, A> {
         if by_line != self.lines.side_by_side() || lines.1 == 1 || terms.1 == 1 {
             return span;
         }
-        self.turned.transpose_from(span, if by_line { lines.1 } else { terms.1 });
-        self.turned.span()
+        self.transposed.transpose_from(span, if by_line { lines.1 } else { terms.1 });
+        self.transposed.span()
     }
 }
 
@@ -194,7 +194,7 @@ impl<A: Arithmetic> Evaluation<'_, A> {
                     let terms = machine.read(&[run]);
                     let best = best_of(terms.values(), if fold == Fold::Max { 1.0 } else { -1.0 });
                     found.write(line, terms.slice(best, 1));
-                    found.write(count + line, terms.slice(self.arithmetic.rival(terms, best), 1));
+                    found.write(count + line, terms.slice(self.arithmetic.runner_up(terms, best), 1));
                 }
                 for at in [0, count] {
                     folder.take(&self.arithmetic, id, fold, found.span().slice(at, count));
@@ -205,7 +205,7 @@ impl<A: Arithmetic> Evaluation<'_, A> {
     }
 
     pub(super) fn write_sum(&self, id: Id, sum: &A::Sum, out: &mut [&mut [f64]], at: usize) {
-        let mut element = [0.0; MOST_PLANES];
+        let mut element = [0.0; MAX_PLANES];
         self.arithmetic.finish_sum(id, sum, &mut element);
         out.iter_mut().zip(element).for_each(|(plane, number)| plane[at] = number);
     }

@@ -11,7 +11,7 @@ use crate::tensor::block::Block;
 use crate::{Result, Tensor};
 
 /// Stored nodes are kept for the next edit up to this many elements.
-const MOST_KEPT: usize = 1 << 25;
+const MAX_CACHED_ELEMENTS: usize = 1 << 25;
 
 /// Evaluates one output at some of its elements.
 pub(crate) struct Replay<'a> {
@@ -83,7 +83,7 @@ impl<'a> Replay<'a> {
             is_changed[id] |= self.formula.nodes[id].args.iter().any(|&arg| is_changed[arg]);
         }
         let kept = &mut *unedited.0.borrow_mut();
-        let mut room = MOST_KEPT.saturating_sub(kept.values().map(|block| block.len()).sum());
+        let mut room = MAX_CACHED_ELEMENTS.saturating_sub(kept.values().map(|block| block.len()).sum());
         let block = self.read(Edited(changes), operands, |part, id, compute| match kept.get(&(part, id)) {
             Some(block) if !is_changed[id] => block.clone(),
             _ => {

@@ -20,7 +20,7 @@ pub(crate) struct Schedule {
 }
 
 /// A fused node is stored to save work only up to this many elements.
-const WORTH_STORING: usize = 1 << 24;
+const MAX_STORED_FUSED_ELEMENTS: usize = 1 << 24;
 
 /// Fused operations per element beyond which a shared node is stored, not recomputed.
 const LONG_CHAIN: usize = 48;
@@ -33,10 +33,10 @@ const CACHED: usize = 1 << 21;
 const STORING_WORK: usize = 1 << 13;
 
 /// A splice of more parts than this is assembled once. Reading it would visit each part for each block.
-pub(super) const MOST_JOINED: usize = 16;
+pub(super) const MAX_FUSED_PARTS: usize = 16;
 
 /// A splice reads each part anew, so splices of splices multiply. A node that is read through more is stored.
-const MOST_SPLICES: usize = 256;
+const MAX_SPLICES: usize = 256;
 
 /// For each node, whether its users would compute it in several passes.
 fn read_in_several_passes(formula: &Formula, roots: &[Id]) -> Vec<bool> {
@@ -44,7 +44,7 @@ fn read_in_several_passes(formula: &Formula, roots: &[Id]) -> Vec<bool> {
     roots.iter().for_each(|&root| passes[root] = Some(root));
     for (id, node) in formula.nodes.iter().enumerate().rev() {
         let Some(users_pass) = passes[id] else { continue };
-        // A view is never stored for this, so it hands its passes on.
+        // A view is never stored for this reason, so its passes count for its argument.
         let is_view = matches!(node.op, Op::View(_));
         let pass = if node.is_fused() && !several[id] { users_pass } else { id };
         for &arg in &node.args {
@@ -85,12 +85,13 @@ impl Schedule {
                 && chain[id] >= SHARED_CHAIN
                 && (STORING_WORK / chain[id]..=CACHED).contains(&demand.0[id].len());
             let saves_work = is_shared
-                || node.args.len() > MOST_JOINED
-                || splices[id] > MOST_SPLICES
+                || node.args.len() > MAX_FUSED_PARTS
+                || splices[id] > MAX_SPLICES
                 || (reread[id] && chain[id] > 0)
                 || (uses[id] > 1 && chain[id] > LONG_CHAIN)
                 || chain[id] > 8 * LONG_CHAIN;
-            if if fused { saves_work && demand.0[id].len() <= WORTH_STORING } else { !node.args.is_empty() } {
+            if if fused { saves_work && demand.0[id].len() <= MAX_STORED_FUSED_ELEMENTS } else { !node.args.is_empty() }
+            {
                 stored.push(id);
                 (chain[id], splices[id]) = (0, 0);
             }

@@ -9,7 +9,7 @@ pub(crate) struct Slices {
     /// For each node, whether all slices read the same elements of it, or none.
     shared: Vec<bool>,
     /// For each node, whether some step of one slice reads other elements of it than that of another slice.
-    told_apart: Vec<bool>,
+    differs_by_slice: Vec<bool>,
 }
 
 impl Slices {
@@ -21,7 +21,7 @@ impl Slices {
         counts
     }
 
-    /// None if the result does not have so many. It looks at the first, the last and a few slices between.
+    /// None if the result does not have so many. It checks the first, the last and a few slices between.
     pub fn of(formula: &Formula, root: Id, count: usize) -> Option<Self> {
         let len =
             |id: Id| Some(formula.nodes[id].count()).filter(|all| *all > 0 && all % count == 0).map(|all| all / count);
@@ -35,16 +35,17 @@ impl Slices {
             };
             !is_shared(id) && len(id).is_some_and(keeps_to)
         };
-        let (ids, mut told_apart) = (|| 0..formula.nodes.len(), vec![false; formula.nodes.len()]);
+        let (ids, mut differs_by_slice) = (|| 0..formula.nodes.len(), vec![false; formula.nodes.len()]);
         for (id, node) in formula.nodes.iter().enumerate().rev() {
             for (nth, &arg) in node.args.iter().enumerate() {
                 let reads = demands
                     .each_ref()
                     .map(|own| (!own[id].is_empty()).then(|| read(node, &own[id], nth, &formula.nodes[arg])));
-                told_apart[arg] |= (told_apart[id] && is_shared(id)) || reads.iter().any(|own| *own != reads[0]);
+                differs_by_slice[arg] |=
+                    (differs_by_slice[id] && is_shared(id)) || reads.iter().any(|own| *own != reads[0]);
             }
         }
-        Some(Self { own: ids().map(is_own).collect(), shared: ids().map(is_shared).collect(), told_apart })
+        Some(Self { own: ids().map(is_own).collect(), shared: ids().map(is_shared).collect(), differs_by_slice })
     }
 
     pub fn is_own(&self, id: Id) -> bool {
@@ -55,8 +56,8 @@ impl Slices {
         self.shared[id]
     }
 
-    /// A loss's targets are shared, since all are counted, and yet each slice has its own.
-    pub fn is_alike_for_all(&self, id: Id) -> bool {
-        self.shared[id] && !self.told_apart[id]
+    /// Being shared is not enough: every slice counts all of a loss's targets, but also reads its own.
+    pub fn is_same_in_all_slices(&self, id: Id) -> bool {
+        self.shared[id] && !self.differs_by_slice[id]
     }
 }

@@ -1,4 +1,4 @@
-//! All that is decided about an evaluation before any value is known, so that many runs can share it.
+//! The plan of an evaluation. It does not depend on the input values, so many runs can share it.
 
 use super::parts::Parts;
 use super::{Demand, Schedule, Window};
@@ -19,8 +19,8 @@ impl Staging {
         let demand = Demand::windows(formula, windows.iter().cloned());
         let schedule = Schedule::under(formula, &roots, &demand);
         let parts = Parts::of(formula, &schedule, &demand, planes);
-        let at_once = || schedule.peak_of(&demand).saturating_mul(8 * planes);
-        let bytes = parts.as_ref().map_or_else(at_once, |parts| parts.bytes(&demand, planes));
+        let parallel_count = || schedule.peak_of(&demand).saturating_mul(8 * planes);
+        let bytes = parts.as_ref().map_or_else(parallel_count, |parts| parts.bytes(&demand, planes));
         Self { demand, schedule, parts, bytes }
     }
 }

@@ -1,7 +1,7 @@
 //! The fused part of a formula as a flat list of instructions.
 //!
 //! Indices flow from the result towards the inputs, as runs in *selections*; values flow back in
-//! *registers*. A node that is read under one selection is computed once. A register serves again once its value is
+//! *registers*. A node that is read under one selection is computed once. A register is reused once its value is
 //! no longer needed, so that a long chain stays in the fastest cache.
 
 use rustc_hash::FxHashMap as HashMap;
@@ -131,7 +131,7 @@ impl<'a, A: Arithmetic> Tape<'a, A> {
             instruction.for_each_read(|register| last_read[*register] = nth);
         }
         last_read[self.result] = usize::MAX;
-        // A node without errors relies on its later planes staying zero, so it shares only with its own kind.
+        // A node without errors relies on its later planes staying zero, so it shares registers only with such nodes.
         // A constant is loaded once, and shares with none.
         let (mut free, mut places) = ([Vec::new(), Vec::new()], Vec::<(usize, Option<usize>)>::new());
         self.registers = 0;

@@ -11,14 +11,14 @@ use crate::machine::supervisor::memory_allowed;
 pub(crate) const WHOLE_SHARE: usize = 12;
 
 /// Windows may repeat each other's work up to this many times the whole.
-const MOST_REPEATED: usize = 4;
+const MAX_RECOMPUTATION: usize = 4;
 
 /// A window of this many element operations is small enough to be evaluated hundreds of times.
 const SMALL_WORK: usize = 1 << 18;
 
 /// A small window has at most one in so many elements, even where that seems to save nothing: a demand
 /// overstates the work of a sum down columns.
-const FEWEST_SMALL: usize = 8;
+const MIN_SMALL_WINDOWS: usize = 8;
 
 /// Stretches of whole slices along one axis.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -56,7 +56,7 @@ impl Windows {
         if schedule.peak <= most {
             return best;
         }
-        let affordable = MOST_REPEATED.saturating_mul(whole.work(formula, root));
+        let affordable = MAX_RECOMPUTATION.saturating_mul(whole.work(formula, root));
         for windows in Self::halvings(formula, root) {
             if best.1 <= most / 4 || windows.work(formula, root).saturating_mul(windows.number()) > affordable {
                 break;
@@ -74,7 +74,7 @@ impl Windows {
         for windows in Self::halvings(formula, root) {
             let work = windows.work(formula, root);
             let saves_work = last_work > SMALL_WORK && work <= last_work / 4 * 3;
-            if !saves_work && sizes.last().is_some_and(|last| last.number() >= FEWEST_SMALL) {
+            if !saves_work && sizes.last().is_some_and(|last| last.number() >= MIN_SMALL_WINDOWS) {
                 break;
             }
             sizes.push(windows);

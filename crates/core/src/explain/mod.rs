@@ -129,7 +129,8 @@ pub fn explain(
     let is_large = work > SEARCH_WORK || outputs.iter().chain(inputs).any(|tensor| tensor.count() > SEARCH_WORK);
     let elements: usize = outputs.iter().map(Tensor::count).sum();
     let runs = (FEWEST_ELEMENTS / elements as u64).max(if is_large { 1 } else { RUNS });
-    let shaken = |rounds: Range<u64>| rounds.map_while(|round| rerun(&[Variation::Shake(round)])).collect::<Vec<_>>();
+    let shaken =
+        |rounds: Range<u64>| rounds.map_while(|round| rerun(&[Variation::LargeNudge(round)])).collect::<Vec<_>>();
     let given = Trial { inputs: inputs.to_vec(), outputs: kept_of(outputs) };
     let affordable = MOST_CONFIRMING_INPUTS / inputs.iter().map(Tensor::count).sum::<usize>().max(1) as u64;
     let checks = (FEWEST_CONFIRMING / elements as u64).min(affordable).max(runs);
@@ -154,7 +155,7 @@ pub fn explain(
 
     // The forms of a variance give the same bits until the mean is far from zero.
     if let Some(input) = first_variable.filter(|_| !rewrites::one_pass(&plan).is_empty()) {
-        let shifted = |round| rerun(&[Variation::Shake(round), Variation::Shifted { input, deviations: 64 }]);
+        let shifted = |round| rerun(&[Variation::LargeNudge(round), Variation::Shifted { input, deviations: 64 }]);
         let trials: Vec<Trial> = (0..runs).map_while(shifted).collect();
         if !trials.is_empty() {
             plan = search.refine(plan, Evidence::new(&start, trials, SEARCH_WORK, 1.0));

@@ -15,13 +15,13 @@ const LARGE: usize = 256 << 10;
 const HUGE_PAGE: usize = 2 << 20;
 const CACHE_LINE: usize = 64;
 
-/// A small allocation that fails aborts the process. So a large one must leave this much for those.
+/// A failed small allocation aborts the process, so a large one must leave this many bytes free.
 const HEADROOM: usize = 64 << 20;
 
 /// Free buffers may take this share of the memory allowed.
 const FREE_SHARE: usize = 48;
 
-/// The oldest first. It is never waited for: after a fork, the thread that holds it may be gone.
+/// The oldest first. Use only `try_lock`: after a fork, the thread that holds it may be gone.
 static FREE: Mutex<Vec<MmapMut>> = Mutex::new(Vec::new());
 
 /// Gives the free buffers back to the system.

@@ -23,7 +23,7 @@ macro_rules! vectorised {
         $crate::vectorised!(_simd => $body)
     };
     ($simd:ident => $body:block) => {{
-        // `dispatch!` would add SSE4.2: a longer build, for processors that hardly run kernels.
+        // `dispatch!` would also compile for SSE4.2, which lengthens the build and serves few users.
         #[cfg(target_arch = "x86_64")]
         match $crate::machine::simd::level() {
             fearless_simd::Level::Avx512($simd) => fearless_simd::Simd::vectorize($simd, #[inline(always)] || $body),
@@ -97,7 +97,7 @@ pub(crate) fn largest_of<const N: usize>(slices: [&[f64]; N], of: impl Fn([f64; 
         .fold(f64::NEG_INFINITY, larger)
 }
 
-/// Of the first number that equals `value`.
+/// The position of the first number that equals `value`.
 pub(crate) fn position_of(numbers: &[f64], value: f64) -> Option<usize> {
     let rows = numbers.as_chunks::<32>().0;
     let row = vectorised!({ rows.iter().position(|row| row.iter().fold(false, |any, &own| any | (own == value))) });

@@ -1,4 +1,4 @@
-//! Ends a long computation early: when it is cancelled, or at a limit of time or memory. It also tells how far it is.
+//! Ends a long computation early: when it is cancelled, or at a limit of time or memory. It also reports progress.
 //!
 //! The computation unwinds with a [`Stop`], so the loops inside it need no error path.
 
@@ -12,7 +12,7 @@ use crate::numbers::Short;
 use crate::{Error, Result};
 
 /// The memory that evaluations are planned for, unless the user gives a limit.
-const USUAL_MEMORY: usize = 12 << 30;
+const DEFAULT_MEMORY: usize = 12 << 30;
 
 thread_local! {
     static CURRENT: RefCell<Supervisor> = RefCell::default();
@@ -69,7 +69,7 @@ pub(crate) fn size_in_words(bytes: usize) -> String {
     format!("{} {name}", Short(bytes as f64 / f64::from(unit), 4))
 }
 
-/// How far a computation is.
+/// The progress of a computation.
 #[derive(Debug, Clone, Default)]
 pub struct Progress {
     pub done: usize,
@@ -106,7 +106,7 @@ impl Supervisor {
         Self(Arc::new(State { limits, deadline, ..State::default() }))
     }
 
-    /// The one that covers this thread's work.
+    /// The supervisor of this thread's work.
     pub(crate) fn current() -> Self {
         CURRENT.with_borrow(Self::clone)
     }
@@ -150,7 +150,7 @@ impl Supervisor {
 
 /// The bytes that the current computation may plan for.
 pub fn memory_allowed() -> usize {
-    CURRENT.with_borrow(|current| current.0.limits.memory.unwrap_or(USUAL_MEMORY))
+    CURRENT.with_borrow(|current| current.0.limits.memory.unwrap_or(DEFAULT_MEMORY))
 }
 
 /// Unwinds if the current computation is cancelled, or past its time limit.

@@ -4,7 +4,7 @@ use std::sync::{Mutex, OnceLock};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-/// Idle pools, each with its process. It is never waited for: after a fork, the thread that holds it may be gone.
+/// Idle pools, each with its process. Use only `try_lock`: after a fork, the thread that holds it may be gone.
 static IDLE: Mutex<Vec<(u32, ThreadPool)>> = Mutex::new(Vec::new());
 
 /// Runs parallel work. A forked child has none of the threads of rayon's global pool, so it gets a pool of its own.

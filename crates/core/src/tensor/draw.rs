@@ -123,7 +123,7 @@ impl Draw {
                 let subnormal = dtype.format().map_or(0.0, |format| format.smallest_normal() / 2.0);
                 let places = key.named("places");
                 for (index, value) in (start..).zip(values) {
-                    // Non-finite values thin out with the index, or every row's result would be NaN.
+                    // Non-finite values get rarer as the index grows, or every row's result would be NaN.
                     let specials = [0.0, -0.0, subnormal, -subnormal, f64::INFINITY, f64::NEG_INFINITY, f64::NAN];
                     let choice = places.below(2 * index, 64);
                     if choice < 4 || (choice < 7 && places.below(2 * index + 1, 1 + index as usize / 32) == 0) {

@@ -22,7 +22,7 @@ const DOUBLED: Variation = Variation::Times { input: None, exponent: 1 };
 
 /// One run both clears a kernel of being stale, and gives it larger values to remember.
 const FRESH_AND_DOUBLED: Recipe =
-    Recipe { probe: Some(Variation::Shake(1)), nudge: Some(DOUBLED), mix: None, wider: false, again: 0 };
+    Recipe { probe: Some(Variation::LargeNudge(1)), nudge: Some(DOUBLED), mix: None, wider: false, again: 0 };
 
 /// What another run than the user's own showed.
 pub enum Found<'a> {
@@ -150,9 +150,9 @@ fn on_telling_inputs<'a>(given: &Examined<'a>) -> Option<Found<'a>> {
     let others = [Variation::Shifted { input: first, deviations: 0 }]
         .into_iter()
         .chain(smaller)
-        .chain([Variation::Spread { input: first }])
+        .chain([Variation::Noisy { input: first }])
         .filter(|_| case.oracle.has_steps());
-    [Variation::Shake(1)].into_iter().chain(others).find_map(|variation| {
+    [Variation::LargeNudge(1)].into_iter().chain(others).find_map(|variation| {
         let (row, evidence) = examine(given, case.rerun(Step::Probe, Recipe::probing(variation)).ok()?)?;
         if row.passes() && !evidence.tight.power.truth_is_zero {
             return Some(Found::Power(variation, evidence));
@@ -185,11 +185,11 @@ fn stale<'a>(given: &Examined<'a>) -> Option<Found<'a>> {
     }
     given.case.rerun(Step::Probe, Recipe::probing(DOUBLED)).ok();
     let fails = |variation| failed_probe(given, variation);
-    let fresh = fails(Variation::Shake(1))?;
+    let fresh = fails(Variation::LargeNudge(1))?;
     // Other values may break a precondition. But sums and norms survive a turn of the rows, and order, zeros
     // and symmetry survive a doubling.
     let fails_whatever_holds =
-        || given.case.oracle.has_steps() && [Variation::Turned, DOUBLED].into_iter().all(|v| fails(v).is_some());
+        || given.case.oracle.has_steps() && [Variation::Rolled, DOUBLED].into_iter().all(|v| fails(v).is_some());
     let is_unchanged = differing(&fresh, &given.trial, given.output) == 0;
     let ignored = if is_unchanged { None } else { ignored_input(given, &fresh) };
     let (row, evidence) = examine(given, fresh)?;
@@ -199,7 +199,8 @@ fn stale<'a>(given: &Examined<'a>) -> Option<Found<'a>> {
     if is_proved || (is_wrong && (is_unchanged || ignored.is_some() || fails_whatever_holds())) {
         return Some(Found::Fault(Fact::Stale, evidence, ignored));
     }
-    (is_wrong && may_vary(given, Variation::Shake(1))).then(|| accusation(given, Variation::Shake(1), row, evidence))?
+    (is_wrong && may_vary(given, Variation::LargeNudge(1)))
+        .then(|| accusation(given, Variation::LargeNudge(1), row, evidence))?
 }
 
 /// The input whose new values alone made a fresh run fail, and changed none of its wrong elements. A kernel that works
@@ -211,7 +212,7 @@ fn ignored_input(given: &Examined, fresh: &Trial) -> Option<usize> {
         (case.harmless(case.storage), harmless_allowance(fresh, output, case.storage, given.tight.power.scale));
     let wrong = case.budgets.measure_once(None, (fresh, output), budget).ok()?.offenders;
     case.trials.variable.iter().copied().take(MAX_IGNORED).find(|&kept| {
-        let variation = Variation::ShakeAllBut { kept };
+        let variation = Variation::LargeNudgeExcept { kept };
         let is_same =
             |other: Rc<Trial>| wrong.iter().all(|sample| other.outputs[output].get(sample.index) == sample.actual);
         case.rerun(Step::Probe, Recipe::probing(variation)).is_ok_and(is_same) && passes_probe(given, variation)

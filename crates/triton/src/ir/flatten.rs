@@ -115,7 +115,7 @@ impl<'a> Flattener<'_, 'a> {
             names.extend(block.parameters.iter().map(|parameter| (parameter.0, 0)).zip(slots.iter().copied()));
             targets.insert(block.label, (self.label(), slots));
         }
-        // A single block falls through, so that its values stay in one stretch of straight code.
+        // A single block falls through, so that its values stay in one basic block.
         let end = (blocks.len() > 1).then(|| self.label());
         for block in blocks {
             if end.is_some() {

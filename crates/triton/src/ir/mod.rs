@@ -88,7 +88,7 @@ pub enum Op {
     Assert(String),
     /// With a prefix, and whether each argument has a sign.
     Print(String, Vec<usize>),
-    /// It is refused only when a program gets there.
+    /// An unsupported operation. It is an error only if a program reaches it.
     Unsupported(String),
 }
 
@@ -135,7 +135,7 @@ pub struct Kernel {
     pub(crate) written: Option<Vec<bool>>,
     /// The bytes of the smallest element that a pointer is cast to.
     pub(crate) smallest_cast: usize,
-    /// A program can learn of another's progress, from an atomic's result or a volatile load.
+    /// A program can observe another's progress, from an atomic's result or a volatile load.
     pub(crate) synchronises: bool,
     /// The first stands for an unknown line.
     pub lines: Vec<Line>,

@@ -1,4 +1,4 @@
-//! What is worked out once for a kernel. Nothing is folded, so every rounding keeps its line.
+//! Analyses that run once for each kernel. Nothing is folded, so every rounding keeps its line.
 
 use crate::ir::{Instruction, Kernel, Op, Slot};
 use crate::ops::{FloatOp, Pointwise};
@@ -14,7 +14,7 @@ pub fn run(kernel: &mut Kernel) {
     };
     kernel.synchronises = kernel.instructions.iter().any(is_news);
     note_writes(kernel);
-    set_constants_apart(kernel);
+    hoist_constants(kernel);
     free_after_last_use(kernel);
     for (place, instruction) in kernel.instructions.iter().enumerate() {
         if let Op::Label(label) = instruction.op {
@@ -37,7 +37,7 @@ fn writers(kernel: &Kernel) -> Vec<Vec<usize>> {
     writers
 }
 
-/// For each instruction, the number of its stretch of code without a jump or a label.
+/// For each instruction, the number of its basic block.
 fn stretches(kernel: &Kernel) -> Vec<usize> {
     let number = |count: &mut usize, own: &Instruction| {
         Some(std::mem::replace(count, *count + usize::from(own.op.is_control())))
@@ -113,7 +113,7 @@ fn note_writes(kernel: &mut Kernel) {
     kernel.written = (!kernel.instructions.iter().any(is_made_up)).then_some(written);
 }
 
-fn set_constants_apart(kernel: &mut Kernel) {
+fn hoist_constants(kernel: &mut Kernel) {
     kernel.instructions.retain(|own| {
         let Op::Constant(word) = own.op else { return true };
         kernel.constants.extend(own.results.iter().map(|&slot| (slot, word)));
@@ -121,7 +121,7 @@ fn set_constants_apart(kernel: &mut Kernel) {
     });
 }
 
-/// Frees the values that live in one stretch of straight code, so that the next result finds their memory in the cache.
+/// Frees the values that live in one basic block, so that the next result finds their memory in the cache.
 fn free_after_last_use(kernel: &mut Kernel) {
     let (writers, stretches) = (writers(kernel), stretches(kernel));
     let mut last: Vec<Option<usize>> =

@@ -7,7 +7,7 @@ use crate::memory::races::Marks;
 pub struct Buffer<'a> {
     /// For messages.
     pub name: String,
-    /// Where the kernel believes that it lies.
+    /// The address that the kernel sees.
     pub address: u64,
     pub bytes: &'a mut [u8],
     /// The bytes of an element, as the kernel sees it.

@@ -1,4 +1,4 @@
-//! What a kernel did that no GPU promises anything about, in words.
+//! Undefined behaviour of a kernel, and the messages that describe it.
 
 use crate::ir::Line;
 use crate::memory::races::{Access, Kind};

@@ -126,7 +126,7 @@ impl<'a, 'h> Memory<'a, 'h> {
 
     fn buffer_at(&mut self, address: u64) -> Result<Option<usize>> {
         let find = |buffers: &[Watched]| buffers.iter().position(|own| own.buffer.contains(address));
-        // The host's search is slow, so one address in no tensor ends it.
+        // The host's search is slow, so stop at the first address that belongs to no tensor.
         if find(&self.buffers).is_none()
             && !self.faults.iter().any(|fault| fault.kind == FaultKind::OutOfBounds)
             && let Some(buffer) = self.host.buffer_at(address)?
@@ -322,7 +322,8 @@ impl<'a, 'h> Memory<'a, 'h> {
         self.write(&runs, (values.lanes(place.block.count()).into_owned(), 0), place, Kind::Write)
     }
 
-    /// Replaces each element by what `update` makes of its old value, and returns the old values. The lanes take turns.
+    /// Replaces each element by what `update` makes of its old value, and returns the old values. The lanes run in
+    /// order.
     pub fn atomic(&mut self, place: Place, update: impl Fn(&Value, Range<usize>) -> Value) -> Result<Value> {
         let (runs, size) = (self.runs(place, Kind::Atomic)?, place.block.element.size());
         self.synchronise(&runs, size, false);

@@ -1,7 +1,8 @@
-//! Finds two programs that touch one element in no fixed order, where at least one of them changes it.
+//! Finds data races: two programs access one element without synchronisation, and at least one changes it.
 //!
 //! Each element remembers its last writer and one reader. A program's run is cut into segments at its atomics. An access
-//! is ordered after the segments that the program has heard of through an atomic or a volatile load, as under a lock.
+//! is ordered after the segments that the program has synchronised with through an atomic or a volatile load, as under
+//! a lock.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -9,7 +10,7 @@ use std::rc::Rc;
 use lastbit_core::vectorised;
 use rustc_hash::FxHashMap;
 
-/// Who made an access, and where.
+/// The program and the source line of an access.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Access {
     pub program: [u32; 3],
@@ -54,7 +55,7 @@ impl Segments {
     }
 }
 
-/// What one program knows of the others.
+/// A program's vector clock: the segments of other programs that happen before its next access.
 #[derive(Debug, Clone, Default)]
 pub struct Clock {
     program: [u32; 3],
@@ -79,7 +80,7 @@ impl Marks {
 pub struct Races {
     accesses: Vec<Access>,
     segments: usize,
-    /// What was known at the atomics on each address.
+    /// For each address, the segments that atomics on it have released.
     released: FxHashMap<u64, Segments>,
     /// Of the running program. It has made all accesses from `first_own` on.
     pub clock: Clock,
@@ -110,7 +111,7 @@ impl Races {
         2 * (self.accesses.len() - 1 - known.unwrap_or(0)) as u32
     }
 
-    /// The running program learns what was known at these addresses. An atomic also leaves there what it knows.
+    /// Acquires the segments that were released at these addresses. An atomic also releases the program's own.
     pub fn synchronise(&mut self, addresses: impl Iterator<Item = u64> + Clone, releases: bool) {
         let mut last: Option<&Segments> = None;
         for known in addresses.clone().filter_map(|address| self.released.get(&address)) {
@@ -127,7 +128,7 @@ impl Races {
     }
 
     #[inline(always)]
-    fn has_foreign(&self, marks: &[u32]) -> bool {
+    fn has_other_programs_marks(&self, marks: &[u32]) -> bool {
         let below = 2 * self.first_own as u32 - 1;
         let any = |marks: &[u32]| marks.iter().fold(false, |any, mark| any | (mark.wrapping_sub(1) < below));
         if marks.len() < 16 { any(marks) } else { vectorised!({ any(marks) }) }
@@ -144,7 +145,7 @@ impl Races {
     pub fn read(&mut self, marks: &mut Marks, elements: Range<usize>, mark: u32) -> Option<(usize, Access)> {
         let is_volatile = self.accesses[mark as usize / 2].kind == Kind::VolatileRead;
         let (writers, readers) = (&marks.writers[elements.clone()], &mut marks.readers[elements.clone()]);
-        if self.has_foreign(readers) {
+        if self.has_other_programs_marks(readers) {
             readers
                 .iter_mut()
                 .filter(|own| !is_volatile && self.unordered(**own).is_none())
@@ -152,11 +153,11 @@ impl Races {
         } else if !is_volatile {
             readers.fill(mark);
         }
-        self.has_foreign(writers).then_some(())?;
+        self.has_other_programs_marks(writers).then_some(())?;
         let changed = |(at, &writer): (usize, &u32)| Some((at, self.unordered(writer).filter(|_| writer % 2 == 0)?));
         let race = elements.zip(writers).find_map(changed)?;
         if is_volatile {
-            // A flag that is set by a plain store: what its writer did before is known from now on.
+            // A flag that is set by a plain store: its writer's earlier accesses now happen before this read.
             self.clock.known.add(race.1.segment);
         }
         Some(race).filter(|_| !is_volatile)
@@ -173,7 +174,7 @@ impl Races {
     ) -> Option<(usize, Access)> {
         let (writers, readers) = (&mut marks.writers[elements.clone()], &mut marks.readers[elements.clone()]);
         let (is_atomic, mut race) = (self.accesses[mark as usize / 2].kind == Kind::Atomic, None);
-        if self.has_foreign(writers) || self.has_foreign(readers) {
+        if self.has_other_programs_marks(writers) || self.has_other_programs_marks(readers) {
             race = changes.clone().enumerate().filter(|own| own.1).find_map(|(nth, _)| {
                 let writer = self.unordered(writers[nth]).filter(|other| !(is_atomic && other.kind == Kind::Atomic));
                 Some((elements.start + nth, writer.or_else(|| self.unordered(readers[nth]))?))

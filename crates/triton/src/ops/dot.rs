@@ -120,7 +120,7 @@ impl ScaledDot {
         (0..of.count() << usize::from(packed_axis.is_some())).map(lane).collect()
     }
 
-    /// As before Blackwell: both factors become 16-bit floats, and meet in an ordinary product.
+    /// As before Blackwell: both factors are converted to 16-bit floats and multiplied as usual.
     pub fn apply(self, gpu: Option<Gpu>, args: &[Operand]) -> Value {
         let format = if self.formats.contains(&Format::Float16) { Format::Float16 } else { Format::BFloat16 };
         let mut scales = args[3..].iter().copied();

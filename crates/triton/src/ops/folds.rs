@@ -29,7 +29,7 @@ pub fn reduce(mut values: Vec<Value>, [outer, mut size, inner]: [usize; 3], comb
     Ok(values)
 }
 
-/// In each round every position takes in the one that lies twice as far before it.
+/// A Hillis-Steele scan: each round combines every position with an earlier one, at twice the last distance.
 pub fn scan(mut values: Vec<Value>, sizes: [usize; 3], reverse: bool, combine: Function) -> Result<Vec<Value>> {
     let [outer, size, inner] = sizes;
     for distance in (0..size.ilog2()).map(|round| 1 << round) {

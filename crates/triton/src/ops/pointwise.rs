@@ -40,7 +40,7 @@ pub enum FloatOp {
     Mul,
     Div,
     Fma,
-    /// These two pass over a NaN.
+    /// These two ignore a NaN.
     Min,
     Max,
     MinOrNan,

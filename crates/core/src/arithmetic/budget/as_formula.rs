@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use super::columns::Terms;
 use super::maps::Call;
 use super::weighted::Weight;
-use super::{Budget, codes, settled, too_close};
+use super::{Budget, codes, sum_variance, too_close};
 use crate::formula::real::{Flag, Real, Term};
 use crate::formula::{Builder, Fold, Formula, Id, Map, Node, Op, Output};
 use crate::{DType, Result, bail};
@@ -109,7 +109,7 @@ impl<'a> Rewrite<'a> {
                 count.is_at_most(super::sums::SHORT_SUM as f64).pick(own(1, count), own(usize::MAX, count))
             }
         };
-        Ok(settled(total, inherited, own))
+        Ok(sum_variance(total, inherited, own))
     }
 
     /// The variance of the extreme term, or of a less exact one that may take its place.

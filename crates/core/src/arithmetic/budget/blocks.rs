@@ -1,7 +1,7 @@
-//! The pointwise rules on the interpreter's blocks, with what only it follows: codes and signed samples.
+//! The pointwise rules on the interpreter's blocks, with what only it tracks: quantised codes and signed samples.
 
 use super::columns::{Columns, Lanes, fill};
-use super::maps::{Call, Passage, passed};
+use super::maps::{Call, Propagation, passed};
 use super::{Budget, Detail, FIRST_SAMPLE, SAMPLES, SAMPLING_MARGIN, UNBOUNDED, codes, or_zero, sample_signs, signed};
 use crate::arithmetic::values_of;
 use crate::formula::{Curve, IN_DOUBT, Id, Map};
@@ -26,7 +26,7 @@ impl Budget<'_> {
         Lanes::with(len, |mut lanes| {
             let lanes = &mut lanes.shortened();
             let own = self.own_in_block(lanes, call);
-            let (variance, passages) = match codes::makes_codes(map) {
+            let (variance, propagations) = match codes::makes_codes(map) {
                 true => (self.of_codes(lanes, call), [None; 3]),
                 false => self.with_passed_errors(lanes, call, own),
             };
@@ -41,9 +41,9 @@ impl Budget<'_> {
             let (is_realistic, unsampled) = (self.model.detail == Detail::Realistic, self.traits[id].unsampled);
             let added = match () {
                 _ if !is_realistic => own,
-                // The next sum samples doubt about indices. Sampled here too, the two could cancel.
+                // The next sum samples the uncertainty of indices. If it were sampled here too, the two could cancel.
                 _ if unsampled && map.curve() == Curve::Comparison => lanes.zeros(),
-                _ => missed_by_samples(lanes, map, [own, variance], &passages),
+                _ => missed_by_samples(lanes, map, [own, variance], &propagations),
             };
             // Signs depend on the significand alone, as real rounding errors do: that of the node's value, or of its
             // argument if it does not round. Either side of a comparison may be a constant, which would give all its
@@ -53,7 +53,7 @@ impl Budget<'_> {
                 _ if map.curve() == Curve::Comparison => lanes.values(Map::Sub, &[a, b]),
                 _ => a,
             };
-            let sources = passages.iter().zip(args).filter_map(|(own, arg)| Some((own.as_ref()?.derivative, *arg)));
+            let sources = propagations.iter().zip(args).filter_map(|(own, arg)| Some((own.as_ref()?.derivative, *arg)));
             let squares = self.fill_samples(lanes, id, [added, significand], &sources.collect::<Vec<_>>(), planes);
             if is_realistic && !unsampled {
                 // Holds each bounded variance to what its samples show.
@@ -150,10 +150,12 @@ fn missed_by_samples<'a>(
     lanes: &mut Lanes<'a>,
     map: Map,
     [own, variance]: [&[f64]; 2],
-    passages: &[Option<Passage<&[f64]>>],
+    propagations: &[Option<Propagation<&[f64]>>],
 ) -> &'a [f64] {
     let mut rest = variance;
-    for &Passage { derivative, slope, variance } in passages.iter().flatten().filter(|_| map.curve() != Curve::Step) {
+    for &Propagation { derivative, slope, variance } in
+        propagations.iter().flatten().filter(|_| map.curve() != Curve::Step)
+    {
         let less = lanes.fresh();
         let without = |[rest, derivative, slope, variance]: [f64; 4]| {
             rest - pick(derivative.abs() < f64::INFINITY, passed(slope, variance), 0.0)

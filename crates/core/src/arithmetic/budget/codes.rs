@@ -1,6 +1,6 @@
 //! How errors reach a quantiser's codes. A code is exact, unless rounding can move a value across a boundary.
 
-use super::REACH;
+use super::MAX_DEVIATIONS;
 use crate::formula::Map;
 
 /// Whether [`add_jumps`] says how errors pass through a function.
@@ -9,7 +9,7 @@ pub(super) fn makes_codes(map: Map) -> bool {
 }
 
 /// Adds the variance that one argument's error gives a code. A jump that does happen scores a `z` of 2, as it
-/// does in the argument. So doubt does not grow on its way through shifts and masks.
+/// does in the argument. So the uncertainty does not grow through shifts and masks.
 pub(super) fn add_jumps(
     map: Map,
     (which, incoming, is_whole): (usize, &[f64], bool),
@@ -21,7 +21,7 @@ pub(super) fn add_jumps(
     if incoming.iter().all(|&variance| variance == 0.0) {
         return;
     }
-    for (deviations, largest) in [(2.0, &mut *near), (REACH, &mut *far)] {
+    for (deviations, largest) in [(2.0, &mut *near), (MAX_DEVIATIONS, &mut *far)] {
         largest.fill(0.0);
         for direction in [1.0, -1.0] {
             for (at, moved) in moved.iter_mut().enumerate() {
@@ -35,9 +35,9 @@ pub(super) fn add_jumps(
         }
     }
     for at in (0..x.len()).filter(|&at| incoming[at] > 0.0 && y[at].is_finite()) {
-        let mut deviation = (near[at] / 2.0).max(far[at] / if near[at] > 0.0 { REACH } else { 2.0 });
+        let mut deviation = (near[at] / 2.0).max(far[at] / if near[at] > 0.0 { MAX_DEVIATIONS } else { 2.0 });
         if map == Map::And {
-            // An error of whole periods of a mask leaves no trace at these few points, but smaller ones may hide in it.
+            // A bit mask is periodic: an error of whole periods is invisible at these points, but a smaller one is not.
             let mask = args[1 - which][at] as i64;
             let reaches_mask = mask != 0 && 2.0 * incoming[at].sqrt() >= f64::from(mask.trailing_zeros()).exp2();
             let most = if mask > 0 { mask as f64 / 2.0 } else { f64::INFINITY };

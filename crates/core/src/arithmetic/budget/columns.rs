@@ -78,24 +78,24 @@ impl<'a> Columns for Terms<'a> {
 }
 
 /// More than any rule needs.
-const MOST_COLUMNS: usize = 40;
+const MAX_COLUMNS: usize = 40;
 
 /// A cache line longer than a block, so that the same element of two columns lies in different sets of the cache.
-type Room = Aligned<[f64; BLOCK + 8]>;
+type Scratch = Aligned<[f64; BLOCK + 8]>;
 
 static ZEROS: Aligned<[f64; BLOCK]> = Aligned([0.0; BLOCK]);
 static ONES: Aligned<[f64; BLOCK]> = Aligned([1.0; BLOCK]);
 
 /// Columns that are numbers, at most a block of them.
 pub(super) struct Lanes<'a> {
-    free: std::slice::IterMut<'a, Room>,
+    free: std::slice::IterMut<'a, Scratch>,
     len: usize,
 }
 
 impl<'a> Lanes<'a> {
     pub fn with<T>(len: usize, work: impl FnOnce(Lanes) -> T) -> T {
         thread_local! {
-            static ROOM: RefCell<Vec<Room>> = RefCell::new((0..MOST_COLUMNS).map(|_| Aligned([0.0; _])).collect());
+            static ROOM: RefCell<Vec<Scratch>> = RefCell::new((0..MAX_COLUMNS).map(|_| Aligned([0.0; _])).collect());
         }
         ROOM.with_borrow_mut(|room| work(Lanes { free: room.iter_mut(), len }))
     }

@@ -2,16 +2,16 @@
 //! is how far the results move when the matrix does.
 
 use super::{Budget, FIRST_SAMPLE, or_zero};
-use crate::arithmetic::MOST_PLANES;
+use crate::arithmetic::MAX_PLANES;
 use crate::formula::{Factorization, Id, Matrices};
 use crate::numbers::random::Key;
 use crate::tensor::block::Span;
 
-/// Each element moves by this many roundings of a typical one, times the root of the matrix's size.
+/// The backward error of each element, in roundings of a typical element, times the square root of the matrix's size.
 const BACKWARD_ROUNDINGS: f64 = 2.0;
 
-/// A smaller move would be lost in float64's own rounding, so this one is made, and its effect scaled down.
-const LEAST_MOVE: f64 = 1e-11;
+/// A smaller perturbation would be lost in float64's rounding. So this one is applied, and its effect is scaled down.
+const MIN_PERTURBATION: f64 = 1e-11;
 
 fn mean_square(values: impl Iterator<Item = f64>) -> f64 {
     let (total, count) =
@@ -32,13 +32,13 @@ impl Budget<'_> {
         let typical = mean_square((0..values.len()).filter(|&at| is_mixed(at)).map(|at| values[at]));
         let (unit, size) =
             (self.traits[id].format.unit_roundoff(), task.rows.max(task.columns.min(4 * task.rows)) as f64);
-        let magnified = (LEAST_MOVE / unit).max(1.0);
+        let magnified = (MIN_PERTURBATION / unit).max(1.0);
         let deviation = |at: usize| {
             let own = if is_mixed(at) { size * typical } else { values[at] * values[at] };
             magnified * (variances[at] + (BACKWARD_ROUNDINGS * unit).powi(2) * own).sqrt()
         };
         let truth = out[0].to_vec();
-        let moves = (0..MOST_PLANES - FIRST_SAMPLE).map(|sample| {
+        let moves = (0..MAX_PLANES - FIRST_SAMPLE).map(|sample| {
             let key = Key::new(id as u64).part(sample as u64);
             let moved: Vec<f64> =
                 (0..values.len()).map(|at| values[at] + deviation(at) * key.normal(at as u64)).collect();
@@ -48,7 +48,7 @@ impl Budget<'_> {
         let moves: Vec<Vec<f64>> = moves.collect();
         let mut first = 0;
         for len in task.sizes().into_iter().map(|size| size * matrices.parts[1]) {
-            // Few samples give one element's error only roughly, so that of its whole result joins it.
+            // Few samples give one element's error only roughly, so the error of the whole result is added to it.
             let usual = mean_square(moves.iter().flat_map(|moves| moves[first..][..len].iter().copied()));
             for at in first..first + len {
                 let own = moves.iter().map(|moves| moves[at] * moves[at]).sum::<f64>() / moves.len() as f64;
@@ -63,10 +63,10 @@ impl Budget<'_> {
             }
             first += len;
         }
-        // The moved results are still exact ones. A kernel's have roundings of their own, which nothing cancels.
+        // The perturbed results are exact. A kernel also rounds its results, which adds an independent error.
         let own_rounding = BACKWARD_ROUNDINGS * unit * size.sqrt().sqrt();
         for (sample, (plane, moves)) in out.iter_mut().skip(FIRST_SAMPLE).zip(moves).enumerate() {
-            let key = Key::new(id as u64).part((MOST_PLANES + sample) as u64);
+            let key = Key::new(id as u64).part((MAX_PLANES + sample) as u64);
             for (at, (error, moved)) in plane.iter_mut().zip(matrices.keeping_orthonormal(&truth, &moves)).enumerate() {
                 let rounded =
                     if moves[at] == 0.0 { 0.0 } else { moved + own_rounding * truth[at] * key.normal(at as u64) };

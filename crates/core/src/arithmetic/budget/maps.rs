@@ -1,19 +1,19 @@
-//! How errors pass through a pointwise function, and what the function adds. These rules serve every executor.
+//! How errors propagate through a pointwise function, and what the function adds. These rules serve every executor.
 
 use super::columns::{Columns, each};
-use super::{Budget, Detail, REACH, Rounding, UNBOUNDED, or_zero, too_close};
+use super::{Budget, Detail, MAX_DEVIATIONS, Rounding, UNBOUNDED, or_zero, too_close};
 use crate::Format;
 use crate::formula::real::{Flag, Real};
 use crate::formula::{Accuracy, Curve, IN_DOUBT, Id, Map, Op};
 
-/// A flag with this variance has a z of 2 when it flips.
-const FLIP: f64 = 0.25;
+/// The variance of a comparison's result that rounding may flip. A flip then has a z-score of 2.
+const FLIP_VARIANCE: f64 = 0.25;
 
 /// A tied maximum's share is unconstrained here; the shares' sum is checked on its own.
-const ANY_SHARE: f64 = 1e12;
+const TIED_SHARE_VARIANCE: f64 = 1e12;
 
-/// An addend this many times larger than the other, and than 1, is a mask.
-const MASKING: f64 = 64.0;
+/// An addend counts as an attention mask if it is this many times larger than both 1 and the other addend.
+const MASK_RATIO: f64 = 64.0;
 
 /// One pointwise node.
 #[derive(Clone, Copy)]
@@ -26,9 +26,9 @@ pub(super) struct Call<T> {
     pub variances: [Option<T>; 3],
 }
 
-/// How the error of one argument passes.
+/// How the error of one argument propagates to the result.
 #[derive(Clone, Copy)]
-pub(super) struct Passage<T> {
+pub(super) struct Propagation<T> {
     pub derivative: T,
     /// The derivative, or a steeper secant.
     pub slope: T,
@@ -36,7 +36,7 @@ pub(super) struct Passage<T> {
 }
 
 /// One for each argument that passes an error on.
-pub(super) type Passages<Column> = [Option<Passage<Column>>; 3];
+pub(super) type Passages<Column> = [Option<Propagation<Column>>; 3];
 
 #[inline(always)]
 pub(super) fn passed<N: Real>(slope: N, variance: N) -> N {
@@ -58,7 +58,7 @@ impl Budget<'_> {
         if !(traits.part.decides && self.formula.nodes[id].rounds()) {
             return own;
         }
-        // What a code or a flag is decided from has no error where every right kernel has its very value.
+        // The input of a quantiser or a comparison has no error if every right kernel computes the same value.
         let where_held = match map {
             Map::Add | Map::Sub | Map::Mul | Map::Cast => c.zeros(),
             Map::Div => unless_power_of_two(c, other, own),
@@ -104,7 +104,7 @@ impl Budget<'_> {
         if absolute > 0.0 {
             own = each!(c; own => own + absolute);
         }
-        // A further error of so much per square of a size.
+        // Adds a variance that is proportional to the square of a magnitude.
         let (size, per_square) = match map {
             // As exp2(x * log2(e)) does, these scale their argument first, which rounds it.
             Map::Exp | Map::Expm1 | Map::Sinh | Map::Cosh | Map::Erfc | Map::Sin | Map::Cos | Map::Tan => {
@@ -127,9 +127,9 @@ impl Budget<'_> {
         own: C::Column,
     ) -> (C::Column, Passages<C::Column>) {
         let (map, y) = (call.map, call.values[call.map.arity()]);
-        let passages = [0, 1, 2].map(|which| self.passage(c, call, which));
+        let propagations = [0, 1, 2].map(|which| self.propagation(c, call, which));
         let mut variance = own;
-        let mut pending = passages.iter().flatten().map(|own| (own.slope, own.variance));
+        let mut pending = propagations.iter().flatten().map(|own| (own.slope, own.variance));
         while let Some((sa, va)) = pending.next() {
             variance = if let Some((sb, vb)) = pending.next() {
                 // A product of errors has a long tail, hence the factor.
@@ -141,10 +141,15 @@ impl Budget<'_> {
                 each!(c; variance, y, sa, va => variance + y.is_finite().pick(passed(sa, va), 0.0))
             };
         }
-        (self.beyond_derivatives(c, call, variance), passages)
+        (self.beyond_derivatives(c, call, variance), propagations)
     }
 
-    fn passage<C: Columns>(&self, c: &mut C, call: Call<C::Column>, which: usize) -> Option<Passage<C::Column>> {
+    fn propagation<C: Columns>(
+        &self,
+        c: &mut C,
+        call: Call<C::Column>,
+        which: usize,
+    ) -> Option<Propagation<C::Column>> {
         let (Call { map, values, .. }, node) = (call, &self.formula.nodes[call.id]);
         let variance = call.variances[which].filter(|_| map.curve() != Curve::Comparison)?;
         let mut derivative = c.slopes(map, which, &values);
@@ -152,16 +157,16 @@ impl Budget<'_> {
             // A padded token's score is unbounded, but its mask still leaves it no weight.
             let (x, other) = (values[which], values[1 - which]);
             derivative = each!(c; derivative, variance, x, other => {
-                let is_mask = other.abs().is_above(x.abs().at_least(1.0) * MASKING);
+                let is_mask = other.abs().is_above(x.abs().at_least(1.0) * MASK_RATIO);
                 (variance.is_at_least(UNBOUNDED) & is_mask).pick(0.0, derivative)
             });
         }
-        let mut passage = Passage { derivative, slope: derivative, variance };
+        let mut propagation = Propagation { derivative, slope: derivative, variance };
         if which == usize::from(matches!(map, Map::Div | Map::CopySign)) && matches!(node.op, Op::Map(_)) {
             let is_positive = self.model.detail == Detail::Realistic && self.traits[node.args[which]].positive;
-            passage.slope = steepest(c, (map, which), &values, passage, is_positive);
+            propagation.slope = steepest(c, (map, which), &values, propagation, is_positive);
         }
-        Some(passage)
+        Some(propagation)
     }
 
     /// What first derivatives miss: a squared error, and choices that may go the other way.
@@ -179,21 +184,21 @@ impl Budget<'_> {
                 each!(c; variance, a, b => variance + a.is_finite().pick(b.at_least(0.0).at_most(longest) * per_term * a * a, 0.0))
             }
             Map::Chosen => each!(c; va, b => b.equals(IN_DOUBT).pick(va, 0.0)),
-            Map::Sign if backward => each!(c; variance, a => a.equals(0.0).pick(FLIP, variance)),
+            Map::Sign if backward => each!(c; variance, a => a.equals(0.0).pick(FLIP_VARIANCE, variance)),
             Map::Max | Map::Min => {
                 each!(c; variance, a, b, va, vb => too_close(a, b, va, vb).pick(va.at_least(vb), variance))
             }
             Map::Where if call.variances[0].is_some() => each!(c; variance, va, vb, vc, b, other => {
-                va.is_above(0.0).pick(vb.at_least(vc) + or_zero((b - other) * (b - other) * FLIP), variance)
+                va.is_above(0.0).pick(vb.at_least(vc) + or_zero((b - other) * (b - other) * FLIP_VARIANCE), variance)
             }),
             _ if map.curve() == Curve::Comparison => {
                 let on_a_tie = match map {
                     _ if !backward => 0.0,
-                    Map::Equal if self.model.free_ties => ANY_SHARE,
+                    Map::Equal if self.model.free_ties => TIED_SHARE_VARIANCE,
                     Map::Equal => 0.0,
-                    _ => FLIP,
+                    _ => FLIP_VARIANCE,
                 };
-                let when_close = if self.decides_on_inputs(id) { 0.0 } else { FLIP };
+                let when_close = if self.decides_on_inputs(id) { 0.0 } else { FLIP_VARIANCE };
                 each!(c; a, b, va, vb => {
                     let tie = a.equals(b).pick(on_a_tie, 0.0);
                     too_close(a, b, va, vb).pick(tie.at_least(when_close), tie)
@@ -219,7 +224,7 @@ fn steepest<C: Columns>(
     c: &mut C,
     (map, which): (Map, usize),
     values: &[C::Column; 4],
-    Passage { derivative, variance, .. }: Passage<C::Column>,
+    Propagation { derivative, variance, .. }: Propagation<C::Column>,
     is_positive: bool,
 ) -> C::Column {
     const SMALL: f64 = 1.0 / (64.0 * 64.0);
@@ -241,13 +246,15 @@ fn steepest<C: Columns>(
     }
     let deviation = each!(c; variance => variance.sqrt());
     let mut slope = each!(c; variance, y => (variance.equals(INFINITY) & !y.equals(0.0)).pick(INFINITY, 0.0));
-    // A jump that does happen should score a z of 2; the far end of a curve, one of `REACH`.
-    let score = if curve == Curve::Step { 2.0 } else { REACH };
+    // A jump that does happen should score a z of 2; the far end of a curve, one of `MAX_DEVIATIONS`.
+    let score = if curve == Curve::Step { 2.0 } else { MAX_DEVIATIONS };
     // An exponential is always steeper above.
-    for direction in [REACH, -REACH].into_iter().take(if matches!(map, Map::Exp | Map::Exp2) { 1 } else { 2 }) {
+    for direction in
+        [MAX_DEVIATIONS, -MAX_DEVIATIONS].into_iter().take(if matches!(map, Map::Exp | Map::Exp2) { 1 } else { 2 })
+    {
         let mut moved = each!(c; x, deviation => x + deviation * direction);
         if is_positive {
-            moved = each!(c; moved, x => moved.at_least(x / REACH));
+            moved = each!(c; moved, x => moved.at_least(x / MAX_DEVIATIONS));
         }
         let mut shifted = *values;
         shifted[which] = moved;
@@ -262,7 +269,7 @@ fn steepest<C: Columns>(
             _ if curve == Curve::Pole => {
                 each!(c; slope, moved, x, y => ((moved * x).is_at_most(0.0) & !y.equals(0.0)).pick(INFINITY, slope))
             }
-            // A tangent rises but for its poles, and lgamma has one at each whole number up to zero.
+            // tan is increasing except at its poles, and lgamma has one at each whole number up to zero.
             Map::Tan => each!(c; slope, image, y => ((image - y) * direction).is_at_least(0.0).pick(slope, INFINITY)),
             Map::Lgamma => each!(c; slope, moved, x => {
                 (x.at_most(moved).is_at_most(0.0) & !x.floor().equals(moved.floor())).pick(INFINITY, slope)
@@ -277,6 +284,6 @@ fn steepest<C: Columns>(
     }
     // Rounding to whole numbers passes an error on, and adds no more than a flip.
     each!(c; slope, y, variance => {
-        (variance.is_finite() | y.equals(0.0)).pick(slope.at_most((FLIP / variance + 1.0).sqrt()), slope)
+        (variance.is_finite() | y.equals(0.0)).pick(slope.at_most((FLIP_VARIANCE / variance + 1.0).sqrt()), slope)
     })
 }

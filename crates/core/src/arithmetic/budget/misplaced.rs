@@ -1,4 +1,4 @@
-//! The error of a scatter whose indices are in doubt.
+//! The error of a scatter whose indices rounding may change.
 
 use super::or_zero;
 use crate::arithmetic::ranks_in_doubt;
@@ -7,7 +7,7 @@ use crate::tensor::block::Span;
 /// The range of a long stretch of updates is taken from whole groups of this many.
 const GROUP: usize = 64;
 
-/// Near ties in a whole sort only exchange their updates. An index that is in any other doubt may send its update anywhere.
+/// In a full sort, nearly equal keys only swap their updates. Any other uncertain index may send its update anywhere.
 pub(super) fn add_variances(size: usize, index: Span, updates: Span, add: &mut dyn FnMut(Option<usize>, f64)) {
     let (values, variances, doubts) = (updates.values(), updates.plane(1), index.plane(1));
     if doubts.iter().all(|&doubt| doubt == 0.0) {

@@ -2,7 +2,7 @@
 //!
 //! Variances treat errors as independent. A *thorough* budget also carries eight signed samples of the
 //! error, propagated by derivatives, which see what variances miss: one error broadcast and summed,
-//! and equal values rounding alike. It costs five times as much, so it runs only before an accusation.
+//! and equal values rounding alike. It costs five times as much, so it runs only before a failing verdict.
 //!
 //! Through many softmaxes and norms, variances grow without bound, since they never cancel. Samples do
 //! cancel. So a *realistic* budget holds each variance to a small multiple of what its samples show.
@@ -22,9 +22,9 @@ mod weighted;
 use std::sync::Arc;
 
 pub(crate) use model::{Detail, Model};
-pub(crate) use sums::LONGEST_CHAIN;
+pub(crate) use sums::MAX_CHAIN_LENGTH;
 
-use super::{Arithmetic, Exact, Factors, MOST_PLANES, Totals};
+use super::{Arithmetic, Exact, Factors, MAX_PLANES, Totals};
 use crate::Format;
 use crate::formula::real::{Flag, Real};
 use crate::formula::{Curve, Formula, Id, Map, Matrices, Node, Op, quantisers};
@@ -34,10 +34,10 @@ use crate::tensor::block::{Block, Span};
 
 /// The planes after value and variance hold the signed samples.
 const FIRST_SAMPLE: usize = 2;
-const SAMPLES: usize = MOST_PLANES - FIRST_SAMPLE;
+const SAMPLES: usize = MAX_PLANES - FIRST_SAMPLE;
 
-/// How many deviations from its true value a right kernel's value is taken to reach.
-const REACH: f64 = 6.0;
+/// A right kernel's value is assumed to lie within this many standard deviations of the true one.
+const MAX_DEVIATIONS: f64 = 6.0;
 
 /// A realistic variance is at most this multiple of its samples' mean square, which eight samples give only roughly.
 const SAMPLING_MARGIN: f64 = 4.0;
@@ -89,13 +89,13 @@ fn or_zero<N: Real>(variance: N) -> N {
 #[inline(always)]
 fn too_close<N: Real>(a: N, b: N, variance_a: N, variance_b: N) -> N::Flag {
     let gap = a - b;
-    (gap * gap).is_below((variance_a + variance_b) * (REACH * REACH))
+    (gap * gap).is_below((variance_a + variance_b) * (MAX_DEVIATIONS * MAX_DEVIATIONS))
         & !(gap.equals(0.0) & variance_a.equals(variance_b))
 }
 
 /// The variance of a sum, from what its terms bring and what it adds.
 #[inline(always)]
-fn settled<N: Real>(total: N, inherited: N, own: N) -> N {
+fn sum_variance<N: Real>(total: N, inherited: N, own: N) -> N {
     total.is_finite().pick(inherited.is_below(UNBOUNDED).pick(inherited + own, f64::INFINITY), 0.0)
 }
 
@@ -104,7 +104,7 @@ pub(crate) struct Budget<'a> {
     formula: &'a Formula,
     model: Model,
     wide: Rounding,
-    /// For each node, what is known of it before any value is.
+    /// For each node, the properties that do not depend on the input values.
     traits: Arc<[Traits]>,
     /// For each node, whether its variance can be other than zero.
     inexact: Arc<[bool]>,
@@ -124,7 +124,7 @@ struct Traits {
     whole: bool,
     /// It holds indices that a selection took from inexact keys.
     chosen: bool,
-    /// Since the last sum, doubt about indices has joined its variance but not its samples.
+    /// Since the last sum, uncertain indices have added to its variance but not to its samples.
     unsampled: bool,
     part: quantisers::Part,
 }
@@ -208,7 +208,7 @@ impl<'a> Budget<'a> {
         self.model.loose
     }
 
-    /// Whether a node decides something about values that every right kernel has exactly.
+    /// Whether a node compares or selects values that are exact in every right kernel.
     fn decides_on_inputs(&self, id: Id) -> bool {
         let node = &self.formula.nodes[id];
         let decides = match node.op {
@@ -283,7 +283,7 @@ impl Arithmetic for Budget<'_> {
         (!self.model.has_samples()).then_some(sums::Sum::merge)
     }
 
-    fn finish_sum(&self, id: Id, sum: &sums::Sum, element: &mut [f64; MOST_PLANES]) {
+    fn finish_sum(&self, id: Id, sum: &sums::Sum, element: &mut [f64; MAX_PLANES]) {
         sum.finish(self, id, element);
     }
 
@@ -291,8 +291,8 @@ impl Arithmetic for Budget<'_> {
         (!self.follows_order(id, terms)).then_some(move |totals| sums::Sum::of_totals(totals, terms))
     }
 
-    /// The least exact of those that may take its place.
-    fn rival(&self, terms: Span, best: usize) -> usize {
+    /// The term with the largest variance among those that rounding could make the extreme one.
+    fn runner_up(&self, terms: Span, best: usize) -> usize {
         let (values, variances) = (terms.values(), terms.plane(1));
         let (value, own) = (values[best], variances[best]);
         let doubt = |[other, variance]: [f64; 2]| pick(too_close(value, other, own, variance), variance, 0.0);

@@ -2,7 +2,7 @@
 
 use super::FIRST_SAMPLE;
 use crate::Format;
-use crate::arithmetic::MOST_PLANES;
+use crate::arithmetic::MAX_PLANES;
 use crate::formula::{Formula, Id, Op};
 
 /// How closely a budget follows the errors.
@@ -38,9 +38,9 @@ pub(crate) struct Model {
     pub free_ties: bool,
     /// `log1p`, `expm1` and `tanh` go through a number near 1.
     pub naive_near_zero: bool,
-    /// A wide running total may grow so large that it loses its terms, and an 8-bit unit's may never leave it.
+    /// A wide accumulator may saturate, and an 8-bit matrix unit's total may never be promoted to float32.
     pub stalls: bool,
-    /// What a quantiser's codes are decided from is not rounded to `working`.
+    /// The inputs of a quantiser are not rounded to `working`.
     pub exact_codes: bool,
 }
 
@@ -80,7 +80,7 @@ impl Model {
     }
 
     pub fn planes(self) -> usize {
-        if self.has_samples() { MOST_PLANES } else { FIRST_SAMPLE }
+        if self.has_samples() { MAX_PLANES } else { FIRST_SAMPLE }
     }
 
     /// The format that a node is rounded to.

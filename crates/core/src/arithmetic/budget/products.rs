@@ -1,10 +1,10 @@
 //! The error of a matrix product: a sum of products, with each total found by a GEMM.
 
-use super::weighted::{Room, Weight};
-use super::{Budget, FIRST_SAMPLE, Rounding, or_zero, settled};
+use super::weighted::{Scratch, Weight};
+use super::{Budget, FIRST_SAMPLE, Rounding, or_zero, sum_variance};
 use crate::Format;
 use crate::arithmetic::gemm::{add_product, add_strided_product, add_terms};
-use crate::arithmetic::{Factors, MOST_PLANES, pieces};
+use crate::arithmetic::{Factors, MAX_PLANES, pieces};
 use crate::formula::Id;
 use crate::formula::real::{Flag, Real};
 use crate::machine::simd::vectorised;
@@ -14,12 +14,12 @@ use crate::plan::units::{self, Class, Unit};
 const CHECKPOINTS: usize = 16;
 
 /// A right kernel moves an 8-bit unit's total to float32 after so many products at the latest.
-const LONGEST_UNPROMOTED: usize = 128;
+const MAX_UNPROMOTED_PRODUCTS: usize = 128;
 
-/// A product of 8-bit floats has few bits, so a cut spares those that are so many steps large.
-const SPARED_STEPS: f64 = 64.0;
+/// A product of 8-bit floats has few bits, so truncation leaves it exact if it is at least this many steps large.
+const EXACT_PRODUCT_STEPS: f64 = 64.0;
 
-/// What a matrix unit loses by cutting its terms and totals toward zero.
+/// The error of a matrix unit, which truncates its terms and totals toward zero.
 #[derive(Clone, Copy)]
 pub(super) struct Truncation {
     /// See [`Unit::cuts`].
@@ -37,7 +37,7 @@ impl Truncation {
         terms * of_term * of_term / 3.0 + terms * chain * (of_result / 2.0).powi(2)
     }
 
-    /// Likewise for the rest. Each cut loses half a step on average, and those losses add up as far as the terms
+    /// Likewise for the rest. Each truncation loses half a step on average, and those losses add up as far as the terms
     /// `lean` to one sign. `hit` is the share of the terms that lose anything.
     #[inline(always)]
     fn bias<N: Real>(self, lean: N, hit: N) -> N {
@@ -51,9 +51,9 @@ impl Truncation {
     fn variance<N: Real>(self, [total, squares, sizes]: [N; 3], partial: f64) -> N {
         let share = self.chain / self.terms;
         let in_unit = total * total * (share * share / 3.0) + squares * (share / 2.0);
-        // A cut is a share of the power of two below the total, whose square is about half of the total's.
+        // The step is a fraction of the power of two below the total, whose square is about half of the total's.
         let scale = in_unit.at_least(if share == 1.0 { partial } else { 0.0 }) / 2.0;
-        let spared = || (scale.sqrt() * (SPARED_STEPS * self.cuts[0] * self.terms) / sizes).at_most(1.0);
+        let spared = || (scale.sqrt() * (EXACT_PRODUCT_STEPS * self.cuts[0] * self.terms) / sizes).at_most(1.0);
         let hit = if self.is_float8 { spared() } else { 1.0.into() };
         or_zero(scale * (self.bias(total / sizes * (total / sizes), hit) + self.scatter()))
     }
@@ -88,7 +88,7 @@ impl Rule {
     pub fn by_all_totals<N: Real>(self, totals @ [total, squares, _]: [N; 3], inherited: N) -> N {
         let own = self.in_any_order(total, squares);
         let own = self.unit.map_or(own, |unit| own + unit.variance(totals, 0.0));
-        settled(total, inherited, if self.rounds { own } else { 0.0.into() })
+        sum_variance(total, inherited, if self.rounds { own } else { 0.0.into() })
     }
 }
 
@@ -111,11 +111,11 @@ impl Folded {
             let lean = total * total * (self.least / unit.terms) / weighted;
             own = own + total * total * unit.bias(lean, 1.0.into()) * (1.0 / 6.0);
         }
-        settled(total, weighted, if self.rule.rounds { or_zero(own) } else { 0.0.into() })
+        sum_variance(total, weighted, if self.rule.rounds { or_zero(own) } else { 0.0.into() })
     }
 }
 
-/// What a thorough budget learns about the terms' own order.
+/// What a thorough budget measures by adding the products in their own order.
 struct Trace {
     partial_squares: Vec<f64>,
     /// How often a row's or a column's factor equals the one before.
@@ -148,12 +148,12 @@ impl Budget<'_> {
         let ((rows, terms, columns), Some(folded)) = (factors.sizes(), self.folded(id)) else {
             return self.product_in_detail(id, factors, out);
         };
-        let ([totals, variances], mut room) = (out, Room::default()) else { return };
+        let ([totals, variances], mut scratch) = (out, Scratch::default()) else { return };
         for (first, depth) in pieces(terms, factors.usual_depth()) {
             let (piece, sizes) = (factors.strided_piece(first, depth), [rows, depth, columns]);
             let [a, b] = piece.map(|(factor, steps)| (factor.values(), steps));
             add_strided_product(sizes, (totals, [columns, 1]), a, b);
-            folded.products.iter().flatten().for_each(|weights| room.add_product(sizes, variances, piece, *weights));
+            folded.products.iter().flatten().for_each(|weights| scratch.add_product(sizes, variances, piece, *weights));
         }
         vectorised!({
             variances.iter_mut().zip(&**totals).for_each(|(own, &total)| *own = folded.variance(total, *own));
@@ -206,7 +206,7 @@ impl Budget<'_> {
     fn product_in_detail(&self, id: Id, factors: &mut dyn Factors, out: &mut [&mut [f64]]) {
         let ((rows, terms, columns), rule) = (factors.sizes(), self.product_rule(id));
         let inexact = [0, 1].map(|which| self.inexact[self.formula.nodes[id].args[which]]);
-        let (mut squares, mut room) = (vec![0.0; rows * columns], Room::default());
+        let (mut squares, mut scratch) = (vec![0.0; rows * columns], Scratch::default());
         let mut trace = self.follows_order(id, terms).then(|| Trace {
             partial_squares: squares.clone(),
             row_repeats: vec![0.0; rows],
@@ -222,7 +222,7 @@ impl Budget<'_> {
                 None => add_product(out[0], a.values(), b.values(), depth),
             }
             let piece = [(a, [depth, 1]), (b, [columns, 1])];
-            let mut add = |to: &mut [f64], weights| room.add_product([rows, depth, columns], to, piece, weights);
+            let mut add = |to: &mut [f64], weights| scratch.add_product([rows, depth, columns], to, piece, weights);
             add(&mut squares, [Weight::SQUARE; 2]);
             if rule.unit.is_some() {
                 add(&mut sizes, [Weight::Size; 2]);
@@ -248,7 +248,7 @@ impl Budget<'_> {
         let (count, chain) = (terms.max(1) as f64, self.chain(terms) as f64);
         let per_partial = Rounding::to(self.accumulator(id, terms)).relative * chain / count;
         for at in 0..squares.len() {
-            let mut element: [f64; MOST_PLANES] = std::array::from_fn(|plane| out[plane][at]);
+            let mut element: [f64; MAX_PLANES] = std::array::from_fn(|plane| out[plane][at]);
             let (partials, repeated) = trace.as_ref().map_or((0.0, 0.0), |own| {
                 (
                     own.partial_squares[at],
@@ -263,7 +263,7 @@ impl Budget<'_> {
         }
     }
 
-    /// That of the coarsest or the finest unit that takes the factors.
+    /// The truncation of the least or the most accurate matrix unit that accepts the factors.
     fn truncation(&self, id: Id, terms: usize) -> Option<Truncation> {
         let (formula, model) = (self.formula, self.model);
         let is_float8 =
@@ -274,7 +274,7 @@ impl Budget<'_> {
         let mut cuts: Vec<[f64; 2]> = Unit::taking(class).filter_map(Unit::cuts).collect();
         cuts.sort_by(|a, b| a[0].total_cmp(&b[0]));
         let cuts = *if is_float8 || (model.any_unit && own.is_some()) { cuts.last() } else { cuts.first() }?;
-        let chain = if is_float8 && !model.stalls { terms.min(LONGEST_UNPROMOTED) } else { terms };
+        let chain = if is_float8 && !model.stalls { terms.min(MAX_UNPROMOTED_PRODUCTS) } else { terms };
         // The finest unit loses too little to belong in the quick tight budget.
         let counts = model.wide == Format::Float32 && terms > 0 && (model.any_unit || model.has_samples());
         counts.then_some(Truncation { cuts, terms: terms as f64, chain: chain as f64, is_float8 })

@@ -1,14 +1,14 @@
 //! The error of a sum.
 //!
 //! Each addition rounds a partial sum. For `n` terms in an unknown order with total `S`, the partial
-//! sums' squares add up to about `n (S^2 / 3 + sum(t^2) / 2)`: a steady climb plus a random walk.
+//! sums' squares add up to about `n (S^2 / 3 + sum(t^2) / 2)`: a linear drift plus a random walk.
 
 use super::{
-    Budget, Detail, FIRST_SAMPLE, Rounding, SAMPLING_MARGIN, UNBOUNDED, mean_square, or_zero, sample_signs, settled,
-    signed,
+    Budget, Detail, FIRST_SAMPLE, Rounding, SAMPLING_MARGIN, UNBOUNDED, mean_square, or_zero, sample_signs, signed,
+    sum_variance,
 };
 use crate::Format;
-use crate::arithmetic::MOST_PLANES;
+use crate::arithmetic::MAX_PLANES;
 use crate::arithmetic::totals::{Compensated, Totals};
 use crate::formula::real::{Flag, Real};
 use crate::formula::{Id, Op};
@@ -17,14 +17,14 @@ use crate::numbers::random::Key;
 use crate::tensor::block::Span;
 
 /// The longest chain of additions that a tight budget allows.
-pub(crate) const LONGEST_CHAIN: usize = 4096;
+pub(crate) const MAX_CHAIN_LENGTH: usize = 4096;
 
 /// A loose budget lets a sum of this many terms stay in the storage format.
 pub(super) const SHORT_SUM: usize = 4;
 
-/// The most deviation, as a share of the terms' sizes, that following a wide sum's own order may find.
-/// Beyond it the total has stalled, which is lost digits and no longer rounding.
-const MOST_DRIFT: f64 = 1.0 / 1024.0;
+/// The largest error, relative to the terms' magnitudes, that adding a wide sum in its own order may show.
+/// Beyond it the accumulator is saturated: it drops terms, which does not count as rounding.
+const MAX_DRIFT: f64 = 1.0 / 1024.0;
 
 /// Beside 16-bit rounding, the order of so few wide additions does not matter.
 const FEW_TERMS: usize = 256;
@@ -39,7 +39,7 @@ pub(crate) struct Sum {
     trace: Option<Box<Trace>>,
 }
 
-/// What a thorough budget learns by following the terms in their own order.
+/// What a thorough budget measures by adding the terms in their own order.
 #[derive(Clone)]
 struct Trace {
     accumulator: Format,
@@ -68,10 +68,10 @@ impl Budget<'_> {
     }
 
     pub(super) fn chain(&self, terms: usize) -> usize {
-        if self.model.any_order { terms } else { terms.min(LONGEST_CHAIN) }
+        if self.model.any_order { terms } else { terms.min(MAX_CHAIN_LENGTH) }
     }
 
-    /// Whether a sum's terms are followed in their own order.
+    /// Whether the budget also adds a sum's terms in their own order.
     pub(super) fn follows_order(&self, id: Id, terms: usize) -> bool {
         let is_slight = self.model.working < Format::Float32 && self.accumulator(id, terms) >= Format::Float32;
         self.model.has_samples() && !(is_slight && terms <= FEW_TERMS)
@@ -84,7 +84,7 @@ impl Budget<'_> {
         [chain * (rounding.relative / 3.0), chain * (rounding.relative / 2.0), chain * rounding.floor]
     }
 
-    /// The variance that a sum adds in its first `count` terms of `length`. `in_order` is what following them showed.
+    /// The variance that a sum adds in its first `count` terms of `length`. `in_order` was measured in term order.
     #[inline(always)]
     pub(super) fn error_of_sum<N: Real>(
         &self,
@@ -103,9 +103,9 @@ impl Budget<'_> {
 
     /// Completes a sum's element from its value, inherited variance and samples, given its own variance.
     #[inline(always)]
-    pub(super) fn settle(&self, id: Id, own: f64, element: &mut [f64; MOST_PLANES]) {
+    pub(super) fn settle(&self, id: Id, own: f64, element: &mut [f64; MAX_PLANES]) {
         let own = if self.formula.nodes[id].integer { 0.0 } else { own };
-        element[1] = settled(element[0], element[1], own);
+        element[1] = sum_variance(element[0], element[1], own);
         if self.model.has_samples() {
             let is_realistic = self.model.detail == Detail::Realistic && element[1] < UNBOUNDED;
             let is_unsampled = || self.formula.nodes[id].args.iter().any(|&arg| self.traits[arg].unsampled);
@@ -173,10 +173,10 @@ impl Sum {
     }
 
     #[inline]
-    pub(super) fn finish(&self, budget: &Budget, id: Id, element: &mut [f64; MOST_PLANES]) {
+    pub(super) fn finish(&self, budget: &Budget, id: Id, element: &mut [f64; MAX_PLANES]) {
         let in_order = self.trace.as_ref().map_or(0.0, |trace| {
             let is_capped = trace.accumulator >= Format::Float32 && !budget.model.stalls;
-            let most = if is_capped { (MOST_DRIFT * trace.sizes).powi(2) } else { f64::INFINITY };
+            let most = if is_capped { (MAX_DRIFT * trace.sizes).powi(2) } else { f64::INFINITY };
             trace.variance(Rounding::to(trace.accumulator), self.count).min(most)
         });
         element[0] = self.totals.values.value();
@@ -213,7 +213,7 @@ impl Trace {
         // A repeated term is rounded the same way each time, so those errors add up linearly.
         let repeated =
             if self.worst_error > 0.0 { self.repeats as f64 / count as f64 * self.chain as f64 / 9.0 } else { 0.0 };
-        // Terms far below the largest are lost whole, in any order that meets it early.
+        // Terms far below the largest are absorbed entirely, in any order that adds the largest early.
         let rest = self.sizes - self.largest;
         let lost = rest < 4.0 * self.accumulator.unit_roundoff() * self.largest * count as f64;
         let absorbed = if lost { rest * self.chain.min(count) as f64 / count as f64 / 4.0 } else { 0.0 };

@@ -10,15 +10,15 @@ use crate::numbers::format::power_of_two;
 use crate::tensor::block::Span;
 
 /// An infinite variance times a zero factor must give zero.
-const LARGEST_VARIANCE: f64 = 1e200;
+const MAX_VARIANCE: f64 = 1e200;
 
 /// A product of fewer multiplications gains nothing in float32.
-const FEWEST_NARROWED: usize = 1 << 16;
+const MIN_PRODUCTS_FOR_FLOAT32: usize = 1 << 16;
 
 /// Each factor's largest number is scaled to this power of two, which leaves room for a sum of 2^15 products.
-const TOP: i32 = 55;
+const SCALED_EXPONENT: i32 = 55;
 
-/// What stands in for each element of a factor.
+/// The function of each element of a factor that is multiplied in its place.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Weight {
     Size,
@@ -40,14 +40,14 @@ impl Weight {
         match self {
             Self::Size => value.abs(),
             Self::Square { times } => value * times * value,
-            Self::Variance { per_square } => value * per_square * value + variance.at_most(LARGEST_VARIANCE),
+            Self::Variance { per_square } => value * per_square * value + variance.at_most(MAX_VARIANCE),
         }
     }
 }
 
-/// Memory that serves one piece after another.
+/// Buffers that are reused for each piece of a product.
 #[derive(Default)]
-pub(super) struct Room {
+pub(super) struct Scratch {
     wide: [Buffer<f64>; 2],
     narrow: [Buffer<f32>; 3],
 }
@@ -73,7 +73,7 @@ fn weigh(factor: Span, weight: Weight, out: &mut [f64]) -> (i32, i32) {
     if largest == 0 { (0, 0) } else { (exponent(largest), exponent(largest) - exponent(least)) }
 }
 
-impl Room {
+impl Scratch {
     /// Adds the product of two factors' weights to a row-major matrix.
     pub fn add_product(
         &mut self,
@@ -85,19 +85,20 @@ impl Room {
         let ([(left, left_steps), (right, right_steps)], [a, b]) = (piece, &mut self.wide);
         let (a, b, to) = (sized(a, left.len), sized(b, right.len), [sizes[2], 1]);
         let ((top_a, span_a), (top_b, span_b)) = (weigh(left, weights[0], a), weigh(right, weights[1], b));
-        let lowest = f32::MIN_EXP - TOP;
-        let is_in_range =
-            top_a.abs().max(top_b.abs()) < 400 && -span_a.max(span_b) > lowest && -span_a - span_b > lowest - TOP;
-        if !is_in_range || sizes.iter().product::<usize>() < FEWEST_NARROWED {
+        let lowest = f32::MIN_EXP - SCALED_EXPONENT;
+        let is_in_range = top_a.abs().max(top_b.abs()) < 400
+            && -span_a.max(span_b) > lowest
+            && -span_a - span_b > lowest - SCALED_EXPONENT;
+        if !is_in_range || sizes.iter().product::<usize>() < MIN_PRODUCTS_FOR_FLOAT32 {
             return add_strided_product(sizes, (out, to), (a, left_steps), (b, right_steps));
         }
         let [narrow_a, narrow_b, product] = &mut self.narrow;
         let [narrow_a, narrow_b] = [(narrow_a, a, top_a), (narrow_b, b, top_b)].map(|(narrow, wide, top)| {
-            let (narrow, scale) = (sized(narrow, wide.len()), power_of_two(TOP - top));
+            let (narrow, scale) = (sized(narrow, wide.len()), power_of_two(SCALED_EXPONENT - top));
             vectorised!({ narrow.iter_mut().zip(&*wide).for_each(|(to, from)| *to = (from * scale) as f32) });
             narrow
         });
-        let (product, scale) = (sized(product, out.len()), power_of_two(top_a + top_b - 2 * TOP));
+        let (product, scale) = (sized(product, out.len()), power_of_two(top_a + top_b - 2 * SCALED_EXPONENT));
         product.fill(0.0);
         add_strided_product(sizes, (product, to), (narrow_a, left_steps), (narrow_b, right_steps));
         vectorised!({ out.iter_mut().zip(&*product).for_each(|(to, from)| *to += f64::from(*from) * scale) });
@@ -113,7 +114,7 @@ mod tests {
     #[test]
     fn every_element_is_right_whatever_the_range() {
         for (middle, binades) in [(0.0, 4.0), (-150.0, 55.0), (100.0, 60.0), (0.0, 200.0)] {
-            // Each row has its own size, so a lost small one would show.
+            // Rows differ in magnitude, so the test fails if a small one underflows.
             let [a, b] = [0, 1].map(|seed| {
                 let (mut block, key) = (Block::new(1, 64 * 64), Key::new(seed));
                 for (at, value) in block.plane_mut(0).iter_mut().enumerate() {
@@ -122,7 +123,7 @@ mod tests {
                 block
             });
             let mut out = vec![0.0; 64 * 64];
-            Room::default().add_product(
+            Scratch::default().add_product(
                 [64; 3],
                 &mut out,
                 [(a.span(), [64, 1]), (b.span(), [1, 64])],

@@ -1,7 +1,7 @@
 //! Forms that cannot be simulated exactly. Each counts if its budget fits the error's size, and if what it
 //! predicts of the other runs comes true.
 
-use crate::arithmetic::{Detail, LONGEST_CHAIN, Model};
+use crate::arithmetic::{Detail, MAX_CHAIN_LENGTH, Model};
 use crate::formula::{Formula, Map, Node, Op, forms};
 use crate::variations::Variation;
 use crate::verdict::effort::Step;
@@ -79,7 +79,7 @@ pub fn holds_with(
 
 fn has_long_sum(evidence: &Evidence) -> bool {
     let formula = evidence.case.formula;
-    evidence.has(|node| node.is_sum() && formula.nodes[node.args[0]].count() > LONGEST_CHAIN * node.count())
+    evidence.has(|node| node.is_sum() && formula.nodes[node.args[0]].count() > MAX_CHAIN_LENGTH * node.count())
 }
 
 /// A form of wide arithmetic errs just as much when 16-bit inputs are widened.
@@ -176,11 +176,11 @@ fn behaves_like_an_accumulator(evidence: &Evidence) -> bool {
     let has_stalled =
         || evidence.broken().suspects().iter().all(|s| (f64::MIN_POSITIVE..STALLED).contains(&(s.actual / s.truth)));
     // Where the total's ulp dwarfs the terms, a nudge is too small to change how they round.
-    let is_shaken_away = || evidence.follow(Variation::Shake, None) == Some(Persistence::Changes);
+    let changes_under_large_nudge = || evidence.follow(Variation::LargeNudge, None) == Some(Persistence::Changes);
     match (evidence.collapses(), evidence.persistence()) {
         (Some(false), _) => false,
         (_, None | Some(Persistence::Changes)) => true,
-        (collapses, _) => collapses == Some(true) && (has_stalled() || is_shaken_away()),
+        (collapses, _) => collapses == Some(true) && (has_stalled() || changes_under_large_nudge()),
     }
 }
 

@@ -142,8 +142,8 @@ impl Match {
 
     /// At a jump some values always fall on the other side.
     fn jumps(&self) -> bool {
-        matches!(self.edit, Edit::Sibling { sibling, .. } if [Map::Round, Map::Floor, Map::Trunc].contains(&sibling.of))
-            || matches!(self.edit, Edit::Slip(_))
+        matches!(self.edit, Edit::Lookalike { lookalike, .. } if [Map::Round, Map::Floor, Map::Trunc].contains(&lookalike.of))
+            || matches!(self.edit, Edit::QuantisationBug(_))
     }
 
     pub fn is_exact(&self) -> bool {

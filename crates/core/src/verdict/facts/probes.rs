@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 
 use crate::Tensor;
 use crate::arithmetic::{Detail, Model};
-use crate::edits::catalogue::{Edit, to_be_shown};
+use crate::edits::catalogue::{Edit, detectable};
 use crate::eval::{Replay, Unedited, Windows};
 use crate::formula::{Formula, Id, Map, Node, Op, quantisers};
 use crate::variations::{Variation, is_neutral, is_scalar};
@@ -31,7 +31,7 @@ fn candidates(evidence: &Examined) -> Vec<Variation> {
     let times = |exponent| targets.iter().map(move |&input| Variation::Times { input, exponent });
     let scaled = |exponent| targets.iter().map(move |&input| Variation::Scaled { input, exponent });
     let shifted = |deviations| each.clone().map(move |input| Variation::Shifted { input, deviations });
-    let mild = neutral.map(|input| Variation::Spread { input }).chain(times(3)).chain(scaled(-8)).chain(shifted(0));
+    let mild = neutral.map(|input| Variation::Noisy { input }).chain(times(3)).chain(scaled(-8)).chain(shifted(0));
     // A floor under a block's maximum shows only on tiny blocks.
     let tiny = scaled(-24).filter(|_| quantisers::scales_by_maximum(evidence.case.formula));
     mild.chain(times(6)).chain(scaled(-12)).chain(shifted(4)).chain(times(10)).chain(tiny).collect()
@@ -43,7 +43,7 @@ fn likely(evidence: &Examined) -> impl Iterator<Item = Variation> {
     candidates(evidence).into_iter().filter(move |variation| match *variation {
         Variation::Times { input, exponent: 3 } => input.is_some(),
         Variation::Scaled { input, exponent: -8 } => input == first,
-        _ => matches!(variation, Variation::Spread { .. }),
+        _ => matches!(variation, Variation::Noisy { .. }),
     })
 }
 
@@ -119,7 +119,7 @@ fn search(evidence: &Examined) -> (Vec<Variation>, bool) {
         });
         Some(shows_any)
     };
-    let (mut holes, mut chosen) = (to_be_shown(case.formula, evidence.output), Vec::new());
+    let (mut holes, mut chosen) = (detectable(case.formula, evidence.output), Vec::new());
     holes.retain(|edit| !needs_special_values(case.formula, edit));
     // An edit that reproduces the kernel here, but too faintly to accuse, is the first to look for elsewhere.
     let suspected = evidence.suspected_edit().map(|found| found.edit.clone());
@@ -184,8 +184,10 @@ pub fn usual_probes(evidence: &Examined) -> Vec<Variation> {
             let formula = evidence.case.formula;
             let has = |op: Op| formula.nodes.iter().any(|node| node.op == op);
             let has_scores = has(Op::Map(Map::Exp)) && has(Op::Contract);
-            ranked
-                .push((1, if has_scores { Variation::Opposed } else { Variation::Shifted { input, deviations: -4 } }));
+            ranked.push((
+                1,
+                if has_scores { Variation::OppositeSigns } else { Variation::Shifted { input, deviations: -4 } },
+            ));
             let has_sums = !evidence.case.oracle.has_steps() || formula.nodes.iter().any(Node::is_sum);
             ranked.extend(has_sums.then_some((1, Variation::Ramp { input })));
         }

@@ -47,9 +47,10 @@ fn inputs(evidence: &Evidence, variation: Variation) -> String {
     let names = evidence.case.oracle.has_steps().then_some(&evidence.case.formula.inputs);
     let name = variation.input().zip(names).map_or("the inputs", |(input, names)| &names[input].name);
     match variation {
-        Variation::Nudge(_) | Variation::NudgeTensors(_) | Variation::Shake(_) | Variation::ShakeAllBut { .. } => {
-            "slightly different inputs".into()
-        }
+        Variation::Nudge(_)
+        | Variation::NudgeTensors(_)
+        | Variation::LargeNudge(_)
+        | Variation::LargeNudgeExcept { .. } => "slightly different inputs".into(),
         Variation::Ends { axis, deviations, .. } => {
             format!("values of {deviations} standard deviations at the ends of axis {axis} of {name}")
         }
@@ -59,12 +60,12 @@ fn inputs(evidence: &Evidence, variation: Variation) -> String {
         }
         Variation::Shifted { deviations: 0, .. } => format!("{name} moved to a mean of zero"),
         Variation::Shifted { deviations, .. } => format!("{name} moved to a mean of {deviations} standard deviations"),
-        Variation::Opposed => "the first input moved below zero and the others above".into(),
+        Variation::OppositeSigns => "the first input moved below zero and the others above".into(),
         Variation::Ramp { .. } => format!("{name} rising along its last axis"),
         Variation::ZeroRow { .. } => format!("a row of zeros in {name}"),
         Variation::Coarse { .. } => format!("{name} rounded to a few digits, which puts values on ties"),
-        Variation::Spread { .. } => format!("noise added to {name}"),
-        Variation::Shuffled { .. } | Variation::Turned => format!("{name} in another order"),
+        Variation::Noisy { .. } => format!("noise added to {name}"),
+        Variation::Shuffled { .. } | Variation::Rolled => format!("{name} in another order"),
     }
 }
 

@@ -60,7 +60,7 @@ impl Slicing {
                 match node.op {
                     Op::Input(input) if variable.contains(&input) && slices.is_shared(id) => {
                         shared.push(input);
-                        repeats &= slices.is_alike_for_all(id);
+                        repeats &= slices.is_same_in_all_slices(id);
                     }
                     Op::Input(input) if variable.contains(&input) => {
                         let parts =
@@ -70,7 +70,7 @@ impl Slicing {
                     }
                     // The added inputs of an oracle are the same everywhere until they follow a run.
                     Op::Input(input) if input >= inputs.len() => {}
-                    _ => repeats &= slices.is_alike_for_all(id),
+                    _ => repeats &= slices.is_same_in_all_slices(id),
                 }
             }
             is_independent &= !own.is_empty() && shared.iter().all(|&input| slicing.inputs[input].is_none());

@@ -144,8 +144,9 @@ impl<'a> Trials<'a> {
         let known = |input: usize| *self.statistics[input].get_or_init(|| statistics(&given[input]));
         let vary = |recipe: Recipe, inputs: &[Tensor]| {
             let mut variations = recipe.probe.into_iter().chain(recipe.nudge);
-            let first =
-                variations.next().map_or_else(|| inputs.to_vec(), |v| v.apply_knowing(inputs, &self.variable, known));
+            let first = variations
+                .next()
+                .map_or_else(|| inputs.to_vec(), |v| v.apply_with_statistics(inputs, &self.variable, known));
             variations.fold(first, |inputs, variation| variation.apply(&inputs, &self.variable))
         };
         match recipe.mix.and_then(|mix| Some((mix, self.slicing()?))) {

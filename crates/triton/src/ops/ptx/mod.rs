@@ -63,7 +63,7 @@ fn literal(text: &str, opcode: &Opcode) -> Option<u64> {
 }
 
 impl Ptx {
-    /// Fails with the words for what it cannot run.
+    /// The error names what cannot be run.
     pub fn read(text: &str, pack: usize) -> Result<Self, String> {
         let code: Vec<&str> = text.lines().map(|line| line.split("//").next().unwrap_or_default()).collect();
         let mut ptx = Self { statements: Vec::new(), registers: Vec::new(), pack: pack.max(1) };

@@ -5,10 +5,10 @@ use crate::formula::{Builder, Fold, Formula, Id, Map, Node, Op, quantisers};
 use crate::{Cast, DType, Mode, Result};
 
 /// Moves a value off a tie, and is still there in float32's bits.
-const OFF_A_TIE: f64 = 1.0 / (1 << 22) as f64;
+const TIE_OFFSET: f64 = 1.0 / (1 << 22) as f64;
 
 #[derive(Debug, Clone)]
-pub enum Slip {
+pub enum QuantisationBug {
     ScaleRule {
         scalings: Vec<Scaling>,
         rule: Rule,
@@ -52,9 +52,9 @@ pub enum Slip {
 pub enum Nibbles {
     Exchanged,
     Reversed,
-    /// Of so many, the even ones come first.
+    /// In each group of this many values, those at even positions come first.
     EvenFirst(usize),
-    /// Of so many, the two halves take turns.
+    /// In each group of this many values, the two halves are interleaved.
     HalvesInTurn(usize),
 }
 
@@ -111,7 +111,7 @@ impl Source {
     }
 }
 
-impl Slip {
+impl QuantisationBug {
     pub fn applied_to(&self, formula: &Formula) -> Result<Formula> {
         let recast = |casts: &[Id], change: &dyn Fn(Cast) -> Cast| {
             formula.changing(casts, |f, _, own| match f.node(own) {
@@ -124,13 +124,13 @@ impl Slip {
                 let maxima: Vec<Id> = scalings.iter().map(|scaling| scaling.maximum).collect();
                 formula.changing(&maxima, |f, id, own| {
                     let scaling = scalings.iter().find(|scaling| scaling.maximum == id);
-                    scaling.map_or(Ok(own), |scaling| scaling.in_disguise(f, own, rule))
+                    scaling.map_or(Ok(own), |scaling| scaling.maximum_under(f, own, rule))
                 })
             }
             Self::Mode { ref casts, mode } => recast(casts, &|cast| Cast { mode, ..cast }),
             Self::Saturation { ref casts, saturates } => recast(casts, &|cast| Cast { saturates, ..cast }),
             Self::Ties { ref scaled, mode } => formula.changing(scaled, |f, _, own| {
-                f.mul(own, if mode == Mode::TiesAway { 1.0 + OFF_A_TIE } else { 1.0 - OFF_A_TIE })
+                f.mul(own, if mode == Mode::TiesAway { 1.0 + TIE_OFFSET } else { 1.0 - TIE_OFFSET })
             }),
             Self::Nibbles { node, dtype, order } => {
                 formula.changing(&[node], |f, _, own| repacked(f, own, dtype, |nibbles| order.apply(f, nibbles)))
@@ -180,45 +180,45 @@ impl<'a> Quantised<'a> {
         self.nodes.iter().filter(|(id, node)| test(*id, node)).map(|(id, _)| *id).collect()
     }
 
-    fn scale_rules(&self) -> Vec<Slip> {
+    fn scale_rules(&self) -> Vec<QuantisationBug> {
         let maxima = self.ids(|_, node| matches!(node.op, Op::Reduce { fold: Fold::Max, .. }));
         let found = maxima.into_iter().map(|id| Scaling::all_of(self.formula, id)).filter(|all| !all.is_empty());
-        let mut slips = Vec::new();
+        let mut bugs = Vec::new();
         for group in groups(found.collect()) {
             for (nth, rule) in (0..group[0].len()).flat_map(|nth| RULES.map(|rule| (nth, rule))) {
                 let scalings: Vec<Scaling> = group.iter().map(|all| all[nth.min(all.len() - 1)]).collect();
-                slips.extend((rule != scalings[0].rule).then_some(Slip::ScaleRule { scalings, rule }));
+                bugs.extend((rule != scalings[0].rule).then_some(QuantisationBug::ScaleRule { scalings, rule }));
             }
         }
-        slips
+        bugs
     }
 
-    fn saturations(&self) -> Vec<Slip> {
+    fn saturations(&self) -> Vec<QuantisationBug> {
         let with = |saturates: bool| {
             let casts =
                 self.ids(|_, node| matches!(node.op, Op::Map(Map::Quantize(cast)) if cast.saturates != saturates));
-            groups(casts).into_iter().map(move |casts| Slip::Saturation { casts, saturates })
+            groups(casts).into_iter().map(move |casts| QuantisationBug::Saturation { casts, saturates })
         };
         with(false).chain(with(true)).collect()
     }
 
-    fn roundings(&self) -> Vec<Slip> {
+    fn roundings(&self) -> Vec<QuantisationBug> {
         use Mode::*;
-        let (parts, mut slips) = (quantisers::parts(self.formula), Vec::new());
+        let (parts, mut bugs) = (quantisers::parts(self.formula), Vec::new());
         for mode in [TiesAway, TiesTowardZero, TiesToEven, TowardZero, Down, Up] {
             let casts = self.ids(|_, node| matches!(node.op, Op::Map(Map::Quantize(cast)) if cast.mode != mode));
-            slips.extend(groups(casts).into_iter().map(|casts| Slip::Mode { casts, mode }));
+            bugs.extend(groups(casts).into_iter().map(|casts| QuantisationBug::Mode { casts, mode }));
         }
         let scaled = self.ids(|id, _| parts[id].decides && parts[id].is_block_scaling);
         let unscaled =
             || self.ids(|id, node| parts[id].is_never_rounded && !node.integer).into_iter().take(1).collect();
         for scaled in groups(if scaled.is_empty() { unscaled() } else { scaled }) {
-            slips.extend([TiesAway, TiesTowardZero].map(|mode| Slip::Ties { scaled: scaled.clone(), mode }));
+            bugs.extend([TiesAway, TiesTowardZero].map(|mode| QuantisationBug::Ties { scaled: scaled.clone(), mode }));
         }
-        slips
+        bugs
     }
 
-    fn packings(&self) -> Vec<Slip> {
+    fn packings(&self) -> Vec<QuantisationBug> {
         let (formula, output) = (self.formula, &self.formula.outputs[self.output]);
         let unpacked =
             formula.needed(&self.ids(|_, node| matches!(node.op, Op::Map(Map::And | Map::ShiftRight | Map::Fmod))));
@@ -226,7 +226,7 @@ impl<'a> Quantised<'a> {
             Op::Input(input) if unpacked[id] => Some((id, formula.inputs[input].dtype)),
             _ => None,
         });
-        let mut slips = Vec::new();
+        let mut bugs = Vec::new();
         for (node, dtype) in inputs.chain([(output.node, output.dtype)]) {
             if dtype.is_float() || dtype.size() > 4 || dtype == DType::Bool {
                 continue;
@@ -235,13 +235,13 @@ impl<'a> Quantised<'a> {
             let lengths = [8, 16, 32, 64, 128, row].into_iter().filter(|&length| length > 2 && row % length == 0);
             let split = lengths.flat_map(|length| [Nibbles::EvenFirst(length), Nibbles::HalvesInTurn(length)]);
             let orders = [Nibbles::Exchanged].into_iter().chain((dtype.size() > 1).then_some(Nibbles::Reversed));
-            slips.extend(orders.chain(split).map(|order| Slip::Nibbles { node, dtype, order }));
-            slips.extend((node == output.node).then_some(Slip::UnsignedZeros { node, dtype }));
+            bugs.extend(orders.chain(split).map(|order| QuantisationBug::Nibbles { node, dtype, order }));
+            bugs.extend((node == output.node).then_some(QuantisationBug::UnsignedZeros { node, dtype }));
         }
-        slips
+        bugs
     }
 
-    fn zero_points(&self) -> Vec<Slip> {
+    fn zero_points(&self) -> Vec<QuantisationBug> {
         let formula = self.formula;
         let source = |id: Id| {
             let mut id = formula.behind_views(id);
@@ -255,7 +255,7 @@ impl<'a> Quantised<'a> {
             Op::Splice { .. } => node.integer,
             _ => matches!(node.op, Op::Map(Map::And | Map::ShiftRight | Map::Fmod | Map::Round)),
         };
-        // What leads to these is an exponent's bias, or a place.
+        // A constant that feeds these nodes is an exponent bias or an index.
         let in_exponents =
             self.ids(|_, node| matches!(node.op, Op::Map(Map::Exp2 | Map::Decode(_)) | Op::Gather { .. }));
         let elsewhere = formula
@@ -263,10 +263,10 @@ impl<'a> Quantised<'a> {
         let shifts = self.ids(|id, node| {
             matches!(node.op, Op::Map(Map::Add | Map::Sub)) && is_code(source(node.args[0])) && !elsewhere[id]
         });
-        shifts.into_iter().flat_map(|node| [1.0, -1.0].map(|by| Slip::ZeroPoint { node, by })).collect()
+        shifts.into_iter().flat_map(|node| [1.0, -1.0].map(|by| QuantisationBug::ZeroPoint { node, by })).collect()
     }
 
-    fn blocks(&self) -> Vec<Slip> {
+    fn blocks(&self) -> Vec<QuantisationBug> {
         let formula = self.formula;
         let products = self.nodes.iter().filter(|(_, node)| matches!(node.op, Op::Map(Map::Mul | Map::Div)));
         let spread = products.flat_map(|(_, node)| {
@@ -277,20 +277,20 @@ impl<'a> Quantised<'a> {
         all.sort_unstable();
         all.dedup();
         let neighbours = [1, -1].into_iter().flat_map(|by| [true, false].map(|wraps| Source::Neighbour { by, wraps }));
-        let mut slips = Vec::new();
+        let mut bugs = Vec::new();
         for scales in all {
             let axes = formula.nodes[scales].shape.iter().enumerate().filter(|(_, size)| **size > 1);
             for (nth, (axis, _)) in axes.enumerate() {
                 let sources = neighbours.clone().chain([Source::First]).chain((nth > 0).then_some(Source::Transposed));
-                slips.extend(sources.map(|source| Slip::Block { scales, axis, source }));
+                bugs.extend(sources.map(|source| QuantisationBug::Block { scales, axis, source }));
             }
         }
-        slips
+        bugs
     }
 }
 
 /// The likeliest first.
-pub fn all_slips(formula: &Formula, output: usize) -> Vec<Slip> {
+pub fn all_quantisation_bugs(formula: &Formula, output: usize) -> Vec<QuantisationBug> {
     let all = |graph: Quantised| {
         [
             graph.scale_rules(),
@@ -304,8 +304,8 @@ pub fn all_slips(formula: &Formula, output: usize) -> Vec<Slip> {
     Quantised::new(formula, output).map(all).unwrap_or_default().concat()
 }
 
-/// Those that a test's inputs should be able to show.
-pub fn missing_saturations(formula: &Formula, output: usize) -> Vec<Slip> {
+/// The quantisation bugs that a test's inputs should be able to detect.
+pub fn missing_saturations(formula: &Formula, output: usize) -> Vec<QuantisationBug> {
     let all = Quantised::new(formula, output).map(|graph| graph.saturations()).unwrap_or_default();
-    all.into_iter().filter(|slip| matches!(slip, Slip::Saturation { saturates: false, .. })).collect()
+    all.into_iter().filter(|bug| matches!(bug, QuantisationBug::Saturation { saturates: false, .. })).collect()
 }

@@ -1,7 +1,7 @@
-//! A quantised kernel's slip, in the words of its field.
+//! Describes a quantisation bug for the user.
 
+use crate::edits::quantisation::{Nibbles, QuantisationBug, Source};
 use crate::edits::scale_rules::Rule;
-use crate::edits::slips::{Nibbles, Slip, Source};
 use crate::formula::names::known_as;
 use crate::formula::{Formula, Op};
 use crate::numbers::format::exponent_of;
@@ -32,9 +32,9 @@ fn rounding(mode: Mode) -> &'static str {
     }
 }
 
-pub fn slip_in_words(formula: &Formula, output: usize, slip: &Slip) -> String {
-    match *slip {
-        Slip::ScaleRule { ref scalings, rule: other } => {
+pub fn bug_in_words(formula: &Formula, output: usize, bug: &QuantisationBug) -> String {
+    match *bug {
+        QuantisationBug::ScaleRule { ref scalings, rule: other } => {
             // An 8-bit format has the range to spare, so once they are scaled back only saturation shows.
             let is_scaled_back = formula.outputs[output].dtype.size() > 1 && scalings[0].element.bits() == 8;
             if is_scaled_back && [Rule::Ceil, Rule::Rceil].contains(&other) {
@@ -46,9 +46,11 @@ pub fn slip_in_words(formula: &Formula, output: usize, slip: &Slip) -> String {
             let [other, own] = [other, scalings[0].rule].map(|which| rule(which, scalings[0].element));
             format!("with the scale rule {other} in place of {}", own.trim_end_matches(','))
         }
-        Slip::Mode { mode, .. } | Slip::Ties { mode, .. } => format!("with {}", rounding(mode)),
-        Slip::Saturation { saturates, .. } => format!("{} saturation", if saturates { "with" } else { "without" }),
-        Slip::Nibbles { node, order, .. } => {
+        QuantisationBug::Mode { mode, .. } | QuantisationBug::Ties { mode, .. } => format!("with {}", rounding(mode)),
+        QuantisationBug::Saturation { saturates, .. } => {
+            format!("{} saturation", if saturates { "with" } else { "without" })
+        }
+        QuantisationBug::Nibbles { node, order, .. } => {
             let is_read = matches!(formula.nodes[node].op, Op::Input(_));
             let name = known_as(formula, node).filter(|_| is_read).unwrap_or_else(|| "the output".into());
             let how = match order {
@@ -61,11 +63,13 @@ pub fn slip_in_words(formula: &Formula, output: usize, slip: &Slip) -> String {
             };
             format!("with another nibble order in {name}: {how}")
         }
-        Slip::UnsignedZeros { .. } => "with 0 for the code 8, which in e2m1 is only the sign of a zero".into(),
-        Slip::ZeroPoint { by, .. } => {
+        QuantisationBug::UnsignedZeros { .. } => {
+            "with 0 for the code 8, which in e2m1 is only the sign of a zero".into()
+        }
+        QuantisationBug::ZeroPoint { by, .. } => {
             format!("with a zero point off by one: one too {}", if by > 0.0 { "large" } else { "small" })
         }
-        Slip::Block { scales, axis, source } => {
+        QuantisationBug::Block { scales, axis, source } => {
             let name = known_as(formula, scales).unwrap_or_else(|| "the scales".into());
             let which = match source {
                 Source::Neighbour { by: 1.., .. } => format!("the next along axis {axis} of {name}"),
