@@ -8,6 +8,7 @@ validation:
   unrecognized_links: warn
   anchors: warn
 hooks: [scripts/site_links.py]
+extra_css: [site.css]
 theme:
   name: material
   font: false

@@ -121,6 +121,16 @@ def get_inputs():
 """
 
 
+def test_a_kernel_whose_gradients_cannot_be_judged_does_not_pass(tmp_path):
+    (tmp_path / "task.py").write_text(TASK.format(name="Model", result="y.sin(), y.cos()"))
+    (tmp_path / "kernel.py").write_text(
+        TASK.format(name="ModelNew", result="(2 * y - y.detach()).sin(), y.cos().detach()")
+    )
+    run = lastbit("check", "task.py", "--impl=kernel.py", "--grad", cwd=tmp_path, out=tmp_path / "out")
+    assert run.labels("kernel") == ["undecided"]
+    assert "detach it in the reference" in run.records[0]["impls"]["kernel"]["reason"]
+
+
 def test_a_task_with_parameters_and_gradients_here_and_from_saved_tensors(tmp_path):
     (task := tmp_path / "task.py").write_text(TASK.format(name="Model", result="torch.nn.functional.silu(y)"))
     for name, result in [("right", "y * y.sigmoid()"), ("detached", "y * y.sigmoid().detach()")]:

@@ -29,6 +29,7 @@ struct Observed {
     outputs: Vec<Tensor>,
     left_out: Vec<usize>,
     skipped: Vec<String>,
+    incomplete: Option<String>,
     changes: Vec<(usize, String)>,
     layout: Option<String>,
     lacks_tf32: bool,
@@ -38,10 +39,11 @@ struct Observed {
 
 impl Observed {
     fn open(self, caller: &Caller) -> FirstRun {
-        let Self { outputs, left_out, skipped, changes, layout, lacks_tf32, executor, inspector } = self;
+        let Self { outputs, left_out, skipped, incomplete, changes, layout, lacks_tf32, executor, inspector } = self;
         let inside = inspector.map(|inspector| inspector.open(caller)).unwrap_or_default();
         let executor = executor.map(|executor| executor.open(caller));
-        FirstRun { outputs: unwrap_all(outputs), left_out, skipped, changes, layout, lacks_tf32, executor, inside }
+        let outputs = unwrap_all(outputs);
+        FirstRun { outputs, left_out, skipped, incomplete, changes, layout, lacks_tf32, executor, inside }
     }
 }
 

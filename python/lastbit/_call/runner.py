@@ -53,6 +53,7 @@ class FirstRun(NamedTuple):
     lacks_tf32: bool = False
     executor: Any = None
     inspector: Inspector | None = None
+    incomplete: str | None = None
 
 
 @dataclass
@@ -380,7 +381,8 @@ class Runner:
             raise ValueError("there is nothing to differentiate: the kernel gives no input a gradient")
         buffers = {place: why for place, why in (self.counterparts.buffers or {}).items() if isinstance(why, str)}
         places, said = left_out(signature, len(first.outputs), buffers, gradients, self.once and self.wants_ones)
-        return first._replace(left_out=places, skipped=said)
+        advice = "no gradient was judged, since the kernel detaches a result: detach it in the reference too"
+        return first._replace(left_out=places, skipped=said, incomplete=advice if self.detached else None)
 
     def changes(self, inputs: Sequence[Tensor], tensors: Sequence[Any], placed: Placed) -> Iterator[tuple[int, str]]:
         for index in self.signature.places(Role.ARGUMENT):

@@ -27,6 +27,8 @@ pub struct FirstRun {
     pub left_out: Vec<usize>,
     /// Why, in words.
     pub skipped: Vec<String>,
+    /// Why so much is left out that the kernel cannot pass.
+    pub incomplete: Option<String>,
     /// Each input that it changed though the reference does not, and how.
     pub changes: Vec<(usize, String)>,
     /// How the inputs differ from packed copies, if they do.
@@ -212,8 +214,11 @@ pub fn judge(
 ) -> Judged {
     (problem.precision.lacks_tf32, problem.executor) = (first.lacks_tf32, first.executor.clone());
     let rerun = kernel.as_deref_mut().map(|kernel| kernel as &mut dyn Implementation);
-    let (judgement, basis) =
+    let (mut judgement, basis) =
         verdict(problem, (&first.outputs, &first.left_out), rerun, dtypes, (&first.inside, signature));
+    if let Some(why) = first.incomplete.clone().filter(|_| judgement.verdict() <= Verdict::Rounded) {
+        judgement = Judgement::stopped(&Error::Limit(why));
+    }
     let mut outcomes = Outcomes { emulated: first.inside.emulated.clone(), ..Outcomes::new(&judgement, &basis) };
     outcomes.not_judged.splice(0..0, signature.skipped.iter().chain(&first.skipped).cloned());
     for (slot, input) in signature.slots.iter().zip(&problem.inputs) {
