@@ -1,10 +1,10 @@
 //! A matrix product whose sums follow trees, a strip of columns at a time.
 
-use rayon::prelude::*;
 
 use super::totals::plus;
 use crate::Format;
 use crate::machine::simd::vectorised;
+use crate::machine::threads;
 use crate::plan::tree::{Tree, Trees};
 
 const STRIP: usize = 64;
@@ -53,8 +53,8 @@ pub(super) fn add_product(
     place: impl Fn(usize) -> usize + Sync,
 ) {
     let columns = b.len() / terms;
-    out.par_chunks_mut(columns).zip(a.par_chunks(terms)).enumerate().with_min_len(8).for_each(|(row, (out, left))| {
-        let mut column = 0;
+    threads::for_each_row(out, columns, &|row, out| {
+        let (left, mut column) = (&a[row * terms..][..terms], 0);
         while column < columns {
             let (tree, alike) = trees.at(place(row) + column);
             let width = alike.min(STRIP).min(columns - column);

@@ -3,11 +3,10 @@
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use super::unit_in_float32;
 use crate::Format;
 use crate::machine::simd::vectorised;
+use crate::machine::threads;
 use crate::numbers::format::binade;
 use crate::plan::Narrowing;
 use crate::plan::units::{HOPPER_FLOORS, OnUnit, Rule};
@@ -209,7 +208,7 @@ fn add_in_float64(how: &OnUnit, out: &mut [f64], [a, b]: [Vec<f64>; 2], terms: u
     for strip in stretches(0..columns, STRIP) {
         let values = b.chunks(columns).flat_map(|row| &row[strip.clone()]).copied().collect();
         let right = Stored::new(values, how.factors[1], rule);
-        out.par_chunks_mut(columns).enumerate().with_min_len(8).for_each(|(row, out)| {
+        threads::for_each_row(out, columns, &|row, out| {
             let left = (&left.values[row * terms..][..terms], &left.scales[row * terms..][..terms]);
             Products { how, left, right: &right, width: strip.len() }.add(0..terms, &lengths, &mut out[strip.clone()]);
         });

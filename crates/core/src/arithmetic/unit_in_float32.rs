@@ -3,10 +3,10 @@
 
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i32x16};
-use rayon::prelude::*;
 
 use crate::Format;
 use crate::machine::simd::vectorised;
+use crate::machine::threads;
 use crate::numbers::format::power_of_two;
 use crate::plan::units::{OnUnit, Rule};
 
@@ -104,7 +104,7 @@ pub(super) fn add_product(how: &OnUnit, out: &mut [f64], [a, b]: [&[f64]; 2], te
         })
     };
     match totals.len() > rows * columns {
-        true => totals.par_chunks_mut(rows * columns).enumerate().for_each(add_rows),
+        true => threads::for_each_chunk(&mut totals, rows * columns, &|nth, totals| add_rows((nth, totals))),
         false => add_rows((0, &mut totals)),
     }
     vectorised!({ out.iter_mut().zip(&totals).for_each(|(out, &total)| *out = total.into()) });

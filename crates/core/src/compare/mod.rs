@@ -5,9 +5,8 @@ pub mod rule;
 mod scalar;
 mod vector;
 
-use rayon::prelude::*;
-
 use crate::machine::simd::Aligned;
+use crate::machine::threads;
 use crate::tensor::layout::Run;
 use crate::tensor::{TASK, coordinates};
 use crate::{DType, Result, Tensor, ensure};
@@ -172,7 +171,7 @@ pub fn compare(actual: &Tensor, expected: &Tensor, limits: Limits) -> Result<Met
             total.merge(Tally { worst_chunk: start, ..tally })
         })
     };
-    let tallies: Vec<Tally> = (0..count.div_ceil(TASK)).into_par_iter().map(of_task).collect();
+    let tallies = threads::map(count.div_ceil(TASK), of_task);
     let tally = tallies.into_iter().fold(Tally::default(), Tally::merge);
 
     let worst = (tally.mismatches() > 0 || tally.max_absolute > 0.0).then(|| {

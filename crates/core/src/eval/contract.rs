@@ -3,12 +3,11 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use rayon::prelude::*;
-
 use super::Evaluation;
 use super::tape::{Machine, Tape};
 use crate::arithmetic::{Arithmetic, Factors};
 use crate::formula::{Id, Op};
+use crate::machine::threads;
 use crate::tensor::block::{Block, Span, write_chunk};
 use crate::tensor::layout::{Layout, Run};
 
@@ -164,7 +163,7 @@ impl<A: Arithmetic> Evaluation<'_, A> {
             });
         }
         let result = Mutex::new(Block::to_overwrite(planes, wanted.len()));
-        (0..batches * down * across).into_par_iter().for_each_init(start, |factors, nth| {
+        threads::for_each_init(batches * down * across, start, |factors, nth| {
             let ((batch, row), column) = (place(nth / across), nth % across * width);
             let (rows, columns) = (height.min(top + tall - row), width.min(n - column));
             let mut out = Block::new(planes, rows * columns);

@@ -21,8 +21,6 @@ mod windows;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use rayon::prelude::*;
-
 pub(crate) use adjoint::Linearised;
 pub(crate) use demand::Demand;
 pub(crate) use indexing::rank;
@@ -36,6 +34,7 @@ pub(crate) use windows::{WHOLE_SHARE, Windows};
 use crate::arithmetic::Arithmetic;
 use crate::formula::{Formula, Id, Matrices, Op};
 use crate::machine::supervisor::{memory_allowed, size_in_words};
+use crate::machine::threads;
 use crate::tensor::block::{self, Block, Span};
 use crate::tensor::layout::{Run, push_run};
 use crate::tensor::{BLOCK, TASK};
@@ -224,7 +223,7 @@ impl<'a, A: Arithmetic> Evaluation<'a, A> {
             machine.read_long(Run::range(start, len), |at, span| visit(&mut state, start + at, span));
             state
         };
-        (0..range.len().div_ceil(TASK)).into_par_iter().map_init(|| tape.machine(), task).collect()
+        threads::map_init(range.len().div_ceil(TASK), || tape.machine(), task)
     }
 
     /// A node's values, rounded to `dtype`.

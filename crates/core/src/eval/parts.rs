@@ -4,12 +4,11 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use rayon::prelude::*;
-
 use super::{Demand, Evaluation, Schedule, Window, Windows};
 use crate::arithmetic::Arithmetic;
 use crate::formula::{Formula, Id};
 use crate::machine::supervisor::{Supervisor, memory_allowed};
+use crate::machine::threads;
 use crate::tensor::block::Block;
 
 /// Parts are made smaller until one stores no more numbers than this at once.
@@ -95,7 +94,9 @@ impl<A: Arithmetic + Clone> Evaluation<'_, A> {
             }
         };
         for together in parts.all.chunks(parts.parallel_count()) {
-            together.par_iter().for_each(|part| supervisor.covering(|| compute(part)));
+            threads::for_each_range(together.len(), &|some| {
+                together[some].iter().for_each(|part| supervisor.covering(|| compute(part)))
+            });
         }
         for (&id, block) in kept.iter().zip(blocks) {
             self.stored[id] = Some(Arc::new(block.into_inner().unwrap_or_else(PoisonError::into_inner)));

@@ -1,12 +1,11 @@
 //! Reductions and scans along one axis.
 
-use rayon::prelude::*;
-
 use super::Evaluation;
 use super::tape::{Machine, Tape};
 use crate::arithmetic::{Arithmetic, ColumnTotals, MAX_PLANES, Totals};
 use crate::formula::{Fold, Id};
 use crate::machine::simd::{largest_of, pick, position_of};
+use crate::machine::threads;
 use crate::tensor::block::{Block, Span, write_chunk};
 use crate::tensor::layout::Run;
 use crate::tensor::{BLOCK, TASK};
@@ -170,8 +169,8 @@ impl<A: Arithmetic> Evaluation<'_, A> {
                     add_up(machine, (line, width), nth * rows..lines.size.min((nth + 1) * rows))
                 };
                 let own = piece(machine, 0);
-                let later = (1..lines.size.div_ceil(rows)).into_par_iter().map_init(|| tape.machine(), piece);
-                let later: Vec<ColumnTotals> = if lines.size > rows { later.collect() } else { Vec::new() };
+                let more = lines.size.div_ceil(rows).saturating_sub(1);
+                let later = threads::map_init(more, || tape.machine(), |machine, nth| piece(machine, nth + 1));
                 let totals = later.into_iter().fold(own, ColumnTotals::merge);
                 (0..width).for_each(|column| self.write_sum(id, &sum_of(totals.of(column)), out, at + column));
                 at += width;
@@ -236,7 +235,7 @@ impl<A: Arithmetic> Evaluation<'_, A> {
         };
         let Some(merge) = self.arithmetic.merger().filter(|_| size > TASK) else { return add_up(own, 0, size) };
         let piece = |reader: &mut Reader<A>, piece: usize| add_up(reader, piece * TASK, size.min((piece + 1) * TASK));
-        let pieces: Vec<Vec<A::Sum>> = (0..size.div_ceil(TASK)).into_par_iter().map_init(another, piece).collect();
+        let pieces = threads::map_init(size.div_ceil(TASK), another, piece);
         let merged = pieces.into_iter().reduce(|mut total, next| {
             total.iter_mut().zip(&next).for_each(|(total, next)| merge(total, next));
             total

@@ -6,9 +6,9 @@ use std::sync::Mutex;
 
 use bytemuck::Pod;
 use memmap2::MmapMut;
-use rayon::prelude::*;
 
 use super::supervisor::{Reservation, Stop, Supervisor, memory_allowed};
+use crate::machine::threads;
 
 /// The allocator recycles smaller buffers itself.
 const LARGE: usize = 256 << 10;
@@ -119,7 +119,9 @@ impl Buffer<u8> {
     /// A large copy is made in parallel.
     pub fn copy_of(bytes: &[u8]) -> Self {
         let mut copy = Self::to_overwrite(bytes.len());
-        copy.par_chunks_mut(HUGE_PAGE).zip(bytes.par_chunks(HUGE_PAGE)).for_each(|(to, from)| to.copy_from_slice(from));
+        threads::for_each_chunk(&mut copy, HUGE_PAGE, &|nth, to| {
+            to.copy_from_slice(&bytes[nth * HUGE_PAGE..][..to.len()])
+        });
         copy
     }
 }

@@ -1,9 +1,10 @@
 //! Blocks of elements. An arithmetic keeps several numbers per element, each in its own plane;
 //! plane 0 holds the values.
 
-use rayon::prelude::*;
+use std::sync::{Mutex, PoisonError};
 
 use crate::machine::memory::Buffer;
+use crate::machine::threads;
 
 #[derive(Debug, Default)]
 pub(crate) struct Block {
@@ -138,18 +139,25 @@ impl Block {
         fill: impl Fn(&mut S, usize, &mut [&mut [f64]]) + Sync + Send,
     ) -> Self {
         let mut block = Self::to_overwrite(planes, len);
-        let mut chunks: Vec<Vec<&mut [f64]>> = firsts.iter().map(|_| Vec::with_capacity(planes)).collect();
-        for mut plane in block.planes_mut() {
+        let chunks = block.cut_at(firsts);
+        threads::for_each_init(chunks.len(), start, |state, nth| {
+            let mut planes = chunks[nth].lock().unwrap_or_else(PoisonError::into_inner);
+            planes.iter_mut().for_each(|plane| plane.fill(0.0));
+            fill(state, firsts[nth], &mut planes)
+        });
+        drop(chunks);
+        block
+    }
+
+    /// Each chunk of every plane, for the one thread that fills it.
+    fn cut_at(&mut self, firsts: &[usize]) -> Vec<Mutex<Vec<&mut [f64]>>> {
+        let mut chunks: Vec<Vec<&mut [f64]>> = firsts.iter().map(|_| Vec::new()).collect();
+        for mut plane in self.planes_mut() {
             for (chunk, &first) in chunks.iter_mut().zip(firsts).rev() {
                 chunk.extend(plane.split_off_mut(first..));
             }
         }
-        let zero_and_fill = |state: &mut S, (planes, &first): (&mut Vec<&mut [f64]>, &usize)| {
-            planes.iter_mut().for_each(|plane| plane.fill(0.0));
-            fill(state, first, planes)
-        };
-        chunks.par_iter_mut().zip(firsts).for_each_init(start, zero_and_fill);
-        block
+        chunks.into_iter().map(Mutex::new).collect()
     }
 }
 

@@ -12,11 +12,10 @@ use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
-use rayon::prelude::*;
-
 pub use layout::{checked_count, coordinates, row_major_strides};
 
 use crate::machine::memory::Buffer;
+use crate::machine::threads;
 use crate::{DType, Error, Result, ensure};
 use layout::{Layout, Run};
 
@@ -60,8 +59,13 @@ impl Tensor {
 
     /// Builds a tensor in parallel. `fill` gets the index of a block's first element and the block.
     pub fn from_blocks(dtype: DType, shape: &[usize], fill: impl Fn(usize, &mut [f64]) + Sync) -> Self {
+        Self::from_blocks_dyn(dtype, shape, &fill)
+    }
+
+    // The `_dyn` functions are compiled once, instead of once for each caller's closure.
+    fn from_blocks_dyn(dtype: DType, shape: &[usize], fill: &(dyn Fn(usize, &mut [f64]) + Sync)) -> Self {
         let mut bytes = Buffer::<u8>::to_overwrite(shape.iter().product::<usize>() * dtype.size());
-        bytes.par_chunks_mut(TASK * dtype.size()).enumerate().for_each(|(task, bytes)| {
+        threads::for_each_chunk(&mut bytes, TASK * dtype.size(), &|task, bytes| {
             let mut values = [0.0; BLOCK];
             for (block, bytes) in bytes.chunks_mut(BLOCK * dtype.size()).enumerate() {
                 let values = &mut values[..bytes.len() / dtype.size()];
@@ -80,6 +84,12 @@ impl Tensor {
 
     /// A tensor of `dtype` whose elements are `change(index, value)`, laid out in this one's order.
     pub fn map(&self, dtype: DType, change: impl Fn(usize, f64) -> f64 + Sync) -> Self {
+        self.map_dyn(dtype, &|run, values| {
+            run.indices().zip(values).for_each(|(index, value)| *value = change(index, *value));
+        })
+    }
+
+    fn map_dyn(&self, dtype: DType, change: &(dyn Fn(Run, &mut [f64]) + Sync)) -> Self {
         // A kernel may take another path for another memory order, so a changed input keeps it.
         let mut order: Vec<usize> = (0..self.shape.len()).collect();
         if !self.layout.is_identity() && !self.strides.contains(&0) {
@@ -87,11 +97,10 @@ impl Tensor {
         }
         let (source, spans) = (self.permuted(&order), row_major_strides(&self.shape));
         let logical = Layout::new(&source.shape, &order.iter().map(|&axis| spans[axis]).collect::<Vec<_>>(), 0);
-        let changed = Self::from_blocks(dtype, &source.shape, |start, block| {
+        let changed = Self::from_blocks(dtype, &source.shape, |start, mut block| {
             source.read(start, block);
-            let mut values = block.iter_mut();
-            logical.carry(Run::range(start, values.len()), |run| {
-                run.indices().zip(&mut values).for_each(|(index, value)| *value = change(index, *value));
+            logical.carry(Run::range(start, block.len()), |run| {
+                change(run, block.split_off_mut(..run.len).expect("the runs cover the block"));
             });
         });
         let mut back: Vec<usize> = (0..order.len()).collect();
@@ -130,7 +139,7 @@ impl Tensor {
             let (tensor, slice) = source(nth);
             to.copy_from_slice(&tensor.bytes(slice * len, len));
         }
-        later.par_chunks_mut(end).for_each(|to| to.copy_from_slice(&first[..to.len()]));
+        threads::for_each_chunk(later, end, &|_, to| to.copy_from_slice(&first[..to.len()]));
         Self::contiguous(self.dtype, shape, Arc::new(bytes)).expect("the bytes were sized for the shape")
     }
 
@@ -164,17 +173,22 @@ impl Tensor {
 
     /// [`Tensor::map`] for a change that depends on the value alone. A large 16-bit tensor looks its results up.
     pub(crate) fn map_values(&self, change: impl Fn(f64) -> f64 + Sync) -> Self {
+        self.map_values_dyn(&|tensor| tensor.map(tensor.dtype, |_, value| change(value)))
+    }
+
+    fn map_values_dyn(&self, map: &dyn Fn(&Self) -> Self) -> Self {
         const CODES: usize = 1 << 16;
         const HUGE_PAGE: usize = 2 << 20;
         if self.dtype.size() != 2 || self.count() < 2 * CODES || !self.layout.is_identity() {
-            return self.map(self.dtype, |_, value| change(value));
+            return map(self);
         }
         let codes: Vec<u8> = (0..=u16::MAX).flat_map(u16::to_ne_bytes).collect();
         let codes = Self::contiguous(self.dtype, &[CODES], Arc::new(codes)).expect("there are so many codes");
-        let changed = codes.map(self.dtype, |_, value| change(value));
+        let changed = map(&codes);
         let (table, memory) = (&changed.memory().0.as_chunks::<2>().0[..CODES], self.memory().0);
         let mut bytes = Buffer::<u8>::to_overwrite(2 * self.count());
-        bytes.par_chunks_mut(HUGE_PAGE).zip(memory.par_chunks(HUGE_PAGE)).for_each(|(to, from)| {
+        threads::for_each_chunk(&mut bytes, HUGE_PAGE, &|nth, to| {
+            let from = &memory[nth * HUGE_PAGE..];
             for (to, from) in to.as_chunks_mut().0.iter_mut().zip(from.as_chunks().0) {
                 *to = table[usize::from(u16::from_ne_bytes(*from))];
             }
@@ -305,8 +319,7 @@ impl Tensor {
                 merge(total, of_block(start, values))
             })
         };
-        let parts: Vec<T> = (0..count.div_ceil(TASK)).into_par_iter().map(of_task).collect();
-        parts.into_iter().fold(T::default(), &merge)
+        threads::map(count.div_ceil(TASK), of_task).into_iter().fold(T::default(), &merge)
     }
 
     pub(crate) fn any(&self, test: impl Fn(f64) -> bool + Sync) -> bool {
@@ -315,7 +328,7 @@ impl Tensor {
             self.read(block * BLOCK, values);
             values.iter().any(|value| test(*value))
         };
-        (0..self.count().div_ceil(BLOCK)).into_par_iter().with_min_len(TASK / BLOCK).any(in_block)
+        threads::any(self.count().div_ceil(BLOCK), TASK / BLOCK, &in_block)
     }
 }
 

@@ -6,12 +6,11 @@
 use std::cell::Cell;
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use crate::arithmetic::{Arithmetic, Budget, Exact, Model};
 use crate::eval::{Demand, Evaluation, Executor, ExecutorTraits, Kept, Program, Window};
 use crate::formula::{Formula, Id};
 use crate::machine::supervisor::Supervisor;
+use crate::machine::threads;
 use crate::numbers::random::Key;
 use crate::tensor::block::Block;
 use crate::tensor::{TASK, row_major_strides};
@@ -173,7 +172,7 @@ impl<'a> Device<'a> {
                 ensure!(!is_lost, "some values need more range than float32 has");
                 let to =
                     &mut blocks[nth / planes].plane_mut(nth % planes)[range.start - windows[nth / planes].1.start..];
-                to[..range.len()].par_chunks_mut(TASK).enumerate().for_each(|(task, to)| result.read(task * TASK, to));
+                threads::for_each_chunk(&mut to[..range.len()], TASK, &|task, to| result.read(task * TASK, to));
             }
         }
         Ok(blocks)

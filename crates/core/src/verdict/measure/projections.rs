@@ -6,13 +6,12 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use crate::arithmetic::Exact;
 use crate::eval::{Linearised, Replay, Windows};
 use crate::formula::{Builder, Formula, Id};
 use crate::machine::simd::{total_of, vectorised};
 use crate::machine::supervisor::Supervisor;
+use crate::machine::threads;
 use crate::verdict::effort::{LARGE, MAX_SIGN_WORK, SIGN_WORK};
 use crate::verdict::limits::{MIN_REPRODUCED, SCREENING_ERRORS};
 use crate::verdict::measure::budgets::Budgets;
@@ -94,8 +93,10 @@ impl<'a> Projections<'a> {
         let chosen = has_steps
             .then(|| some_windows(formula, root, budgets.small_windows(output)[0], measure.score.most_biased.1))
             .flatten();
-        let chosen = chosen
-            .and_then(|(cut, ranges)| Some((ranges.par_iter().map(linearised).collect::<Option<_>>()?, cut, ranges)));
+        let chosen = chosen.and_then(|(cut, ranges)| {
+            let windows = threads::map(ranges.len(), |nth| linearised(&ranges[nth]));
+            Some((windows.into_iter().collect::<Option<_>>()?, cut, ranges))
+        });
         let (windows, cut, all) = match chosen {
             Some((windows, cut, ranges)) => {
                 let indices: Vec<usize> = ranges.into_iter().flatten().collect();
