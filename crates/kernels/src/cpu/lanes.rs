@@ -10,6 +10,7 @@ use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, f64x8};
 
 use super::format::Format;
+use super::simd::shared_on_sse2;
 
 /// A type that kernels compute in.
 pub(super) trait Real: SimdFloatElement + Pod + Send + Sync + Into<f64> {
@@ -17,16 +18,30 @@ pub(super) trait Real: SimdFloatElement + Pod + Send + Sync + Into<f64> {
     const LANES: usize = 128 / size_of::<Self>();
     const FRACTION_BITS: u32;
     const MAX_EXPONENT: i32;
+    /// 0, 1, 2 and so on.
+    const INDICES: [Self; MAX_LANES];
 
     fn from_f64(value: f64) -> Self;
     /// The value with these bits, the low ones if it is narrow.
     fn with_bits(bits: u64) -> Self;
 }
 
+macro_rules! indices {
+    () => {{
+        let (mut indices, mut lane) = ([0.0; MAX_LANES], 0);
+        while lane < MAX_LANES {
+            indices[lane] = lane as Self;
+            lane += 1;
+        }
+        indices
+    }};
+}
+
 impl Real for f32 {
     type Register<S: Simd> = f32x16<S>;
     const FRACTION_BITS: u32 = 23;
     const MAX_EXPONENT: i32 = 127;
+    const INDICES: [Self; MAX_LANES] = indices!();
 
     #[inline(always)]
     fn from_f64(value: f64) -> Self {
@@ -43,6 +58,7 @@ impl Real for f64 {
     type Register<S: Simd> = f64x8<S>;
     const FRACTION_BITS: u32 = 52;
     const MAX_EXPONENT: i32 = 1023;
+    const INDICES: [Self; MAX_LANES] = indices!();
 
     #[inline(always)]
     fn from_f64(value: f64) -> Self {
@@ -97,7 +113,7 @@ macro_rules! lanewise {
         #[inline(always)]
         $visibility fn $name(self $(, $rest: Self)*) -> $result<S, F> {
             let $first = self;
-            $result(halves!($first $(, $rest)* => $half))
+            $result(shared_on_sse2!(halves!($first $(, $rest)* => $half)))
         }
     )+};
 }
@@ -135,7 +151,13 @@ impl<S: Simd, F: Format> Lanes<S, F> {
             padded = pad(stored);
             &padded[..F::LANES]
         };
-        Self(F::widen(simd, full))
+        Self::load_whole(simd, full)
+    }
+
+    /// Exactly `LANES` elements.
+    #[inline(always)]
+    pub fn load_whole(simd: S, stored: &[F::Stored]) -> Self {
+        Self(shared_on_sse2!(F::widen(simd, &stored[..F::LANES])))
     }
 
     /// Rounds into the first `LANES` elements of `stored`, or as many as it has.
@@ -173,14 +195,14 @@ impl<S: Simd, F: Format> Lanes<S, F> {
     #[inline(always)]
     pub fn to_stored(self) -> [F::Stored; MAX_LANES] {
         let mut stored = [F::Stored::zeroed(); MAX_LANES];
-        F::narrow(self.simd(), self.0, &mut stored[..F::LANES]);
+        shared_on_sse2!(F::narrow(self.simd(), self.0, &mut stored[..F::LANES]));
         stored
     }
 
     /// Rounds to the storage format, staying wide.
     #[inline(always)]
     pub fn rounded(self) -> Self {
-        Self(F::round(self.simd(), self.0))
+        Self(shared_on_sse2!(F::round(self.simd(), self.0)))
     }
 
     #[inline(always)]
@@ -201,19 +223,9 @@ impl<S: Simd, F: Format> Lanes<S, F> {
         Self([self.0[0], other.0[1]])
     }
 
-    /// The first `count` lanes of `self`, and the rest from `other`.
-    #[inline(always)]
-    pub fn first(self, count: usize, other: Self) -> Self {
-        let mut indices = [F::Wide::zeroed(); MAX_LANES];
-        for (lane, index) in indices.iter_mut().enumerate() {
-            *index = F::Wide::from_f64(lane as f64);
-        }
-        Self::load_wide(self.simd(), &indices).less(self.constant(f64::from(count as u32))).select(self, other)
-    }
-
     #[inline(always)]
     pub fn sum(self) -> f64 {
-        (self.0[0] + self.0[1]).reduce_sum().into()
+        shared_on_sse2!((self.0[0] + self.0[1]).reduce_sum().into())
     }
 
     /// The largest lane, or NaN if any is.
@@ -254,10 +266,17 @@ impl<S: Simd, F: Format> Lanes<S, F> {
 }
 
 impl<S: Simd, F: Format> Mask<S, F> {
+    /// The first `count` lanes.
+    #[inline(always)]
+    pub fn first(simd: S, count: usize) -> Self {
+        let indices = Lanes::<S, F>::load_wide(simd, &F::Wide::INDICES);
+        indices.less(indices.constant(f64::from(count as u32)))
+    }
+
     #[inline(always)]
     pub fn select(self, if_true: Lanes<S, F>, if_false: Lanes<S, F>) -> Lanes<S, F> {
         let mask = self;
-        Lanes(halves!(mask, if_true, if_false => mask.select(if_true, if_false)))
+        Lanes(shared_on_sse2!(halves!(mask, if_true, if_false => mask.select(if_true, if_false))))
     }
 
     #[inline(always)]

@@ -1,5 +1,7 @@
 //! Chooses the instruction set at run time.
 
+use fearless_simd::{Simd, SimdBase};
+
 /// Evaluates `$body` with `$simd` bound to the best instruction set, compiled once for each.
 ///
 /// Whatever the body calls with vectors must be `#[inline(always)]`, and no vector may enter a closure:
@@ -33,6 +35,24 @@ macro_rules! with_simd {
     }};
 }
 pub(super) use with_simd;
+
+pub(super) const fn is_sse2<S: Simd>() -> bool {
+    cfg!(target_arch = "x86_64") && S::f32s::LEN == 4
+}
+
+/// Inlines a long vector expression, except under SSE2, where it is a call. There its code is longest, and
+/// processors without AVX2 are too rare to be worth a third of the build.
+macro_rules! shared_on_sse2 {
+    ($expression:expr) => {
+        if const { $crate::cpu::simd::is_sse2::<S>() } { $crate::cpu::simd::call(|| $expression) } else { $expression }
+    };
+}
+pub(super) use shared_on_sse2;
+
+#[inline(never)]
+pub(super) fn call<T>(function: impl FnOnce() -> T) -> T {
+    function()
+}
 
 /// The best level of this processor, unless `LASTBIT_SIMD` (`avx2` or `sse2`) holds it lower.
 #[cfg(target_arch = "x86_64")]

@@ -41,6 +41,19 @@ pub(super) enum Join {
 }
 
 impl Join {
+    pub const fn is_sum(self) -> bool {
+        matches!(self, Self::Sum)
+    }
+
+    #[inline(always)]
+    pub fn numbers(self, total: f64, value: f64) -> f64 {
+        match self {
+            Self::Sum => total + value,
+            Self::Largest if total < value || value.is_nan() => value,
+            Self::Largest => total,
+        }
+    }
+
     #[inline(always)]
     pub fn identity(self) -> f64 {
         if self == Self::Sum { 0.0 } else { f64::NEG_INFINITY }
@@ -51,9 +64,7 @@ impl Join {
         let pairs = totals.iter_mut().zip(values);
         match self {
             Self::Sum => pairs.for_each(|(total, value)| *total += value),
-            Self::Largest => pairs
-                .filter(|(total, value)| **total < **value || value.is_nan())
-                .for_each(|(total, value)| *total = *value),
+            Self::Largest => pairs.for_each(|(total, value)| *total = self.numbers(*total, *value)),
         }
     }
 
@@ -64,6 +75,22 @@ impl Join {
             self.pairwise(totals, rows, block.len);
         }
         totals
+    }
+
+    /// The sum of a function of `values`, in chains and halves like every other.
+    #[inline]
+    pub fn sum_of<T, const K: usize>(values: &[T], of: impl Fn(usize, &T) -> [f64; K]) -> [f64; K] {
+        let chain = |(index, chain): (usize, &[T])| {
+            chain.iter().zip(index * CHAIN..).fold([0.0; K], |total, (value, at)| {
+                let value = of(at, value);
+                std::array::from_fn(|k| total[k] + value[k])
+            })
+        };
+        if values.len() <= CHAIN {
+            return chain((0, values));
+        }
+        let chains: Vec<_> = values.chunks(CHAIN).enumerate().map(chain).collect();
+        Self::Sum.collapse(Block { outer: 1, len: chains.len(), inner: 1 }, &chains)[0]
     }
 
     fn pairwise<const K: usize>(self, totals: &mut [[f64; K]], rows: &[[f64; K]], count: usize) {

@@ -6,7 +6,7 @@ mod terms;
 
 use self::reduction::{Slab, Slabs};
 use self::terms::{
-    Extreme, NonZero, PowerGradient, RelativePower, SignTimes, Tie, TieGradient, WholePower, WholePowerGradient,
+    Extreme, NonZero, PowerGradient, RelativePower, SignTimes, Square, Tie, TieGradient, WholePower, WholePowerGradient,
 };
 use super::format::{Format, with_format};
 use super::lanes::{Real, two_to};
@@ -149,6 +149,7 @@ struct PowerSum {
 fn power_sums<F: Format>(slab: &Slab, x: &[F::Stored], p: f64) -> Vec<PowerSum> {
     let powers = RelativePower(Power::new::<F>(p));
     let totals = match small_whole(p) {
+        Some(2) => slab.reduce::<F, _, 0>(Square, x, |_| []),
         Some(whole) => slab.reduce::<F, _, 0>(WholePower(whole), x, |_| []),
         None => slab.reduce::<F, _, 2>(powers, x, |_| split(1.0)),
     };

@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use crate::cpu::format::Format;
-use crate::cpu::sweep::{Parameters, Term};
+use crate::cpu::parameters::Parameters;
+use crate::cpu::sweep::Term;
 use crate::cpu::tiles::{Block, units_per_task};
 
 /// Neighbouring axes that are all reduced, or all kept.
@@ -97,13 +98,13 @@ impl Slab {
 
     /// Gives each cell of the first block the parameters of its output.
     fn spread<F: Format, const P: usize>(&self, of_output: &dyn Fn(usize) -> [f64; P]) -> Parameters<F::Wide, P> {
-        if self.blocks.len() == 1 {
-            return Parameters::new((0..self.outputs.len()).map(of_output), 1);
+        if P == 0 {
+            return Parameters::new(&[], 0);
         }
         let mut values: Vec<_> = (0..self.outputs.len()).map(of_output).collect();
         for block in self.blocks[1..].iter().rev() {
             values = values.chunks(block.inner).flat_map(|row| row.repeat(block.len)).collect();
         }
-        Parameters::new(values.into_iter(), 1)
+        Parameters::new(&values, 1)
     }
 }

@@ -19,11 +19,35 @@ impl Term<1, 0, 1> for NonZero {
     }
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct Square;
+
+impl Term<1, 0, 1> for Square {
+    const IGNORES_ZEROS: bool = true;
+
+    #[inline(always)]
+    fn apply<S: Simd, F: Format>(self, [x]: [Lanes<S, F>; 1], []: [Lanes<S, F>; 0]) -> [Lanes<S, F>; 1] {
+        [x * x]
+    }
+
+    #[inline(always)]
+    fn accumulate<S: Simd, F: Format>(
+        self,
+        [x]: [Lanes<S, F>; 1],
+        []: [Lanes<S, F>; 0],
+        [sum]: [Lanes<S, F>; 1],
+    ) -> [Lanes<S, F>; 1] {
+        [x.mul_add(x, sum)]
+    }
+}
+
 /// `|x|^p` for a small whole `p`.
 #[derive(Clone, Copy)]
 pub(super) struct WholePower(pub u32);
 
 impl Term<1, 0, 1> for WholePower {
+    const IGNORES_ZEROS: bool = true;
+
     #[inline(always)]
     fn apply<S: Simd, F: Format>(self, [x]: [Lanes<S, F>; 1], []: [Lanes<S, F>; 0]) -> [Lanes<S, F>; 1] {
         [times_power(x.abs(), x.abs(), self.0 - 1)]

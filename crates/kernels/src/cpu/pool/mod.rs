@@ -16,8 +16,9 @@ use self::windows::{Pass, Strip};
 use super::aligned::Aligned;
 use super::format::{Format, with_format};
 use super::lanes::{Lanes, Real};
+use super::parameters::Parameters;
 use super::staging;
-use super::sweep::{Parameters, Term};
+use super::sweep::Term;
 use super::threads::for_each_chunk;
 use super::tiles::{Block, units_per_task};
 use crate::layout::image_order;
@@ -55,6 +56,8 @@ fn means<F: Format>(pass: &Pass, channels: usize, source: &[F::Stored], out: &mu
     #[derive(Clone, Copy)]
     struct Itself;
     impl Term<1, 0, 1> for Itself {
+        const IGNORES_ZEROS: bool = true;
+
         #[inline(always)]
         fn apply<S: Simd, F: Format>(self, x: [Lanes<S, F>; 1], []: [Lanes<S, F>; 0]) -> [Lanes<S, F>; 1] {
             x
@@ -65,7 +68,7 @@ fn means<F: Format>(pass: &Pass, channels: usize, source: &[F::Stored], out: &mu
     for_each_chunk(out, images_per_task * channels, &|task, out| {
         let block = Block { outer: out.len() / channels, len: pixels, inner: channels };
         let images = &source[task * images_per_task * pixels * channels..];
-        let sums = block.reduce::<F, _, 1, 0, 1>(Itself, [images], &Parameters::new(std::iter::empty(), 0));
+        let sums = block.reduce::<F, _, 1, 0, 1>(Itself, [images], &Parameters::none());
         out.iter_mut().zip(&sums).for_each(|(mean, [sum])| *mean = F::encode(sum / pixels as f64));
         if sums.iter().any(|[sum]| !sum.is_finite()) {
             for (image, out) in images.chunks(pixels * channels).zip(out.chunks_mut(channels)) {
