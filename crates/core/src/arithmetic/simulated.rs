@@ -1,7 +1,7 @@
 //! The bits that a kernel with a plan's rounding points returns.
 //!
 //! Each operation is done in f64 and then rounded. For the basic operations that equals doing them in
-//! float32; library functions come out correctly rounded.
+//! float32; library functions come out correctly rounded, unless the plan names their library.
 
 use std::sync::Arc;
 
@@ -100,7 +100,7 @@ impl Sum {
 impl Simulated<'_> {
     fn round(&self, id: Id, values: &mut [f64]) {
         let (node, step) = (&self.0.formula.nodes[id], self.0.step(id));
-        if !step.fused && (node.rounds() || (matches!(node.op, Op::Constant(_)) && !node.integer)) {
+        if !step.fused && !step.wide && (node.rounds() || (matches!(node.op, Op::Constant(_)) && !node.integer)) {
             self.0.working.round_all(values);
         }
         if let Some(displacement) = step.displaced {
@@ -116,8 +116,8 @@ impl Simulated<'_> {
     }
 
     fn summation(&self, id: Id) -> Summation {
-        let accumulator = if self.0.formula.nodes[id].integer { Format::Float64 } else { self.0.working };
         let step = self.0.step(id);
+        let accumulator = if self.0.formula.nodes[id].integer || step.wide { Format::Float64 } else { self.0.working };
         let how = step.sum.unwrap_or(Summation { accumulator, order: Order::Exact });
         if step.trees.is_some() { Summation { order: Order::Exact, ..how } } else { how }
     }
@@ -133,6 +133,9 @@ impl Arithmetic for Simulated<'_> {
     fn map(&self, id: Id, map: Map, args: &[Span], out: &mut Block) {
         let lent = |framework: &String| self.0.lender.values(framework, map, self.0.working, args[0].values());
         match self.0.step(id).borrowed.as_ref().map(lent) {
+            None if let Some(library) = self.0.step(id).library => {
+                library.values(map, self.0.working, &values_of(args), out.plane_mut(0))
+            }
             None => map.values(&values_of(args), out.plane_mut(0)),
             Some(Ok(values)) => out.plane_mut(0).copy_from_slice(&values),
             Some(Err(_)) => out.plane_mut(0).fill(f64::NAN),

@@ -1,6 +1,5 @@
 //! A matrix product whose sums follow trees, a strip of columns at a time.
 
-
 use super::totals::plus;
 use crate::Format;
 use crate::machine::simd::vectorised;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::arithmetic::{Change, Exact};
 use crate::edits::masks::MaskEdge;
 use crate::edits::quantisation::QuantisationBug;
-use crate::edits::{bugs, masks};
+use crate::edits::{masks, quantisation};
 use crate::eval::{Replay, Unedited};
 use crate::formula::{Curve, Fold, Formula, Id, Map, Node, Op};
 use crate::numbers::math;

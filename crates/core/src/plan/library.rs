@@ -1,4 +1,4 @@
-//! A framework's own `exp`, `erf` and the like, which a plan may borrow in place of the correctly rounded ones.
+//! A framework's own `exp`, `erf` and the like, which a plan may borrow where no known library has their bits.
 
 use std::collections::HashMap;
 use std::fmt;

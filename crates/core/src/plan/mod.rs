@@ -1,5 +1,6 @@
 //! A rounding plan: a formula, and for each node how a kernel rounds it. Plain data, saved as JSON.
 
+pub(crate) mod functions;
 pub(crate) mod library;
 pub(crate) mod order;
 pub(crate) mod tree;
@@ -12,6 +13,7 @@ use std::sync::{Arc, LazyLock};
 use serde::{Deserialize, Serialize};
 
 use crate::formula::{Formula, Id, Map, Op};
+use crate::plan::functions::Library;
 pub use crate::plan::library::Lender;
 pub use crate::plan::order::{Finish, Order};
 use crate::plan::tree::Trees;
@@ -20,7 +22,7 @@ use crate::plan::welford::Welford;
 use crate::{Error, Format, Result, ensure};
 
 /// Plans are stored by users. A change to their JSON needs a new version and a migration.
-const VERSION: u64 = 2;
+const VERSION: u64 = 3;
 
 /// The most terms that all the trees of a stored plan may have together.
 const MAX_TREE_TERMS: usize = 1 << 28;
@@ -107,6 +109,9 @@ pub struct Step {
     /// A product that goes into its addition unrounded.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub fused: bool,
+    /// A result or a constant that stays in float64.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) wide: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sum: Option<Summation>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -119,6 +124,9 @@ pub struct Step {
     /// The node is then no sum of its terms, but a moment of them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) welford: Option<Welford>,
+    /// The library whose function this is. Without one, it is correctly rounded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) library: Option<Library>,
     /// The framework whose own function this is, such as "torch" or "torch:cuda:0".
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) borrowed: Option<String>,
@@ -133,8 +141,11 @@ impl Step {
         Self { sum: Some(Summation { accumulator, order: Order::Sequential }), ..Self::default() }
     }
 
-    fn validate(&self, formula: &Formula, id: Id) -> Result<()> {
+    fn validate(&self, formula: &Formula, id: Id, working: Format) -> Result<()> {
         let node = &formula.nodes[id];
+        if let Some(library) = self.library {
+            ensure!(node.map().is_some_and(|map| library.has(map, working)), "{library} has no such function");
+        }
         let is_possible = self.sum.is_none_or(|sum| sum.order.is_possible());
         ensure!(is_possible, "it sums in an impossible number of lanes, or in empty blocks");
         if let Some(trees) = &self.trees {
@@ -254,6 +265,9 @@ impl Plan {
         let mut value: serde_json::Value = serde_json::from_str(text).map_err(refuse)?;
         if value["version"] == 1 {
             crate::formula::name_formats(&mut value["formula"]);
+        }
+        // Version 3 only adds kinds of steps.
+        if value["version"] == 1 || value["version"] == 2 {
             value["version"] = VERSION.into();
         }
         let version = &value["version"];
@@ -265,7 +279,7 @@ impl Plan {
         ensure!(terms <= MAX_TREE_TERMS, TooLarge: "the plan's trees have more than {MAX_TREE_TERMS} terms");
         for (&id, step) in &plan.steps {
             ensure!(id < plan.formula.nodes.len(), "the plan has a step for node {id}, which its formula lacks");
-            step.validate(&plan.formula, id)
+            step.validate(&plan.formula, id, plan.working)
                 .map_err(|cause| Error::Invalid(format!("the plan's step for node {id}: {cause}")))?;
         }
         Ok(plan)

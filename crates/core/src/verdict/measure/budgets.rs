@@ -4,7 +4,7 @@ use std::cell::{Cell, OnceCell};
 use std::ops::Range;
 
 use crate::Result;
-use crate::arithmetic::{Arithmetic, Budget, Detail, Exact, MOST_PLANES, Model};
+use crate::arithmetic::{Arithmetic, Budget, Detail, Exact, MAX_PLANES, Model};
 use crate::eval::{Evaluation, Replay, Schedule, Window, Windows};
 use crate::formula::{Formula, Id, Op};
 use crate::machine::supervisor::size_in_words;
@@ -167,13 +167,13 @@ impl<'a> Budgets<'a> {
     /// The model with signed samples, if they can be afforded.
     pub fn in_detail(&self, (trial, output): (&Trial, usize), model: Model, detail: Detail) -> Model {
         let detailed = Model { detail, ..model };
-        if self.evaluations.for_memory(output, MOST_PLANES).1 > thorough_bytes() {
+        if self.evaluations.for_memory(output, MAX_PLANES).1 > thorough_bytes() {
             let why = format!("signed samples of the error would need over {}", size_in_words(thorough_bytes()));
             self.effort.skip(Step::Budget, &why);
             return model;
         }
         let is_allowed = self.evaluations.knows(trial, Some(detailed), self.evaluations.whole(output))
-            || self.effort.spend(Step::Budget, self.work(output) * MOST_PLANES);
+            || self.effort.spend(Step::Budget, self.work(output) * MAX_PLANES);
         if is_allowed { detailed } else { model }
     }
 
