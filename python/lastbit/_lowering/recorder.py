@@ -268,7 +268,7 @@ class Recorder(Interceptor):
             return None
         if offsets is None and a.ndim == b.ndim == 3:
             with self:
-                return a.bmm(b).to(given.get("out_dtype") or a.dtype)
+                return torch.bmm(a, b).to(given.get("out_dtype") or a.dtype)
         if offsets is None or a.ndim != 2 or not self.specialise([offsets]):
             return None
         ends = offsets.tolist()

@@ -7,8 +7,6 @@ import importlib
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 from lastbit._triton.state import INDUCTOR, Log, logging_to
 

@@ -9,7 +9,7 @@ import torch
 from lastbit._paddle.row import Row, require, under, whole
 from lastbit._paddle.values import below, nonzero, number
 
-MESSAGES = {"add": torch.add, "sub": torch.sub, "mul": torch.mul, "div": torch.div}
+MESSAGES: dict[str, Any] = {"add": torch.add, "sub": torch.sub, "mul": torch.mul, "div": torch.div}
 
 
 def combined(x: Any, y: Any, message_op: str) -> Any:
