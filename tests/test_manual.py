@@ -27,7 +27,7 @@ STATUSES = {
     "grading.md": [1],
     "models.md": [1, 1],
     "operators.md": [0],
-    "paddle.md": [1, 0],
+    "paddle.md": [1, 1],
     "saved-tensors.md": [0, 0, 1],
     "sweeps.md": [1, 0, 1, 1],
     "tutorial.md": [0],
@@ -119,7 +119,7 @@ def test_each_argument_and_field_is_described(name):
 
 
 def test_each_kind_of_finding_has_advice():
-    kinds = re.findall(r'Self::\w+ => "(\w+)"', (ROOT / "crates/core/src/verdict/diagnose/finding.rs").read_text())
+    kinds = re.findall(r'\w+ "(\w+)",', (ROOT / "crates/core/src/verdict/diagnose/finding.rs").read_text())
     rows = "".join(re.findall(r"^\|[^|]*", (ROOT / "docs/verdicts.md").read_text(), re.MULTILINE))
     assert kinds and [kind for kind in kinds if f"`{kind}`" not in rows] == []
 

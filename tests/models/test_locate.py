@@ -392,7 +392,7 @@ def test_dropout_in_both_models_is_no_pass():
     original, inputs = transformer(depth=1)
     where = located((original.train(), inputs), lambda model: None)
     assert (where.passed, where.faults, where.first.path) == (False, (), "blocks.0.mlp.2")
-    assert repr(where).startswith("INCOMPLETE") and "call eval()" in where.first.reason
+    assert repr(where).startswith("INCOMPLETE") and "next: call eval()" in repr(where.first)
 
 
 def test_models_that_have_nothing_in_common():
