@@ -33,6 +33,8 @@ POOLINGS = (
     ((16, 3, 512, 512), (224, 224)),
 )
 GROUP_NORMS = ((32, 256, 56, 56), (8, 256, 28, 28), (64, 512, 7, 7))
+# The aim for every case.
+MIN_SPEED_UP = 0.9
 
 
 @dataclass(frozen=True)
@@ -107,8 +109,17 @@ def kernels(rounds: int, verbose: bool) -> None:
         results[case.kernel].append((theirs / ours, case.bytes_moved / bandwidth / ours, case.name))
         if verbose:
             row(case.kernel, case.name, milliseconds(theirs), milliseconds(ours))
-    heading("Kernel", "Cases", "Speed-up", "Least", "Least in", f"Share of {bandwidth / 1e9:.0f} GB/s")
+    heading(
+        "Kernel",
+        "Cases",
+        "Speed-up",
+        f"Under {MIN_SPEED_UP}",
+        "Least",
+        "Least in",
+        f"Share of {bandwidth / 1e9:.0f} GB/s",
+    )
     for kernel, rows in sorted(results.items()):
         ratio, share = (statistics.geometric_mean(column) for column in list(zip(*rows, strict=True))[:2])
         least, _, name = min(rows)
-        row(kernel, len(rows), f"{ratio:.1f}", f"{least:.1f}", name, f"{share:.0%}")
+        slow = sum(speed_up < MIN_SPEED_UP for speed_up, _, _ in rows)
+        row(kernel, len(rows), f"{ratio:.1f}", slow, f"{least:.2f}", name, f"{share:.0%}")
