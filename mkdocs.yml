@@ -42,6 +42,7 @@ nav:
       - fair-case.md
       - saved-tensors.md
       - paddle.md
+      - ascend.md
       - operators.md
       - grading.md
   - Models:
