@@ -149,3 +149,19 @@ def test_a_multiple_of_an_ill_conditioned_solution_does_not_pass(size, gain):
     inputs = torch.rand(size) * 10, torch.randn(size, 2)
     gain = 1 + 0.1 * torch.eye(size)[:, :1] if gain == "one unknown" else gain
     assert not lastbit.check(opaque(lambda *inputs: gain * fit(*inputs)), fit, inputs).passed
+
+
+@pytest.mark.parametrize("library", ["numpy", "jax.numpy"])
+def test_other_signs_are_undecided_against_a_reference_without_a_formula(library):
+    xp = pytest.importorskip(library)
+    # Its eigenvalues lie far apart, so the reference keeps its signs from one dtype to the other.
+    inputs = (xp.asarray([[1, 0.3, 0.2], [0.3, 4, 0.1], [0.2, 0.1, 9]], dtype="float32"),)
+
+    def vectors(a):
+        return xp.linalg.eigh(a.astype(a.dtype))[1]
+
+    for reference in (vectors, lambda a: vectors(a)):
+        result = lastbit.check(lambda a: -vectors(a), reference, inputs)
+        assert (result.verdict, result.basis, "eigh" in str(result)) == ("undecided", "sampled", True)
+    assert lastbit.check(lambda a: vectors(a)[1:], vectors, inputs).verdict == "wrong"
+    assert lastbit.check(lambda a: -xp.exp(a), lambda a: xp.exp(a.astype(a.dtype)), inputs).verdict == "wrong"

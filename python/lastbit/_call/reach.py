@@ -152,24 +152,41 @@ def weights_in(root: Any, root_name: str = "") -> Iterator[Weight]:
                 yield Weight(tensor, plain_name(f"{path}.{key}" if path else key), root, root_name, owner)
 
 
-def reach_of(function: Any, objects: Iterable[tuple[str, Any]] = ()) -> Reach:
-    """Through closures, globals, defaults, partials, attributes and containers. `objects` are further starts."""
-    waiting = deque([Step("", function), *(Step(name, value) for name, value in objects)])
+def walk(starts: Iterable[Step]) -> Iterator[Step]:
+    """Through closures, globals, defaults, partials, attributes and containers."""
+    waiting = deque(starts)
     seen: dict[Any, Any] = {}
+    while waiting and len(seen) < MAX_VALUES:
+        _, value, mentioned = step = waiting.popleft()
+        key = (id(value), mentioned if issubclass(type(value), ModuleType) else None)
+        if key not in seen:
+            seen[key] = value
+            yield step
+            if framework_of(value) != "torch":
+                waiting += (step for step in steps_from(step) if type(step.value) not in ATOMS)
+
+
+def names_used_by(function: Any) -> set[str]:
+    """The names in the user's code that a function reaches, and those of the functions that it reaches."""
+    names: set[str] = set()
+    with TURN.lock:
+        for _, value, _ in walk([Step("", function)]):
+            if type(value) is FunctionType:
+                names |= {value.__name__, *(() if is_library(value.__module__) else names_in_code(value.__code__))}
+    return names
+
+
+def reach_of(function: Any, objects: Iterable[tuple[str, Any]] = ()) -> Reach:
+    """`objects` are further starts."""
+    starts = [Step("", function), *(Step(name, value) for name, value in objects)]
     modules, bare = [], []
     with TURN.lock:
-        while waiting and len(seen) < MAX_VALUES and "torch" in sys.modules:
-            name, value, mentioned = step = waiting.popleft()
-            key = (id(value), mentioned if issubclass(type(value), ModuleType) else None)
-            if key in seen:
-                continue
-            seen[key] = value
+        for name, value, _ in walk(starts if "torch" in sys.modules else ()):
             if framework_of(value) == "torch":
                 is_weight = value.requires_grad or type(value).__name__ == "Parameter"
                 bare += [Weight(value, name or "weight")] if is_weight else []
-            else:
-                modules += [(name, value)] if is_module(value) else []
-                waiting += (step for step in steps_from(step) if type(step.value) not in ATOMS)
+            elif is_module(value):
+                modules.append((name, value))
         inner = {id(child) for _, module in modules for child in module.children()}
         reach = Reach()
         for name, module in modules:
