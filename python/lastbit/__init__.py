@@ -3,7 +3,7 @@
 from lastbit import _native, ops
 from lastbit._api.check import assert_accurate, check, compare
 from lastbit._api.emulate import emulate
-from lastbit._api.explain import Explanation, Plan, explain
+from lastbit._api.explain import Change, Explanation, Plan, explain
 from lastbit._api.invariance import invariance
 from lastbit._api.locate import locate, watch
 from lastbit._api.quantize import dequantize, quantize
@@ -18,6 +18,7 @@ from lastbit._triton.state import KernelFault
 __version__ = _native.VERSION
 
 __all__ = [
+    "Change",
     "Explanation",
     "Fault",
     "Finding",

@@ -22,6 +22,9 @@ pub fn lender(function: Arc<Py<PyAny>>, caller: Caller) -> Lender {
     })
 }
 
+/// The fields of the package's `Change`.
+type Change = (String, String, String, Vec<String>, f64, Option<String>);
+
 #[pyclass(frozen, module = "lastbit._native")]
 pub struct Plan(pub lastbit_core::plan::Plan);
 
@@ -40,8 +43,17 @@ impl Plan {
         explain::steps(&self.0)
     }
 
-    fn differences(&self, other: &Self) -> Vec<String> {
-        explain::differences(&self.0, &other.0)
+    fn differences(&self, py: Python, other: &Self) -> PyResult<Vec<String>> {
+        let plans = [self, other].map(|plan| plan.0.clone());
+        interruptibly(py, Default::default(), move |_| explain::differences(&plans[0], &plans[1]))
+    }
+
+    fn changes(&self, py: Python, other: &Self) -> PyResult<Vec<Change>> {
+        let plans = [self, other].map(|plan| plan.0.clone());
+        let changes = interruptibly(py, Default::default(), move |_| explain::changes(&plans[0], &plans[1]))?;
+        let fields =
+            |own: explain::Change| (own.step, own.before, own.after, own.definitions, own.shares[1], own.source);
+        Ok(changes.or_raise()?.into_iter().map(fields).collect())
     }
 
     fn emit(&self, language: &str) -> PyResult<String> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use lastbit::call::{self, Dtypes, FirstRun, Kernel, Role, Signature, Slot};
 use lastbit::rules::Rule;
 use lastbit_core::compare::rule::Sides;
-use lastbit_core::explain::{Borrowing, explain};
+use lastbit_core::explain::{Borrowing, explain, with_source_lines};
 use lastbit_core::formula::builtin::{self, Builtin};
 use lastbit_core::machine::supervisor::within_limits;
 use lastbit_core::verdict::{self, Basis, Implementation, Precision, kept};
@@ -71,6 +71,12 @@ impl Kernel for Runner {
             self.1.call(move |py| runner.call_method1(py, "first_run", (inputs,))?.extract::<Observed>(py))?;
         let first = observed.open(&self.1);
         Ok(FirstRun { outputs: kept(&first.outputs), ..first })
+    }
+
+    fn borrowing(&self) -> Option<Borrowing> {
+        let runner = self.0.clone();
+        let (framework, function) = self.1.call(move |py| runner.call_method0(py, "lender")?.extract(py)).ok()?;
+        Some(Borrowing { framework, lender: lender(Arc::new(function), self.1.clone()), keeps: true })
     }
 
     fn run_packed(&mut self, inputs: &[lastbit_core::Tensor]) -> Result<Vec<lastbit_core::Tensor>> {
@@ -235,6 +241,16 @@ impl Problem {
         let found = found.or_raise()?;
         let summary = found.summary();
         Ok((Plan(found.plan), found.matched, found.ambiguities, summary))
+    }
+
+    /// The plan with the source lines of this problem's reference, which is the kernel that the plan was found for.
+    fn with_source_lines(&self, py: Python, plan: &Plan) -> PyResult<Plan> {
+        let (copy, plan) = (self.clone(), plan.0.clone());
+        let marked = interruptibly(py, Supervision::default(), move |caller| {
+            let problem = copy.open(&caller);
+            problem.formula().map(|formula| with_source_lines(plan, &formula, &problem.inputs))
+        })?;
+        marked.map(Plan).or_raise()
     }
 }
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import contextlib
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -16,20 +16,32 @@ from lastbit._call.arguments import Arguments, is_tensor, leaves
 from lastbit._call.effects import same_bits
 from lastbit._call.faults import raising_faults
 from lastbit._call.gradients import Grad
+from lastbit._call.lending import library_function
 from lastbit._call.placement import Placement
 from lastbit._call.problem import native, prepare
 from lastbit._call.signature import Role, Signature
 from lastbit._results.public import notebook_text
 
 
-def library_function(owner: str, name: str, arguments: _native.Tensor) -> _native.Tensor:
-    """A framework's own pointwise function. `owner` is the framework, and its device unless that is the CPU."""
-    framework, _, device = owner.partition(":")
-    if framework not in ("numpy", "paddle", "torch"):
-        raise ValueError(f"a plan cannot borrow from {owner!r}")
-    adapter, function = _adapters.named(framework), getattr(importlib.import_module(framework), name)
-    with np.errstate(all="ignore"):
-        return adapter.to_native(function(adapter.from_native(arguments, device or "cpu")))
+@dataclass(frozen=True)
+class Change:
+    """One change that brings a kernel nearer to the bits of another.
+
+    Attributes:
+        step: The name of the step of the first plan that it is in.
+        before: The expression as it is, after the earlier changes.
+        after: The expression that takes its place.
+        definitions: The new names that `after` uses, each as `name = expression`.
+        matched: The share of equal bits with this change and the earlier ones, on seeded normal inputs.
+        source: The first kernel's line, as "file.py:42", if the kernel is written in PyTorch. Else None.
+    """
+
+    step: str
+    before: str
+    after: str
+    definitions: list[str]
+    matched: float
+    source: str | None
 
 
 class Plan:
@@ -69,11 +81,12 @@ class Plan:
         """The plan as JSON text, which every later release can read."""
         return self._plan.to_json()
 
-    def differences(self, other: Plan) -> list[str]:
-        """The steps to drop from this plan, and to add to it, to make it the other.
+    def changes(self, other: Plan) -> list[Change]:
+        """What to change in this plan to get the bits of `other`. Each is the one that mends most after those before."""
+        return [Change(*fields) for fields in self._plan.changes(other._plan)]
 
-        A warning comes first for each plan that did not match its kernel.
-        """
+    def differences(self, other: Plan) -> list[str]:
+        """The changes to get the bits of `other`, in words, after a warning for each plan that missed its kernel."""
         return self._plan.differences(other._plan)
 
     def run(self, *tensors: Any) -> Any:
@@ -187,10 +200,14 @@ def explain(
         candidate, reference, Arguments.of(inputs, kwargs), grad, None, effects=callable(candidate)
     )
     operands = problem.native.inputs
-    owner = runner.framework if runner.main_device == "cpu" else f"{runner.framework}:{runner.main_device}"
-    borrowing = (owner, library_function, borrow)
+    borrowing = (*runner.lender(), borrow)
     if callable(candidate):
         plan, matched, ambiguities, summary = problem.native.explain(runner(operands), runner, borrowing)
+        if runner.framework == "torch":
+            # A kernel that has no formula, or calls one that cannot be seen, gets no lines.
+            with contextlib.suppress(_native.Refusal, ValueError):
+                own, _ = prepare(candidate, candidate, Arguments.of(inputs, kwargs), grad, None)
+                plan = own.native.with_source_lines(plan)
     else:
         saved = [native(value) for _, value in Arguments.of(candidate, None).tensors()]
         plan, matched, ambiguities, summary = problem.native.explain(saved, None, borrowing)

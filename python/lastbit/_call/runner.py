@@ -22,6 +22,7 @@ from lastbit._call.inspector import Inspector
 from lastbit._call.layers import holding, is_layer, weights_of
 from lastbit._call.modules import TURN, Borrowed, is_module, state_of
 from lastbit._call.omissions import left_out
+from lastbit._call.lending import library_function
 from lastbit._call.placement import Placed, bits, bits_of, count_changed, filled, from_bits
 from lastbit._call.reach import Weight
 from lastbit._call.selection import in_places_of
@@ -415,6 +416,10 @@ class Runner:
     def run_logged(self, inputs: Sequence[Tensor], log: Log) -> list[Tensor]:
         """A module starts from the state that it had before the first run."""
         return replace(self, once=False).run(inputs, observe=False, log=log).outputs
+
+    def lender(self) -> tuple[str, Callable[[str, str, Tensor], Tensor]]:
+        """Whose functions a plan of this kernel may borrow, and how to call them."""
+        return self.framework if self.main_device == "cpu" else f"{self.framework}:{self.main_device}", library_function
 
     def first_run(self, inputs: Sequence[Tensor]) -> FirstRun:
         return self.with_omissions(self.observed_run(inputs))

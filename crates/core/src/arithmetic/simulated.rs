@@ -75,7 +75,11 @@ impl Sum {
         let plus = |a, b| plus(self.how.accumulator, a, b);
         if let Some((trees, result)) = &self.trees {
             let (tree, terms) = (trees.at(*result).0, &self.partials);
-            return self.welford.map_or_else(|| tree.sum(terms, 0, &plus), |welford| welford.value(tree, terms));
+            return match self.welford {
+                None => tree.sum(terms, 0, &plus),
+                Some(welford) if self.how.accumulator == Format::Float64 => welford.moment.of(terms),
+                Some(welford) => welford.value(tree, terms),
+            };
         }
         if let Some((tiles, total)) = self.tiles {
             return tiles.add(total, self.exact.value());

@@ -6,12 +6,12 @@ use super::{moves, rewrites, units};
 use crate::plan::Plan;
 
 /// Longer lists end with a count.
-const MOST_LISTED: usize = 4;
+const MAX_LISTED: usize = 4;
 
 fn listed(mut items: Vec<String>) -> String {
     items.dedup();
-    let more = items.len().saturating_sub(MOST_LISTED);
-    items.truncate(MOST_LISTED);
+    let more = items.len().saturating_sub(MAX_LISTED);
+    items.truncate(MAX_LISTED);
     items.extend((more > 0).then(|| format!("and {more} more")));
     items.join("; ")
 }

@@ -25,6 +25,15 @@ impl<'a> Edit<'a> {
         Self { plan, f: Builder::from(plan.formula.clone()), steps: RefCell::new(plan.steps.clone()) }
     }
 
+    /// The formula with the nodes that have been added so far.
+    pub fn formula(&self) -> Formula {
+        self.f.formula_so_far()
+    }
+
+    pub fn copied(&self) -> Self {
+        Self { plan: self.plan, f: Builder::from(self.formula()), steps: self.steps.clone() }
+    }
+
     pub fn set_step(&self, id: Id, step: Step) -> Id {
         self.steps.borrow_mut().insert(id, step);
         id
@@ -59,6 +68,18 @@ impl<'a> Edit<'a> {
         }
     }
 
+    /// The plan in which the users of the first node of each pair read the second, which has as many elements.
+    pub fn redirected(self, pairs: &[(Id, Id)]) -> Plan {
+        let reshaped = |&(old, new): &(Id, Id)| Some((old, self.f.reshape(new, &self.f.shape(old)).ok()?));
+        let (moved, mut plan) = (pairs.iter().filter_map(reshaped).collect::<HashMap<_, _>>(), self.plan.clone());
+        plan.formula = self.f.into_formula();
+        let readers = plan.formula.nodes.iter_mut().flat_map(|node| &mut node.args);
+        for id in readers.chain(plan.formula.outputs.iter_mut().map(|output| &mut output.node)) {
+            *id = moved.get(id).copied().unwrap_or(*id);
+        }
+        compacted(&plan)
+    }
+
     /// The plan in which every user of `old` reads `new`, which takes over its rounding and its name.
     pub fn replace(self, old: Id, new: Id, form: Option<&str>) -> Option<Rewritten> {
         let first_new = self.plan.formula.nodes.len();
@@ -88,6 +109,38 @@ pub(super) fn compacted(plan: &Plan) -> Plan {
     renumbered(plan).0
 }
 
+/// One plan with the first output of each of `parts`, which have the same inputs.
+pub(super) fn joined(parts: &[Plan]) -> Plan {
+    let mut whole = parts[0].clone();
+    whole.formula.outputs.clear();
+    for part in parts {
+        let (first, output) = (whole.formula.nodes.len(), &part.formula.outputs[0]);
+        let moved = |node: &Node| Node { args: node.args.iter().map(|arg| first + arg).collect(), ..node.clone() };
+        whole.formula.nodes.extend(part.formula.nodes.iter().map(moved));
+        whole.formula.labels.extend(part.formula.labels.iter().map(|(id, label)| (first + id, label.clone())));
+        whole.steps.extend(part.steps.iter().map(|(id, step)| (first + id, step.clone())));
+        whole.formula.outputs.push(Output { node: first + output.node, ..output.clone() });
+    }
+    compacted(&whole)
+}
+
+/// The plan without its products with 1, which change no bit and hide the steps around them.
+pub(super) fn simplified(plan: &Plan) -> Plan {
+    let mut plan = plan.clone();
+    let mut same: Vec<Id> = (0..plan.formula.nodes.len()).collect();
+    for id in 0..same.len() {
+        let nodes = &mut plan.formula.nodes;
+        nodes[id].args.iter_mut().for_each(|arg| *arg = same[*arg]);
+        if let (Op::Map(map @ (Map::Mul | Map::Div)), &[a, b]) = (&nodes[id].op, &nodes[id].args[..]) {
+            let sides = [(a, b), (b, a)].into_iter().take(if *map == Map::Mul { 2 } else { 1 });
+            let mut kept = sides.filter(|&(own, one)| nodes[one].constant() == Some(1.0) && nodes[own].rounds());
+            same[id] = kept.next().map_or(id, |(own, _)| own);
+        }
+    }
+    plan.formula.outputs.iter_mut().for_each(|output| output.node = same[output.node]);
+    compacted(&plan)
+}
+
 fn renumbered(plan: &Plan) -> (Plan, Vec<Option<Id>>) {
     let old = &plan.formula;
     let mut formula = Formula { inputs: old.inputs.clone(), narrowest_cast: old.narrowest_cast, ..Formula::default() };
@@ -104,7 +157,8 @@ fn renumbered(plan: &Plan) -> (Plan, Vec<Option<Id>>) {
             formula.nodes.push(node);
             formula.nodes.len() - 1
         });
-        formula.labels.extend(old.labels.get(&id).map(|label| (new, label.clone())));
+        let label = old.labels.get(&id).filter(|_| !matches!(formula.nodes[new].op, Op::View(_)));
+        formula.labels.extend(label.map(|label| (new, label.clone())));
         moved[id] = Some(new);
         pending.pop();
     }

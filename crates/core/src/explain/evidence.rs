@@ -88,6 +88,11 @@ impl Evidence {
         self.share
     }
 
+    /// A plan may have more outputs after these, which are not scored.
+    pub fn outputs(&self) -> usize {
+        self.indices.len()
+    }
+
     pub fn count(&self) -> usize {
         self.trials.len() * self.indices.iter().map(Vec::len).sum::<usize>()
     }
@@ -108,7 +113,10 @@ impl Evidence {
 
     fn score(&self, plan: &Plan) -> Scoring {
         let (formula, prints) = (&plan.formula, fingerprints(plan));
-        let mut scoring = Scoring { work: self.count() * formula.nodes.len() / 2, ..Scoring::default() };
+        let roots = &formula.roots()[..self.outputs()];
+        let recipe = |id: Id| plan.step(id).library?.recipe(formula.nodes[id].map()?);
+        let steps: usize = formula.ancestry(roots).map(|(id, _)| recipe(id).map_or(1, |recipe| recipe.result)).sum();
+        let mut scoring = Scoring { work: self.count() * steps / 2, ..Scoring::default() };
         let wanted = demand(formula, &self.trials[0], self.share);
         for (nth, trial) in self.trials.iter().enumerate() {
             let recall = |id: Id, compute: &dyn Fn() -> Block| {
@@ -126,7 +134,7 @@ impl Evidence {
                 })
             };
             let evaluation =
-                Evaluation::partial(formula, &trial.inputs, Simulated(plan), &formula.roots(), wanted.clone(), recall);
+                Evaluation::partial(formula, &trial.inputs, Simulated(plan), roots, wanted.clone(), recall);
             let Ok(evaluation) = evaluation else { return Scoring { distance: f64::INFINITY, ..scoring } };
             for ((output, indices), actual) in formula.outputs.iter().zip(&self.indices).zip(&self.values[nth]) {
                 let format = output.dtype.format().unwrap_or(Format::Float64);

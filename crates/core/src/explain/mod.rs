@@ -3,21 +3,29 @@
 
 mod ambiguity;
 mod attention;
-mod differences;
+mod backward;
+mod changes;
+mod code;
 mod edit;
 mod emit;
 mod evidence;
+mod identities;
 mod libraries;
 mod moves;
 mod named;
+mod omissions;
+mod orders;
+mod outputs;
 mod probe;
 mod rewrites;
 mod search;
 mod sums;
+mod suspects;
 mod units;
+mod values;
 mod words;
 
-pub use differences::differences;
+pub use changes::{Change, changes, differences, with_source_lines};
 pub use emit::{Language, emit};
 pub use words::steps;
 
@@ -44,11 +52,15 @@ const CONFIRM_WORK: usize = 1 << 25;
 const RUNS: u64 = 4;
 
 /// A scalar may match by chance in a few runs, so it gets as many as make up so many elements.
-const FEWEST_ELEMENTS: u64 = 24;
+const MIN_ELEMENTS: u64 = 24;
 
 /// A wrong order may still give nine results in ten, so a plan is confirmed on more, while the inputs stay this few.
-const FEWEST_CONFIRMING: u64 = 256;
-const MOST_CONFIRMING_INPUTS: u64 = 1 << 20;
+const MIN_CONFIRMING: u64 = 256;
+const MAX_CONFIRMING_INPUTS: u64 = 1 << 20;
+
+/// The last bits of a row's statistics show only in many rows: so many elements, in up to so many runs.
+const MANY_ELEMENTS: u64 = 1 << 17;
+const MAX_RUNS: u64 = 12;
 
 /// Attention may cost this much, so that the search sees many queries with several blocks of keys.
 const HEAD_WORK: usize = 1 << 28;
@@ -79,8 +91,8 @@ pub struct Found {
 impl Found {
     pub fn summary(&self) -> String {
         let (share, place) = (percent(self.matched), self.confirmed_on);
-        let library =
-            self.plan.fit.iter().flat_map(|fit| &fit.library).map(|cause| format!("\n{cause}")).collect::<String>();
+        let causes = omissions::faults(&self.plan).chain(self.plan.fit.iter().flat_map(|fit| &fit.library));
+        let library: String = causes.map(|cause| format!("\n{cause}")).collect();
         if self.matched >= A_MATCH {
             format!("this plan gives {share}% equal bits on {place}{library}")
         } else {
@@ -107,9 +119,9 @@ pub fn explain(
     ensure!(kept.iter().any(|&nth| outputs[nth].count() > 0), "there are no output elements to explain");
     let lender = borrowing.as_ref().map(|borrowing| borrowing.lender.clone()).unwrap_or_default();
     let framework = borrowing.as_ref().map(|borrowing| &borrowing.framework[..]);
-    let start = edit::compacted(&Plan::accurate(formula.keeping(&kept))).lent_by(lender);
-
     let kept_of = |outputs: &[Tensor]| kept.iter().map(|&nth| outputs[nth].clone()).collect::<Vec<_>>();
+    let given = Trial { inputs: inputs.to_vec(), outputs: kept_of(outputs) };
+    let start = omissions::followed(edit::simplified(&Plan::accurate(formula.keeping(&kept))), &given).lent_by(lender);
     let fixed: Vec<bool> = formula.inputs.iter().map(|input| input.fixed).collect();
     let variable = variable(inputs, &fixed);
     let first_variable = variable.first().copied();
@@ -128,12 +140,11 @@ pub fn explain(
     let confirm_work = CONFIRM_WORK.max(2 * work);
     let is_large = work > SEARCH_WORK || outputs.iter().chain(inputs).any(|tensor| tensor.count() > SEARCH_WORK);
     let elements: usize = outputs.iter().map(Tensor::count).sum();
-    let runs = (FEWEST_ELEMENTS / elements as u64).max(if is_large { 1 } else { RUNS });
+    let runs = (MIN_ELEMENTS / elements as u64).max(if is_large { 1 } else { RUNS });
     let shaken =
         |rounds: Range<u64>| rounds.map_while(|round| rerun(&[Variation::LargeNudge(round)])).collect::<Vec<_>>();
-    let given = Trial { inputs: inputs.to_vec(), outputs: kept_of(outputs) };
-    let affordable = MOST_CONFIRMING_INPUTS / inputs.iter().map(Tensor::count).sum::<usize>().max(1) as u64;
-    let checks = (FEWEST_CONFIRMING / elements as u64).min(affordable).max(runs);
+    let affordable = MAX_CONFIRMING_INPUTS / inputs.iter().map(Tensor::count).sum::<usize>().max(1) as u64;
+    let checks = (MIN_CONFIRMING / elements as u64).min(affordable).max(runs);
     let (mut searched, mut fresh) = ([vec![given.clone()], shaken(1..runs)].concat(), shaken(runs..runs + checks));
     let most = if fresh.is_empty() { 0.5 } else { 1.0 };
     let mut search = Search::new(Evidence::new(&start, searched.clone(), work, most), framework);
@@ -162,6 +173,18 @@ pub fn explain(
         }
     }
 
+    let mut seen = 0.0;
+    let is_confirmed = |plan: &Plan| fresh.is_empty() || share_of(plan, &fresh).is_ok_and(|share| share == 1.0);
+    let is_final = |plan: &Plan| plan.steps.values().all(|step| step.borrowed.is_none());
+    if outputs::is_worth_trying(&plan) && !(search.is_exact(&plan) && is_final(&plan) && is_confirmed(&plan)) {
+        let more = (MANY_ELEMENTS / elements as u64).clamp(runs, MAX_RUNS);
+        let first = 2 * (runs + checks);
+        let trials = [vec![given.clone()], shaken(first..first + more - 1)].concat();
+        let rerun = |inputs: Vec<Tensor>| Some(Trial { outputs: kernel.borrow_mut()(&inputs)?, inputs });
+        let inquiry = outputs::Inquiry { trials: &trials, most, rerun: &rerun, framework };
+        (plan, seen) = (inquiry.improved(&plan, &probed.plan), most);
+    }
+
     let mut ambiguities = ambiguity::of(&plan, &mut search);
     let names = words::mentions(&start);
     let unprobed = probed.too_long.iter().filter(|_| !search.fits(&plan));
@@ -171,11 +194,11 @@ pub fn explain(
         let is_same = |(a, b): (&Tensor, &Tensor)| (0..a.count()).all(|at| a.get(at).total_cmp(&b.get(at)).is_eq());
         trial.outputs.iter().zip(&given.outputs).all(is_same)
     };
-    let (trials, skipped, confirmed_on) = match search.evidence.share_seen() {
+    let (trials, skipped, confirmed_on) = match search.evidence.share_seen().max(seen) {
         _ if !fresh.is_empty() && fresh.iter().all(is_unmoved) => {
             (fresh, 0.0, "inputs that all give the same result, which cannot confirm it")
         }
-        _ if !fresh.is_empty() && 2 * elements * fresh.len() < FEWEST_CONFIRMING as usize => {
+        _ if !fresh.is_empty() && 2 * elements * fresh.len() < MIN_CONFIRMING as usize => {
             (fresh, 0.0, "fresh inputs, but too few results to be sure")
         }
         _ if !fresh.is_empty() => (fresh, 0.0, "fresh inputs"),
@@ -187,11 +210,11 @@ pub fn explain(
     let confirmed = |plan: &Plan| evidence::equal_share(plan, &trials, skipped, confirm_work);
     let mut matched = confirmed(&plan)?;
     let (own, proof) =
-        (libraries::returned(&plan), libraries::proved(&plan, matched, &trials[0]).filter(|_| matched >= A_MATCH));
+        (libraries::returned(&plan), suspects::proved(&plan, matched, &trials[0]).filter(|_| matched >= A_MATCH));
     if own.steps != plan.steps && (proof.is_none() || borrowing.is_some_and(|borrowing| !borrowing.keeps)) {
         (matched, plan) = (confirmed(&own)?, own);
     }
-    let library = proof.or_else(|| libraries::suspected(&plan, matched, &trials[0]));
+    let library = proof.or_else(|| suspects::suspected(&plan, matched, &trials[0]));
     let mut plan = sums::plainest(plan).lent_by(Lender::default());
     plan.fit = Some(Fit { matched, library });
     Ok(Found { plan, matched, ambiguities, confirmed_on })

@@ -4,7 +4,7 @@ use super::edit::Rewritten;
 use super::rewrites;
 use crate::Format;
 use crate::formula::{Accuracy, Curve, Formula, Id, Map, Op};
-use crate::plan::{Narrowing, Order, Plan, Summation};
+use crate::plan::{Narrowing, Order, Plan, Step, Summation};
 
 /// The formats that a kernel may round to between its steps, the likeliest first.
 pub(super) fn formats(plan: &Plan) -> Vec<Format> {
@@ -66,7 +66,8 @@ pub(super) fn removals(plan: &Plan) -> Vec<Plan> {
             plan.clone().with(id, |step| step.sum = None),
             plan.clone().with(id, |step| step.factors = None),
             super::units::without_unit(plan, id),
-            plan.clone().with(id, |step| step.borrowed = None),
+            plan.clone().with(id, |step| (step.library, step.borrowed) = (None, None)),
+            plan.clone().with(id, |step| step.wide = false),
         ];
         edits.into_iter().filter(|edited| edited.steps != plan.steps)
     };
@@ -110,6 +111,35 @@ pub(super) fn fusions(plan: &Plan) -> Vec<Plan> {
         fusable(plan).into_iter().map(|id| plan.clone().with(id, |step| step.fused = true)).collect();
     if plans.len() > 1 {
         plans.extend(fusions(&plans[0]).pop());
+    }
+    plans
+}
+
+/// The plan without the fusions that a change of form has made impossible.
+pub(super) fn with_valid_fusions(plan: Plan) -> Plan {
+    let fused: Vec<Id> = plan.steps.iter().filter(|(_, step)| step.fused).map(|(&id, _)| id).collect();
+    fused.into_iter().fold(plan, |plan, id| {
+        let plain = plan.with(id, |step| step.fused = false);
+        if fusable(&plain).contains(&id) { plain.with(id, |step| step.fused = true) } else { plain }
+    })
+}
+
+/// Plans in which one more step is done in float64, with its constants, as C does beside a `double`.
+pub(super) fn widenings(plan: &Plan) -> Vec<Plan> {
+    let formula = &plan.formula;
+    let mut is_stored = vec![false; formula.nodes.len()];
+    let readers = formula.nodes.iter().filter(|node| node.map().is_none()).flat_map(|node| &node.args);
+    readers.copied().chain(formula.roots()).for_each(|id| is_stored[id] = true);
+    let steps = formula.ancestry(&[formula.outputs[0].node]).filter(|&(id, node)| {
+        plan.working == Format::Float32 && node.map().is_some() && node.rounds() && *plan.step(id) == Step::default()
+    });
+    let mut plans = Vec::new();
+    for (id, node) in steps {
+        let is_inexact = |arg: &Id| formula.nodes[*arg].constant().is_some_and(|value| !plan.working.holds(value));
+        let constants = node.args.iter().copied().filter(is_inexact);
+        let exact = constants.fold(plan.clone(), |plan, arg| plan.with(arg, |step| step.wide = true));
+        plans.extend((!is_stored[id]).then(|| exact.clone().with(id, |step| step.wide = true)));
+        plans.push(exact);
     }
     plans
 }

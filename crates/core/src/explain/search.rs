@@ -8,7 +8,7 @@ use crate::Format;
 use crate::plan::Plan;
 
 /// The element operations that one search may spend: some seconds.
-const WORK_LIMIT: usize = 3 << 30;
+pub(super) const WORK_LIMIT: usize = 3 << 30;
 
 /// How many of the most promising changes get their rounding points fitted again.
 const FOLLOWED: usize = 6;
@@ -22,16 +22,18 @@ pub(super) struct Scored {
 impl Scored {
     /// What the search lowers. Chance moves a count by about its root, so each step of a plan has to
     /// gain twice that.
-    fn price(&self) -> f64 {
+    pub fn price(&self) -> f64 {
         let mut sums: Vec<_> = self.plan.steps.values().filter_map(|step| step.sum).collect();
         let ordered = sums.len();
         sums.dedup();
         let marks = self.plan.steps.values().flat_map(|step| {
             let (promote, split) = step.unit.map_or((None, None), |unit| (unit.promote, unit.split));
-            let own = [step.round.is_some(), step.fused, step.factors.is_some(), step.borrowed.is_some()];
+            let own = [step.round.is_some(), step.fused, step.factors.is_some(), step.library.is_some()];
+            // These can stand in for a plainer step, which must win.
+            let own = own.into_iter().chain([step.borrowed.is_some(), step.wide].repeat(2));
             // A unit also rounds its factors, and so counts twice.
             let on_unit = [step.unit.is_some(), step.unit.is_some(), promote.is_some(), split.is_some()];
-            own.into_iter().chain(on_unit).chain([step.welford.is_some()])
+            own.chain(on_unit).chain([step.welford.is_some()])
         });
         let is_wider = self.plan.working > self.plan.formula.storage().max(Format::Float32);
         let steps = marks.filter(|&mark| mark).count() + sums.len() + self.plan.forms.len() + 2 * usize::from(is_wider);
@@ -54,9 +56,9 @@ pub(super) struct Search {
     limit: usize,
 }
 
-fn identity(plan: &Plan) -> Vec<u64> {
+fn identity(plan: &Plan, outputs: usize) -> Vec<u64> {
     let prints = fingerprints(plan);
-    plan.formula.roots().into_iter().map(|root| prints[root]).collect()
+    plan.formula.roots().into_iter().take(outputs).map(|root| prints[root]).collect()
 }
 
 impl Search {
@@ -70,14 +72,19 @@ impl Search {
         }
     }
 
-    fn is_spent(&self) -> bool {
+    /// Lets the search spend so much from now on.
+    pub fn allow(&mut self, work: usize) {
+        self.limit = self.evidence.spent + work;
+    }
+
+    pub fn is_spent(&self) -> bool {
         self.evidence.spent > self.limit
     }
 
     /// The distinct plans, best first. Once the work is spent, only the first few of them.
-    fn ranked(&mut self, plans: Vec<Plan>) -> Vec<Scored> {
+    pub fn ranked(&mut self, plans: Vec<Plan>) -> Vec<Scored> {
         let mut distinct: Vec<(Vec<u64>, Plan)> = Vec::new();
-        for (key, plan) in plans.into_iter().map(|plan| (identity(&plan), plan)) {
+        for (key, plan) in plans.into_iter().map(|plan| (identity(&plan, self.evidence.outputs()), plan)) {
             if distinct.iter().all(|(known, _)| *known != key) {
                 distinct.push((key, plan));
             }
@@ -96,7 +103,7 @@ impl Search {
         ranking
     }
 
-    fn scored(&mut self, plan: &Plan) -> Scored {
+    pub fn scored(&mut self, plan: &Plan) -> Scored {
         self.ranked(vec![plan.clone()]).swap_remove(0)
     }
 
@@ -159,7 +166,7 @@ impl Search {
         for by_cubic in [false, true] {
             let tiled = self.ranked(attention::tiled(start, format, by_cubic)).into_iter().next();
             if let Some(tiled) = tiled.filter(|tiled| tiled.distance < 0.1 * plain.distance) {
-                self.limit = self.evidence.spent + WORK_LIMIT / 4;
+                self.allow(WORK_LIMIT / 4);
                 let fitted = self.fitted(tiled, format);
                 return self.improved(fitted, start, format).plan;
             }
@@ -223,10 +230,9 @@ impl Search {
         [attention::tiled(plan, format, false), attention::tiled(start, format, false)].concat()
     }
 
-    /// Forms that were fitted to a function's error hide it, so it is borrowed in the plain plan too.
+    /// Forms that were fitted to a function's error hide it, so it is changed in the plain plan too.
     fn other_libraries(&mut self, plan: &Plan, start: &Plan, _: Format) -> Vec<Plan> {
-        let Some(framework) = &self.framework else { return Vec::new() };
-        [libraries::borrowing(plan, framework), libraries::borrowing(start, framework)].concat()
+        [plan, start].into_iter().flat_map(|plan| libraries::others(plan, self.framework.as_deref())).collect()
     }
 
     /// In a few rows the right update shows only if the steps after it are right too, so the usual ones come with it.

@@ -1,4 +1,4 @@
-//! A plan in words: its steps, and where two plans differ.
+//! A plan in words: its steps.
 
 use crate::formula::names::{known_as, role};
 use crate::formula::{Id, Map, Op};
@@ -23,8 +23,10 @@ pub(super) fn clauses(plan: &Plan, id: Id) -> Vec<String> {
     let node = &plan.formula.nodes[id];
     let bias = (node.op == Op::Contract && node.args.len() > 2).then(|| "starting from its bias".to_string());
     let borrowed = step.borrowed.as_ref().map(|framework| format!("borrowed from {framework}"));
+    let library = step.library.map(|library| format!("from {library}"));
+    let wide = step.wide.then(|| "kept in float64".to_string());
     let fused = step.fused.then(|| "fused into its addition".to_string());
-    [factors, sum, bias, borrowed, fused, step.round.map(|format| format!("rounded to {format}"))]
+    [factors, sum, bias, library, borrowed, wide, fused, step.round.map(|format| format!("rounded to {format}"))]
         .into_iter()
         .flatten()
         .collect()
@@ -45,17 +47,17 @@ impl Names {
 
 /// An expression, and how tightly its outermost operation binds.
 #[derive(Clone, Default)]
-pub(super) struct Term(String, u8);
+pub(super) struct Term(pub String, pub u8);
 
-const ATOM: u8 = 9;
+pub(super) const ATOM: u8 = 9;
 
 impl Term {
-    fn binding(&self, least: u8) -> String {
+    pub fn binding(&self, least: u8) -> String {
         if self.1 < least { format!("({})", self.0) } else { self.0.clone() }
     }
 }
 
-fn expression(plan: &Plan, id: Id, terms: &[Term]) -> Term {
+pub(super) fn expression(plan: &Plan, id: Id, terms: &[Term]) -> Term {
     let formula = &plan.formula;
     let node = &formula.nodes[id];
     let arg = |nth: usize| &terms[node.args[nth]];
@@ -88,7 +90,7 @@ fn expression(plan: &Plan, id: Id, terms: &[Term]) -> Term {
         Op::Map(Map::Abs) => Term(format!("|{}|", arg(0).0), ATOM),
         Op::Map(map) => call(map.name()),
         Op::Reduce { .. } if let Some(welford) = plan.step(id).welford => {
-            call(if welford.moment == Moment::Mean { "mean" } else { "squared deviations" })
+            call(if welford.moment == Moment::Mean { "mean" } else { "squared_deviations" })
         }
         Op::Reduce { fold: kind, .. } => call(&fold(kind)),
         Op::Scan { fold: kind, .. } => call(&format!("running {}", fold(kind))),

@@ -365,6 +365,10 @@ impl Builder {
     }
 
     /// The formula as it stands, unchecked.
+    pub(crate) fn formula_so_far(&self) -> Formula {
+        self.formula.borrow().clone()
+    }
+
     pub(crate) fn into_formula(self) -> Formula {
         self.formula.into_inner()
     }

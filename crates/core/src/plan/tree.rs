@@ -165,7 +165,7 @@ impl Tree {
     }
 
     fn takes_each_once(&self, terms: usize) -> bool {
-        if !self.has_no_empty_run() || self.terms() != terms || terms > MOST_TERMS {
+        if !self.has_no_empty_run() || self.terms() != terms || terms > MAX_TERMS {
             return false;
         }
         let mut taken = vec![false; terms];
@@ -225,7 +225,7 @@ impl Tree {
 const LONGEST_OUTLINE: usize = 160;
 
 /// The most terms of a stored tree.
-const MOST_TERMS: usize = 1 << 26;
+const MAX_TERMS: usize = 1 << 26;
 
 impl fmt::Display for Tree {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -313,14 +313,14 @@ impl Trees {
 
 impl fmt::Display for Trees {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const MOST_LISTED: usize = 3;
-        for (nth, tree) in self.trees.iter().enumerate().take(MOST_LISTED) {
+        const MAX_LISTED: usize = 3;
+        for (nth, tree) in self.trees.iter().enumerate().take(MAX_LISTED) {
             match nth {
                 0 => write!(f, "{tree}")?,
                 _ => write!(f, "; {} {tree}", self.results_of(nth))?,
             }
         }
-        match self.trees.len().saturating_sub(MOST_LISTED) {
+        match self.trees.len().saturating_sub(MAX_LISTED) {
             0 => Ok(()),
             more => write!(f, "; others in {more} more ways"),
         }

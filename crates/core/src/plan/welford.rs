@@ -31,6 +31,14 @@ pub(crate) enum Moment {
     Squares = 2,
 }
 
+impl Moment {
+    /// Its true value.
+    pub fn of(self, terms: &[f64]) -> f64 {
+        let mean = terms.iter().sum::<f64>() / terms.len() as f64;
+        if self == Self::Mean { mean } else { terms.iter().map(|x| (x - mean) * (x - mean)).sum() }
+    }
+}
+
 /// Where a merge adds its correction `delta^2 * na * nb / n`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

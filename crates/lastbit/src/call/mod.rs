@@ -46,6 +46,11 @@ pub trait Kernel: Implementation {
         Ok(FirstRun { outputs: self.run(inputs)?, ..FirstRun::default() })
     }
 
+    /// A way to call its framework's own functions.
+    fn borrowing(&self) -> Option<lastbit_core::explain::Borrowing> {
+        None
+    }
+
     /// Runs on row-major copies that share no memory.
     fn run_packed(&mut self, _inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         bail!("it has no other layout")

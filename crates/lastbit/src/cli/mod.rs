@@ -33,7 +33,9 @@ fn print(text: &str) {
 fn execute(command: Command, environment: run::Environment) -> Result<u8> {
     match command {
         Command::Check(sweep) => run::run(sweep, Saved::default(), Mode::Check, environment),
-        Command::Explain { sweep, saved, emit } => run::run(sweep, saved, Mode::Explain { emit }, environment),
+        Command::Explain { sweep, saved, emit, borrow } => {
+            run::run(sweep, saved, Mode::Explain { emit, borrow }, environment)
+        }
         Command::Audit { sweep, seeds } => {
             run::run(sweep, Saved::default(), Mode::Audit { seeds: seeds as usize }, environment)
         }

@@ -50,6 +50,9 @@ pub enum Command {
         /// Also print the plan as source code
         #[arg(long, value_parser = ["cuda", "c", "triton", "torch"])]
         emit: Option<String>,
+        /// Let a plan call the framework's own exp, erf or the like, where no known library has its bits
+        #[arg(long)]
+        borrow: bool,
     },
     /// Say whether a case is fair under a rule, over many seeds
     #[command(after_help = "Example:

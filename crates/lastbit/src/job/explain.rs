@@ -21,7 +21,7 @@ fn equal_bits(names: &[String], first: &Runner, other: &Runner) -> Result<EqualB
     Ok(bits)
 }
 
-pub(super) fn explain(session: &mut Session, record: &mut Record, emit: Option<&str>) -> Result<()> {
+pub(super) fn explain(session: &mut Session, record: &mut Record, emit: Option<&str>, borrow: bool) -> Result<()> {
     let (job, runners) = (session.job, &session.runners);
     let leader = runners.first().filter(|first| first.name == job.implementations[0].name);
     let compared = |runner: &Runner| {
@@ -33,7 +33,7 @@ pub(super) fn explain(session: &mut Session, record: &mut Record, emit: Option<&
     let is_paddle = job.case.body.call().is_some_and(|call| call.api.is_some());
     let is_settled = bits.iter().flatten().all(|bits| !bits.values_differ) || record.impls[0].label() == "wrong";
     if !(is_paddle && job.implementations.len() > 1 && is_settled && emit.is_none()) {
-        search(session, record, emit)?;
+        search(session, record, emit, borrow)?;
     }
     for (runner, bits) in session.runners.iter().zip(bits).filter(|(_, bits)| bits.is_some()) {
         let unsought = || Explanation {
@@ -45,13 +45,14 @@ pub(super) fn explain(session: &mut Session, record: &mut Record, emit: Option<&
     Ok(())
 }
 
-fn search(session: &mut Session, record: &mut Record, emit: Option<&str>) -> Result<()> {
+fn search(session: &mut Session, record: &mut Record, emit: Option<&str>, borrow: bool) -> Result<()> {
     let (mut first, language): (Option<Plan>, _) = (None, emit.map(Language::parse).transpose()?);
     for runner in &mut session.runners {
         let problem = runner.narrowed.as_ref().unwrap_or(&session.problem);
         let found = problem.formula().and_then(|formula| {
+            let borrowing = runner.implementation.as_ref().filter(|_| borrow).and_then(|kernel| kernel.borrowing());
             let kernel = runner.implementation.as_deref_mut().map(|kernel| kernel as _);
-            explain::explain(&formula, &problem.inputs, &runner.outputs, kernel, None)
+            explain::explain(&formula, &problem.inputs, &runner.outputs, kernel, borrowing)
         });
         let found = match found {
             Ok(found) => found,

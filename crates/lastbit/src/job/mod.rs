@@ -31,6 +31,8 @@ pub enum Mode {
     Check,
     Explain {
         emit: Option<String>,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        borrow: bool,
     },
     Audit {
         seeds: usize,
@@ -286,8 +288,8 @@ impl Job {
 
     fn finish(&self, context: &Context, mut session: judge::Session) -> Result<Record> {
         let mut record = session.judge();
-        if let Mode::Explain { emit } = &self.settings.mode {
-            explain::explain(&mut session, &mut record, emit.as_deref())?;
+        if let Mode::Explain { emit, borrow } = &self.settings.mode {
+            explain::explain(&mut session, &mut record, emit.as_deref(), *borrow)?;
         }
         if let Some(tries) = self.settings.hunt {
             hunt::hunt(&session, context, &mut record, tries);

@@ -107,7 +107,8 @@ pub(super) fn source(program: &Program, language: Language) -> Result<String> {
     let (is_cuda, is_alone) = (language == Language::Cuda, program.stages.len() == 1);
     let (mut body, mut calls) = (Source::default(), Vec::new());
     for (nth, stage) in program.stages.iter().enumerate() {
-        let ((name, mut buffers), spelling) = (program.signature(nth), Spelling { program, stage, language });
+        let ((name, mut buffers), spelling) =
+            (program.signature(nth), Spelling { program, stage, language, is_wide: false });
         buffers.retain(|&buffer| !matches!(program.buffers[buffer].role, Role::Table(_)));
         let has_lanes =
             stage.split_reductions().any(|nth| spelling.reduction(nth, 1).1.parts > 1 || stage.columns > THREADS);

@@ -1,6 +1,7 @@
 //! A plan as source code. `stages` turns it into a `program`, which `c` and `python` write out.
 
 mod c;
+mod functions;
 mod index;
 mod limits;
 mod program;
@@ -51,7 +52,8 @@ impl Language {
 }
 
 pub fn emit(plan: &Plan, language: Language) -> Result<String> {
-    let source = stages::program(plan).and_then(|program| match language {
+    let plan = functions::spelled_out(plan)?;
+    let source = stages::program(&plan).and_then(|program| match language {
         Language::C | Language::Cuda => c::source(&program, language),
         Language::Triton | Language::Torch => python::source(&program, language),
     });

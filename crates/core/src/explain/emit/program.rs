@@ -257,7 +257,7 @@ impl Stage {
             let has_line = match value.kind {
                 Kind::Constant(_) => false,
                 Kind::Index(ref index) => uses[nth] > 1 && !index.digits.is_empty(),
-                Kind::Map(_) if value.step.fused => false,
+                Kind::Map(_) if value.step.fused || value.step.wide => false,
                 Kind::Map(_) | Kind::Float => is_notable || uses[nth] > 1 || depth > DEEPEST_INLINED,
                 _ => true,
             };
@@ -361,9 +361,10 @@ impl Program<'_> {
         let shapes = buffers.map(|buffer| format!("  {}: {} {:?}", buffer.name, buffer.dtype, buffer.shape));
         let opening = ["A rounding plan, written out by lastbit for contiguous tensors:".to_string()];
         let closing = ["Library functions go through float64, so that they give the same bits everywhere.".to_string()];
-        let borrowed = self.plan.steps.values().filter_map(|step| step.borrowed.as_ref()).take(1);
-        let warning = borrowed
-            .map(|framework| format!("The plan borrows some from {framework}. For its bits, call those instead."));
+        let source = |step: &Step| step.borrowed.clone().or(step.library.map(|library| library.to_string()));
+        let warning = self.plan.steps.values().find_map(source);
+        let warning =
+            warning.map(|source| format!("The plan takes some from {source}. For its bits, call those instead."));
         opening.into_iter().chain(shapes).chain(closing).chain(warning).collect()
     }
 }

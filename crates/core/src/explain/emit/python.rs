@@ -106,7 +106,8 @@ pub(super) fn source(program: &Program, language: Language) -> Result<String> {
             _ => stage.columns.min((TORCH_BLOCK / stage.rows).next_power_of_two()),
         };
         body.open(format!("{decorator}def {name}({arguments}):"));
-        let height = Writer { spelling: Spelling { program, stage, language }, width, out: &mut body }.stage()?;
+        let height = Writer { spelling: Spelling { program, stage, language, is_wide: false }, width, out: &mut body }
+            .stage()?;
         body.close(Some("\n"));
         calls.push(match language {
             Triton => format!("{name}[({},)]({arguments}, enable_fp_fusion=False)", stage.rows.div_ceil(height)),

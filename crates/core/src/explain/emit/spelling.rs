@@ -11,7 +11,7 @@ use crate::{Error, Format, Result, ensure};
 
 /// Functions in C, Triton and PyTorch: `A`, `B` and `C` stand for arguments, and `F` for C's float suffix.
 /// Library functions take and give float64; those without a row here go by their own names.
-const FUNCTIONS: [(Map, [&str; 3]); 28] = [
+const FUNCTIONS: [(Map, [&str; 3]); 29] = [
     (Map::Add, ["A + B"; 3]),
     (Map::Sub, ["A - B"; 3]),
     (Map::Mul, ["A * B"; 3]),
@@ -26,6 +26,7 @@ const FUNCTIONS: [(Map, [&str; 3]); 28] = [
     (Map::Ceil, ["ceilF(A)", "tl.ceil(A)", "A.ceil()"]),
     (Map::Trunc, ["truncF(A)", "tl.where(A < 0, tl.ceil(A), tl.floor(A))", "A.trunc()"]),
     (Map::Round, ["rintF(A)", "", "A.round()"]),
+    (Map::CopySign, ["copysignF(A, B)", "", "A.copysign(B)"]),
     (Map::Fmod, ["fmodF(A, B)", "", "A.fmod(B)"]),
     (Map::Atan2, ["atan2(A, B)", "", "A.atan2(B)"]),
     (Map::Less, ["A < B"; 3]),
@@ -79,11 +80,13 @@ pub(super) struct Spelling<'a> {
     pub program: &'a Program<'a>,
     pub stage: &'a Stage,
     pub language: Language,
+    /// The expression is computed in float64, whatever the plan's working format.
+    pub is_wide: bool,
 }
 
 impl Spelling<'_> {
     pub fn working(self) -> Format {
-        self.program.plan.working
+        if self.is_wide { Format::Float64 } else { self.program.plan.working }
     }
 
     /// Of float32 or float64.
@@ -135,7 +138,11 @@ impl Spelling<'_> {
     }
 
     pub fn term(self, value: usize) -> Result<String> {
-        self.stage.values[value].name.clone().map_or_else(|| self.definition(value, ""), Ok)
+        let own = &self.stage.values[value];
+        if self.is_wide && !own.step.wide && !own.step.fused {
+            return Ok(self.cast(&Self { is_wide: false, ..self }.term(value)?, Format::Float64));
+        }
+        own.name.clone().map_or_else(|| self.definition(value, ""), Ok)
     }
 
     fn index(self, index: &Index) -> Result<String> {
@@ -270,6 +277,11 @@ impl Spelling<'_> {
         args.iter().enumerate().map(spell).collect()
     }
 
+    fn is_kept_wide(self, value: usize) -> bool {
+        let Value { step, args, .. } = &self.stage.values[value];
+        step.wide || (step.fused && args.iter().any(|&arg| self.is_kept_wide(arg)))
+    }
+
     /// A value's expression. A reduction's result is read from `total`.
     fn definition(self, nth: usize, total: &str) -> Result<String> {
         let Value { kind, args, step, .. } = &self.stage.values[nth];
@@ -288,6 +300,11 @@ impl Spelling<'_> {
             Kind::Constant(constant) => self.constant(constant.0),
             Kind::Narrow(Narrowing::Round(format)) => self.rounded(&first()?, *format),
             Kind::Narrow(Narrowing::Truncate(format)) => format!("truncate_{format}({})", first()?),
+            Kind::Map(map) if self.is_wide || args.iter().any(|&arg| self.is_kept_wide(arg)) => {
+                let wide = Self { is_wide: true, ..self };
+                let text = wide.call(*map, &args.iter().map(|&arg| wide.term(arg)).collect::<Result<Vec<_>>>()?)?;
+                if self.is_wide { text } else { self.cast(&text, self.working()) }
+            }
             Kind::Map(map @ (Map::Add | Map::Sub)) if args.iter().any(|&arg| self.stage.values[arg].step.fused) => {
                 let minus = if *map == Map::Sub { "-" } else { "" };
                 match self.stage.values[args[0]].step.fused {

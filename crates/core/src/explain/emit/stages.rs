@@ -172,7 +172,8 @@ impl Builder<'_> {
     /// Whether a node follows from a reduction's results, and the stage's rows cannot compute those.
     fn is_foreign(&self, stage: &Stage, id: Id, at: &Index) -> bool {
         let nodes = &self.plan.formula.nodes;
-        let can_be_stored = !matches!(nodes[id].op, Op::View(_)) && !self.plan.step(id).fused;
+        let can_be_stored =
+            !matches!(nodes[id].op, Op::View(_)) && !self.plan.step(id).fused && !self.plan.step(id).wide;
         let reduction = self.last_reduction[id].filter(|&own| can_be_stored && nodes[own].count() == nodes[id].count());
         reduction.is_some_and(|own| {
             !stage.is_per_row(at) || self.terms(own).0 != stage.columns || nodes[own].count() < stage.rows
@@ -208,6 +209,7 @@ impl Builder<'_> {
                 let at = stage.index(at);
                 stage.push(Kind::Load(input), &[at], step, &format!("{}_wide", self.buffers[input].name))
             }
+            Op::Constant(number) if step.wide => stage.push(Kind::Constant(number), &[], step, "constant"),
             Op::Constant(number) => {
                 let value = plan.working.round(number.0);
                 stage.constant(step.round.map_or(value, |format| format.round(value)))

@@ -29,7 +29,7 @@ const WORK_LIMIT: usize = 1 << 33;
 const MANY_CALLS: usize = 4096;
 
 /// A kernel with more orders than this for one sum has no fixed order.
-const MOST_TREES: usize = 32;
+const MAX_TREES: usize = 32;
 
 /// Runs the kernel, and gives the outputs that the plan has.
 pub(super) type Kernel<'a> = dyn FnMut(&[Tensor]) -> Option<Vec<Tensor>> + 'a;
@@ -101,5 +101,5 @@ fn classes(calls: &mut Calls) -> Result<Vec<Vec<usize>>, Failure> {
     }
     let mut classes: Vec<Vec<usize>> = classes.into_values().collect();
     classes.sort_by_key(|class| (std::cmp::Reverse(class.len()), class[0]));
-    if classes.len() > MOST_TREES { Err(Failure::NoTree) } else { Ok(classes) }
+    if classes.len() > MAX_TREES { Err(Failure::NoTree) } else { Ok(classes) }
 }

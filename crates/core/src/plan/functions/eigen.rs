@@ -2,7 +2,8 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 
-use super::steps::{exponent_of, polynomial, scaled, with_special_logarithms};
+use super::pairs::{Pair, single};
+use super::steps::{exponent_of, nearest_whole, polynomial, scaled, with_special_logarithms, with_special_powers};
 use crate::formula::real::{Flag, Real, Term};
 
 pub(super) fn exp(x: Term) -> Term {
@@ -37,6 +38,35 @@ pub(super) fn log(x: Term) -> Term {
     let (square, cube) = (rest * rest, rest * rest * rest);
     let series = square * -0.5 + ((high * cube + middle) * cube + low) * cube;
     with_special_logarithms(x, exponent * LN_2 + (rest + series))
+}
+
+/// A polynomial whose terms of even and of odd degree are summed apart, each from the highest down.
+fn interleaved<'a>(x: Term<'a>, even: &[f64], odd: &[f64]) -> Term<'a> {
+    polynomial(x * x, odd) * x + polynomial(x * x, even)
+}
+
+/// `2^(y log2 |x|)`. The first terms of both series are pairs of floats.
+pub(super) fn pow<'a>(x: Term<'a>, y: Term<'a>) -> Term<'a> {
+    let pair = |[high, low]: [f64; 2]| Pair(high.into(), low.into());
+    let above = exponent_of(x.abs()) + 1.0;
+    let exponent = scaled(x.abs(), -above).is_below(FRAC_1_SQRT_2).pick(above - 1.0, above);
+    let rest = scaled(x.abs(), -exponent) - 1.0;
+    let even = [9.703654795885e-2, 0.1720575392246, 0.2050433009862, 0.2885761857032];
+    let last = single(interleaved(rest, &even, &[-0.1690667718648, -0.1789081543684, -0.2404672354459]));
+    let first = [
+        [-0.360674142838, -6.13283912543e-9],
+        [0.480897903442, -1.44861207474e-8],
+        [-0.721347510815, -4.84483164698e-9],
+        [1.44269502163, 2.01711713999e-8],
+    ];
+    let series = first.into_iter().fold(last, |total, next| pair(next).plus(total.times_single(rest)));
+    let logarithm = single(exponent).plus(series.times_single(rest)).times_single(y);
+    let doublings = nearest_whole(logarithm.value());
+    let rest = logarithm.0 - doublings + logarithm.1;
+    let last = interleaved(rest, &[1.539513905e-4, 9.618283249e-3, 0.2402264923], &[1.340007293e-3, 5.550328270e-2]);
+    let series = pair([LN_2, 2.36836577e-8]).plus(single(last).times_single(rest));
+    let size = scaled(single(1.0).plus(series.times_single(rest)).value(), doublings);
+    y.equals(1.0).pick(x, with_special_powers(x, y, size))
 }
 
 /// An odd polynomial over an even one, within a bound.

@@ -6,6 +6,7 @@
 mod c_library;
 mod eigen;
 mod intel;
+mod pairs;
 mod sleef;
 mod steps;
 
@@ -36,7 +37,7 @@ pub(crate) enum Library {
     Aten,
 }
 
-const FUNCTIONS: [(Library, Map, Function); 17] = [
+const FUNCTIONS: [(Library, Map, Function); 18] = [
     (Library::Sleef, Map::Exp, |[x, _]| sleef::exp(x)),
     (Library::Sleef, Map::Expm1, |[x, _]| sleef::expm1(x)),
     (Library::Sleef, Map::Log, |[x, _]| sleef::log(x)),
@@ -48,6 +49,7 @@ const FUNCTIONS: [(Library, Map, Function); 17] = [
     (Library::Eigen, Map::Exp, |[x, _]| eigen::exp(x)),
     (Library::Eigen, Map::Expm1, |[x, _]| eigen::expm1(x)),
     (Library::Eigen, Map::Log, |[x, _]| eigen::log(x)),
+    (Library::Eigen, Map::Pow, |[x, y]| eigen::pow(x, y)),
     (Library::Eigen, Map::Tanh, |[x, _]| eigen::tanh(x)),
     (Library::Eigen, Map::Erf, |[x, _]| eigen::erf(x)),
     (Library::Onednn, Map::Exp, |[x, _]| intel::onednn_exp(x)),

@@ -3,75 +3,17 @@
 
 use std::f64::consts::{LN_2, LOG2_E};
 
-use super::steps::{exponent_of, fma, fused_polynomial, nearest_whole, scaled, with_special_logarithms};
+use super::pairs::{Pair, single};
+use super::steps::{
+    exponent_of, fma, fused_polynomial, nearest_whole, scaled, with_special_logarithms, with_special_powers,
+};
 use crate::formula::Map;
 use crate::formula::real::{Flag, Real, Term};
 
 /// The logarithm of 2 in two parts. Multiples of the first are exact.
 const LN_2_PARTS: [f64; 2] = [0.693145751953125, 1.428606765330187e-6];
 
-/// A value and what its rounding has left out.
-#[derive(Clone, Copy)]
-struct Pair<'a>(Term<'a>, Term<'a>);
-
-fn single<'a>(x: impl Into<Term<'a>>) -> Pair<'a> {
-    Pair(x.into(), 0.0.into())
-}
-
 impl<'a> Pair<'a> {
-    fn value(self) -> Term<'a> {
-        self.0 + self.1
-    }
-
-    fn each(self, change: impl Fn(Term<'a>) -> Term<'a>) -> Self {
-        Self(change(self.0), change(self.1))
-    }
-
-    /// Dekker's sum, for an addend that is no larger.
-    fn plus_smaller(self, other: Self) -> Self {
-        let sum = self.0 + other.0;
-        Self(sum, self.0 - sum + other.0 + self.1 + other.1)
-    }
-
-    /// Knuth's sum.
-    fn plus(self, other: Self) -> Self {
-        let sum = self.0 + other.0;
-        let taken = sum - self.0;
-        Self(sum, (self.0 - (sum - taken)) + (other.0 - taken) + (self.1 + other.1))
-    }
-
-    fn times_single(self, other: Term<'a>) -> Self {
-        let product = self.0 * other;
-        Self(product, fma(other, self.1, fma(other, self.0, -product)))
-    }
-
-    fn times(self, other: Self) -> Self {
-        let Self(product, rest) = self.times_single(other.0);
-        Self(product, fma(self.0, other.1, rest))
-    }
-
-    fn squared(self) -> Self {
-        let square = self.0 * self.0;
-        Self(square, fma(self.0 + self.0, self.1, fma(self.0, self.0, -square)))
-    }
-
-    /// The rounded reciprocal, and its relative error.
-    fn rough_reciprocal(self) -> [Term<'a>; 2] {
-        let inverse = 1.0 / self.0;
-        [inverse, fma(-inverse, self.1, fma(-inverse, self.0, 1.0))]
-    }
-
-    fn reciprocal(self) -> Self {
-        let [inverse, error] = self.rough_reciprocal();
-        Self(inverse, inverse * error)
-    }
-
-    fn over(self, other: Self) -> Self {
-        let [inverse, error] = other.rough_reciprocal();
-        let Self(quotient, rest) = self.times_single(inverse);
-        Self(quotient, fma(quotient, error, rest))
-    }
-
     /// How many times the logarithm of 2 it holds, and the rest.
     fn reduced(self) -> (Term<'a>, Self) {
         let doublings = nearest_whole(self.value() * LOG2_E);
@@ -172,7 +114,5 @@ pub(super) fn pow<'a>(x: Term<'a>, y: Term<'a>) -> Term<'a> {
         fused_polynomial(rest.0, &[1.3632464688e-3, 8.3659691736e-3, 4.1671082377e-2, 0.16666552424, 0.49999985099]);
     let size =
         scaled(single(1.0).plus_smaller(rest.plus_smaller(rest.squared().times_single(series))).value(), doublings);
-    // The sign, and what zeros and infinities give, are the same in every library.
-    let plain = Term::map(Map::Pow, &[x, y]);
-    (plain.abs().is_above(0.0) & plain.is_finite() & size.is_finite()).pick(size.copysign(plain), plain)
+    with_special_powers(x, y, size)
 }

@@ -91,6 +91,12 @@ pub(super) fn with_special_logarithms<'a>(x: Term<'a>, result: Term<'a>) -> Term
     (x.is_above(0.0) & x.is_finite()).pick(result, Real::log(x))
 }
 
+/// `size` with the sign of `x^y`. That, and what zeros and infinities give, is the same in every library.
+pub(super) fn with_special_powers<'a>(x: Term<'a>, y: Term<'a>, size: Term<'a>) -> Term<'a> {
+    let plain = Term::map(Map::Pow, &[x, y]);
+    (plain.abs().is_above(0.0) & plain.is_finite() & size.is_finite()).pick(size.copysign(plain), plain)
+}
+
 /// Formula 7.1.26 of Abramowitz and Stegun, which is good to 1.5e-7.
 pub(super) fn erf_from(x: Term, exp: fn(Term) -> Term) -> Term {
     let t = 1.0 / fma(x.abs(), 0.3275911, 1.0);
