@@ -8,6 +8,10 @@ validation:
   unrecognized_links: warn
   anchors: warn
 hooks: [scripts/site_links.py]
+plugins:
+  - search:
+      # Chinese has no spaces, so each of its characters is a word.
+      separator: '[\s\-，。：；、（）]+|(?=[\u4e00-\u9fff])|(?<=[\u4e00-\u9fff])'
 extra_css: [site.css]
 theme:
   name: material
