@@ -106,7 +106,9 @@ def test_a_huge_result_is_skipped_with_its_size(run):
 
 def test_invalid_indices_accuse_nobody(run):
     assert "indices must be integers" in result(run, "float indices")["reason"]
-    assert result(run, "list of index tensors")["verdict"] == "sound"
+    own = result(run, "list of index tensors")
+    assert own["verdict"] == "undecided"
+    assert "It matches Paddle's own float64 run" in own["reason"]
 
 
 @pytest.mark.parametrize("name", ["complex input", "complex result"])

@@ -62,7 +62,7 @@ def test_right_kernels_pass(kernel, reference, dtype):
         (lambda x: x.bfloat16(), by_neighbours, "rounding to nearest"),
         (lambda x: by_bits(x, 15), by_neighbours, "further from zero"),
         (lambda x: by_bits(x, 18), by_neighbours, "neither"),
-        (lambda x: to_int8(x, torch.zeros_like), to_int8, "leans downward"),
+        (lambda x: to_int8(x, torch.zeros_like), to_int8, "biased downward"),
         (lambda x: masked(x, scale=1), dropout, "0.9 times"),
         (lambda x: masked(x, p=0.15), dropout, "not 90"),
         (lambda x: masked(x, p=0), dropout, "100%"),

@@ -11,7 +11,7 @@ pub fn of_random_output(chance: &Chance, (names, output): (&[String], usize), el
     let finding =
         if let Chance::Differs(difference) = chance { Some(describe(difference, (names, output))) } else { None };
     let reason = match (chance, &finding) {
-        (_, Some(finding)) => format!("{}, which the reference's own runs do not", finding.evidence),
+        (_, Some(finding)) => format!("{}, unlike the reference's own runs", finding.evidence),
         (Chance::TooFewDraws, _) => undecided("makes too few independent draws on these inputs to be judged"),
         (Chance::ManyValues, _) => {
             undecided("its elements take many values; their means and spreads agree, but that proves little")
