@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from libraries import with_library
 from planted import Plant, geglu, layer_norm, softmax
 
 import lastbit
@@ -82,6 +83,11 @@ def with_step(planned, op, step):
     return lastbit.Plan(lastbit._native.Plan(json.dumps(saved))), planned[1]
 
 
+def from_library(library, name, *others):
+    x = normal((9, 50), torch.float32) * 4
+    return with_library(library, name, lambda x: getattr(torch, name)(x, *others), x), (x,)
+
+
 def added(order, accumulator="float32"):
     return {"sum": {"accumulator": accumulator, "order": order}}
 
@@ -141,6 +147,10 @@ CASES = {
     "max-norm gradient": partial(p_norm_gradient, torch.bfloat16, float("inf"), 2),
     "flipped, with NaN": partial(found, lambda x: torch.maximum(x.log(), x.flip(1)).amax(1), torch.float16, (9, 2)),
     "fused": fused_pointwise,
+    "Eigen's tanh": partial(from_library, "eigen", "tanh"),
+    "Eigen's exp": partial(from_library, "eigen", "exp"),
+    "oneDNN's exp": partial(from_library, "onednn", "exp"),
+    "group norm's float32 gradient": partial(with_gradients, lambda x: F.group_norm(x, 2), torch.float32, (8, 4, 16)),
     "trees with a tail": partial(probed, lambda x: x.sum(0), (37, 35)),
     "tree of products": partial(probed, torch.dot, (75,), (75,)),
     "welford": partial(probed, lambda x: F.layer_norm(x, [139]), (4, 139)),
@@ -216,6 +226,12 @@ def run_compiled(source, compiler, entry, planned, folder):
 @pytest.mark.parametrize("name", CASES)
 def test_c(name, tmp_path):
     run_compiled(case(name)[0].emit("c"), ["cc", "-xc"], "kernel", case(name), tmp_path)
+
+
+@pytest.mark.parametrize("function", [("mkl", "exp"), ("sleef", "exp"), ("sleef", "tanh"), ("eigen", "pow", 5)])
+def test_c_spells_out_a_library_function(function, tmp_path):
+    plan, inputs = from_library(*function)
+    run_compiled(plan.emit("c"), ["cc", "-xc"], "kernel", (plan, inputs, (plan.run(*inputs),)), tmp_path)
 
 
 # Runs CUDA on the host, in blocks of one thread.

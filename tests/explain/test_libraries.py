@@ -5,11 +5,30 @@ import subprocess
 import sys
 
 import numpy as np
+import paddle
 import pytest
 import torch
 import torch.nn.functional as F
+from libraries import sleef, with_library
 
 import lastbit
+
+TASK = """
+import torch
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return x.lgamma() * x
+
+def get_init_inputs():
+    return []
+
+def get_inputs():
+    return [torch.rand(4096) + 0.5]
+
+def kernel(x):
+    return torch.lgamma(x) * x
+"""
 
 
 def numpy_softmax(x):
@@ -34,7 +53,7 @@ def test_borrowing_proves_that_only_the_function_differs(tmp_path):
     assert "exp is what differs: that of numpy is up to" in str(plain)
     assert "Borrowed, it gives 100% equal bits" in str(plain)
     assert ("borrowed from" in str(plain.plan), "borrowed from numpy" in str(why.plan)) == (False, True)
-    assert "The plan borrows some from numpy" in why.emit("c")
+    assert "The plan takes some from numpy" in why.emit("c")
 
     path = tmp_path / "plan.json"
     why.plan.save(path)
@@ -66,9 +85,35 @@ def test_names_a_private_function_and_by_how_much_it_is_off(words, kernel, refer
     assert words in str(lastbit.explain(kernel, reference, (torch.randn(32, 200),)))
 
 
-@pytest.mark.parametrize(("function", "name"), [(softmax, "exp"), (F.silu, "exp"), (F.gelu, "erf")])
-def test_names_the_function_in_pytorchs_kernels(function, name):
-    assert f"{name} is what differs" in str(lastbit.explain(function, function, (torch.randn(32, 200),)))
+@pytest.mark.parametrize(("function", "shape"), [(softmax, (32, 200)), (F.silu, (32, 200)), (F.silu, (3, 61))])
+def test_names_the_library_in_pytorchs_kernels_and_their_scalar_tails(function, shape):
+    sleef("exp")
+    torch.manual_seed(0)
+    why = lastbit.explain(function, function, (torch.randn(shape),))
+    assert (why.matched, "from SLEEF" in str(why)) == (1, True)
+
+
+def spread(name):
+    """Ordinary, large and small values, of both signs unless the function is a logarithm or a power."""
+    rng = np.random.default_rng(0)
+    x = (rng.standard_normal((3, 8192)) * [[1], [20], [1e-3]]).astype(np.float32).ravel().clip(-80, 80)
+    return abs(x) if name.startswith(("log", "pow")) or name.endswith("sqrt") else x
+
+
+@pytest.mark.parametrize(
+    ("library", "name"),
+    [("sleef", name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sinh", "cosh", "pow")]
+    + [("eigen", name) for name in ("exp", "expm1", "tanh", "erf", "pow", "sqrt", "rsqrt")]
+    + [("libm", name) for name in ("log", "log1p", "atan", "sinh")],
+)
+def test_a_library_function_has_the_real_librarys_bits(library, name):
+    x, exponent = spread(name), [1.7] * (name == "pow")
+    if library == "sleef":
+        real = sleef(name)(x, *exponent)
+    else:
+        real = getattr(paddle, name)(paddle.to_tensor(x), *exponent).numpy()
+    plan = with_library(library, name, lambda x: getattr(torch, name)(x, *exponent), x)
+    assert (plan.run(x) == real).mean() > 0.9995
 
 
 @pytest.mark.parametrize(
@@ -116,4 +161,15 @@ def test_differences_say_where_a_form_applies():
         return a / b + b * (1 / a)
 
     first, second = (lastbit.explain(f, divided, tuple(torch.randn(2, 4096))).plan for f in (divided, mixed))
-    assert first.differences(second) == ["add form: a product with a reciprocal in place of a division, at b / a"]
+    assert [(change.before, change.after) for change in first.changes(second)] == [("b / a", "b * (1 / a)")]
+
+
+def test_the_command_line_borrows(tmp_path):
+    (tmp_path / "task.py").write_text(TASK)
+    command = [sys.executable, "-m", "lastbit", "explain", "task.py", "--impl=task.py:kernel", "--out=out"]
+    plain, borrowing = (
+        subprocess.run([*command, *flag], cwd=tmp_path, capture_output=True, text=True).stdout
+        for flag in ([], ["--borrow"])
+    )
+    assert ("no plan matches" in plain, "borrowed from torch" in plain) == (True, False)
+    assert ("this plan gives 100%" in borrowing, "borrowed from torch" in borrowing) == (True, True)

@@ -149,8 +149,9 @@ def test_differences_are_the_change_to_make():
         return (torch.sigmoid(x).float() * x + x).half()
 
     first, second = (lastbit.explain(kernel, eager, (normal(4096),)).plan for kernel in (wide_product, eager))
-    assert [line.split(":")[0] for line in first.differences(second)] == ["add product, rounded to float16"]
-    assert [line.split(":")[0] for line in second.differences(first)] == ["drop product, rounded to float16"]
+    [added], [dropped] = first.changes(second), second.changes(first)
+    assert (added.after, added.matched) == (f"float16({added.before})", 1)
+    assert (dropped.before, dropped.after) == (added.after, added.before)
     assert first.differences(first) == []
 
 

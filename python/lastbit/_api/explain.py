@@ -166,9 +166,9 @@ class Explanation:
         return self.plan.emit(language)
 
     def __repr__(self) -> str:
-        return "\n  ".join(
-            [*self._summary.splitlines(), *repr(self.plan).splitlines(), *(f"({x})" for x in self.ambiguities)]
-        )
+        summary = self._summary.splitlines()
+        steps = [line for line in repr(self.plan).splitlines() if line not in summary]
+        return "\n  ".join([*summary, *steps, *(f"({x})" for x in self.ambiguities)])
 
     def _repr_html_(self) -> str:
         return notebook_text(repr(self))

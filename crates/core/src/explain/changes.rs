@@ -1,30 +1,24 @@
 //! The changes that turn one plan into another, each as an expression before and after.
-//!
-//! Nodes of the two plans are paired by their true values. What lies between a pair and the pairs below it can be
-//! taken from either plan, so any set of changes is a plan too, whose share of equal bits is measured.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt;
 
 use super::code::code;
-use super::evidence::{Trial, equal_share};
-use super::values::{Values, are_equal, true_values};
+use super::mixing::{Comparison, Mixed, Swap, values_of};
+use super::values::are_equal;
 use super::words::{ATOM, Names, Term, lines};
 use super::{A_MATCH, libraries, omissions, percent};
 use crate::formula::names::{known_as, role};
-use crate::formula::{Builder, Formula, Id, Node, Op, Origin};
-use crate::numbers::random::Key;
+use crate::formula::{Formula, Id, Origin};
 use crate::plan::Plan;
 use crate::{Result, Tensor, ensure};
-
-/// The element operations of one measurement.
-const WORK: usize = 1 << 22;
 
 /// With more changes than this, each is measured alone to order them.
 const MAX_REMEASURED: usize = 16;
 
-/// A longer expression is mentioned by its name.
-const MAX_INLINED: usize = 60;
+/// An expression with more letters is mentioned by its name, and a new one with more operations gets a name.
+const MAX_INLINED: usize = 100;
+const MAX_OPERATIONS: usize = 10;
 
 pub struct Change {
     /// The step of the first plan that it is in.
@@ -49,142 +43,13 @@ impl fmt::Display for Change {
     }
 }
 
-/// A node of the first plan, and the nodes of the second that can take its place.
-struct Swap {
-    old: Id,
-    /// In order, so the last has the value of `old`.
-    new: BTreeSet<Id>,
-    /// The other nodes that those read, each with its partner in the first plan.
-    partners: HashMap<Id, Id>,
-}
-
-/// Seeded normal values, or their sizes if the plan needs positive ones.
-fn made_up_inputs(plan: &Plan) -> Vec<Tensor> {
-    let drawn = |change: fn(f64) -> f64| -> Vec<Tensor> {
-        let inputs = plan.formula.inputs.iter().zip(0..);
-        let tensors = inputs.map(|(input, nth)| {
-            let value = |at| if input.dtype.is_float() { change(Key::new(nth).normal(at as u64)) } else { 0.0 };
-            let fill = |start, values: &mut [f64]| (start..).zip(values).for_each(|(at, own)| *own = value(at));
-            Tensor::from_blocks(input.dtype, &input.shape, fill)
-        });
-        tensors.collect()
-    };
-    let signed = drawn(|x| x);
-    let is_defined = values_of(plan, &signed).values().flatten().all(|value| !value.is_nan());
-    if is_defined { signed } else { drawn(f64::abs) }
-}
-
-/// The values of the nodes that can be paired. A fused or wide one is part of the step that reads it.
-fn values_of(plan: &Plan, inputs: &[Tensor]) -> BTreeMap<Id, Values> {
-    let nodes = plan.formula.ancestry(&plan.formula.roots()).filter(|&(id, node)| {
-        let is_own = !matches!(node.op, Op::View(_) | Op::Constant(_)) && !plan.step(id).fused && !plan.step(id).wide;
-        is_own && (!node.integer || matches!(node.op, Op::Input(_))) && node.count() > 0
-    });
-    let ids: Vec<Id> = nodes.map(|(id, _)| id).collect();
-    let values = true_values(plan, plan.formula.clone(), inputs, &ids);
-    ids.into_iter().zip(values.unwrap_or_default()).collect()
-}
-
-fn swaps(first: &Plan, second: &Plan, inputs: &[Tensor]) -> Vec<Swap> {
-    let ([old_values, new_values], formula) = ([first, second].map(|plan| values_of(plan, inputs)), &first.formula);
-    let roots = |plan: &Plan| plan.formula.roots().into_iter().map(|id| plan.formula.behind_reshapes(id)).collect();
-    let [old_roots, new_roots]: [Vec<Id>; 2] = [first, second].map(roots);
-    let mut paired: BTreeMap<Id, Id> = old_roots.iter().copied().zip(new_roots).rev().collect();
-    let mut swaps = Vec::new();
-    // Partners come before their readers, so no set of swaps makes a circle.
-    for old in (0..formula.nodes.len()).rev() {
-        let Some(&root) = paired.get(&old) else { continue };
-        let (below, mut pending) = (formula.needed(&[old]), second.formula.nodes[root].args.clone());
-        let mut swap = Swap { old, new: [root].into(), partners: HashMap::new() };
-        while let Some(id) = pending.pop() {
-            let node = &second.formula.nodes[id];
-            let fits = |&(&other, values): &(&Id, &Values)| {
-                let is_at_hand = below[other] || old_roots.contains(&other) || known_as(formula, other).is_some();
-                let is_equal = match node.op {
-                    Op::Input(_) => formula.nodes[other].op == node.op,
-                    _ => {
-                        !formula.nodes[other].args.is_empty()
-                            && new_values.get(&id).is_some_and(|own| are_equal(own, values))
-                    }
-                };
-                let is_free = paired.get(&other).is_none_or(|&own| own == id);
-                is_at_hand && is_equal && is_free && formula.nodes[other].count() == node.count()
-            };
-            let partners = old_values.range(..old).filter(fits).map(|(&other, _)| other);
-            match partners
-                .max_by_key(|other| (paired.contains_key(other), below[*other], formula.nodes[*other].op == node.op))
-            {
-                Some(partner) => drop((paired.insert(partner, id), swap.partners.insert(id, partner))),
-                None if swap.new.insert(id) => pending.extend(&node.args),
-                None => {}
-            }
-        }
-        swaps.push(swap);
-    }
-    swaps.reverse();
-    swaps
-}
-
-struct Comparison<'a> {
-    first: &'a Plan,
-    second: &'a Plan,
-    swaps: Vec<Swap>,
-    /// With the outputs of the second plan.
-    trial: Trial,
-}
-
-/// The first plan with some swaps, and where its own nodes and those of the second plan have gone.
-struct Mixed {
-    plan: Plan,
-    old: Vec<Id>,
-    new: BTreeMap<(usize, Id), Id>,
+/// The names of nodes of the first plan, and of those that each swap brings.
+struct Mentions {
+    old: BTreeMap<Id, String>,
+    new: BTreeMap<(usize, Id), String>,
 }
 
 impl Comparison<'_> {
-    /// The number after the last swap stands for the working format.
-    fn mixed(&self, chosen: &[usize]) -> Result<Mixed> {
-        let (first, second) = (self.first, self.second);
-        let mut plan = first.clone();
-        plan.working = if chosen.contains(&self.swaps.len()) { second.working } else { first.working };
-        plan.formula = Formula { nodes: Vec::new(), labels: BTreeMap::new(), ..first.formula.clone() };
-        plan.steps.clear();
-        let (mut old, mut new) = (Vec::new(), BTreeMap::new());
-        let add = |plan: &mut Plan, from: &Plan, id: Id, args: Vec<Id>| {
-            plan.steps.extend(from.steps.get(&id).map(|step| (plan.formula.nodes.len(), step.clone())));
-            plan.formula.nodes.push(Node { args, ..from.formula.nodes[id].clone() });
-            plan.formula.nodes.len() - 1
-        };
-        let reshaped = |plan: &mut Plan, id: Id, shape: &[usize]| {
-            let f = Builder::from(std::mem::take(&mut plan.formula));
-            let id = f.reshape(id, shape);
-            plan.formula = f.into_formula();
-            id
-        };
-        for (id, node) in first.formula.nodes.iter().enumerate() {
-            let Some(&nth) = chosen.iter().find(|&&nth| self.swaps.get(nth).is_some_and(|swap| swap.old == id)) else {
-                old.push(add(&mut plan, first, id, node.args.iter().map(|&arg| old[arg]).collect()));
-                continue;
-            };
-            let mut last = 0;
-            for &own in &self.swaps[nth].new {
-                let moved = |&arg: &Id| match new.get(&(nth, arg)) {
-                    Some(&known) => Ok(known),
-                    None => reshaped(&mut plan, old[self.swaps[nth].partners[&arg]], &second.formula.nodes[arg].shape),
-                };
-                let args = second.formula.nodes[own].args.iter().map(moved).collect::<Result<_>>()?;
-                last = add(&mut plan, second, own, args);
-                new.insert((nth, own), last);
-            }
-            old.push(reshaped(&mut plan, last, &node.shape)?);
-        }
-        plan.formula.outputs.iter_mut().for_each(|output| output.node = old[output.node]);
-        Ok(Mixed { plan, old, new })
-    }
-
-    fn share(&self, chosen: &[usize]) -> Result<f64> {
-        equal_share(&self.mixed(chosen)?.plan, std::slice::from_ref(&self.trial), 0.0, WORK)
-    }
-
     /// The names by which a change mentions nodes of the first plan. They are those of its printed steps.
     fn names(&self) -> BTreeMap<Id, String> {
         let (formula, mut names) = (&self.first.formula, BTreeMap::new());
@@ -203,32 +68,46 @@ impl Comparison<'_> {
         names
     }
 
-    /// The expression of the node that swap `nth` replaces, and the definitions of the names that it brings.
-    fn text(&self, chosen: &[usize], nth: usize, names: &BTreeMap<Id, String>) -> Result<(String, Vec<String>)> {
-        let (Mixed { plan, old, new }, theirs) = (self.mixed(chosen)?, &self.second.formula);
-        let behind = |id: Id| plan.formula.behind_reshapes(id);
-        let known: HashMap<Id, &String> = names.iter().map(|(&id, name)| (behind(old[id]), name)).collect();
-        let inputs = plan.formula.inputs.iter().map(|input| input.name.clone());
-        let mut taken = Names(inputs.chain(names.values().cloned()).collect());
-        let (root, mut terms, mut definitions) = (behind(old[self.swaps[nth].old]), Vec::<Term>::new(), Vec::new());
-        for id in 0..root {
-            let (term, mut name) = (code(&plan, id, &terms), known.get(&id).map(|name| (*name).clone()));
-            let brought = new.iter().find(|(_, moved)| **moved == id).filter(|_| name.is_none());
-            if let Some((&(swap, own), _)) = brought.filter(|_| !plan.step(id).fused) {
-                let node = &theirs.nodes[own];
-                let is_stored = !node.args.is_empty() && (!node.is_fused() || theirs.labels.contains_key(&own));
-                if is_stored || (node.map().is_some() && term.0.len() > 2 * MAX_INLINED) {
-                    let own = name.insert(taken.unique(&format!("new_{}", role(theirs, own).replace(' ', "_"))));
-                    definitions.extend((swap == nth).then(|| format!("{own} = {}", term.0)));
+    /// The names of the nodes that swaps bring: sums, named steps, and the parts of long expressions.
+    fn new_names(&self, chosen: &[usize], old: &BTreeMap<Id, String>) -> BTreeMap<(usize, Id), String> {
+        let (theirs, mut names) = (&self.second.formula, BTreeMap::new());
+        let mut taken =
+            Names(theirs.inputs.iter().map(|input| input.name.clone()).chain(old.values().cloned()).collect());
+        for (nth, swap) in self.swaps.iter().enumerate().filter(|(nth, _)| chosen.contains(nth)) {
+            let mut sizes = HashMap::new();
+            for &id in swap.new.iter().take(swap.new.len() - 1) {
+                let node = &theirs.nodes[id];
+                let size = usize::from(node.map().is_some())
+                    + node.args.iter().filter_map(|arg| sizes.get(arg)).sum::<usize>();
+                let is_stored = !node.args.is_empty() && (!node.is_fused() || theirs.labels.contains_key(&id));
+                if (is_stored || (node.map().is_some() && size > MAX_OPERATIONS)) && !self.second.step(id).fused {
+                    names.insert((nth, id), taken.unique(&format!("new_{}", role(theirs, id).replace(' ', "_"))));
+                } else {
+                    sizes.insert(id, size);
                 }
             }
-            terms.push(name.map_or(term, |name| Term(name, ATOM)));
+        }
+        names
+    }
+
+    /// The expression of the node that swap `nth` replaces, and the definitions of the names that it brings.
+    fn text(&self, chosen: &[usize], nth: usize, names: &Mentions) -> Result<(String, Vec<String>)> {
+        let Mixed { plan, old, new } = self.mixed(chosen)?;
+        let behind = |id: Id| plan.formula.behind_reshapes(id);
+        let brought = names.new.iter().filter_map(|(key, name)| Some((*new.get(key)?, (name, key.0 == nth))));
+        let known = names.old.iter().rev().map(|(&id, name)| (behind(old[id]), (name, false)));
+        let known: HashMap<Id, (&String, bool)> = known.chain(brought).collect();
+        let (root, mut terms, mut definitions) = (behind(old[self.swaps[nth].old]), Vec::<Term>::new(), Vec::new());
+        for id in 0..root {
+            let (term, name) = (code(&plan, id, &terms), known.get(&id));
+            definitions.extend(name.filter(|own| own.1).map(|(name, _)| format!("{name} = {}", term.0)));
+            terms.push(name.map_or(term, |(name, _)| Term((*name).clone(), ATOM)));
         }
         Ok((code(&plan, root, &terms).0, definitions))
     }
 
     /// The swaps without which some bit differs.
-    fn needed(&self, names: &BTreeMap<Id, String>) -> Result<Vec<usize>> {
+    fn needed(&self, names: &Mentions) -> Result<Vec<usize>> {
         let mut chosen = Vec::from_iter((self.first.working != self.second.working).then_some(self.swaps.len()));
         for (nth, swap) in self.swaps.iter().enumerate() {
             // Words leave out part of a large tree.
@@ -247,7 +126,7 @@ impl Comparison<'_> {
         Ok(chosen)
     }
 
-    fn change(&self, done: &[usize], nth: usize, names: &BTreeMap<Id, String>) -> Result<Change> {
+    fn change(&self, done: &[usize], nth: usize, names: &Mentions) -> Result<Change> {
         let (next, formula) = ([done, &[nth]].concat(), &self.first.formula);
         let shares = [self.share(done)?, self.share(&next)?];
         let Some(&Swap { old, .. }) = self.swaps.get(nth) else {
@@ -261,8 +140,10 @@ impl Comparison<'_> {
                 source: None,
             });
         };
-        let step =
-            names.range(formula.behind_views(old)..).find(|(id, _)| formula.needed(&[**id])[formula.behind_views(old)]);
+        let step = names
+            .old
+            .range(formula.behind_views(old)..)
+            .find(|(id, _)| formula.needed(&[**id])[formula.behind_views(old)]);
         let ((before, _), (after, definitions)) = (self.text(done, nth, names)?, self.text(&next, nth, names)?);
         let step = step.map_or_else(|| role(formula, old), |(_, name)| name.clone());
         Ok(Change {
@@ -288,11 +169,11 @@ pub fn changes(first: &Plan, second: &Plan) -> Result<Vec<Change>> {
         "the plans have other inputs or outputs: explain both kernels on the same call"
     );
     let [first, second] = &[first, second].map(libraries::returned);
-    let inputs = made_up_inputs(first);
-    let (swaps, outputs) = (swaps(first, second, &inputs), second.run(&inputs)?);
-    let comparison = Comparison { first, second, swaps, trial: Trial { inputs, outputs } };
-    let names = comparison.names();
+    let comparison = Comparison::new(first, second)?;
+    let old = comparison.names();
+    let mut names = Mentions { new: comparison.new_names(&Vec::from_iter(0..comparison.swaps.len()), &old), old };
     let (mut left, mut done, mut changes) = (comparison.needed(&names)?, Vec::new(), Vec::new());
+    names.new = comparison.new_names(&left, &names.old);
     while !left.is_empty() {
         if done.is_empty() || left.len() <= MAX_REMEASURED {
             let measured = left.iter().map(|&nth| Ok((comparison.share(&[&done[..], &[nth]].concat())?, nth)));

@@ -133,7 +133,7 @@ pub(super) fn simplified(plan: &Plan) -> Plan {
         nodes[id].args.iter_mut().for_each(|arg| *arg = same[*arg]);
         if let (Op::Map(map @ (Map::Mul | Map::Div)), &[a, b]) = (&nodes[id].op, &nodes[id].args[..]) {
             let sides = [(a, b), (b, a)].into_iter().take(if *map == Map::Mul { 2 } else { 1 });
-            let mut kept = sides.filter(|&(own, one)| nodes[one].constant() == Some(1.0) && nodes[own].rounds());
+            let mut kept = sides.filter(|&(own, one)| nodes[one].constant() == Some(1.0) && !nodes[own].integer);
             same[id] = kept.next().map_or(id, |(own, _)| own);
         }
     }

@@ -24,6 +24,10 @@ const UNARY: [Map; 10] = [
     Map::Tanh,
 ];
 
+/// The functions that may come last in an expression, each with its inverse.
+const INVERSES: [(Map, Map); 4] =
+    [(Map::Log, Map::Exp), (Map::Log1p, Map::Expm1), (Map::Exp, Map::Log), (Map::Expm1, Map::Log1p)];
+
 /// The operands are the bits of a `u64`.
 const MAX_OPERANDS: usize = 48;
 const MAX_CONSTANTS: usize = 9;
@@ -51,7 +55,7 @@ struct Expression {
     operations: u8,
     /// It has a constant other than 1.
     has_constant: bool,
-    /// It is positive, or the plan divides by it already. Another divisor would bring a 0 / 0 that the kernel lacks.
+    /// It is positive, a weight, or a divisor already. Another divisor would bring a 0 / 0 that the kernel lacks.
     can_divide: bool,
 }
 
@@ -128,6 +132,13 @@ impl Table {
                     .filter_map(|&b| applied(&self.entries, map, [a, b]));
                 found.extend(joined.filter(|joined| are_equal(target, &joined.values)));
             }
+        }
+        for (outer, inverse) in INVERSES {
+            let mut inner = [0.0; SAMPLES];
+            inverse.values(&[target], &mut inner);
+            let partners = self.by_value.get(&key(inner[0], inner[SAMPLES - 1])).into_iter().flatten();
+            let joined = partners.filter_map(|&a| applied(&self.entries, outer, [a, a]));
+            found.extend(joined.filter(|joined| usable(joined) && are_equal(target, &joined.values)));
         }
         found.sort_by_key(|expression| (expression.operations, expression.operands.count_ones()));
         let mut kept: Vec<Expression> = Vec::new();
@@ -223,7 +234,9 @@ fn of_size(plan: &Plan, inputs: &[Tensor], targets: &[Id], count: usize) -> Opti
     let divisors: Vec<Id> = divisions.filter_map(|node| Some(formula.behind_views(*node.args.last()?))).collect();
     let nodes = nodes.map(|(nth, (&id, &values))| {
         let plain = Expression::plain(Kind::Node(id), values, 1 << nth);
-        Expression { can_divide: plain.can_divide || divisors.contains(&formula.behind_views(id)), ..plain }
+        let source = formula.behind_views(id);
+        let is_weight = formula.nodes[source].args.is_empty() && formula.nodes[source].count() < count;
+        Expression { can_divide: plain.can_divide || is_weight || divisors.contains(&source), ..plain }
     });
     let constants = constants(&formula).into_iter();
     let constants = constants.map(|value| Expression::plain(Kind::Constant(value), [value; SAMPLES], 0));

@@ -41,25 +41,30 @@ pub(super) fn others(plan: &Plan, framework: Option<&str>) -> Vec<Plan> {
             (None, framework),
         );
     }
-    plans.extend(squares_as_powers(plan, &nodes_of(plan, Map::Square)));
+    plans.extend(as_powers(plan, &Vec::from_iter(0..plan.formula.nodes.len())));
     plans
+}
+
+pub(super) fn borrows(plan: &Plan) -> bool {
+    plan.steps.values().any(|step| step.borrowed.is_some())
 }
 
 pub(super) fn returned(plan: &Plan) -> Plan {
     plan.clone().with_each(|_, _| true, |step| step.borrowed = None)
 }
 
-/// A kernel for any exponent takes a square with its `pow` too. One plan for each of the squares `ids`.
-fn squares_as_powers(plan: &Plan, ids: &[Id]) -> Vec<Plan> {
+/// A kernel for any exponent takes a square or a root with its `pow` too. Plans for each such step among `ids`.
+fn as_powers(plan: &Plan, ids: &[Id]) -> Vec<Plan> {
     let inexact = [Library::Eigen, Library::Sleef].into_iter().filter(|library| library.has(Map::Pow, plan.working));
     let as_power = |id: Id, library| {
-        let edit = Edit::new(plan);
-        let power = edit.f.map(Map::Pow, &[plan.formula.nodes[id].args[0].into(), 2.0.into()]).ok()?;
+        let node = Some(&plan.formula.nodes[id]).filter(|node| node.rounds() && moves::shows_last_bits(plan))?;
+        let exponents = [(Map::Square, 2.0), (Map::Sqrt, 0.5), (Map::Rsqrt, -0.5)];
+        let (exponent, edit) = (exponents.into_iter().find(|row| node.map() == Some(row.0))?.1, Edit::new(plan));
+        let power = edit.f.map(Map::Pow, &[node.args[0].into(), exponent.into()]).ok()?;
         edit.set_step(power, Step { library: Some(library), ..Step::default() });
         Some(edit.replace(id, power, None)?.plan)
     };
-    let squares = ids.iter().filter(|&&id| moves::shows_last_bits(plan) && plan.formula.nodes[id].rounds());
-    squares.flat_map(|&id| inexact.clone().filter_map(move |library| as_power(id, library))).collect()
+    ids.iter().flat_map(|&id| inexact.clone().filter_map(move |library| as_power(id, library))).collect()
 }
 
 /// A rewritten plan whose new functions come from the library that `before` has for them, or for its others.
@@ -70,8 +75,7 @@ pub(super) fn inherited(before: &Plan, Rewritten { plan, fresh, .. }: Rewritten)
         let library = used().filter(|own| own.1.has(map, plan.working)).max_by_key(|own| own.0 == map);
         plan.with(id, |step| step.library = library.map(|own| own.1))
     });
-    let is_square = |id: &Id| plan.formula.nodes[*id].op == Op::Map(Map::Square) && used().any(|own| own.0 == Map::Pow);
-    let mut plans = squares_as_powers(&plan, &fresh.iter().copied().filter(is_square).collect::<Vec<_>>());
+    let mut plans = if used().any(|own| own.0 == Map::Pow) { as_powers(&plan, &fresh) } else { Vec::new() };
     plans.insert(0, plan);
     plans
 }

@@ -11,6 +11,7 @@ mod emit;
 mod evidence;
 mod identities;
 mod libraries;
+mod mixing;
 mod moves;
 mod named;
 mod omissions;
@@ -175,14 +176,20 @@ pub fn explain(
 
     let mut seen = 0.0;
     let is_confirmed = |plan: &Plan| fresh.is_empty() || share_of(plan, &fresh).is_ok_and(|share| share == 1.0);
-    let is_final = |plan: &Plan| plan.steps.values().all(|step| step.borrowed.is_none());
-    if outputs::is_worth_trying(&plan) && !(search.is_exact(&plan) && is_final(&plan) && is_confirmed(&plan)) {
+    if outputs::is_worth_trying(&start)
+        && !(search.is_exact(&plan) && !libraries::borrows(&plan) && is_confirmed(&plan))
+    {
         let more = (MANY_ELEMENTS / elements as u64).clamp(runs, MAX_RUNS);
         let first = 2 * (runs + checks);
         let trials = [vec![given.clone()], shaken(first..first + more - 1)].concat();
         let rerun = |inputs: Vec<Tensor>| Some(Trial { outputs: kernel.borrow_mut()(&inputs)?, inputs });
         let inquiry = outputs::Inquiry { trials: &trials, most, rerun: &rerun, framework };
-        (plan, seen) = (inquiry.improved(&plan, &probed.plan), most);
+        // All outputs of a plan have one working format.
+        let other = inquiry.improved(if plan.working == start.working { &plan } else { &probed.plan }, &probed.plan);
+        if plan.working == start.working || share_of(&other, &trials)? > share_of(&plan, &trials)? {
+            plan = other;
+        }
+        seen = most;
     }
 
     let mut ambiguities = ambiguity::of(&plan, &mut search);

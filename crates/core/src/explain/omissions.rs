@@ -3,12 +3,9 @@
 
 use super::edit::Edit;
 use super::evidence::{Evidence, Trial};
-use super::words::{mentions, places};
+use super::words::{FAULT, mentions, places};
 use crate::formula::{Map, Op};
 use crate::plan::Plan;
-
-/// How a plan's form says so.
-const WORDS: &str = "a fault in the mathematics";
 
 /// The mean distances of an element, some 2^8 and 2^2 units in the last place, above which a plan has other
 /// mathematics than the kernel, and below which it has the same.
@@ -19,7 +16,7 @@ const WORK: usize = 1 << 20;
 
 /// The sentences of the plan's faults.
 pub(super) fn faults(plan: &Plan) -> impl Iterator<Item = &String> {
-    plan.forms.iter().filter(|form| form.starts_with(WORDS))
+    plan.forms.iter().filter(|form| form.starts_with(FAULT))
 }
 
 fn without_one_term(plan: &Plan) -> Vec<Plan> {
@@ -37,7 +34,7 @@ fn without_one_term(plan: &Plan) -> Vec<Plan> {
             } else {
                 &places[plan.formula.behind_views(dropped)]
             };
-            let form = format!("{WORDS}: the kernel leaves out {term}, at {}", places[id]);
+            let form = format!("{FAULT}: the kernel leaves out {term}, at {}", places[id]);
             Some(Edit::new(plan).replace(id, kept, Some(&form))?.plan)
         }));
     }

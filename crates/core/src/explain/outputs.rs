@@ -98,7 +98,8 @@ impl Walk<'_> {
             open.extend((kind + 1 < self.kinds.len()).then_some((own_price, plan, kind + 1)));
         }
         loop {
-            match self.search.ranked(moves::removals(&best.plan)).into_iter().next() {
+            let plainer = [moves::removals(&best.plan), libraries::others(&best.plan, None)].concat();
+            match self.search.ranked(plainer).into_iter().next() {
                 Some(simpler) if price(&simpler) < price(&best) => best = simpler,
                 _ => return best,
             }
@@ -192,27 +193,27 @@ impl Inquiry<'_> {
         for (nth, output) in probed.formula.outputs.iter().enumerate() {
             let kinds = [Kind::Steps, Kind::Variances, Kind::Orders, Kind::Identities];
             let mut walk = self.walk(&alone(found, nth), self.trials, nth, &kinds, &trees);
-            let old = walk.search.scored(&alone(found, nth));
-            let saved: Vec<Plan> =
-                parts.iter().filter(|part| part.formula.outputs[0].gradient.is_none()).cloned().collect();
-            let borrows = old.plan.steps.values().any(|step| step.borrowed.is_some());
-            if old.distance == 0.0 && !borrows {
-                parts.push(old.plan);
+            let [apart, sharing] =
+                [alone(found, nth), reading(&parts, alone(found, nth), inputs)].map(|plan| walk.search.scored(&plan));
+            is_changed |= sharing.distance < apart.distance;
+            let old = if sharing.distance <= apart.distance { sharing } else { apart };
+            if old.distance == 0.0 && !libraries::borrows(&alone(&old.plan, 0)) {
+                parts.push(alone(&old.plan, 0));
                 continue;
             }
             let own = (0..forms.formula.outputs.len()).filter(|&own| forms.formula.outputs[own].name == output.name);
-            let mut starts: Vec<Plan> = own.map(|own| reading(&saved, alone(&forms, own), inputs)).collect();
+            let mut starts: Vec<Plan> = own.map(|own| reading(&parts, alone(&forms, own), inputs)).collect();
             if let Some(trials) = sparse_trials(&probed.formula, nth, self.trials, self.rerun) {
                 starts = self.walk(&old.plan, &trials, nth, &[Kind::Steps, Kind::Identities], &trees).fitted(starts);
             }
-            starts.push(reading(&saved, old.plan.clone(), inputs));
+            starts.push(old.plan.clone());
             let best = walk.fitted(starts).swap_remove(0);
             let best = walk.search.scored(&best);
             // Among so many plans some gain by chance, and their odd steps would mislead.
             let is_better =
                 best.distance <= old.distance / 2.0 && (best.distance < old.distance || price(&best) < price(&old));
             is_changed |= is_better;
-            parts.push(if is_better { alone(&best.plan, 0) } else { old.plan });
+            parts.push(alone(if is_better { &best.plan } else { &old.plan }, 0));
         }
         let mut plan = joined(&parts);
         plan.forms = omissions::faults(found).cloned().collect();
@@ -221,17 +222,17 @@ impl Inquiry<'_> {
 }
 
 impl Walk<'_> {
-    /// The best plan from each start, the nearest first. An exact one ends the search, and is the only one.
+    /// The best plan from each start, the cheapest first. An exact one that borrows nothing ends the search.
     fn fitted(&mut self, starts: Vec<Plan>) -> Vec<Plan> {
         let mut all = Vec::new();
         for start in self.search.ranked(starts) {
             let best = self.best_from(&start.plan);
-            if best.distance == 0.0 {
+            if best.distance == 0.0 && !libraries::borrows(&best.plan) {
                 return vec![best.plan];
             }
             all.push(best);
         }
-        all.sort_by(|a, b| a.distance.total_cmp(&b.distance));
+        all.sort_by(|a, b| price(a).total_cmp(&price(b)));
         all.into_iter().take(2).map(|scored| scored.plan).collect()
     }
 }

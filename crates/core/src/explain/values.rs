@@ -34,8 +34,10 @@ pub(super) fn true_values(plan: &Plan, formula: Formula, inputs: &[Tensor], ids:
         Evaluation::partial(&wide.formula, inputs, Simulated(&wide), ids, demand, |_, compute| compute().into())
             .ok()?;
     let sampled = |&id: &Id| {
-        let indices: [usize; SAMPLES] = std::array::from_fn(|nth| nth * (span(id) - 1) / (SAMPLES - 1));
-        evaluation.at(id, &indices).span().values().try_into().ok()
+        let count = span(id).min(SAMPLES);
+        let indices: Vec<usize> = (0..count).map(|nth| nth * (span(id) - 1) / (count - 1).max(1)).collect();
+        let block = evaluation.at(id, &indices);
+        std::array::from_fn(|nth| block.span().values()[nth * count / SAMPLES])
     };
-    ids.iter().map(sampled).collect()
+    Some(ids.iter().map(sampled).collect())
 }

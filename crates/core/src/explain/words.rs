@@ -9,6 +9,9 @@ use crate::plan::{Narrowing, Plan};
 /// Longer expressions get a step of their own.
 const LONGEST_INLINED: usize = 40;
 
+/// What a form starts with that changes the mathematics.
+pub(super) const FAULT: &str = "a fault in the mathematics";
+
 /// How a step departs from plain arithmetic, in clauses.
 pub(super) fn clauses(plan: &Plan, id: Id) -> Vec<String> {
     let step = plan.step(id);
@@ -155,6 +158,7 @@ pub fn steps(plan: &Plan) -> Vec<String> {
         format!("{}: {}", words.join(", "), line.expression)
     };
     let opening = format!("arithmetic in {}", plan.working);
-    let forms = plan.forms.iter().map(|form| format!("form: {form}"));
+    let forms =
+        plan.forms.iter().map(|form| if form.starts_with(FAULT) { form.clone() } else { format!("form: {form}") });
     [opening].into_iter().chain(forms).chain(lines(plan).0.into_iter().map(step)).collect()
 }

@@ -54,6 +54,10 @@ impl Implementation for Watched {
 }
 
 impl Kernel for Watched {
+    fn borrowing(&self) -> Option<lastbit_core::explain::Borrowing> {
+        self.inner.borrowing()
+    }
+
     fn first_run(&mut self, inputs: &[Tensor]) -> Result<FirstRun> {
         self.call(|kernel| kernel.first_run(inputs))
     }

@@ -26,8 +26,8 @@ fn indented(text: &mut String, depth: usize, lines: impl IntoIterator<Item = imp
     }
 }
 
-/// With two plans, only where they differ is shown: that is the change to make.
-fn plan(text: &mut String, plan: &Explanation, is_compared: bool, first: &str) {
+/// The first plan's steps, and for each other plan the changes to them.
+fn plan(text: &mut String, plan: &Explanation, first: &str) {
     indented(text, 4, [&plan.summary]);
     match &plan.differences {
         Some(differences) if differences.is_empty() => {
@@ -37,7 +37,6 @@ fn plan(text: &mut String, plan: &Explanation, is_compared: bool, first: &str) {
             indented(text, 4, [format!("From {first}'s plan to this one:")]);
             indented(text, 6, differences);
         }
-        None if is_compared => {}
         None => indented(text, 6, &plan.steps),
     }
     indented(text, 4, &plan.ambiguities);
@@ -66,7 +65,7 @@ fn case(text: &mut String, record: &Record, is_alone: bool) {
         let _ = writeln!(text, "  {} {}: {}", printable(name), coloured(outcomes.label()), printable(reason));
         indented(text, 4, [more]);
         match &outcomes.plan {
-            Some(found) => plan(text, found, planned.len() > 1, planned.first().map_or("", |name| name)),
+            Some(found) => plan(text, found, planned.first().map_or("", |name| name)),
             None if outcomes.passes(record.run.strict) => {
                 indented(text, 4, outcomes.findings.iter().take(1).map(|f| format!("{}: {}", f.kind, f.evidence)));
                 indented(text, 4, outcomes.hunt.iter().flat_map(|hunt| &hunt.summary));

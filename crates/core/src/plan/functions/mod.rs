@@ -5,6 +5,7 @@
 
 mod c_library;
 mod eigen;
+mod estimates;
 mod intel;
 mod pairs;
 mod sleef;
@@ -61,25 +62,31 @@ const FUNCTIONS: [(Library, Map, Function); 18] = [
 impl Library {
     pub const ALL: [Self; 6] = [Self::Libm, Self::Sleef, Self::Eigen, Self::Onednn, Self::Mkl, Self::Aten];
 
-    /// The steps of its float32 function. The C library has none, since it is called.
+    /// The steps of its float32 function.
     pub fn recipe(self, map: Map) -> Option<&'static Recipe> {
         static RECIPES: LazyLock<Vec<Recipe>> =
             LazyLock::new(|| FUNCTIONS.iter().map(|row| Recipe::of(row.2)).collect());
         FUNCTIONS.iter().position(|row| (row.0, row.1) == (self, map)).map(|nth| &RECIPES[nth])
     }
 
-    pub fn has(self, map: Map, working: Format) -> bool {
+    /// A function that depends on this machine, and so has no recipe.
+    fn called(self, map: Map, working: Format) -> Option<fn(f64, f64) -> f64> {
         match self {
-            Self::Libm => c_library::function(map, working).is_some(),
-            _ => working == Format::Float32 && self.recipe(map).is_some(),
+            Self::Libm => c_library::function(map, working),
+            Self::Eigen if working == Format::Float32 => estimates::function(map),
+            _ => None,
         }
+    }
+
+    pub fn has(self, map: Map, working: Format) -> bool {
+        self.called(map, working).is_some() || (working == Format::Float32 && self.recipe(map).is_some())
     }
 
     /// The library must have the function.
     pub fn values(self, map: Map, working: Format, args: &[&[f64]], out: &mut [f64]) {
         if let Some(recipe) = self.recipe(map) {
             recipe.values(args, out);
-        } else if let Some(function) = c_library::function(map, working) {
+        } else if let Some(function) = self.called(map, working) {
             let pairs = args[0].iter().zip(args[map.arity() - 1]);
             out.iter_mut().zip(pairs).for_each(|(out, (&a, &b))| *out = function(a, b));
         }
