@@ -46,5 +46,5 @@ def with_library(library, name, reference, *inputs):
     """The reference's plan, with its function `name` from a library."""
     saved = json.loads(lastbit.Plan.named("accurate", reference, inputs).to_json())
     nodes = [nth for nth, node in enumerate(saved["formula"]["nodes"]) if node["op"] == {"map": name}]
-    saved["steps"] = dict.fromkeys(nodes, {"library": library})
+    saved["steps"] = {key: {"library": library} for key in nodes}
     return lastbit.Plan(lastbit._native.Plan(json.dumps(saved)))

@@ -82,7 +82,7 @@ class Plan:
         return self._plan.to_json()
 
     def changes(self, other: Plan) -> list[Change]:
-        """What to change in this plan to get the bits of `other`. Each is the one that mends most after those before."""
+        """What to change in this plan to get the bits of `other`. Each mends most, after those before it."""
         return [Change(*fields) for fields in self._plan.changes(other._plan)]
 
     def differences(self, other: Plan) -> list[str]:

@@ -20,9 +20,9 @@ from lastbit._call.counterparts import Counterparts
 from lastbit._call.faults import noticing_faults
 from lastbit._call.inspector import Inspector
 from lastbit._call.layers import holding, is_layer, weights_of
+from lastbit._call.lending import library_function
 from lastbit._call.modules import TURN, Borrowed, is_module, state_of
 from lastbit._call.omissions import left_out
-from lastbit._call.lending import library_function
 from lastbit._call.placement import Placed, bits, bits_of, count_changed, filled, from_bits
 from lastbit._call.reach import Weight
 from lastbit._call.selection import in_places_of
