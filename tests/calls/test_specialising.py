@@ -1,6 +1,9 @@
 """References that read lengths, masks and routes into Python."""
 
 import itertools
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -182,6 +185,29 @@ def test_a_router_may_break_near_ties_another_way(choose):
         return weights, ids.index_put((torch.tensor(5), torch.tensor(1)), (x @ gate)[5].argmin())
 
     assert verdict(plain_sum(fused_experts, one_token_astray), plain_sum(looped_experts, top_two), inputs) == "wrong"
+
+
+ROUTED_TASK = """
+from test_specialising import *
+
+class Model(torch.nn.Module):
+    def forward(self, x, up, down, gate):
+        return looped_experts(x, up, down, torch.ones_like(x[:, :2]), top_two(x, gate)[1])
+
+def kernel(x, up, down, gate):
+    return fused_experts(x, up, down, torch.ones_like(x[:, :2]), unrounded_top_two(x, gate)[1])
+
+def get_inputs():
+    return router_inputs(16)
+"""
+
+
+def test_so_it_may_in_a_sweep(tmp_path):
+    (tmp_path / "task.py").write_text(f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})" + ROUTED_TASK)
+    command = [sys.executable, "-m", "lastbit", "check", "task.py", "--impl=task.py:kernel", "--out=out"]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "breaks near ties" in (tmp_path / "out/results.jsonl").read_text()
 
 
 @pytest.mark.parametrize(

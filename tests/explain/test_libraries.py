@@ -166,7 +166,7 @@ def test_differences_say_where_a_form_applies():
 
 def test_the_command_line_borrows(tmp_path):
     (tmp_path / "task.py").write_text(TASK)
-    command = [sys.executable, "-m", "lastbit", "explain", "task.py", "--impl=task.py:kernel", "--out=out"]
+    command = [sys.executable, "-m", "lastbit", "explain", "task.py", "--impl=task.py:kernel", "--overwrite"]
     plain, borrowing = (
         subprocess.run([*command, *flag], cwd=tmp_path, capture_output=True, text=True).stdout
         for flag in ([], ["--borrow"])

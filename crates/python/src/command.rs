@@ -69,6 +69,14 @@ impl Prepared for Object {
         })
     }
 
+    fn alternatives(&self) -> Result<Vec<verdict::Problem<'static>>> {
+        let problems: Vec<Problem> = attached(|py| {
+            let others = self.0.bind(py).call_method0("alternatives")?.try_iter()?;
+            others.map(|other| Ok(other?.cast::<Problem>()?.borrow().clone())).collect()
+        })?;
+        Ok(problems.into_iter().map(|problem| problem.open(&Caller::default())).collect())
+    }
+
     fn missing_reference(&self) -> Option<String> {
         attached(|py| self.0.call_method0(py, "missing_reference")?.extract(py))
             .unwrap_or_else(|cause| Some(cause.to_string()))

@@ -216,6 +216,9 @@ class PreparedCase:
             raise self.outcome
         return self.outcome.native
 
+    def alternatives(self) -> list[_native.Problem]:
+        return [] if isinstance(self.outcome, Refusal) else [other.native for other in self.outcome.alternatives()]
+
     def missing_reference(self) -> str | None:
         return self.line.gap if self.api and not self.settings["op"] else None
 

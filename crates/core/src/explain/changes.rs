@@ -191,6 +191,7 @@ fn warnings(plan: &Plan, which: &str) -> Vec<String> {
     let fit = plan.fit.as_ref().filter(|fit| fit.matched < A_MATCH || (fit.matched < 1.0 && fit.library.is_some()));
     let missed = fit.map(|fit| {
         let cause = fit.library.as_ref().map_or("the kernels may differ in other ways too", String::as_str);
+        let cause = cause.replace('\n', "; ");
         format!("warning: the {which} plan gives only {}% of its kernel's bits; {cause}", percent(fit.matched))
     });
     let borrowed = plan.steps.iter().filter_map(|(&id, step)| {

@@ -173,23 +173,30 @@ pub(super) fn fingerprints(plan: &Plan) -> Vec<u64> {
 
 /// The share of elements with equal bits, after the first `skipped` share of each output.
 pub(super) fn equal_share(plan: &Plan, trials: &[Trial], skipped: f64, work: usize) -> Result<f64> {
+    let counts = equal_counts(plan, trials, skipped, work)?.into_iter();
+    let [equal, count] = counts.fold([0, 0], |all, own| [all[0] + own[0], all[1] + own[1]]);
+    Ok(equal as f64 / count.max(1) as f64)
+}
+
+/// For each output, how many of those elements have equal bits, and how many there are.
+pub(super) fn equal_counts(plan: &Plan, trials: &[Trial], skipped: f64, work: usize) -> Result<Vec<[usize; 2]>> {
     let formula = &plan.formula;
     let share = affordable(formula, &trials[0], work / trials.len(), 1.0).max(4.0 * skipped).min(1.0);
-    let (mut equal, mut count) = (0, 0);
+    let mut counts = vec![[0, 0]; formula.outputs.len()];
     for trial in trials {
         let (demand, roots) = (demand(formula, trial, share), formula.roots());
         let evaluation = Evaluation::partial(formula, &trial.inputs, Simulated(plan), &roots, demand, |_, compute| {
             compute().into()
         })?;
-        for (output, actual) in formula.outputs.iter().zip(&trial.outputs) {
+        for ((output, actual), [equal, count]) in formula.outputs.iter().zip(&trial.outputs).zip(&mut counts) {
             let indices: Vec<usize> = (part(actual, skipped)..part(actual, share)).collect();
             let (block, mut theirs) = (evaluation.at(output.node, &indices), vec![0.0; indices.len()]);
             actual.read(part(actual, skipped), &mut theirs);
             let ours = Tensor::from_values(output.dtype, &[indices.len()], block.span().values())?.to_vec();
             let is_equal = |(a, b): &(&f64, &f64)| a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan());
-            equal += ours.iter().zip(&theirs).filter(is_equal).count();
-            count += indices.len();
+            *equal += ours.iter().zip(&theirs).filter(is_equal).count();
+            *count += indices.len();
         }
     }
-    Ok(equal as f64 / count.max(1) as f64)
+    Ok(counts)
 }

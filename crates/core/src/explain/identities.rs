@@ -189,6 +189,10 @@ fn operands(edit: &Edit, count: usize) -> Vec<Id> {
     let mut all: Vec<Id> = of_size.map(|(id, _)| formula.behind_reshapes(id)).collect();
     all.sort_by_key(|&id| std::cmp::Reverse(id));
     all.dedup();
+    // A logistic function may be written with either sign.
+    let mirrored =
+        |&id: &Id| edit.f.unary(Map::Exp, edit.f.unary(Map::Neg, formula.args_of(id, Map::Exp)?[0]).ok()?).ok();
+    all.extend(all.iter().filter_map(mirrored).collect::<Vec<_>>());
     let mut start = 0;
     for _ in 0..OPENED_DEPTH {
         let views = all[start..].iter().filter(|&&id| matches!(edit.f.node(id).op, Op::View(_)));

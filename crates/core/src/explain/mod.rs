@@ -222,6 +222,16 @@ pub fn explain(
         (matched, plan) = (confirmed(&own)?, own);
     }
     let library = proof.or_else(|| suspects::suspected(&plan, matched, &trials[0]));
+    // A small output that no plan gives would vanish among the elements of a large one.
+    let has_several = plan.formula.outputs.len() > 1 && matched < 1.0;
+    let counts = if has_several { evidence::equal_counts(&plan, &trials, skipped, confirm_work)? } else { Vec::new() };
+    let missed =
+        plan.formula.outputs.iter().zip(counts).filter(|(_, [equal, count])| (*equal as f64) < A_MATCH * *count as f64);
+    let missed: Vec<String> = missed
+        .map(|(output, [equal, count])| format!("{}% of {}", percent(equal as f64 / count as f64), output.name))
+        .collect();
+    let missed = (!missed.is_empty()).then(|| format!("it gives only {}", missed.join(", ")));
+    let library = [library, missed].into_iter().flatten().reduce(|all, next| format!("{all}\n{next}"));
     let mut plan = sums::plainest(plan).lent_by(Lender::default());
     plan.fit = Some(Fit { matched, library });
     Ok(Found { plan, matched, ambiguities, confirmed_on })

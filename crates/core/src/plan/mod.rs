@@ -89,7 +89,7 @@ impl Displacement {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Fit {
     pub matched: f64,
-    /// The library function that is in the way, in a sentence.
+    /// The library function that is in the way, and the outputs that it misses, each in a sentence.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub library: Option<String>,
 }

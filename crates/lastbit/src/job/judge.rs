@@ -264,10 +264,21 @@ impl<'a> Session<'a> {
     }
 
     fn verdict(&mut self, runner: &mut Runner) -> Outcomes {
+        let is_whole = runner.narrowed.is_none();
         let problem = runner.narrowed.as_mut().unwrap_or(&mut self.problem);
         let dtypes =
             if self.job.settings.any_dtype { Dtypes::Any } else { Dtypes::Same { option: "--no-check-dtype" } };
-        let judged = call::judge(problem, &self.signature, &runner.first, runner.implementation.as_deref_mut(), dtypes);
+        let mut under = |problem: &mut Problem<'static>| {
+            call::judge(problem, &self.signature, &runner.first, runner.implementation.as_deref_mut(), dtypes)
+        };
+        let mut judged = under(problem);
+        if let Some(prepared) = self.prepared.as_ref().filter(|_| judged.outcomes.is_at_fault() && is_whole) {
+            let mut others = prepared.alternatives().into_iter().flatten().map(|mut other| under(&mut other));
+            if let Some(other) = others.find(|other| other.outcomes.passes(false)) {
+                judged = other;
+                judged.outcomes.notes.push("it breaks near ties in the reference's choices another way".into());
+            }
+        }
         let mut outcomes = Outcomes { device: runner.device.clone(), ..judged.outcomes };
         if judged.malformed {
             return Outcomes::without_verdict(Status::Error, format!("{}: {}", self.job.case.place(), outcomes.reason));

@@ -137,6 +137,9 @@ pub trait Prepared {
     /// Or why the reference refuses the call.
     fn problem(&self) -> Result<(Problem<'static>, Signature)>;
 
+    /// The same problem, where the reference breaks the near ties of a router in other ways.
+    fn alternatives(&self) -> Result<Vec<Problem<'static>>>;
+
     /// Of a Paddle line whose truth is Paddle's own float64 run: why it has no other reference.
     fn missing_reference(&self) -> Option<String>;
 
