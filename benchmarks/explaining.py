@@ -94,6 +94,49 @@ def float32_kernels() -> None:
         row(name, *(measured(f, reference, kind, cases) if f else "" for f, kind in zip(functions, KINDS, strict=True)))
 
 
+def alignment() -> None:
+    heading("Float32 operator with its gradient", "Paddle", "PyTorch", "Search")
+    P, rows, images = paddle.nn.functional, [(32, 128)], [(8, 16, 8, 8)]
+    names = [
+        "silu",
+        "gelu",
+        "softmax",
+        "log_softmax",
+        "tanh",
+        "sigmoid",
+        "softplus",
+        "elu",
+        "mish",
+        "hardswish",
+        "softsign",
+        "normalize",
+    ]
+    pairs = [(name, getattr(P, name), getattr(F, name), rows) for name in names if "softmax" not in name]
+    pairs += [(name, getattr(P, name), functools.partial(getattr(F, name), dim=1), rows) for name in names[2:4]]
+    pairs += [
+        ("mean", lambda x: x.mean(1), lambda x: x.mean(1), rows),
+        ("var", lambda x: x.var(1), lambda x: x.var(1), rows),
+        ("logsumexp", lambda x: x.logsumexp(1), lambda x: x.logsumexp(1), rows),
+        ("divide", paddle.divide, torch.div, rows * 2),
+        ("3-norm", lambda x: paddle.linalg.norm(x, 3.0, 1), lambda x: x.norm(3.0, 1), [(256, 64)]),
+        ("pooling", lambda x: P.adaptive_avg_pool2d(x, 5), lambda x: F.adaptive_avg_pool2d(x, 5), images),
+        ("instance_norm", P.instance_norm, F.instance_norm, images),
+        ("layer_norm", layer_norm, layer_norm, [*rows, (128,), (128,)]),
+        (
+            "group_norm",
+            lambda x, w, b: P.group_norm(x, 4, weight=w, bias=b),
+            lambda x, w, b: F.group_norm(x, 4, w, b),
+            [*images, (16,), (16,)],
+        ),
+    ]
+    for name, ours, theirs, shapes in pairs:
+        torch.manual_seed(0)
+        inputs, start = [torch.randn(shape) for shape in shapes], time.perf_counter()
+        sides = (ours, [KINDS["Paddle"](x) for x in inputs]), (theirs, inputs)
+        shares = [lastbit.explain(kernel, theirs, tuple(tensors), grad=True).matched for kernel, tensors in sides]
+        row(f"`{name}`", *(f"{share:.2%}" for share in shares), f"{time.perf_counter() - start:.1f} s")
+
+
 def attention() -> None:
     heading("PyTorch's attention, 2 heads of 64", "Equal bits on fresh inputs", "Search")
     for keys, causal, dtype in [
@@ -123,5 +166,6 @@ def matrix_units() -> None:
 def explaining() -> None:
     gradients()
     float32_kernels()
+    alignment()
     attention()
     matrix_units()

@@ -152,8 +152,8 @@ def test_the_command_line_runs_a_gpus_plan_and_names_its_unit(tmp_path):
     options = ["--impl=plan:h100", "--impl=plan:a100:split=2", "--out", tmp_path / "results"]
     run = subprocess.run([sys.executable, "-m", "lastbit", "explain", task, *options], capture_output=True, text=True)
     assert (run.returncode, run.stdout.count("gives 100% equal bits")) == (0, 2), run
-    assert "drop output, on the matrix unit hopper" in run.stdout
-    assert "add output, on the matrix unit ampere (A100, A2, ADA, L40S) with a float32 total, moved to" in run.stdout
+    assert 'change `matmul(a @ b, "on the matrix unit hopper' in run.stdout
+    assert 'to `matmul(a @ b, "on the matrix unit ampere (A100, A2, ADA, L40S) with a float32 total, m' in run.stdout
 
 
 @pytest.mark.parametrize("draw", [torch.rand, torch.randn])

@@ -183,7 +183,7 @@ def test_the_example_goes_from_paddles_sum_to_c_with_pytorchs_bits(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples/alignment/sum.py"))
     lines = capsys.readouterr().out.splitlines()
     assert int(lines[0].removeprefix("Paddle against PyTorch: ").removesuffix("%")) < 50
-    assert [line.split(" in ")[0] for line in lines[1:3]] == ["drop output, added", "add output, added"]
+    assert lines[1].startswith('in output, change `sum(x, "added in float32 one by one")` to `sum(x, "added in')
     assert lines[-1] == "The C against PyTorch, on fresh inputs: 100%"
 
 

@@ -179,7 +179,7 @@ pub fn explain(
     if outputs::is_worth_trying(&start)
         && !(search.is_exact(&plan) && !libraries::borrows(&plan) && is_confirmed(&plan))
     {
-        let more = (MANY_ELEMENTS / elements as u64).clamp(runs, MAX_RUNS);
+        let more = (MANY_ELEMENTS / elements as u64).min(MAX_RUNS).max(runs);
         let first = 2 * (runs + checks);
         let trials = [vec![given.clone()], shaken(first..first + more - 1)].concat();
         let rerun = |inputs: Vec<Tensor>| Some(Trial { outputs: kernel.borrow_mut()(&inputs)?, inputs });
