@@ -111,8 +111,8 @@ def alignment() -> None:
         "softsign",
         "normalize",
     ]
-    pairs = [(name, getattr(P, name), getattr(F, name), rows) for name in names if "softmax" not in name]
-    pairs += [(name, getattr(P, name), functools.partial(getattr(F, name), dim=1), rows) for name in names[2:4]]
+    pairs = [(name, getattr(P, name), getattr(F, name), rows) for name in names[2:]]
+    pairs += [(name, getattr(P, name), functools.partial(getattr(F, name), dim=1), rows) for name in names[:2]]
     pairs += [
         ("mean", lambda x: x.mean(1), lambda x: x.mean(1), rows),
         ("var", lambda x: x.var(1), lambda x: x.var(1), rows),

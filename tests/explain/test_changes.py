@@ -162,7 +162,7 @@ def test_the_printed_changes_give_pytorchs_bits(name):
     assert share() < 0.95
     printed = [line for line in ours.plan.differences(theirs.plan) if not line.startswith("warning")]
     for line in printed:
-        before, after, reached = re.fullmatch(r"in \w+, change `(.+)` to `(.+)`: .* to ([\d.]+)%", line).groups()
+        before, after, reached = re.fullmatch(r"in \w+, change `(.+)` to `(.+)`: .* to ([\d.]+)%.*", line).groups()
         kernel.replace(before, after, kernel.run(*arrays, upstream=upstream.numpy()))
         assert share() == pytest.approx(float(reached) / 100, abs=0.04)
     assert share() > 0.995
@@ -183,6 +183,26 @@ def test_a_change_names_the_line_of_a_kernel_in_pytorch():
     [change] = first.changes(second)
     assert (change.before in ("a * b / c", "b * a / c"), change.after, change.matched) == (True, "a * (b / c)", 1)
     assert change.source.endswith(f"test_changes.py:{two_lines.__code__.co_firstlineno + 2}")
+
+
+def test_a_change_that_the_first_kernel_may_have_already_says_so():
+    def wide(x):
+        return x / (x * x).sum(1, keepdim=True)
+
+    def narrow(x):
+        return x / (x * x).sum(1, keepdim=True).bfloat16()
+
+    torch.manual_seed(0)
+    first, second = (lastbit.explain(kernel, wide, (torch.randn(64, 128),)).plan for kernel in (narrow, wide))
+    for change in first.changes(second):
+        assert change.uncertain == ("bfloat16" not in change.before)
+    assert first.changes(second)[-1].matched == 1
+
+
+def test_says_when_a_plan_holds_only_for_small_inputs():
+    x = (torch.randn(4096),)
+    plain, clipped = (lastbit.explain(f, torch.square, x) for f in (torch.square, lambda x: x.clamp(-20, 20).square()))
+    assert (clipped.matched, "32 times as large" in str(clipped), "times as large" in str(plain)) == (1, True, False)
 
 
 def test_plans_of_other_shapes_are_not_compared():

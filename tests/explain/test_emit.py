@@ -228,8 +228,10 @@ def test_c(name, tmp_path):
     run_compiled(case(name)[0].emit("c"), ["cc", "-xc"], "kernel", case(name), tmp_path)
 
 
-@pytest.mark.parametrize("function", [("mkl", "exp"), ("sleef", "exp"), ("sleef", "tanh"), ("eigen", "pow", 5)])
-def test_c_spells_out_a_library_function(function, tmp_path):
+@pytest.mark.parametrize(
+    "function", [("libm", "sinh"), ("mkl", "exp"), ("sleef", "exp"), ("sleef", "tanh"), ("eigen", "pow", 5)]
+)
+def test_c_has_the_bits_of_a_library_function(function, tmp_path):
     plan, inputs = from_library(*function)
     run_compiled(plan.emit("c"), ["cc", "-xc"], "kernel", (plan, inputs, (plan.run(*inputs),)), tmp_path)
 

@@ -53,7 +53,7 @@ def test_borrowing_proves_that_only_the_function_differs(tmp_path):
     assert "exp is what differs: that of numpy is up to" in str(plain)
     assert "Borrowed, it gives 100% equal bits" in str(plain)
     assert ("borrowed from" in str(plain.plan), "borrowed from numpy" in str(why.plan)) == (False, True)
-    assert "The plan takes some from numpy" in why.emit("c")
+    assert "The plan takes exp from numpy" in why.emit("c")
 
     path = tmp_path / "plan.json"
     why.plan.save(path)

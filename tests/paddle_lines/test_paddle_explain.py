@@ -13,6 +13,7 @@ LINES = [
     "F.relu(f[16,24])",
     "F.avg_pool2d(f[1,1,6,6], 3, 2, 1, divisor_override=4)",
     "reduce_as(f[3,6,4], f[6,4])",
+    "F.hardsigmoid(f[16,24])",
 ]
 
 
@@ -32,7 +33,7 @@ def test_equal_bits_need_no_search(run):
     assert row(run, "add") == ["2", "100%", "100%", "same bits"]
     assert row(run, "add", "int64") == ["1", "100%", "-", "same bits, but of only 3 elements"]
     assert "plan" not in run.records[0]["impls"]["paddle"]
-    assert "paddle has the bits of torch in 2 of 6 rows" in run.output
+    assert "paddle has the bits of torch in 2 of 7 rows" in run.output
 
 
 def test_another_order_of_a_sum_is_a_change(run):
@@ -51,4 +52,5 @@ def test_the_sign_of_zeros_is_named(run):
 
 def test_a_row_says_why_it_has_no_changes(run):
     assert row(run, "nn.functional.avg_pool2d")[3] == "paddle is wrong, see line 6"
+    assert row(run, "nn.functional.hardsigmoid")[3].startswith("compared only with a formula")
     assert re.match("not compared .*has no reference", row(run, "reduce_as")[3])

@@ -384,6 +384,9 @@ pub struct EqualBits {
     pub gradient: Count,
     /// False where all that can differ is the sign of zeros.
     pub values_differ: bool,
+    /// The other side is a formula of several PyTorch operators, so PyTorch's own operator may have other bits.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub composed: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -89,6 +89,10 @@ impl Prepared for Object {
         Ok((Box::new(Runner(std::sync::Arc::new(runner), Caller::default())), device))
     }
 
+    fn is_composed(&self, spec: &Spec) -> Result<bool> {
+        attached(|py| self.0.call_method1(py, "is_composed", (serde_json::json!(spec).to_string(),))?.extract(py))
+    }
+
     fn inputs(&self) -> Vec<lastbit_core::Tensor> {
         attached(|py| self.0.call_method0(py, "inputs")?.extract(py)).map(unwrap_all).unwrap_or_default()
     }

@@ -23,7 +23,7 @@ pub fn lender(function: Arc<Py<PyAny>>, caller: Caller) -> Lender {
 }
 
 /// The fields of the package's `Change`.
-type Change = (String, String, String, Vec<String>, f64, Option<String>);
+type Change = (String, String, String, Vec<String>, f64, bool, Option<String>);
 
 #[pyclass(frozen, module = "lastbit._native")]
 pub struct Plan(pub lastbit_core::plan::Plan);
@@ -51,8 +51,9 @@ impl Plan {
     fn changes(&self, py: Python, other: &Self) -> PyResult<Vec<Change>> {
         let plans = [self, other].map(|plan| plan.0.clone());
         let changes = interruptibly(py, Default::default(), move |_| explain::changes(&plans[0], &plans[1]))?;
-        let fields =
-            |own: explain::Change| (own.step, own.before, own.after, own.definitions, own.shares[1], own.source);
+        let fields = |own: explain::Change| {
+            (own.step, own.before, own.after, own.definitions, own.shares[1], own.is_uncertain, own.source)
+        };
         Ok(changes.or_raise()?.into_iter().map(fields).collect())
     }
 

@@ -33,6 +33,7 @@ class Change:
         after: The expression that takes its place.
         definitions: The new names that `after` uses, each as `name = expression`.
         matched: The share of equal bits with this change and the earlier ones, on seeded normal inputs.
+        uncertain: The change does not show in the first kernel's bits, so that kernel may have it already.
         source: The first kernel's line, as "file.py:42", if the kernel is written in PyTorch. Else None.
     """
 
@@ -41,6 +42,7 @@ class Change:
     after: str
     definitions: list[str]
     matched: float
+    uncertain: bool
     source: str | None
 
 

@@ -252,6 +252,15 @@ class PreparedCase:
         function, framework, device = self.function_of(spec)
         return self.runner_of(function, framework, device, spec), device
 
+    def is_composed(self, text: str) -> bool:
+        spec = json.loads(text)
+        if not (self.api and spec["kind"] == "torch"):
+            return False
+        function, framework, device = self.function_of(spec)
+        counted = importlib.import_module("lastbit._paddle.counting").Counted(function)
+        self.runner_of(counted, framework, device, spec)(self.problem().inputs)
+        return bool(counted.operators > 1)
+
     @raising_faults()
     def hunt(self, spec: str, example: str, tries: int, announce: Callable[[str], None]) -> str:
         hunting = importlib.import_module("lastbit._worker.hunting")

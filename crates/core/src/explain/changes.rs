@@ -29,6 +29,8 @@ pub struct Change {
     pub definitions: Vec<String>,
     /// The share of the second plan's bits without this change, and with it. Both have the changes before it.
     pub shares: [f64; 2],
+    /// It does not show in the first kernel's bits, so that kernel may have it already.
+    pub is_uncertain: bool,
     /// The line of the first kernel, as "file.py:42".
     pub source: Option<String>,
 }
@@ -39,7 +41,12 @@ impl fmt::Display for Change {
         self.source.iter().try_for_each(|source| write!(f, " ({source})"))?;
         write!(f, ", change `{}` to `{}`", self.before, self.after)?;
         self.definitions.iter().try_for_each(|definition| write!(f, ", with `{definition}`"))?;
-        write!(f, ": equal bits go from {}% to {}%", percent(self.shares[0]), percent(self.shares[1]))
+        write!(f, ": equal bits go from {}% to {}%", percent(self.shares[0]), percent(self.shares[1]))?;
+        f.write_str(if self.is_uncertain {
+            ", unless the kernel has this already, which its bits do not show"
+        } else {
+            ""
+        })
     }
 }
 
@@ -79,7 +86,8 @@ impl Comparison<'_> {
                 let node = &theirs.nodes[id];
                 let size = usize::from(node.map().is_some())
                     + node.args.iter().filter_map(|arg| sizes.get(arg)).sum::<usize>();
-                let is_stored = !node.args.is_empty() && (!node.is_fused() || theirs.labels.contains_key(&id));
+                let is_stored =
+                    !node.args.is_empty() && !node.integer && (!node.is_fused() || theirs.labels.contains_key(&id));
                 if (is_stored || (node.map().is_some() && size > MAX_OPERATIONS)) && !self.second.step(id).fused {
                     names.insert((nth, id), taken.unique(&format!("new_{}", role(theirs, id).replace(' ', "_"))));
                 } else {
@@ -129,6 +137,7 @@ impl Comparison<'_> {
     fn change(&self, done: &[usize], nth: usize, names: &Mentions) -> Result<Change> {
         let (next, formula) = ([done, &[nth]].concat(), &self.first.formula);
         let shares = [self.share(done)?, self.share(&next)?];
+        let is_uncertain = self.is_hidden(nth)?;
         let Some(&Swap { old, .. }) = self.swaps.get(nth) else {
             let [before, after] = [self.first, self.second].map(|plan| format!("arithmetic in {}", plan.working));
             return Ok(Change {
@@ -137,6 +146,7 @@ impl Comparison<'_> {
                 after,
                 definitions: Vec::new(),
                 shares,
+                is_uncertain,
                 source: None,
             });
         };
@@ -152,6 +162,7 @@ impl Comparison<'_> {
             after,
             definitions,
             shares,
+            is_uncertain,
             source: formula.origin(old).source.as_deref().map(String::from),
         })
     }

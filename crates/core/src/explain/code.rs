@@ -2,6 +2,7 @@
 
 use super::words::{ATOM, Term, clauses, expression};
 use crate::Format;
+use crate::formula::names::known_as;
 use crate::formula::{Id, Map, Op};
 use crate::plan::Plan;
 
@@ -27,6 +28,14 @@ pub(super) fn code(plan: &Plan, id: Id, terms: &[Term]) -> Term {
     let (node, step) = (&plan.formula.nodes[id], plan.step(id));
     let args: Vec<&str> = node.args.iter().map(|&arg| &terms[arg].0[..]).collect();
     let plain = match node.op {
+        _ if node.integer
+            && let Some(name) = known_as(&plan.formula, id) =>
+        {
+            Term(name.replace(' ', "_"), ATOM)
+        }
+        Op::View(ref layout) if (1..plan.formula.nodes[node.args[0]].count()).contains(&node.count()) => {
+            call("slice", &[args[0], &layout.position(0).to_string()])
+        }
         Op::Constant(number) => {
             let is_wide = step.wide || plan.working == Format::Float64;
             let text = if is_wide { format!("{:?}", number.0) } else { format!("{:?}", number.0 as f32) };

@@ -14,6 +14,9 @@ use crate::{Result, Tensor};
 /// The element operations of one measurement.
 const WORK: usize = 1 << 22;
 
+/// The search keeps no step that moves fewer bits than this leaves.
+const MIN_HIDDEN: f64 = 0.999;
+
 /// A node of the first plan, and the nodes of the second that can take its place.
 pub(super) struct Swap {
     pub old: Id,
@@ -96,6 +99,8 @@ pub(super) struct Comparison<'a> {
     pub swaps: Vec<Swap>,
     /// With the outputs of the second plan.
     trial: Trial,
+    /// With those of the first.
+    own: Trial,
 }
 
 /// The first plan with some swaps, and where its own nodes and those of the second plan have gone.
@@ -110,7 +115,8 @@ impl<'a> Comparison<'a> {
     pub fn new(first: &'a Plan, second: &'a Plan) -> Result<Self> {
         let inputs = made_up_inputs(first);
         let (swaps, outputs) = (swaps(first, second, &inputs), second.run(&inputs)?);
-        Ok(Self { first, second, swaps, trial: Trial { inputs, outputs } })
+        let own = Trial { outputs: first.run(&inputs)?, inputs: inputs.clone() };
+        Ok(Self { first, second, swaps, trial: Trial { inputs, outputs }, own })
     }
 
     /// The number after the last swap stands for the working format.
@@ -151,6 +157,11 @@ impl<'a> Comparison<'a> {
         }
         plan.formula.outputs.iter_mut().for_each(|output| output.node = old[output.node]);
         Ok(Mixed { plan, old, new })
+    }
+
+    /// Whether the first plan has nearly the same bits with this swap alone. Its kernel may then have the swap already.
+    pub fn is_hidden(&self, nth: usize) -> Result<bool> {
+        Ok(equal_share(&self.mixed(&[nth])?.plan, std::slice::from_ref(&self.own), 0.0, WORK)? >= MIN_HIDDEN)
     }
 
     pub fn share(&self, chosen: &[usize]) -> Result<f64> {

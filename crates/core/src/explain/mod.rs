@@ -37,7 +37,7 @@ use crate::formula::Formula;
 use crate::plan::{Fit, Lender, Plan};
 use crate::variations::{Variation, variable};
 use crate::verdict::Implementation;
-use crate::{Result, Tensor, ensure};
+use crate::{Format, Result, Tensor, ensure};
 use evidence::{Evidence, Trial};
 use probe::Probed;
 use search::Search;
@@ -62,6 +62,9 @@ const MAX_CONFIRMING_INPUTS: u64 = 1 << 20;
 /// The last bits of a row's statistics show only in many rows: so many elements, in up to so many runs.
 const MANY_ELEMENTS: u64 = 1 << 17;
 const MAX_RUNS: u64 = 12;
+
+/// A plan that matches is also tried on an input that is larger by this power of two.
+const LARGER: i32 = 5;
 
 /// Attention may cost this much, so that the search sees many queries with several blocks of keys.
 const HEAD_WORK: usize = 1 << 28;
@@ -222,6 +225,17 @@ pub fn explain(
         (matched, plan) = (confirmed(&own)?, own);
     }
     let library = proof.or_else(|| suspects::suspected(&plan, matched, &trials[0]));
+    // A kernel may clip large values, or take another path for them.
+    let is_wide = formula.storage() != Format::Float16 && matched >= A_MATCH;
+    let larger = is_wide.then(|| rerun(&[Variation::Times { input: first_variable, exponent: LARGER }])).flatten();
+    if let Some(share) =
+        larger.map(|trial| share_of(&plan, &[trial])).transpose()?.filter(|&share| share < 0.9 * matched)
+    {
+        ambiguities.insert(
+            0,
+            format!("on an input {} times as large, it gives only {}% equal bits", 1 << LARGER, percent(share)),
+        );
+    }
     // A small output that no plan gives would vanish among the elements of a large one.
     let has_several = plan.formula.outputs.len() > 1 && matched < 1.0;
     let counts = if has_several { evidence::equal_counts(&plan, &trials, skipped, confirm_work)? } else { Vec::new() };

@@ -195,9 +195,11 @@ impl<'a> Suspicion<'a> {
         // Behind a sum and a second function, the first shows only in how it moves that sum.
         let is_shown = largest > 0 || (moved > 0 && self.suspects.len() > 1);
         let (names, all) = (listed(self.suspects), share(&|_| true));
+        let outputs = &self.plan.formula.outputs;
+        let place = if outputs.len() > 1 { format!(" in {}", outputs[0].name) } else { String::new() };
         (is_shown && 1.0 - all <= LEFT_OVER * (1.0 - matched)).then(|| {
             format!(
-                "{names}, as far as the bits tell: {}, it gives {}% equal bits",
+                "{names}, as far as the bits tell: {}, it gives {}% equal bits{place}",
                 clauses.join(", and "),
                 percent(all)
             )

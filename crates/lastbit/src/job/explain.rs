@@ -26,7 +26,9 @@ pub(super) fn explain(session: &mut Session, record: &mut Record, emit: Option<&
     let leader = runners.first().filter(|first| first.name == job.implementations[0].name);
     let compared = |runner: &Runner| {
         let first = leader.filter(|first| first.name != runner.name)?;
-        equal_bits(&session.problem.names, first, runner).ok()
+        let spec = &job.implementations.iter().find(|named| named.name == runner.name)?.spec;
+        let composed = session.prepared.as_ref().map_or(Ok(false), |prepared| prepared.is_composed(spec)).ok()?;
+        Some(EqualBits { composed, ..equal_bits(&session.problem.names, first, runner).ok()? })
     };
     let bits: Vec<Option<EqualBits>> = runners.iter().map(compared).collect();
     // With several sides, a Paddle line asks how their rounding differs. Equal values and a wrong formula need no search.

@@ -146,6 +146,9 @@ pub trait Prepared {
     /// With the device that it runs on.
     fn implementation(&self, spec: &Spec) -> Result<(Box<dyn Kernel>, String)>;
 
+    /// Whether it is PyTorch's side of a Paddle line, and takes several of PyTorch's operators.
+    fn is_composed(&self, spec: &Spec) -> Result<bool>;
+
     /// The inputs to try an implementation on when the reference refuses them.
     fn inputs(&self) -> Vec<Tensor>;
 

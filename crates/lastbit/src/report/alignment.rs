@@ -23,6 +23,7 @@ enum Kind {
     Changes,
     SignOfZeros,
     NoPlan,
+    Composed,
     Same,
     NotCompared,
 }
@@ -74,6 +75,9 @@ fn result_of(sides: [(&String, &Outcomes); 2]) -> (Kind, String, Vec<String>) {
     if let Some((name, _)) = sides.iter().find(|side| side.1.label() == "wrong") {
         return (Kind::Wrong, format!("{name} is wrong"), Vec::new());
     }
+    if bits.composed {
+        return (Kind::Composed, "compared only with a formula of several PyTorch operators".into(), Vec::new());
+    }
     if bits.forward.equal + bits.gradient.equal == bits.elements() {
         return (Kind::Same, "same bits".into(), Vec::new());
     }
@@ -111,7 +115,8 @@ impl Row {
             }
             if kind != Kind::Same {
                 result += &format!("{} line {}", if group.lines > 1 { ", such as" } else { ", see" }, group.line);
-            } else if self.bits.elements() < FEW_ELEMENTS {
+            }
+            if matches!(kind, Kind::Same | Kind::Changes | Kind::SignOfZeros) && self.bits.elements() < FEW_ELEMENTS {
                 result += &format!(", but of only {}", plural(self.bits.elements(), "element"));
             }
             results.push(result);

@@ -361,10 +361,14 @@ impl Program<'_> {
         let shapes = buffers.map(|buffer| format!("  {}: {} {:?}", buffer.name, buffer.dtype, buffer.shape));
         let opening = ["A rounding plan, written out by lastbit for contiguous tensors:".to_string()];
         let closing = ["Library functions go through float64, so that they give the same bits everywhere.".to_string()];
-        let source = |step: &Step| step.borrowed.clone().or(step.library.map(|library| library.to_string()));
-        let warning = self.plan.steps.values().find_map(source);
-        let warning =
-            warning.map(|source| format!("The plan takes some from {source}. For its bits, call those instead."));
+        let taken = self.plan.steps.iter().filter_map(|(&id, step)| {
+            let source = step.borrowed.clone().or(step.library.map(|library| library.to_string()))?;
+            Some(format!(
+                "The plan takes {} from {source}. For its bits, call that.",
+                self.plan.formula.nodes[id].map()?.name()
+            ))
+        });
+        let warning: std::collections::BTreeSet<String> = taken.collect();
         opening.into_iter().chain(shapes).chain(closing).chain(warning).collect()
     }
 }

@@ -5,6 +5,7 @@ use super::index::Index;
 use super::program::{Kind, Program, Stage, Store, Value};
 use crate::explain::words::clauses;
 use crate::formula::{Accuracy, Map};
+use crate::plan::functions::Library;
 use crate::plan::order::{Order, Split};
 use crate::plan::{Narrowing, Summation};
 use crate::{Error, Format, Result, ensure};
@@ -300,6 +301,10 @@ impl Spelling<'_> {
             Kind::Constant(constant) => self.constant(constant.0),
             Kind::Narrow(Narrowing::Round(format)) => self.rounded(&first()?, *format),
             Kind::Narrow(Narrowing::Truncate(format)) => format!("truncate_{format}({})", first()?),
+            Kind::Map(map) if step.library == Some(Library::Libm) && self.language == C && !step.wide => {
+                let suffix = if self.working() == Format::Float32 { "f" } else { "" };
+                format!("{}{suffix}({})", map.name(), self.arguments(*map, args)?.join(", "))
+            }
             Kind::Map(map) if self.is_wide || args.iter().any(|&arg| self.is_kept_wide(arg)) => {
                 let wide = Self { is_wide: true, ..self };
                 let text = wide.call(*map, &args.iter().map(|&arg| wide.term(arg)).collect::<Result<Vec<_>>>()?)?;
