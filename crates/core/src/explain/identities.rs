@@ -92,6 +92,15 @@ fn key(first: f64, last: f64) -> [u32; 2] {
     [first, last].map(|value| (value as f32).to_bits())
 }
 
+fn second_operand(map: Map, first: f64, result: f64) -> f64 {
+    match map {
+        Map::Add => result - first,
+        Map::Sub => first - result,
+        Map::Mul => result / first,
+        _ => first / result,
+    }
+}
+
 impl Table {
     fn new(mut entries: Vec<Expression>) -> Self {
         let plain = entries.len();
@@ -117,14 +126,8 @@ impl Table {
         let mut found = Vec::new();
         for (a, entry) in self.entries.iter().enumerate().filter(|(_, entry)| usable(entry)) {
             found.extend(are_equal(target, &entry.values).then_some(*entry));
-            let needs: [(Map, fn(f64, f64) -> f64); 4] = [
-                (Map::Add, |t, a| t - a),
-                (Map::Sub, |t, a| a - t),
-                (Map::Mul, |t, a| t / a),
-                (Map::Div, |t, a| a / t),
-            ];
-            for (map, need) in needs {
-                let [first, last] = [0, SAMPLES - 1].map(|at| need(target[at], entry.values[at]));
+            for map in [Map::Add, Map::Sub, Map::Mul, Map::Div] {
+                let [first, last] = [0, SAMPLES - 1].map(|at| second_operand(map, entry.values[at], target[at]));
                 let partners = self.by_value.get(&key(first, last)).into_iter().flatten();
                 let is_new = |b: usize| a < b || matches!(map, Map::Sub | Map::Div);
                 let joined = partners
