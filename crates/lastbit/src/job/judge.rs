@@ -194,7 +194,7 @@ impl<'a> Session<'a> {
         let shaped = |(&nth, (name, tensor)): (&usize, (String, Tensor))| match expected.get(nth) {
             _ if !contents.shapeless.contains(&name) => Ok(tensor),
             Some((dtype, shape)) if hints.raw_as_bytes => files::from_bytes(&tensor, *dtype, shape)
-                .map_err(|cause| cause.within(&format!("{shown}: {}", names[nth]))),
+                .map_err(|cause| cause.within(format!("{shown}: {}", names[nth]))),
             None if hints.raw_as_bytes => {
                 bail!("{shown}: the reference gives no dtype for it; name one with --raw-dtype")
             }
