@@ -292,3 +292,27 @@ def test_the_example_prints_what_the_docs_show(tmp_path):
         )
         # Another processor's last bits may move a figure.
         assert re.sub(r"[\d.e-]{2,}", "", shown) in re.sub(r"[\d.e-]{2,}", "", printed)
+
+
+IN_PLACE = """
+import torch
+
+def test_same():
+    x = torch.randn(8, 8)
+    y = x
+    x.mul_(2)
+    torch.testing.assert_close(x, y)
+
+def test_copy():
+    x = torch.randn(8, 8).mul_(2)
+    torch.testing.assert_close(x.clone(), x)
+"""
+
+
+def test_a_tensor_changed_in_place_and_compared_with_itself_needs_a_clone(tmp_path):
+    (tmp_path / "test_in_place.py").write_text(IN_PLACE)
+    run = run_pytest(tmp_path, "--lastbit-report", "out", "--lastbit-audit")
+    found = [(own["verdict"], own["flags"], own["cause"]) for own in lines_in(tmp_path / "out")]
+    assert found == [("undecided", ["vacuous"], "aliased"), ("sound", [], None)]
+    assert "next: clone the input before an in-place call" in run.stdout
+    assert "lower the tolerance" not in run.stdout

@@ -42,6 +42,7 @@ struct Reported {
     doubt: Option<String>,
     rounding_lines: Vec<String>,
     overflows: Vec<String>,
+    out_of_range: Vec<String>,
     work: u64,
     faults: Faults,
     configurations: String,
@@ -64,7 +65,7 @@ impl Offered {
 impl Inspector for Opened {
     fn run(&self, inputs: &[Tensor], variant: &Variant) -> Result<Seen> {
         let (offered, inputs, variant) = (self.0.clone(), wrap_all(inputs), serde_json::to_string(variant));
-        let Reported { outputs, rounded, doubt, rounding_lines, overflows, work, faults, configurations } =
+        let Reported { outputs, rounded, doubt, rounding_lines, overflows, out_of_range, work, faults, configurations } =
             self.1.call(move |py| offered.run.call1(py, (inputs, variant.or_raise()?))?.extract(py))?;
         let rounded = rounded.into_iter().map(|own| own.map(|own| own.0)).collect();
         Ok(Seen {
@@ -73,6 +74,7 @@ impl Inspector for Opened {
             doubt,
             rounding_lines,
             overflows,
+            out_of_range,
             work,
             faults: faults_of(&faults),
             configurations,

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from lastbit import _native
+from lastbit._api.mistakes import with_other_weights, without_tolerance
 from lastbit._call import limits
 from lastbit._call.arguments import Arguments
 from lastbit._call.faults import raising_faults
@@ -24,6 +25,7 @@ TPU_PRODUCTS = (
 )
 
 
+@without_tolerance
 def check(
     candidate: Callable[..., Any],
     reference: Callable[..., Any] | str,
@@ -98,6 +100,7 @@ def check(
     except Exception as error:
         announced(Outcome.of_error(error))
         raise
+    outcome = with_other_weights(outcome, candidate, reference)
     is_traced = callable(reference) and outcome.record.get("basis") == "formula"
     if runner.framework != "torch" and is_traced and outcome.verdict == "wrong":
         outcome = outcome.with_note(
@@ -108,6 +111,7 @@ def check(
     return result_of(announced(outcome.with_fields(device=runner.main_device)), strict)
 
 
+@without_tolerance
 def assert_accurate(
     candidate: Callable[..., Any],
     reference: Callable[..., Any] | str,

@@ -82,6 +82,7 @@ class Line:
             "reason": outcome.reason,
             "kernel": self.kernel,
             "details": [*outcome.evidence(), *self.notes],
+            "cause": outcome.record.get("cause"),
             "next_step": outcome.next_step(),
             "held": self.held,
             "one_run": self.verdict.one_run,

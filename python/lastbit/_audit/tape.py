@@ -254,9 +254,10 @@ class Tape:
         return Ref(value, view, tensor.requires_grad)
 
     def is_one_result(self, a: Ref, b: Ref) -> bool:
-        """Whether both are the memory that a kernel or a backward pass wrote, and that no call has passed on."""
-        value = a.value
-        is_result = bool(value.calls) or (value.step is not None and (value.step.is_opaque or value.step.backward))
+        """Whether both are the memory that a kernel, a backward pass or an in-place call wrote, and that no call has
+        passed on."""
+        value, step = a.value, a.value.step
+        is_result = bool(value.calls) or (step is not None and (step.is_opaque or step.backward or bool(step.writes)))
         return a == b and is_result and value not in self.passed_through
 
     def keep_if_alive(self, ref: Ref) -> None:

@@ -21,6 +21,7 @@ class Seen(NamedTuple):
     doubt: str | None
     rounding_lines: list[str]
     overflows: list[str]
+    out_of_range: list[str]
     work: int
     faults: list[tuple[str, str, str]]
     configurations: str
@@ -62,7 +63,8 @@ class Inspector:
         if twins and self.log.kernels and not log.kernels:
             raise NotImplementedError("a compiled function runs eagerly while its steps are watched")
         rounded = [None if y is None else _adapters.to_native(y) for y in (twins.rounded if twins else ())]
-        lines, chosen = ([*log.rounding_lines], [*log.overflows]), "; ".join({own: 0 for _, own in log.tuners.values()})
+        lines = [*log.rounding_lines], [*log.overflows], [*(twins.out_of_range if twins else ())]
+        chosen = "; ".join({own: 0 for _, own in log.tuners.values()})
         return Seen(outputs, rounded, twins and twins.doubt, *lines, log.work, faults_in(log), chosen)
 
     def edits(self, trouble: str) -> list[Any]:

@@ -85,6 +85,8 @@ class Twins(Interceptor):
         # Why rounding may have stayed in the twins, and why there are none.
         self.doubt: str | None = None
         self.obstacle: str | None = None
+        # The lines whose rounding made a finite value infinite.
+        self.out_of_range: set[str] = set()
         # The first results as the kernel computes them.
         self.rounded: list[torch.Tensor | None] | None = None
 
@@ -150,7 +152,10 @@ class Twins(Interceptor):
             view_like(real, twin.seen).copy_(real)
         if real.dtype in WIDER:
             self.log.rounding_lines[line] = None
-            exact = exact.to(real.dtype) if line in self.rounding_at else exact
+            if line in self.rounding_at:
+                wide, exact = exact, exact.to(real.dtype)
+                if (infinite := exact.isinf()).any() and (infinite & wide.isfinite()).any():
+                    self.out_of_range.add(line)
         if (place := view_like(real, twin.exact)).data_ptr() != exact.data_ptr():
             place.copy_(exact)
 

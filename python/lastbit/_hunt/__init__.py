@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
+from lastbit._api.mistakes import without_tolerance
 from lastbit._call import limits
 from lastbit._call.arguments import Arguments
 from lastbit._call.faults import raising_faults
@@ -40,6 +41,7 @@ def ways_to_run(reference: Callable[..., Any] | str, framework: str, devices: Se
     return [*([Reference(reference)] if has_torch else []), Reference(reference, framework, [device])]
 
 
+@without_tolerance
 def hunt(
     candidate: Callable[..., Any],
     reference: Callable[..., Any] | str,

@@ -134,6 +134,8 @@ def test_of(example: Example, call: Call, names: tuple[str, str], options: Mappi
     imports += ["from math import inf, nan"] * bool(re.search(r"\b(inf|nan)\b", body))
     imports += ["import lastbit", {"numpy": "import numpy as np"}.get(subject.framework, f"import {subject.framework}")]
     imports += sorted(writer.imports - set(imports))
+    own = " and ".join(dict.fromkeys(name for name in names if name.isidentifier()))
+    imports += [f"# Import {own} from your own code here."]
     imports += [f"# Define {name}, which was {what}" for name, what in writer.missing.items()]
     test = f"def test_hunted_call():\n{textwrap.indent(body, '    ')}\n"
     definitions = [text.rstrip() for text in (*map(quoted, helpers), *writer.definitions)]

@@ -100,8 +100,20 @@ class PreparedCase:
             if "Call" in body and not self.job["saved_inputs"]:
                 self.open_integers = groups.open_integers(described, self.arguments)
 
+    def load_reference(self, path: str) -> Any:
+        """A fault of this file names it, so that saved inputs do not get the blame."""
+        if "Saved" not in self.job["case"]["body"] and not self.job["saved_inputs"]:
+            return files.load(path)
+        try:
+            task = files.load(path)
+        except Exception as error:
+            raise Refusal(f"{path}: {type(error).__name__}: {error}") from error
+        if not self.workload and not hasattr(task, "Model"):
+            raise Refusal(f"{path} defines no Model: add a torch.nn.Module of that name, which computes the result")
+        return task
+
     def open_reference(self, path: str) -> None:
-        task = files.load(path)
+        task = self.load_reference(path)
         if self.workload:
             self.arguments = workloads.arguments_of(self.workload, self.arguments, path, self.seed)
         self.init_inputs = files.seeded(self.seed, getattr(task, "get_init_inputs", tuple))

@@ -9,6 +9,10 @@ use crate::numbers::Short;
 
 const DIGITS: usize = 7;
 
+/// The most levels and characters of an expression that is still easy to read.
+const MAX_DEPTH: usize = 5;
+const MAX_LENGTH: usize = 60;
+
 /// As Python prints it, which is how the user wrote it.
 fn written(value: Short) -> String {
     match value.to_string().split_once("e-") {
@@ -53,6 +57,40 @@ pub fn value_in_words(formula: &Formula, id: Id) -> String {
     }
 }
 
+/// The sign of an arithmetic step that has no name.
+fn sign_of(formula: &Formula, id: Id) -> Option<&'static str> {
+    let sign = match formula.nodes[id].op {
+        Op::Map(Map::Add) => "+",
+        Op::Map(Map::Sub) => "-",
+        Op::Map(Map::Mul) => "*",
+        Op::Map(Map::Div) => "/",
+        _ => return None,
+    };
+    known_as(formula, id).is_none().then_some(sign)
+}
+
+/// A value as it would be written in code. None if that takes more than `depth` levels, or a step that is not plain.
+fn expression(formula: &Formula, id: Id, depth: usize) -> Option<String> {
+    let id = formula.behind_views(id);
+    let node = &formula.nodes[id];
+    let arg = |nth: usize| expression(formula, node.args[nth], depth.checked_sub(1)?);
+    match (&node.op, sign_of(formula, id)) {
+        (_, Some(sign)) => Some(format!("({} {sign} {})", arg(0)?, arg(1)?)),
+        (Op::Constant(_) | Op::Input(_), _) => Some(value_in_words(formula, id)),
+        (Op::Map(Map::Cast | Map::Accumulated), _) => expression(formula, node.args[0], depth),
+        _ if let Some(name) = known_as(formula, id) => Some(name),
+        (Op::Map(map), _) if node.args.len() == 1 => {
+            let inner = arg(0)?;
+            Some(if inner.starts_with('(') {
+                format!("{}{inner}", map.name())
+            } else {
+                format!("{}({inner})", map.name())
+            })
+        }
+        _ => None,
+    }
+}
+
 /// Whether a node is a limit that keeps values inside the dtype which they are cast to next.
 fn saturates(formula: &Formula, id: Id) -> bool {
     let is_limit = |id: Id| matches!(formula.nodes[id].op, Op::Map(Map::Max | Map::Min));
@@ -73,7 +111,18 @@ fn without(formula: &Formula, id: Id, kept: usize) -> String {
         value_in_words(formula, node.args[1 - kept]) + &name.unwrap_or_default()
     };
     let named = |otherwise: &str| call(formula, id).unwrap_or(otherwise.into());
+    let has_no_name = || {
+        let id = formula.behind_views(node.args[1 - kept]);
+        sign_of(formula, id).is_some() && (formula.nodes[id].op != Op::Map(Map::Mul) || other() == "the product")
+    };
+    let spelt = || expression(formula, node.args[1 - kept], MAX_DEPTH).filter(|text| text.len() <= MAX_LENGTH);
     match node.op {
+        Op::Map(Map::Mul) if has_no_name() => {
+            spelt().map_or("one of its factors".into(), |factor| format!("multiplying by {factor}"))
+        }
+        Op::Map(Map::Div) if has_no_name() => {
+            spelt().map_or("one of its divisors".into(), |divisor| format!("dividing by {divisor}"))
+        }
         Op::Map(Map::Add) => format!("adding {}", other()),
         Op::Map(Map::Sub) => format!("subtracting {}", other()),
         Op::Map(Map::Mul) => format!("multiplying by {}", other()),

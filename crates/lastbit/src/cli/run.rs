@@ -20,7 +20,7 @@ use crate::cases::{self, Argument, Body, Call, Case, Value, npu};
 use crate::implementations::solution::{self, Solution};
 use crate::implementations::{Named, Spec, split_name, stem};
 use crate::job::{Job, Mode, Settings, folder_name};
-use crate::record::Run;
+use crate::record::{Record, Run};
 use crate::report::{self, Refusals};
 use crate::rules::Rule;
 use crate::sweep::store::{Existing, SOURCES, Store};
@@ -394,6 +394,7 @@ pub fn run(sweep: Sweep, saved: Saved, mode: Mode, environment: Environment) -> 
     let progress = ProgressBar::new(run.planned as u64).with_style(style).with_position(agenda.done.len() as u64);
 
     let (mut failures, mut noted, mut refusals) = (0, HashSet::new(), Refusals::default());
+    let mut was_told = false;
     let finished = pool.run(
         move |offer| drop(agenda.each_job(offer)),
         |mut record| {
@@ -405,6 +406,7 @@ pub fn run(sweep: Sweep, saved: Saved, mode: Mode, environment: Environment) -> 
             record.run = Run { versions: record.run.versions, threads: record.run.threads, ..run.clone() };
             if let Some(message) = record.invalid.as_ref().filter(|_| !refusals.add(&record)) {
                 progress.suspend(|| super::warn(message));
+                was_told = true;
             }
             failures += usize::from(record.impls.values().any(|outcomes| record.fails(outcomes)));
             progress.set_message(format!("{failures} failing"));
@@ -423,7 +425,13 @@ pub fn run(sweep: Sweep, saved: Saved, mode: Mode, environment: Environment) -> 
         super::warn(&format!("interrupted{hint}"));
         return Ok(INTERRUPTED);
     }
-    let summary = report::render(&folder)?;
+    let mut summary = report::render(&folder)?;
+    // A lone case that was refused has just been told on standard error.
+    let is_refused =
+        |record: &Record| record.invalid.is_some() && record.impls.values().all(|own| own.verdict.is_none());
+    if was_told && !sweep.judging.json && summary.cases == 1 && summary.shown.iter().all(is_refused) {
+        (summary.shown, summary.notable) = (Vec::new(), 0);
+    }
     super::print(&match sweep.judging.json {
         true => format!("{:#}\n", report::json::object(&folder, &summary)?),
         false => report::terminal::text(&summary, (!is_transient).then_some(&folder)),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use indexmap::IndexMap;
-use lastbit_core::formula::builtin::{Builtin, UPSTREAM};
+use lastbit_core::formula::builtin::{Builtin, UPSTREAM, parameters};
 use lastbit_core::numbers::random::Key;
 use lastbit_core::verdict::Problem;
 use lastbit_core::{DType, Draw, Error, Result, Tensor, ensure};
@@ -218,7 +218,15 @@ impl Inputs {
         let name = |argument: &Argument| argument.name.clone().unwrap_or_default();
         let attributes =
             self.call.arguments.iter().filter(|argument| !is_tensor(argument)).map(|a| (name(a), a.value.json()));
-        let builtin = Builtin::parse(operator, &attributes.collect())?;
+        let known = parameters(operator)?;
+        let with_option = |cause: Error| {
+            let missing = known.iter().find(|name| cause.to_string() == format!("{operator}: {name} is missing"));
+            match missing.filter(|_| matches!(job.case.body, Body::Saved(_))) {
+                Some(name) => Error::Invalid(format!("{cause}; give it as --attr {name}=N")),
+                None => cause,
+            }
+        };
+        let builtin = Builtin::parse(operator, &attributes.collect()).map_err(with_option)?;
         let names: Vec<String> = self.call.arguments.iter().filter(is_tensor).map(name).collect();
         let arguments: Vec<_> =
             names.iter().zip(&self.tensors).map(|(name, tensor)| (&name[..], tensor.dtype(), tensor.shape())).collect();

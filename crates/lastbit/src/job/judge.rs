@@ -103,7 +103,13 @@ impl<'a> Session<'a> {
     pub fn open(job: &'a Job, context: &'a Context<'a>) -> Result<Self, Box<Record>> {
         let invalid = |cause: Error| {
             let (cause, place) = (cause.to_string(), job.case.place());
-            Box::new(job.invalid(if cause.starts_with(&place) { cause } else { format!("{place}: {cause}") }))
+            let is_of_reference = job.is_saved()
+                && job.reference.as_ref().is_some_and(|path| cause.starts_with(&path.display().to_string()));
+            Box::new(job.invalid(if is_of_reference || cause.starts_with(&place) {
+                cause
+            } else {
+                format!("{place}: {cause}")
+            }))
         };
         let inputs = Inputs::of(job).map_err(invalid)?;
         let builtin =
@@ -281,7 +287,14 @@ impl<'a> Session<'a> {
         }
         let mut outcomes = Outcomes { device: runner.device.clone(), ..judged.outcomes };
         if judged.malformed {
-            return Outcomes::without_verdict(Status::Error, format!("{}: {}", self.job.case.place(), outcomes.reason));
+            let error =
+                |place: String| Outcomes::without_verdict(Status::Error, format!("{place}: {}", outcomes.reason));
+            return match self.job.implementations.iter().find(|named| named.name == runner.name).map(|own| &own.spec) {
+                Some(Spec::Saved { path }) => {
+                    Outcomes { cause: Some("saved_layout".into()), ..error(path.display().to_string()) }
+                }
+                _ => error(self.job.case.place()),
+            };
         }
         if self.job.once.contains(&runner.name) {
             outcomes.reason += "; it crashed or hung when called again, so no rerun counts";

@@ -58,7 +58,8 @@ pub fn figures(pair: &Pair) -> String {
         [pair.max_abs_diff, pair.mean_abs_diff, pair.mere, pair.max_ulp_diff].map(|figure| Short(figure.0, 3));
     let (matched, equal) = (Short(pair.matched_ratio, 4), Short(100.0 * pair.bit_equal_ratio, 4));
     format!(
-        "max abs {largest}, mean abs {mean}, max ulps {ulps}, matched_ratio {matched}, MERE {mere}, equal bits {equal}%"
+        "max abs {largest}, mean abs {mean}, max ulps {ulps}, matched_ratio {matched}, \
+         mean relative error (MERE) {mere}, equal bits {equal}%"
     )
 }
 

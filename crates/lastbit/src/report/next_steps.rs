@@ -20,7 +20,8 @@ fn for_finding(finding: &Finding) -> Option<&'static str> {
 /// None for a pass, and for a case that was skipped.
 pub fn next_step(outcomes: &Outcomes, strict: bool) -> Option<&'static str> {
     if outcomes.status != Status::Done {
-        return step("other", outcomes.label());
+        let cause = outcomes.cause.as_deref().filter(|_| outcomes.status == Status::Error);
+        return cause.and_then(|cause| step("cause", cause)).or_else(|| step("other", outcomes.label()));
     }
     if outcomes.passes(false) {
         let changes_input = outcomes.findings.iter().any(|finding| finding.kind == CHANGES_INPUT);

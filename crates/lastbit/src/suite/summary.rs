@@ -39,6 +39,9 @@ pub struct Assertion {
     pub reason: String,
     pub kernel: Option<String>,
     pub details: Vec<String>,
+    /// Why it is undecided.
+    #[serde(default)]
+    pub cause: Option<String>,
     /// What to do about the verdict.
     #[serde(default)]
     pub next_step: Option<String>,
@@ -118,6 +121,11 @@ impl Assertion {
         (labels, self.held, Reverse(self.scale_passed.unwrap_or(0.0).to_bits()))
     }
 
+    /// Whether it compares a tensor with itself, so that no tolerance matters.
+    fn is_aliased(&self) -> bool {
+        self.cause.as_deref() == Some("aliased")
+    }
+
     /// A parametrised test's own part of the name.
     pub fn case(&self) -> &str {
         self.test.find('[').map_or("", |start| &self.test[start..])
@@ -131,7 +139,9 @@ impl Assertion {
         }
         let accused = self.kernel.as_ref().filter(|_| self.verdict >= Verdict::Lossy);
         remarks.extend(accused.map(|kernel| format!("the kernel is {kernel}")));
-        if self.flags.contains(&Flag::Vacuous) {
+        if self.is_aliased() {
+            remarks.push("any values would pass".into());
+        } else if self.flags.contains(&Flag::Vacuous) {
             remarks.push("zeros would pass".into());
         } else if let Some(passed) = self.scale_passed.filter(|passed| *passed > 0.0 && self.held) {
             let own = self.resolution.filter(|own| (f64::MIN_POSITIVE..passed).contains(own));
@@ -150,7 +160,11 @@ impl Assertion {
     /// What to do: about the kernel if it is at fault, else about the assertion.
     pub fn next(&self) -> Option<String> {
         let label = self.labels()[0];
-        let step = if FLAGS.contains(&label) { step("other", LABELS[label]) } else { self.next_step.as_deref() };
+        let step = if FLAGS.contains(&label) && !self.is_aliased() {
+            step("other", LABELS[label])
+        } else {
+            self.next_step.as_deref()
+        };
         step.map(|step| format!("next: {step}"))
     }
 }

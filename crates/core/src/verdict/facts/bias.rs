@@ -25,6 +25,9 @@ const MIN_RUNS: usize = 4;
 /// A term that moves an element by fewer units of its budget than this may be rounded away whole.
 const ABSORBED: f64 = 3.0;
 
+/// A factor is most of an error if it leaves at most this share of its energy.
+const MOST_LEFT: f64 = 0.2;
+
 pub struct SignTest {
     pub bias: Option<Bias>,
     /// The smallest factor on the whole output, less 1, that would accuse.
@@ -35,6 +38,8 @@ pub struct Bias {
     pub place: Place,
     /// The factor, less 1.
     pub size: f64,
+    /// Whether that factor is most of the error. It is fitted to errors that are cut off, so it need not be.
+    pub is_most: bool,
     limit: f64,
     /// The projection is the sum of the errors at these elements, times these weights.
     indices: Vec<usize>,
@@ -145,7 +150,10 @@ impl Test<'_, '_> {
             _ => return None,
         };
         let weights = self.projections.in_units(slope.iter().map(|slope| slope / length));
-        Some(Bias { place, size, limit, indices: replay.indices.clone(), weights, windows: replay.windows })
+        let whole = self.projections.whole_errors(self.trial, &self.projections.truth);
+        let left: f64 = whole.iter().zip(slope).map(|(error, slope)| (error - size * slope).powi(2)).sum();
+        let is_most = left <= MOST_LEFT * energy(&whole);
+        Some(Bias { place, size, is_most, limit, indices: replay.indices.clone(), weights, windows: replay.windows })
     }
 
     fn has_fresh_runs(&self) -> bool {

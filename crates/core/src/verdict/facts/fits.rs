@@ -98,6 +98,14 @@ fn narrow_result(evidence: &Evidence) -> Option<Prediction> {
     fits(evidence, None, Model::everywhere(format)).map(|_| Prediction::fitting(Form::NarrowResult(format)))
 }
 
+/// A difference of large numbers has few digits too. This is the form that cancels, if it fits a result that looks
+/// narrow and is further off than rounding that result would take it.
+pub fn cancellation_behind(evidence: &Evidence, prediction: &Prediction) -> Option<Prediction> {
+    let Form::NarrowResult(format) = prediction.form else { return None };
+    let is_far = |sample: &Sample| sample.error().abs() > format.ulp(sample.truth.abs());
+    evidence.broken().offenders.iter().any(is_far).then(|| one_pass(evidence))?
+}
+
 /// Whether a matrix product has float32 factors. That with the twiddles of a Fourier transform is none.
 pub fn has_float32_product(evidence: &Evidence) -> bool {
     let formula = evidence.case.formula;

@@ -26,6 +26,7 @@ pub use case::Case;
 pub use chance::{Chance, Difference, compare_by_chance};
 pub use evidence::{Evidence, Size, Wider, harmless_allowance};
 pub use examined::Examined;
+pub use fits::cancellation_behind;
 pub use forms::{Form, Prediction};
 pub use matching::Match;
 pub use outcomes::Statistic;

@@ -130,10 +130,14 @@ impl<'a> Projections<'a> {
     }
 
     /// A run's distances from `expected`, in those units.
-    pub fn errors(&self, trial: &Trial, expected: &[f64]) -> Vec<f64> {
+    pub fn whole_errors(&self, trial: &Trial, expected: &[f64]) -> Vec<f64> {
         let actual = trial.outputs[self.replay.output].at(&self.replay.indices).into_iter();
-        let errors = self.in_units(actual.zip(expected).map(|(actual, expected)| actual - expected));
-        errors.into_iter().map(|error| error.clamp(-MAX_ERROR, MAX_ERROR)).collect()
+        self.in_units(actual.zip(expected).map(|(actual, expected)| actual - expected))
+    }
+
+    /// The same, cut off so that a few elements cannot outweigh the rest.
+    pub fn errors(&self, trial: &Trial, expected: &[f64]) -> Vec<f64> {
+        self.whole_errors(trial, expected).into_iter().map(|error| error.clamp(-MAX_ERROR, MAX_ERROR)).collect()
     }
 
     /// How the output moves with a factor at one place, in those units.

@@ -6,7 +6,7 @@ use crate::formula::schemes::Known;
 use crate::tensor::coordinates;
 use crate::verdict::decide::{Row, Verdict, decide};
 use crate::verdict::diagnose::{Finding, Kind, name_bug, patterns_of};
-use crate::verdict::facts::{Answer, Evidence, Fact, Size, bounding_box};
+use crate::verdict::facts::{Answer, Evidence, Fact, Size, bounding_box, cancellation_behind};
 use crate::verdict::inquiry::{Found, Inquiry};
 use crate::verdict::limits::{LOSSY_BREACH, z_limit};
 use crate::verdict::measure::Measure;
@@ -18,6 +18,9 @@ use crate::verdict::runs::Breach;
 /// One bug needs one name, so none is sought where an earlier output `has_name`.
 pub fn of_inquiry(inquiry: &Inquiry, row: Row, has_name: bool) -> OutputJudgement {
     let given = &inquiry.given;
+    // Under the noise a bias need not be most of the error. Far beyond it, one that is not is no cause.
+    let is_no_cause = || given.size == Size::Beyond && given.bias().is_some_and(|bias| !bias.is_most);
+    let row = if row == Row::Systematic && is_no_cause() { Row::Unexplained } else { row };
     let (evidence, proof) = match inquiry.found() {
         Some(Found::Fault(_, other, _)) => (other, None),
         Some(Found::Power(_, other)) => (given, Some(other)),
@@ -51,7 +54,9 @@ pub fn of_inquiry(inquiry: &Inquiry, row: Row, has_name: bool) -> OutputJudgemen
             vec![harmless_in_words(given.storage)]
         }
         Row::LossyForm | Row::RightForm | Row::Harmless | Row::MarginalNoise if is_off => match given.prediction() {
-            Some(prediction) => vec![form_in_words(given.case, prediction)],
+            Some(prediction) => {
+                vec![form_in_words(given.case, cancellation_behind(given, prediction).as_ref().unwrap_or(prediction))]
+            }
             None => vec![harmless_in_words(given.storage)],
         },
         Row::LostDigits => vec![unknown_form(given.collapses() == Some(true))],

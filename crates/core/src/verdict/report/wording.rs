@@ -157,6 +157,13 @@ fn lack_of_power(given: &Examined) -> String {
     }
 }
 
+fn is_all_nan(given: &Evidence) -> bool {
+    let spread = &given.tight.spread;
+    !spread.is_empty()
+        && spread.iter().all(|sample| sample.truth.is_nan())
+        && !given.trial.outputs[given.output].any(|value| !value.is_nan())
+}
+
 pub fn cut_short(given: &Evidence, row: Row, limit: &Error) -> String {
     match row.verdict() {
         Verdict::Wrong => format!("it computes something else; {limit} before the bug was named"),
@@ -182,6 +189,10 @@ pub fn reason(inquiry: &Inquiry, row: Row, first: Option<&Finding>) -> String {
     let passes = |how: &str| match inquiry.found() {
         Some(Found::Power(variation, _)) => {
             format!("{how}, also with {}; on the given inputs {}", inputs(given, *variation), lack_of_power(given))
+        }
+        _ if is_all_nan(given) => {
+            let name = &given.case.formula.outputs[given.output].name;
+            format!("{how}; but all of {name} is NaN, in the reference too, so these inputs show nothing of its values")
         }
         _ if given.deciding().power.unjudged > 0.0 => format!("{how}; but {}", lack_of_power(given)),
         _ => how.into(),

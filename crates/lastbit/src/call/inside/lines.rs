@@ -99,7 +99,19 @@ impl Inspected<'_, '_> {
             return;
         };
         let edit = self.edit_that_passes(&Trouble::Digits { lines: lines.clone() });
+        let leaves_range = || {
+            let seen = self.run(&Variant { rounding_at: Some(lines.clone()), ..Variant::default() });
+            seen.is_ok_and(|seen| !seen.out_of_range.is_empty())
+        };
+        let overflows = output.findings.iter().any(|own| own.kind == Kind::Overflow) && leaves_range();
         let mut evidence = match &sources[..] {
+            [_] if overflows => {
+                "a value on this line overflows its dtype: with only this line in float64, the kernel passes".into()
+            }
+            _ if overflows => format!(
+                "a value overflows its dtype in {}: with those lines in float64, the kernel passes",
+                sources.join(" and ")
+            ),
             [_] => {
                 "the rounding of this line loses the digits: with only this line in float64, the kernel passes".into()
             }
@@ -117,7 +129,7 @@ impl Inspected<'_, '_> {
             .map(|(nth, line)| finding(Kind::LossyLine, line, &evidence, edit.as_ref().filter(|_| nth == 0)));
         // From outside, results that cancel to zero look like an underflow.
         let has_numbers = output.excess.as_ref().is_some_and(|excess| excess.worst_actual.is_finite());
-        output.findings.retain(|own| own.kind != Kind::Overflow || !has_numbers);
+        output.findings.retain(|own| own.kind != Kind::Overflow || overflows || !has_numbers);
         // Without a fix, the kind of loss says more than its line.
         let place = if edit.is_some() { 0 } else { output.findings.len().min(1) };
         output.findings.splice(place..place, findings);

@@ -44,6 +44,8 @@ pub struct Seen {
     pub rounding_lines: Vec<Line>,
     /// Where a sum or product of integers wrapped around.
     pub overflows: Vec<Line>,
+    /// Where rounding made a finite float infinite. Only PyTorch's operators in an exact run are watched for that.
+    pub out_of_range: Vec<Line>,
     /// Roughly the element operations of its launches, with those that compiling them is worth.
     pub work: u64,
     pub faults: Vec<Fault>,
