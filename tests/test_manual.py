@@ -35,7 +35,7 @@ STATUSES = {
 TRANSLATIONS = [page for page in PAGES if ".zh-CN" in page.name]
 # These pages quote the output of their examples, so each quoted line must be one that was printed.
 QUOTING = {"README.md", "tutorial.md", "fair-case.md", "match-pytorch.md", "wrong-gradient.md"}
-PROGRAMS = {"lastbit": "lastbit", "cargo run --release --": "lastbit", "pytest": "pytest"}
+PROGRAMS = {"lastbit": "lastbit", "cargo run --": "lastbit", "pytest": "pytest"}
 
 
 def blocks_of(page):

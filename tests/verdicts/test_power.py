@@ -93,7 +93,8 @@ def test_any_of_the_tied_may_be_picked_and_nothing_else():
 
 def test_a_sampled_budget_stays_narrow_where_most_true_values_are_zero():
     def gram_of_q(x):
-        q = torch.linalg.qr(torch.from_numpy(x.numpy())).Q
+        a = torch.from_numpy(x.numpy())
+        q = a @ torch.linalg.cholesky(a.T @ a, upper=True).inverse()
         return q.T @ q
 
     def loses_a_column(x):

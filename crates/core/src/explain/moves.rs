@@ -174,9 +174,9 @@ fn with_new_nodes_rounded(Rewritten { plan, fresh, result }: Rewritten, format: 
     vec![plan.clone(), rounding(&inner), rounding(&|id| id != result), rounding(&|_| true)]
 }
 
-/// The changes other than rounding one more node to `format`, and than the order of a wide sum.
+/// The changes other than a fusion, rounding one more node to `format`, and the order of a wide sum.
 pub(super) fn structural(plan: &Plan, format: Format) -> Vec<Plan> {
-    let mut plans = [fusions(plan), super::sums::shared(plan), super::sums::started_from_bias(plan)].concat();
+    let mut plans = Vec::new();
     plans.extend(formats(plan).into_iter().filter(|&other| other != format).flat_map(|other| roundings(plan, other)));
     plans.extend(rewrites::all(plan).into_iter().flat_map(|rewritten| with_new_nodes_rounded(rewritten, format)));
     plans.extend(rewrites::rounded_for_one_reader(plan, &points(plan, format), format));

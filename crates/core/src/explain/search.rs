@@ -56,6 +56,10 @@ pub(super) struct Search {
     limit: usize,
 }
 
+fn structural(plan: &Plan, format: Format) -> Vec<Plan> {
+    [moves::fusions(plan), sums::shared(plan), sums::started_from_bias(plan), moves::structural(plan, format)].concat()
+}
+
 fn identity(plan: &Plan, outputs: usize) -> Vec<u64> {
     let prints = fingerprints(plan);
     plan.formula.roots().into_iter().take(outputs).map(|root| prints[root]).collect()
@@ -223,7 +227,7 @@ impl Search {
     }
 
     fn other_forms(&mut self, plan: &Plan, _: &Plan, format: Format) -> Vec<Plan> {
-        moves::structural(plan, format)
+        structural(plan, format)
     }
 
     fn other_tilings(&mut self, plan: &Plan, start: &Plan, format: Format) -> Vec<Plan> {
@@ -260,9 +264,8 @@ impl Search {
 
     /// Some changes pay only in pairs.
     fn two_forms(&mut self, plan: &Plan, _: &Plan, format: Format) -> Vec<Plan> {
-        let firsts = self.ranked([moves::structural(plan, format), moves::removals(plan)].concat());
-        let second =
-            |first: &Scored| [moves::roundings(&first.plan, format), moves::structural(&first.plan, format)].concat();
+        let firsts = self.ranked([structural(plan, format), moves::removals(plan)].concat());
+        let second = |first: &Scored| [moves::roundings(&first.plan, format), structural(&first.plan, format)].concat();
         firsts.iter().take(FOLLOWED).flat_map(second).collect()
     }
 

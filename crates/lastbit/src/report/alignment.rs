@@ -7,7 +7,7 @@ use std::fmt::Write;
 use indexmap::IndexMap;
 use lastbit_core::explain::{A_MATCH, percent};
 
-use super::markdown::escaped;
+use super::escaping::escaped;
 use super::{plural, printable};
 use crate::record::{Count, EqualBits, Outcomes, Record, Status};
 

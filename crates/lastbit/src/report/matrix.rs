@@ -2,7 +2,7 @@
 
 use indexmap::{IndexMap, IndexSet};
 
-use super::markdown::escaped;
+use super::escaping::escaped;
 use super::summary::severity;
 use crate::cases::opinfo;
 use crate::record::Record;

@@ -2,6 +2,7 @@
 
 mod alignment;
 pub mod baseline;
+mod escaping;
 mod html;
 pub mod json;
 mod junit;
