@@ -13,7 +13,10 @@ from lastbit._audit.measures import Pair, peeled
 from lastbit._audit.replay import Program, contents, tensor_of
 from lastbit._audit.tape import Call, Ref, Step, Value, ancestry, aten_step, same_bytes, same_layout
 
-NO_ANCESTRY = "the expected tensor is not computed from the kernel's inputs, so there is no reference to follow"
+NO_ANCESTRY = (
+    "the expected tensor is not computed from the kernel's inputs by steps that lastbit can follow: "
+    "it is a constant, was loaded, or went through NumPy or other code outside PyTorch"
+)
 REFERENCE_WORDS = re.compile(r"(?<![a-z])(ref|reference|expected|naive|golden|baseline|oracle)(?![a-z])")
 
 

@@ -379,7 +379,10 @@ class Runner:
         leaves = signature.leaves or ()
         has_arguments = any(signature.slots[leaf].role != Role.WEIGHT for leaf in leaves)
         if has_arguments and not self.detached and len(gradients) == len(leaves):
-            raise ValueError("there is nothing to differentiate: the kernel gives no input a gradient")
+            raise ValueError(
+                "there is nothing to differentiate: the kernel gives no input a gradient. If it detaches or uses "
+                "NumPy, give it a backward pass, as with torch.autograd.Function; or leave out grad"
+            )
         buffers = {place: why for place, why in (self.counterparts.buffers or {}).items() if isinstance(why, str)}
         places, said = left_out(signature, len(first.outputs), buffers, gradients, self.once and self.wants_ones)
         advice = "no gradient was judged, since the kernel detaches a result: detach it in the reference too"

@@ -10,8 +10,8 @@ use crate::numbers::Short;
 const DIGITS: usize = 7;
 
 /// The most levels and characters of an expression that is still easy to read.
-const MAX_DEPTH: usize = 5;
-const MAX_LENGTH: usize = 60;
+const MAX_DEPTH: usize = 9;
+const MAX_LENGTH: usize = 80;
 
 /// As Python prints it, which is how the user wrote it.
 fn written(value: Short) -> String {
@@ -75,6 +75,9 @@ fn expression(formula: &Formula, id: Id, depth: usize) -> Option<String> {
     let node = &formula.nodes[id];
     let arg = |nth: usize| expression(formula, node.args[nth], depth.checked_sub(1)?);
     match (&node.op, sign_of(formula, id)) {
+        (Op::Map(Map::Mul), _) if formula.nodes[node.args[1]].constant() == Some(1.0) => arg(0),
+        (Op::Map(Map::Neg), _) => Some(format!("-{}", arg(0)?)),
+        (Op::Map(Map::Reciprocal), _) => Some(format!("(1 / {})", arg(0)?)),
         (_, Some(sign)) => Some(format!("({} {sign} {})", arg(0)?, arg(1)?)),
         (Op::Constant(_) | Op::Input(_), _) => Some(value_in_words(formula, id)),
         (Op::Map(Map::Cast | Map::Accumulated), _) => expression(formula, node.args[0], depth),
