@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from lastbit import _native
-from lastbit._api.mistakes import with_other_weights, without_tolerance
+from lastbit._api.mistakes import refusing_mistakes, with_other_weights
 from lastbit._call import limits
 from lastbit._call.arguments import Arguments
 from lastbit._call.faults import raising_faults
@@ -25,7 +25,7 @@ TPU_PRODUCTS = (
 )
 
 
-@without_tolerance
+@refusing_mistakes
 def check(
     candidate: Callable[..., Any],
     reference: Callable[..., Any] | str,
@@ -111,7 +111,7 @@ def check(
     return result_of(announced(outcome.with_fields(device=runner.main_device)), strict)
 
 
-@without_tolerance
+@refusing_mistakes
 def assert_accurate(
     candidate: Callable[..., Any],
     reference: Callable[..., Any] | str,

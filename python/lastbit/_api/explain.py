@@ -198,9 +198,9 @@ def explain(
     """
     if grad and not callable(candidate):
         raise TypeError("grad=True needs a function; for a saved gradient, give the backward pass as the reference")
-    # A saved output is never called.
-    kernel = candidate if callable(candidate) else lambda: None
-    problem, runner = prepare(kernel, reference, Arguments.of(inputs, kwargs), grad, None, effects=callable(candidate))
+    problem, runner = prepare(
+        candidate, reference, Arguments.of(inputs, kwargs), grad, None, effects=callable(candidate)
+    )
     operands = problem.native.inputs
     borrowing = (*runner.lender(), borrow)
     if callable(candidate):

@@ -17,17 +17,23 @@ TOLERANCES = ("atol", "rtol")
 MAX_NAMED = 3
 
 
-def without_tolerance(function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
-    """The signature stays as it is, and only the refusal of a tolerance says more."""
+def refusing_mistakes(function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
+    """Refuses a tolerance, or results in place of functions, with advice. The signature stays as it is."""
 
     @functools.wraps(function)
     def refusing(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Returned:
         __tracebackhide__ = True
-        if given := [name for name in TOLERANCES if name in kwargs]:
+        if tolerances := [name for name in TOLERANCES if name in kwargs]:
             raise TypeError(
-                f"lastbit needs no tolerance, so leave out {' and '.join(given)}: "
+                f"lastbit needs no tolerance, so leave out {' and '.join(tolerances)}: "
                 f"{function.__name__}() works out from the reference how far rounding can move each element"
             )
+        for side, given in zip(("candidate", "reference"), args, strict=False):
+            if not callable(given) and not (side == "reference" and isinstance(given, str)):
+                raise TypeError(
+                    f"the {side} must be a function, not {type(given).__name__}: give the functions themselves, as "
+                    "in check(kernel, reference, (x,)), or use lastbit.compare(actual, expected) for two results"
+                )
         return function(*args, **kwargs)
 
     return refusing

@@ -418,12 +418,6 @@ def prepare(
     runs_on_cpu: bool = False,
 ) -> tuple[Problem, Runner]:
     """The problem and the candidate's runner, for a call from Python."""
-    for side, given in (("candidate", candidate), ("reference", reference)):
-        if not callable(given) and not (side == "reference" and isinstance(given, str)):
-            raise TypeError(
-                f"the {side} must be a function, not {type(given).__name__}: give the functions themselves, as in "
-                "check(kernel, reference, (x,)), or use lastbit.compare(actual, expected) for two results"
-            )
     candidate, arguments = carried_by_dlpack(candidate, arguments)
     framework, devices = framework_and_devices(arguments, candidate)
     if set(devices) != {"cpu"} and arguments.tensors():

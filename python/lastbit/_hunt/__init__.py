@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from lastbit._api.mistakes import without_tolerance
+from lastbit._api.mistakes import refusing_mistakes
 from lastbit._call import limits
 from lastbit._call.arguments import Arguments
 from lastbit._call.faults import raising_faults
@@ -41,7 +41,7 @@ def ways_to_run(reference: Callable[..., Any] | str, framework: str, devices: Se
     return [*([Reference(reference)] if has_torch else []), Reference(reference, framework, [device])]
 
 
-@without_tolerance
+@refusing_mistakes
 def hunt(
     candidate: Callable[..., Any],
     reference: Callable[..., Any] | str,
